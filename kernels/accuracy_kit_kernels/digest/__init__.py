@@ -1,0 +1,54 @@
+"""Integer lanes that identify a tensor's bits and add up over its shards, with its statistics."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from accuracy_kit_kernels import backends, spans
+from accuracy_kit_kernels.digest.keys import lane_count
+
+__all__ = ["Shard", "Summary", "lane_count", "summarize"]
+
+
+class Shard(NamedTuple):
+    """The box of a logical tensor of `shape` that starts at `offset` and holds `local`."""
+
+    local: torch.Tensor
+    shape: tuple[int, ...]
+    offset: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, tensor: torch.Tensor) -> "Shard":
+        return cls(tensor, tuple(tensor.shape), (0,) * tensor.ndim)
+
+
+class Summary(NamedTuple):
+    """One row for each shard, on the shards' device."""
+
+    lanes: torch.Tensor
+    """int64, 8 columns, of which a dtype uses `lane_count`."""
+    statistics: torch.Tensor
+    """FP64: the finite values' sum of squares and largest magnitude, and the count of the others."""
+
+
+def summarize(shards: Sequence[Shard], *, statistics: bool = True, backend: str | None = None) -> Summary:
+    """Read shards on one device once. Without `statistics`, those are left at zero."""
+    device = shards[0].local.device if shards else torch.device("cpu")
+    launches = spans.launches(span for owner, shard in enumerate(shards) for span in _spans(shard, owner, device))
+    return Summary(*backends.load(__name__, device, backend).summarize(launches, len(shards), statistics, device))
+
+
+def _spans(shard: Shard, owner: int, device: torch.device) -> Iterator[spans.Span]:
+    local, shape, offset = shard
+    if local.device != device:
+        raise ValueError(f"the shards are on {device} and {local.device}; make one call per device")
+    if local.shape == shape and not any(offset):
+        return spans.whole(local, owner)
+    if not len(shape) == len(offset) == local.ndim or (
+        local.numel()
+        and any(not 0 <= start <= full - size for start, size, full in zip(offset, local.shape, shape, strict=True))
+    ):
+        raise ValueError(f"a shard of shape {tuple(local.shape)} at {offset} does not lie inside {shape}")
+    strides = spans.row_major_strides(shape)
+    return spans.cut(local, owner, strides, sum(a * b for a, b in zip(offset, strides, strict=True)))

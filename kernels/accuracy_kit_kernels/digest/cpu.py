@@ -1,0 +1,166 @@
+"""The digest in Numba. The statistics read each row again while it is in the first-level cache."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+
+from accuracy_kit_kernels import numba_tools as tools
+from accuracy_kit_kernels.digest import formats
+from accuracy_kit_kernels.digest.formats import BFLOAT16, BYTE, FLOAT16, FLOAT32, FLOAT64, SIGNED
+from accuracy_kit_kernels.digest.keys import COLUMNS, MAX_LANES, keys
+from accuracy_kit_kernels.numba_tools import array_at, helper, kernel
+from accuracy_kit_kernels.spans import Span
+from accuracy_kit_kernels.splitmix import INCREMENT, MULTIPLIERS
+
+# Tasks have a fixed size, so that the statistics do not depend on the thread count.
+_TASK = 1 << 18
+_COLUMN_KEYS = keys(torch.arange(COLUMNS, device="cpu")).numpy().astype(np.uint32)
+_INCREMENT, _FIRST, _SECOND = np.uint64(INCREMENT), np.uint64(MULTIPLIERS[0]), np.uint64(MULTIPLIERS[1])
+
+# The statistics only size a change, so their sums may be reordered into vectors.
+_reordering = numba.njit(nogil=True, error_model="numpy", fastmath={"reassoc"})
+
+
+def summarize(
+    launches: Iterable[list[Span]], count: int, statistics: bool, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    lanes, numbers = np.zeros((count, MAX_LANES), np.uint64), np.zeros((count, 3))
+    for launch in launches:
+        table = np.array([row for span in launch for row in _tasks(span)])
+        task_lanes, task_numbers = np.zeros((len(table), MAX_LANES), np.uint64), np.zeros((len(table), 3))
+        elements = sum(span.data.numel() for span in launch)
+        tools.in_parallel(_run, len(table), elements, table, _COLUMN_KEYS, statistics, task_lanes, task_numbers)
+        _collect(table, task_lanes, task_numbers, lanes, numbers)
+    return torch.from_numpy(lanes.view(np.int64)), torch.from_numpy(numbers)
+
+
+def _tasks(span: Span) -> list[tuple[int, ...]]:
+    data, dtype = span.data, span.data.dtype
+    values = formats.byte_values(dtype).data_ptr() if dtype.itemsize == 1 else 0
+    shared = (*span[1:], data.data_ptr(), dtype.itemsize, *formats.number_format(dtype), values)
+    count = data.numel()
+    return [(*shared, start, min(start + _TASK, count)) for start in range(0, count, _TASK)]
+
+
+@kernel
+def _collect(
+    table: np.ndarray, task_lanes: np.ndarray, task_numbers: np.ndarray, lanes: np.ndarray, numbers: np.ndarray
+) -> None:
+    for task in range(len(table)):
+        owner = table[task, 0]
+        for lane in range(MAX_LANES):
+            lanes[owner, lane] += task_lanes[task, lane]
+        numbers[owner, 0] += task_numbers[task, 0]
+        numbers[owner, 1] = max(numbers[owner, 1], task_numbers[task, 1])
+        numbers[owner, 2] += task_numbers[task, 2]
+
+
+@kernel
+def _run(
+    first: int,
+    last: int,
+    table: np.ndarray,
+    column_keys: np.ndarray,
+    statistics: bool,
+    lanes: np.ndarray,
+    numbers: np.ndarray,
+) -> None:
+    for task in range(first, last):
+        _, base, run, pitch, address, size, form, number_size, values, position, stop = table[task]
+        while position < stop:
+            index = base + position // run * pitch + position % run
+            column = index % COLUMNS
+            count = min(stop - position, run - position % run, COLUMNS - column)
+            start = address + position * size
+            low, high = column_keys[0, column : column + count], column_keys[1, column : column + count]
+            row_keys = _row_keys(index // COLUMNS)
+            if size == 1:
+                _add_row(array_at(start, count, np.uint8), 1, 0, low, high, row_keys, lanes[task])
+            elif size == 2:
+                _add_row(array_at(start, count, np.uint16), 1, 0, low, high, row_keys, lanes[task])
+            elif size == 4:
+                _add_row(array_at(start, count, np.uint32), 1, 0, low, high, row_keys, lanes[task])
+            else:
+                words = array_at(start, count * size // 4, np.uint32)
+                for word in range(size // 4):
+                    _add_row(words, size // 4, word, low, high, row_keys, lanes[task])
+            if statistics:
+                squares, largest, others = _measure(start, count * size // number_size, form, number_size, values)
+                numbers[task, 0] += squares
+                numbers[task, 1] = max(numbers[task, 1], largest)
+                numbers[task, 2] += others
+            position += count
+
+
+@helper
+def _row_keys(row: int) -> tuple[Any, Any]:
+    state = np.uint64(COLUMNS + row + 1) * _INCREMENT
+    state = (state ^ (state >> np.uint64(30))) * _FIRST
+    state = (state ^ (state >> np.uint64(27))) * _SECOND
+    state ^= state >> np.uint64(31)
+    return np.uint64(np.uint32(state)) | np.uint64(1), (state >> np.uint64(32)) | np.uint64(1)
+
+
+@helper
+def _add_row(
+    words: np.ndarray, step: int, word: int, low: np.ndarray, high: np.ndarray, row_keys: Any, lanes: np.ndarray
+) -> None:
+    low_sum = high_sum = np.uint64(0)
+    for index in range(len(low)):
+        bits = np.uint32(words[np.uint64(index * step + word)])
+        mixed = np.uint64(np.uint32(bits ^ np.uint32(bits >> 16)))
+        low_sum += mixed * np.uint64(low[index])
+        high_sum += mixed * np.uint64(high[index])
+    lanes[2 * word] += low_sum * row_keys[0]
+    lanes[2 * word + 1] += high_sum * row_keys[1]
+
+
+@helper
+def _measure(start: int, count: int, form: int, size: int, values: int) -> tuple[float, float, int]:
+    if form == FLOAT32:
+        return _measure_narrow(array_at(start, count, np.float32), tools.from_float32)
+    if form == BFLOAT16:
+        return _measure_narrow(array_at(start, count, np.uint16), tools.from_bfloat16)
+    if form == FLOAT16:
+        return _measure_narrow(array_at(start, count, np.uint16), tools.float16_magnitude)
+    squares, largest, others = 0.0, 0.0, 0
+    for index in range(count):
+        magnitude = abs(_number(start + index * size, form, size, values))
+        if magnitude < np.inf:
+            squares, largest = squares + magnitude * magnitude, max(largest, magnitude)
+        else:
+            others += 1
+    return squares, largest, others
+
+
+@_reordering
+def _measure_narrow(data: np.ndarray, widen: Any) -> tuple[float, float, int]:
+    squares, largest, others = 0.0, np.uint32(0), np.uint32(0)
+    for index in range(len(data)):
+        bits = np.uint32(tools.float32_bits(widen(data[index])) & 0x7FFFFFFF)
+        finite = bits < np.uint32(0x7F800000)
+        bits = bits if finite else np.uint32(0)
+        others = np.uint32(others + np.uint32(not finite))
+        largest = max(largest, bits)
+        value = np.float64(tools.float32_from_bits(bits))
+        squares += value * value
+    return squares, np.float64(tools.float32_from_bits(largest)), np.int64(others)
+
+
+@helper
+def _number(address: int, form: int, size: int, values: int) -> Any:
+    if form == BYTE:
+        return array_at(values, 256, np.float64)[array_at(address, 1, np.uint8)[0]]
+    if form == FLOAT64:
+        return array_at(address, 1, np.float64)[0]
+    if size == 2:
+        bits = np.uint64(array_at(address, 1, np.uint16)[0])
+    elif size == 4:
+        bits = np.uint64(array_at(address, 1, np.uint32)[0])
+    else:
+        bits = array_at(address, 1, np.uint64)[0]
+    unused = 64 - 8 * size
+    return np.float64(np.int64(bits) << unused >> unused) if form == SIGNED else np.float64(bits)

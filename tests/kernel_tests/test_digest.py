@@ -1,0 +1,86 @@
+import itertools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import oracles
+from accuracy_kit_kernels.digest import Shard, lane_count, summarize
+from samples import BACKENDS, random_bits, seeds, spread_floats, strided, with_specials
+
+pytestmark = [pytest.mark.parametrize(("backend", "device"), BACKENDS), pytest.mark.filterwarnings("ignore:ComplexHalf")]
+DTYPES = [
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.uint32),
+    *(torch.int64, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.bfloat16),
+    *(torch.float32, torch.float64, torch.complex32, torch.complex64, torch.complex128),
+]
+
+
+def lanes(shards, backend):
+    rows = summarize(shards, backend=backend).lanes.tolist()
+    return [sum(lane) % 2**64 for lane in zip(*rows, strict=True)][: lane_count(shards[0].local.dtype)]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_dtype_matches_the_definition(backend, device, dtype):
+    for shape in [(), (0,), (3, 0), (1,), (7, 331)]:
+        tensor = random_bits(shape, dtype, 1)
+        assert lanes([Shard.whole(tensor.to(device))], backend) == oracles.lanes(tensor)
+    assert lanes([Shard.whole(strided(tensor.to(device)))], backend) == oracles.lanes(tensor)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_statistics_match_float64(backend, device, dtype):
+    tensor = random_bits((5000,), dtype, 2)
+    if dtype.to_real() == torch.float64:
+        tensor = with_specials(spread_floats((5000,), 2).double(), 2).view(dtype)
+    values = tensor.view(dtype.to_real()).double()
+    finite = values[values.isfinite()]
+    squares, largest, others = summarize([Shard.whole(tensor.to(device))], backend=backend).statistics[0].tolist()
+    assert squares == pytest.approx(finite.square().sum().item(), rel=1e-12)
+    assert (largest, others) == (finite.abs().max().item(), len(values) - len(finite))
+
+
+@given(seeds, st.lists(st.integers(1, 14), min_size=1, max_size=3), st.sampled_from(DTYPES), st.data())
+def test_shards_cut_on_any_dimension_add_up(backend, device, seed, shape, dtype, data):
+    tensor = random_bits(shape, dtype, seed)
+    cuts = [data.draw(st.integers(0, size)) for size in shape]
+    halves = [[slice(0, cut), slice(cut, size)] for cut, size in zip(cuts, shape, strict=True)]
+    shards = [
+        Shard(tensor.to(device)[box], tuple(shape), tuple(side.start for side in box))
+        for box in itertools.product(*halves)
+    ]
+    assert lanes(shards, backend) == oracles.lanes(tensor)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_large_tensors_in_one_call(backend, device, threads, set_threads):
+    set_threads(threads)
+    big = with_specials(spread_floats((1201, 1031), 3), 3)
+
+    def shards(big):
+        cut = Shard(big[:, 5:].contiguous(), (1201, 1031), (0, 5))
+        return [Shard.whole(big), Shard.whole(big.T), cut, Shard.whole(big.view(torch.bfloat16).flatten()[3:])]
+
+    result, expected = summarize(shards(big.to(device)), backend=backend), summarize(shards(big), backend="reference")
+    assert result.lanes.tolist() == expected.lanes.tolist()
+    torch.testing.assert_close(result.statistics.cpu(), expected.statistics, rtol=1e-12, atol=0)
+    assert summarize(shards(big.to(device)), statistics=False, backend=backend).lanes.equal(result.lanes)
+
+
+def test_positions_beyond_two_to_the_32(backend, device):
+    local = spread_floats((3, 700), 4)
+    place = ((2**23, 2**12), (2**23 - 3, 1000))
+    assert lanes([Shard(local.to(device), *place)], backend) == lanes([Shard(local, *place)], "reference")
+    assert lanes([Shard(local, *place)], "reference") != lanes([Shard(local, place[0], (2**20 - 3, 1000))], "reference")
+
+
+def test_lazy_conjugates_are_resolved(backend, device):
+    tensor = random_bits((9,), torch.complex64, 5).nan_to_num()
+    assert lanes([Shard.whole(tensor.to(device).conj())], backend) == oracles.lanes(tensor.conj().resolve_conj())
+
+
+def test_refuses_a_shard_outside_its_tensor(backend, device):
+    with pytest.raises(ValueError, match="does not lie inside"):
+        summarize([Shard(torch.ones(3, device=device), (4,), (2,))], backend=backend)
