@@ -1,1 +1,31 @@
+"""Prove that a change left PyTorch training bit-for-bit the same."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from accuracy_kit.errors import AccuracyKitError
+
+if TYPE_CHECKING:
+    from accuracy_kit import portable
+    from accuracy_kit.capture.recorder import Recorder
+    from accuracy_kit.capture.tensors import digest
+    from accuracy_kit.parallel.clipping import clip_grad_norm_, reproducible_norm
+
 __version__ = "0.1.0"
+__all__ = ["AccuracyKitError", "Recorder", "clip_grad_norm_", "digest", "portable", "reproducible_norm"]
+
+# Imported on first use, so that the command line starts without torch.
+_HOMES = {
+    "Recorder": "capture.recorder",
+    "clip_grad_norm_": "parallel.clipping",
+    "digest": "capture.tensors",
+    "reproducible_norm": "parallel.clipping",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "portable":
+        return importlib.import_module(f"{__name__}.portable")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -137,7 +137,7 @@ def _measure(start: int, count: int, form: int, size: int, values: int) -> tuple
 
 
 @_reordering
-def _measure_narrow(data: np.ndarray, widen: Any) -> tuple[float, float, int]:
+def _measure_narrow(data: np.ndarray, widen: Any) -> tuple[float, float, Any]:
     squares, largest, others = 0.0, np.uint32(0), np.uint32(0)
     for index in range(len(data)):
         bits = np.uint32(tools.float32_bits(widen(data[index])) & 0x7FFFFFFF)

@@ -84,7 +84,7 @@ def _add(data: np.ndarray, widen: Any, total: np.ndarray, bins: np.ndarray) -> N
 
 
 @helper
-def _slice(block: np.ndarray, widen: Any, grid: int) -> tuple[int, int, int, int]:
+def _slice(block: np.ndarray, widen: Any, grid: int) -> tuple[Any, Any, Any, Any]:
     """The sums of both slices, and the last bit's place in the largest and smallest non-zero square."""
     lower_bits = ((1075 + UNIT_EXPONENT + grid) << 52) | (1 << 51)
     upper_bits = lower_bits + (_SLICE_BITS << 52)
@@ -112,7 +112,7 @@ def _add_by_exponent(block: np.ndarray, widen: Any, total: np.ndarray, bins: np.
         if bits >= 0x7F800000:
             total[INFINITIES if bits == 0x7F800000 else NANS] += 1
         else:
-            shift = max((bits >> 23) - 1, 0)
+            shift = int(bits >> 23) - (bits >= 1 << 23)
             bins[np.uint64(shift)] += bits - (shift << 23)
 
 

@@ -1,0 +1,1 @@
+"""Observe a training run without changing a bit of it."""

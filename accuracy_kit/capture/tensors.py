@@ -1,0 +1,51 @@
+"""Digest tensors where they are."""
+
+import torch
+import torch.distributed as dist
+
+from accuracy_kit.capture import dtensors
+from accuracy_kit.dispatch import unintercepted
+from accuracy_kit.errors import RecordError
+from accuracy_kit.records import digests
+from accuracy_kit_kernels.digest import Shard, lane_count, summarize
+
+
+def digest(tensor: torch.Tensor) -> str:
+    """A hex string that is the same for the same dtype, shape and bits, on any device, strides or sharding.
+
+    For a DTensor, every rank of its mesh must make the call.
+    """
+    shards = shards_of(tensor)
+    lanes = _lanes(shards, tensor.device)
+    if dtensors.is_dtensor(tensor):
+        if tensor.device_mesh.get_coordinate() is None:
+            raise RecordError("this rank is outside the DTensor's mesh. Take the digest on the mesh's ranks.")
+        for group in dtensors.sharding_groups(tensor):
+            unintercepted(dist.all_reduce)(lanes, group=group)
+    return digests.of_lanes(dtype_name(tensor.dtype), tensor.shape, lanes.tolist()[: lane_count(tensor.dtype)])
+
+
+@unintercepted
+def _lanes(shards: list[Shard], device: torch.device) -> torch.Tensor:
+    return summarize(shards, statistics=False).lanes.sum(0).to(device)
+
+
+def shards_of(tensor: torch.Tensor) -> list[Shard]:
+    """The boxes of the logical tensor that this rank holds."""
+    if not isinstance(tensor, torch.Tensor):
+        raise RecordError(f"a {type(tensor).__name__} has no digest. Pass a tensor.")
+    if dtensors.is_dtensor(tensor):
+        return dtensors.shards_of(tensor)
+    if tensor.is_meta or tensor.is_nested or tensor.is_quantized or torch._C._dispatch_keys(tensor).has(_SUBCLASS):
+        raise RecordError(
+            f"this {type(tensor).__name__} on {tensor.device} does not hold its elements in plain memory, "
+            "so it has no digest. Pass a dense tensor or a DTensor."
+        )
+    return [Shard.whole(tensor if tensor.layout == torch.strided else tensor.to_dense())]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+_SUBCLASS = torch._C.DispatchKey.Python

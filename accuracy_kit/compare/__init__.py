@@ -1,0 +1,1 @@
+"""From rows to a verdict and findings, and the baselines that they are held against."""

@@ -1,0 +1,53 @@
+"""What a record must be before it can give a verdict or become a baseline."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from accuracy_kit.errors import IncomparableError, suggest
+from accuracy_kit.records.provenance import VOLATILE
+from accuracy_kit.records.schema import Metadata, Record
+
+
+def require_whole(record: Record) -> None:
+    metadata = record.metadata
+    if not metadata.finished:
+        raise IncomparableError(
+            f"{record.path} is unfinished, with {metadata.steps} whole steps: {metadata.failure}\n"
+            "Make the run again. `accuracy-kit show` prints what it holds."
+        )
+    if not len(record.rows) or metadata.steps <= metadata.first_step:
+        raise IncomparableError(
+            f"{record.path} is empty: it holds no training step, so there is nothing to compare. "
+            "Record at least one optimizer step."
+        )
+
+
+def require_reproducible_norm(*records: Record) -> None:
+    """In accuracy mode a float norm is refused even if it matched: the next layout would change it."""
+    if not any(record.metadata.profile.get("accuracy_mode") for record in records):
+        return
+    for record in records:
+        metadata = record.metadata
+        if metadata.clip_grad != 0 and metadata.capabilities.get("reproducible_norm") is not True:
+            clips = "does not say whether it clips" if metadata.clip_grad is None else "clips its gradients"
+            raise IncomparableError(
+                f"{record.path} {clips}, and has no proven reproducible norm, which accuracy mode demands. "
+                'Make that run again with components.norm = "exact", or with optimizer.clip_grad = 0.'
+            )
+
+
+def require_same(run: Record, reference: Record, keys: Sequence[str]) -> None:
+    ours, theirs = circumstances(run.metadata), circumstances(reference.metadata)
+    for key in keys:
+        if key not in ours | theirs:
+            raise IncomparableError(f"--require-same {key}: neither record has that key. {suggest(key, ours | theirs)}")
+        if ours.get(key) is None or ours.get(key) != theirs.get(key):
+            raise IncomparableError(
+                f"{key} must be known and the same, but it is {ours.get(key)!r} in {run.path} and "
+                f"{theirs.get(key)!r} in {reference.path}. Make both runs alike, or drop --require-same {key}."
+            )
+
+
+def circumstances(metadata: Metadata) -> dict[str, Any]:
+    """The environment and provenance, less what differs between any two runs."""
+    return {key: value for key, value in (metadata.environment | metadata.provenance).items() if key not in VOLATILE}

@@ -1,0 +1,103 @@
+"""Pair the rows of two tables, and find those that differ."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from accuracy_kit.errors import IncomparableError
+from accuracy_kit.records.schema import KINDS
+
+Row = dict[str, Any]
+KEY = ("step", "kind", "name", "rank")
+
+
+def partners(left: pa.Table, right: pa.Table, key: Sequence[str] = KEY) -> np.ndarray:
+    """For each left row, the index of the right row with the same key, or -1."""
+    if not len(left) or not len(right):
+        return np.full(len(left), -1)
+    encoded = [_codes(left[column], right[column]) for column in key]
+    keys = np.ravel_multi_index(encoded, [int(codes.max()) + 1 for codes in encoded])
+    left_keys, right_keys = keys[: len(left)], keys[len(left) :]
+    order = np.argsort(right_keys, kind="stable")
+    ordered = right_keys[order]
+    if len(doubled := order[1:][ordered[1:] == ordered[:-1]]):
+        twice = ", ".join(f"{column} {right[column][doubled[0]]}" for column in key)
+        raise IncomparableError(f"a record holds the row with {twice} twice. Make the run again.")
+    places = np.searchsorted(ordered, left_keys).clip(max=len(ordered) - 1)
+    return np.where(ordered[places] == left_keys, order[places], -1)
+
+
+def _codes(left: pa.ChunkedArray, right: pa.ChunkedArray) -> np.ndarray:
+    encoded = pc.dictionary_encode(pa.chunked_array([*left.chunks, *right.chunks]), null_encoding="encode")
+    return np.concatenate([chunk.indices.to_numpy() for chunk in encoded.chunks])
+
+
+def equal_digests(left: pa.Table, right: pa.Table, partner: np.ndarray) -> np.ndarray:
+    """For each left row, whether it has a partner with the same digest."""
+    theirs = right["digest"].take(pa.array(partner, mask=partner < 0))
+    return pc.equal(left["digest"], theirs).fill_null(False).to_numpy()
+
+
+def row_at(table: pa.Table, index: int) -> Row:
+    return table.slice(index, 1).to_pylist()[0]
+
+
+class Difference(NamedTuple):
+    """A row that differs. It is None on a side that lacks it."""
+
+    run: Row | None
+    reference: Row | None
+
+    @property
+    def row(self) -> Row:
+        return self.run or self.reference or {}
+
+
+class Differences:
+    """All rows that differ between two tables, in the order of execution."""
+
+    def __init__(self, run: pa.Table, reference: pa.Table) -> None:
+        self.run, self.reference = run, reference
+        partner = partners(run, reference)
+        same = equal_digests(run, reference, partner)
+        # The hash of exact values covers their bytes alone, unlike a tensor's digest.
+        exact = np.flatnonzero(same & (run["values"].is_valid().to_numpy() | run["value"].is_valid().to_numpy()))
+        same[exact] = pc.equal(_forms(run, exact), _forms(reference, partner[exact])).to_numpy()
+        changed = np.flatnonzero(~same)
+        missing = np.flatnonzero(partners(reference, run) < 0)
+        self.paired = int((partner >= 0).sum())
+        self.only_in_run, self.only_in_reference = len(run) - self.paired, len(missing)
+
+        places = pa.concat_tables([run.select(KEY[:2]).take(changed), reference.select(KEY[:2]).take(missing)])
+        steps = places["step"].to_numpy()
+        kinds = pc.index_in(places["kind"], pa.array(KINDS)).fill_null(len(KINDS) - 1).to_numpy()
+        order = np.lexsort([kinds, steps])
+        self.steps, self._kinds = steps[order], kinds[order]
+        self._in_run = np.concatenate([changed, np.full(len(missing), -1)])[order]
+        self._in_reference = np.concatenate([partner[changed], missing])[order]
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __getitem__(self, index: int) -> Difference:
+        ours, theirs = self._in_run[index], self._in_reference[index]
+        return Difference(
+            row_at(self.run, ours) if ours >= 0 else None, row_at(self.reference, theirs) if theirs >= 0 else None
+        )
+
+    def indices(self, kind: str, step: int | None = None) -> np.ndarray:
+        found = self._kinds == KINDS.index(kind)
+        return np.flatnonzero(found if step is None else found & (self.steps == step))
+
+    def first(self, kind: str, step: int | None = None) -> Difference | None:
+        found = self.indices(kind, step)
+        return self[found[0]] if len(found) else None
+
+
+def _forms(table: pa.Table, indices: np.ndarray) -> pa.ChunkedArray:
+    rows = table.select(["dtype", "shape"]).take(indices)
+    shapes = pc.binary_join(rows["shape"].cast(pa.list_(pa.string())), ",")
+    return pc.binary_join_element_wise(rows["dtype"], shapes, " ", null_handling="replace")

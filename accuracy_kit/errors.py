@@ -1,0 +1,43 @@
+"""The errors that accuracy-kit raises on purpose. Each message names the value, the cause and the remedy."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class AccuracyKitError(Exception):
+    """The root of them all. The command line prints the message and exits 2."""
+
+
+class ProfileError(AccuracyKitError):
+    """A profile or an override is wrong."""
+
+
+class RecordError(AccuracyKitError):
+    """A record is missing, damaged or cannot be made."""
+
+
+class IncomparableError(AccuracyKitError):
+    """Two records cannot give a verdict."""
+
+
+class CapabilityError(AccuracyKitError):
+    """Something that the run demands is not here."""
+
+
+class PortabilityError(AccuracyKitError):
+    """An operation cannot be given the same bits on every machine."""
+
+
+class CollectiveError(AccuracyKitError):
+    """The ranks disagree on what to do together."""
+
+
+class TrainingError(AccuracyKitError):
+    """The training did not finish."""
+
+
+def suggest(wrong: str, choices: Iterable[str]) -> str:
+    """The remedy for a name that is not among `choices`."""
+    choices = list(choices)
+    close = difflib.get_close_matches(wrong, choices, n=1, cutoff=0.7)
+    return f"{f'Did you mean {close[0]}? ' if close else ''}Choose from: {', '.join(choices)}."

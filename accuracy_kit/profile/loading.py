@@ -1,0 +1,81 @@
+"""Read a profile, apply overrides, and explain what is wrong with either."""
+
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from accuracy_kit.errors import ProfileError, suggest
+from accuracy_kit.profile.settings import Profile, Table
+from accuracy_kit.text import read_text
+
+
+def load(path: Path, overrides: Mapping[str, Any]) -> Profile:
+    try:
+        settings = tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, UnicodeError, RecursionError) as error:
+        raise ProfileError(f"{path} is not valid TOML: {error}. Correct the file.") from None
+    for key, value in overrides.items():
+        *tables, leaf = key.split(".")
+        table = settings
+        for name in tables:
+            table = table.setdefault(name, {})
+            if not isinstance(table, dict):
+                raise ProfileError(f"{name} in {path} is {table!r}, not a table. Write it as [{name}].")
+        table[leaf] = value
+    try:
+        return Profile.model_validate(settings)
+    except ValidationError as error:
+        raise ProfileError("\n".join(_describe(problem, path, overrides) for problem in error.errors())) from None
+
+
+def parse_overrides(assignments: Sequence[str]) -> dict[str, Any]:
+    """KEY=VALUE arguments. A value is read as TOML; text needs no quotes."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise ProfileError(f"--set {assignment} has no value. Write KEY=VALUE, as in optimizer.lr=0.001.")
+        if key not in _KEYS:
+            raise ProfileError(_unknown(key, "--set"))
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except (tomllib.TOMLDecodeError, RecursionError):
+            value = text
+        overrides[key] = text if _KEYS[key] in (str, str | None) and not isinstance(value, str) else value
+    return overrides
+
+
+def _describe(problem: Any, path: Path, overrides: Mapping[str, Any]) -> str:
+    key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    source = "the command line" if key in overrides else str(path)
+    if problem["type"] == "extra_forbidden":
+        return _unknown(key, source)
+    expected = problem["msg"].replace("Input should", "it must")
+    if problem["type"] == "model_type":
+        expected = f"it must be a table, written as [{key}]"
+    return f"{key} = {problem['input']!r} (from {source}) is not valid: {expected}."
+
+
+def _unknown(key: str, source: str) -> str:
+    table, _, leaf = key.rpartition(".")
+    elsewhere = [known for known in _KEYS if known.rpartition(".")[2] == leaf]
+    if elsewhere:
+        return f"unknown key {key} in {source}. Did you mean {elsewhere[0]}?"
+    siblings = [known for known in _KEYS if table and known.startswith(f"{table}.")]
+    return f"unknown key {key} in {source}. {suggest(key, siblings or _KEYS)}"
+
+
+def _leaves(table: type[Table], prefix: str = "") -> dict[str, Any]:
+    leaves = {}
+    for name, field in table.model_fields.items():
+        if isinstance(field.default, Table):
+            leaves.update(_leaves(type(field.default), f"{prefix}{name}."))
+        else:
+            leaves[prefix + name] = field.annotation
+    return leaves
+
+
+_KEYS = _leaves(Profile)

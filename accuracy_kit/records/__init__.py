@@ -1,0 +1,1 @@
+"""The one table that every source becomes, and how it is stored. Loads without torch."""

@@ -1,0 +1,81 @@
+"""Merge the ranks' parts into one record."""
+
+import dataclasses
+import shutil
+from pathlib import Path
+
+import pyarrow as pa
+
+from accuracy_kit.errors import RecordError
+from accuracy_kit.records import parts, rows, store
+from accuracy_kit.records.schema import SCHEMA, Record
+
+_BATCH_ROWS = 1 << 16
+
+
+def merge(run: Path, failure: str | None = None) -> Record:
+    """The steps that every rank finished. Without a `failure`, the record is finished if every part is."""
+    metadata = parts.read_plan(run)
+    readers = {rank: parts.entries(run, rank) for rank in parts.ranks_present(run)}
+    headers = [header for reader in readers.values() if (header := next(reader, None))]
+    if headers:
+        first = headers[0]
+        metadata = dataclasses.replace(
+            metadata,
+            ranks=first["ranks"],
+            first_step=first["first_step"],
+            environment=first["environment"],
+            provenance=first["provenance"] | metadata.provenance,
+            # A capability counts only if every rank proved it.
+            capabilities={
+                key: value
+                for key, value in first["capabilities"].items()
+                if all(header["capabilities"].get(key) == value for header in headers)
+            },
+        )
+    complete = len(headers) == metadata.ranks and list(readers) == list(range(metadata.ranks))
+    batches, pending = [], []
+    step, finished = metadata.first_step, False
+    for entries in zip(*readers.values(), strict=False) if complete else ():
+        if len({entry.get("step") for entry in entries}) > 1:
+            at = ", ".join(f"rank {rank}: {entry.get('step', 'the end')}" for rank, entry in enumerate(entries[:8]))
+            failure = failure or f"the ranks recorded different steps after step {step} ({at})"
+            break
+        if finished := "end" in entries[0]:
+            break
+        pieces = ((rank, parts.Piece(*piece)) for rank, entry in enumerate(entries) for piece in entry["pieces"])
+        try:
+            pending += rows.join(entries[0]["step"], pieces)
+        except RecordError as error:
+            failure = failure or str(error)
+            break
+        step = entries[0]["step"]
+        if len(pending) >= _BATCH_ROWS:
+            batches.append(pa.RecordBatch.from_pylist(pending, SCHEMA))
+            pending = []
+    table = pa.Table.from_batches([*batches, pa.RecordBatch.from_pylist(pending, SCHEMA)])
+    if not finished:
+        failure = failure or "it was stopped, or is still running"
+    metadata = dataclasses.replace(metadata, steps=step, finished=failure is None, failure=failure)
+    return Record(table, metadata, run / store.FILE_NAME)
+
+
+def finish(run: Path, failure: str | None = None) -> Record:
+    """Write the merged record, and remove the parts if it holds all that they did."""
+    record = merge(run, failure)
+    store.write(record)
+    if record.metadata.finished:
+        shutil.rmtree(run / parts.FOLDER, ignore_errors=True)
+    return record
+
+
+def finish_once(run: Path, failure: str | None = None) -> None:
+    """For ranks that end at the same moment: only the first to claim the parts merges them."""
+    try:
+        (run / parts.FOLDER / "claimed").touch(exist_ok=False)
+    except (FileExistsError, FileNotFoundError):
+        return
+    if not (run / store.FILE_NAME).exists():
+        record = finish(run, failure)
+        if failure is None and not record.metadata.finished:
+            raise RecordError(f"{run} is unfinished: {record.metadata.failure}")

@@ -1,0 +1,109 @@
+"""The files that ranks write while they train, one each, with a line of JSON for each step.
+
+A line is written whole when its step ends, so a crash loses only the step that it interrupts.
+"""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from accuracy_kit.errors import RecordError
+from accuracy_kit.records.atomic import replacing
+from accuracy_kit.records.schema import Metadata
+
+FOLDER = "parts"
+_END = b'{"end": true}\n'
+
+
+class Piece(NamedTuple):
+    """What one rank saw of one row: the lanes of a box of a tensor, or exact values."""
+
+    kind: str
+    name: str
+    order: int
+    """The row's place among those of its kind."""
+    per_rank: bool
+    """Whether the value is this rank's own, rather than a shard or replica of a logical one."""
+    dtype: str
+    shape: list[int]
+    offset: list[int]
+    size: list[int]
+    content: list[int] | str
+    """Lanes, or the hex of the values' little-endian bytes."""
+    statistics: list[float] | None = None
+    counted: int | None = None
+
+
+class PartWriter:
+    def __init__(self, run: Path, rank: int, header: dict[str, Any]) -> None:
+        (run / FOLDER).mkdir(parents=True, exist_ok=True)
+        try:
+            self._file = path_of(run, rank).open("xb")
+        except FileExistsError:
+            raise RecordError(f"{run} already holds a recording of rank {rank}. Record into a new folder.") from None
+        self._write(header)
+
+    def write_step(self, step: int, pieces: list[Piece]) -> None:
+        self._write({"step": step, "pieces": pieces})
+
+    def close(self, finished: bool) -> None:
+        with self._file:
+            if finished:
+                self._file.write(_END)
+
+    def _write(self, entry: dict[str, Any]) -> None:
+        self._file.write(json.dumps(entry).encode() + b"\n")
+        self._file.flush()
+
+
+def path_of(run: Path, rank: int) -> Path:
+    return run / FOLDER / f"rank-{rank}.jsonl"
+
+
+def ranks_present(run: Path) -> list[int]:
+    return sorted(int(path.stem.removeprefix("rank-")) for path in (run / FOLDER).glob("rank-*.jsonl"))
+
+
+def entries(run: Path, rank: int) -> Iterator[dict[str, Any]]:
+    """The header and then the other whole lines. The file is reopened for each: there may be thousands."""
+    path, position = path_of(run, rank), 0
+    while path.exists():
+        with path.open("rb") as file:
+            file.seek(position)
+            line = file.readline()
+        if not line.endswith(b"\n"):
+            return
+        position += len(line)
+        try:
+            yield json.loads(line)
+        except ValueError:
+            raise RecordError(f"{path} is damaged before byte {position}. Make the run again.") from None
+
+
+def is_finished(run: Path, rank: int) -> bool:
+    try:
+        with path_of(run, rank).open("rb") as file:
+            file.seek(-len(_END), os.SEEK_END)
+            return file.read() == _END
+    except OSError:
+        return False
+
+
+def write_plan(run: Path, metadata: Metadata) -> None:
+    """Keep what the launcher knows beside the parts, so that they can be merged if it dies."""
+    (run / FOLDER).mkdir(parents=True, exist_ok=True)
+    with replacing(run / FOLDER / "plan.json") as file:
+        file.write(json.dumps(dataclasses.asdict(metadata)).encode())
+
+
+def read_plan(run: Path) -> Metadata:
+    path = run / FOLDER / "plan.json"
+    try:
+        return Metadata(**json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return Metadata(name=run.resolve().name)
+    except (ValueError, TypeError):
+        raise RecordError(f"{path} is damaged. Make the run again.") from None

@@ -1,0 +1,34 @@
+"""Which code made a run."""
+
+import shlex
+import subprocess
+import sys
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from accuracy_kit import __version__
+
+# These differ between equal runs, so a baseline leaves them out and a comparison does not list them.
+VOLATILE = ("created", "command")
+
+
+def describe() -> dict[str, Any]:
+    commit = _git("rev-parse", "HEAD")
+    return {
+        "commit": commit,
+        "dirty": None if commit is None else bool(_git("status", "--porcelain", "--untracked-files=no")),
+        "accuracy_kit": __version__,
+        "command": shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]]),
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+    }
+
+
+def _git(*arguments: str) -> str | None:
+    try:
+        command = ["git", "--no-optional-locks", *arguments]
+        return (
+            subprocess.run(command, capture_output=True, check=True, timeout=30).stdout.decode(errors="replace").strip()
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None

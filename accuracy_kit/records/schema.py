@@ -1,0 +1,88 @@
+"""The columns and metadata of a record."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+FORMAT_VERSION = 1
+
+# In the order of a step.
+KINDS = (
+    "input",
+    "rng",
+    "compute_weight",
+    "activation",
+    "token_loss",
+    "loss",
+    "grad",
+    "grad_norm",
+    "clip_coef",
+    "clipped_grad",
+    "lr",
+    "weight",
+    "cast_weight",
+    "buffer",
+    "optimizer",
+    "param_norm",
+    "checkpoint",
+)
+
+SCHEMA = pa.schema(
+    [
+        pa.field("step", pa.int32(), nullable=False),
+        pa.field("kind", pa.string(), nullable=False),
+        pa.field("name", pa.string(), nullable=False),
+        pa.field("rank", pa.int32()),
+        pa.field("digest", pa.string(), nullable=False),
+        pa.field("value", pa.float64()),
+        pa.field("values", pa.list_(pa.field("element", pa.float32()))),
+        pa.field("dtype", pa.string()),
+        pa.field("shape", pa.list_(pa.field("element", pa.int64()))),
+        pa.field("norm", pa.float64()),
+        pa.field("max_abs", pa.float64()),
+        pa.field("non_finite", pa.int64()),
+        pa.field("counted", pa.int64()),
+        pa.field("replica", pa.bool_(), nullable=False),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Metadata:
+    name: str
+    """The profile's name, under which baselines are kept."""
+    source: str = "run"
+    finished: bool = False
+    failure: str | None = None
+    first_step: int = 0
+    """The step of the initial state: 0, or the step that a checkpoint was resumed from."""
+    steps: int = 0
+    """The last step that every rank finished."""
+    ranks: int = 1
+    injected: str | None = None
+    profile: dict[str, Any] = field(default_factory=dict)
+    environment: dict[str, Any] = field(default_factory=dict)
+    provenance: dict[str, Any] = field(default_factory=dict)
+    capabilities: dict[str, Any] = field(default_factory=dict)
+    reason: str | None = None
+    """Why a baseline was blessed."""
+
+    @property
+    def clip_grad(self) -> float | None:
+        """The clipping threshold that was asked for, if the profile says."""
+        return self.profile.get("optimizer", {}).get("clip_grad")
+
+
+@dataclass(frozen=True)
+class Record:
+    """Rows in the order of execution, and where they came from."""
+
+    rows: pa.Table
+    metadata: Metadata
+    path: Path
+
+    def of_kind(self, *kinds: str) -> pa.Table:
+        return self.rows.filter(pc.field("kind").isin(kinds))
