@@ -1,0 +1,115 @@
+"""The four operations and casts.
+
+One IEEE operation is the same everywhere. What differs is around it: `alpha` may be fused in, a
+scalar may or may not be rounded to BF16 first, and CUDA divides by a scalar through its reciprocal.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from accuracy_kit.errors import PortabilityError
+from accuracy_kit.portable.rules.registry import aten, in_place, rule
+from accuracy_kit_kernels.floats import narrow
+
+Operand = torch.Tensor | float
+_WIDE = (torch.float32, torch.float64)
+
+
+def _is_plain(left: torch.Tensor, right: Operand) -> bool:
+    if isinstance(right, torch.Tensor):
+        return left.dtype == right.dtype and not left.dtype.is_complex
+    return left.dtype in _WIDE and not isinstance(right, complex)
+
+
+def _widened(operation: Callable[..., torch.Tensor], left: Operand, right: Operand, dtype: torch.dtype) -> torch.Tensor:
+    """The operation on tensors of FP32 or wider, on one device."""
+    if dtype.is_complex:
+        raise PortabilityError(f'arithmetic on {dtype} has no portable rule. Avoid it, or set numerics = "native".')
+    if not dtype.is_floating_point:
+        return operation(left, right)
+    wide = dtype if dtype in _WIDE else torch.float32
+    devices = [operand.device for operand in (left, right) if isinstance(operand, torch.Tensor)]
+    device = next((device for device in devices if device.type != "cpu"), devices[0])
+    operands = (
+        operand.to(device, wide)
+        if isinstance(operand, torch.Tensor)
+        else torch.full((), operand, dtype=wide, device=device)
+        for operand in (left, right)
+    )
+    return narrow(operation(*operands), dtype)
+
+
+@rule(aten.add.Tensor, aten.add.Scalar)
+def add(left: torch.Tensor, right: Operand, alpha: float = 1) -> torch.Tensor:
+    if alpha == 1 and _is_plain(left, right):
+        return left + right
+    return _widened(lambda a, b: a + (b if alpha == 1 else b * alpha), left, right, torch.result_type(left, right))
+
+
+@rule(aten.sub.Tensor, aten.sub.Scalar)
+def subtract(left: torch.Tensor, right: Operand, alpha: float = 1) -> torch.Tensor:
+    if alpha == 1 and _is_plain(left, right):
+        return left - right
+    return _widened(lambda a, b: a - (b if alpha == 1 else b * alpha), left, right, torch.result_type(left, right))
+
+
+@rule(aten.rsub.Scalar, aten.rsub.Tensor)
+def subtract_from(left: torch.Tensor, right: Operand, alpha: float = 1) -> torch.Tensor:
+    return _widened(lambda a, b: b - a * alpha, left, right, torch.result_type(left, right))
+
+
+@rule(aten.mul.Tensor, aten.mul.Scalar)
+def multiply(left: torch.Tensor, right: Operand) -> torch.Tensor:
+    if _is_plain(left, right):
+        return left * right
+    return _widened(torch.mul, left, right, torch.result_type(left, right))
+
+
+@rule(aten.div.Tensor, aten.div.Scalar)
+def divide(left: torch.Tensor, right: Operand) -> torch.Tensor:
+    if (
+        isinstance(right, torch.Tensor)
+        and left.dtype in _WIDE
+        and _is_plain(left, right)
+        and left.device == right.device
+    ):
+        return left / right
+    dtype = torch.result_type(left, right)
+    return _widened(
+        torch.div, left, right, dtype if dtype.is_floating_point or dtype.is_complex else torch.get_default_dtype()
+    )
+
+
+def _register_in_place(operator: Any, function: Callable[..., torch.Tensor]) -> None:
+    @rule(operator)
+    def update(left: torch.Tensor, right: Operand, **options: Any) -> torch.Tensor:
+        if not options and _is_plain(left, right):
+            return operator(left, right)
+        return left.copy_(function(left, right, **options))
+
+
+_register_in_place(aten.add_.Tensor, add)
+_register_in_place(aten.sub_.Tensor, subtract)
+_register_in_place(aten.mul_.Tensor, multiply)
+in_place(aten.div_.Tensor, divide)
+
+
+def _narrows(source: torch.dtype, target: torch.dtype) -> bool:
+    floats = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+    return source != target and source in floats and target in floats and target.itemsize <= source.itemsize
+
+
+@rule(aten._to_copy.default)
+def cast(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
+    if _narrows(tensor.dtype, options.get("dtype") or tensor.dtype):
+        tensor = narrow(tensor, options.pop("dtype"))
+        if not options:
+            return tensor
+    return aten._to_copy.default(tensor, **options)
+
+
+@rule(aten.copy_.default)
+def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    return target.copy_(narrow(source, target.dtype) if _narrows(source.dtype, target.dtype) else source, non_blocking)

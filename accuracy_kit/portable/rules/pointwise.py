@@ -1,0 +1,44 @@
+"""Functions of one element, worked out in FP64 and rounded."""
+
+import torch
+
+from accuracy_kit.portable import functions
+from accuracy_kit.portable.rules.registry import aten, in_place, result_dtype, rule
+from accuracy_kit_kernels.floats import narrow
+
+
+@rule(aten.exp.default)
+def exp(x: torch.Tensor) -> torch.Tensor:
+    return narrow(functions.exp(x.double()), result_dtype("exp", x.dtype))
+
+
+@rule(aten.log.default)
+def log(x: torch.Tensor) -> torch.Tensor:
+    return narrow(functions.log(x.double()), result_dtype("log", x.dtype))
+
+
+@rule(aten.sqrt.default)
+def sqrt(x: torch.Tensor) -> torch.Tensor:
+    # No root of an FP32 value lies near enough to a tie for FP64's last bit to matter.
+    return narrow(x.double().sqrt(), result_dtype("sqrt", x.dtype))
+
+
+@rule(aten.rsqrt.default)
+def rsqrt(x: torch.Tensor) -> torch.Tensor:
+    return narrow(x.double().sqrt().float().reciprocal(), result_dtype("rsqrt", x.dtype))
+
+
+@rule(aten.silu.default)
+def silu(x: torch.Tensor) -> torch.Tensor:
+    wide = x.double()
+    return narrow(wide * functions.sigmoid(wide), result_dtype("silu", x.dtype))
+
+
+@rule(aten.silu_backward.default)
+def silu_backward(gradient: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    wide = x.double()
+    gate = functions.sigmoid(wide)
+    return narrow(gradient.double() * (gate * (wide * (1.0 - gate) + 1.0)), result_dtype("silu", x.dtype))
+
+
+in_place(aten.sqrt_.default, sqrt)
