@@ -1,0 +1,136 @@
+"""Dispatch tokens to their experts and combine the results, across real ranks. Each is the other's backward."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from accuracy_kit.dispatch import unintercepted
+from accuracy_kit.parallel.collectives import as_bytes, from_bytes
+from accuracy_kit.parallel.mesh import ExpertMesh
+from accuracy_kit.parallel.routing import Move, Plan, Reduce, Topology
+from accuracy_kit_kernels import combine as kernel
+
+Payload = tuple[torch.Tensor, torch.Tensor | None]
+"""Rows, and the FP32 top-k weights that ride along with them, if any."""
+
+
+class Reduction(NamedTuple):
+    """int64 tensors with a line for each result and a column for each top-k slot, with -1 for none."""
+
+    sources: torch.Tensor
+    """The rows to add, from left to right."""
+    holders: torch.Tensor
+    """The row that carries each slot's weight."""
+    nodes: torch.Tensor
+    """The node of each slot's expert."""
+
+
+class Reducer(Protocol):
+    def __call__(
+        self, rows: torch.Tensor, weights: torch.Tensor | None, reduction: Reduction, biases: Sequence[torch.Tensor], /
+    ) -> Payload:
+        """One reduction on one rank: the summed rows, and the selected weights if there are any."""
+
+
+def reduce_rows(
+    rows: torch.Tensor, weights: torch.Tensor | None, reduction: Reduction, biases: Sequence[torch.Tensor]
+) -> Payload:
+    selected = None if weights is None else kernel.select_weights(weights, reduction.holders)
+    return kernel.combine(rows, reduction.sources, biases), selected
+
+
+class Route:
+    """The way between some tokens and their experts, in either direction."""
+
+    def __init__(
+        self, stages: Sequence[Move | Reduce], mesh: ExpertMesh, reducer: Reducer, device: torch.device, label: str
+    ) -> None:
+        self._mesh, self._reducer, self._label = mesh, reducer, label
+        self._stages = [(stage, _on_device(stage, device)) for stage in stages]
+
+    def dispatch(self, tokens: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The rows for this rank, each with a copy of its token's top-k weights."""
+        return _Dispatch.apply(self, tokens, weights)
+
+    def combine(self, rows: torch.Tensor, biases: Sequence[torch.Tensor] = ()) -> torch.Tensor:
+        return _Combine.apply(self, rows, *biases)
+
+    @unintercepted
+    def outward(self, rows: torch.Tensor, weights: torch.Tensor | None) -> Payload:
+        for stage, tables in reversed(self._stages):
+            if isinstance(stage, Move):
+                rows, weights = self._exchange(stage, rows, weights, stage.received, stage.sent, "dispatch")
+                rows, weights = rows[tables[1]], None if weights is None else weights[tables[1]]
+            else:
+                rows = kernel.spread(rows, tables[0], stage.inputs)
+                weights = None if weights is None else kernel.spread(weights, tables[0], stage.inputs)
+        return rows, weights
+
+    @unintercepted
+    def homeward(
+        self, rows: torch.Tensor, weights: torch.Tensor | None, biases: Sequence[torch.Tensor] = ()
+    ) -> Payload:
+        for stage, tables in self._stages:
+            if isinstance(stage, Move):
+                rows, weights = rows[tables[0]], None if weights is None else weights[tables[0]]
+                rows, weights = self._exchange(stage, rows, weights, stage.sent, stage.received, "combine")
+            else:
+                last = stage is self._stages[-1][0]
+                rows, weights = self._reducer(rows, weights, Reduction(*tables), biases if last else ())
+        return rows, weights
+
+    def _exchange(
+        self,
+        stage: Move,
+        rows: torch.Tensor,
+        weights: torch.Tensor | None,
+        sent: list[int],
+        received: list[int],
+        verb: str,
+    ) -> Payload:
+        group, label = getattr(self._mesh, stage.group), f"{verb} of {self._label}, {stage.group}"
+        if weights is None:
+            return group.exchange(rows, sent, received, label), None
+        packed = group.exchange(torch.cat([as_bytes(rows), as_bytes(weights)], 1), sent, received, label)
+        row_bytes, weight_bytes = packed.tensor_split([rows.shape[1] * rows.dtype.itemsize], 1)
+        return from_bytes(row_bytes, rows), from_bytes(weight_bytes, weights)
+
+
+def _on_device(stage: Move | Reduce, device: torch.device) -> list[torch.Tensor]:
+    tables = (stage.order, np.argsort(stage.order)) if isinstance(stage, Move) else stage[:3]
+    return [torch.from_numpy(table).to(device) for table in tables]
+
+
+@unintercepted
+def plan_routes(
+    choices: torch.Tensor, mesh: ExpertMesh, experts: int, expand: bool, multiple_reduction: bool, label: str
+) -> Plan:
+    """Share each rank's top-k `choices` of experts, from which all work out the same plan."""
+    by_rank = mesh.ep.gather_rows(choices, f"routes of {label}")
+    homes = np.repeat(np.arange(mesh.ep.size), [len(rows) for rows in by_rank])
+    topology = Topology(experts // mesh.ep.size, mesh.ep.size, mesh.across_nodes.size, mesh.ep.index)
+    return Plan(torch.cat(by_rank).cpu().numpy(), homes, topology, expand, multiple_reduction)
+
+
+class _Dispatch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, route: Route, tokens: torch.Tensor, weights: torch.Tensor) -> Payload:
+        ctx.route = route
+        return route.outward(tokens, weights)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        return None, *ctx.route.homeward(*gradients)
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, route: Route, rows: torch.Tensor, *biases: torch.Tensor) -> torch.Tensor:
+        ctx.route, ctx.biases = route, len(biases)
+        return route.homeward(rows, None, biases)[0]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        return None, ctx.route.outward(gradients[0], None)[0], *gradients * ctx.biases
