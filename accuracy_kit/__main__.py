@@ -1,0 +1,3 @@
+from accuracy_kit.cli.main import main
+
+main()

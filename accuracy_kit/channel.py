@@ -1,0 +1,29 @@
+"""How training processes report to their launcher: lines of JSON on a pipe, and a table of what each waits for."""
+
+import json
+import os
+import select
+from typing import Any
+
+_SLOT = 128
+
+
+class Reporter:
+    def __init__(self, events: int, waits: int, rank: int) -> None:
+        self._events, self._waits, self._rank = events, waits, rank
+
+    def send(self, event: str, **details: Any) -> None:
+        line = json.dumps({"event": event, "rank": self._rank, **details}).encode() + b"\n"
+        # Only a write up to this size is sure not to mix with another rank's.
+        if len(line) > select.PIPE_BUF:
+            self.send(event, **details | {"message": details["message"][: len(details["message"]) * 3 // 4] + "..."})
+        else:
+            os.write(self._events, line)
+
+    def waiting_for(self, label: str) -> None:
+        os.pwrite(self._waits, label.encode()[:_SLOT].ljust(_SLOT, b"\0"), self._rank * _SLOT)
+
+
+def waiting_for(waits: int, rank: int) -> str:
+    """The collective that a rank is in, or "" if it is in none."""
+    return os.pread(waits, _SLOT, rank * _SLOT).rstrip(b"\0").decode(errors="replace")

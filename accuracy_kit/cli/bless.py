@@ -1,0 +1,32 @@
+"""accuracy-kit bless"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from accuracy_kit.cli import output, reports
+from accuracy_kit.cli.options import DEFAULT_BASELINES
+from accuracy_kit.cli.sections import Section, as_text, count
+from accuracy_kit.compare import bless as blessing
+from accuracy_kit.records.sources import open_records
+
+
+def bless(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="Runs, or a folder or zip file of them from CI.")
+    ],
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="Why the arithmetic is meant to be this way.")],
+    baselines: Annotated[Path, typer.Option(metavar="DIR", help="Where to write the baselines.")] = DEFAULT_BASELINES,
+) -> None:
+    """Make runs the baselines of their profiles, and show what that changes.
+
+    Example: accuracy-kit bless runs/smoke-1 --reason "Clip at 0.25"
+    """
+    for baseline, change, written in blessing.bless(
+        [run for path in runs for run in open_records(path)], reason, baselines
+    ):
+        size = f"{count(baseline.metadata.steps, 'step')}, {count(len(baseline.rows), 'record')}"
+        sections: list[Section] = [("Change", [change])] if isinstance(change, str) else reports.describe(change)
+        title = f"{'BLESSED' if written else 'UNCHANGED'}  {reports.place_of(baseline)} ({size})"
+        output.result(as_text(title, sections), "green")

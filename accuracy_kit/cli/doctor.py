@@ -1,0 +1,36 @@
+"""accuracy-kit doctor"""
+
+from accuracy_kit import __version__
+from accuracy_kit.cli import output
+from accuracy_kit.cli.options import PlainFormat, PlainFormatOption
+from accuracy_kit.cli.sections import Section, as_text
+from accuracy_kit.workflows.doctor import diagnose
+
+
+def doctor(format: PlainFormatOption = PlainFormat.text) -> None:
+    """Show the devices, kernel back ends, reproducible-norm support and the environment's fingerprint.
+
+    Example: accuracy-kit doctor
+    """
+    report = diagnose()
+    host = report["devices"]["cpu"]
+    sections: list[Section] = [
+        ("Software", [f"Python {host['python']}, torch {host['torch']}"]),
+        ("Collectives", [", ".join(report["collectives"]) or "none: this torch cannot run the profiles"]),
+    ]
+    for name, device in report["devices"].items():
+        norms = (
+            f"reproducible norm ({provider}): {f'no, {failure}' if failure else 'yes'}"
+            for provider, failure in device["norm_failures"].items()
+        )
+        hardware = device["cpu"] if name == "cpu" else device["device"]
+        sections.append(
+            (name, [hardware, f"kernels: {device['kernels']}", *norms, f"native fingerprint: {device['key']}"])
+        )
+    if format == PlainFormat.json:
+        output.result_json(report)
+    else:
+        output.result(as_text(f"accuracy-kit {__version__}", sections))
+    if any(device["norm_failures"]["exact"] for device in report["devices"].values()):
+        output.note("error: the built-in reproducible norm fails its probe here. Is flushing of subnormals turned on?")
+        raise SystemExit(2)

@@ -1,0 +1,189 @@
+"""Say what a comparison found: where, how much, the likely cause and the next command."""
+
+import dataclasses
+import json
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from accuracy_kit.cli import output
+from accuracy_kit.cli.options import Format
+from accuracy_kit.cli.sections import Section, as_markdown, as_text, count
+from accuracy_kit.compare import distance
+from accuracy_kit.compare.findings import Finding
+from accuracy_kit.compare.pairing import Difference
+from accuracy_kit.compare.verdict import Change, Comparison
+from accuracy_kit.records import store
+from accuracy_kit.records.schema import Record
+
+_MOST_CHANGES = 8
+
+
+def print_comparison(comparison: Comparison, form: Format) -> None:
+    if form == Format.json:
+        output.result_json(as_json(comparison))
+        return
+    word = "FAULTY" if comparison.verdict == "identical" and not comparison.passed else comparison.verdict.upper()
+    title = f"{word}  {place_of(comparison.run)} against {place_of(comparison.reference)}"
+    sections = [*describe(comparison), ("Next", _next_commands(comparison))]
+    if form == Format.markdown:
+        output.result(as_markdown(title, sections))
+    else:
+        output.result(as_text(title, sections), "green" if comparison.passed else "red")
+
+
+def print_no_verdict(reason: str, form: str | None) -> None:
+    """A program or a CI summary that reads stdout must learn of it too."""
+    if form == Format.json:
+        nothing: dict[str, Any] = {"compared": {"steps": 0, "records": 0}, "first": None, "findings": []}
+        output.result_json({"verdict": "incomparable", "passed": False, "reason": reason, **nothing})
+    elif form == Format.markdown:
+        output.result(as_markdown("NO VERDICT", [("Reason", reason.splitlines())]))
+
+
+def place_of(record: Record) -> str:
+    path = record.path.parent if record.path.name == store.FILE_NAME else record.path
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def as_json(comparison: Comparison) -> dict[str, Any]:
+    differences = comparison.differences
+    first = differences[0] if len(differences) else None
+    return {
+        "verdict": comparison.verdict,
+        "passed": comparison.passed,
+        "reason": f"the first difference is at {_first(comparison)}" if first else _compared(comparison),
+        "run": place_of(comparison.run),
+        "reference": place_of(comparison.reference),
+        "compared": {"steps": comparison.steps, "records": differences.paired},
+        "not_compared": comparison.left_out,
+        "differing": {
+            "records": len(differences),
+            "only_in_run": differences.only_in_run,
+            "only_in_reference": differences.only_in_reference,
+        },
+        "first": first and {key: first.row[key] for key in ("step", "kind", "name", "rank")},
+        "first_loss": comparison.first_loss,
+        "first_token": comparison.first_token,
+        "findings": [dataclasses.asdict(finding) for finding in comparison.findings],
+        "settings": [change._asdict() for change in comparison.settings],
+        "environment": [change._asdict() for change in comparison.environment],
+    }
+
+
+def describe(comparison: Comparison) -> list[Section]:
+    sections: list[Section] = []
+    if len(comparison.differences):
+        sections += [
+            ("First", [_first(comparison), *_size(comparison.differences[0])]),
+            ("Before", [_before(comparison)]),
+            ("Loss", _loss(comparison)),
+        ]
+    left_out = comparison.left_out
+    skipped = f"{left_out['run']:,} records of the run and {left_out['reference']:,} of the reference, as asked"
+    return [
+        *sections,
+        ("Cause" if sections else "Finding", finding_lines(comparison.findings)),
+        ("Compared", [_compared(comparison)]),
+        ("Left out", [skipped] if any(left_out.values()) else []),
+        ("Injected", [fault] if (fault := comparison.run.metadata.injected) else []),
+        ("Settings", _changes(comparison.settings)),
+        ("Environment", _changes(comparison.environment)),
+    ]
+
+
+def finding_lines(findings: Sequence[Finding]) -> list[str]:
+    return [f"{found.code}{' (allowed)' if found.allowed else ''}: {found.message}" for found in findings]
+
+
+def _compared(comparison: Comparison) -> str:
+    differences = comparison.differences
+    parts = [f"{count(comparison.steps, 'step')}, {count(differences.paired, 'record')}"]
+    one_sided = {"the run": differences.only_in_run, "the reference": differences.only_in_reference}
+    changed = len(differences) - sum(one_sided.values())
+    parts.append(f"{changed:,} differ" if len(differences) else "all bit for bit the same")
+    parts += [f"{number:,} more are only in {side}" for side, number in one_sided.items() if number]
+    return "; ".join(parts)
+
+
+def _first(comparison: Comparison) -> str:
+    row = comparison.differences[0].row
+    others = len(comparison.differences.indices(row["kind"], row["step"])) - 1 if row["kind"] else 0
+    rank = "" if row["rank"] is None else f", rank {row['rank']}"
+    return f"step {row['step']}, {row['kind']}, {row['name']}{rank}{f' (and {others:,} more)' if others > 0 else ''}"
+
+
+def _size(difference: Difference) -> list[str]:
+    run, reference = difference
+    if not run or not reference:
+        return [f"only in the {'run' if run else 'reference'}"]
+    if (run["dtype"], run["shape"]) != (reference["dtype"], reference["shape"]):
+        return [f"{reference['dtype']} {reference['shape']} -> {run['dtype']} {run['shape']}"]
+    if scalar := distance.of_scalar(difference):
+        return [_values(scalar)]
+    if run["norm"] is None or reference["norm"] is None:
+        return []
+    moved = (
+        f"{label} {reference[key]:.7g} -> {run[key]:.7g}" for label, key in (("norm", "norm"), ("largest", "max_abs"))
+    )
+    return [", ".join(moved)]
+
+
+def _values(pair: dict[str, Any]) -> str:
+    apart = "" if pair["ulps"] is None else f" ({pair['ulps']:,} ULP)"
+    digits = next((digits for digits in (6, 9) if f"{pair['reference']:.{digits}g}" != f"{pair['run']:.{digits}g}"), 17)
+    return f"{pair['reference']:.{digits}g} -> {pair['run']:.{digits}g}{apart}"
+
+
+def _before(comparison: Comparison) -> str:
+    step, first = comparison.differences[0].row["step"], comparison.first_step
+    records = int((comparison.differences.run["step"].to_numpy() < step).sum())
+    if not records:
+        return "nothing: the first records compared differ"
+    span = (
+        "the initial state is"
+        if step <= first
+        else f"step {first} is"
+        if step == first + 1
+        else f"steps {first} to {step - 1} are"
+    )
+    return f"{span} identical ({count(records, 'record')})"
+
+
+def _loss(comparison: Comparison) -> list[str]:
+    lines = []
+    if loss := comparison.first_loss:
+        lines.append(f"step {loss['step']}: {_values(loss)}")
+    if token := comparison.first_token:
+        rank = "" if token["rank"] is None else f"rank {token['rank']}, "
+        index = ", ".join(map(str, token["index"]))
+        lines.append(f"first at step {token['step']}, {rank}{token['name']}, token {index}: {_values(token)}")
+    return lines
+
+
+def _changes(changes: Sequence[Change]) -> list[str]:
+    lines = [f"{key}: {_setting(reference)} -> {_setting(run)}" for key, reference, run in changes]
+    return (
+        lines
+        if len(lines) <= _MOST_CHANGES
+        else [*lines[:_MOST_CHANGES], f"and {len(lines) - _MOST_CHANGES} more (--format json)"]
+    )
+
+
+def _setting(value: Any) -> str:
+    is_hash = isinstance(value, str) and len(value) in (32, 40) and not value.strip("0123456789abcdef")
+    return (
+        value[:10] if is_hash else value if isinstance(value, str) else "unset" if value is None else json.dumps(value)
+    )
+
+
+def _next_commands(comparison: Comparison) -> list[str]:
+    if comparison.passed:
+        return []
+    run, differences = shlex.quote(place_of(comparison.run)), comparison.differences
+    step = differences[0].row["step"] if len(differences) else comparison.findings[0].step
+    commands = [f"accuracy-kit show {run} --step {step}"]
+    if comparison.reference.metadata.source == "baseline" and len(differences) and not comparison.run.metadata.injected:
+        commands.append(f'accuracy-kit bless {run} --reason "..."    if this is intended')
+    return commands

@@ -1,0 +1,77 @@
+"""accuracy-kit show"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import pyarrow.compute as pc
+import typer
+
+from accuracy_kit.cli import output, summaries
+from accuracy_kit.cli.options import DEFAULT_BASELINES, BaselinesOption, PlainFormat, PlainFormatOption
+from accuracy_kit.cli.reports import place_of
+from accuracy_kit.cli.sections import as_text
+from accuracy_kit.compare.baselines import available
+from accuracy_kit.errors import RecordError
+from accuracy_kit.profile import files
+from accuracy_kit.records.schema import Record
+from accuracy_kit.records.sources import open_record
+
+
+def show(
+    thing: Annotated[
+        str | None, typer.Argument(metavar="[THING]", help="A run, a baseline, or a profile's name for its baseline.")
+    ] = None,
+    step: Annotated[int | None, typer.Option(min=0, max=10**9, metavar="N", help="List the rows of step N.")] = None,
+    baselines: BaselinesOption = DEFAULT_BASELINES,
+    format: PlainFormatOption = PlainFormat.text,
+) -> None:
+    """Print a run or a baseline. With no argument, list the profiles and baselines.
+
+    Example: accuracy-kit show runs/smoke-1 --step 2
+    """
+    if thing is None:
+        _list(baselines, format)
+        return
+    named = [path for path in available(baselines) if path.parent.name == thing and not Path(thing).exists()]
+    record = open_record(min(named, key=lambda path: path.stem != "portable") if named else Path(thing))
+    if step is not None:
+        _rows(record, step, format)
+    elif format == PlainFormat.json:
+        output.result_json(summaries.as_json(record))
+    else:
+        word = record.metadata.source.upper() if record.metadata.finished else "UNFINISHED"
+        output.result(as_text(f"{word}  {place_of(record)}", [*summaries.outcome(record), *summaries.details(record)]))
+
+
+def _list(folder: Path, form: PlainFormat) -> None:
+    profiles, baselines = files.available(), available(folder)
+    if form == PlainFormat.json:
+        paths = {name: str(path) for name, path in profiles.items()}
+        output.result_json({"profiles": paths, "baselines": [str(path) for path in baselines]})
+        return
+    sections = []
+    for name in sorted({*profiles, *(path.parent.name for path in baselines)}):
+        lines = [f"baseline  {path}" for path in baselines if path.parent.name == name] or ["no baseline"]
+        sections.append((name, [f"profile   {profiles[name]}", *lines] if name in profiles else lines))
+    output.result(as_text("Profiles and baselines", sections))
+
+
+def _rows(record: Record, step: int, form: PlainFormat) -> None:
+    rows = record.rows.filter(pc.field("step") == step).to_pylist()
+    if not rows:
+        steps = f"{record.metadata.first_step} to {record.metadata.steps}"
+        raise RecordError(f"{place_of(record)} has no rows for step {step}. Its steps are {steps}.")
+    if form == PlainFormat.json:
+        output.result_json(rows)
+        return
+    table = [_cells(row) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    output.result("\n".join("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table))
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    size = (
+        repr(row["value"]) if row["value"] is not None else f"norm {row['norm']:.7g}" if row["norm"] is not None else ""
+    )
+    name = row["name"] if row["rank"] is None else f"{row['name']} (rank {row['rank']})"
+    return [row["kind"], name, row["digest"], f"{row['dtype']} {row['shape']}", size]

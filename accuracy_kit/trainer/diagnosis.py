@@ -1,0 +1,27 @@
+"""`python -m accuracy_kit.trainer.diagnosis` prints, as JSON, what this machine can do."""
+
+import json
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from accuracy_kit.capture import environment
+from accuracy_kit.parallel import norm, probe
+
+
+def diagnose() -> dict[str, Any]:
+    torch.set_num_threads(1)  # as in a rank, since the fingerprint depends on it
+    devices = [torch.device("cpu"), *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]
+    backends = [name for name in ("gloo", "nccl") if dist.is_available() and dist.is_backend_available(name)]
+    return {"collectives": backends, "devices": {str(device): _describe(device) for device in devices}}
+
+
+def _describe(device: torch.device) -> dict[str, Any]:
+    providers = {"exact": norm.exact_norm, "torch": norm.torch_norm}
+    failures = {name: probe.failure_of(provider, device) for name, provider in providers.items()}
+    return environment.describe(device, portable=False) | {"norm_failures": failures}
+
+
+if __name__ == "__main__":
+    print(json.dumps(diagnose()))

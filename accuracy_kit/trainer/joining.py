@@ -1,0 +1,39 @@
+"""Under torchrun every rank has a launcher of its own. Check that they mean the same run."""
+
+import json
+from typing import Any
+
+import torch.distributed as dist
+
+from accuracy_kit.errors import ProfileError
+from accuracy_kit.parallel.collectives import World
+from accuracy_kit.profile.job import Job
+
+
+def agree_on(job: Job, world: World) -> Job:
+    """The job with rank 0's output folder."""
+    assert job.join
+    world.agree("the start")
+    settings = job.profile.model_dump() | {
+        "--device": job.device,
+        "--inject": job.inject,
+        "the data": job.join.data_digest,
+    }
+    everyone = _gather(world, {"settings": settings, "out": str(job.out)})
+    for rank, theirs in enumerate(everyone):
+        for key, value in everyone[0]["settings"].items():
+            if theirs["settings"].get(key) != value:
+                raise ProfileError(
+                    f"ranks 0 and {rank} differ in {key}: {value} and {theirs['settings'].get(key)}. "
+                    "Give every host the same profile, flags and data."
+                )
+    job = job.model_copy(update={"out": type(job.out)(everyone[0]["out"])})
+    if blind := [rank for rank, sees in enumerate(_gather(world, (job.out / "logs").is_dir())) if not sees]:
+        raise ProfileError(f"ranks {blind} cannot see {job.out}. Put --out on a file system that all hosts share.")
+    return job
+
+
+def _gather(world: World, value: Any) -> list[Any]:
+    texts: list[Any] = [None] * world.size
+    dist.all_gather_object(texts, json.dumps(value), group=world.control)
+    return [json.loads(text) for text in texts]

@@ -1,0 +1,135 @@
+"""Start a job's ranks: fork them from one process that has loaded torch, or join torchrun's launch."""
+
+import contextlib
+import faulthandler
+import gc
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from accuracy_kit.capture.recorder import OUT_VARIABLE
+from accuracy_kit.channel import Reporter
+from accuracy_kit.errors import AccuracyKitError, CapabilityError
+from accuracy_kit.parallel.collectives import World
+from accuracy_kit.profile.job import Job
+from accuracy_kit.trainer import joining, rank, warmup
+
+
+def run(job: Job, events: int, waits: int) -> NoReturn:
+    _follow_launcher()
+    sys.path.extend(map(str, job.import_paths))
+    # A rank that wakes would otherwise preempt its sender, which triples a collective's time on few cores.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    torch.set_num_threads(1)  # a thread pool would not survive the fork
+    if job.join:
+        reporter = Reporter(events, waits, job.join.rank)
+        _run_and_exit(reporter, lambda: _join(job, reporter))
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    if job.device == "cpu" and job.profile.kernels in ("auto", "numba"):
+        warmup.load_cpu_kernels()
+    gc.freeze()  # the collector would touch, and so copy, every page in every rank
+    store = job.out / "parts" / "store"
+    children = {}
+    for index in range(job.profile.parallel.ranks):
+        if (child := os.fork()) == 0:
+            _be_rank(job, index, store, Reporter(events, waits, index))
+        children[child] = index
+    while children:
+        child, status = os.wait()
+        if os.WIFSIGNALED(status):
+            Reporter(events, waits, children[child]).send("killed", message=signal.Signals(os.WTERMSIG(status)).name)
+        else:
+            Reporter(events, waits, children[child]).send("exited", message=str(os.WEXITSTATUS(status)))
+        del children[child]
+    os._exit(0)
+
+
+def _follow_launcher() -> None:
+    """The launcher holds our standard input open. If it dies, by whatever signal, so do all ranks."""
+
+    def watch() -> None:
+        while os.read(0, 1):
+            pass
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _be_rank(job: Job, index: int, store: Path, reporter: Reporter) -> NoReturn:
+    def work() -> None:
+        ranks = job.profile.parallel.ranks
+        device, backend = _choose_device(job, index, ranks)
+        dist.init_process_group(
+            backend, store=dist.FileStore(str(store), ranks), rank=index, world_size=ranks, timeout=_patience(job)
+        )
+        _train(job, World(reporter.waiting_for), device, reporter)
+
+    _run_and_exit(reporter, work)
+
+
+def _join(job: Job, reporter: Reporter) -> None:
+    assert job.join
+    device, backend = _choose_device(job, job.join.local_rank, job.join.local_ranks)
+    reporter.waiting_for("the other ranks to start")
+    dist.init_process_group(backend, timeout=_patience(job))
+    world = World(reporter.waiting_for)
+    shared = joining.agree_on(job, world)
+    _train(shared, world, device, reporter)
+    world.agree("the end")
+
+
+def _train(job: Job, world: World, device: torch.device, reporter: Reporter) -> None:
+    os.environ[OUT_VARIABLE] = str(job.out)
+    with (job.out / "logs" / f"rank-{world.rank}.log").open("a") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    torch.set_num_threads(job.profile.parallel.threads)
+    rank.train(job, world, device, lambda step, loss: reporter.send("step", step=step, loss=loss))
+
+
+def _choose_device(job: Job, local_rank: int, local_ranks: int) -> tuple[torch.device, str]:
+    if job.device == "cpu":
+        return torch.device("cpu"), "gloo"
+    if not torch.cuda.is_available():
+        raise CapabilityError(
+            f"--device cuda was asked for, but torch {torch.__version__} sees no GPU. "
+            "Use --device cpu, or see what `accuracy-kit doctor` says."
+        )
+    device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device, "nccl" if torch.cuda.device_count() >= local_ranks else "gloo"
+
+
+def _patience(job: Job) -> timedelta:
+    """Longer than the launcher's, which can tell what every rank was waiting for."""
+    return timedelta(seconds=job.profile.timeout + 60)
+
+
+def _run_and_exit(reporter: Reporter, work: Callable[[], None]) -> NoReturn:
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    status = 1
+    try:
+        work()
+        reporter.send("done")
+        status = 0
+    except AccuracyKitError as error:
+        reporter.send("refused", message=str(error))
+    except BaseException as error:
+        traceback.print_exc()
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        reporter.send("crashed", message=f"{type(error).__name__}: {error} (at {frame.filename}:{frame.lineno})")
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)

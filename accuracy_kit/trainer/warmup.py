@@ -1,0 +1,16 @@
+"""Load the compiled CPU kernels once, before the ranks are forked, and not once in each."""
+
+import torch
+
+from accuracy_kit_kernels.combine import DTYPES, combine, select_weights, spread
+from accuracy_kit_kernels.digest import Shard, summarize
+from accuracy_kit_kernels.sum_squares import sum_squares
+
+
+def load_cpu_kernels() -> None:
+    ones, sources = torch.ones(1, 1), torch.zeros(1, 1, dtype=torch.int64)
+    sum_squares([ones])
+    summarize([Shard.whole(ones)])
+    select_weights(ones, sources)
+    for dtype in DTYPES:
+        spread(combine(ones.to(dtype), sources), sources, 1)

@@ -1,0 +1,1 @@
+"""Jobs that take several steps. They reach the training only through a subprocess."""

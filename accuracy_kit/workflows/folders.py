@@ -1,0 +1,30 @@
+"""Claim a folder for a run, without ever overwriting anything."""
+
+import itertools
+from pathlib import Path
+
+from accuracy_kit.errors import RecordError
+from accuracy_kit.records import parts
+
+
+def claim(out: Path | None, name: str) -> Path:
+    """`out` must be new or empty. The default is the first free runs/NAME-N."""
+    if out is None:
+        Path("runs").mkdir(exist_ok=True)
+        for number in itertools.count(1):
+            out = Path("runs", f"{name}-{number}")
+            try:
+                out.mkdir()
+                break
+            except FileExistsError:
+                continue
+    assert out is not None
+    taken = RecordError(f"--out {out} already exists and is not an empty folder. Give a new one, or remove it.")
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise taken
+    try:
+        (out / parts.FOLDER).mkdir(parents=True)  # of two launches at once, only one gets past this
+    except FileExistsError:
+        raise taken from None
+    (out / "logs").mkdir()
+    return out

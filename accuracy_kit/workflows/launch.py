@@ -1,0 +1,132 @@
+"""Run a profile and turn its ranks' parts into a record."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import xxhash
+
+from accuracy_kit import resources
+from accuracy_kit.errors import ProfileError, TrainingError, suggest
+from accuracy_kit.profile import files, loading
+from accuracy_kit.profile.faults import FAULTS
+from accuracy_kit.profile.job import Job, Join
+from accuracy_kit.profile.settings import Profile
+from accuracy_kit.records import merge, parts, provenance
+from accuracy_kit.records.schema import Metadata, Record
+from accuracy_kit.workflows import folders
+from accuracy_kit.workflows.supervise import OnStep, supervise
+
+
+@dataclass(frozen=True)
+class Request:
+    profile: str
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    out: Path | None = None
+    device: Literal["cpu", "cuda"] = "cpu"
+    inject: str | None = None
+
+
+class Launch:
+    """Checks a request as it is made, so that a wrong one leaves nothing on the disk."""
+
+    def __init__(self, request: Request) -> None:
+        if request.inject is not None and request.inject not in FAULTS:
+            raise ProfileError(f"--inject {request.inject}: there is no such fault. {suggest(request.inject, FAULTS)}")
+        self._request = request
+        self._file = files.find(request.profile)
+        self.name = self._file.stem
+        self.profile = loading.load(self._file, _with_torchrun_ranks(request.overrides))
+        self._data = self._path("data.path", self.profile.data.path) or resources.PASSAGE
+        self._data_digest = _digest_data(self._data, self.profile)
+        self._join = _torchrun_place(self._data_digest)
+        self.is_main = self._join is None or self._join.rank == 0
+        """Under torchrun, rank 0's launcher alone keeps the record."""
+
+    def run(self, on_step: OnStep) -> Record | None:
+        request = self._request
+        if not self.is_main:
+            if failure := supervise(self._job(Path()), on_step):
+                raise TrainingError(failure.message)
+            return None
+        existed = request.out is not None and request.out.exists()
+        out = folders.claim(request.out, self.name)
+        plan = Metadata(
+            name=self.name,
+            ranks=self.profile.parallel.ranks,
+            injected=request.inject,
+            profile=self.profile.model_dump(),
+            provenance=provenance.describe() | {"data": self._data_digest},
+        )
+        parts.write_plan(out, plan)
+        failure = supervise(self._job(out), on_step)
+        if failure and failure.refused and not parts.ranks_present(out):
+            for folder in (out / parts.FOLDER, out / "logs") if existed else (out,):
+                shutil.rmtree(folder)
+            raise TrainingError(failure.message)
+        record = merge.finish(out, failure.message if failure else None)
+        if not record.metadata.finished:
+            logs = "" if failure and failure.refused else f" The ranks' output is in {out / 'logs'}."
+            raise TrainingError(
+                f"{record.metadata.failure}\n{out} is unfinished, with {record.metadata.steps} whole steps.{logs}"
+            )
+        return record
+
+    def _job(self, out: Path) -> Job:
+        resume = self._path("resume", self.profile.resume)
+        return Job(
+            profile=self.profile,
+            out=out.resolve(),
+            data=self._data,
+            resume=resume / "checkpoint" if resume and (resume / "checkpoint").is_dir() else resume,
+            import_paths=[Path.cwd(), self._file.resolve().parent],
+            device=self._request.device,
+            inject=self._request.inject,
+            join=self._join,
+        )
+
+    def _path(self, key: str, value: str | None) -> Path | None:
+        """A path in a profile starts at the profile's folder, and one on the command line at the working folder."""
+        start = Path() if key in self._request.overrides else self._file.parent
+        return None if value is None else (start / Path(value).expanduser()).resolve()
+
+
+def _digest_data(path: Path, profile: Profile) -> str:
+    if not path.is_file():
+        raise ProfileError(f"data.path = {profile.data.path!r}: {path} is not a file. Give a text file's path.")
+    if (size := path.stat().st_size) < profile.data.sequence_length:
+        raise ProfileError(
+            f"{path} has {size} bytes, fewer than data.sequence_length = {profile.data.sequence_length}. "
+            "Give a longer text as data.path, or shorten the sequences."
+        )
+    hasher = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            hasher.update(block)
+    return hasher.hexdigest()
+
+
+def _under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def _with_torchrun_ranks(overrides: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not _under_torchrun():
+        return overrides
+    started = int(os.environ["WORLD_SIZE"])
+    if overrides.get("parallel.ranks", started) != started:
+        raise ProfileError(
+            f"parallel.ranks = {overrides['parallel.ranks']}, but torchrun started {started} ranks. "
+            "Drop the setting, or change torchrun's --nproc-per-node."
+        )
+    return {**overrides, "parallel.ranks": started}
+
+
+def _torchrun_place(data_digest: str) -> Join | None:
+    if not _under_torchrun():
+        return None
+    rank, local_rank, local_ranks = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+    return Join(rank=rank, local_rank=local_rank, local_ranks=local_ranks, data_digest=data_digest)
