@@ -2,6 +2,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from accuracy_kit.records import store
+from program import SMOKE_BASELINE, kit
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
@@ -18,3 +21,16 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="session")
+def smoke(tmp_path_factory):
+    """One real run, made as a newcomer would, in a folder with no profiles or baselines of its own."""
+    folder = tmp_path_factory.mktemp("smoke")
+    kit("run", "smoke", cwd=folder)
+    return store.read(folder / "runs" / "smoke-1" / store.FILE_NAME)
+
+
+@pytest.fixture(scope="session")
+def baseline():
+    return store.read(SMOKE_BASELINE)

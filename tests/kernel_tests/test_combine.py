@@ -73,8 +73,10 @@ def test_spread_is_the_backward_of_combine(backend, device, set_threads):
     upstream = torch.randn(301, 1500, generator=generator(1))
     (rows[sources] * (sources >= 0)[..., None]).sum(1).backward(upstream)
     assert spread(upstream.to(device), sources.to(device), count, backend=backend).cpu().equal(rows.grad)
-    assert combine(rows.to(device), sources.to(device), backend=backend).cpu().equal(
-        combine(rows, sources, backend="reference")
+    assert (
+        combine(rows.to(device), sources.to(device), backend=backend)
+        .cpu()
+        .equal(combine(rows, sources, backend="reference"))
     )
 
 

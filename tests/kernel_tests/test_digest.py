@@ -9,7 +9,10 @@ import oracles
 from accuracy_kit_kernels.digest import Shard, lane_count, summarize
 from samples import BACKENDS, random_bits, seeds, spread_floats, strided, with_specials
 
-pytestmark = [pytest.mark.parametrize(("backend", "device"), BACKENDS), pytest.mark.filterwarnings("ignore:ComplexHalf")]
+pytestmark = [
+    pytest.mark.parametrize(("backend", "device"), BACKENDS),
+    pytest.mark.filterwarnings("ignore:ComplexHalf"),
+]
 DTYPES = [
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.uint32),
     *(torch.int64, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.bfloat16),
@@ -63,7 +66,7 @@ def test_large_tensors_in_one_call(backend, device, threads, set_threads):
         cut = Shard(big[:, 5:].contiguous(), (1201, 1031), (0, 5))
         return [Shard.whole(big), Shard.whole(big.T), cut, Shard.whole(big.view(torch.bfloat16).flatten()[3:])]
 
-    result, expected = summarize(shards(big.to(device)), backend=backend), summarize(shards(big), backend="reference")
+    result, expected = (summarize(shards(big.to(device)), backend=backend), summarize(shards(big), backend="reference"))
     assert result.lanes.tolist() == expected.lanes.tolist()
     torch.testing.assert_close(result.statistics.cpu(), expected.statistics, rtol=1e-12, atol=0)
     assert summarize(shards(big.to(device)), statistics=False, backend=backend).lanes.equal(result.lanes)

@@ -1,0 +1,38 @@
+venv := "python3 bootstrap.py"
+
+# List the recipes
+default:
+    @just --list
+
+# Run the main job: four ranks against the committed baseline
+smoke *arguments:
+    {{venv}} accuracy-kit run smoke --check {{arguments}}
+
+# Run the tests; those that need a GPU skip without one
+test *arguments:
+    {{venv}} pytest {{arguments}}
+
+# Check style, types and the direction of imports
+lint:
+    .ci/lint
+
+# Format the code and apply safe fixes
+format:
+    {{venv}} ruff check --fix-only .
+    {{venv}} ruff format .
+
+# Run every bundled profile against its baseline
+align *arguments:
+    .ci/align {{arguments}}
+
+# Make runs the baselines, after an intended change of arithmetic
+bless reason +runs:
+    {{venv}} accuracy-kit bless {{runs}} --reason {{quote(reason)}}
+
+# Time the commands against `import torch`
+bench-commands:
+    {{venv}} python benchmarks/commands.py
+
+# Do all that CI does
+ci:
+    .ci/run

@@ -1,0 +1,70 @@
+"""Findings from edited numbers. tests/distributed/test_faults.py gets them from real faults."""
+
+import pytest
+
+from accuracy_kit.compare.findings import findings_of
+from accuracy_kit.compare.verdict import compare
+from program import find, variant
+
+
+def scale_gradients(rows):
+    for row in rows:
+        if row["kind"] in ("grad", "grad_norm"):
+            column = "norm" if row["kind"] == "grad" else "value"
+            row.update({"digest": row["digest"][::-1], column: 4 * row[column]})
+
+
+def split_replicas(rows):
+    row = find(rows, 3, "optimizer")
+    row.update(rank=0, replica=True)
+    rows.append(row | {"rank": 1, "digest": "0"})
+
+
+@pytest.mark.parametrize(
+    ("change", "code", "phrase"),
+    [
+        (lambda rows: find(rows, 3, "loss").update(non_finite=1), "non-finite", "at step 3"),
+        (
+            lambda rows: find(rows, 3, "compute_weight").update(digest="0"),
+            "stale-weights",
+            "not the main weights rounded",
+        ),
+        (lambda rows: find(rows, 3, "param_norm").update(counted=5), "norm-miscounted", "leaves shards out"),
+        (lambda rows: find(rows, 3, "grad_norm").update(value=77.0), "norm-miscounted", "is 77, but"),
+        (split_replicas, "replicas-differ", "ranks [0] against ranks [1]"),
+    ],
+)
+def test_one_run_shows_it_and_fails_even_against_itself(baseline, change, code, phrase):
+    run = variant(baseline, change=change)
+    (finding,) = findings_of(run)
+    assert (finding.code, finding.step) == (code, 3)
+    assert phrase in finding.message
+    assert (compare(run, run).verdict, compare(run, run).passed) == ("identical", False)
+    accepted = variant(run, profile=run.metadata.profile | {"allow_findings": [code]})
+    assert compare(accepted, accepted).passed
+
+
+@pytest.mark.parametrize(
+    ("change", "code", "phrase"),
+    [
+        (lambda rows: find(rows, 3, "input").update(digest="0"), "input-differs", "step 3"),
+        (lambda rows: find(rows, 3, "lr").update(digest="0", value=0.5), "lr-differs", "0.5"),
+        (lambda rows: find(rows, 3, "clip_coef").update(digest="0", value=1.0), "clipping-off", "this run did not"),
+        (scale_gradients, "gradient-scaled", "world size, 4"),
+    ],
+)
+def test_two_runs_show_it(baseline, change, code, phrase):
+    run = variant(baseline, change=change)
+    assert findings_of(run) == []
+    (finding,) = compare(run, baseline).findings
+    assert finding.code == code
+    assert phrase in finding.message
+
+
+def test_an_unexplained_difference_gets_no_cause(baseline):
+    run = variant(baseline, change=lambda rows: find(rows, 3, "grad").update(digest="0"))
+    assert compare(run, baseline).findings == []
+
+
+def test_infinities_in_a_mask_are_no_fault(baseline):
+    assert findings_of(variant(baseline, change=lambda rows: find(rows, 3, "input").update(non_finite=9))) == []

@@ -1,0 +1,62 @@
+"""Run the real program, and make variants of its records."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+
+from accuracy_kit.records import store
+from accuracy_kit.records.schema import SCHEMA, Record
+
+ROOT = Path(__file__).parent.parent
+SMOKE_BASELINE = ROOT / "baselines" / "smoke" / "portable.parquet"
+COMMAND = [sys.executable, "-m", "accuracy_kit"]
+
+
+def kit(*arguments, cwd, expect=0, env=None):
+    result = subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert result.returncode == expect, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr
+    assert "unexpected" not in result.stderr
+    return result
+
+
+def report(*arguments, **options):
+    return json.loads(kit(*arguments, "--format", "json", **options).stdout)
+
+
+def sets(*assignments):
+    return [word for assignment in assignments for word in ("--set", assignment)]
+
+
+def codes(document):
+    return [finding["code"] for finding in document["findings"]]
+
+
+def variant(record, folder=None, change=None, **metadata):
+    """A properly sealed copy. `change` edits the list of rows in place, or returns a new one."""
+    table = record.rows
+    if change:
+        rows = table.to_pylist()
+        changed = change(rows)
+        table = pa.Table.from_pylist(rows if changed is None else changed, SCHEMA)
+    copy = Record(table, dataclasses.replace(record.metadata, **metadata), Path(folder or "variant") / store.FILE_NAME)
+    if folder:
+        folder.mkdir(parents=True)
+        store.write(copy)
+    return copy
+
+
+def find(rows, step, kind, name=None):
+    return next(row for row in rows if (row["step"], row["kind"]) == (step, kind) and name in (None, row["name"]))

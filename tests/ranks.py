@@ -1,0 +1,53 @@
+"""Run a function on real gloo ranks from an ordinary test."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["accuracy_kit.trainer.rank", "accuracy_kit_kernels.digest.cpu", "pytest"])
+
+
+def on_ranks(count, function, *arguments, timeout=240):
+    """What `function(*arguments)` returns on each rank."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        processes = [
+            _CONTEXT.Process(target=_rank, args=(rank, count, folder, function, arguments)) for rank in range(count)
+        ]
+        try:
+            for process in processes:
+                process.start()
+            for process in processes:
+                process.join(timeout)
+        finally:
+            for process in processes:
+                process.kill()
+        errors = [
+            f"--- {path.stem}\n{path.read_text()}" for path in sorted(folder.glob("*.error"), key=os.path.getmtime)
+        ]
+        assert not errors, "\n".join(errors)
+        assert [process.exitcode for process in processes] == [0] * count
+        return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(count)]
+
+
+def _rank(rank, count, folder, function, arguments):
+    try:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        torch.set_num_threads(1)
+        store = dist.FileStore(str(folder / "store"), count)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=timedelta(seconds=120))
+        (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*arguments)))
+        dist.barrier()
+    except BaseException:
+        (folder / f"rank {rank}.error").write_text(traceback.format_exc())
+        os._exit(1)
+    os._exit(0)
