@@ -29,9 +29,17 @@ align *arguments:
 bless reason +runs:
     {{venv}} accuracy-kit bless {{runs}} --reason {{quote(reason)}}
 
+# Time the CPU kernels beside their peers; `.venv/bin/pip install -e '.[bench]'` adds xsum
+bench *arguments:
+    {{venv}} python kernels/benchmarks/bench.py {{arguments}}
+
+# The same on the GPU
+bench-gpu *arguments:
+    {{venv}} python kernels/benchmarks/bench.py --device cuda {{arguments}}
+
 # Time the commands against `import torch`
 bench-commands:
-    {{venv}} python benchmarks/commands.py
+    {{venv}} python kernels/benchmarks/commands.py
 
 # Do all that CI does
 ci:

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 BACKENDS = [
     pytest.param("reference", "cpu", id="reference"),
     pytest.param("numba", "cpu", id="numba"),
+    pytest.param("triton", "cuda", id="triton", marks=pytest.mark.gpu),
     pytest.param("reference", "cuda", id="reference-cuda", marks=pytest.mark.gpu),
 ]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -53,6 +53,7 @@ class Journal:
         pieces = [
             piece._replace(content=lanes[: lane_count(getattr(torch, piece.dtype))], statistics=statistics)
             for batch, summary in self._digested
+            if summary.statistics is not None
             for piece, lanes, statistics in zip(batch, summary.lanes.tolist(), summary.statistics.tolist(), strict=True)
         ]
         for piece, values in self._exact:

@@ -1,5 +1,7 @@
 """Digest tensors where they are."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.distributed as dist
 
@@ -15,19 +17,22 @@ def digest(tensor: torch.Tensor) -> str:
 
     For a DTensor, every rank of its mesh must make the call.
     """
-    shards = shards_of(tensor)
-    lanes = _lanes(shards, tensor.device)
-    if dtensors.is_dtensor(tensor):
-        if tensor.device_mesh.get_coordinate() is None:
-            raise RecordError("this rank is outside the DTensor's mesh. Take the digest on the mesh's ranks.")
-        for group in dtensors.sharding_groups(tensor):
-            unintercepted(dist.all_reduce)(lanes, group=group)
-    return digests.of_lanes(dtype_name(tensor.dtype), tensor.shape, lanes.tolist()[: lane_count(tensor.dtype)])
+    if dtensors.is_dtensor(tensor) and tensor.device_mesh.get_coordinate() is None:
+        raise RecordError("this rank is outside the DTensor's mesh. Take the digest on the mesh's ranks.")
+    lanes = _lanes(
+        shards_of(tensor), dtensors.sharding_groups(tensor) if dtensors.is_dtensor(tensor) else (), tensor.device
+    )
+    return digests.of_lanes(dtype_name(tensor.dtype), tensor.shape, lanes[: lane_count(tensor.dtype)])
 
 
 @unintercepted
-def _lanes(shards: list[Shard], device: torch.device) -> torch.Tensor:
-    return summarize(shards, statistics=False).lanes.sum(0).to(device)
+def _lanes(shards: list[Shard], groups: Sequence[dist.ProcessGroup], device: torch.device) -> list[int]:
+    lanes = summarize(shards, statistics=False).lanes
+    if len(shards) != 1:
+        lanes = lanes.sum(0, keepdim=True).to(device)
+    for group in groups:
+        dist.all_reduce(lanes, group=group)
+    return lanes.tolist()[0]
 
 
 def shards_of(tensor: torch.Tensor) -> list[Shard]:

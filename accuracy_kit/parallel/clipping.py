@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from operator import attrgetter
 
 import torch
 import torch.distributed as dist
@@ -11,7 +12,7 @@ from accuracy_kit.capture import dtensors
 from accuracy_kit.dispatch import unintercepted
 from accuracy_kit.errors import CapabilityError
 from accuracy_kit.parallel.norm import clip_coefficient
-from accuracy_kit_kernels.floats import narrow
+from accuracy_kit_kernels.grid import narrow
 from accuracy_kit_kernels.sum_squares import DTYPES, root, sum_squares
 
 Groups = tuple[dist.ProcessGroup, ...]
@@ -25,12 +26,18 @@ def reproducible_norm(
     A plain tensor counts as whole, as under DDP. With DTensors, all ranks of their meshes must make
     the call. The ranks of `group` hold different tensors, as pipeline stages do, and get the norm of all.
     """
+    tensors = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+    if wrong := set(map(attrgetter("dtype"), tensors)).difference(DTYPES):
+        raise CapabilityError(
+            f"the reproducible norm takes float32, bfloat16 and float16, not {wrong.pop()}. Cast the tensor."
+        )
+    forms = set(
+        zip(map(type, tensors), map(attrgetter("is_sparse"), tensors), map(attrgetter("device"), tensors), strict=True)
+    )
+    if len(forms) == 1 and not dtensors.is_dtensor(tensors[0]) and not tensors[0].is_sparse:
+        return _norm({((), tensors[0].device): tensors}, group)
     buckets: dict[tuple[Groups, torch.device], list[torch.Tensor]] = defaultdict(list)
-    for tensor in [tensors] if isinstance(tensors, torch.Tensor) else tensors:
-        if tensor.dtype not in DTYPES:
-            raise CapabilityError(
-                f"the reproducible norm takes float32, bfloat16 and float16, not {tensor.dtype}. Cast the tensor."
-            )
+    for tensor in tensors:
         groups: Groups = ()
         if dtensors.is_dtensor(tensor):
             if tensor.device_mesh.get_coordinate() is None:

@@ -1,21 +1,17 @@
-"""Sums and matrix products that do not depend on the order of addition.
+"""Matrix products that do not depend on the order of addition.
 
-The inputs are first rounded to a grid below the largest magnitude of their row. Every partial sum
-is then a whole number of grid steps below 2^53, so FP64 adds it without error: any BLAS, thread
-count or split over ranks gives the same result.
+Each row and column is first rounded to a grid below its largest magnitude. Every partial sum is
+then a whole number of grid steps below 2^53, so FP64 adds it without error: any BLAS, thread count
+or split over ranks gives the same result.
 """
 
-from collections.abc import Iterable
 from typing import Protocol
 
 import torch
 
-PRODUCT_BITS = 20
-SUM_BITS = 40
-PIECE = 2 ** (53 - SUM_BITS)
-"""How many terms FP64 can add exactly. Deeper sums go in pieces."""
+from accuracy_kit_kernels import grid
 
-_EXPONENT = 0x7FF << 52
+PRODUCT_BITS = grid.SUM_BITS // 2
 
 
 class Split(Protocol):
@@ -29,51 +25,23 @@ class Split(Protocol):
     def sum(self, tensor: torch.Tensor, label: str) -> torch.Tensor: ...
 
 
-def scales(values: torch.Tensor, dim: int) -> torch.Tensor:
-    """The power of two at or below the largest finite magnitude along `dim`, in FP64."""
-    if not values.shape[dim]:
-        return values.sum(dim, keepdim=True, dtype=torch.float64)
-    peaks = values.abs().nan_to_num_(0.0, 0.0).amax(dim, keepdim=True)
-    return (peaks.double().view(torch.int64) & _EXPONENT).view(torch.float64)
-
-
-def snap(values: torch.Tensor, scale: torch.Tensor, bits: int) -> torch.Tensor:
-    """Round to multiples of `2 * scale / 2^bits`, in FP64. Infinities and NaN stay."""
-    magic = scale * (3.0 * 2.0 ** (52 - bits))
-    return (values.double() + magic).sub_(magic)
-
-
-def total(values: torch.Tensor, dim: int) -> torch.Tensor:
-    """The FP64 sum along `dim`, which is kept. An empty or zero sum is +0."""
-    scale = scales(values, dim)
-    snapped = snap(values, scale, SUM_BITS)
-    if values.shape[dim] <= PIECE:
-        return snapped.sum(dim, keepdim=True)
-    high, low = _add_pieces((piece.sum(dim, keepdim=True) for piece in snapped.split(PIECE, dim)), scale)
-    return high + low
-
-
 def product(left: torch.Tensor, right: torch.Tensor, split: Split | None = None, label: str = "") -> torch.Tensor:
-    """`left @ right` in FP64. With `split`, each rank has an equal part of the depth and gets the whole."""
-    rows, columns = scales(left, -1), scales(right, -2)
+    """`left @ right` in FP64. With `split`, each rank has an equal part of the depth and gets the whole.
+
+    The sign of a zero is up to the BLAS. `grid.narrow` with a bias settles it.
+    """
     ranks = split.size if split else 1
-    if split and ranks > 1:
+    is_deep = left.shape[-1] * ranks > grid.PIECE
+    if ranks == 1 and not is_deep:
+        return grid.snap(left, -1, PRODUCT_BITS) @ grid.snap(right, -2, PRODUCT_BITS)
+    rows, columns = grid.scales(left, -1), grid.scales(right, -2)
+    if split:
         agreed = split.max(torch.cat([rows.flatten(), columns.flatten()]), f"scales of {label}")
         rows, columns = agreed[: rows.numel()].view(rows.shape), agreed[rows.numel() :].view(columns.shape)
-    left, right = snap(left, rows, PRODUCT_BITS), snap(right, columns, PRODUCT_BITS)
-    if left.shape[-1] * ranks <= PIECE:
-        result = left @ right
-        return (split.sum(result, label) if split else result).add_(0.0)  # -0 + 0 is +0
-    pieces = (a @ b for a, b in zip(left.split(PIECE, -1), right.split(PIECE, -2), strict=True))
-    halves = torch.stack(_add_pieces(pieces, 2 * rows * columns))
+    left, right = grid.snap(left, -1, PRODUCT_BITS, rows), grid.snap(right, -2, PRODUCT_BITS, columns)
+    if split and not is_deep:
+        return split.sum(left @ right, label)
+    pieces = (a @ b for a, b in zip(left.split(grid.PIECE, -1), right.split(grid.PIECE, -2), strict=True))
+    halves = torch.stack(grid.add_pieces(pieces, 2 * rows * columns))
     high, low = split.sum(halves, label) if split else halves
-    return (high + low).add_(0.0)
-
-
-def _add_pieces(pieces: Iterable[torch.Tensor], scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Add 53-bit pieces exactly, as sums of their upper and lower halves."""
-    high = low = scale.new_zeros(())
-    for piece in pieces:
-        upper = snap(piece, scale, SUM_BITS - 26)
-        high, low = high + upper, low + (piece - upper).nan_to_num_(0.0)
-    return high, low
+    return high + low

@@ -15,10 +15,10 @@ from accuracy_kit.dispatch import unintercepted
 from accuracy_kit.errors import PortabilityError
 from accuracy_kit.parallel.collectives import Group
 from accuracy_kit.parallel.weight_group import WeightGroup
-from accuracy_kit.portable import exact, fixed_point
+from accuracy_kit.portable import exact
 from accuracy_kit.portable.mode import PortableMode
 from accuracy_kit.trainer.parameter import Parameter
-from accuracy_kit_kernels.floats import narrow
+from accuracy_kit_kernels import grid
 
 
 class Arithmetic(Protocol):
@@ -75,7 +75,7 @@ class PortableArithmetic:
     gradient_dtype = torch.int64
 
     def __init__(self, global_batch: int, everyone: Group) -> None:
-        self._limit = fixed_point.limit(terms=2 * global_batch)  # a tied weight has two terms for each sequence
+        self._limit = 2.0 ** (62 - grid.FRACTION_BITS) / (2 * global_batch)  # a tied weight has two terms a sequence
         self._everyone = everyone
 
     def context(self) -> AbstractContextManager[Any]:
@@ -86,17 +86,15 @@ class PortableArithmetic:
         self, x: torch.Tensor, matrices: torch.Tensor, bias: torch.Tensor | None, split: Group | None, label: str
     ) -> torch.Tensor:
         result = exact.product(x.flatten(1, 2), matrices, split, label)
-        if bias is not None:
-            result += bias[:, None]
-        return narrow(result, x.dtype).unflatten(1, x.shape[1:3])
+        return grid.narrow(result, x.dtype, 0.0 if bias is None else bias).unflatten(1, x.shape[1:3])
 
     @unintercepted
     def add_products(self, parameter: Parameter, upstream: torch.Tensor, x: torch.Tensor) -> None:
-        fixed_point.accumulate(parameter.gradient, parameter.peaks, exact.product(upstream.mT, x))
+        grid.accumulate(parameter.gradient, parameter.peaks, exact.product(upstream.mT, x))
 
     @unintercepted
     def add_sums(self, parameter: Parameter, upstream: torch.Tensor) -> None:
-        fixed_point.accumulate(parameter.gradient, parameter.peaks, exact.total(upstream, 2).squeeze(2))
+        grid.accumulate(parameter.gradient, parameter.peaks, grid.total(upstream, 2).squeeze(2))
 
     @unintercepted
     def finish(self, groups: Sequence[WeightGroup], names: Sequence[str], peaks: torch.Tensor) -> None:
@@ -109,7 +107,7 @@ class PortableArithmetic:
                     f'{self._limit:.3g}. The training has diverged: lower optimizer.lr, or set numerics = "native".'
                 )
         for group in groups:
-            group.flat.main.grad = gradient = fixed_point.to_float(group.flat.take_gradient())
+            group.flat.main.grad = gradient = group.flat.take_gradient().float().mul_(2.0**-grid.FRACTION_BITS)
             # Integers cannot carry a NaN, so a tensor with a non-finite term becomes NaN as a whole.
             for name, shard in group.shards(gradient) if math.inf in largest.values() else ():
                 if largest[name] == math.inf:

@@ -6,8 +6,8 @@ from types import ModuleType
 
 import torch
 
-_MODULES = {"reference": "reference", "numba": "cpu"}
-_COMPILED = {"cpu": "numba"}
+_MODULES = {"reference": "reference", "numba": "cpu", "triton": "gpu"}
+_COMPILED = {"cpu": "numba", "cuda": "triton"}
 _preferred = "auto"
 
 

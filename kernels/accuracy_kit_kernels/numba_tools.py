@@ -9,11 +9,14 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-from numba.extending import intrinsic
+from numba.extending import intrinsic, overload
 
 # No fastmath: it would allow fused multiply-adds, whose bits differ between processors.
 kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
 helper = numba.njit(nogil=True, error_model="numpy", forceinline=True)
+
+# A value of the type that a kernel stores each dtype as. Numba has no BF16, so it works on the bits.
+LIKE = {torch.float64: 0.0, torch.float32: np.float32(0), torch.bfloat16: np.uint16(0)}
 
 # Below this many elements a second thread costs more than it saves.
 _ELEMENTS_PER_THREAD = 1 << 18
@@ -49,13 +52,42 @@ def array_at(address: int, count: int, dtype: Any) -> np.ndarray:
 
 
 @helper
-def from_float32(value: Any) -> Any:
-    return value
+def slice_at(address: int, start: int, count: int, like: Any) -> np.ndarray:
+    """Elements of the type of `like`. Unlike a slice of an array, this counts no references."""
+    return array_at(address, start + count, type(like))[start:]
+
+
+def widen(value: Any) -> Any:
+    """In a kernel: a float as it is, or BF16's bits as FP32."""
+    raise NotImplementedError
+
+
+def narrow(value: Any, like: Any) -> Any:
+    """In a kernel: round to FP32 and then to the type of `like`, with one canonical NaN."""
+    raise NotImplementedError
+
+
+@overload(widen, jit_options={"forceinline": True}, strict=False)
+def _widen(value: Any) -> Any:
+    return (lambda value: float32_from_bits(np.uint32(value << 16))) if value == numba.uint16 else lambda value: value
+
+
+@overload(narrow, jit_options={"forceinline": True}, strict=False)
+def _narrow(value: Any, like: Any) -> Any:
+    def to_float32(value: Any, like: Any) -> Any:
+        return np.float32(value) if value == value else float32_from_bits(np.uint32(0x7FC00000))
+
+    def to_bfloat16(value: Any, like: Any) -> Any:
+        bits = float32_bits(np.float32(value))
+        return np.uint16(np.uint32(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 if value == value else 0x7FC0)
+
+    return to_bfloat16 if like == numba.uint16 else to_float32
 
 
 @helper
-def from_bfloat16(bits: Any) -> Any:
-    return float32_from_bits(np.uint32(bits << 16))
+def as_stored(value: Any) -> Any:
+    """`widen` as a value that a kernel can pass on."""
+    return widen(value)
 
 
 @helper
@@ -63,18 +95,6 @@ def float16_magnitude(bits: Any) -> Any:
     shifted = np.uint32((bits & 0x7FFF) << 13)
     finite = float32_from_bits(shifted) * np.float32(2.0**112)
     return finite if shifted < 0x0F800000 else float32_from_bits(np.uint32(shifted | 0x7F800000))
-
-
-@helper
-def to_float32(value: Any) -> Any:
-    return value if value == value else float32_from_bits(np.uint32(0x7FC00000))
-
-
-@helper
-def to_bfloat16(value: Any) -> Any:
-    bits = float32_bits(value)
-    rounded = np.uint32(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return np.uint16(rounded if value == value else 0x7FC0)
 
 
 def in_parallel(work: Callable[..., Any], tasks: int, elements: int, *arguments: Any) -> list[Any]:

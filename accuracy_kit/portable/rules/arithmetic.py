@@ -11,7 +11,7 @@ import torch
 
 from accuracy_kit.errors import PortabilityError
 from accuracy_kit.portable.rules.registry import aten, in_place, rule
-from accuracy_kit_kernels.floats import narrow
+from accuracy_kit_kernels.grid import narrow
 
 Operand = torch.Tensor | float
 _WIDE = (torch.float32, torch.float64)

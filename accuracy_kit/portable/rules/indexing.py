@@ -6,7 +6,7 @@ import torch
 
 from accuracy_kit.errors import PortabilityError
 from accuracy_kit.portable.rules.registry import aten, in_place, rule
-from accuracy_kit_kernels.floats import narrow
+from accuracy_kit_kernels.grid import narrow
 
 
 @rule(aten.topk.default)

@@ -4,7 +4,7 @@ import torch
 
 from accuracy_kit.portable import exact
 from accuracy_kit.portable.rules.registry import aten, result_dtype, rule
-from accuracy_kit_kernels.floats import narrow
+from accuracy_kit_kernels.grid import narrow
 
 
 def _dtype(left: torch.Tensor, right: torch.Tensor) -> torch.dtype:
@@ -17,7 +17,7 @@ def _dtype(left: torch.Tensor, right: torch.Tensor) -> torch.dtype:
 def matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     if not left.is_floating_point() and not left.is_complex():
         return left @ right
-    return narrow(exact.product(left, right), _dtype(left, right))
+    return narrow(exact.product(left, right), _dtype(left, right), bias=0.0)
 
 
 @rule(aten.addmm.default)
@@ -29,4 +29,4 @@ def add_matmul(
         result *= alpha
     if beta != 0:
         result += bias.double() * beta
-    return narrow(result, _dtype(left, right))
+    return narrow(result, _dtype(left, right), bias=0.0)

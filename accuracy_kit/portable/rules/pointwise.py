@@ -2,9 +2,10 @@
 
 import torch
 
-from accuracy_kit.portable import functions
 from accuracy_kit.portable.rules.registry import aten, in_place, result_dtype, rule
-from accuracy_kit_kernels.floats import narrow
+from accuracy_kit_kernels import activations
+from accuracy_kit_kernels.activations import functions
+from accuracy_kit_kernels.grid import narrow
 
 
 @rule(aten.exp.default)
@@ -30,15 +31,12 @@ def rsqrt(x: torch.Tensor) -> torch.Tensor:
 
 @rule(aten.silu.default)
 def silu(x: torch.Tensor) -> torch.Tensor:
-    wide = x.double()
-    return narrow(wide * functions.sigmoid(wide), result_dtype("silu", x.dtype))
+    return activations.silu(x.to(result_dtype("silu", x.dtype)))
 
 
 @rule(aten.silu_backward.default)
 def silu_backward(gradient: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    wide = x.double()
-    gate = functions.sigmoid(wide)
-    return narrow(gradient.double() * (gate * (wide * (1.0 - gate) + 1.0)), result_dtype("silu", x.dtype))
+    return activations.silu_backward(gradient, x.to(result_dtype("silu", x.dtype)))
 
 
 in_place(aten.sqrt_.default, sqrt)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from accuracy_kit.portable import exact
 from accuracy_kit.portable.rules.registry import aten, result_dtype, rule
-from accuracy_kit_kernels.floats import narrow
+from accuracy_kit_kernels import grid
+from accuracy_kit_kernels.grid import narrow
 
 
 def _total(x: torch.Tensor, dims: Sequence[int] | None, keepdim: bool) -> tuple[torch.Tensor, int]:
@@ -15,9 +15,9 @@ def _total(x: torch.Tensor, dims: Sequence[int] | None, keepdim: bool) -> tuple[
     kept = [dim for dim in range(x.ndim) if dim not in reduced]
     shape = [1 if dim in reduced else size for dim, size in enumerate(x.shape) if keepdim or dim in kept]
     if len(reduced) == 1:
-        return exact.total(x, reduced[0]).reshape(shape), x.shape[reduced[0]]
+        return grid.total(x, reduced[0]).reshape(shape), x.shape[reduced[0]]
     terms = x.permute(kept + reduced).unsqueeze(-1).flatten(len(kept))
-    return exact.total(terms, -1).reshape(shape), terms.shape[-1]
+    return grid.total(terms, -1).reshape(shape), terms.shape[-1]
 
 
 @rule(aten.sum.default, aten.sum.dim_IntList)

@@ -1,45 +1,35 @@
 """Softmax and cross-entropy, worked out in FP64 and rounded once."""
 
+from functools import partial
+
 import torch
 
 from accuracy_kit.errors import PortabilityError
-from accuracy_kit.portable import exact, functions
 from accuracy_kit.portable.rules.registry import aten, result_dtype, rule
-from accuracy_kit_kernels.floats import narrow
+from accuracy_kit_kernels import activations, grid
+from accuracy_kit_kernels.grid import narrow
 
 _NONE, _MEAN = 0, 1
 
 
-def _centred(x: torch.Tensor, dim: int) -> torch.Tensor:
-    wide = x.double()
-    # Adding +0 settles which zero `amax` returns when it meets both.
-    return wide - (wide.amax(dim, keepdim=True) + 0.0) if x.numel() else wide
+def _forward(log: bool, x: torch.Tensor, dim: int, half_to_float: bool) -> torch.Tensor:
+    x = x.to(torch.float32 if half_to_float else result_dtype("softmax", x.dtype))
+    return _last(activations.softmax(_last(x, dim), log), dim).contiguous()
 
 
-@rule(aten._softmax.default)
-def softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> torch.Tensor:
-    powers = functions.exp(_centred(x, dim))
-    dtype = torch.float32 if half_to_float else result_dtype("softmax", x.dtype)
-    return narrow(powers * exact.total(powers, dim).reciprocal(), dtype)
+def _backward(log: bool, gradient: torch.Tensor, output: torch.Tensor, dim: int, dtype: torch.dtype) -> torch.Tensor:
+    result = _last(activations.softmax_backward(_last(gradient, dim), _last(output, dim), log), dim).contiguous()
+    return result if result.dtype == result_dtype("softmax", dtype) else narrow(result, dtype)
 
 
-@rule(aten._log_softmax.default)
-def log_softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> torch.Tensor:
-    centred = _centred(x, dim)
-    dtype = torch.float32 if half_to_float else result_dtype("log_softmax", x.dtype)
-    return narrow(centred - functions.log(exact.total(functions.exp(centred), dim)), dtype)
+def _last(x: torch.Tensor, dim: int) -> torch.Tensor:
+    return x if dim in (-1, x.ndim - 1) else x.transpose(dim, -1)
 
 
-@rule(aten._softmax_backward_data.default)
-def softmax_backward(gradient: torch.Tensor, output: torch.Tensor, dim: int, dtype: torch.dtype) -> torch.Tensor:
-    gradient, output = gradient.double(), output.double()
-    return narrow(output * (gradient - exact.total(gradient * output, dim)), result_dtype("softmax", dtype))
-
-
-@rule(aten._log_softmax_backward_data.default)
-def log_softmax_backward(gradient: torch.Tensor, output: torch.Tensor, dim: int, dtype: torch.dtype) -> torch.Tensor:
-    shares = functions.exp(output.double()) * exact.total(gradient, dim)
-    return narrow(gradient.double() - shares, result_dtype("log_softmax", dtype))
+rule(aten._softmax.default)(partial(_forward, False))
+rule(aten._log_softmax.default)(partial(_forward, True))
+rule(aten._softmax_backward_data.default)(partial(_backward, False))
+rule(aten._log_softmax_backward_data.default)(partial(_backward, True))
 
 
 @rule(aten.nll_loss_forward.default)
@@ -55,7 +45,7 @@ def negative_log_likelihood(
     if reduction == _NONE:
         return narrow(losses, x.dtype), count
     count = (target != ignore_index).sum().double()
-    total = exact.total(losses.reshape(-1), 0)[0]
+    total = grid.total(losses.reshape(-1), 0)[0]
     return narrow(total / count if reduction == _MEAN else total, result_dtype("nll_loss", x.dtype)), count.to(x.dtype)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from accuracy_kit_kernels import numba_tools as tools
-from accuracy_kit_kernels.numba_tools import array_at, helper, kernel
+from accuracy_kit_kernels.numba_tools import LIKE, helper, kernel, narrow, slice_at, widen
 
 Matrix = tuple[int, int, int]
 """An address, and the strides of rows and columns in elements."""
@@ -18,9 +18,16 @@ _ABSENT = (0, 0, 0)
 def combine(rows: torch.Tensor, sources: torch.Tensor, biases: Sequence[torch.Tensor]) -> torch.Tensor:
     out = rows.new_empty(len(sources), rows.shape[1])
     first_bias, second_bias, *_ = (*map(_matrix, biases), _ABSENT, _ABSENT)
-    arguments = (_matrix(rows), _indices(sources), first_bias, second_bias, out.data_ptr(), out.shape[1])
-    work = _combine_float32 if rows.dtype == torch.float32 else _combine_bfloat16
-    tools.in_parallel(work, len(out), out.numel() * sources.shape[1], *arguments)
+    arguments = (
+        _matrix(rows),
+        _indices(sources),
+        first_bias,
+        second_bias,
+        out.data_ptr(),
+        out.shape[1],
+        LIKE[rows.dtype],
+    )
+    tools.in_parallel(_combine, len(out), out.numel() * sources.shape[1], *arguments)
     return out
 
 
@@ -32,8 +39,7 @@ def select_weights(weights: torch.Tensor, holders: torch.Tensor) -> torch.Tensor
 
 def spread(rows: torch.Tensor, sources: torch.Tensor, count: int) -> torch.Tensor:
     out = rows.new_empty(count, rows.shape[1])
-    word = np.uint32(0) if rows.dtype == torch.float32 else np.uint16(0)
-    arguments = (_matrix(rows), _indices(sources), out.data_ptr(), out.shape[1], word)
+    arguments = (_matrix(rows), _indices(sources), out.data_ptr(), out.shape[1], LIKE[rows.dtype])
     tools.in_parallel(_spread, len(rows), out.numel(), *arguments)
     return out
 
@@ -47,40 +53,30 @@ def _indices(tensor: torch.Tensor) -> np.ndarray:
 
 
 @kernel
-def _combine_float32(first: int, last: int, *arguments: Any) -> None:
-    _combine(first, last, arguments, np.float32(0), tools.from_float32, tools.to_float32)
-
-
-@kernel
-def _combine_bfloat16(first: int, last: int, *arguments: Any) -> None:
-    _combine(first, last, arguments, np.uint16(0), tools.from_bfloat16, tools.to_bfloat16)
-
-
-@helper
-def _combine(first: int, last: int, arguments: Any, like: Any, widen: Any, narrow: Any) -> None:
-    rows, sources, first_bias, second_bias, out, width = arguments
+def _combine(first: int, last: int, *arguments: Any) -> None:
+    rows, sources, first_bias, second_bias, out, width, like = arguments
     total = np.empty(width, np.float32)
     for token in range(first, last):
         total[:] = 0
         for bias in (first_bias, second_bias):
             if bias[0]:
-                _add(total, _row(bias, token, width, like), bias[2], widen)
+                _add(total, _row(bias, token, width, like), bias[2])
         for source in sources[token]:
             if source >= 0:
-                _add(total, _row(rows, source, width, like), rows[2], widen)
+                _add(total, _row(rows, source, width, like), rows[2])
         target = _row((out, width, 1), token, width, like)
         for column in range(width):
-            target[column] = narrow(total[column])
+            target[column] = narrow(total[column], like)
 
 
 @helper
 def _row(matrix: Matrix, row: int, width: int, like: Any) -> np.ndarray:
     address, row_stride, column_stride = matrix
-    return array_at(address, row * row_stride + width * max(column_stride, 1), type(like))[row * row_stride :]
+    return slice_at(address, row * row_stride, width * max(column_stride, 1), like)
 
 
 @helper
-def _add(total: np.ndarray, row: np.ndarray, stride: int, widen: Any) -> None:
+def _add(total: np.ndarray, row: np.ndarray, stride: int) -> None:
     if stride == 1:
         for column in range(len(total)):
             total[column] += widen(row[column])

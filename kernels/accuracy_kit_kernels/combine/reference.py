@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from accuracy_kit_kernels.floats import narrow
+from accuracy_kit_kernels.grid.reference import narrow
 
 
 def combine(rows: torch.Tensor, sources: torch.Tensor, biases: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -28,12 +28,12 @@ class Summary(NamedTuple):
 
     lanes: torch.Tensor
     """int64, 8 columns, of which a dtype uses `lane_count`."""
-    statistics: torch.Tensor
+    statistics: torch.Tensor | None
     """FP64: the finite values' sum of squares and largest magnitude, and the count of the others."""
 
 
 def summarize(shards: Sequence[Shard], *, statistics: bool = True, backend: str | None = None) -> Summary:
-    """Read shards on one device once. Without `statistics`, those are left at zero."""
+    """Read shards on one device once. Without `statistics` that is faster."""
     device = shards[0].local.device if shards else torch.device("cpu")
     launches = spans.launches(span for owner, shard in enumerate(shards) for span in _spans(shard, owner, device))
     return Summary(*backends.load(__name__, device, backend).summarize(launches, len(shards), statistics, device))

@@ -26,7 +26,7 @@ _reordering = numba.njit(nogil=True, error_model="numpy", fastmath={"reassoc"})
 
 def summarize(
     launches: Iterable[list[Span]], count: int, statistics: bool, device: torch.device
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> tuple[torch.Tensor, torch.Tensor | None]:
     lanes, numbers = np.zeros((count, MAX_LANES), np.uint64), np.zeros((count, 3))
     for launch in launches:
         table = np.array([row for span in launch for row in _tasks(span)])
@@ -34,7 +34,7 @@ def summarize(
         elements = sum(span.data.numel() for span in launch)
         tools.in_parallel(_run, len(table), elements, table, _COLUMN_KEYS, statistics, task_lanes, task_numbers)
         _collect(table, task_lanes, task_numbers, lanes, numbers)
-    return torch.from_numpy(lanes.view(np.int64)), torch.from_numpy(numbers)
+    return torch.from_numpy(lanes.view(np.int64)), torch.from_numpy(numbers) if statistics else None
 
 
 def _tasks(span: Span) -> list[tuple[int, ...]]:
@@ -121,9 +121,9 @@ def _add_row(
 @helper
 def _measure(start: int, count: int, form: int, size: int, values: int) -> tuple[float, float, int]:
     if form == FLOAT32:
-        return _measure_narrow(array_at(start, count, np.float32), tools.from_float32)
+        return _measure_narrow(array_at(start, count, np.float32), tools.as_stored)
     if form == BFLOAT16:
-        return _measure_narrow(array_at(start, count, np.uint16), tools.from_bfloat16)
+        return _measure_narrow(array_at(start, count, np.uint16), tools.as_stored)
     if form == FLOAT16:
         return _measure_narrow(array_at(start, count, np.uint16), tools.float16_magnitude)
     squares, largest, others = 0.0, 0.0, 0

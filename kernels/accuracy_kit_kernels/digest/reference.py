@@ -14,7 +14,7 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 def summarize(
     launches: Iterable[list[Span]], count: int, statistics: bool, device: torch.device
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> tuple[torch.Tensor, torch.Tensor | None]:
     lanes = torch.zeros(count, MAX_LANES, dtype=torch.int64, device=device)
     numbers = torch.zeros(count, 3, dtype=torch.float64, device=device)
     for span in (span for launch in launches for span in launch):
@@ -26,7 +26,7 @@ def summarize(
             lanes[span.owner, : len(added)] += added
             if statistics:
                 _add_statistics(numbers[span.owner], chunk)
-    return lanes, numbers
+    return lanes, numbers if statistics else None
 
 
 def _lanes(elements: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:

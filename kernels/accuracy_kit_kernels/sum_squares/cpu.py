@@ -5,7 +5,6 @@ vectors. The power is guessed from the block before, so that one pass over memor
 block whose squares do not fit the window is added up by exponent instead.
 """
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,8 @@ import torch
 
 from accuracy_kit_kernels import numba_tools as tools
 from accuracy_kit_kernels.numba_tools import array_at, helper, kernel
-from accuracy_kit_kernels.spans import Span
 from accuracy_kit_kernels.sum_squares import DTYPES
-from accuracy_kit_kernels.sum_squares.layout import DIGITS, ELEMENTS, INFINITIES, NANS, SIZE, UNIT_EXPONENT
+from accuracy_kit_kernels.sum_squares.layout import DIGITS, ELEMENTS, INFINITIES, NANS, SIZE, UNIT_EXPONENT, Launches
 from accuracy_kit_kernels.sum_squares.reference import finish
 
 __all__ = ["finish", "sum_squares"]
@@ -24,34 +22,33 @@ _BLOCK = 2048  # 2^11 slices of 51 bits fit an int64
 _SLICE_BITS = 51
 _HEADROOM = 8
 _LOW = 0xFFFFFFFF
-_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 
 
-def sum_squares(launches: Iterable[list[Span]], device: torch.device) -> torch.Tensor:
+def sum_squares(launches: Launches, device: torch.device) -> torch.Tensor:
     total = np.zeros(SIZE, np.int64)
-    for launch in launches:
-        table = np.array([(span.data.data_ptr(), span.data.numel(), _CODES[span.data.dtype]) for span in launch])
-        elements = int(table[:, 1].sum())
-        for part in tools.in_parallel(_sum_range, elements, elements, table):
+    for dtype, tensors in launches:
+        counts = list(map(torch.Tensor.numel, tensors))
+        table = np.array([list(map(torch.Tensor.data_ptr, tensors)), counts], np.int64)
+        for part in tools.in_parallel(_sum_range, sum(counts), sum(counts), table, DTYPES.index(dtype)):
             total += part
     _carry(total)
     return torch.from_numpy(total)
 
 
 @kernel
-def _sum_range(first: int, last: int, table: np.ndarray) -> np.ndarray:
+def _sum_range(first: int, last: int, table: np.ndarray, code: int) -> np.ndarray:
     total = np.zeros(SIZE, np.int64)
     bins = np.zeros(256, np.int64)
-    for row in range(len(table)):
-        address, count, code = table[row]
+    for row in range(table.shape[1]):
+        address, count = table[0, row], table[1, row]
         start, stop = max(first, 0), min(last, count)
         first, last = first - count, last - count
         if start >= stop:
             continue
         if code == 0:
-            _add(array_at(address, count, np.float32)[start:stop], tools.from_float32, total, bins)
+            _add(array_at(address, count, np.float32)[start:stop], tools.as_stored, total, bins)
         elif code == 1:
-            _add(array_at(address, count, np.uint16)[start:stop], tools.from_bfloat16, total, bins)
+            _add(array_at(address, count, np.uint16)[start:stop], tools.as_stored, total, bins)
         else:
             _add(array_at(address, count, np.uint16)[start:stop], tools.float16_magnitude, total, bins)
         total[ELEMENTS] += stop - start

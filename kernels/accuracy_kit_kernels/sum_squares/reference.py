@@ -1,20 +1,18 @@
 """The specification of the sum of squares, in Python integers."""
 
 import math
-from collections.abc import Iterable
 
 import torch
 
-from accuracy_kit_kernels.spans import Span
-from accuracy_kit_kernels.sum_squares.layout import DIGIT_BITS, DIGITS, INFINITIES, NANS, UNIT_EXPONENT
+from accuracy_kit_kernels.sum_squares.layout import DIGIT_BITS, DIGITS, INFINITIES, NANS, UNIT_EXPONENT, Launches
 
-_CHUNK = 1 << 17
+_CHUNK = 1 << 19
 
 
-def sum_squares(launches: Iterable[list[Span]], device: torch.device) -> torch.Tensor:
+def sum_squares(launches: Launches, device: torch.device) -> torch.Tensor:
     total = nans = infinities = elements = 0
-    for span in (span for launch in launches for span in launch):
-        for chunk in span.data.detach().reshape(-1).split(_CHUNK):
+    for tensor in (tensor for _, tensors in launches for tensor in tensors):
+        for chunk in tensor.detach().reshape(-1).split(_CHUNK):
             squares = chunk.float() * chunk.float()
             nans += int(squares.isnan().sum())
             infinities += int(squares.isinf().sum())

@@ -4,30 +4,30 @@ import math
 
 import torch
 
-_LN2 = float.fromhex("0x1.62e42fefa39efp-1")
-_LOG2E = float.fromhex("0x1.71547652b82fep+0")
-_ROUNDER = 1.5 * 2**52
-_EXP_LIMIT = 200.0
-_EXP_SERIES = [1 / math.factorial(power) for power in range(10)]
-_ATANH_SERIES = [2 / (2 * power + 1) for power in range(7)]
-_SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
+LN2 = float.fromhex("0x1.62e42fefa39efp-1")
+LOG2E = float.fromhex("0x1.71547652b82fep+0")
+ROUNDER = 1.5 * 2**52
+EXP_LIMIT = 200.0
+EXP_SERIES = tuple(1 / math.factorial(power) for power in range(10))
+ATANH_SERIES = tuple(2 / (2 * power + 1) for power in range(7))
+SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
 
 
 def exp(x: torch.Tensor) -> torch.Tensor:
     """Beyond ±200, far outside FP32, the result is 0 or infinity."""
-    shifted = x * _LOG2E + _ROUNDER
-    remainder = x - (shifted - _ROUNDER) * _LN2
+    shifted = x * LOG2E + ROUNDER
+    remainder = x - (shifted - ROUNDER) * LN2
     power = ((shifted.view(torch.int64) + 1023) << 52).view(torch.float64)
-    result = _polynomial(_EXP_SERIES, remainder) * power
-    return result.masked_fill_(x < -_EXP_LIMIT, 0.0).masked_fill_(x > _EXP_LIMIT, math.inf)
+    result = _polynomial(EXP_SERIES, remainder) * power
+    return result.masked_fill_(x < -EXP_LIMIT, 0.0).masked_fill_(x > EXP_LIMIT, math.inf)
 
 
 def log(x: torch.Tensor) -> torch.Tensor:
     bits = x.view(torch.int64)
-    exponent = (bits - _SQRT_HALF_BITS) >> 52
+    exponent = (bits - SQRT_HALF_BITS) >> 52
     fraction = (bits - (exponent << 52)).view(torch.float64)
     ratio = (fraction - 1.0) / (fraction + 1.0)
-    result = _polynomial(_ATANH_SERIES, ratio * ratio) * ratio + exponent.double() * _LN2
+    result = _polynomial(ATANH_SERIES, ratio * ratio) * ratio + exponent.double() * LN2
     result.masked_fill_(x == 0, -math.inf).masked_fill_(x == math.inf, math.inf)
     return result.masked_fill_(~(x >= 0), math.nan)
 
@@ -36,7 +36,7 @@ def sigmoid(x: torch.Tensor) -> torch.Tensor:
     return (exp(-x) + 1.0).reciprocal_()
 
 
-def _polynomial(coefficients: list[float], x: torch.Tensor) -> torch.Tensor:
+def _polynomial(coefficients: tuple[float, ...], x: torch.Tensor) -> torch.Tensor:
     result = x * coefficients[-1]
     for coefficient in reversed(coefficients[1:-1]):
         result.add_(coefficient).mul_(x)

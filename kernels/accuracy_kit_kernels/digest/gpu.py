@@ -1,0 +1,221 @@
+"""The digest in Triton.
+
+Down whole rows, each column's sum of word times row key stays in a register, and meets its column
+key once at the end. Ragged ends, cuts through rows and wide elements work out each element's keys.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import torch
+import triton
+import triton.language as tl
+
+from accuracy_kit_kernels import splitmix
+from accuracy_kit_kernels.digest import formats, keys
+from accuracy_kit_kernels.spans import Span
+from accuracy_kit_kernels.triton_tools import INFINITY, TYPES, Value, find_span, first_tasks, launch, upload, widen
+
+_ROWS, _UNROLL, _WARPS = 128, 4, 4
+
+_COLUMNS, _LANES = tl.constexpr(keys.COLUMNS), tl.constexpr(keys.MAX_LANES)
+_INCREMENT, _FIRST, _SECOND = map(tl.constexpr, (splitmix.INCREMENT, *splitmix.MULTIPLIERS))
+_UNSIGNED = {1: tl.uint8, 2: tl.uint16, 4: tl.uint32, 8: tl.uint64}
+_SIGNED = {2: tl.int16, 4: tl.int32, 8: tl.int64}
+_byte_values: dict[tuple[torch.dtype, torch.device], torch.Tensor] = {}
+
+
+def summarize(
+    launches: Iterable[list[Span]], count: int, statistics: bool, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    lanes = torch.zeros(count, keys.MAX_LANES, dtype=torch.int64, device=device)
+    numbers = torch.zeros(count, 3, dtype=torch.float64, device=device) if statistics else None
+    for spans in launches:
+        by_dtype = defaultdict(list)
+        for span in spans:
+            by_dtype[span.data.dtype].append(span)
+        for dtype, alike in by_dtype.items():
+            _launch(alike, dtype, lanes, numbers)
+    return lanes, numbers
+
+
+def _launch(spans: list[Span], dtype: torch.dtype, results: torch.Tensor, numbers: torch.Tensor | None) -> None:
+    device, size = results.device, dtype.itemsize
+    columns = list(zip(*_entries(spans, size), strict=True))
+    starts, tasks = first_tasks(columns[0], _ROWS * keys.COLUMNS)
+    table = upload([starts, *columns], device)
+    form, number_size = formats.number_format(dtype)
+    number = TYPES.get(dtype.to_real()) or (_SIGNED if form == formats.SIGNED else _UNSIGNED)[number_size]
+    if form == formats.BYTE and (dtype, device) not in _byte_values:
+        _byte_values[dtype, device] = formats.byte_values(dtype).to(device)
+    partials = None if numbers is None else numbers.new_empty(tasks, 3)
+    launch(
+        _add_chunks,
+        tasks,
+        device,
+        *(table, len(starts), results, partials, _byte_values.get((dtype, device))),
+        SIZE=size,
+        WORD=_UNSIGNED[min(size, 4)],
+        NUMBER=number,
+        ROWS=_ROWS,
+        UNROLL=_UNROLL,
+        num_warps=_WARPS,
+    )
+    if numbers is not None:
+        ends = dict(zip(columns[2], [*starts[1:], tasks], strict=True))  # an owner's spans are neighbours
+        ranges = upload([ends, [0, *ends.values()]], device)
+        launch(_collect, len(ends), device, ranges, len(ends), partials, numbers)
+
+
+def _entries(spans: list[Span], size: int) -> Iterator[tuple[int, ...]]:
+    for data, owner, base, run, pitch in spans:
+        address, count = data.data_ptr(), data.numel()
+        head = -base % keys.COLUMNS
+        if 0 < head < count == run:  # so that the rest starts a row
+            yield head, address, owner, base, run, pitch
+            address, count, base = address + head * size, count - head, base + head
+        yield count, address, owner, base, run, pitch
+
+
+@triton.jit(do_not_specialize=["spans"])
+def _add_chunks(
+    table: Value,
+    spans: Value,
+    results: Value,
+    partials: Value,
+    byte_values: Value,
+    SIZE: tl.constexpr,
+    WORD: tl.constexpr,
+    NUMBER: tl.constexpr,
+    ROWS: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> None:
+    WORDS: tl.constexpr = (SIZE + 3) // 4
+    NUMBERS: tl.constexpr = SIZE * 8 // NUMBER.primitive_bitwidth
+    task = tl.program_id(0)
+    entry = table + find_span(table, spans, task)
+    start = (task - tl.load(entry)) * (ROWS * _COLUMNS)
+    length, base, run = tl.load(entry + spans), tl.load(entry + 4 * spans), tl.load(entry + 5 * spans)
+    count = tl.minimum(length - start, ROWS * _COLUMNS).to(tl.int32)
+    address = tl.load(entry + 2 * spans) + start * SIZE
+    lanes = results + tl.load(entry + 3 * spans) * _LANES
+    squares, largest, others = tl.zeros([], tl.float64), tl.zeros([], tl.float64), tl.zeros([], tl.int32)
+
+    done = count * 0
+    if WORDS == 1 and NUMBERS == 1:
+        done = tl.where((run >= length) & (base % _COLUMNS == 0), count // (UNROLL * _COLUMNS), 0) * (UNROLL * _COLUMNS)
+        row = (base + start) // _COLUMNS
+        if (done > 0) & (address % 16 == 0):
+            aligned = tl.multiple_of((address // 16 * 16).to(tl.pointer_type(WORD)), 16)
+            squares, largest, others = _add_rows(aligned, row, done, lanes, partials, byte_values, NUMBER, UNROLL)
+        elif done > 0:
+            data = address.to(tl.pointer_type(WORD))
+            squares, largest, others = _add_rows(data, row, done, lanes, partials, byte_values, NUMBER, UNROLL)
+
+    pitch = tl.load(entry + 6 * spans)
+    for offset in range(done, count, 512):
+        places = offset + tl.arange(0, 512)
+        position = start + places
+        index = base + position // run * pitch + position % run
+        row_low, row_high = _keys(_COLUMNS + index // _COLUMNS)
+        column_low, column_high = _keys(index % _COLUMNS)
+        for word in tl.static_range(WORDS):
+            mixed = _mixed(tl.load(address.to(tl.pointer_type(WORD)) + places * WORDS + word, places < count, 0))
+            _add_lanes(lanes + 2 * word, mixed * row_low * column_low, mixed * row_high * column_high)
+        if partials is not None:
+            for part in tl.static_range(NUMBERS):
+                numbers = tl.load(address.to(tl.pointer_type(NUMBER)) + places * NUMBERS + part, places < count, 0)
+                magnitude, other = _magnitude(numbers, byte_values)
+                wide = tl.where(places < count, magnitude, 0.0).to(tl.float64)
+                squares += tl.sum(wide * wide)
+                largest = tl.maximum(largest, tl.max(wide))
+                others += tl.sum(other)
+
+    if partials is not None:
+        tl.store(partials + 3 * task, squares)
+        tl.store(partials + 3 * task + 1, largest)
+        tl.store(partials + 3 * task + 2, others.to(tl.float64))
+
+
+@triton.jit
+def _add_rows(
+    data: Value,
+    first_row: Value,
+    count: Value,
+    lanes: Value,
+    partials: Value,
+    byte_values: Value,
+    NUMBER: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> Value:
+    columns = tl.arange(0, _COLUMNS)
+    low, high = tl.zeros([_COLUMNS], tl.uint64), tl.zeros([_COLUMNS], tl.uint64)
+    squares = tl.zeros([_COLUMNS], tl.float64)
+    largest, others = _magnitude(tl.zeros([_COLUMNS], NUMBER), None)
+    for rows in range(0, count // _COLUMNS, UNROLL):
+        for row in tl.static_range(UNROLL):
+            words = tl.load(data + (rows + row) * _COLUMNS + columns)
+            row_low, row_high = _keys(_COLUMNS + first_row + rows + row)
+            low += _mixed(words) * row_low
+            high += _mixed(words) * row_high
+            if partials is not None:
+                magnitude, other = _magnitude(words.to(NUMBER, bitcast=True), byte_values)
+                squares = tl.fma(magnitude.to(tl.float64), magnitude.to(tl.float64), squares)
+                largest = tl.maximum(largest, magnitude)
+                others += other
+    column_low, column_high = _keys(columns)
+    _add_lanes(lanes, low * column_low, high * column_high)
+    return tl.sum(squares), tl.max(largest).to(tl.float64), tl.sum(others)
+
+
+@triton.jit
+def _keys(number: Value) -> Value:
+    state = (number + 1).to(tl.uint64) * _INCREMENT
+    state = (state ^ (state >> 30)) * _FIRST
+    state = (state ^ (state >> 27)) * _SECOND
+    state = state ^ (state >> 31)
+    return (state.to(tl.uint32) | 1).to(tl.uint64), ((state >> 32).to(tl.uint32) | 1).to(tl.uint64)
+
+
+@triton.jit
+def _mixed(words: Value) -> Value:
+    wide = words.to(tl.uint32)
+    return (wide ^ (wide >> 16)).to(tl.uint64)
+
+
+@triton.jit
+def _add_lanes(lanes: Value, low: Value, high: Value) -> None:
+    tl.atomic_add(lanes, tl.sum(low).to(tl.int64, bitcast=True), sem="relaxed")
+    tl.atomic_add(lanes + 1, tl.sum(high).to(tl.int64, bitcast=True), sem="relaxed")
+
+
+@triton.jit
+def _magnitude(numbers: Value, byte_values: Value) -> Value:
+    """The magnitude, or 0 where it is not finite, and a count of 1 there."""
+    if byte_values is not None:
+        values = tl.load(byte_values + numbers.to(tl.int32))
+    elif numbers.dtype.is_floating() and numbers.dtype != tl.float64:
+        values = widen(numbers)
+    else:
+        values = numbers.to(tl.float64)
+    finite = tl.abs(values) < INFINITY
+    return tl.where(finite, tl.abs(values), 0.0), tl.where(finite, 0, 1)
+
+
+@triton.jit(do_not_specialize=["owners"])
+def _collect(ranges: Value, owners: Value, partials: Value, results: Value) -> None:
+    """Add up one tensor's tasks in a fixed order, where float atomics would have none."""
+    entry = ranges + tl.program_id(0)
+    last = tl.load(entry + owners + 1)
+    squares, largest, others = tl.zeros([256], tl.float64), tl.zeros([256], tl.float64), tl.zeros([256], tl.float64)
+    for first in range(tl.load(entry + owners), last, 256):
+        tasks = first + tl.arange(0, 256)
+        squares += tl.load(partials + 3 * tasks, tasks < last, 0.0)
+        largest = tl.maximum(largest, tl.load(partials + 3 * tasks + 1, tasks < last, 0.0))
+        others += tl.load(partials + 3 * tasks + 2, tasks < last, 0.0)
+    numbers = results + 3 * tl.load(entry)
+    before = tl.load(numbers), tl.load(numbers + 1), tl.load(numbers + 2)
+    tl.debug_barrier()
+    tl.store(numbers, before[0] + tl.sum(squares))
+    tl.store(numbers + 1, tl.maximum(before[1], tl.max(largest)))
+    tl.store(numbers + 2, before[2] + tl.sum(others))

@@ -1,0 +1,84 @@
+"""What the Triton kernels share: launch tables, float formats and integer tricks."""
+
+from array import array
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import accumulate, chain
+from typing import Any, TypeAlias
+
+import torch
+import triton
+import triton.language as tl
+
+Value: TypeAlias = tl.tensor
+"""Inside a kernel: a block, a scalar, a pointer, or a tuple of those."""
+
+INFINITY = tl.constexpr(float("inf"))
+TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float64: tl.float64}
+
+
+def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **options: Any) -> None:
+    """Run on `device`, whichever is current. Fused multiply-adds stay off: the other back ends have none."""
+    if not programs:
+        return
+    if device.index != torch._C._cuda_getDevice():
+        with torch.cuda.device(device):
+            kernel[(programs,)](*arguments, enable_fp_fusion=False, **options)
+    else:
+        kernel[(programs,)](*arguments, enable_fp_fusion=False, **options)
+
+
+def upload(columns: Iterable[Iterable[int]], device: torch.device) -> torch.Tensor:
+    """An int64 table on the device, without making the host wait. Training sends the same ones at every step."""
+    return _upload(tuple(chain.from_iterable(columns)), device, torch._C._cuda_getCurrentRawStream(device.index))
+
+
+@lru_cache(maxsize=64)
+def _upload(table: tuple[int, ...], device: torch.device, stream: int) -> torch.Tensor:
+    return torch.frombuffer(array("q", table), dtype=torch.int64).pin_memory().to(device, non_blocking=True)
+
+
+def first_tasks(counts: Iterable[int], size: int) -> tuple[list[int], int]:
+    """When spans of these lengths are cut into tasks: each span's first task, and the number of all."""
+    *starts, tasks = accumulate([-(-count // size) for count in counts], initial=0)
+    return starts, tasks
+
+
+@triton.jit
+def find_span(first_tasks: Value, spans: Value, task: Value) -> Value:
+    """The last span whose first task is at or before this one."""
+    low = task * 0
+    high = low + spans
+    while high - low > 1:
+        middle = (low + high) // 2
+        before = tl.load(first_tasks + middle) <= task
+        low = tl.where(before, middle, low)
+        high = tl.where(before, high, middle)
+    return low
+
+
+@triton.jit
+def power_of_two(exponent: Value) -> Value:
+    return ((exponent + 1023).to(tl.int64) << 52).to(tl.float64, bitcast=True)
+
+
+@triton.jit
+def widen(values: Value) -> Value:
+    """FP32 from any narrower float, exactly."""
+    if values.dtype == tl.bfloat16:
+        values = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return values.to(tl.float32)
+
+
+@triton.jit
+def store_narrowed(pointers: Value, values: Value, mask: Value) -> None:
+    """Round to FP32 and then to the pointers' type, with one canonical NaN."""
+    single = values.to(tl.float32)
+    bits = single.to(tl.uint32, bitcast=True)
+    if pointers.dtype.element_ty == tl.float32:
+        result = tl.where(single == single, bits, 0x7FC00000)
+    elif pointers.dtype.element_ty == tl.bfloat16:
+        result = tl.where(single == single, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0).to(tl.uint16)
+    else:
+        result = tl.where(single == single, single.to(tl.float16).to(tl.uint16, bitcast=True), 0x7E00).to(tl.uint16)
+    tl.store(pointers, result.to(pointers.dtype.element_ty, bitcast=True), mask)
