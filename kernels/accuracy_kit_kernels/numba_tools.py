@@ -9,6 +9,7 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from llvmlite import ir
 from numba.extending import intrinsic, overload
 
 # No fastmath: it would allow fused multiply-adds, whose bits differ between processors.
@@ -28,6 +29,21 @@ def _pointer(context: Any, address: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(numba.types.voidptr))
 
     return numba.types.voidptr(numba.types.int64), generate
+
+
+@intrinsic
+def _prefetch(context: Any, address: Any) -> Any:
+    """Start loading a cache line. Any address is safe."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer, flag = context.get_value_type(numba.types.voidptr), ir.IntType(32)
+        function = builder.module.declare_intrinsic(
+            "llvm.prefetch", [pointer], ir.FunctionType(ir.VoidType(), [pointer, *[flag] * 3])
+        )
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), flag(0), flag(3), flag(1)])
+        return context.get_dummy_value()
+
+    return numba.types.none(numba.types.int64), generate
 
 
 def _bit_cast(source: Any, target: Any) -> Any:
@@ -55,6 +71,14 @@ def array_at(address: int, count: int, dtype: Any) -> np.ndarray:
 def slice_at(address: int, start: int, count: int, like: Any) -> np.ndarray:
     """Elements of the type of `like`. Unlike a slice of an array, this counts no references."""
     return array_at(address, start + count, type(like))[start:]
+
+
+@helper
+def prefetch_after(data: np.ndarray, start: int, count: int) -> None:
+    """Ask for the memory a page beyond these elements. The processor's own prefetching stops at page ends."""
+    address = np.int64(data.ctypes.data) + start * data.itemsize + 4096
+    for line in range(0, count * data.itemsize, 64):
+        _prefetch(address + line)
 
 
 def widen(value: Any) -> Any:

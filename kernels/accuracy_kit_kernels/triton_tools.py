@@ -17,15 +17,29 @@ INFINITY = tl.constexpr(float("inf"))
 TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float64: tl.float64}
 
 
-def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **options: Any) -> None:
+def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **options: Any) -> Any:
     """Run on `device`, whichever is current. Fused multiply-adds stay off: the other back ends have none."""
-    if not programs:
-        return
     if device.index != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
-            kernel[(programs,)](*arguments, enable_fp_fusion=False, **options)
+            return launch(kernel, programs, device, *arguments, **options)
+    return kernel[(programs,)](*arguments, enable_fp_fusion=False, **options) if programs else None
+
+
+_compiled: dict[tuple[Any, ...], Any] = {}
+
+
+def relaunch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **options: Any) -> None:
+    """`launch` without Triton's search for the compiled variant, which takes longer than a small kernel.
+
+    For kernels whose arguments are whole allocations of fixed dtypes, None, or integers marked
+    `do_not_specialize`, and whose compile-time constants are all in `options`.
+    """
+    key = (id(kernel), device.index, *(argument is None for argument in arguments), *map(str, options.values()))
+    compiled = _compiled.get(key)
+    if compiled is None or not programs or device.index != torch._C._cuda_getDevice():
+        _compiled[key] = launch(kernel, programs, device, *arguments, **options) or compiled
     else:
-        kernel[(programs,)](*arguments, enable_fp_fusion=False, **options)
+        compiled[(programs, 1, 1)](*arguments, *(options[name] for name in kernel.arg_names[len(arguments) :]))
 
 
 def upload(columns: Iterable[Iterable[int]], device: torch.device) -> torch.Tensor:

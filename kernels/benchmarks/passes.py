@@ -35,7 +35,7 @@ def norms(device: torch.device) -> Iterator[Result]:
             peers |= _xsum(tensor, against_xsum)
         yield from race(f"Norm, {name}", _checked(partial(reproducible_norm, [tensor])), tensor.nbytes, peers, device)
     lists = {
-        "512 tensors": [piece.clone() for piece in random.chunk(512)],
+        "512 tensors": [piece.clone() for piece in random[: 2**29].chunk(512)],
         "real gradients, a list": _gradients(device),
     }
     for name, tensors in lists.items():
@@ -57,7 +57,10 @@ def digests(device: torch.device) -> Iterator[Result]:
         yield from race(f"Digest, {name}", _checked(partial(digest, tensor)), tensor.nbytes, peers, device)
         if tensor is not real:
             ours = partial(summarize, [Shard.whole(tensor)])
-            yield from race(f"Digest with statistics, {name}", ours, tensor.nbytes, untargeted, device)
+            if device.type == "cuda":
+                lanes = partial(ours, statistics=False)
+                yield from race(f"Lanes, left on the GPU, {name}", lanes, tensor.nbytes, untargeted, device)
+            yield from race(f"Lanes and statistics, {name}", ours, tensor.nbytes, untargeted, device)
 
 
 def combines(device: torch.device) -> Iterator[Result]:

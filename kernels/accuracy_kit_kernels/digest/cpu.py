@@ -17,7 +17,8 @@ from accuracy_kit_kernels.splitmix import INCREMENT, MULTIPLIERS
 
 # Tasks have a fixed size, so that the statistics do not depend on the thread count.
 _TASK = 1 << 18
-_COLUMN_KEYS = keys(torch.arange(COLUMNS, device="cpu")).numpy().astype(np.uint32)
+_STRETCH = 256  # elements between prefetches
+_COLUMN_KEYS = keys(torch.arange(COLUMNS, device="cpu"))
 _INCREMENT, _FIRST, _SECOND = np.uint64(INCREMENT), np.uint64(MULTIPLIERS[0]), np.uint64(MULTIPLIERS[1])
 
 # The statistics only size a change, so their sums may be reordered into vectors.
@@ -32,7 +33,9 @@ def summarize(
         table = np.array([row for span in launch for row in _tasks(span)])
         task_lanes, task_numbers = np.zeros((len(table), MAX_LANES), np.uint64), np.zeros((len(table), 3))
         elements = sum(span.data.numel() for span in launch)
-        tools.in_parallel(_run, len(table), elements, table, _COLUMN_KEYS, statistics, task_lanes, task_numbers)
+        tools.in_parallel(
+            _run, len(table), elements, table, _COLUMN_KEYS.data_ptr(), statistics, task_lanes, task_numbers
+        )
         _collect(table, task_lanes, task_numbers, lanes, numbers)
     return torch.from_numpy(lanes.view(np.int64)), torch.from_numpy(numbers) if statistics else None
 
@@ -60,39 +63,33 @@ def _collect(
 
 @kernel
 def _run(
-    first: int,
-    last: int,
-    table: np.ndarray,
-    column_keys: np.ndarray,
-    statistics: bool,
-    lanes: np.ndarray,
-    numbers: np.ndarray,
+    first: int, last: int, table: np.ndarray, column_keys: int, statistics: bool, lanes: np.ndarray, numbers: np.ndarray
 ) -> None:
     for task in range(first, last):
         _, base, run, pitch, address, size, form, number_size, values, position, stop = table[task]
+        sums = array_at(np.int64(lanes.ctypes.data) + 8 * MAX_LANES * task, MAX_LANES, np.uint64)
+        within = position % run
+        index = base + position // run * pitch + within
         while position < stop:
-            index = base + position // run * pitch + position % run
-            column = index % COLUMNS
-            count = min(stop - position, run - position % run, COLUMNS - column)
+            count = min(stop - position, run - within, COLUMNS - index % COLUMNS)
             start = address + position * size
-            low, high = column_keys[0, column : column + count], column_keys[1, column : column + count]
-            row_keys = _row_keys(index // COLUMNS)
             if size == 1:
-                _add_row(array_at(start, count, np.uint8), 1, 0, low, high, row_keys, lanes[task])
+                _add_row(array_at(start, count, np.uint8), 1, 0, index, column_keys, sums)
             elif size == 2:
-                _add_row(array_at(start, count, np.uint16), 1, 0, low, high, row_keys, lanes[task])
+                _add_row(array_at(start, count, np.uint16), 1, 0, index, column_keys, sums)
             elif size == 4:
-                _add_row(array_at(start, count, np.uint32), 1, 0, low, high, row_keys, lanes[task])
+                _add_row(array_at(start, count, np.uint32), 1, 0, index, column_keys, sums)
             else:
-                words = array_at(start, count * size // 4, np.uint32)
                 for word in range(size // 4):
-                    _add_row(words, size // 4, word, low, high, row_keys, lanes[task])
+                    _add_row(array_at(start, count * size // 4, np.uint32), size // 4, word, index, column_keys, sums)
             if statistics:
                 squares, largest, others = _measure(start, count * size // number_size, form, number_size, values)
                 numbers[task, 0] += squares
                 numbers[task, 1] = max(numbers[task, 1], largest)
                 numbers[task, 2] += others
-            position += count
+            position, index, within = position + count, index + count, within + count
+            if within == run:
+                index, within = index + pitch - run, 0
 
 
 @helper
@@ -105,15 +102,20 @@ def _row_keys(row: int) -> tuple[Any, Any]:
 
 
 @helper
-def _add_row(
-    words: np.ndarray, step: int, word: int, low: np.ndarray, high: np.ndarray, row_keys: Any, lanes: np.ndarray
-) -> None:
+def _add_row(words: np.ndarray, step: int, word: int, first: int, column_keys: int, lanes: np.ndarray) -> None:
+    count = len(words) // step
+    low = tools.slice_at(column_keys, first % COLUMNS, count, np.uint64(0))
+    high = tools.slice_at(column_keys, COLUMNS + first % COLUMNS, count, np.uint64(0))
     low_sum = high_sum = np.uint64(0)
-    for index in range(len(low)):
-        bits = np.uint32(words[np.uint64(index * step + word)])
-        mixed = np.uint64(np.uint32(bits ^ np.uint32(bits >> 16)))
-        low_sum += mixed * np.uint64(low[index])
-        high_sum += mixed * np.uint64(high[index])
+    for start in range(0, count, _STRETCH):
+        tools.prefetch_after(words, start * step, _STRETCH * step)
+        for index in range(np.uint64(start), np.uint64(min(start + _STRETCH, count))):
+            bits = np.uint32(words[index * np.uint64(step) + np.uint64(word)])
+            mixed = np.uint64(np.uint32(bits ^ np.uint32(bits >> 16)))
+            # The casts tell the compiler that a 32-bit multiply will do.
+            low_sum += mixed * np.uint64(np.uint32(low[index]))
+            high_sum += mixed * np.uint64(np.uint32(high[index]))
+    row_keys = _row_keys(first // COLUMNS)
     lanes[2 * word] += low_sum * row_keys[0]
     lanes[2 * word + 1] += high_sum * row_keys[1]
 

@@ -14,7 +14,7 @@ import triton.language as tl
 from accuracy_kit_kernels import splitmix
 from accuracy_kit_kernels.digest import formats, keys
 from accuracy_kit_kernels.spans import Span
-from accuracy_kit_kernels.triton_tools import INFINITY, TYPES, Value, find_span, first_tasks, launch, upload, widen
+from accuracy_kit_kernels.triton_tools import INFINITY, TYPES, Value, find_span, first_tasks, relaunch, upload, widen
 
 _ROWS, _UNROLL, _WARPS = 128, 4, 4
 
@@ -49,7 +49,7 @@ def _launch(spans: list[Span], dtype: torch.dtype, results: torch.Tensor, number
     if form == formats.BYTE and (dtype, device) not in _byte_values:
         _byte_values[dtype, device] = formats.byte_values(dtype).to(device)
     partials = None if numbers is None else numbers.new_empty(tasks, 3)
-    launch(
+    relaunch(
         _add_chunks,
         tasks,
         device,
@@ -64,7 +64,7 @@ def _launch(spans: list[Span], dtype: torch.dtype, results: torch.Tensor, number
     if numbers is not None:
         ends = dict(zip(columns[2], [*starts[1:], tasks], strict=True))  # an owner's spans are neighbours
         ranges = upload([ends, [0, *ends.values()]], device)
-        launch(_collect, len(ends), device, ranges, len(ends), partials, numbers)
+        relaunch(_collect, len(ends), device, ranges, len(ends), partials, numbers)
 
 
 def _entries(spans: list[Span], size: int) -> Iterator[tuple[int, ...]]:

@@ -21,6 +21,7 @@ __all__ = ["finish", "sum_squares"]
 _BLOCK = 2048  # 2^11 slices of 51 bits fit an int64
 _SLICE_BITS = 51
 _HEADROOM = 8
+_BINS = 256
 _LOW = 0xFFFFFFFF
 
 
@@ -38,7 +39,7 @@ def sum_squares(launches: Launches, device: torch.device) -> torch.Tensor:
 @kernel
 def _sum_range(first: int, last: int, table: np.ndarray, code: int) -> np.ndarray:
     total = np.zeros(SIZE, np.int64)
-    bins = np.zeros(256, np.int64)
+    bins = np.zeros(_BINS + _BLOCK, np.int64)  # and room for a block's shifts and significands
     for row in range(table.shape[1]):
         address, count = table[0, row], table[1, row]
         start, stop = max(first, 0), min(last, count)
@@ -65,7 +66,7 @@ def _add(data: np.ndarray, widen: Any, total: np.ndarray, bins: np.ndarray) -> N
     for start in range(0, len(data), _BLOCK):
         block = data[start : start + _BLOCK]
         if spread:
-            spread = start % (16 * _BLOCK) != 0  # look now and then whether the window fits again
+            spread = start % (64 * _BLOCK) != 0  # look now and then whether the window fits again
         else:
             for _attempt in range(2):
                 upper, lower, top, bottom = _slice(block, widen, grid)
@@ -103,14 +104,21 @@ def _slice(block: np.ndarray, widen: Any, grid: int) -> tuple[Any, Any, Any, Any
 
 @helper
 def _add_by_exponent(block: np.ndarray, widen: Any, total: np.ndarray, bins: np.ndarray) -> None:
+    """Only the additions to the bins cannot be done as vectors, so they get a loop of their own."""
+    shifts = array_at(np.int64(bins.ctypes.data) + 8 * _BINS, _BLOCK, np.uint32)
+    significands = array_at(np.int64(shifts.ctypes.data) + 4 * _BLOCK, _BLOCK, np.uint32)
+    nans = others = np.uint32(0)
     for index in range(len(block)):
         value = widen(block[index])
-        bits = np.int64(tools.float32_bits(value * value)) & 0x7FFFFFFF
-        if bits >= 0x7F800000:
-            total[INFINITIES if bits == 0x7F800000 else NANS] += 1
-        else:
-            shift = int(bits >> 23) - (bits >= 1 << 23)
-            bins[np.uint64(shift)] += bits - (shift << 23)
+        bits = np.uint32(tools.float32_bits(value * value) & 0x7FFFFFFF)
+        nans = np.uint32(nans + np.uint32(bits > np.uint32(0x7F800000)))
+        others = np.uint32(others + np.uint32(bits >= np.uint32(0x7F800000)))
+        shift = np.uint32(np.uint32(bits >> 23) - np.uint32(bits >= np.uint32(1 << 23)))
+        shifts[index], significands[index] = shift, np.uint32(bits - np.uint32(shift << 23))
+    for index in range(len(block)):
+        bins[shifts[index]] += significands[index]  # what is not finite goes to a bin that is never read
+    total[NANS] += nans
+    total[INFINITIES] += others - nans
 
 
 @helper

@@ -18,12 +18,13 @@ from accuracy_kit_kernels.triton_tools import (
     first_tasks,
     launch,
     power_of_two,
+    relaunch,
     upload,
     widen,
 )
 
 # For the sums to stay exact, no lane may add more than 128 squares, and no block be wider than 1024.
-_BLOCK, _BLOCKS, _UNROLL, _WARPS = 1024, 64, 4, 8
+_BLOCK, _BLOCKS, _UNROLL, _WARPS, _REGISTERS = 1024, 64, 4, 8, 64
 
 _UPPER_BITS, _LOWER_BITS = tl.constexpr(44), tl.constexpr(46)
 _HEADROOM = tl.constexpr(8)
@@ -39,8 +40,8 @@ def sum_squares(launches: layout.Launches, device: torch.device) -> torch.Tensor
         starts, tasks = first_tasks(counts, _BLOCK * _BLOCKS)
         table = upload([starts, counts, list(map(torch.Tensor.data_ptr, tensors))], device)
         options = {"DTYPE": TYPES[dtype], "BLOCK": _BLOCK, "BLOCKS": _BLOCKS, "UNROLL": _UNROLL, "num_warps": _WARPS}
-        launch(_add_chunks, tasks, device, table, len(tensors), total, **options)
-    launch(_carry, 1, device, total, num_warps=1)
+        relaunch(_add_chunks, tasks, device, table, len(tensors), total, maxnreg=_REGISTERS, **options)
+    relaunch(_carry, 1, device, total, num_warps=1)
     return total
 
 
