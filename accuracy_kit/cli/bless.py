@@ -28,5 +28,7 @@ def bless(
     ):
         size = f"{count(baseline.metadata.steps, 'step')}, {count(len(baseline.rows), 'record')}"
         sections: list[Section] = [("Change", [change])] if isinstance(change, str) else reports.describe(change)
+        if not isinstance(change, str) and change.reference.metadata.steps != baseline.metadata.steps:
+            sections.append(("Length", [f"{change.reference.metadata.steps} -> {baseline.metadata.steps} steps"]))
         title = f"{'BLESSED' if written else 'UNCHANGED'}  {reports.place_of(baseline)} ({size})"
         output.result(as_text(title, sections), "green")

@@ -5,11 +5,12 @@ from typing import Annotated
 
 import typer
 
-from accuracy_kit.cli import reports
+from accuracy_kit.cli import output, reports
 from accuracy_kit.cli.options import DEFAULT_BASELINES, BaselinesOption, Format, FormatOption
 from accuracy_kit.compare import verdict
 from accuracy_kit.compare.baselines import baseline_of
 from accuracy_kit.errors import IncomparableError
+from accuracy_kit.records.schema import Record
 from accuracy_kit.records.sources import open_record
 
 
@@ -40,8 +41,14 @@ def compare(
     scope = verdict.Scope(_items("--only", only), steps, from_step, _items("--require-same", require_same))
     record = open_record(run)
     conclude(
-        verdict.compare(record, open_record(reference) if reference else baseline_of(record, baselines), scope), format
+        verdict.compare(record, open_record(reference) if reference else baseline(record, baselines), scope), format
     )
+
+
+def baseline(run: Record, folder: Path) -> Record:
+    if folder != DEFAULT_BASELINES and not folder.is_dir():
+        output.note(f"warning: --baselines {folder} is not a folder, so only the bundled baselines count")
+    return baseline_of(run, folder)
 
 
 def conclude(comparison: verdict.Comparison, form: Format) -> None:

@@ -11,7 +11,7 @@ from accuracy_kit.cli import output
 from accuracy_kit.cli.options import Format
 from accuracy_kit.cli.sections import Section, as_markdown, as_text, count
 from accuracy_kit.compare import distance
-from accuracy_kit.compare.findings import Finding
+from accuracy_kit.compare.findings import Finding, findings_of
 from accuracy_kit.compare.pairing import Difference
 from accuracy_kit.compare.verdict import Change, Comparison
 from accuracy_kit.records import store
@@ -81,11 +81,17 @@ def describe(comparison: Comparison) -> list[Section]:
             ("Loss", _loss(comparison)),
         ]
     left_out = comparison.left_out
-    skipped = f"{left_out['run']:,} records of the run and {left_out['reference']:,} of the reference, as asked"
+    skipped = f"{left_out['run']:,} records of the run and {left_out['reference']:,} of the reference"
     return [
         *sections,
         ("Cause" if sections else "Finding", finding_lines(comparison.findings)),
         ("Compared", [_compared(comparison)]),
+        (
+            "Note",
+            ["both sides are the same file"]
+            if comparison.run.path.resolve() == comparison.reference.path.resolve()
+            else [],
+        ),
         ("Left out", [skipped] if any(left_out.values()) else []),
         ("Injected", [fault] if (fault := comparison.run.metadata.injected) else []),
         ("Settings", _changes(comparison.settings)),
@@ -184,6 +190,7 @@ def _next_commands(comparison: Comparison) -> list[str]:
     run, differences = shlex.quote(place_of(comparison.run)), comparison.differences
     step = differences[0].row["step"] if len(differences) else comparison.findings[0].step
     commands = [f"accuracy-kit show {run} --step {step}"]
-    if comparison.reference.metadata.source == "baseline" and len(differences) and not comparison.run.metadata.injected:
+    is_sound = not comparison.run.metadata.injected and all(found.allowed for found in findings_of(comparison.run))
+    if comparison.reference.metadata.source == "baseline" and is_sound:
         commands.append(f'accuracy-kit bless {run} --reason "..."    if this is intended')
     return commands

@@ -8,12 +8,11 @@ from typing import Annotated
 import typer
 
 from accuracy_kit.cli import output, summaries
-from accuracy_kit.cli.compare import conclude
+from accuracy_kit.cli.compare import baseline, conclude
 from accuracy_kit.cli.options import DEFAULT_BASELINES, BaselinesOption, Format, FormatOption
 from accuracy_kit.cli.reports import place_of
 from accuracy_kit.cli.sections import as_markdown, as_text, count
 from accuracy_kit.compare import verdict
-from accuracy_kit.compare.baselines import baseline_of
 from accuracy_kit.profile.faults import FAULTS
 
 
@@ -54,7 +53,7 @@ def run(
     assert record is not None
     if check:
         output.note(f"recorded {place_of(record)}")
-        conclude(verdict.compare(record, baseline_of(record, baselines)), format)
+        conclude(verdict.compare(record, baseline(record, baselines)), format)
     elif format == Format.json:
         output.result_json(summaries.as_json(record))
     else:

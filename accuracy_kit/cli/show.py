@@ -32,8 +32,7 @@ def show(
     if thing is None:
         _list(baselines, format)
         return
-    named = [path for path in available(baselines) if path.parent.name == thing and not Path(thing).exists()]
-    record = open_record(min(named, key=lambda path: path.stem != "portable") if named else Path(thing))
+    record = open_record(_find(thing, baselines))
     if step is not None:
         _rows(record, step, format)
     elif format == PlainFormat.json:
@@ -41,6 +40,18 @@ def show(
     else:
         word = record.metadata.source.upper() if record.metadata.finished else "UNFINISHED"
         output.result(as_text(f"{word}  {place_of(record)}", [*summaries.outcome(record), *summaries.details(record)]))
+
+
+def _find(thing: str, folder: Path) -> Path:
+    path = Path(thing)
+    if path.exists() and path.suffix != ".toml":
+        return path
+    name = path.stem if path.is_file() else thing
+    if blessed := [baseline for baseline in available(folder) if baseline.parent.name == name]:
+        return min(blessed, key=lambda baseline: baseline.stem != "portable")
+    if path.is_file() or name in files.available():
+        raise RecordError(f"the profile {name} has no baseline to show. Run it, and bless the run.")
+    return path
 
 
 def _list(folder: Path, form: PlainFormat) -> None:

@@ -73,11 +73,15 @@ def _prepare(run: Record, reason: str, target: Path, folder: Path) -> Blessing:
         return Blessing(baseline, "a new baseline", written=True)
     try:
         old = store.read(path)
+    except RecordError as error:
+        return Blessing(baseline, f"it replaces a damaged baseline: {error}", written=True)
+    gates.require_reproducible_norm(run, old)
+    try:
         change = compare(run, old, Scope(steps=min(run.metadata.steps, old.metadata.steps)))
     except AccuracyKitError as error:
         return Blessing(baseline, f"it replaces a baseline that gives no verdict: {error}", written=True)
-    unchanged = path == target and change.verdict == "identical" and not change.settings
-    return Blessing(baseline, change, written=not unchanged or any(change.left_out.values()))
+    same = change.verdict == "identical" and not change.settings and run.metadata.steps == old.metadata.steps
+    return Blessing(baseline, change, written=not (same and path == target and path.with_suffix(".txt").exists()))
 
 
 def _review_text(baseline: Record) -> str:

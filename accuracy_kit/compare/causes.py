@@ -8,18 +8,19 @@ import pyarrow.compute as pc
 
 from accuracy_kit.compare.findings import Finding
 from accuracy_kit.compare.pairing import Differences, partners
+from accuracy_kit.records.schema import Metadata
 
 _ROUTER = re.compile(r"(^|\.)(router|gate)(\.|$)")
 
 
-def causes_of(differences: Differences, ranks: int) -> Iterator[Finding]:
+def causes_of(differences: Differences, metadata: Metadata) -> Iterator[Finding]:
     if not len(differences):
         return
     first = differences[0]
     step, kind, name = (first.row[key] for key in ("step", "kind", "name"))
     if kind == "input":
         yield Finding("input-differs", f"the runs were given different data at step {step}, first in {name}", step)
-    if kind in ("loss", "grad") and (scaled := _gradient_scaled(differences, step, ranks)):
+    if kind in ("loss", "grad") and (scaled := _gradient_scaled(differences, step, metadata.ranks)):
         yield scaled
     elif kind == "grad" and first.run and first.reference and _ROUTER.search(name):
         message = (
@@ -28,7 +29,7 @@ def causes_of(differences: Differences, ranks: int) -> Iterator[Finding]:
         )
         yield Finding("router-gradient", message, step)
     run, reference = differences.first("clip_coef", step) or (None, None)
-    if run and reference and kind == "clip_coef" and run["value"] == 1:
+    if run and reference and kind == "clip_coef" and run["value"] == 1 and not metadata.clip_grad:
         message = f"the reference scaled the gradients by {reference['value']:.6g} at step {step}; this run did not"
         yield Finding("clipping-off", message, step)
     run, reference = differences.first("lr", step) or (None, None)

@@ -22,18 +22,16 @@ def require_whole(record: Record) -> None:
         )
 
 
-def require_reproducible_norm(*records: Record) -> None:
+def require_reproducible_norm(record: Record, other: Record | None = None) -> None:
     """In accuracy mode a float norm is refused even if it matched: the next layout would change it."""
-    if not any(record.metadata.profile.get("accuracy_mode") for record in records):
-        return
-    for record in records:
-        metadata = record.metadata
-        if metadata.clip_grad != 0 and metadata.capabilities.get("reproducible_norm") is not True:
-            clips = "does not say whether it clips" if metadata.clip_grad is None else "clips its gradients"
-            raise IncomparableError(
-                f"{record.path} {clips}, and has no proven reproducible norm, which accuracy mode demands. "
-                'Make that run again with components.norm = "exact", or with optimizer.clip_grad = 0.'
-            )
+    demanding = [side.path for side in (record, other) if side and side.metadata.profile.get("accuracy_mode")]
+    metadata = record.metadata
+    if demanding and metadata.clip_grad != 0 and metadata.capabilities.get("reproducible_norm") is not True:
+        clips = "does not say whether it clips" if metadata.clip_grad is None else "clips its gradients"
+        raise IncomparableError(
+            f"{record.path} {clips}, and has no proven reproducible norm, which the accuracy mode of {demanding[0]} "
+            'demands. Make that run again with components.norm = "exact", or with optimizer.clip_grad = 0.'
+        )
 
 
 def require_same(run: Record, reference: Record, keys: Sequence[str]) -> None:
@@ -46,6 +44,11 @@ def require_same(run: Record, reference: Record, keys: Sequence[str]) -> None:
                 f"{key} must be known and the same, but it is {ours.get(key)!r} in {run.path} and "
                 f"{theirs.get(key)!r} in {reference.path}. Make both runs alike, or drop --require-same {key}."
             )
+    if "commit" in keys and ours.get("uncommitted") != theirs.get("uncommitted"):
+        raise IncomparableError(
+            f"{run.path} and {reference.path} have the same commit, but different uncommitted changes. "
+            "Make both runs from the same tree, or drop --require-same commit."
+        )
 
 
 def circumstances(metadata: Metadata) -> dict[str, Any]:

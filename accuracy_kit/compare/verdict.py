@@ -84,6 +84,7 @@ def compare(run: Record, reference: Record, scope: Scope | None = None) -> Compa
     gates.require_whole(run)
     gates.require_whole(reference)
     gates.require_reproducible_norm(run, reference)
+    gates.require_reproducible_norm(reference, run)
     gates.require_same(run, reference, scope.require_same)
     first_step, last_step = _step_range(run, reference, scope)
 
@@ -100,7 +101,7 @@ def compare(run: Record, reference: Record, scope: Scope | None = None) -> Compa
 
     differences = Differences(ours.rows, theirs.rows)
     # A cause is read off the first difference, which a narrowed view may hide.
-    causes = [] if scope.only else causes_of(differences, run.metadata.ranks)
+    causes = [] if scope.only else causes_of(differences, run.metadata)
     findings = settle([*findings_of(run), *causes], run)
     findings += [
         dataclasses.replace(finding, message=f"in the reference, {finding.message}")
@@ -112,20 +113,25 @@ def compare(run: Record, reference: Record, scope: Scope | None = None) -> Compa
 
 
 def _step_range(run: Record, reference: Record, scope: Scope) -> tuple[int, int]:
+    earlier, later = sorted((run, reference), key=lambda record: record.metadata.first_step)
+    if later.metadata.first_step >= earlier.metadata.steps:
+        raise IncomparableError(
+            f"nothing to compare: {earlier.path} ends at step {earlier.metadata.steps}, and {later.path} was resumed "
+            f"after step {later.metadata.first_step}. Compare runs that have steps in common."
+        )
     shorter, longer = sorted((run, reference), key=lambda record: record.metadata.steps)
     last = scope.steps or longer.metadata.steps
     if shorter.metadata.steps < last:
         wanted = f"--steps asks for {last}" if scope.steps else f"{longer.path} has {last}"
         raise IncomparableError(
             f"{shorter.path} is shorter: it has {shorter.metadata.steps} steps, and {wanted}. Run all the steps, "
-            f"or compare the common ones with `accuracy-kit compare --steps {shorter.metadata.steps}`."
+            f"or compare the common ones by giving `compare` the flag --steps {shorter.metadata.steps}."
         )
-    earlier, later = sorted((run, reference), key=lambda record: record.metadata.first_step)
     first = scope.from_step or earlier.metadata.first_step + 1
     if later.metadata.first_step >= first:
         raise IncomparableError(
             f"{later.path} was resumed after step {later.metadata.first_step}, so it lacks step {first}. "
-            f"Compare the common steps with `accuracy-kit compare --from-step {later.metadata.first_step + 1}`."
+            f"Compare the common steps by giving `compare` the flag --from-step {later.metadata.first_step + 1}."
         )
     return first, last
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from accuracy_kit import __version__
+from accuracy_kit.records import digests
 
 # These differ between equal runs, so a baseline leaves them out and a comparison does not list them.
 VOLATILE = ("created", "command")
@@ -15,9 +16,11 @@ VOLATILE = ("created", "command")
 
 def describe() -> dict[str, Any]:
     commit = _git("rev-parse", "HEAD")
+    changes = _git("diff", "--no-ext-diff", "--no-color", "--full-index", "HEAD") if commit else None
     return {
         "commit": commit,
-        "dirty": None if commit is None else bool(_git("status", "--porcelain", "--untracked-files=no")),
+        "dirty": None if commit is None else bool(changes),
+        "uncommitted": digests.of_bytes(changes.encode()) if changes else None,
         "accuracy_kit": __version__,
         "command": shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]]),
         "created": datetime.now(UTC).isoformat(timespec="seconds"),

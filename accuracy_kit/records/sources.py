@@ -29,7 +29,11 @@ def open_records(path: Path) -> list[Record]:
     elif (path / parts.FOLDER).is_dir():
         records = [merge.merge(path)]
     else:
-        runs = {found.parent for name in (store.FILE_NAME, parts.FOLDER) for found in path.glob(f"*/{name}")}
+        runs = {
+            path / found.relative_to(path).parts[0]
+            for name in (store.FILE_NAME, parts.FOLDER, "logs/rank-0.log")
+            for found in path.glob(f"*/{name}")
+        }
         records = [record for run in sorted(runs) for record in open_records(run)]
     if not records:
         raise RecordError(f"{path} holds no {store.FILE_NAME}. Give the folder that `accuracy-kit run` printed.")

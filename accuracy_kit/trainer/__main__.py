@@ -1,8 +1,9 @@
 """`python -m accuracy_kit.trainer JOB EVENTS_FD WAITS_FD`, as the launcher starts it."""
 
+import json
 import sys
 
 from accuracy_kit.profile.job import Job
 from accuracy_kit.trainer import processes
 
-processes.run(Job.model_validate_json(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
+processes.run(Job.model_validate(json.loads(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3]))

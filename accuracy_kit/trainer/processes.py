@@ -121,6 +121,7 @@ def _run_and_exit(reporter: Reporter, work: Callable[[], None]) -> NoReturn:
     status = 1
     try:
         work()
+        sys.stdout.flush()
         reporter.send("done")
         status = 0
     except AccuracyKitError as error:

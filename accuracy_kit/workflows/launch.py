@@ -91,7 +91,10 @@ class Launch:
     def _path(self, key: str, value: str | None) -> Path | None:
         """A path in a profile starts at the profile's folder, and one on the command line at the working folder."""
         start = Path() if key in self._request.overrides else self._file.parent
-        return None if value is None else (start / Path(value).expanduser()).resolve()
+        try:
+            return None if value is None else (start / Path(value).expanduser()).resolve()
+        except (RuntimeError, ValueError) as error:
+            raise ProfileError(f"{key} = {value!r} is not a usable path: {error}. Correct it.") from None
 
 
 def _digest_data(path: Path, profile: Profile) -> str:

@@ -41,7 +41,12 @@ def supervise(job: Job, on_step: OnStep) -> Failure | None:
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as waits, open(reading, "rb", 0) as events:
         with open(writing, "wb", 0):
             process = subprocess.Popen(
-                [*module_command("accuracy_kit.trainer"), job.model_dump_json(), str(writing), str(waits.fileno())],
+                [
+                    *module_command("accuracy_kit.trainer"),
+                    json.dumps(job.model_dump(), default=str),
+                    str(writing),
+                    str(waits.fileno()),
+                ],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
@@ -50,7 +55,7 @@ def supervise(job: Job, on_step: OnStep) -> Failure | None:
             )
         with process:
             try:
-                heard, stalled = _listen(events, job.profile.timeout, ranks[0], on_step)
+                heard, stalled = _listen(events, job.profile.timeout, ranks, on_step)
                 if stalled:
                     return _stall(process.pid, job.profile.timeout, waits.fileno(), ranks, heard)
             except KeyboardInterrupt:
@@ -61,7 +66,7 @@ def supervise(job: Job, on_step: OnStep) -> Failure | None:
         return _failure(heard, ranks, output)
 
 
-def _listen(events: IO[bytes], timeout: float, first_rank: int, on_step: OnStep) -> tuple[list[Event], bool]:
+def _listen(events: IO[bytes], timeout: float, ranks: Sequence[int], on_step: OnStep) -> tuple[list[Event], bool]:
     """What the ranks said of their ends, and whether they stalled."""
     heard: list[Event] = []
     deadline, failing, pending = time.monotonic() + timeout, False, b""
@@ -75,11 +80,14 @@ def _listen(events: IO[bytes], timeout: float, first_rank: int, on_step: OnStep)
                 continue  # the rank has said why itself
             if event["event"] != "step":
                 heard.append(event)
-            elif event["rank"] == first_rank:
+            elif event["rank"] == ranks[0]:
                 on_step(event["step"], event["loss"])
             if not failing:
                 failing = event["event"] in _CAUSES
                 deadline = time.monotonic() + (_GRACE if failing else timeout)
+        # A process that a component forked may keep the pipe open for ever.
+        if sum(event["event"] == "done" for event in heard) == len(ranks):
+            return heard, False
     return heard, not failing
 
 

@@ -107,6 +107,7 @@ def test_bless_takes_what_ci_uploaded(smoke, tmp_path, download):
         (None, {"finished": False}, "unfinished"),
         (None, {"injected": "clip-disabled"}, "injected"),
         (None, {"capabilities": {"reproducible_norm": False}}, "reproducible norm"),
+        (None, {"capabilities": {}, "profile": {"accuracy_mode": False}}, "the accuracy mode of"),
         (None, {"first_step": 2}, "resumed"),
         (None, {"name": "good"}, "would both become"),
         (lambda rows: find(rows, 4, "grad").update(non_finite=1), {}, "non-finite"),

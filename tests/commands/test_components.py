@@ -12,13 +12,15 @@ from program import ROOT, codes, kit, report, sets
 
 EXAMPLE = ROOT / "examples" / "own_kernel"
 MINE = """
+from concurrent.futures import ProcessPoolExecutor
 import torch
 from accuracy_kit_kernels.sum_squares import root, sum_squares
 
 def norm(tensors, all_reduce):
     return root(all_reduce(sum(sum_squares([tensor], backend="reference") for tensor in tensors)))
 
-def refresh(groups):
+def refresh(groups, pool=ProcessPoolExecutor(1)):
+    pool.submit(int).result()  # its worker outlives the rank, which must not hold up the launcher
     for group in groups:
         group.compute.copy_(group.to_compute_placement(group.main))
 

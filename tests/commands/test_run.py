@@ -148,6 +148,7 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
         (["missing.toml"], "is not a file"),
         (["smoke", "--inject", "stale"], "no such fault"),
         (["smoke", *sets("data.path=nowhere.txt")], "nowhere.txt is not a file"),
+        (["smoke", *sets("data.path=~no_such_user/x")], "not a usable path"),
         (["smoke", *sets("data.path=mine.txt")], "has 4 bytes"),
         (["smoke", *sets("parallel.ranks=3")], "3 does not divide by tp x gtp = 1 x 2 = 2"),
         (["smoke", "--out", "."], "not an empty folder"),

@@ -49,7 +49,6 @@ def test_one_run_shows_it_and_fails_even_against_itself(baseline, change, code, 
     [
         (lambda rows: find(rows, 3, "input").update(digest="0"), "input-differs", "step 3"),
         (lambda rows: find(rows, 3, "lr").update(digest="0", value=0.5), "lr-differs", "0.5"),
-        (lambda rows: find(rows, 3, "clip_coef").update(digest="0", value=1.0), "clipping-off", "this run did not"),
         (scale_gradients, "gradient-scaled", "world size, 4"),
     ],
 )
@@ -59,6 +58,15 @@ def test_two_runs_show_it(baseline, change, code, phrase):
     (finding,) = compare(run, baseline).findings
     assert finding.code == code
     assert phrase in finding.message
+
+
+@pytest.mark.parametrize(("threshold", "expected"), [(0, ["clipping-off"]), (100, [])])
+def test_a_norm_below_a_higher_threshold_is_not_clipping_off(baseline, threshold, expected):
+    profile = baseline.metadata.profile | {"optimizer": {"clip_grad": threshold}}
+    run = variant(
+        baseline, change=lambda rows: find(rows, 3, "clip_coef").update(digest="0", value=1.0), profile=profile
+    )
+    assert [finding.code for finding in compare(run, baseline).findings] == expected
 
 
 def test_an_unexplained_difference_gets_no_cause(baseline):

@@ -86,6 +86,13 @@ def test_a_scope_that_holds_nothing_gives_no_verdict(baseline, scope, message):
         compare(baseline, baseline, scope)
 
 
+def test_the_same_commit_means_the_same_uncommitted_changes(baseline):
+    edited = variant(baseline, provenance=baseline.metadata.provenance | {"uncommitted": "0" * 32})
+    assert compare(edited, edited, Scope(require_same=["commit"])).passed
+    with pytest.raises(IncomparableError, match="different uncommitted changes"):
+        compare(edited, baseline, Scope(require_same=["commit"]))
+
+
 def test_rows_of_single_ranks_need_the_same_rank_count(baseline):
     per_rank = variant(
         baseline, change=lambda rows: [row | {"rank": 0} if row["kind"] == "loss" else row for row in rows]
