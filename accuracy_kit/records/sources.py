@@ -1,6 +1,5 @@
 """Open whatever a user names as a record."""
 
-import io
 import zipfile
 from pathlib import Path
 
@@ -31,7 +30,7 @@ def open_records(path: Path) -> list[Record]:
     else:
         runs = {
             path / found.relative_to(path).parts[0]
-            for name in (store.FILE_NAME, parts.FOLDER, "logs/rank-0.log")
+            for name in (store.FILE_NAME, parts.FOLDER, "logs/rank-0.log", "logs/command.log")
             for found in path.glob(f"*/{name}")
         }
         records = [record for run in sorted(runs) for record in open_records(run)]
@@ -49,6 +48,6 @@ def _unzip(path: Path) -> list[Record]:
     try:
         with zipfile.ZipFile(path) as archive:
             names = sorted(name for name in archive.namelist() if Path(name).name == store.FILE_NAME)
-            return [store.read(Path(f"{path}/{name}"), io.BytesIO(archive.read(name))) for name in names]
+            return [store.read(Path(f"{path}/{name}"), archive.read(name)) for name in names]
     except zipfile.BadZipFile as error:
         raise RecordError(f"{path} is a damaged zip file: {error}. Download it again.") from None

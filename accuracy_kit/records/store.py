@@ -2,8 +2,8 @@
 
 import dataclasses
 import json
+import os
 from pathlib import Path
-from typing import BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -33,10 +33,17 @@ def write(record: Record) -> None:
         )
 
 
-def read(path: Path, source: BinaryIO | None = None) -> Record:
-    """The record in the file `path`, or in `source` if that is given."""
+def _in_memory(content: bytes) -> pa.BufferReader:
+    copy = pa.BufferOutputStream()
+    copy.write(content)
+    return pa.BufferReader(copy.getvalue())
+
+
+def read(path: Path, content: bytes | None = None) -> Record:
+    """The record in the file `path`, or in `content` if that is given."""
     try:
-        with source or path.open("rb") as file:
+        # Arrow's own files only: its threads abort the process if they still hold a Python object at exit.
+        with pa.OSFile(os.fsencode(path)) if content is None else _in_memory(content) as file:
             rows = pq.ParquetFile(file).read()
     except (pa.ArrowException, OSError, ValueError) as error:
         raise RecordError(f"{path} is not a readable Parquet record: {error} {_REMEDY}") from None
