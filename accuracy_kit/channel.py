@@ -1,9 +1,17 @@
-"""How training processes report to their launcher: lines of JSON on a pipe, and a table of what each waits for."""
+"""How training processes and their launcher talk.
+
+Our own ranks send lines of JSON on a pipe, and keep a table of what each waits for. A user's
+command may close both, so its processes leave files.
+"""
 
 import json
 import os
 import select
+from pathlib import Path
 from typing import Any
+
+OUT_VARIABLE = "ACCURACY_KIT_OUT"
+PROFILE_VARIABLE = "ACCURACY_KIT_PROFILE"
 
 _SLOT = 128
 
@@ -27,3 +35,15 @@ class Reporter:
 def waiting_for(waits: int, rank: int) -> str:
     """The collective that a rank is in, or "" if it is in none."""
     return os.pread(waits, _SLOT, rank * _SLOT).rstrip(b"\0").decode(errors="replace")
+
+
+def refusal_path(run: Path) -> Path:
+    return run / "parts" / "refusal.txt"
+
+
+def stopped_path(run: Path, rank: int) -> Path:
+    return run / "parts" / f"stopped-{rank}"
+
+
+def all_stopped(run: Path, ranks: int) -> bool:
+    return ranks > 0 and all(stopped_path(run, rank).exists() for rank in range(ranks))

@@ -17,7 +17,8 @@ SMOKE_BASELINE = ROOT / "baselines" / "smoke" / "portable.parquet"
 COMMAND = [sys.executable, "-m", "accuracy_kit"]
 
 
-def kit(*arguments, cwd, expect=0, env=None):
+def kit(*arguments, cwd, expect=0, env=None, quoting=False):
+    """`quoting` allows a traceback that is the user's script's own."""
     result = subprocess.run(
         [*COMMAND, *map(str, arguments)],
         cwd=cwd,
@@ -27,13 +28,13 @@ def kit(*arguments, cwd, expect=0, env=None):
         timeout=300,
     )
     assert result.returncode == expect, result.stdout + result.stderr
-    assert "Traceback" not in result.stderr
-    assert "unexpected" not in result.stderr
+    assert "Traceback" not in result.stderr or quoting
+    assert "error: unexpected" not in result.stderr
     return result
 
 
-def report(*arguments, **options):
-    return json.loads(kit(*arguments, "--format", "json", **options).stdout)
+def report(command, *arguments, **options):
+    return json.loads(kit(command, "--format", "json", *arguments, **options).stdout)
 
 
 def sets(*assignments):

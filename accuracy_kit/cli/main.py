@@ -78,4 +78,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    app(prog_name="accuracy-kit")
+    # What follows `run ... --` is the user's command, which the parser would take for a profile.
+    arguments = sys.argv[1:]
+    end = arguments.index("--") if arguments[:1] == ["run"] and "--" in arguments else len(arguments)
+    app(arguments[:end], prog_name="accuracy-kit", obj=arguments[end + 1 :])

@@ -42,12 +42,20 @@ def _strict(value: Any) -> Any:
 
 
 @contextmanager
-def progress(label: str, steps: int) -> Iterator[Callable[[int, float], None]]:
-    """A bar on a terminal, and elsewhere at most ten lines."""
+def progress(label: str, steps: int | None) -> Iterator[Callable[[int, float | None], None]]:
+    """A bar on a terminal, and elsewhere a few lines."""
+
+    def status(loss: float | None) -> str:
+        return "" if loss is None else f"  loss {loss:.5f}"
+
     if not sys.stderr.isatty():
-        every = -(-steps // 10)
+
+        def print_line(step: int, loss: float | None) -> None:
+            if step and step % (-(-steps // 10) if steps else 10 ** (len(str(step)) - 1)) == 0:
+                note(f"step {step}{f'/{steps}' if steps else ''}{status(loss)}")
+
         note(label)
-        yield lambda step, loss: note(f"step {step}/{steps}  loss {loss:.5f}") if step % every == 0 else None
+        yield print_line
         return
     from rich import console
     from rich import progress as bars
@@ -56,4 +64,4 @@ def progress(label: str, steps: int) -> Iterator[Callable[[int, float], None]]:
     counts = (bars.MofNCompleteColumn(), bars.TimeElapsedColumn())
     with bars.Progress(*columns, *counts, console=console.Console(stderr=True), transient=True) as bar:
         task = bar.add_task(inert(label), total=steps)
-        yield lambda step, loss: bar.update(task, completed=step, description=f"{inert(label)}  loss {loss:.4f}")
+        yield lambda step, loss: bar.update(task, completed=step, description=inert(label) + status(loss))

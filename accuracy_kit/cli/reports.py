@@ -11,7 +11,8 @@ from accuracy_kit.cli import output
 from accuracy_kit.cli.options import Format
 from accuracy_kit.cli.sections import Section, as_markdown, as_text, count
 from accuracy_kit.compare import distance
-from accuracy_kit.compare.findings import Finding, findings_of
+from accuracy_kit.compare.finding import Finding
+from accuracy_kit.compare.findings import findings_of
 from accuracy_kit.compare.pairing import Difference
 from accuracy_kit.compare.verdict import Change, Comparison
 from accuracy_kit.records import store

@@ -11,8 +11,9 @@ from accuracy_kit.cli import output, summaries
 from accuracy_kit.cli.compare import baseline, conclude
 from accuracy_kit.cli.options import DEFAULT_BASELINES, BaselinesOption, Format, FormatOption
 from accuracy_kit.cli.reports import place_of
-from accuracy_kit.cli.sections import as_markdown, as_text, count
+from accuracy_kit.cli.sections import as_markdown, as_text
 from accuracy_kit.compare import verdict
+from accuracy_kit.errors import ProfileError
 from accuracy_kit.profile.faults import FAULTS
 
 
@@ -22,7 +23,13 @@ class Device(StrEnum):
 
 
 def run(
-    profile: Annotated[str, typer.Argument(metavar="PROFILE", help="A TOML file, or a name that `show` lists.")],
+    context: typer.Context,
+    profile: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="PROFILE | -- COMMAND...", help="A TOML file or a name that `show` lists, or your own command."
+        ),
+    ] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder. The default is under ./runs.")] = None,
     steps: Annotated[int | None, typer.Option(min=1, metavar="N", help="Train N steps.")] = None,
     assignments: Annotated[
@@ -34,21 +41,25 @@ def run(
     baselines: BaselinesOption = DEFAULT_BASELINES,
     format: FormatOption = Format.text,
 ) -> None:
-    """Train a profile on real ranks, and record every step.
+    """Train a profile on real ranks, or run your own script, and record every step.
 
     Example: accuracy-kit run smoke --set optimizer.clip_grad=0.25 --check
+
+    Example: accuracy-kit run --steps 10 -- python train.py
     """
     # Imported here, so that the other commands start without the profile's validation.
     from accuracy_kit.profile.loading import parse_overrides
-    from accuracy_kit.workflows.launch import Launch, Request
+    from accuracy_kit.workflows.launch import Request, prepare
 
     overrides = parse_overrides(assignments or []) | ({"steps": steps} if steps else {})
-    launch = Launch(Request(profile, overrides, out, device.value, inject))
+    if (profile is None) == (not context.obj):
+        raise ProfileError("give either a profile, as in `run smoke`, or a command, as in `run -- python train.py`.")
+    overrides |= {"command": context.obj} if context.obj else {}
+    launch = prepare(Request(profile, overrides, out, device.value, inject))
     if not launch.is_main:
         launch.run(lambda step, loss: None)
         return
-    label = f"{launch.name} on {count(launch.profile.parallel.ranks, 'rank')}"
-    with output.progress(label, launch.profile.steps) as on_step:
+    with output.progress(launch.label, launch.profile.steps) as on_step:
         record = launch.run(on_step)
     assert record is not None
     if check:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow.compute as pc
 
-from accuracy_kit.compare.findings import Finding
+from accuracy_kit.compare.finding import Finding
 from accuracy_kit.compare.pairing import Differences, partners
 from accuracy_kit.records.schema import Metadata
 
@@ -29,9 +29,11 @@ def causes_of(differences: Differences, metadata: Metadata) -> Iterator[Finding]
         )
         yield Finding("router-gradient", message, step)
     run, reference = differences.first("clip_coef", step) or (None, None)
-    if run and reference and kind == "clip_coef" and run["value"] == 1 and not metadata.clip_grad:
+    if run and reference and kind == "clip_coef" and run["value"] == 1 and metadata.clip_grad == 0:
         message = f"the reference scaled the gradients by {reference['value']:.6g} at step {step}; this run did not"
         yield Finding("clipping-off", message, step)
+    if reference and not run and kind in ("grad_norm", "clip_coef"):
+        yield Finding("clipping-off", f"the reference clips its gradients at step {step}, and this run does not", step)
     run, reference = differences.first("lr", step) or (None, None)
     if run and reference:
         message = f"the learning rate at step {step} is {run['value']!r}, and {reference['value']!r} in the reference"
@@ -52,6 +54,13 @@ def _gradient_scaled(differences: Differences, step: int, ranks: int) -> Finding
     if abs(factor - 1) < 0.02 or not np.allclose(after, factor * before, rtol=0.01, atol=1e-4 * after.max()):
         return None
     message = f"every gradient at step {step} is {factor:.4g} times the reference's"
-    if ranks > 1 and np.isclose([factor, factor * ranks], [ranks, 1], rtol=0.005).any():
-        message += f": a factor of the world size, {ranks}, so a sum and a mean over the ranks were exchanged"
+    losses = differences.run.filter((pc.field("step") == step) & (pc.field("kind") == "loss"))
+    counts = {"the world size": ranks, "the accumulation count": len(pc.unique(losses["name"]))}
+    fitting = [
+        f"{name}, {count}"
+        for name, count in counts.items()
+        if np.isclose([factor, 1 / factor], count, rtol=0.005).any()
+    ]
+    if fitting:
+        message += f": a factor of {', or '.join(fitting)}, as when a sum and a mean are exchanged"
     return Finding("gradient-scaled", message, step)

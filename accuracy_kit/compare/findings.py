@@ -3,32 +3,35 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from accuracy_kit.compare.finding import Finding
 from accuracy_kit.compare.pairing import equal_digests, partners, row_at
+from accuracy_kit.compare.weights import skipped_steps, stuck_weights, untied_weights
 from accuracy_kit.records.schema import Record
 
-# Masks and running statistics may hold infinities by design.
-_MAY_BE_NON_FINITE = ("input", "activation", "buffer")
+# Masks and running statistics may hold infinities by design, and a checkpoint holds those too.
+_MAY_BE_NON_FINITE = ("input", "activation", "buffer", "checkpoint")
+# Under AMP these are scaled until they overflow, and then the step is skipped.
+_MAY_OVERFLOW = ("loss", "grad", "grad_norm", "clip_coef", "clipped_grad")
 # Far above the rounding of any FP32 sum, and far below what one tensor counted twice adds.
 _NORM_TOLERANCE = 1e-4
 
 
-@dataclass(frozen=True)
-class Finding:
-    code: str
-    message: str
-    step: int
-    allowed: bool = False
-
-
 def findings_of(record: Record) -> list[Finding]:
     """The first sign of each fault, earliest first."""
-    checks = (_non_finite, _stale_weights, _norm_miscounted, _clipping_off, _replicas_differ)
+    checks = (
+        _non_finite,
+        _stale_weights,
+        _norm_miscounted,
+        _clipping_off,
+        _replicas_differ,
+        stuck_weights,
+        untied_weights,
+    )
     return settle((finding for check in checks for finding in check(record)), record)
 
 
@@ -42,7 +45,9 @@ def settle(findings: Iterable[Finding], record: Record) -> list[Finding]:
 
 
 def _non_finite(record: Record) -> Iterator[Finding]:
-    rows = record.rows.filter((pc.field("non_finite") > 0) & ~pc.field("kind").isin(_MAY_BE_NON_FINITE))
+    in_skipped_step = pc.field("step").isin(pa.array(skipped_steps(record), pa.int32()))
+    excused = pc.field("kind").isin(_MAY_BE_NON_FINITE) | (in_skipped_step & pc.field("kind").isin(_MAY_OVERFLOW))
+    rows = record.rows.filter((pc.field("non_finite") > 0) & ~excused)
     if len(rows):
         row = row_at(rows, 0)
         message = f"{row['kind']} {row['name']} has {row['non_finite']:,} NaN or infinite values at step {row['step']}"

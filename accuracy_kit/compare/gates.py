@@ -26,11 +26,12 @@ def require_reproducible_norm(record: Record, other: Record | None = None) -> No
     """In accuracy mode a float norm is refused even if it matched: the next layout would change it."""
     demanding = [side.path for side in (record, other) if side and side.metadata.profile.get("accuracy_mode")]
     metadata = record.metadata
-    if demanding and metadata.clip_grad != 0 and metadata.capabilities.get("reproducible_norm") is not True:
-        clips = "does not say whether it clips" if metadata.clip_grad is None else "clips its gradients"
+    if demanding and metadata.clips is not False and metadata.capabilities.get("reproducible_norm") is not True:
+        clips = "does not say whether it clips" if metadata.clips is None else "clips its gradients"
         raise IncomparableError(
             f"{record.path} {clips}, and has no proven reproducible norm, which the accuracy mode of {demanding[0]} "
-            'demands. Make that run again with components.norm = "exact", or with optimizer.clip_grad = 0.'
+            'demands. Make that run again without clipping, or with the exact norm: components.norm = "exact", or '
+            "accuracy_kit.clip_grad_norm_ in your own script."
         )
 
 

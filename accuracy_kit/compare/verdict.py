@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 
 from accuracy_kit.compare import distance, gates
 from accuracy_kit.compare.causes import causes_of
-from accuracy_kit.compare.findings import Finding, findings_of, settle
+from accuracy_kit.compare.finding import Finding
+from accuracy_kit.compare.findings import findings_of, settle
 from accuracy_kit.compare.pairing import Differences
 from accuracy_kit.errors import IncomparableError, suggest
 from accuracy_kit.records.schema import KINDS, Record

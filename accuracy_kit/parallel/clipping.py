@@ -3,15 +3,17 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cache
 from operator import attrgetter
 
 import torch
 import torch.distributed as dist
 
-from accuracy_kit.capture import dtensors
+from accuracy_kit.capture import dtensors, patches
 from accuracy_kit.dispatch import unintercepted
 from accuracy_kit.errors import CapabilityError
-from accuracy_kit.parallel.norm import clip_coefficient
+from accuracy_kit.parallel import probe
+from accuracy_kit.parallel.norm import clip_coefficient, exact_norm
 from accuracy_kit_kernels.grid import narrow
 from accuracy_kit_kernels.sum_squares import DTYPES, root, sum_squares
 
@@ -107,10 +109,20 @@ def clip_grad_norm_(
             f"the gradients' norm is non-finite ({norm.item()}), so they cannot be clipped. "
             "Pass error_if_nonfinite=False to scale them by it anyway."
         )
+    if patches.is_heard():
+        patches.tell("on_clip", list(unique.values()), float(max_norm), norm, _passes_probe())
     if 0 < max_norm < math.inf:
         local = [dtensors.local_of(gradient) if dtensors.is_dtensor(gradient) else gradient for gradient in gradients]
         _scale(local, clip_coefficient(norm, float(max_norm)))
     return norm
+
+
+@cache
+@unintercepted
+def _passes_probe() -> bool:
+    """A record claims a reproducible norm only on evidence, even for our own."""
+    with torch.device("cpu"):
+        return probe.failure_of(exact_norm, torch.device("cpu")) is None
 
 
 @unintercepted

@@ -8,13 +8,14 @@ from typing import Any
 from pydantic import ValidationError
 
 from accuracy_kit.errors import ProfileError, suggest
-from accuracy_kit.profile.settings import Profile, Table
+from accuracy_kit.profile.settings import CommandProfile, Profile, Table
 from accuracy_kit.text import read_text
 
 
-def load(path: Path, overrides: Mapping[str, Any]) -> Profile:
+def load(path: Path | None, overrides: Mapping[str, Any]) -> Any:
+    """A Profile, or a CommandProfile if it has a command. Without a path, the overrides are all there is."""
     try:
-        settings = tomllib.loads(read_text(path))
+        settings = tomllib.loads(read_text(path)) if path else {}
     except (tomllib.TOMLDecodeError, UnicodeError, RecursionError) as error:
         raise ProfileError(f"{path} is not valid TOML: {error}. Correct the file.") from None
     for key, value in overrides.items():
@@ -25,10 +26,12 @@ def load(path: Path, overrides: Mapping[str, Any]) -> Profile:
             if not isinstance(table, dict):
                 raise ProfileError(f"{name} in {path} is {table!r}, not a table. Write it as [{name}].")
         table[leaf] = value
+    form = CommandProfile if "command" in settings else Profile
     try:
-        return Profile.model_validate(settings)
+        return form.model_validate(settings)
     except ValidationError as error:
-        raise ProfileError("\n".join(_describe(problem, path, overrides) for problem in error.errors())) from None
+        problems = (_describe(problem, path, overrides, form) for problem in error.errors())
+        raise ProfileError("\n".join(problems)) from None
 
 
 def parse_overrides(assignments: Sequence[str]) -> dict[str, Any]:
@@ -48,10 +51,17 @@ def parse_overrides(assignments: Sequence[str]) -> dict[str, Any]:
     return overrides
 
 
-def _describe(problem: Any, path: Path, overrides: Mapping[str, Any]) -> str:
+def _describe(problem: Any, path: Path | None, overrides: Mapping[str, Any], form: type[Table]) -> str:
     key = ".".join(part for part in problem["loc"] if isinstance(part, str))
-    source = "the command line" if key in overrides else str(path)
+    source = "the command line" if any(f"{given}.".startswith(f"{key}.") for given in overrides) else str(path)
     if problem["type"] == "extra_forbidden":
+        if any(f"{known}.".startswith(f"{key}.") for known in _KEYS):
+            kind = (
+                "the reference training, and this profile has"
+                if form is CommandProfile
+                else "commands, and this profile has no"
+            )
+            return f"{key} (from {source}) is a setting for {kind} `command`. Remove it."
         return _unknown(key, source)
     expected = problem["msg"].replace("Input should", "it must")
     if problem["type"] == "model_type":
@@ -78,4 +88,4 @@ def _leaves(table: type[Table], prefix: str = "") -> dict[str, Any]:
     return leaves
 
 
-_KEYS = _leaves(Profile)
+_KEYS = _leaves(CommandProfile) | _leaves(Profile)

@@ -9,6 +9,7 @@ from accuracy_kit.errors import ProfileError
 MAX_RANKS = 4096
 
 Count = Annotated[int, Field(ge=1, le=2**20)]
+Steps = Annotated[int, Field(ge=1, le=10**9)]
 NonNegative = Annotated[float, Field(ge=0, le=3e38)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Sharding = Literal["none", "zero1", "zero2", "zero3", "hsdp", "hfsdp"]
@@ -22,6 +23,8 @@ FindingCode = Literal[
     "lr-differs",
     "input-differs",
     "non-finite",
+    "stuck-weights",
+    "tied-weights-differ",
 ]
 
 
@@ -90,15 +93,40 @@ class Components(Table):
     combine: str = "default"
 
 
-class Profile(Table):
-    steps: Annotated[int, Field(ge=1, le=10**9)] = 10
+class Common(Table):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    accuracy_mode: bool = True
-    numerics: Literal["portable", "native"] = "portable"
-    kernels: Literal["auto", "reference", "numba", "triton"] = "auto"
     timeout: Annotated[float, Field(gt=0, le=10**6)] = 300
     requires: list[str] = []
     allow_findings: list[FindingCode] = []
+
+
+class Record(Table):
+    every: Steps = 1
+    include: list[str] = ["*"]
+    exclude: list[str] = []
+    per_rank: list[str] = []
+    activations: list[str] = []
+
+
+class CommandProfile(Common):
+    """The user's own training."""
+
+    command: Annotated[list[str], Field(min_length=1)]
+    steps: Steps | None = None
+    accuracy_mode: bool = False
+    numerics: Literal["native"] = "native"
+    deterministic: bool = True
+    checkpoint: str | None = None
+    record: Record = Record()
+
+
+class Profile(Common):
+    """The reference training."""
+
+    steps: Steps = 10
+    accuracy_mode: bool = True
+    numerics: Literal["portable", "native"] = "portable"
+    kernels: Literal["auto", "reference", "numba", "triton"] = "auto"
     resume: str | None = None
     model: Model = Model()
     data: Data = Data()

@@ -2,7 +2,9 @@
 
 import dataclasses
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -13,7 +15,7 @@ from accuracy_kit.records.schema import SCHEMA, Record
 _BATCH_ROWS = 1 << 16
 
 
-def merge(run: Path, failure: str | None = None) -> Record:
+def merge(run: Path, failure: str | None = None, checkpoint: Sequence[parts.Piece] = ()) -> Record:
     """The steps that every rank finished. Without a `failure`, the record is finished if every part is."""
     metadata = parts.read_plan(run)
     readers = {rank: parts.entries(run, rank) for rank in parts.ranks_present(run)}
@@ -26,12 +28,7 @@ def merge(run: Path, failure: str | None = None) -> Record:
             first_step=first["first_step"],
             environment=first["environment"],
             provenance=first["provenance"] | metadata.provenance,
-            # A capability counts only if every rank proved it.
-            capabilities={
-                key: value
-                for key, value in first["capabilities"].items()
-                if all(header["capabilities"].get(key) == value for header in headers)
-            },
+            profile=metadata.profile | first["profile"],
         )
     complete = len(headers) == metadata.ranks and list(readers) == list(range(metadata.ranks))
     batches, pending = [], []
@@ -50,19 +47,29 @@ def merge(run: Path, failure: str | None = None) -> Record:
             failure = failure or str(error)
             break
         step = entries[0]["step"]
+        metadata = dataclasses.replace(metadata, capabilities=_capabilities(entries), ties=entries[0]["ties"])
         if len(pending) >= _BATCH_ROWS:
             batches.append(pa.RecordBatch.from_pylist(pending, SCHEMA))
             pending = []
+    pending += rows.join(step, ((0, piece) for piece in checkpoint))
     table = pa.Table.from_batches([*batches, pa.RecordBatch.from_pylist(pending, SCHEMA)])
+    if headers and not complete:
+        failure = failure or f"only ranks {list(readers)[:16]} of {metadata.ranks} recorded anything"
     if not finished:
         failure = failure or "it was stopped, or is still running"
     metadata = dataclasses.replace(metadata, steps=step, finished=failure is None, failure=failure)
     return Record(table, metadata, run / store.FILE_NAME)
 
 
-def finish(run: Path, failure: str | None = None) -> Record:
+def _capabilities(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """One counts only if every rank says the same."""
+    first, *others = (entry["capabilities"] for entry in entries)
+    return {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
+
+
+def finish(run: Path, failure: str | None = None, checkpoint: Sequence[parts.Piece] = ()) -> Record:
     """Write the merged record, and remove the parts if it holds all that they did."""
-    record = merge(run, failure)
+    record = merge(run, failure, checkpoint)
     store.write(record)
     if record.metadata.finished:
         shutil.rmtree(run / parts.FOLDER, ignore_errors=True)

@@ -6,6 +6,7 @@ A line is written whole when its step ends, so a crash loses only the step that 
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,8 +47,9 @@ class PartWriter:
             raise RecordError(f"{run} already holds a recording of rank {rank}. Record into a new folder.") from None
         self._write(header)
 
-    def write_step(self, step: int, pieces: list[Piece]) -> None:
-        self._write({"step": step, "pieces": pieces})
+    def write_step(self, step: int, pieces: list[Piece], facts: dict[str, Any]) -> None:
+        """`facts` are fields of the metadata that can change as the training goes on."""
+        self._write({"step": step, "pieces": pieces, **facts})
 
     def close(self, finished: bool) -> None:
         with self._file:
@@ -81,6 +83,30 @@ def entries(run: Path, rank: int) -> Iterator[dict[str, Any]]:
             yield json.loads(line)
         except ValueError:
             raise RecordError(f"{path} is damaged before byte {position}. Make the run again.") from None
+
+
+class Progress:
+    """Follows rank 0's part as it grows, reading no more than the start of each line."""
+
+    def __init__(self, run: Path) -> None:
+        self._path, self._position = path_of(run, 0), 0
+        self.ranks = 0
+
+    def new_steps(self) -> Iterator[int]:
+        if not self._path.exists():
+            return
+        with self._path.open("rb") as file:
+            file.seek(self._position)
+            while (line := file.readline()).endswith(b"\n"):
+                if not self._position:
+                    self.ranks = json.loads(line)["ranks"]
+                elif found := re.match(rb'{"step": (\d+)', line):
+                    yield int(found[1])
+                self._position += len(line)
+
+
+def last_step(run: Path) -> int:
+    return max(Progress(run).new_steps(), default=0)
 
 
 def is_finished(run: Path, rank: int) -> bool:

@@ -30,6 +30,9 @@ KINDS = (
     "checkpoint",
 )
 
+AMP_SKIPPED = "amp.skipped"
+"""An `optimizer` row under a gradient scaler. Its value is above 0 if the step was skipped."""
+
 SCHEMA = pa.schema(
     [
         pa.field("step", pa.int32(), nullable=False),
@@ -67,6 +70,8 @@ class Metadata:
     environment: dict[str, Any] = field(default_factory=dict)
     provenance: dict[str, Any] = field(default_factory=dict)
     capabilities: dict[str, Any] = field(default_factory=dict)
+    ties: list[list[str]] = field(default_factory=list)
+    """Groups of names that should be one weight."""
     reason: str | None = None
     """Why a baseline was blessed."""
 
@@ -74,6 +79,11 @@ class Metadata:
     def clip_grad(self) -> float | None:
         """The clipping threshold that was asked for, if the profile says."""
         return self.profile.get("optimizer", {}).get("clip_grad")
+
+    @property
+    def clips(self) -> bool | None:
+        """Whether gradients were clipped to a norm, if the record says."""
+        return self.capabilities.get("clips") if self.clip_grad is None else self.clip_grad != 0
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The parts of the training that a profile, or a fault, can swap."""
 
-import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ from accuracy_kit.errors import CapabilityError
 from accuracy_kit.parallel import combine, mfsdp, norm
 from accuracy_kit.parallel.collectives import Group
 from accuracy_kit.profile import settings
+from accuracy_kit.resolving import resolve
 from accuracy_kit.trainer.optimizer import UnfusedAdamW
 
 _BUILT_IN: Mapping[str, Mapping[str, Any]] = {
@@ -49,15 +49,3 @@ def _component(role: str, name: str) -> Any:
     if not callable(component):
         raise CapabilityError(f"components.{role} = {name!r} is a {type(component).__name__}. Name a function.")
     return component
-
-
-def resolve(name: str) -> Any:
-    """The object behind `module:attribute`."""
-    if ":" not in name:
-        raise CapabilityError(f"{name!r} is not of the form module:attribute.")
-    try:
-        return pkgutil.resolve_name(name)
-    except Exception as error:
-        raise CapabilityError(
-            f"{name} cannot be loaded ({type(error).__name__}: {error}). Install it, or correct the name."
-        ) from None

@@ -16,8 +16,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from accuracy_kit.capture.recorder import OUT_VARIABLE
-from accuracy_kit.channel import Reporter
+from accuracy_kit.channel import OUT_VARIABLE, Reporter
 from accuracy_kit.errors import AccuracyKitError, CapabilityError
 from accuracy_kit.parallel.collectives import World
 from accuracy_kit.profile.job import Job

@@ -10,6 +10,7 @@ from accuracy_kit.parallel import probe
 from accuracy_kit.parallel.collectives import World
 from accuracy_kit.profile.job import Job
 from accuracy_kit.profile.settings import Profile
+from accuracy_kit.resolving import require
 from accuracy_kit.trainer import components, faults
 from accuracy_kit.trainer.trainer import Trainer
 from accuracy_kit_kernels import backends
@@ -49,11 +50,7 @@ def _require(profile: Profile, device: torch.device) -> None:
         backends.resolve(device)
     except backends.BackendError as error:
         raise CapabilityError(f"kernels = {profile.kernels!r}: {error}.") from None
-    for name in profile.requires:
-        try:
-            components.resolve(name)
-        except CapabilityError as error:
-            raise CapabilityError(f"the profile requires something that is missing: {error}") from None
+    require(profile.requires)
 
 
 def _probe_norm(profile: Profile, parts: components.Components, device: torch.device) -> bool:

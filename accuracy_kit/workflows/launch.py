@@ -1,8 +1,9 @@
 """Run a profile and turn its ranks' parts into a record."""
 
 import os
+import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -10,38 +11,91 @@ from typing import Any, Literal
 import xxhash
 
 from accuracy_kit import resources
-from accuracy_kit.errors import ProfileError, TrainingError, suggest
+from accuracy_kit.errors import AccuracyKitError, ProfileError, TrainingError, suggest
 from accuracy_kit.profile import files, loading
 from accuracy_kit.profile.faults import FAULTS
 from accuracy_kit.profile.job import Job, Join
-from accuracy_kit.profile.settings import Profile
+from accuracy_kit.profile.settings import CommandProfile, Profile
 from accuracy_kit.records import merge, parts, provenance
 from accuracy_kit.records.schema import Metadata, Record
-from accuracy_kit.workflows import folders
-from accuracy_kit.workflows.supervise import OnStep, supervise
+from accuracy_kit.workflows import command, folders
+from accuracy_kit.workflows.supervise import Failure, OnStep, supervise
 
 
 @dataclass(frozen=True)
 class Request:
-    profile: str
+    profile: str | None
+    """A name or a path. Without one, the overrides give a `command`."""
     overrides: Mapping[str, Any] = field(default_factory=dict)
     out: Path | None = None
     device: Literal["cpu", "cuda"] = "cpu"
     inject: str | None = None
 
 
-class Launch:
-    """Checks a request as it is made, so that a wrong one leaves nothing on the disk."""
+def prepare(request: Request) -> "Launch | CommandLaunch":
+    """Check a request before anything is written to the disk."""
+    if request.inject is not None and request.inject not in FAULTS:
+        raise ProfileError(f"--inject {request.inject}: there is no such fault. {suggest(request.inject, FAULTS)}")
+    file = None if request.profile is None else files.find(request.profile)
+    overrides = request.overrides if file is None else _with_torchrun_ranks(request.overrides)
+    profile = loading.load(file, overrides)
+    return (
+        CommandLaunch(request, file, profile)
+        if file is None or isinstance(profile, CommandProfile)
+        else Launch(request, file, profile)
+    )
 
-    def __init__(self, request: Request) -> None:
-        if request.inject is not None and request.inject not in FAULTS:
-            raise ProfileError(f"--inject {request.inject}: there is no such fault. {suggest(request.inject, FAULTS)}")
-        self._request = request
-        self._file = files.find(request.profile)
-        self.name = self._file.stem
-        self.profile = loading.load(self._file, _with_torchrun_ranks(request.overrides))
-        self._data = self._path("data.path", self.profile.data.path) or resources.PASSAGE
-        self._data_digest = _digest_data(self._data, self.profile)
+
+def _record(out: Path, existed: bool, failure: Failure | None, checkpoint: Sequence[parts.Piece] = ()) -> Record:
+    if failure and failure.refused and not parts.ranks_present(out):
+        for folder in (out / parts.FOLDER, out / "logs") if existed else (out,):
+            shutil.rmtree(folder)
+        raise TrainingError(failure.message)
+    record = merge.finish(out, failure.message if failure else None, checkpoint)
+    if not record.metadata.finished:
+        logs = "" if failure and failure.refused else f" All output is in {out / 'logs'}."
+        raise TrainingError(
+            f"{record.metadata.failure}\n{out} is unfinished, with {record.metadata.steps} whole steps.{logs}"
+        )
+    return record
+
+
+class CommandLaunch:
+    """The user's own training."""
+
+    is_main = True
+
+    def __init__(self, request: Request, file: Path | None, profile: CommandProfile) -> None:
+        if request.inject or request.device != "cpu":
+            flag = "--inject" if request.inject else "--device"
+            raise ProfileError(f"{flag} applies to the reference training, and a command decides for itself. Drop it.")
+        self._out, self.profile = request.out, profile
+        script = next((Path(word).stem for word in profile.command if word.endswith(".py")), "command")
+        self.label = self.name = file.stem if file else re.sub(r"\W", "_", script)
+
+    def run(self, on_step: OnStep) -> Record:
+        existed = self._out is not None and self._out.exists()
+        out = folders.claim(self._out, self.name)
+        facts = provenance.describe() | command.determinism_variables(self.profile)
+        parts.write_plan(out, Metadata(name=self.name, profile=self.profile.model_dump(), provenance=facts))
+        started = (out / parts.FOLDER).stat().st_ctime  # by the file system's clock, as the checkpoint's time will be
+        failure, checkpoint = command.supervise_command(self.profile, out, on_step), []
+        if self.profile.checkpoint and not failure:
+            try:
+                checkpoint = command.checkpoint_pieces(Path(self.profile.checkpoint), started)
+            except AccuracyKitError as error:
+                failure = Failure(str(error), refused=True)
+        return _record(out, existed, failure, checkpoint)
+
+
+class Launch:
+    """The reference training."""
+
+    def __init__(self, request: Request, file: Path, profile: Profile) -> None:
+        self._request, self._file, self.profile, self.name = request, file, profile, file.stem
+        self.label = f"{self.name} on {profile.parallel.ranks} rank{'s' * (profile.parallel.ranks > 1)}"
+        self._data = self._path("data.path", profile.data.path) or resources.PASSAGE
+        self._data_digest = _digest_data(self._data, profile)
         self._join = _torchrun_place(self._data_digest)
         self.is_main = self._join is None or self._join.rank == 0
         """Under torchrun, rank 0's launcher alone keeps the record."""
@@ -62,18 +116,7 @@ class Launch:
             provenance=provenance.describe() | {"data": self._data_digest},
         )
         parts.write_plan(out, plan)
-        failure = supervise(self._job(out), on_step)
-        if failure and failure.refused and not parts.ranks_present(out):
-            for folder in (out / parts.FOLDER, out / "logs") if existed else (out,):
-                shutil.rmtree(folder)
-            raise TrainingError(failure.message)
-        record = merge.finish(out, failure.message if failure else None)
-        if not record.metadata.finished:
-            logs = "" if failure and failure.refused else f" The ranks' output is in {out / 'logs'}."
-            raise TrainingError(
-                f"{record.metadata.failure}\n{out} is unfinished, with {record.metadata.steps} whole steps.{logs}"
-            )
-        return record
+        return _record(out, existed, supervise(self._job(out), on_step))
 
     def _job(self, out: Path) -> Job:
         resume = self._path("resume", self.profile.resume)

@@ -17,7 +17,7 @@ from accuracy_kit.profile.job import Job
 from accuracy_kit.workflows.python import module_command
 
 Event = dict[str, Any]
-OnStep = Callable[[int, float], None]
+OnStep = Callable[[int, float | None], None]
 
 # When one rank fails, the others lose their connections. Wait this long to hear the real cause.
 _GRACE = 0.5

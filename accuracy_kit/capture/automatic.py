@@ -1,0 +1,122 @@
+"""Record a script that knows nothing of accuracy-kit. The launcher has this start as soon as torch is imported."""
+
+import atexit
+import os
+import random
+import sys
+import weakref
+from multiprocessing import util
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from accuracy_kit.capture import launch, patches
+from accuracy_kit.capture.models import Models
+from accuracy_kit.capture.options import Options
+from accuracy_kit.capture.recording import Recording
+from accuracy_kit.capture.watcher import Watcher
+from accuracy_kit.errors import AccuracyKitError
+from accuracy_kit.resolving import require
+
+
+class _Finder(patches.Listener):
+    """Collects optimizers, and starts the record when training does: after loading, wrapping and broadcasting."""
+
+    def __init__(self) -> None:
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._watcher: Watcher | None = None
+        self._hook = register_optimizer_step_pre_hook(self._on_step)
+        patches.listen(self)
+
+    def retire(self) -> None:
+        self._hook.remove()
+        patches.stop_listening(self)
+
+    def on_optimizer(self, optimizer: Optimizer) -> None:
+        if self._watcher:
+            self._adopt(self._watcher, optimizer)
+        else:
+            self._optimizers.append(weakref.ref(optimizer))
+
+    def on_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        is_training = not self._watcher and any(parameter.requires_grad for parameter in module.parameters())
+        if is_training and (watcher := self._start(module)):
+            watcher.on_forward(module, args, kwargs)
+
+    def on_backward(self, losses: Any) -> None:
+        if not self._watcher and (watcher := self._start()):
+            watcher.on_backward(losses)
+
+    def _on_step(self, optimizer: Optimizer, *_: Any) -> None:
+        # An optimizer that was copied or unpickled was never seen to be made.
+        if not torch.compiler.is_compiling():
+            self.on_optimizer(optimizer)
+            if not self._watcher:
+                self._start()
+
+    def _adopt(self, watcher: Watcher, optimizer: Optimizer) -> None:
+        if optimizer not in watcher.recording.optimizers:
+            watcher.recording.optimizers.append(optimizer)
+            watcher.watch(optimizer)
+
+    def _start(self, called: nn.Module | None = None) -> Watcher | None:
+        optimizers = list(dict.fromkeys(alive for reference in self._optimizers if (alive := reference())))
+        out = launch.out()
+        if not optimizers or out is None or torch.utils.data.get_worker_info():
+            return None
+        try:
+            require(launch.profile()["requires"])
+            options = Options(**launch.profile()["record"])
+            models = Models(None, options)
+            models.refresh(optimizers, called)
+            models.require_matches()
+            self._watcher = Watcher(Recording(out, models, optimizers, options, 0, {}), options)
+        except AccuracyKitError as error:
+            launch.refuse(error)
+        atexit.register(self._close)
+        util.Finalize(None, self._close, exitpriority=0)  # a forked multiprocessing child skips atexit
+        return self._watcher
+
+    def _close(self) -> None:
+        watcher, self._watcher, self._optimizers = self._watcher, None, []
+        if watcher:
+            self.retire()
+            # Other failures show in the exit status, which the launcher sees.
+            watcher.close(finished=not hasattr(sys, "last_value"))
+
+
+_finder: _Finder | None = None
+
+
+def start() -> None:
+    global _finder
+    if launch.profile()["deterministic"]:
+        _make_deterministic(launch.profile()["seed"] + int(os.environ.get("RANK", 0)))
+    _finder = _Finder()
+
+
+def give_way() -> None:
+    """The script has a Recorder of its own."""
+    global _finder
+    if _finder:
+        _finder.retire()
+        _finder = None
+        try:
+            require(launch.profile()["requires"])
+        except AccuracyKitError as error:
+            launch.refuse(error)
+
+
+def _make_deterministic(seed: int) -> None:
+    """These are defaults: whatever the script sets itself comes later, and wins."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    torch._C._set_deterministic_fill_uninitialized_memory(False)
+    torch.backends.cudnn.deterministic = True
+    torch.backends.cudnn.benchmark = False

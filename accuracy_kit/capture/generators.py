@@ -1,0 +1,34 @@
+"""The states of the global random generators."""
+
+import random
+from array import array
+
+import numpy as np
+import torch
+
+
+class Generators:
+    """A generator counts only once training has drawn from it: an unused, unseeded one differs in every run."""
+
+    def __init__(self) -> None:
+        self._initial = _states()
+        self._drawn: set[str] = set()
+
+    def drawn(self) -> list[tuple[str, torch.Tensor]]:
+        states = _states()
+        self._drawn |= {name for name, state in states.items() if state != self._initial.setdefault(name, state)}
+        return [
+            (name, torch.frombuffer(bytearray(states[name]), dtype=torch.uint8))
+            for name in states
+            if name in self._drawn
+        ]
+
+
+def _states() -> dict[str, bytes]:
+    states = {"torch": torch.get_rng_state().numpy().tobytes(), "python": array("I", random.getstate()[1]).tobytes()}
+    legacy = np.random.get_state()
+    if isinstance(legacy, tuple):
+        states["numpy"] = np.append(legacy[1], legacy[2]).tobytes()
+    if torch.cuda.is_initialized():
+        states["cuda"] = torch.cuda.get_rng_state().numpy().tobytes()
+    return states

@@ -1,0 +1,135 @@
+"""The tensors of ordinary modules and their optimizers, by name."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from accuracy_kit.capture import discovery, dtensors
+from accuracy_kit.capture.options import Options, matches
+from accuracy_kit.errors import RecordError
+
+Named = tuple[str, torch.Tensor]
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class Models:
+    def __init__(self, given: Mapping[str, nn.Module] | None, options: Options) -> None:
+        """`given` maps name prefixes to models. Without it, they are found from the optimizers."""
+        self.by_prefix = dict(given or {})
+        self.ties = discovery.ties_of(self.by_prefix)
+        self._searching, self._options = given is None, options
+        self._parameters: dict[str, torch.Tensor] = {}
+        self._names: dict[int, str] = {}
+        self._buffers: list[Named] = []
+        self._modules: set[int] = set()
+        self._strays: dict[int, Named] = {}
+        self._wanted: dict[str, bool] = {}
+        self._own: set[str] = set()
+
+    def refresh(self, optimizers: Sequence[Optimizer], called: nn.Module | None = None) -> None:
+        """Look again, since parameters can be replaced. `called` is a module that is about to train."""
+        self._walk()
+        unknown = [item for optimizer in optimizers for item in parameters_of(optimizer) if id(item) not in self._names]
+        if not unknown:
+            return
+        if self._searching:
+            # An optimizer whose parameters no module holds has lost its model, which must then be recorded too.
+            self._adopt(discovery.owners_of(unknown) or ([called] if called is not None and not self.by_prefix else []))
+            self._walk()
+        for parameter in unknown:
+            if id(parameter) not in self._names:
+                self._strays[id(parameter)] = (f"parameter.{len(self._strays)}", parameter)
+        self._walk()
+
+    def _adopt(self, models: list[nn.Module]) -> None:
+        alone = len(models) == 1 and not self.by_prefix
+        found = {"" if alone else f"model{len(self.by_prefix) + index}.": model for index, model in enumerate(models)}
+        self.by_prefix |= found
+        self.ties += discovery.ties_of(found)
+
+    def _walk(self) -> None:
+        before, self._parameters, self._names, self._buffers, self._modules = self._parameters, {}, {}, [], set()
+        for prefix, module in discovery.modules_of(self.by_prefix):
+            self._modules.add(id(module))
+            for key, parameter in module._parameters.items():
+                if parameter is not None and not nn.parameter.is_lazy(parameter):
+                    # While FSDP2 computes, a gathered copy stands in for the parameter that is trained.
+                    sharded = before.get(prefix + key)
+                    is_copy = (
+                        sharded is not parameter and dtensors.is_dtensor(sharded) and not dtensors.is_dtensor(parameter)
+                    )
+                    self._add(prefix + key, before[prefix + key] if is_copy else parameter)
+            for key, buffer in module._buffers.items():
+                if buffer is not None and not nn.parameter.is_lazy(buffer) and not buffer.is_meta:
+                    self._buffers.append((prefix + key, buffer))
+        for stray in self._strays.values():
+            self._add(*stray)
+
+    def _add(self, name: str, parameter: torch.Tensor) -> None:
+        if self._names.setdefault(id(parameter), name) == name:
+            self._parameters[name] = parameter
+            if name not in self._wanted:
+                self._is_wanted(name)
+                # Megatron and FSDP1 mark their shards, which are plain tensors.
+                is_shard = any(vars(parameter).get(mark) for mark in ("tensor_model_parallel", "_fsdp_flattened"))
+                if is_shard or matches(name, self._options.per_rank):
+                    self._own.add(name)
+
+    def _is_wanted(self, name: str) -> bool:
+        if name not in self._wanted:
+            self._wanted[name] = matches(name, self._options.include) and not matches(name, self._options.exclude)
+        return self._wanted[name]
+
+    def require_matches(self) -> None:
+        """A mistyped pattern would record less than was meant, silently."""
+        names = [*self._parameters, *(name for name, _ in self._buffers)]
+        modules = [prefix[:-1] for prefix, _ in discovery.modules_of(self.by_prefix) if prefix]
+        for key, among in (("include", names), ("activations", modules)):
+            for pattern in getattr(self._options, key):
+                if pattern != "*" and not any(matches(name, [pattern]) for name in among):
+                    raise RecordError(
+                        f"{key} pattern {pattern!r} matches nothing. The names are like {', '.join(among[:4])}."
+                    )
+
+    def names(self) -> list[str]:
+        return list(self._parameters)
+
+    def contains(self, module: nn.Module) -> bool:
+        """Whether the module is a part of a model, or holds one."""
+        return any(id(part) in self._modules for _, part in discovery.modules_of({"": module}))
+
+    def is_per_rank(self, name: str) -> bool:
+        return name in self._own or name.rpartition(".")[0] in self._own
+
+    def named(self, parameters: Iterable[torch.Tensor]) -> list[Named]:
+        """Those of the parameters that are known and wanted, each once."""
+        found = {self._names.get(id(parameter)): parameter for parameter in parameters}
+        return [(name, parameter) for name, parameter in found.items() if name and self._wanted[name]]
+
+    def untrained(self, optimizers: Iterable[Optimizer]) -> list[Named]:
+        trained = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
+        return self.named(parameter for parameter in self._parameters.values() if id(parameter) not in trained)
+
+    def buffers(self) -> list[Named]:
+        return [(name, buffer) for name, buffer in self._buffers if self._is_wanted(name)]
+
+    def optimizer_state(self, optimizer: Optimizer) -> Iterator[Named]:
+        for name, parameter in self.named(parameters_of(optimizer)):
+            for key, value in optimizer.state.get(parameter, {}).items():
+                yield from tensors_in(f"{name}.{key}", value, numbers=True)
+
+
+def tensors_in(name: str, value: object, numbers: bool = False) -> Iterator[Named]:
+    """The tensors in nested lists and dictionaries, with dotted names."""
+    if isinstance(value, torch.Tensor):
+        yield name, value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from tensors_in(f"{name}.{key}" if name else str(key), item, numbers)
+    elif numbers and (isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63)):
+        yield name, torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.int64, device="cpu")

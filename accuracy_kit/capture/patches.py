@@ -1,0 +1,170 @@
+"""Hear of the calls that torch has no hooks for. Every wrapper calls the original with the same arguments.
+
+The wrappers are in place only while someone listens, and stay out of the compiler's graphs.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils import clip_grad
+
+
+class Listener:
+    def on_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """One was made."""
+
+    def on_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """An outermost module is about to run, with gradients on."""
+
+    def on_cross_entropy(self, result: torch.Tensor, arguments: dict[str, Any]) -> None: ...
+
+    def on_backward(self, losses: Any) -> None: ...
+
+    def on_clip(
+        self, parameters: list[torch.Tensor], threshold: float, norm: torch.Tensor | None, is_reproducible: bool
+    ) -> None:
+        """Gradients are about to be clipped: to a norm, or else by value."""
+
+    def around_scaled_step(self, scaler: Any, optimizer: torch.optim.Optimizer, step: Callable[[], Any]) -> Any:
+        return step()
+
+
+class _State:
+    listeners: tuple[Listener, ...] = ()
+    restore = ExitStack()
+    in_module = in_backward = in_cross_entropy = False
+
+
+def listen(listener: Listener) -> None:
+    if not _State.listeners:
+        for owner, name, wrap in _WRAPPERS:
+            original = getattr(owner, name)
+            setattr(owner, name, functools.wraps(original)(wrap(original)))
+            _State.restore.callback(setattr, owner, name, original)
+    _State.listeners = (*_State.listeners, listener)
+
+
+def stop_listening(listener: Listener) -> None:
+    _State.listeners = tuple(other for other in _State.listeners if other is not listener)
+    if not _State.listeners:
+        _State.restore.close()
+
+
+def is_heard() -> bool:
+    return bool(_State.listeners)
+
+
+def is_recomputing() -> bool:
+    """Activation checkpointing runs the forward again within the backward."""
+    return _State.in_backward
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep the compiler from tracing a function, without importing the compiler for that."""
+    return torch._disable_dynamo(functools.partial(function))  # it sets attributes, which a method has no room for
+
+
+@uncompiled
+def tell(event: str, *arguments: Any) -> None:
+    for listener in _State.listeners:
+        getattr(listener, event)(*arguments)
+
+
+@contextmanager
+def _inside(flag: str) -> Iterator[None]:
+    setattr(_State, flag, True)
+    try:
+        yield
+    finally:
+        setattr(_State, flag, False)
+
+
+def _module_call(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or _State.in_module or _State.in_backward:
+            return original(self, *args, **kwargs)
+        if torch.is_grad_enabled():
+            tell("on_forward", self, args, kwargs)
+        with _inside("in_module"):
+            return original(self, *args, **kwargs)
+
+    return call
+
+
+def _cross_entropy(original: Callable[..., Any]) -> Callable[..., Any]:
+    names = ("input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction", "label_smoothing")
+
+    def cross_entropy(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or _State.in_cross_entropy or _State.in_backward:
+            return original(*args, **kwargs)
+        with _inside("in_cross_entropy"):
+            result = original(*args, **kwargs)
+            if isinstance(result, torch.Tensor) and result.requires_grad:
+                tell("on_cross_entropy", result, dict(zip(names, args, strict=False)) | kwargs)
+        return result
+
+    return cross_entropy
+
+
+def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
+    def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or _State.in_backward:
+            return original(tensors, *args, **kwargs)
+        tell("on_backward", tensors)
+        with _inside("in_backward"):
+            return original(tensors, *args, **kwargs)
+
+    return backward
+
+
+def _clip_to_norm(original: Callable[..., Any]) -> Callable[..., Any]:
+    def clip(parameters: Any, max_norm: float, total_norm: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        tell("on_clip", parameters, float(max_norm), total_norm, False)
+        return original(parameters, max_norm, total_norm, *args, **kwargs)
+
+    return clip
+
+
+def _clip_by_value(original: Callable[..., Any]) -> Callable[..., Any]:
+    def clip(parameters: Any, clip_value: float, *args: Any, **kwargs: Any) -> Any:
+        parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        tell("on_clip", parameters, float(clip_value), None, True)
+        return original(parameters, clip_value, *args, **kwargs)
+
+    return clip
+
+
+def _scaled_step(original: Callable[..., Any]) -> Callable[..., Any]:
+    def step(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        action: Callable[[], Any] = functools.partial(original, self, optimizer, *args, **kwargs)
+        for listener in _State.listeners if self.is_enabled() else ():
+            action = functools.partial(listener.around_scaled_step, self, optimizer, action)
+        return action()
+
+    return step
+
+
+def _optimizer_init(original: Callable[..., Any]) -> Callable[..., Any]:
+    def initialize(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        tell("on_optimizer", self)
+
+    return initialize
+
+
+_WRAPPERS = [
+    (nn.Module, "__call__", _module_call),
+    (nn.functional, "cross_entropy", _cross_entropy),
+    (torch.autograd, "backward", _backward),
+    # clip_grad_norm_ looks this up at each call, so even a reference that was imported earlier is heard.
+    (clip_grad, "_clip_grads_with_norm_", _clip_to_norm),
+    (nn.utils, "clip_grads_with_norm_", _clip_to_norm),
+    (nn.utils, "clip_grad_value_", _clip_by_value),
+    (torch.amp.GradScaler, "step", _scaled_step),
+    (torch.optim.Optimizer, "__init__", _optimizer_init),
+]

@@ -1,0 +1,194 @@
+"""Turn what a training loop does into rows."""
+
+import math
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from accuracy_kit.capture import discovery, dtensors, launch, patches
+from accuracy_kit.capture.models import Models, tensors_in
+from accuracy_kit.capture.options import Options, matches
+from accuracy_kit.capture.recording import Recording
+from accuracy_kit.capture.token_losses import token_losses
+from accuracy_kit.errors import CapabilityError
+from accuracy_kit.records.schema import AMP_SKIPPED
+
+
+class Stop(SystemExit):
+    """The steps that were asked for are recorded."""
+
+
+class Watcher(patches.Listener):
+    def __init__(self, recording: Recording, options: Options) -> None:
+        self.recording = recording
+        self._process = os.getpid()
+        self._last_step = launch.profile().get("steps") or math.inf
+        self._hooks = ExitStack()
+        self._updating: list[Optimizer] = []
+        self._nested: list[Optimizer] = []
+        self._awaits_gradients = False
+        self._scaler: Any = None
+        for optimizer in recording.optimizers:
+            self.watch(optimizer)
+        if isinstance(recording.source, Models):
+            recording.capabilities.setdefault("clips", False)
+            for prefix, module in discovery.modules_of(recording.source.by_prefix):
+                if prefix and matches(prefix[:-1], options.activations):
+                    self._hooks.enter_context(module.register_forward_hook(partial(self._on_activation, prefix[:-1])))
+            patches.listen(self)
+            self._hooks.callback(patches.stop_listening, self)
+
+    def watch(self, optimizer: Optimizer) -> None:
+        wrap = patches.uncompiled if isinstance(self.recording.source, Models) else lambda hook: hook
+        self._hooks.enter_context(optimizer.register_step_pre_hook(wrap(self._before_step)))
+        self._hooks.enter_context(optimizer.register_step_post_hook(wrap(self._after_step)))
+
+    def close(self, finished: bool) -> None:
+        self._hooks.close()
+        if self._is_home():
+            self.recording.close(finished)
+
+    def _is_home(self) -> bool:
+        """A data loader's forked workers inherit the hooks."""
+        return os.getpid() == self._process
+
+    def _stop_if_done(self) -> None:
+        """Only as the next step begins, so that the script can still log and save the last one."""
+        if self.recording.steps >= self._last_step:
+            launch.mark_stopped(self.recording.rank)
+            raise Stop(0)
+
+    def on_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        models = self.recording.source
+        if self._is_home() and isinstance(models, Models) and models.contains(module):
+            self._stop_if_done()
+            self._add_inputs({"args": args, **kwargs})
+
+    def _add_inputs(self, inputs: dict[str, Any]) -> None:
+        # What has a history is another module's output, not data.
+        data = [named for named in tensors_in("", inputs) if named[1].grad_fn is None or not named[1].requires_grad]
+        self.recording.add_tensors(["input"], [named for named in data if _is_dense(named[1])], per_rank=True)
+
+    def _on_activation(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        if (
+            not torch.compiler.is_compiling()
+            and module.training
+            and not patches.is_recomputing()
+            and self.recording.is_due
+        ):
+            outputs = [named for named in tensors_in(name, output) if _is_dense(named[1])]
+            self.recording.add_tensors(["activation"], outputs, per_rank=True)
+
+    def on_cross_entropy(self, result: torch.Tensor, arguments: dict[str, Any]) -> None:
+        # On a DTensor this would add a collective, and under vmap there are no plain values.
+        if self._is_home() and type(result) is torch.Tensor and _is_dense(result):
+            self._add_inputs({"target": arguments["target"]})
+            self.recording.add_values(
+                "token_loss", "cross_entropy", token_losses(result, arguments), True, is_fallback=True
+            )
+
+    def on_backward(self, losses: Any) -> None:
+        if self._is_home():
+            self._stop_if_done()
+            for _, loss in tensors_in("", losses):
+                if loss.numel() == 1:
+                    self.recording.add_values("loss", "loss", loss.detach().reshape(()), True, is_fallback=True)
+
+    def on_clip(
+        self, parameters: list[torch.Tensor], threshold: float, norm: torch.Tensor | None, is_reproducible: bool
+    ) -> None:
+        recording = self.recording
+        recording.add_gradients(parameters)
+        if norm is None:
+            return
+        recording.add_values("grad_norm", "grad_norm", norm)
+        # Some trainers clip to infinity only to learn the norm. For our own function, 0 means off.
+        if threshold == math.inf or (threshold == 0 and is_reproducible):
+            return
+        if not is_reproducible and launch.profile().get("accuracy_mode"):
+            launch.refuse(
+                CapabilityError(
+                    f"the script clips to {threshold:g} with torch's own function, and accuracy mode demands a "
+                    "reproducible norm. Use accuracy_kit.clip_grad_norm_ in its place, or set accuracy_mode = false."
+                )
+            )
+        proven = is_reproducible and recording.capabilities.get("reproducible_norm", True)
+        recording.capabilities |= {"clips": True, "reproducible_norm": proven}
+        if not dtensors.is_dtensor(norm) or all(placement.is_replicate() for placement in norm.placements):
+            local = (dtensors.local_of(norm) if dtensors.is_dtensor(norm) else norm).detach()
+            top = torch.full_like(local, threshold) if is_reproducible else threshold  # each divides in its own way
+            recording.add_values("clip_coef", "clip_coef", (top / (local + 1e-6)).clamp(max=1.0))
+
+    def around_scaled_step(self, scaler: Any, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
+        """A step that AMP skips counts too, so that steps stay in line with the loop's iterations."""
+        inner = unwrapped_optimizer(optimizer)
+        if inner not in self.recording.optimizers:
+            return step()
+        self._scaler = (scaler, optimizer)
+        try:
+            result = step()
+            if self._scaler:
+                self._before_step(inner, (inner,), {})
+                self._after_step(inner)
+        finally:
+            self._scaler = None
+        return result
+
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._updating.append(optimizer)
+        if len(self._updating) > 1:
+            self._nested.append(optimizer)
+            return None
+        self.recording.begin_update(optimizer)
+        self._stop_if_done()
+        self._awaits_gradients = True
+        closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            self._gradients_are_final(optimizer)
+            return None
+
+        # With a closure, as under Lightning, the forward and backward happen inside the step.
+        def watched(*arguments: Any, **options: Any) -> Any:
+            loss = closure(*arguments, **options)
+            self._gradients_are_final(optimizer)
+            return loss
+
+        return (
+            (args, kwargs | {"closure": watched}) if kwargs.get("closure") else ((args[0], watched, *args[2:]), kwargs)
+        )
+
+    def _gradients_are_final(self, optimizer: Optimizer) -> None:
+        if self._awaits_gradients:
+            self._awaits_gradients = False
+            self.recording.before_update(optimizer)
+
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        del self._updating[-1:]
+        if self._updating:
+            return
+        if self._scaler:
+            (scaler, stepped), self._scaler = self._scaler, None
+            found = list(scaler._per_optimizer_states[id(stepped)]["found_inf_per_device"].values())
+            overflowed = torch.stack([flag.to(found[0].device) for flag in found]).sum()
+            self.recording.add_values("optimizer", AMP_SKIPPED, overflowed)
+        nested, self._nested = self._nested, []
+        self.recording.after_update(optimizer, nested)
+
+
+def unwrapped_optimizer(optimizer: Any) -> Optimizer:
+    """Accelerate and Lightning hand out stand-ins that pass each call on."""
+    inner = vars(optimizer).get("optimizer") or vars(optimizer).get("_optimizer")
+    return unwrapped_optimizer(inner) if isinstance(inner, Optimizer) else optimizer
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and not (
+        tensor.is_nested or tensor.is_meta
+    )
+    return (is_plain or dtensors.is_dtensor(tensor)) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
