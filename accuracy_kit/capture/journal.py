@@ -1,65 +1,86 @@
 """One rank's share of a record: digest what it is shown, and write it out step by step."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from accuracy_kit.capture.tensors import dtype_name
 from accuracy_kit.dispatch import unintercepted
 from accuracy_kit.errors import RecordError, suggest
-from accuracy_kit.records.parts import PartWriter, Piece
+from accuracy_kit.records.parts import PartWriter
+from accuracy_kit.records.readings import Box, Reading
 from accuracy_kit.records.schema import KINDS
 from accuracy_kit_kernels.digest import Shard, lane_count, summarize
 
-# These come about in the backward pass, which meets the parameters last to first.
-_BACKWARD = ("grad", "clipped_grad")
+# A step is written after this many seconds even if the next never ends.
+_PATIENCE = 1.0
+# Inputs may have a new shape at every step.
+_MOST_LAYOUTS = 1024
+
+_Layout = tuple[tuple[Any, ...], ...]
+"""Names, dtypes and local shapes, and for shards their logical shapes and offsets."""
 
 
 class _Entry(NamedTuple):
-    """Tensors that were read together. It holds no reference to them, so they can be freed."""
+    """It holds no reference to the tensors that were read, so they can be freed."""
 
+    layout: _Layout
     kinds: Sequence[str]
     per_rank: bool
-    boxes: list[tuple[str, torch.dtype, tuple[int, ...], tuple[int, ...], torch.Size]]
+    is_fallback: bool
+    counted: int | None
     results: list[torch.Tensor]
-    """Lanes and statistics, or exact values alone. On the host, though perhaps still on their way."""
-    counted: int | None = None
-    is_fallback: bool = False
+    """On the host, though perhaps still on their way."""
 
 
 class Journal:
-    """A GPU is never waited for: results are copied behind its work, and a thread writes them when they arrive."""
+    """A GPU is never waited for. Results are copied behind its work, and written at the end of the next step.
+
+    The GPU is busy then, which hides the work; a thread would hold Python's lock just when the loop needs it.
+    """
 
     def __init__(self, run: Path, rank: int, header: dict[str, Any]) -> None:
         self._writer = PartWriter(run, rank, header)
-        self._order: dict[str, int] = {}
+        self.order: Sequence[str] = []
+        """Rows with these names are listed in this order, before the others of their kind."""
+        self._written_order: Sequence[str] = []
+        self._layouts: dict[_Layout, int] = {}
         self._entries: list[_Entry] = []
         self._settled = 0
-        self._streams: set[torch.cuda.Stream] = set()
-        self._thread = ThreadPoolExecutor(1, "accuracy-kit-journal")
-        self._writing: Future[None] | None = None
-
-    def set_order(self, names: Sequence[str]) -> None:
-        """Rows with these names are listed in this order, before the others of their kind."""
-        self._order = {name: place for place, name in enumerate(names)}
+        self._devices: set[torch.device] = set()
+        self._pending: tuple[Callable[[], None], threading.Timer] | None = None
+        self._lock = threading.Lock()
 
     @unintercepted
-    def add_shards(self, kinds: Sequence[str], shards: Iterable[tuple[str, Shard]], per_rank: bool = False) -> None:
-        """One read gives a row of each of the kinds."""
-        _check(kinds)
+    def add_tensors(self, kinds: Sequence[str], names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
+        """The fast way for whole, dense tensors. One read gives a row of each of the kinds."""
+        devices = list(map(attrgetter("device"), tensors))
+        for device in dict.fromkeys(devices):
+            places = [place for place, other in enumerate(devices) if other == device]
+            alike = [tensors[place] for place in places]
+            self._add_summary(kinds, False, _layout([names[place] for place in places], alike), alike)
+
+    @unintercepted
+    def add_shards(self, kinds: Sequence[str], shards: Sequence[tuple[str, Shard]], per_rank: bool = False) -> None:
         by_device = defaultdict(list)
         for named in shards:
             by_device[named[1].local.device].append(named)
-        for alike in by_device.values():
-            lanes, statistics = summarize([shard for _, shard in alike])
-            assert statistics is not None
-            boxes = [(name, local.dtype, shape, offset, local.shape) for name, (local, shape, offset) in alike]
-            self._entries.append(_Entry(kinds, per_rank, boxes, [self._fetch(lanes), self._fetch(statistics)]))
+        for named_shards in by_device.values():
+            names, alike = zip(*named_shards, strict=True)
+            tensors, shapes, offsets = zip(*alike, strict=True)
+            self._add_summary(kinds, per_rank, (*_layout(names, tensors), shapes, offsets), alike)
+
+    def _add_summary(
+        self, kinds: Sequence[str], per_rank: bool, layout: _Layout, held: Sequence[Shard | torch.Tensor]
+    ) -> None:
+        results = [self._fetch(result) for result in summarize(held) if result is not None]
+        self._entries.append(_Entry(layout, _checked(kinds), per_rank, False, None, results))
 
     @unintercepted
     def add_values(
@@ -72,91 +93,85 @@ class Journal:
         is_fallback: bool = False,
     ) -> None:
         """Keep exact values, not only their digest. A fallback is dropped if its step has other rows of the kind."""
-        _check([kind])
-        box = (name, values.dtype, tuple(values.shape), (0,) * values.ndim, values.shape)
+        results = [self._fetch(values.detach().clone())]
         self._entries.append(
-            _Entry([kind], per_rank, [box], [self._fetch(values.detach().clone())], counted, is_fallback)
+            _Entry(_layout([name], [values]), _checked([kind]), per_rank, is_fallback, counted, results)
         )
 
     def settle(self) -> None:
         """What has been added so far belongs to the open step. What follows may belong to the next."""
         self._settled = len(self._entries)
 
-    def write(self, step: int, facts: dict[str, Any], in_background: bool = True) -> None:
-        """Write the settled entries."""
-        entries, self._entries, self._settled = self._entries[: self._settled], self._entries[self._settled :], 0
-        events = [stream.record_event(torch.cuda.Event(blocking=True)) for stream in self._streams]
-        self._wait()
-        if events and in_background:
-            self._writing = self._thread.submit(self._write, step, entries, events, facts)
-        else:
-            self._write(step, entries, events, facts)
-
     def discard_unsettled(self) -> None:
         del self._entries[self._settled :]
 
+    def write(self, step: int, facts: dict[str, Any], may_wait: bool = True) -> None:
+        """Write the settled entries. `facts` are fields of the metadata that can change as the training goes on."""
+        entries, self._entries, self._settled = self._entries[: self._settled], self._entries[self._settled :], 0
+        line = {"step": step, **facts}
+        if self.order != self._written_order:
+            line["order"] = self._written_order = self.order
+        self._flush()
+        if self._devices and may_wait:
+            events = [torch.cuda.default_stream(device).record_event() for device in self._devices]
+            timer = threading.Timer(_PATIENCE, self._flush)
+            timer.daemon = True
+            self._pending = (partial(self._write, line, entries, events), timer)
+            timer.start()
+        else:
+            self._write(line, entries, [torch.cuda.default_stream(device) for device in self._devices])
+
     def close(self, finished: bool) -> None:
-        self._wait()
-        self._thread.shutdown()
+        self._flush()
         self._writer.close(finished)
 
-    def _wait(self) -> None:
-        writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
+    def _flush(self) -> None:
+        with self._lock:
+            if self._pending:
+                write, timer = self._pending
+                timer.cancel()
+                write()  # if this fails on the timer's thread, the loop's next call tries again and hears of it
+                self._pending = None
 
     def _fetch(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_cuda:
-            return tensor.cpu()
-        self._streams.add(torch.cuda.current_stream(tensor.device))
-        return tensor.to("cpu", non_blocking=True)
+        if tensor.is_cuda and torch.cuda.current_stream(tensor.device) == torch.cuda.default_stream(tensor.device):
+            self._devices.add(tensor.device)
+            return tensor.to("cpu", non_blocking=True)
+        return tensor.cpu()
 
     @unintercepted
-    def _write(self, step: int, entries: list[_Entry], events: list[torch.cuda.Event], facts: dict[str, Any]) -> None:
-        for event in events:
-            event.synchronize()
-        explicit = {kind for entry in entries if not entry.is_fallback for kind in entry.kinds}
-        uses: Counter[tuple[Any, ...]] = Counter()
-        pieces = []
-        for entry in (entry for entry in entries if not (entry.is_fallback and entry.kinds[0] in explicit)):
-            for (name, dtype, shape, offset, size), (content, statistics) in zip(
-                entry.boxes, _contents(entry), strict=True
-            ):
-                for kind in entry.kinds:
-                    uses[kind, name, offset] += 1
-                    # As with micro-batches, a name may come up again within a step.
-                    unique = name if (use := uses[kind, name, offset]) == 1 else f"{name}#{use}"
-                    box = (dtype_name(dtype), list(shape), list(offset), list(size))
-                    pieces.append(
-                        Piece(
-                            kind,
-                            unique,
-                            self._place(kind, name),
-                            entry.per_rank,
-                            *box,
-                            content,
-                            statistics,
-                            entry.counted,
-                        )
-                    )
-        self._writer.write_step(step, pieces, facts)
-
-    def _place(self, kind: str, name: str) -> int:
-        # An optimizer's state is named after its parameter, as in weight.exp_avg.
-        place = self._order.get(name.rpartition(".")[0] if kind == "optimizer" else name)
-        return len(self._order) if place is None else -place if kind in _BACKWARD else place
+    def _write(self, line: dict[str, Any], entries: list[_Entry], awaited: Sequence[Any]) -> None:
+        for work in awaited:
+            work.synchronize()
+        known = dict(self._layouts) if len(self._layouts) < _MOST_LAYOUTS else {}
+        described, readings = {}, []
+        for layout, kinds, per_rank, is_fallback, counted, results in entries:
+            count = len(known)
+            if (key := known.setdefault(layout, count)) == count:
+                described[key] = _boxes(*layout)
+            texts = [
+                array.astype(array.dtype.newbyteorder("<")).tobytes().hex()
+                for array in map(torch.Tensor.numpy, results)
+            ]
+            readings.append(Reading(key, kinds, per_rank, is_fallback, counted, texts))
+        self._writer.write(line | {"layouts": described, "readings": readings})
+        self._layouts = known
 
 
-def _contents(entry: _Entry) -> Iterator[tuple[list[int] | str, list[float] | None]]:
-    if len(entry.results) == 1:
-        values = entry.results[0].numpy()
-        yield values.astype(np.dtype(values.dtype).newbyteorder("<")).tobytes().hex(), None
-    else:
-        for box, lanes, statistics in zip(entry.boxes, *(result.tolist() for result in entry.results), strict=True):
-            yield lanes[: lane_count(box[1])], statistics
+def _layout(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> _Layout:
+    return tuple(names), tuple(map(attrgetter("dtype"), tensors)), tuple(map(attrgetter("shape"), tensors))
 
 
-def _check(kinds: Sequence[str]) -> None:
+def _boxes(names: Any, dtypes: Any, sizes: Any, shapes: Any = None, offsets: Any = None) -> list[Box]:
+    columns = (names, dtypes, shapes or sizes, offsets or [[0] * len(size) for size in sizes], sizes)
+    return [
+        Box(name, dtype_name(dtype), lane_count(dtype), list(shape), list(offset), list(size))
+        for name, dtype, shape, offset, size in zip(*columns, strict=True)
+    ]
+
+
+def _checked(kinds: Sequence[str]) -> Sequence[str]:
     for kind in kinds:
         if kind not in KINDS:
             raise RecordError(f"there is no kind {kind!r}. {suggest(kind, KINDS)}")
+    return kinds

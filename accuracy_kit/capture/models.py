@@ -1,6 +1,9 @@
 """The tensors of ordinary modules and their optimizers, by name."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from operator import methodcaller
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,6 +12,8 @@ from torch.optim import Optimizer
 from accuracy_kit.capture import discovery, dtensors
 from accuracy_kit.capture.options import Options, matches
 from accuracy_kit.errors import RecordError
+
+_values = methodcaller("values")
 
 Named = tuple[str, torch.Tensor]
 
@@ -30,10 +35,13 @@ class Models:
         self._strays: dict[int, Named] = {}
         self._wanted: dict[str, bool] = {}
         self._own: set[str] = set()
+        self._tables: list[Any] = []
+        self._walked: list[int] | None = None
 
     def refresh(self, optimizers: Sequence[Optimizer], called: nn.Module | None = None) -> None:
         """Look again, since parameters can be replaced. `called` is a module that is about to train."""
-        self._walk()
+        if self._slots() != self._walked:
+            self._walk()
         unknown = [item for optimizer in optimizers for item in parameters_of(optimizer) if id(item) not in self._names]
         if not unknown:
             return
@@ -52,10 +60,16 @@ class Models:
         self.by_prefix |= found
         self.ties += discovery.ties_of(found)
 
+    def _slots(self) -> list[int]:
+        """The identities of all that the modules hold, which is much quicker than naming them."""
+        return [*map(id, chain.from_iterable(map(_values, self._tables))), *map(id, self.by_prefix.values())]
+
     def _walk(self) -> None:
+        self._tables = []
         before, self._parameters, self._names, self._buffers, self._modules = self._parameters, {}, {}, [], set()
         for prefix, module in discovery.modules_of(self.by_prefix):
             self._modules.add(id(module))
+            self._tables += [module._parameters, module._buffers, module._modules]
             for key, parameter in module._parameters.items():
                 if parameter is not None and not nn.parameter.is_lazy(parameter):
                     # While FSDP2 computes, a gathered copy stands in for the parameter that is trained.
@@ -69,6 +83,10 @@ class Models:
                     self._buffers.append((prefix + key, buffer))
         for stray in self._strays.values():
             self._add(*stray)
+        # What was seen is kept alive, so that nothing new can take its identity.
+        self._seen = list(chain.from_iterable(map(_values, self._tables)))
+        has_lazy = any(map(nn.parameter.is_lazy, self._seen))
+        self._walked = None if has_lazy else self._slots()
 
     def _add(self, name: str, parameter: torch.Tensor) -> None:
         if self._names.setdefault(id(parameter), name) == name:
@@ -103,6 +121,10 @@ class Models:
         """Whether the module is a part of a model, or holds one."""
         return any(id(part) in self._modules for _, part in discovery.modules_of({"": module}))
 
+    @property
+    def has_per_rank(self) -> bool:
+        return bool(self._own)
+
     def is_per_rank(self, name: str) -> bool:
         return name in self._own or name.rpartition(".")[0] in self._own
 
@@ -121,7 +143,10 @@ class Models:
     def optimizer_state(self, optimizer: Optimizer) -> Iterator[Named]:
         for name, parameter in self.named(parameters_of(optimizer)):
             for key, value in optimizer.state.get(parameter, {}).items():
-                yield from tensors_in(f"{name}.{key}", value, numbers=True)
+                if isinstance(value, torch.Tensor):
+                    yield f"{name}.{key}", value
+                else:
+                    yield from tensors_in(f"{name}.{key}", value, numbers=True)
 
 
 def tensors_in(name: str, value: object, numbers: bool = False) -> Iterator[Named]:

@@ -15,7 +15,7 @@ from accuracy_kit.capture.launch import place_in_launch
 from accuracy_kit.capture.models import Models, Named, parameters_of
 from accuracy_kit.capture.options import Options
 from accuracy_kit.capture.state import ShardedState
-from accuracy_kit.capture.tensors import shards_of
+from accuracy_kit.capture.tensors import are_dense, shards_of
 from accuracy_kit_kernels.digest import Shard
 
 
@@ -62,9 +62,16 @@ class Recording:
     def add_tensors(
         self, kinds: Sequence[str], tensors: Iterable[tuple[str, torch.Tensor | Shard]], per_rank: bool = False
     ) -> None:
-        own, logical = list[tuple[str, Shard]](), list[tuple[str, Shard]]()
+        named: list[Any] = list(tensors)
+        if not named:
+            return
         models = self.source if isinstance(self.source, Models) and self.ranks > 1 else None
-        for name, tensor in tensors:
+        names, held = zip(*named, strict=True)
+        if (self.ranks == 1 or not (per_rank or (models and models.has_per_rank))) and are_dense(held):
+            self.journal.add_tensors(kinds, names, held)
+            return
+        own, logical = list[tuple[str, Shard]](), list[tuple[str, Shard]]()
+        for name, tensor in named:
             is_own = self.ranks > 1 and (per_rank or (models is not None and models.is_per_rank(name)))
             if dtensors.is_dtensor(tensor):
                 # What awaits a reduction has no logical value yet. A sharded one has, whatever was asked.
@@ -145,13 +152,13 @@ class Recording:
     def _record_state(self, optimizers: Sequence[Optimizer], with_the_rest: bool = True, initial: bool = False) -> None:
         source = self.source
         if not isinstance(source, Models):
-            self.journal.set_order(source.parameter_names())
+            self.journal.order = source.parameter_names()
             for kind in (
                 ("weight", "cast_weight", "buffer") if initial else ("weight", "cast_weight", "buffer", "optimizer")
             ):
                 self.add_tensors([kind], source.shards(kind))
             return
-        self.journal.set_order(source.names())
+        self.journal.order = source.names()
         weights = source.named(parameter for optimizer in optimizers for parameter in parameters_of(optimizer))
         self.add_tensors(["weight"], weights + source.untrained(self.optimizers) if with_the_rest else weights)
         if with_the_rest:
@@ -160,24 +167,24 @@ class Recording:
         for optimizer in optimizers:
             self.add_tensors(["optimizer"], source.optimizer_state(optimizer))
 
-    def _complete_step(self, in_background: bool = True) -> None:
+    def _complete_step(self, may_wait: bool = True) -> None:
         self.steps += 1
         self._expected, self._stepped = self._stepped, []
-        self._write(in_background)
+        self._write(may_wait)
 
-    def _write(self, in_background: bool = True) -> None:
+    def _write(self, may_wait: bool = True) -> None:
         ties = list(self.source.ties) if isinstance(self.source, Models) else []
-        self.journal.write(self.steps, {"capabilities": dict(self.capabilities), "ties": ties}, in_background)
+        self.journal.write(self.steps, {"capabilities": dict(self.capabilities), "ties": ties}, may_wait)
 
     def append_to_last_step(self) -> None:
         """What was added since the last step ended belongs to that step after all."""
         self.journal.settle()
-        self._write(in_background=False)
+        self._write(may_wait=False)
 
     def close(self, finished: bool) -> None:
         self.journal.discard_unsettled()
         if finished and self._stepped:
-            self._complete_step(in_background=False)
+            self._complete_step(may_wait=False)
         if finished and self.steps % self._every and self.steps > self._first_step:
             self._record_state(self._expected)  # or the last updates would go unseen
             self.append_to_last_step()

@@ -1,6 +1,8 @@
 """Digest tensors where they are."""
 
 from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -47,6 +49,14 @@ def shards_of(tensor: torch.Tensor) -> list[Shard]:
             "so it has no digest. Pass a dense tensor or a DTensor."
         )
     return [Shard.whole(tensor if tensor.layout == torch.strided else tensor.to_dense())]
+
+
+def are_dense(tensors: Sequence[Any]) -> bool:
+    """Whether all are ordinary tensors in plain memory. It costs far less for each than `shards_of`."""
+    if not set(map(type, tensors)) <= {torch.Tensor, torch.nn.Parameter}:
+        return False
+    forms = set(map(attrgetter("layout", "is_meta", "is_nested", "is_quantized"), tensors))
+    return forms == {(torch.strided, False, False, False)}
 
 
 def dtype_name(dtype: torch.dtype) -> str:

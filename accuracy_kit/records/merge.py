@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import parts, rows, store
+from accuracy_kit.records.readings import Expander
 from accuracy_kit.records.schema import SCHEMA, Record
 
 _BATCH_ROWS = 1 << 16
@@ -31,6 +32,7 @@ def merge(run: Path, failure: str | None = None, checkpoint: Sequence[parts.Piec
             profile=metadata.profile | first["profile"],
         )
     complete = len(headers) == metadata.ranks and list(readers) == list(range(metadata.ranks))
+    expanders = {rank: Expander() for rank in readers}
     batches, pending = [], []
     step, finished = metadata.first_step, False
     for entries in zip(*readers.values(), strict=False) if complete else ():
@@ -40,7 +42,7 @@ def merge(run: Path, failure: str | None = None, checkpoint: Sequence[parts.Piec
             break
         if finished := "end" in entries[0]:
             break
-        pieces = ((rank, parts.Piece(*piece)) for rank, entry in enumerate(entries) for piece in entry["pieces"])
+        pieces = ((rank, piece) for rank, entry in enumerate(entries) for piece in expanders[rank].pieces(entry))
         try:
             pending += rows.join(entries[0]["step"], pieces)
         except RecordError as error:

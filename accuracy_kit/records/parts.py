@@ -45,18 +45,14 @@ class PartWriter:
             self._file = path_of(run, rank).open("xb")
         except FileExistsError:
             raise RecordError(f"{run} already holds a recording of rank {rank}. Record into a new folder.") from None
-        self._write(header)
-
-    def write_step(self, step: int, pieces: list[Piece], facts: dict[str, Any]) -> None:
-        """`facts` are fields of the metadata that can change as the training goes on."""
-        self._write({"step": step, "pieces": pieces, **facts})
+        self.write(header)
 
     def close(self, finished: bool) -> None:
         with self._file:
             if finished:
                 self._file.write(_END)
 
-    def _write(self, entry: dict[str, Any]) -> None:
+    def write(self, entry: dict[str, Any]) -> None:
         self._file.write(json.dumps(entry).encode() + b"\n")
         self._file.flush()
 

@@ -67,13 +67,18 @@ def main(device: torch.device, folder: Path) -> None:
     gpu = device.type == "cuda"
     large = Training(GPT2Config(), (16, 1024) if gpu else (4, 256), device, folder)
     contexts: dict[str, Context] = {"plain": contextlib.nullcontext, "recorded": large.recorder}
-    report("GPT-2", large.seconds(contexts, *((4, 15) if gpu else (3, 2))))
-    small = Training(GPT2Config(512, 64, 64, 2, 2, bos_token_id=0, eos_token_id=0), (4, 64), device, folder)
+    report("GPT-2", large.seconds(contexts, *((3, 15) if gpu else (2, 2))))
+    small = Training(
+        GPT2Config(vocab_size=512, n_embd=64, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0),
+        (4, 64),
+        device,
+        folder,
+    )
     report("Small model", small.seconds(contexts | {"recorded": small.recorder, "DebugMode": hashing}, 3, 10))
     with small.recorder():
-        for step in range(1, 601):
+        for step in range(1, 301):
             small.step()
-            if step in (100, 600):
+            if step in (50, 300):
                 on_gpu = f", {torch.cuda.memory_allocated() / 1e6:.1f} MB on the GPU" if gpu else ""
                 print(f"After {step} steps: {psutil.Process().memory_info().rss / 1e6:.1f} MB resident{on_gpu}")
 

@@ -133,7 +133,14 @@ def test_it_stops_seeds_digests_the_checkpoint_and_keeps_sitecustomize(tmp_path)
         'command = ["python", "train.py"]\nsteps = 4\ncheckpoint = "last.pt"\nrequires = ["math:tau"]'
     )
     for out in "ab":
-        kit("run", "mine.toml", "--out", out, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")})
+        kit(
+            "run",
+            "mine.toml",
+            "--out",
+            out,
+            cwd=tmp_path,
+            env={"PYTHONPATH": os.pathsep.join(["site", os.environ.get("PYTHONPATH", "site")])},
+        )
     assert report("compare", "a", "b", cwd=tmp_path)["compared"]["steps"] == 4
     assert digests(tmp_path / "a", "checkpoint") == {
         f"m.{name}": text for name, text in digests(tmp_path / "a", "weight").items()

@@ -1,7 +1,8 @@
 """Integer lanes that identify a tensor's bits and add up over its shards, with its statistics."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,17 +33,25 @@ class Summary(NamedTuple):
     """FP64: the finite values' sum of squares and largest magnitude, and the count of the others."""
 
 
-def summarize(shards: Sequence[Shard], *, statistics: bool = True, backend: str | None = None) -> Summary:
-    """Read shards on one device once. Without `statistics` that is faster."""
-    device = shards[0].local.device if shards else torch.device("cpu")
-    launches = spans.launches(span for owner, shard in enumerate(shards) for span in _spans(shard, owner, device))
+def summarize(
+    shards: Sequence[Shard | torch.Tensor], *, statistics: bool = True, backend: str | None = None
+) -> Summary:
+    """Read shards or whole tensors on one device once. Without `statistics` that is faster."""
+    tensors: list[Any] = [shard.local if type(shard) is Shard else shard for shard in shards]
+    devices = set(map(attrgetter("device"), tensors))
+    if len(devices) > 1:
+        raise ValueError(f"the shards are on {sorted(map(str, devices))}; make one call per device")
+    device = devices.pop() if devices else torch.device("cpu")
+    if Shard in set(map(type, shards)):
+        boxes = (shard if isinstance(shard, Shard) else Shard.whole(shard) for shard in shards)
+        launches = spans.launches(span for owner, shard in enumerate(boxes) for span in _spans(shard, owner))
+    else:
+        launches = spans.launches_of_whole(tensors)
     return Summary(*backends.load(__name__, device, backend).summarize(launches, len(shards), statistics, device))
 
 
-def _spans(shard: Shard, owner: int, device: torch.device) -> Iterator[spans.Span]:
+def _spans(shard: Shard, owner: int) -> Iterator[spans.Span]:
     local, shape, offset = shard
-    if local.device != device:
-        raise ValueError(f"the shards are on {device} and {local.device}; make one call per device")
     if local.shape == shape and not any(offset):
         return spans.whole(local, owner)
     if not len(shape) == len(offset) == local.ndim or (

@@ -19,6 +19,7 @@ from accuracy_kit_kernels.sum_squares.reference import finish
 __all__ = ["finish", "sum_squares"]
 
 _BLOCK = 2048  # 2^11 slices of 51 bits fit an int64
+_STRETCH = 512  # elements between prefetches
 _SLICE_BITS = 51
 _HEADROOM = 8
 _BINS = 256
@@ -89,15 +90,17 @@ def _slice(block: np.ndarray, widen: Any, grid: int) -> tuple[Any, Any, Any, Any
     lower_magic, upper_magic = tools.float64_from_bits(lower_bits), tools.float64_from_bits(upper_bits)
     upper = lower = 0
     largest, smallest = np.uint32(0), np.uint32(_LOW)
-    for index in range(len(block)):
-        value = widen(block[index])
-        square = value * value
-        bits = tools.float32_bits(square)
-        largest = max(largest, bits)
-        smallest = min(smallest, np.uint32(bits - 1))  # zero wraps around, and so drops out
-        shifted = np.float64(square) + upper_magic
-        upper += tools.float64_bits(shifted)
-        lower += tools.float64_bits(np.float64(square) - (shifted - upper_magic) + lower_magic)
+    for start in range(0, len(block), _STRETCH):
+        tools.prefetch_after(block, start, _STRETCH)
+        for index in range(np.uint64(start), np.uint64(min(start + _STRETCH, len(block)))):
+            value = widen(block[index])
+            square = value * value
+            bits = tools.float32_bits(square)
+            largest = max(largest, bits)
+            smallest = min(smallest, np.uint32(bits - 1))  # zero wraps around, and so drops out
+            shifted = np.float64(square) + upper_magic
+            upper += tools.float64_bits(shifted)
+            lower += tools.float64_bits(np.float64(square) - (shifted - upper_magic) + lower_magic)
     top, bottom = max(np.int64(largest >> 23) - 1, 0), max(np.int64(smallest >> 23) - 1, 0)
     return upper - len(block) * upper_bits, lower - len(block) * lower_bits, top, bottom
 
