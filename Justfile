@@ -37,6 +37,10 @@ bench *arguments:
 bench-gpu *arguments:
     {{venv}} python kernels/benchmarks/bench.py --device cuda {{arguments}}
 
+# Time what recording costs a training step
+bench-recording *arguments:
+    {{venv}} python kernels/benchmarks/recording.py {{arguments}}
+
 # Time the commands against `import torch`
 bench-commands:
     {{venv}} python kernels/benchmarks/commands.py

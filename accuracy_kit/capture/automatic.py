@@ -1,14 +1,11 @@
 """Record a script that knows nothing of accuracy-kit. The launcher has this start as soon as torch is imported."""
 
 import atexit
-import os
-import random
 import sys
 import weakref
 from multiprocessing import util
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -20,6 +17,7 @@ from accuracy_kit.capture.options import Options
 from accuracy_kit.capture.recording import Recording
 from accuracy_kit.capture.watcher import Watcher
 from accuracy_kit.errors import AccuracyKitError
+from accuracy_kit.records import parts
 from accuracy_kit.resolving import require
 
 
@@ -35,6 +33,14 @@ class _Finder(patches.Listener):
     def retire(self) -> None:
         self._hook.remove()
         patches.stop_listening(self)
+
+    def give_way(self) -> None:
+        """A forward before the script's own Recorder may have opened a record that holds no step."""
+        self.retire()
+        if self._watcher and not self._watcher.recording.steps and (out := launch.out()):
+            watcher, self._watcher = self._watcher, None
+            watcher.close(finished=False)
+            parts.path_of(out, watcher.recording.rank).unlink()
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         if self._watcher:
@@ -92,10 +98,11 @@ class _Finder(patches.Listener):
 _finder: _Finder | None = None
 
 
-def start() -> None:
+def start(seed: int | None) -> None:
+    """With a seed, also apply the determinism settings."""
     global _finder
-    if launch.profile()["deterministic"]:
-        _make_deterministic(launch.profile()["seed"] + int(os.environ.get("RANK", 0)))
+    if seed is not None:
+        _make_deterministic(seed)
     _finder = _Finder()
 
 
@@ -103,7 +110,7 @@ def give_way() -> None:
     """The script has a Recorder of its own."""
     global _finder
     if _finder:
-        _finder.retire()
+        _finder.give_way()
         _finder = None
         try:
             require(launch.profile()["requires"])
@@ -113,8 +120,6 @@ def give_way() -> None:
 
 def _make_deterministic(seed: int) -> None:
     """These are defaults: whatever the script sets itself comes later, and wins."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
     torch.manual_seed(seed)
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     torch._C._set_deterministic_fill_uninitialized_memory(False)

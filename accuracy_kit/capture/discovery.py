@@ -24,7 +24,8 @@ def unwrapped(module: nn.Module) -> nn.Module:
         _inner_by_type[kind] = next(
             (_WRAPPERS[base.__name__] for base in kind.__mro__ if base.__name__ in _WRAPPERS), None
         )
-    inner = module._modules.get(_inner_by_type[kind] or "")
+    key = _inner_by_type[kind]
+    inner = module._modules.get(key) if key else None
     return module if inner is None else unwrapped(inner)
 
 
@@ -55,17 +56,41 @@ def ties_of(models: Mapping[str, nn.Module]) -> list[list[str]]:
     return [names for names in by_parameter.values() if len(names) > 1] + declared
 
 
+def _live_modules() -> list[nn.Module]:
+    gc.collect()  # a dead module must not win by chance
+    modules = (thing for thing in gc.get_objects() if issubclass(type(thing), nn.Module))
+    return [module for module in modules if "_modules" in vars(module) and unwrapped(module) is module]
+
+
+def _parameters(module: nn.Module) -> dict[str, torch.Tensor]:
+    parts = modules_of({"": module})
+    return {
+        prefix + name: item for prefix, part in parts for name, item in part._parameters.items() if item is not None
+    }
+
+
+def copies_of(models: Iterable[nn.Module], known: Iterable[int]) -> list[nn.Module]:
+    """Live modules of the same class and parameter names, such as a moving average or a teacher."""
+    forms, taken = {(type(model).__name__, *_parameters(model)) for model in models}, set(known)
+    classes = {form[0] for form in forms}
+    copies = []
+    for module in _live_modules():
+        parameters = _parameters(module) if type(module).__name__ in classes else {}
+        is_new = not any(id(item) in taken or item.is_meta for item in parameters.values())
+        if is_new and (type(module).__name__, *parameters) in forms:
+            copies.append(module)
+            taken.update(map(id, parameters.values()))
+    return copies
+
+
 def owners_of(parameters: Iterable[torch.Tensor]) -> list[nn.Module]:
     """The outermost live modules that hold these parameters, in the parameters' order."""
-    gc.collect()  # a dead module must not win by chance
     places = {id(parameter): place for place, parameter in enumerate(parameters)}
     candidates = []
-    for module in gc.get_objects():
-        if issubclass(type(module), nn.Module) and "_modules" in vars(module) and unwrapped(module) is module:
-            parts = list(modules_of({"": module}))
-            held = {places[id(item)] for _, part in parts for item in part._parameters.values() if id(item) in places}
-            if held:
-                candidates.append(((-len(held), -len(parts), type(module).__qualname__), held, module))
+    for module in _live_modules():
+        if held := {places[id(item)] for item in _parameters(module).values() if id(item) in places}:
+            size = sum(1 for _ in modules_of({"": module}))
+            candidates.append(((-len(held), -size, type(module).__qualname__), held, module))
     owners, covered = [], set[int]()
     for _, held, module in sorted(candidates, key=lambda candidate: candidate[0]):
         if not held <= covered:

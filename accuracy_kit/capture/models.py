@@ -35,6 +35,7 @@ class Models:
         self._strays: dict[int, Named] = {}
         self._wanted: dict[str, bool] = {}
         self._own: set[str] = set()
+        self._copies: list[str] = []
         self._tables: list[Any] = []
         self._walked: list[int] | None = None
 
@@ -49,8 +50,9 @@ class Models:
             # An optimizer whose parameters no module holds has lost its model, which must then be recorded too.
             self._adopt(discovery.owners_of(unknown) or ([called] if called is not None and not self.by_prefix else []))
             self._walk()
+            self._adopt_copies()
         for parameter in unknown:
-            if id(parameter) not in self._names:
+            if id(parameter) not in self._names and not nn.parameter.is_lazy(parameter):
                 self._strays[id(parameter)] = (f"parameter.{len(self._strays)}", parameter)
         self._walk()
 
@@ -59,6 +61,13 @@ class Models:
         found = {"" if alone else f"model{len(self.by_prefix) + index}.": model for index, model in enumerate(models)}
         self.by_prefix |= found
         self.ties += discovery.ties_of(found)
+
+    def _adopt_copies(self) -> None:
+        """They may exist on some ranks only, or rightly differ, so they are each rank's own."""
+        for copy in discovery.copies_of(list(self.by_prefix.values()), self._names):
+            prefix = f"copy{len(self._copies)}."
+            self.by_prefix[prefix] = copy
+            self._copies.append(f"{prefix}*")
 
     def _slots(self) -> list[int]:
         """The identities of all that the modules hold, which is much quicker than naming them."""
@@ -95,7 +104,7 @@ class Models:
                 self._is_wanted(name)
                 # Megatron and FSDP1 mark their shards, which are plain tensors.
                 is_shard = any(vars(parameter).get(mark) for mark in ("tensor_model_parallel", "_fsdp_flattened"))
-                if is_shard or matches(name, self._options.per_rank):
+                if is_shard or matches(name, [*self._options.per_rank, *self._copies]):
                     self._own.add(name)
 
     def _is_wanted(self, name: str) -> bool:
@@ -141,8 +150,9 @@ class Models:
         return [(name, buffer) for name, buffer in self._buffers if self._is_wanted(name)]
 
     def optimizer_state(self, optimizer: Optimizer) -> Iterator[Named]:
+        state = vars(optimizer).get("optim", optimizer).state  # ZeroRedundancyOptimizer keeps its share there
         for name, parameter in self.named(parameters_of(optimizer)):
-            for key, value in optimizer.state.get(parameter, {}).items():
+            for key, value in state.get(parameter, {}).items():
                 if isinstance(value, torch.Tensor):
                     yield f"{name}.{key}", value
                 else:

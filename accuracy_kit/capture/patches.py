@@ -4,6 +4,7 @@ The wrappers are in place only while someone listens, and stay out of the compil
 """
 
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,6 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.utils import clip_grad
+
+from accuracy_kit.capture import launch
 
 
 class Listener:
@@ -36,14 +39,26 @@ class Listener:
 class _State:
     listeners: tuple[Listener, ...] = ()
     restore = ExitStack()
-    in_module = in_backward = in_cross_entropy = False
+    in_backward = False  # for all threads, since a GPU's backward runs on another
+    hears_compiled_clipping = False
+
+
+class _Thread(threading.local):
+    in_module = in_cross_entropy = False
+
+
+_thread = _Thread()
 
 
 def listen(listener: Listener) -> None:
+    # Hearing it breaks the compiler's graph, which only accuracy mode's promise is worth.
+    _State.hears_compiled_clipping = bool(launch.profile().get("accuracy_mode"))
     if not _State.listeners:
         for owner, name, wrap in _WRAPPERS:
             original = getattr(owner, name)
-            setattr(owner, name, functools.wraps(original)(wrap(original)))
+            wrapper: Any = functools.wraps(original)(wrap(original))
+            wrapper.__prepare_scriptable__ = functools.partial(getattr, wrapper, "__wrapped__")  # for TorchScript
+            setattr(owner, name, wrapper)
             _State.restore.callback(setattr, owner, name, original)
     _State.listeners = (*_State.listeners, listener)
 
@@ -75,21 +90,21 @@ def tell(event: str, *arguments: Any) -> None:
 
 
 @contextmanager
-def _inside(flag: str) -> Iterator[None]:
-    setattr(_State, flag, True)
+def _inside(state: Any, flag: str) -> Iterator[None]:
+    setattr(state, flag, True)
     try:
         yield
     finally:
-        setattr(_State, flag, False)
+        setattr(state, flag, False)
 
 
 def _module_call(original: Callable[..., Any]) -> Callable[..., Any]:
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _State.in_module or _State.in_backward:
+        if torch.compiler.is_compiling() or _thread.in_module or _State.in_backward:
             return original(self, *args, **kwargs)
         if torch.is_grad_enabled():
             tell("on_forward", self, args, kwargs)
-        with _inside("in_module"):
+        with _inside(_thread, "in_module"):
             return original(self, *args, **kwargs)
 
     return call
@@ -99,9 +114,9 @@ def _cross_entropy(original: Callable[..., Any]) -> Callable[..., Any]:
     names = ("input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction", "label_smoothing")
 
     def cross_entropy(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _State.in_cross_entropy or _State.in_backward:
+        if torch.compiler.is_compiling() or _thread.in_cross_entropy or _State.in_backward:
             return original(*args, **kwargs)
-        with _inside("in_cross_entropy"):
+        with _inside(_thread, "in_cross_entropy"):
             result = original(*args, **kwargs)
             if isinstance(result, torch.Tensor) and result.requires_grad:
                 tell("on_cross_entropy", result, dict(zip(names, args, strict=False)) | kwargs)
@@ -112,19 +127,21 @@ def _cross_entropy(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
     def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _State.in_backward:
+        if _State.in_backward:
             return original(tensors, *args, **kwargs)
         tell("on_backward", tensors)
-        with _inside("in_backward"):
+        with _inside(_State, "in_backward"):
             return original(tensors, *args, **kwargs)
 
-    return backward
+    # The compiler cannot trace a backward anyway, so even a compiled step is heard here.
+    return torch._disable_dynamo(backward, recursive=False)
 
 
 def _clip_to_norm(original: Callable[..., Any]) -> Callable[..., Any]:
     def clip(parameters: Any, max_norm: float, total_norm: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-        tell("on_clip", parameters, float(max_norm), total_norm, False)
+        if _State.hears_compiled_clipping or not torch.compiler.is_compiling():
+            tell("on_clip", parameters, float(max_norm), total_norm, False)
         return original(parameters, max_norm, total_norm, *args, **kwargs)
 
     return clip
@@ -133,7 +150,8 @@ def _clip_to_norm(original: Callable[..., Any]) -> Callable[..., Any]:
 def _clip_by_value(original: Callable[..., Any]) -> Callable[..., Any]:
     def clip(parameters: Any, clip_value: float, *args: Any, **kwargs: Any) -> Any:
         parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-        tell("on_clip", parameters, float(clip_value), None, True)
+        if _State.hears_compiled_clipping or not torch.compiler.is_compiling():
+            tell("on_clip", parameters, float(clip_value), None, True)
         return original(parameters, clip_value, *args, **kwargs)
 
     return clip

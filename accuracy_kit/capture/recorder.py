@@ -15,7 +15,7 @@ from accuracy_kit.capture.models import Models
 from accuracy_kit.capture.options import Options
 from accuracy_kit.capture.recording import Recording
 from accuracy_kit.capture.state import ShardedState
-from accuracy_kit.capture.watcher import Stop, Watcher, unwrapped_optimizer
+from accuracy_kit.capture.watcher import Watcher, unwrapped_optimizer
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import merge, parts, provenance, store
 from accuracy_kit_kernels.digest import Shard
@@ -92,7 +92,8 @@ class Recorder:
         watcher, self._watcher = self._watcher, None
         if watcher is None or self._out is None:
             return
-        failure = None if error_type in (None, Stop) else f"the training raised {error!r}"
+        is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
+        failure = None if is_clean else f"the training raised {error!r}"
         watcher.close(finished=failure is None)
         ranks = watcher.recording.ranks
         if not launch.out() and (ranks == 1 or all(parts.is_finished(self._out, rank) for rank in range(ranks))):

@@ -2,6 +2,8 @@
 
 import math
 import os
+import sys
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -24,13 +26,26 @@ class Stop(SystemExit):
     """The steps that were asked for are recorded."""
 
 
+class _LocalHook:
+    """A hook that a copy or a pickle of its module leaves behind."""
+
+    def __init__(self, hook: Callable[..., None] | None = None) -> None:
+        self._hook = hook
+
+    def __call__(self, *arguments: Any) -> None:
+        if self._hook:
+            self._hook(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _LocalHook, ()
+
+
 class Watcher(patches.Listener):
     def __init__(self, recording: Recording, options: Options) -> None:
         self.recording = recording
         self._process = os.getpid()
         self._last_step = launch.profile().get("steps") or math.inf
         self._hooks = ExitStack()
-        self._updating: list[Optimizer] = []
         self._nested: list[Optimizer] = []
         self._awaits_gradients = False
         self._scaler: Any = None
@@ -40,7 +55,9 @@ class Watcher(patches.Listener):
             recording.capabilities.setdefault("clips", False)
             for prefix, module in discovery.modules_of(recording.source.by_prefix):
                 if prefix and matches(prefix[:-1], options.activations):
-                    self._hooks.enter_context(module.register_forward_hook(partial(self._on_activation, prefix[:-1])))
+                    self._hooks.enter_context(
+                        module.register_forward_hook(_LocalHook(partial(self._on_activation, prefix[:-1])))
+                    )
             patches.listen(self)
             self._hooks.callback(patches.stop_listening, self)
 
@@ -141,8 +158,7 @@ class Watcher(patches.Listener):
         return result
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._updating.append(optimizer)
-        if len(self._updating) > 1:
+        if _is_within_another_step():
             self._nested.append(optimizer)
             return None
         self.recording.begin_update(optimizer)
@@ -169,8 +185,7 @@ class Watcher(patches.Listener):
             self.recording.before_update(optimizer)
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        del self._updating[-1:]
-        if self._updating:
+        if _is_within_another_step():
             return
         if self._scaler:
             (scaler, stepped), self._scaler = self._scaler, None
@@ -179,6 +194,12 @@ class Watcher(patches.Listener):
             self.recording.add_values("optimizer", AMP_SKIPPED, overflowed)
         nested, self._nested = self._nested, []
         self.recording.after_update(optimizer, nested)
+
+
+def _is_within_another_step() -> bool:
+    """Read off the stack: a counter would stay raised after a step that threw an exception."""
+    names = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(sys._getframe()))
+    return sum(name == "Optimizer.profile_hook_step.<locals>.wrapper" for name in names) > 1
 
 
 def unwrapped_optimizer(optimizer: Any) -> Optimizer:

@@ -27,7 +27,7 @@ def stuck_weights(record: Record) -> Iterator[Finding]:
     gradients = _by_name(
         record.of_kind("grad").filter(real_steps & (pc.field("max_abs") > 0)), max_abs="max", step="count_distinct"
     )
-    received = set(pc.unique(record.of_kind("clipped_grad")["name"]).to_pylist())
+    received = _by_name(record.of_kind("clipped_grad").filter(real_steps), max_abs="max")
     rates = _by_name(record.of_kind("lr").filter(real_steps), value="max")
     lowest, highest = (pick((rate["value"] for rate in rates.values()), default=0.0) for pick in (min, max))
     stuck = []
@@ -41,7 +41,7 @@ def stuck_weights(record: Record) -> Iterator[Finding]:
             stuck.append((name, "the learning rate is 0 throughout"))
         elif (
             weight["dtype"] in ("float32", "float64")
-            and lowest * min(gradient["max_abs"], 1) > 1e-6 * weight["max_abs"]
+            and lowest * min(received[name]["max_abs"], 1) > 1e-6 * weight["max_abs"]
         ):
             stuck.append((name, "the optimizer's updates do not reach it"))
     if stuck:

@@ -14,37 +14,53 @@ from types import ModuleType
 from typing import Any
 
 
+def _seed() -> "int | None":
+    profile = json.loads(os.environ["ACCURACY_KIT_PROFILE"])
+    return profile["seed"] + int(os.environ.get("RANK") or 0) if profile["deterministic"] else None
+
+
+def _on_torch(module: ModuleType) -> None:
+    try:
+        importlib.import_module("accuracy_kit.capture.automatic").start(_seed())
+    except (ImportError, SyntaxError) as error:
+        sys.exit(f"accuracy-kit cannot record in {sys.executable}: {error}. Install it in that environment too.")
+
+
+def _on_generator(module: ModuleType) -> None:
+    """Each is seeded as it is imported, which is before the script can seed it."""
+    seed = _seed()
+    if seed is not None:
+        module.seed(seed % 2**32)
+
+
+_AFTER_IMPORT = {"random": _on_generator, "numpy.random": _on_generator, "torch": _on_torch}
+
+
 class _Finder:
-    """Finds the launcher's own copy of our packages, and notices torch."""
+    """Finds the launcher's own copy of our packages, and notices the imports above."""
 
     def __init__(self, homes: "dict[str, str]") -> None:
-        self._homes, self._searching = homes, False
+        self._homes = homes
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name in self._homes:
             return importlib.machinery.PathFinder.find_spec(name, [self._homes[name]])
-        if name != "torch" or self._searching:
+        if name not in _AFTER_IMPORT:
             return None
-        self._searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is not None and spec.loader is not None:
-            _start_after(spec.loader)
+            _follow(spec.loader, _AFTER_IMPORT[name])
         return spec
 
 
-def _start_after(loader: Any) -> None:
+def _follow(loader: Any, action: Any) -> None:
     execute = loader.exec_module
 
     def exec_module(module: ModuleType) -> None:
         del loader.exec_module
         execute(module)
-        try:
-            importlib.import_module("accuracy_kit.capture.automatic").start()
-        except (ImportError, SyntaxError) as error:
-            sys.exit(f"accuracy-kit cannot record in {sys.executable}: {error}. Install it in that environment too.")
+        action(module)
 
     loader.exec_module = exec_module
 
@@ -60,6 +76,7 @@ def _hand_over() -> None:
 
 if "ACCURACY_KIT_PACKAGES" in os.environ:
     sys.meta_path.insert(0, _Finder(json.loads(os.environ["ACCURACY_KIT_PACKAGES"])))
-    if "torch" in sys.modules:  # a .pth file has imported it already
-        importlib.import_module("accuracy_kit.capture.automatic").start()
+    for _name, _action in _AFTER_IMPORT.items():
+        if _name in sys.modules:  # a .pth file has imported it already
+            _action(sys.modules[_name])
 _hand_over()

@@ -187,6 +187,56 @@ def test_bad_commands(arguments, message, tmp_path):
     assert ["sleep", "4321"] not in [process.info["cmdline"] for process in psutil.process_iter(["cmdline"])]
 
 
+AWKWARD = """
+import copy, random, sys
+import numpy as np
+random.seed(5), np.random.seed(5)
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+model = nn.Sequential(nn.LazyLinear(3), nn.Linear(3, 2))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+if "lazy" not in sys.argv:
+    with torch.no_grad():
+        model(torch.ones(4))
+    average = copy.deepcopy(model).requires_grad_(False)
+criterion = torch.jit.script(nn.CrossEntropyLoss())
+
+def closure():
+    if step == 1:
+        raise RuntimeError("out of memory")
+    criterion(model(torch.full((1, 4), random.random() + np.random.rand())), torch.tensor([0])).backward()
+
+def whole_step(inputs):
+    model(inputs).sum().backward()
+    optimizer.step()
+
+clip = torch.compile(nn.utils.clip_grad_norm_, backend="eager", fullgraph=True)
+for step in range(4):
+    if "compiled" in sys.argv:
+        torch.compile(whole_step, backend="aot_eager")(torch.ones(1, 4))
+        clip(list(model.parameters()), 1.0)
+        continue
+    try:
+        optimizer.step(closure)
+    except RuntimeError:
+        pass
+print(model[1].weight.tolist())
+"""
+
+
+@pytest.mark.parametrize(("manner", "steps"), [("plain", 3), ("lazy", 3), ("compiled", 4)])
+def test_awkward_scripts_run_as_they_do_alone(manner, steps, tmp_path):
+    (tmp_path / "train.py").write_text(AWKWARD)
+    result = report("run", "--out", "a", "--", "python", "-Wignore", "train.py", manner, cwd=tmp_path)
+    assert (result["steps"], result["records"]["loss"], result["findings"]) == (steps, steps, [])
+    assert ("copy0.1.weight" in digests(tmp_path / "a", "weight")) == (manner != "lazy")
+    if manner == "plain":
+        alone = subprocess.run(["python", "train.py"], cwd=tmp_path, capture_output=True, text=True)
+        assert alone.stdout == (tmp_path / "a" / "logs" / "command.log").read_text()
+
+
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
 def test_launchers_stop_on_all_ranks(launcher, tmp_path):
     accelerate = ["accelerate", "launch", "--multi_gpu", "--num_processes=2", f"--main_process_port={free_port()}"]
@@ -210,6 +260,15 @@ def test_the_fsdp2_example_passes_in_accuracy_mode(tmp_path):
     )
     subprocess.run([*torchrun(3), ROOT / "examples" / "fsdp2.py", "b"], cwd=tmp_path, check=True, capture_output=True)
     assert report("compare", "a", "b", cwd=tmp_path)["compared"]["steps"] == 5
+
+
+def test_a_recorder_in_the_script_takes_over(tmp_path):
+    own = "model(torch.ones(3))\nfrom accuracy_kit import Recorder\nwith Recorder(model, optimizer, include='bias'):\n"
+    script(tmp_path, steps=0)
+    with (tmp_path / "train.py").open("a") as file:
+        file.write(own + "    model(torch.ones(3)).sum().backward(); optimizer.step(); sys.exit(0)")
+    kit("run", "--out", "a", "--", "python", "train.py", cwd=tmp_path)
+    assert list(digests(tmp_path / "a", "weight")) == ["bias"]
 
 
 def test_hugging_face_trainer(tmp_path):

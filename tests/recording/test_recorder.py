@@ -1,6 +1,9 @@
 """The Recorder in one process."""
 
+import copy
 import gc
+import pickle
+import threading
 import tracemalloc
 from functools import partial
 
@@ -105,6 +108,26 @@ def test_skipped_steps_are_marked_and_are_no_fault(fused, tmp_path):
     assert table[table.name == "amp.skipped"].value.tolist() == [1, 0, 0, 0]
     assert table.query("step == 1 and kind == 'grad'").non_finite.sum() > 0
     assert codes(open_record(tmp_path)) == []
+
+
+def test_copies_and_other_threads_add_no_rows(tmp_path):
+    class Waiting(nn.Module):
+        def forward(self):
+            inside.set()
+            done.wait()
+
+    inside, done = threading.Event(), threading.Event()
+
+    def start_a_thread(step, model):
+        if step == 1:
+            threading.Thread(target=Waiting(), daemon=True).start()
+            inside.wait()
+        pickle.loads(pickle.dumps(copy.deepcopy(model)))(loops.batch()[0])
+
+    loops.plain(tmp_path, meddle=start_a_thread, activations=["2"])
+    done.set()
+    table = table_of(tmp_path)
+    assert (names(table, 3, "activation"), names(table, 3, "input")) == (["2"], ["args.0", "target"])
 
 
 def test_cadence_and_filters(tmp_path):
