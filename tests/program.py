@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -39,6 +40,12 @@ def report(command, *arguments, **options):
 
 def sets(*assignments):
     return [word for assignment in assignments for word in ("--set", assignment)]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def codes(document):

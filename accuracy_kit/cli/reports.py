@@ -116,7 +116,7 @@ def _compared(comparison: Comparison) -> str:
 
 def _first(comparison: Comparison) -> str:
     row = comparison.differences[0].row
-    others = len(comparison.differences.indices(row["kind"], row["step"])) - 1 if row["kind"] else 0
+    others = len(comparison.differences.indices(row["kind"], row["step"])) - 1
     rank = "" if row["rank"] is None else f", rank {row['rank']}"
     return f"step {row['step']}, {row['kind']}, {row['name']}{rank}{f' (and {others:,} more)' if others > 0 else ''}"
 

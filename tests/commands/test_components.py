@@ -1,6 +1,5 @@
 """Users' own components under the gate, and launches that torchrun makes."""
 
-import socket
 import subprocess
 import sys
 
@@ -8,7 +7,7 @@ import pytest
 
 from accuracy_kit.compare.verdict import compare
 from accuracy_kit.records import store
-from program import ROOT, codes, kit, report, sets
+from program import ROOT, codes, free_port, kit, report, sets
 
 EXAMPLE = ROOT / "examples" / "own_kernel"
 MINE = """
@@ -51,9 +50,7 @@ def test_a_missing_provider_fails_closed(tmp_path):
 
 
 def two_agents(folder, *arguments_by_agent):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     launch = [
         sys.executable,
         "-m",

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import sys
 
@@ -12,7 +11,7 @@ import pytest
 import safetensors.torch
 
 import oracles
-from program import ROOT, kit, report, sets
+from program import ROOT, free_port, kit, report, sets
 
 LOOP = """
 import os, sys, torch
@@ -65,12 +64,6 @@ def our_python_and_loopback(monkeypatch):
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"])
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def torchrun(ranks):
