@@ -24,8 +24,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "portable":
-        return importlib.import_module(f"{__name__}.portable")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name != "portable" and name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    # Under `accuracy-kit run`, importing torch starts the recording, which must not find our modules half imported.
+    importlib.import_module("torch")
+    module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
+    return module if name == "portable" else getattr(module, name)

@@ -2,6 +2,7 @@
 
 import atexit
 import sys
+import threading
 import weakref
 from multiprocessing import util
 from typing import Any
@@ -17,6 +18,7 @@ from accuracy_kit.capture.options import Options
 from accuracy_kit.capture.recording import Recording
 from accuracy_kit.capture.watcher import Watcher
 from accuracy_kit.errors import AccuracyKitError
+from accuracy_kit.portable.context import Portable
 from accuracy_kit.records import parts
 from accuracy_kit.resolving import require
 
@@ -103,6 +105,8 @@ def start(seed: int | None) -> None:
     global _finder
     if seed is not None:
         _make_deterministic(seed)
+    if launch.profile()["numerics"] == "portable":
+        _make_portable()
     _finder = _Finder()
 
 
@@ -125,3 +129,15 @@ def _make_deterministic(seed: int) -> None:
     torch._C._set_deterministic_fill_uninitialized_memory(False)
     torch.backends.cudnn.deterministic = True
     torch.backends.cudnn.benchmark = False
+
+
+def _make_portable() -> None:
+    """For the rest of the process. A dispatch mode holds for one thread, so each new one enters it too."""
+    atexit.register(Portable(launch.refuse).__enter__().__exit__)
+    run_thread = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+
+    def run_portably(thread: threading.Thread) -> None:
+        with Portable(launch.refuse):
+            run_thread(thread)
+
+    threading.Thread._bootstrap_inner = run_portably  # type: ignore[attr-defined]

@@ -6,16 +6,19 @@ from array import array
 import numpy as np
 import torch
 
+from accuracy_kit import portable
+from accuracy_kit.portable import generators
+
 
 class Generators:
     """A generator counts only once training has drawn from it: an unused, unseeded one differs in every run."""
 
     def __init__(self) -> None:
-        self._initial = _states()
+        self._initial = _states(False) | _states(True)
         self._drawn: set[str] = set()
 
     def drawn(self) -> list[tuple[str, torch.Tensor]]:
-        states = _states()
+        states = _states(portable.is_active())
         self._drawn |= {name for name, state in states.items() if state != self._initial.setdefault(name, state)}
         return [
             (name, torch.frombuffer(bytearray(states[name]), dtype=torch.uint8))
@@ -24,11 +27,16 @@ class Generators:
         ]
 
 
-def _states() -> dict[str, bytes]:
-    states = {"torch": torch.get_rng_state().numpy().tobytes(), "python": array("I", random.getstate()[1]).tobytes()}
+def _states(is_portable: bool) -> dict[str, bytes]:
+    """Under portable numerics one stream serves every device."""
+    if is_portable:
+        states = {"portable": generators.position().to_bytes(8, "little", signed=True)}
+    else:
+        states = {"torch": torch.get_rng_state().numpy().tobytes()}
+    states["python"] = array("I", random.getstate()[1]).tobytes()
     legacy = np.random.get_state()
     if isinstance(legacy, tuple):
         states["numpy"] = np.append(legacy[1], legacy[2]).tobytes()
-    if torch.cuda.is_initialized():
+    if torch.cuda.is_initialized() and not is_portable:
         states["cuda"] = torch.cuda.get_rng_state().numpy().tobytes()
     return states

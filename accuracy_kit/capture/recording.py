@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from accuracy_kit import portable
 from accuracy_kit.capture import dtensors, environment
 from accuracy_kit.capture.generators import Generators
 from accuracy_kit.capture.journal import Journal
@@ -38,14 +39,17 @@ class Recording:
         self._has_gradients: set[str] = set()
         self._generators = Generators() if isinstance(source, Models) else None
         self._first_step = first_step
-        device = next(
+        self._is_portable: bool | None = None
+        self._has_environment = "environment" in facts
+        self._news: dict[str, Any] = {}
+        self._device = next(
             (parameter.device for optimizer in optimizers for parameter in parameters_of(optimizer)),
             torch.device("cpu"),
         )
         header = {
             "ranks": self.ranks,
             "first_step": first_step,
-            "environment": facts.get("environment") or environment.describe(device, portable=False),
+            "environment": facts.get("environment") or environment.describe(self._device, portable.is_active()),
             "provenance": facts.get("provenance", {}),
             "profile": {"record": asdict(options)} if isinstance(source, Models) else {},
         }
@@ -58,6 +62,13 @@ class Recording:
     def is_due(self) -> bool:
         """Whether the open step is one that the cadence records tensors at."""
         return (self.steps + 1) % self._every == 0
+
+    def note_numerics(self) -> None:
+        """The record claims portable numerics only if every forward, backward, clipping and update had them."""
+        is_portable = self._is_portable is not False and portable.is_active()
+        if is_portable != self._is_portable and isinstance(self.source, Models) and not self._has_environment:
+            self._is_portable = is_portable
+            self._news["environment"] = environment.describe(self._device, is_portable)
 
     def add_tensors(
         self, kinds: Sequence[str], tensors: Iterable[tuple[str, torch.Tensor | Shard]], per_rank: bool = False
@@ -112,6 +123,7 @@ class Recording:
     def begin_update(self, optimizer: Optimizer) -> None:
         if optimizer in self._stepped:
             self._complete_step()
+        self.note_numerics()
 
     def before_update(self, optimizer: Optimizer) -> None:
         """The gradients are final."""
@@ -174,7 +186,8 @@ class Recording:
 
     def _write(self, may_wait: bool = True) -> None:
         ties = list(self.source.ties) if isinstance(self.source, Models) else []
-        self.journal.write(self.steps, {"capabilities": dict(self.capabilities), "ties": ties}, may_wait)
+        news, self._news = self._news, {}
+        self.journal.write(self.steps, {"capabilities": dict(self.capabilities), "ties": ties, **news}, may_wait)
 
     def append_to_last_step(self) -> None:
         """What was added since the last step ended belongs to that step after all."""

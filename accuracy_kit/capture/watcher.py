@@ -85,6 +85,7 @@ class Watcher(patches.Listener):
         models = self.recording.source
         if self._is_home() and isinstance(models, Models) and models.contains(module):
             self._stop_if_done()
+            self.recording.note_numerics()
             self._add_inputs({"args": args, **kwargs})
 
     def _add_inputs(self, inputs: dict[str, Any]) -> None:
@@ -113,6 +114,7 @@ class Watcher(patches.Listener):
     def on_backward(self, losses: Any) -> None:
         if self._is_home():
             self._stop_if_done()
+            self.recording.note_numerics()
             for _, loss in tensors_in("", losses):
                 if loss.numel() == 1:
                     self.recording.add_values("loss", "loss", loss.detach().reshape(()), True, is_fallback=True)
@@ -121,6 +123,7 @@ class Watcher(patches.Listener):
         self, parameters: list[torch.Tensor], threshold: float, norm: torch.Tensor | None, is_reproducible: bool
     ) -> None:
         recording = self.recording
+        recording.note_numerics()
         recording.add_gradients(parameters)
         if norm is None:
             return

@@ -1,4 +1,4 @@
-"""Matrix products that do not depend on the order of addition.
+"""Matrix products and sums that do not depend on the order of addition.
 
 Each row and column is first rounded to a grid below its largest magnitude. Every partial sum is
 then a whole number of grid steps below 2^53, so FP64 adds it without error: any BLAS, thread count
@@ -45,3 +45,18 @@ def product(left: torch.Tensor, right: torch.Tensor, split: Split | None = None,
     halves = torch.stack(grid.add_pieces(pieces, 2 * rows * columns))
     high, low = split.sum(halves, label) if split else halves
     return high + low
+
+
+def grouped_total(terms: torch.Tensor, groups: torch.Tensor, count: int) -> torch.Tensor:
+    """In FP64, the sum of each of `count` groups of rows. Each element of a sum has a grid of its own."""
+    shape = (count, *terms.shape[1:])
+    magnitudes = terms.abs().float().nan_to_num_(0.0, 0.0)
+    places = groups.view(-1, *[1] * (terms.ndim - 1)).expand(terms.shape)
+    peaks = magnitudes.new_zeros(shape).scatter_reduce_(0, places, magnitudes, "amax")
+    bits = min(grid.SUM_BITS, 62 - len(terms).bit_length())
+    step = (peaks.double().view(torch.int64) & (0x7FF << 52)).view(torch.float64) * 2.0 ** (1 - bits)
+    steps = (terms / step[groups]).round_().nan_to_num_(0.0, 0.0, 0.0).long()
+    sums = steps.new_zeros(shape).index_add_(0, groups, steps) * step
+    if not (is_finite := terms.isfinite()).all():
+        sums.index_add_(0, groups, terms.double().masked_fill_(is_finite, 0.0))
+    return sums

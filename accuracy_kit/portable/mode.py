@@ -1,14 +1,40 @@
 """Route every torch operator to its portable rule, or refuse it."""
 
-from typing import Any
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
 
-from torch.utils._python_dispatch import TorchDispatchMode
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
+import accuracy_kit_kernels
+from accuracy_kit import resources
 from accuracy_kit.errors import PortabilityError
-from accuracy_kit.portable.rules import RULES
+from accuracy_kit.portable.composites import COMPOSITES
+from accuracy_kit.portable.rules import RULES, variants
+from accuracy_kit.portable.rules.registry import Rule
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_LIBRARIES = tuple(
+    f"{folder}{os.sep}" for folder in (*torch.__path__, *accuracy_kit_kernels.__path__, resources.PACKAGE)
+)
+
+
+class _Thread(threading.local):
+    vouched: tuple[OpOverload, ...] = ()
+    """The operators whose users' rules are running."""
+
+
+_thread = _Thread()
 
 
 class PortableMode(TorchDispatchMode):
+    """The rules alone. `portable()` also settles what torch chooses above the dispatcher."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         # Otherwise the first operator imports the compiler, which takes longer than a small run.
@@ -17,10 +43,98 @@ class PortableMode(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        rule = RULES.get(func)
-        if rule is None:
-            raise PortabilityError(
-                f"the operator {func} has no portable rule, so its bits may differ between machines. "
-                'Avoid it, or set numerics = "native".'
+        kwargs = kwargs or {}
+        if types and any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+            # A subclass such as DTensor unwraps itself, and its local operators come back here.
+            return func(*args, **kwargs) if _is_faking() else NotImplemented
+        found = RULES.get(func) or variants.derive(func)
+        if found is func or func in _thread.vouched or _has_no_values(args, kwargs):
+            return func(*args, **kwargs)
+        if found is None and func.has_kernel_for_dispatch_key(_COMPOSITE):
+            # Autograd takes these apart before they get here, except in inference mode.
+            with self:
+                composite = COMPOSITES.get(func)
+                return composite(*args, **kwargs) if composite else func._op_dk(_COMPOSITE, *args, **kwargs)
+        if found is None:
+            self.refuse(
+                f"the operator {func} has no portable rule, so its bits may differ between machines. Avoid it, "
+                f'register a rule with @portable.rule(torch.ops.{func}), or set numerics = "native".'
             )
-        return rule(*args, **kwargs) if kwargs else rule(*args)
+        try:
+            return found(*args, **kwargs)
+        except PortabilityError as error:
+            self.refuse(str(error))
+
+    def refuse(self, message: str) -> NoReturn:
+        raise PortabilityError(message if "\n" in message else f"{message}\n{_caller()}") from None
+
+
+def _is_faking() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def _has_no_values(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if args and isinstance(args[0], torch.Tensor):
+        return args[0].is_meta
+    return bool(kwargs) and (getattr(kwargs.get("device"), "type", None) == "meta" or _is_faking())
+
+
+def _caller() -> str:
+    """A GPU's backward runs on a thread of its own, whose stack has no line of the user's."""
+    frames = [
+        *traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0]),
+        *traceback.extract_stack(),
+    ]
+    theirs = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    node = torch._C._current_autograd_node()
+    within = f" in {node.name()}, during the backward" if node else ""
+    if not theirs:
+        return f"It was called{within or ' by torch'}."
+    return f"It was called{within} at {theirs[-1].filename}:{theirs[-1].lineno}: {theirs[-1].line}"
+
+
+def current() -> PortableMode | None:
+    return next((mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, PortableMode)), None)
+
+
+def is_active() -> bool:
+    """Whether this thread's operators are portable."""
+    return current() is not None
+
+
+def is_in_users_rule() -> bool:
+    return bool(_thread.vouched)
+
+
+def rule(*operators: Any) -> Callable[[Rule], Rule]:
+    """Register the decorated function as the rule of operators such as `torch.ops.aten.lgamma.default`.
+
+    What it calls is portable too, except for those operators themselves and Triton kernels: these
+    run as they are, and the rule answers for their bits.
+    """
+    overloads = tuple(overload for operator in operators for overload in _overloads(operator))
+
+    def register(function: Rule) -> Rule:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            before, _thread.vouched = _thread.vouched, (*_thread.vouched, *overloads)
+            try:
+                with PortableMode():
+                    return function(*args, **kwargs)
+            finally:
+                _thread.vouched = before
+
+        RULES.update(dict.fromkeys(overloads, run))
+        variants.derive.cache_clear()
+        return function
+
+    return register
+
+
+def _overloads(operator: Any) -> list[OpOverload]:
+    operator = getattr(operator, "_opoverload", operator)  # what `torch.library.custom_op` returns
+    if isinstance(operator, OpOverloadPacket):
+        overloads = [getattr(operator, name) for name in operator.overloads()]
+        return [overload for overload in overloads if not variants.outputs(overload)]
+    if not isinstance(operator, OpOverload):
+        raise PortabilityError(f"{operator!r} is not an operator. Pass one such as torch.ops.aten.lgamma.default.")
+    return [operator]

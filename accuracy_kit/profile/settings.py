@@ -114,7 +114,7 @@ class CommandProfile(Common):
     command: Annotated[list[str], Field(min_length=1)]
     steps: Steps | None = None
     accuracy_mode: bool = False
-    numerics: Literal["native"] = "native"
+    numerics: Literal["portable", "native"] = "native"
     deterministic: bool = True
     checkpoint: str | None = None
     record: Record = Record()

@@ -27,11 +27,11 @@ def merge(run: Path, failure: str | None = None, checkpoint: Sequence[parts.Piec
             metadata,
             ranks=first["ranks"],
             first_step=first["first_step"],
-            environment=first["environment"],
             provenance=first["provenance"] | metadata.provenance,
             profile=metadata.profile | first["profile"],
         )
     complete = len(headers) == metadata.ranks and list(readers) == list(range(metadata.ranks))
+    environments = {rank: header["environment"] for rank, header in enumerate(headers)}
     expanders = {rank: Expander() for rank in readers}
     batches, pending = [], []
     step, finished = metadata.first_step, False
@@ -50,6 +50,7 @@ def merge(run: Path, failure: str | None = None, checkpoint: Sequence[parts.Piec
             break
         step = entries[0]["step"]
         metadata = dataclasses.replace(metadata, capabilities=_capabilities(entries), ties=entries[0]["ties"])
+        environments |= {rank: entry["environment"] for rank, entry in enumerate(entries) if "environment" in entry}
         if len(pending) >= _BATCH_ROWS:
             batches.append(pa.RecordBatch.from_pylist(pending, SCHEMA))
             pending = []
@@ -59,7 +60,11 @@ def merge(run: Path, failure: str | None = None, checkpoint: Sequence[parts.Piec
         failure = failure or f"only ranks {list(readers)[:16]} of {metadata.ranks} recorded anything"
     if not finished:
         failure = failure or "it was stopped, or is still running"
-    metadata = dataclasses.replace(metadata, steps=step, finished=failure is None, failure=failure)
+    # One rank on torch's own kernels ties the whole run to its environment.
+    environment = min(environments.values(), key=lambda own: own.get("key") == "portable", default=metadata.environment)
+    metadata = dataclasses.replace(
+        metadata, steps=step, finished=failure is None, failure=failure, environment=environment
+    )
     return Record(table, metadata, run / store.FILE_NAME)
 
 

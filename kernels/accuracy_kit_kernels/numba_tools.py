@@ -46,6 +46,16 @@ def _prefetch(context: Any, address: Any) -> Any:
     return numba.types.none(numba.types.int64), generate
 
 
+@intrinsic
+def select(context: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
+    """A conditional expression without a branch, which Numba also compiles far sooner."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.select(*arguments)
+
+    return chosen(numba.boolean, chosen, chosen), generate
+
+
 def _bit_cast(source: Any, target: Any) -> Any:
     def cast(context: Any, value: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

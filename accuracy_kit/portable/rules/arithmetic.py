@@ -10,8 +10,10 @@ from typing import Any
 import torch
 
 from accuracy_kit.errors import PortabilityError
-from accuracy_kit.portable.rules.registry import aten, in_place, rule
+from accuracy_kit.portable.rules.registry import aten, formula, rule
 from accuracy_kit_kernels.grid import narrow
+from accuracy_kit_kernels.pointwise import Value
+from accuracy_kit_kernels.pointwise.tracing import where
 
 Operand = torch.Tensor | float
 _WIDE = (torch.float32, torch.float64)
@@ -87,13 +89,20 @@ def _register_in_place(operator: Any, function: Callable[..., torch.Tensor]) -> 
     def update(left: torch.Tensor, right: Operand, **options: Any) -> torch.Tensor:
         if not options and _is_plain(left, right):
             return operator(left, right)
-        return left.copy_(function(left, right, **options))
+        return store(left, function(left, right, **options))
 
 
 _register_in_place(aten.add_.Tensor, add)
 _register_in_place(aten.sub_.Tensor, subtract)
 _register_in_place(aten.mul_.Tensor, multiply)
-in_place(aten.div_.Tensor, divide)
+
+formula(aten.addcmul.default)(lambda x, left, right, value: x + left * right * value)
+formula(aten.addcdiv.default)(lambda x, left, right, value: x + left / right * value)
+
+
+@formula(aten.lerp.Scalar, aten.lerp.Tensor)
+def interpolate(start: Value, end: Value, weight: Value) -> Value:
+    return where(abs(weight) < 0.5, start + (end - start) * weight, end - (end - start) * (1.0 - weight))
 
 
 def _narrows(source: torch.dtype, target: torch.dtype) -> bool:
@@ -113,3 +122,10 @@ def cast(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
 @rule(aten.copy_.default)
 def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     return target.copy_(narrow(source, target.dtype) if _narrows(source.dtype, target.dtype) else source, non_blocking)
+
+
+def store(target: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    """Write the result of an operator that was called in place, or with `out=`."""
+    if not torch.can_cast(result.dtype, target.dtype):
+        raise RuntimeError(f"a result of {result.dtype} cannot be cast to the output's {target.dtype}")
+    return copy(target, result)

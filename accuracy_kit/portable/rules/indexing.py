@@ -1,41 +1,110 @@
-"""Operators that choose among elements, where devices break ties differently."""
+"""Writes and sums at indices that may repeat. The last write wins, and sums are exact on a grid."""
 
+import math
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from accuracy_kit.errors import PortabilityError
-from accuracy_kit.portable.rules.registry import aten, in_place, rule
+from accuracy_kit.portable import exact
+from accuracy_kit.portable.rules.arithmetic import multiply
+from accuracy_kit.portable.rules.registry import aten, is_integral, result_dtype, rule, unsupported
 from accuracy_kit_kernels.grid import narrow
 
+Indices = Sequence[torch.Tensor | None]
 
-@rule(aten.topk.default)
-def top_k(
-    x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Among equal values the lower index comes first."""
-    # A radix sort would tell the zeros apart, and NaNs by their sign.
-    keys = narrow(x + 0.0, x.dtype) if x.is_floating_point() else x
-    indices = keys.sort(dim=dim, descending=largest, stable=True).indices.narrow(dim, 0, k).contiguous()
-    return x.gather(dim, indices), indices
+
+def _add_at(base: torch.Tensor, places: torch.Tensor, terms: torch.Tensor) -> torch.Tensor:
+    """`base[places[i]] += terms[i]` for a contiguous `base`, in place."""
+    if is_integral([base]):
+        return base.index_add_(0, places, terms)
+    dtype = result_dtype("a sum at indices", base.dtype)
+    touched, groups = places.unique(return_inverse=True)
+    sums = exact.grouped_total(terms, groups, len(touched))
+    return base.index_copy_(0, touched, narrow(sums.add_(base.index_select(0, touched)), dtype))
+
+
+def _write_at(base: torch.Tensor, places: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    touched, groups = places.unique(return_inverse=True)
+    uses = torch.arange(len(places), device=places.device)
+    return base.index_copy_(0, touched, values[torch.zeros_like(touched).scatter_reduce_(0, groups, uses, "amax")])
+
+
+def _along(combine: Any, x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    if source.dtype != x.dtype:
+        raise RuntimeError(f"the source must have the target's dtype {x.dtype}, but has {source.dtype}")
+    base, rows = (torch.atleast_1d(item).movedim(dim, 0) for item in (x, source))
+    if rows.shape != (index.numel(), *base.shape[1:]):
+        raise RuntimeError(f"a source {list(source.shape)} and {index.numel()} indices do not fit {list(x.shape)}")
+    result = combine(base.clone(memory_format=torch.contiguous_format), index.reshape(-1).long(), rows)
+    return torch.empty_like(x).copy_(result.movedim(0, dim).view(x.shape) if not x.ndim else result.movedim(0, dim))
+
+
+rule(aten.index_copy.default)(partial(_along, _write_at))
+
+
+@rule(aten.index_add.default)
+def index_add(x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor, *, alpha: float = 1) -> Any:
+    return _along(_add_at, x, dim, index, source if alpha == 1 else multiply(source, alpha))
+
+
+def _at_elements(combine: Any, x: torch.Tensor, select: Any, values: torch.Tensor) -> torch.Tensor:
+    """`select` picks from a tensor of x's shape the elements that the values go to."""
+    places = torch.zeros((), dtype=torch.int64, device=x.device)
+    for dim, size in enumerate(x.shape):
+        steps = torch.arange(size, device=x.device) * math.prod(x.shape[dim + 1 :])
+        places = places + select(steps.view(-1, *[1] * (x.ndim - dim - 1)).expand(x.shape))
+    values = values[(0,) * max(values.ndim - places.ndim, 0)].to(x.device).expand(places.shape)
+    result = x.clone(memory_format=torch.contiguous_format)
+    combine(result.view(-1), places.reshape(-1), values.reshape(-1))
+    return result if x.is_contiguous() else torch.empty_like(x).copy_(result)
+
+
+@rule(aten.index_put.default)
+def index_put(x: torch.Tensor, indices: Indices, values: torch.Tensor, accumulate: bool = False) -> torch.Tensor:
+    cannot_clash = values.numel() == 1 or all(index is None or index.dtype == torch.bool for index in indices)
+    if is_integral([x]) if accumulate else cannot_clash:
+        return aten.index_put.default(x, indices, values, accumulate)
+    if values.dtype != x.dtype:
+        raise RuntimeError(f"the values must have the target's dtype {x.dtype}, but have {values.dtype}")
+    combine = _add_at if accumulate else _write_at
+    rows = indices[0]
+    if len(indices) == 1 and rows is not None and rows.dtype in (torch.int64, torch.int32):
+        rows, shape = rows.to(x.device), (*rows.shape, *x.shape[1:])
+        values = values[(0,) * max(values.ndim - len(shape), 0)].to(x.device).expand(shape)
+        return _along(combine, x, 0, rows.where(rows >= 0, rows + len(x)), values.reshape(rows.numel(), *x.shape[1:]))
+    return _at_elements(combine, x, lambda every: aten.index.Tensor(every, indices), values)
 
 
 @rule(aten.scatter.src)
 def scatter(x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    """Where an index repeats, its last use wins."""
+    if not index.ndim or not index.numel():
+        return x.scatter(dim, index, source)
     along = [-1 if axis == dim % index.ndim else 1 for axis in range(index.ndim)]
     uses = torch.arange(index.shape[dim], device=x.device).view(along).expand_as(index)
     last = torch.zeros_like(x, dtype=torch.int64).scatter_reduce_(dim, index, uses, "amax").gather(dim, index)
     return x.scatter(dim, index, source.gather(dim, last))
 
 
-@rule(aten.arange.default, aten.arange.start, aten.arange.start_step)
-def whole_numbers(*bounds: float, dtype: torch.dtype | None = None, **options: Any) -> torch.Tensor:
-    if any(bound != int(bound) for bound in bounds):
-        raise PortabilityError(f"arange{bounds} has no portable rule. Make a range of whole numbers and scale it.")
-    if dtype is None and any(isinstance(bound, float) for bound in bounds):
-        dtype = torch.get_default_dtype()
-    return torch.arange(*map(int, bounds), **options).to(dtype or torch.int64)
+@rule(aten.scatter_add.default)
+def scatter_add(x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    if is_integral([x]) or not index.numel():
+        return x.scatter_add(dim, index, source)
+    used = source[tuple(map(slice, index.shape))]
+    return _at_elements(_add_at, x, lambda every: every.gather(dim, index), used)
 
 
-in_place(aten.scatter_.src, scatter)
+@rule(aten.embedding_dense_backward.default)
+def embedding_backward(
+    gradient: torch.Tensor, indices: torch.Tensor, rows: int, padding_index: int, scales_by_frequency: bool
+) -> torch.Tensor:
+    if scales_by_frequency:
+        raise unsupported("an embedding with scale_grad_by_freq", "Turn that off")
+    width = gradient.shape[-1]
+    result = _add_at(
+        gradient.new_zeros(rows, width), indices.reshape(-1).long(), gradient.reshape(indices.numel(), width)
+    )
+    if padding_index >= 0:
+        result[padding_index] = 0
+    return result

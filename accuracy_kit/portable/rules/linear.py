@@ -1,10 +1,14 @@
 """Matrix products."""
 
+from itertools import pairwise
+
 import torch
 
 from accuracy_kit.portable import exact
-from accuracy_kit.portable.rules.registry import aten, result_dtype, rule
+from accuracy_kit.portable.rules.registry import aten, is_integral, result_dtype, rule, unsupported
+from accuracy_kit_kernels import pointwise
 from accuracy_kit_kernels.grid import narrow
+from accuracy_kit_kernels.pointwise import Value
 
 
 def _dtype(left: torch.Tensor, right: torch.Tensor) -> torch.dtype:
@@ -15,18 +19,55 @@ def _dtype(left: torch.Tensor, right: torch.Tensor) -> torch.dtype:
 
 @rule(aten.mm.default, aten.bmm.default)
 def matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    if not left.is_floating_point() and not left.is_complex():
+    if is_integral([left]):
         return left @ right
+    if left.ndim != right.ndim or left.shape[-1] != right.shape[-2]:
+        raise RuntimeError(f"the shapes {list(left.shape)} and {list(right.shape)} cannot be multiplied")
     return narrow(exact.product(left, right), _dtype(left, right), bias=0.0)
 
 
-@rule(aten.addmm.default)
+def _affine(product: Value, alpha: Value, bias: Value, beta: Value) -> Value:
+    return product * alpha + bias * beta + 0.0
+
+
+@rule(aten.addmm.default, aten.baddbmm.default)
 def add_matmul(
     bias: torch.Tensor, left: torch.Tensor, right: torch.Tensor, *, beta: float = 1, alpha: float = 1
 ) -> torch.Tensor:
-    result = exact.product(left, right)
-    if alpha != 1:
-        result *= alpha
-    if beta != 0:
-        result += bias.double() * beta
-    return narrow(result, _dtype(left, right), bias=0.0)
+    operands: list[pointwise.Operand] = [exact.product(left, right), alpha, bias if beta else 0.0, beta]
+    return pointwise.compute(_affine, operands, _dtype(left, right))
+
+
+@rule(aten.mv.default)
+def matrix_times_vector(matrix: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
+    return matmul(matrix, vector[:, None])[:, 0]
+
+
+@rule(aten.dot.default)
+def dot(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    return matmul(left[None], right[:, None])[0, 0]
+
+
+@rule(aten._grouped_mm.default)
+def grouped_matmul(
+    left: torch.Tensor,
+    right: torch.Tensor,
+    offsets: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """One product for each expert. The offsets cut whichever operands are matrices; what lies beyond them is 0."""
+    if bias is not None or dtype not in (None, left.dtype):
+        raise unsupported("a grouped product with a bias or another dtype")
+    if offsets is None:
+        return matmul(left, right)
+    groups = [slice(start, end) for start, end in pairwise([0, *offsets.tolist()])]
+    if left.ndim == right.ndim:
+        return torch.stack([matmul(left[:, group], right[group]) for group in groups])
+    result = left.new_zeros(left.shape[-2], right.shape[-1])
+    for expert, group in enumerate(groups):
+        if left.ndim == 2:
+            result[group] = matmul(left[group], right[expert])
+        else:
+            result[:, group] = matmul(left[expert], right[:, group])
+    return result

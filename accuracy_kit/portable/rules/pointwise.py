@@ -1,21 +1,26 @@
 """Functions of one element, worked out in FP64 and rounded."""
 
+import functools
+import operator
+
 import torch
 
-from accuracy_kit.portable.rules.registry import aten, in_place, result_dtype, rule
-from accuracy_kit_kernels import activations
-from accuracy_kit_kernels.activations import functions
+from accuracy_kit.portable.rules.registry import aten, formula, is_integral, promoted, result_dtype, rule
+from accuracy_kit_kernels import pointwise
 from accuracy_kit_kernels.grid import narrow
+from accuracy_kit_kernels.pointwise import Value, elementary
+from accuracy_kit_kernels.pointwise.tracing import where
+
+for _name in ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf", "erfc", "erfinv"):
+    formula(getattr(aten, _name).default)(getattr(elementary, _name))
+formula(aten.exp2.default)(lambda x: elementary.exp(x * elementary.LN2))
+formula(aten.log2.default)(lambda x: elementary.log(x) * elementary.LOG2E)
+formula(aten.log10.default)(lambda x: elementary.log(x) * elementary.LOG10E)
 
 
-@rule(aten.exp.default)
-def exp(x: torch.Tensor) -> torch.Tensor:
-    return narrow(functions.exp(x.double()), result_dtype("exp", x.dtype))
-
-
-@rule(aten.log.default)
-def log(x: torch.Tensor) -> torch.Tensor:
-    return narrow(functions.log(x.double()), result_dtype("log", x.dtype))
+@formula(aten.xlogy.Tensor, aten.xlogy.Scalar_Self, aten.xlogy.Scalar_Other)
+def times_log(x: Value, y: Value) -> Value:
+    return where(x.equals(0.0) & y.equals(y), 0.0, x * elementary.log(y))
 
 
 @rule(aten.sqrt.default)
@@ -29,14 +34,23 @@ def rsqrt(x: torch.Tensor) -> torch.Tensor:
     return narrow(x.double().sqrt().float().reciprocal(), result_dtype("rsqrt", x.dtype))
 
 
-@rule(aten.silu.default)
-def silu(x: torch.Tensor) -> torch.Tensor:
-    return activations.silu(x.to(result_dtype("silu", x.dtype)))
+@rule(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar)
+def power(base: torch.Tensor | float, exponent: torch.Tensor | float) -> torch.Tensor:
+    if is_integral([base, exponent]):
+        return aten.pow(base, exponent)
+    dtype = result_dtype("pow", promoted([base, exponent]))
+    if not isinstance(exponent, torch.Tensor) and exponent in _QUICK_POWERS:
+        return pointwise.compute(_QUICK_POWERS[exponent], [base], dtype)
+    return pointwise.compute(elementary.power, [base, exponent], dtype)
 
 
-@rule(aten.silu_backward.default)
-def silu_backward(gradient: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    return activations.silu_backward(gradient, x.to(result_dtype("silu", x.dtype)))
+def _whole_power(count: int, x: Value) -> Value:
+    result = functools.reduce(operator.mul, [x] * abs(count))
+    return result if count > 0 else 1.0 / result
 
 
-in_place(aten.sqrt_.default, sqrt)
+_QUICK_POWERS: dict[float, pointwise.Formula] = {
+    0.5: elementary.sqrt,
+    -0.5: lambda x: 1.0 / elementary.sqrt(x),
+    **{count: functools.partial(_whole_power, count) for count in (-2, -1, 1, 2, 3, 4)},
+}

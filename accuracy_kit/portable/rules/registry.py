@@ -1,11 +1,13 @@
 """The table of rules, and what the rules share."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 
 from accuracy_kit.errors import PortabilityError
+from accuracy_kit_kernels import pointwise
 
 aten = torch.ops.aten
 RULES: dict[Any, Callable[..., Any]] = {}
@@ -22,9 +24,57 @@ def rule(*operators: Any) -> Callable[[Rule], Rule]:
     return register
 
 
-def in_place(operator: Any, function: Callable[..., torch.Tensor]) -> None:
-    """Give an in-place operator the rule of its functional twin."""
-    RULES[operator] = lambda tensor, *args, **kwargs: tensor.copy_(function(tensor, *args, **kwargs))
+def formula(*operators: Any, rounds: bool = True) -> Callable[[Rule], Rule]:
+    """Register an elementwise formula over all of an operator's arguments, as its schema lists them.
+
+    One that only selects (`rounds=False`) also serves FP64, and leaves integers to torch.
+    """
+
+    def run(operator: Any, function: Rule, *args: Any, **kwargs: Any) -> torch.Tensor:
+        operands = arguments_of(operator, args, kwargs)
+        if not rounds and is_integral(operands):
+            return operator(*args, **kwargs)
+        dtype = promoted(operands)
+        is_exact = not rounds and dtype == torch.float64
+        return pointwise.compute(function, operands, dtype if is_exact else result_dtype(str(operator), dtype))
+
+    def register(function: Rule) -> Rule:
+        RULES.update({operator: functools.partial(run, operator, function) for operator in operators})
+        return function
+
+    return register
+
+
+def operator_named(name: str) -> Any:
+    """Such as "add.Tensor", or "exp" for "exp.default"."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(aten, packet), overload or "default")
+
+
+def arguments_of(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The dispatcher leaves out those that have their default."""
+    return [*args, *(kwargs.get(name, default) for name, default in _defaults(operator)[len(args) :])]
+
+
+@functools.cache
+def _defaults(operator: Any) -> list[tuple[str, Any]]:
+    return [(argument.name, argument.default_value) for argument in operator._schema.arguments]
+
+
+def is_integral(operands: Iterable[Any]) -> bool:
+    return not any(
+        item.is_floating_point() or item.is_complex()
+        if isinstance(item, torch.Tensor)
+        else isinstance(item, float | complex)
+        for item in operands
+    )
+
+
+def promoted(operands: Iterable[Any]) -> torch.dtype:
+    """The floating-point dtype that torch would give the result."""
+    floats = [item for item in operands if isinstance(item, torch.Tensor) and not is_integral([item])]
+    dtypes = {item.dtype for item in floats if item.ndim or item.is_complex()} or {item.dtype for item in floats}
+    return functools.reduce(torch.promote_types, dtypes or [torch.get_default_dtype()])
 
 
 def result_dtype(operator: str, dtype: torch.dtype) -> torch.dtype:
@@ -37,3 +87,7 @@ def result_dtype(operator: str, dtype: torch.dtype) -> torch.dtype:
             'Cast the input, or set numerics = "native".'
         )
     return dtype
+
+
+def unsupported(what: str, remedy: str = "Avoid it") -> PortabilityError:
+    return PortabilityError(f'{what} has no portable rule. {remedy}, or set numerics = "native".')

@@ -1,37 +1,58 @@
 """Operators that only move, make or compare values, which every device does alike."""
 
+from functools import partial
+from typing import Any
+
 import torch
 
-from accuracy_kit.portable.rules.registry import RULES, aten
+from accuracy_kit.portable.rules.registry import RULES, is_integral, operator_named, unsupported
 
 VIEWS = """
-    alias.default as_strided.default detach.default expand.default permute.default select.int slice.Tensor
-    split.Tensor split_with_sizes.default squeeze.dim t.default transpose.int unbind.int unsqueeze.default
-    view.default _unsafe_view.default lift_fresh.default
+    alias as_strided detach diagonal expand permute select.int slice.Tensor split.Tensor split_with_sizes squeeze
+    squeeze.dim squeeze.dims t transpose.int unbind.int unfold unsqueeze view view.dtype _unsafe_view lift_fresh
+    unsafe_split.Tensor as_strided_ squeeze_.dim t_ transpose_ unsqueeze_
+"""
+STORAGE = """
+    resize_ set_.source_Storage set_.source_Storage_storage_offset set_.source_Tensor is_pinned is_same_size
+    _pin_memory record_stream _local_scalar_dense _assert_async.msg
 """
 COPIES = """
-    cat.default clone.default flip.default gather.default index.Tensor index_select.default masked_fill.Scalar
-    select_backward.default slice_backward.default stack.default tril.default triu.default where.self
-    _local_scalar_dense.default
+    cat clone constant_pad_nd diag_embed embedding flip gather index.Tensor index_fill.int_Scalar index_select
+    masked_fill.Scalar masked_fill.Tensor masked_scatter masked_scatter_backward masked_select nan_to_num repeat roll
+    scatter.value diagonal_backward select_backward slice_backward stack threshold_backward tril triu where.self
 """
 CONSTANTS = """
-    empty.memory_format empty_like.default fill_.Scalar full.default full_like.default new_zeros.default
-    ones.default ones_like.default scalar_tensor.default zero_.default zeros.default zeros_like.default
+    empty.memory_format empty_like empty_strided eye eye.m fill_.Scalar fill_.Tensor full full_like new_empty
+    new_empty_strided new_full new_ones new_zeros ones ones_like scalar_tensor zero_ zeros zeros_like
 """
 EXACT = """
-    abs.default neg.default reciprocal.default bitwise_and.Tensor bitwise_not.default bitwise_or.Tensor
+    abs neg reciprocal ceil floor round trunc sgn sign isinf isnan isneginf isposinf
     eq.Scalar eq.Tensor ne.Scalar ne.Tensor lt.Scalar lt.Tensor le.Scalar le.Tensor
-    gt.Scalar gt.Tensor ge.Scalar ge.Tensor
+    gt.Scalar gt.Tensor ge.Scalar ge.Tensor equal all all.dim all.dims any any.dim any.dims argmax argmin
+    count_nonzero.dim_IntList nonzero isin.Tensor_Tensor searchsorted.Tensor bucketize.Tensor
+    logical_and logical_not logical_or logical_xor bitwise_not bitwise_and.Scalar bitwise_and.Tensor
+    bitwise_or.Scalar bitwise_or.Tensor bitwise_xor.Scalar bitwise_xor.Tensor __lshift__.Scalar __rshift__.Scalar
+    repeat_interleave.Tensor
+"""
+ON_INTEGERS = """
+    bincount div.Tensor_mode floor_divide fmod.Scalar remainder.Scalar remainder.Tensor prod cumprod _unique2
+    unique_consecutive scatter_reduce.two
 """
 
-OPERATORS = [
-    getattr(getattr(aten, name), overload)
-    for name, overload in (entry.split(".") for entry in (VIEWS + COPIES + CONSTANTS + EXACT).split())
-]
+OPERATORS = list(map(operator_named, (VIEWS + STORAGE + COPIES + CONSTANTS + EXACT).split()))
+INTEGER_OPERATORS = list(map(operator_named, ON_INTEGERS.split()))
 # Optimizers mark their steps for the profiler.
 _MARKERS = [
     torch.ops.profiler._record_function_enter_new.default,
     torch.ops.profiler._record_function_exit._RecordFunction,
 ]
 
+
+def _on_integers(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    if not is_integral(args) or (kwargs.get("dtype") or torch.int64).is_floating_point:
+        raise unsupported(f"the operator {operator} on floats", "Use integers, register a rule with @portable.rule")
+    return operator(*args, **kwargs)
+
+
 RULES.update({operator: operator for operator in OPERATORS + _MARKERS})
+RULES.update({operator: partial(_on_integers, operator) for operator in INTEGER_OPERATORS})

@@ -6,7 +6,9 @@ import numpy as np
 import torch
 
 from accuracy_kit_kernels import numba_tools as tools
-from accuracy_kit_kernels.activations.functions import (
+from accuracy_kit_kernels.grid.cpu import line_exponent, line_total
+from accuracy_kit_kernels.numba_tools import LIKE, helper, kernel, narrow, slice_at, widen
+from accuracy_kit_kernels.pointwise.elementary import (
     ATANH_SERIES,
     EXP_LIMIT,
     EXP_SERIES,
@@ -15,8 +17,6 @@ from accuracy_kit_kernels.activations.functions import (
     ROUNDER,
     SQRT_HALF_BITS,
 )
-from accuracy_kit_kernels.grid.cpu import line_exponent, line_total
-from accuracy_kit_kernels.numba_tools import LIKE, helper, kernel, narrow, slice_at, widen
 
 _ONE = 1023 << 52
 _COST = 8  # of an element, against one that is only read

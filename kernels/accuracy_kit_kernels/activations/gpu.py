@@ -4,14 +4,14 @@ import torch
 import triton
 import triton.language as tl
 
-from accuracy_kit_kernels.activations import functions
 from accuracy_kit_kernels.grid.gpu import add_steps, finite_magnitude, scale_of, tile_for_rows, total_of
+from accuracy_kit_kernels.pointwise import elementary
 from accuracy_kit_kernels.triton_tools import INFINITY, Value, launch, store_narrowed, widen
 
-_LN2, _LOG2E, _ROUNDER = map(tl.constexpr, (functions.LN2, functions.LOG2E, functions.ROUNDER))
-_EXP_LIMIT, _SQRT_HALF_BITS = tl.constexpr(functions.EXP_LIMIT), tl.constexpr(functions.SQRT_HALF_BITS)
-_EXP_SERIES, _EXP_DEGREE = tl.constexpr(functions.EXP_SERIES), tl.constexpr(len(functions.EXP_SERIES) - 1)
-_ATANH_SERIES, _ATANH_DEGREE = tl.constexpr(functions.ATANH_SERIES), tl.constexpr(len(functions.ATANH_SERIES) - 1)
+_LN2, _LOG2E, _ROUNDER = map(tl.constexpr, (elementary.LN2, elementary.LOG2E, elementary.ROUNDER))
+_EXP_LIMIT, _SQRT_HALF_BITS = tl.constexpr(elementary.EXP_LIMIT), tl.constexpr(elementary.SQRT_HALF_BITS)
+_EXP_SERIES, _EXP_DEGREE = tl.constexpr(elementary.EXP_SERIES), tl.constexpr(len(elementary.EXP_SERIES) - 1)
+_ATANH_SERIES, _ATANH_DEGREE = tl.constexpr(elementary.ATANH_SERIES), tl.constexpr(len(elementary.ATANH_SERIES) - 1)
 
 
 def softmax(x: torch.Tensor, log: bool) -> torch.Tensor:

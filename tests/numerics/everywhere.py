@@ -1,0 +1,49 @@
+"""Work out everything whose bits are committed under expected/: `python everywhere.py DEVICE FOLDER`.
+
+After an intended change of arithmetic, copy FOLDER/rules.json there and bless the runs with `--baselines`.
+"""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import torch
+
+from accuracy_kit import Recorder, digest, portable
+from cases import CASES, RANDOM, inputs, run
+from program import ROOT
+from unchanged_cases import UNCHANGED
+
+EXAMPLE = runpy.run_path(str(ROOT / "examples" / "portable_models.py"))
+RUNS = ["gpt2", "llama", "mixtral", "gpt2-autocast", "llama-autocast", "mixtral-bfloat16"]
+
+
+def rule_digests(device):
+    digests = {}
+    samples = [inputs(0, dtype, special) for dtype in (torch.float32, torch.bfloat16) for special in (False, True)]
+    for name, case in (CASES | RANDOM | {f"unchanged {name}": case for name, case in UNCHANGED.items()}).items():
+        results = torch.cat([run(case, tensors, device).double().flatten() for tensors in samples])
+        digests[name] = digest(results.nan_to_num(7))[:16]
+    return digests
+
+
+def record(name, device, out):
+    model_name, _, precision = name.partition("-")
+    with portable():
+        model, optimizer = EXAMPLE["build"](
+            model_name, device, torch.bfloat16 if precision == "bfloat16" else torch.float32
+        )
+        with Recorder(model, optimizer, out=out):
+            EXAMPLE["train"](model, optimizer, device, precision == "autocast")
+
+
+def main(device, folder):
+    folder.mkdir(exist_ok=True)
+    (folder / "rules.json").write_text(json.dumps(rule_digests(device), indent=1) + "\n")
+    for name in RUNS:
+        record(name, device, folder / name)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))
