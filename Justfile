@@ -41,6 +41,10 @@ bench-gpu *arguments:
 bench-recording *arguments:
     {{venv}} python kernels/benchmarks/recording.py {{arguments}}
 
+# Time a portable step of GPT-2 against a native one
+bench-portable *arguments:
+    {{venv}} python kernels/benchmarks/portable_step.py {{arguments}}
+
 # Time the commands against `import torch`
 bench-commands:
     {{venv}} python kernels/benchmarks/commands.py

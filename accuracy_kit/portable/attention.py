@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from accuracy_kit.dispatch import unintercepted
 from accuracy_kit.portable import generators
 from accuracy_kit.portable.exact import product
-from accuracy_kit.portable.rules.registry import aten, result_dtype
+from accuracy_kit.portable.rules.registry import aten, result_dtype, unsupported
 from accuracy_kit_kernels import activations, pointwise
 from accuracy_kit_kernels.pointwise import Value
 from accuracy_kit_kernels.pointwise.tracing import where
@@ -45,6 +44,10 @@ def attention(
     if not query.dtype == key.dtype == value.dtype:
         raise RuntimeError(f"attention needs one dtype, but got {query.dtype}, {key.dtype} and {value.dtype}")
     result_dtype("attention", query.dtype)
+    if attn_mask is not None and attn_mask.dtype not in (torch.bool, torch.float32, query.dtype):
+        raise RuntimeError(f"an attention mask must be bool, float32 or {query.dtype}, but is {attn_mask.dtype}")
+    if not 0 <= dropout_p <= 1:
+        raise RuntimeError(f"a dropout probability must be between 0 and 1, but got {dropout_p}")
     if enable_gqa:
         key, value = (item.repeat_interleave(query.shape[-3] // item.shape[-3], -3) for item in (key, value))
     batch = torch._C._infer_size(query.shape[:-2], torch._C._infer_size(key.shape[:-2], value.shape[:-2]))
@@ -82,8 +85,9 @@ class _Attention(torch.autograd.Function):
         return _forward(*inputs)
 
     @staticmethod
-    @once_differentiable
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise unsupported("a second derivative through attention", "Spell the attention out")
         return *_backward(gradient, context.needs_input_grad[3], context.settings, *context.saved_tensors), None
 
 

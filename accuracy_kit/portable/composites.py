@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from accuracy_kit.portable.attention import attention
+from accuracy_kit.portable.rules.norms import require_normalized_shape
 from accuracy_kit.portable.rules.registry import aten
 
 
@@ -28,8 +29,7 @@ def dropout(x: torch.Tensor, p: float, train: bool) -> torch.Tensor:
 def rms_norm(
     x: torch.Tensor, shape: Sequence[int], weight: torch.Tensor | None = None, eps: float | None = None
 ) -> torch.Tensor:
-    if list(x.shape[x.ndim - len(shape) :]) != list(shape):
-        raise RuntimeError(f"rms_norm needs an input that ends in {list(shape)}, but got {list(x.shape)}")
+    require_normalized_shape(x, shape, weight)
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     mean_square = (wide * wide).mean(list(range(-len(shape), 0)), keepdim=True)
     result = wide * (mean_square + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()

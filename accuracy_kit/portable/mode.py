@@ -50,7 +50,7 @@ class PortableMode(TorchDispatchMode):
         found = RULES.get(func) or variants.derive(func)
         if found is func or func in _thread.vouched or _has_no_values(args, kwargs):
             return func(*args, **kwargs)
-        if found is None and func.has_kernel_for_dispatch_key(_COMPOSITE):
+        if found is None and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
             # Autograd takes these apart before they get here, except in inference mode.
             with self:
                 composite = COMPOSITES.get(func)

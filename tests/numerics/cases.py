@@ -45,6 +45,12 @@ def grouped(left, right):
     return torch.cat([left[:4] @ right[0], left[4:] @ right[2]])
 
 
+def rotated(x, y):
+    x, y, dtype = *(item.to(torch.promote_types(x.dtype, torch.float32)) for item in (x, y)), x.dtype
+    turns = torch.polar(torch.ones_like(y[:, :6]), y[:, :6])
+    return torch.view_as_real(torch.view_as_complex(x.view(12, 6, 2)) * turns).flatten(1).to(dtype)
+
+
 def attend(x, y, **options):
     return functional.scaled_dot_product_attention(heads(x) / 4, heads(y), heads(x.flip(0)), **options).reshape(SHAPE)
 
@@ -100,13 +106,14 @@ POINTWISE = {
     "sort": lambda x, y: torch.cat([x.sort().values, x.sort(dim=0, descending=True, stable=True).values]) + 0.0,
     "index copy": lambda x, y: x.index_copy(1, distinct(x), y[:, :3]),
     "index put": lambda x, y: x.index_put((distinct(x),), y[:3]).index_put_((distinct(x), distinct(x)), y[0, :3]),
+    "all close": lambda x, y: x.new_tensor([x.allclose(x * 1.01, 0.1, equal_nan=True), x.allclose(y), x.allclose(x)]),
     "relu": lambda x, y: x.relu() + 0.0,
     "into out": lambda x, y: torch.exp(x, out=y.new_empty(0)),
     "for each": lambda x, y: torch.cat(torch._foreach_mul(torch._foreach_sqrt([x.abs(), y.abs()]), [2.0, 0.25])),
     "transposed": lambda x, y: x.T.tanh().T.view(-1),
     "ranges": lambda x, y: torch.cat([torch.arange(3), torch.arange(2, 5), torch.arange(9.0, 0, -4)]).to(x),
 }
-for name in ("expm1", "exp2", "log1p", "log2", "log10", "sin", "cos", "tanh", "sigmoid", "erf", "erfc"):
+for name in ("expm1", "exp2", "log1p", "log2", "log10", "sin", "cos", "tan", "tanh", "sigmoid", "erf", "erfc"):
     POINTWISE[name] = lambda x, y, name=name: getattr(x, name)()
 POINTWISE["erfinv"] = lambda x, y: (x / 8).erfinv()
 # Terms may cancel, so these are good to a few units in the last place of the largest result.
@@ -119,6 +126,8 @@ CANCELLING = {
     "sum": lambda x, y: x.sum(),
     "sums": lambda x, y: x.view(3, 4, 12).sum((0, 1), keepdim=True),
     "mean": lambda x, y: x.mean(),
+    "sum of numbers": lambda x, y: x.nansum(1),
+    "sum in float64": lambda x, y: x.double().sum(0).to(x.dtype),
     "means": lambda x, y: x.mean(-1),
     "log softmax": lambda x, y: x.log_softmax(1),
     "cross entropy": lambda x, y: functional.cross_entropy(x, targets(x)),
@@ -144,6 +153,7 @@ SMOOTH = {
     "addcmul": lambda x, y: torch.addcmul(y, x, y, value=0.25),
     "addcdiv": lambda x, y: torch.addcdiv(y, x, y, value=0.25),
     "lerp": lambda x, y: torch.cat([x.lerp(y, 0.25), x.lerp(y, chance(y))])[6:18],
+    "rotary": rotated,
     "layer norm": lambda x, y: functional.layer_norm(x, [12], y[0], y[1]),
     "plain layer norm": lambda x, y: functional.layer_norm(x.view(3, 4, 12), [4, 12]),
     "layer norm by its weights": lambda x, y: functional.layer_norm(y, [12], x[0], x[1]),

@@ -36,6 +36,8 @@ def doubled(x: torch.Tensor) -> torch.Tensor:
     ("call", "named"),
     [
         (lambda x: nn.Conv1d(3, 3, 1)(x), "aten.convolution.default"),
+        (lambda x: nn.BatchNorm1d(3)(x), "aten.native_batch_norm.default"),
+        (lambda x: x.cfloat().reciprocal(), "aten.reciprocal.default on torch.complex64"),
         (lambda x: doubled(x), "tests.doubled.default"),
         (lambda x: x.lgamma_(), "aten.lgamma_.default"),
         (lambda x: torch._foreach_lgamma([x]), "aten.lgamma.default"),
@@ -47,6 +49,44 @@ def test_a_refusal_names_the_operator_and_the_line(call, named):
         call(torch.ones(3, 3))
     assert named in str(refusal.value)
     assert str(refusal.value).endswith(f"{__file__}:{call.__code__.co_firstlineno}: {inspect.getsource(call).strip()}")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: functional.scaled_dot_product_attention(x, x, x, x.long()),
+        lambda x: functional.scaled_dot_product_attention(x, x, x, dropout_p=1.5),
+        lambda x: functional.binary_cross_entropy(x / 2, x * 2),
+        lambda x: functional.cross_entropy(x, x[0].long(), x.flatten()),
+        lambda x: functional.layer_norm(x, [3], x[0, :1]),
+        lambda x: functional.linear(x.bfloat16(), x.bfloat16(), x[0]),
+        lambda x: torch.addmm(x, x[:1], x),
+        lambda x: x[None].bmm(x.expand(2, 3, 3)),
+        lambda x: x.long().exp_(),
+        lambda x: x.long().mean(),
+        lambda x: x.normal_(0, -1),
+        lambda x: x.byte().random_(1000),
+    ],
+)
+def test_what_torch_refuses_stays_refused(call):
+    for context in (contextlib.nullcontext, portable):
+        with context(), pytest.raises(RuntimeError):
+            call(torch.ones(3, 3))
+
+
+def test_a_second_derivative_through_attention_is_refused_not_dropped():
+    x = torch.ones(3, 3, requires_grad=True)
+    with portable(), pytest.raises(PortabilityError, match="second derivative"):
+        torch.autograd.grad(functional.scaled_dot_product_attention(x, x, x).sum(), x, create_graph=True)
+
+
+def test_integers_stay_integers_and_an_output_decides_a_sum_s_dtype():
+    whole = torch.full((2, 2), 2**20 + 1)
+    with portable():
+        results = [functional.linear(whole, whole, whole[0]), whole.addcmul(whole, whole)]
+        total = torch.sum(torch.full((1000,), 100.0).half(), 0, out=torch.empty(()))
+    assert [result[0, 0].item() for result in results] == [count * (2**20 + 1) ** 2 + 2**20 + 1 for count in (2, 1)]
+    assert total.item() == 100_000
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from torch.optim import SGD, Adam, AdamW, RMSprop
+from torch.optim import SGD, Adam, Adamax, AdamW, RMSprop
 
 from accuracy_kit import portable
 from oracles import bits
@@ -44,11 +44,12 @@ def train(kind, options, dtype, device="cpu", is_portable=True, scaler=None):
         (Adam, {"weight_decay": 0.1, "maximize": True}),
         (Adam, {"amsgrad": True, "betas": (0.5, 0.6)}),
         (AdamW, {"weight_decay": 0.1}),
+        (Adamax, {}),
         (RMSprop, {"momentum": 0.5}),
     ],
 )
 def test_all_forms_give_one_result(kind, options, device):
-    forms = FORMS[:2] if kind is RMSprop else FORMS
+    forms = FORMS[:2] if kind in (Adamax, RMSprop) else FORMS
     for dtype in (torch.bfloat16, torch.float32):
         expected = train(kind, options | FORMS[0], dtype)
         assert [bits(train(kind, options | form, dtype, device)) for form in forms] == [bits(expected)] * len(forms)

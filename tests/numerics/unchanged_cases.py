@@ -9,7 +9,7 @@ from cases import distinct, index, rows
 CALLS = {
     """alias detach squeeze t lift_fresh t_ clone tril triu nan_to_num zero_ ones_like zeros_like abs neg reciprocal
     ceil floor round trunc sgn sign isinf isnan isneginf isposinf all any argmax argmin nonzero logical_not diagonal
-    diag_embed is_pinned""": lambda x, y: [x],
+    diag_embed diagonal_copy is_pinned""": lambda x, y: [x],
     "squeeze.dim squeeze_.dim unsqueeze unsqueeze_ unbind.int all.dim any.dim": lambda x, y: [x, 1],
     "squeeze.dims flip all.dims any.dims count_nonzero.dim_IntList": lambda x, y: [x, [0]],
     "split.Tensor unsafe_split.Tensor fill_.Scalar full_like": lambda x, y: [x, 5],
@@ -29,6 +29,9 @@ CALLS = {
     "_local_scalar_dense": lambda x, y: [x.nan_to_num(0, 0, 0)[0, 0]],
     "_assert_async.msg": lambda x, y: [x.new_ones(()), "never"],
     "cat stack": lambda x, y: [[x, y]],
+    "_is_all_true _is_any_true": lambda x, y: [x > 0],
+    "view_as_complex": lambda x, y: [x.double().view(-1, 2)],
+    "view_as_real _conj": lambda x, y: [torch.view_as_complex(x.double().view(-1, 2))],
     "embedding": lambda x, y: [x, rows(x)],
     "gather": lambda x, y: [x, 1, index(x)],
     "index.Tensor": lambda x, y: [x, [rows(x)]],
@@ -79,7 +82,8 @@ def _case(name, arguments):
         options = {"dtype": x.dtype, "device": x.device} if name in FACTORIES else OPTIONS.get(name, {})
         result = operator_named(name)(*(FACTORIES.get(name) or arguments(x, y)), **options)
         results = [] if result is None else result if isinstance(result, list | tuple) else [result]
-        flat = [torch.as_tensor(item).cpu().flatten().double() for item in results]
+        flat = [torch.as_tensor(item).cpu().flatten() for item in results]
+        flat = [item.resolve_conj().view(torch.float64) if item.is_complex() else item.double() for item in flat]
         return torch.cat([torch.zeros(0, dtype=torch.float64), *flat])
 
     return call

@@ -11,6 +11,7 @@ import torch
 
 from accuracy_kit.errors import PortabilityError
 from accuracy_kit.portable.rules.registry import aten, formula, rule
+from accuracy_kit_kernels import pointwise
 from accuracy_kit_kernels.grid import narrow
 from accuracy_kit_kernels.pointwise import Value
 from accuracy_kit_kernels.pointwise.tracing import where
@@ -66,7 +67,20 @@ def subtract_from(left: torch.Tensor, right: Operand, alpha: float = 1) -> torch
 def multiply(left: torch.Tensor, right: Operand) -> torch.Tensor:
     if _is_plain(left, right):
         return left * right
+    if torch.result_type(left, right) == torch.complex64:
+        return _complex_product(left, right)
     return _widened(torch.mul, left, right, torch.result_type(left, right))
+
+
+def _complex_parts(a: Value, b: Value, c: Value, d: Value) -> tuple[Value, Value]:
+    return a * c - b * d, a * d + b * c
+
+
+def _complex_product(left: torch.Tensor, right: Operand) -> torch.Tensor:
+    """For rotary embeddings."""
+    factors = (torch.as_tensor(item).to(torch.complex64).resolve_conj() for item in (left, right))
+    parts = [part for factor in factors for part in torch.view_as_real(factor).unbind(-1)]
+    return torch.complex(*pointwise.compute_all(_complex_parts, parts, [torch.float32] * 2))
 
 
 @rule(aten.div.Tensor, aten.div.Scalar)
@@ -96,7 +110,7 @@ _register_in_place(aten.add_.Tensor, add)
 _register_in_place(aten.sub_.Tensor, subtract)
 _register_in_place(aten.mul_.Tensor, multiply)
 
-formula(aten.addcmul.default)(lambda x, left, right, value: x + left * right * value)
+formula(aten.addcmul.default, keeps_integers=True)(lambda x, left, right, value: x + left * right * value)
 formula(aten.addcdiv.default)(lambda x, left, right, value: x + left / right * value)
 
 

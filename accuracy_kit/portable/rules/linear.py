@@ -14,6 +14,8 @@ from accuracy_kit_kernels.pointwise import Value
 def _dtype(left: torch.Tensor, right: torch.Tensor) -> torch.dtype:
     if left.dtype != right.dtype:
         raise RuntimeError(f"a matrix product needs one dtype, but got {left.dtype} and {right.dtype}")
+    if left.shape[:-2] != right.shape[:-2] or left.shape[-1:] != right.shape[-2:-1]:
+        raise RuntimeError(f"the shapes {list(left.shape)} and {list(right.shape)} cannot be multiplied")
     return result_dtype("matmul", left.dtype)
 
 
@@ -21,9 +23,8 @@ def _dtype(left: torch.Tensor, right: torch.Tensor) -> torch.dtype:
 def matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     if is_integral([left]):
         return left @ right
-    if left.ndim != right.ndim or left.shape[-1] != right.shape[-2]:
-        raise RuntimeError(f"the shapes {list(left.shape)} and {list(right.shape)} cannot be multiplied")
-    return narrow(exact.product(left, right), _dtype(left, right), bias=0.0)
+    dtype = _dtype(left, right)
+    return narrow(exact.product(left, right), dtype, bias=0.0)
 
 
 def _affine(product: Value, alpha: Value, bias: Value, beta: Value) -> Value:
@@ -34,8 +35,14 @@ def _affine(product: Value, alpha: Value, bias: Value, beta: Value) -> Value:
 def add_matmul(
     bias: torch.Tensor, left: torch.Tensor, right: torch.Tensor, *, beta: float = 1, alpha: float = 1
 ) -> torch.Tensor:
-    operands: list[pointwise.Operand] = [exact.product(left, right), alpha, bias if beta else 0.0, beta]
-    return pointwise.compute(_affine, operands, _dtype(left, right))
+    if is_integral([left]):
+        return bias * beta + (left @ right) * alpha
+    dtype, product = _dtype(left, right), exact.product(left, right)
+    if bias.dtype != dtype or torch._C._infer_size(bias.shape, product.shape) != product.shape:
+        raise RuntimeError(
+            f"a bias {bias.dtype} {list(bias.shape)} does not fit a product {dtype} {list(product.shape)}"
+        )
+    return pointwise.compute(_affine, [product, alpha, bias if beta else 0.0, beta], dtype)
 
 
 @rule(aten.mv.default)

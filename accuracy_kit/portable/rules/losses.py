@@ -55,6 +55,8 @@ _DISTANCES: dict[str, tuple[Formula, Formula]] = {
 
 
 def _distance(name: str, x: torch.Tensor, target: torch.Tensor, reduction: int = _MEAN, width: float = 1) -> Any:
+    if width < 0:
+        raise RuntimeError(f"{name} needs a width that is not negative, but got {width}")
     return _reduced(_DISTANCES[name][0], [x, target] if name == "mse_loss" else [x, target, width], reduction)
 
 
@@ -85,6 +87,8 @@ def _or_one(weight: Optional) -> torch.Tensor | float:
 
 @rule(aten.binary_cross_entropy.default)
 def binary(p: torch.Tensor, target: torch.Tensor, weight: Optional = None, reduction: int = _MEAN) -> torch.Tensor:
+    if any(((item < 0) | (item > 1)).any() for item in (p, target)):
+        raise RuntimeError("binary cross-entropy needs inputs and targets between 0 and 1")
     return _reduced(_binary, [p, target, _or_one(weight)], reduction)
 
 
@@ -120,6 +124,8 @@ def _likelihood(
     # Without weights and a reduction, torch's kernel only selects and negates.
     losses, count = operator(x, target, None, _NONE, ignore_index)
     if weight is not None:
+        if weight.shape != (x.shape[min(x.ndim - 1, 1)],):
+            raise RuntimeError(f"class weights of shape {list(weight.shape)} do not fit an input {list(x.shape)}")
         losses = losses.double() * _weights(target, weight, ignore_index)
     if reduction == _NONE:
         return narrow(losses, x.dtype), count

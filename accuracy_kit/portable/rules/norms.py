@@ -13,9 +13,13 @@ from accuracy_kit_kernels.pointwise import Value, elementary
 Optional = torch.Tensor | None
 
 
+def require_normalized_shape(x: torch.Tensor, shape: Sequence[int], *parameters: Optional) -> None:
+    for found in (x.shape[x.ndim - len(shape) :], *(item.shape for item in parameters if item is not None)):
+        if list(found) != list(shape):
+            raise RuntimeError(f"a norm over {list(shape)} got an input or a parameter of shape {list(found)}")
+
+
 def _rows(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    if list(x.shape[x.ndim - len(shape) :]) != list(shape):
-        raise RuntimeError(f"layer_norm needs an input that ends in {list(shape)}, but got {list(x.shape)}")
     return x.reshape(x.shape[: x.ndim - len(shape)].numel(), math.prod(shape))
 
 
@@ -32,6 +36,7 @@ def _normalized(x: Value, mean: Value, factor: Value, weight: Value, bias: Value
 def layer_norm(
     x: torch.Tensor, shape: Sequence[int], weight: Optional, bias: Optional, eps: float
 ) -> tuple[torch.Tensor, ...]:
+    require_normalized_shape(x, shape, weight, bias)
     dtype, rows = result_dtype("layer_norm", x.dtype), _rows(x, shape).contiguous()
     total, share = grid.total(rows, 1), 1 / max(rows.shape[1], 1)
     squares = grid.total(pointwise.compute(squared_distance, [rows, total, share], torch.float32), 1)

@@ -33,6 +33,8 @@ def sort(
 def top_k(
     x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    if not x.ndim:
+        return x.topk(k)
     indices = _settled(x).sort(dim=dim, descending=largest, stable=True).indices.narrow(dim, 0, k).contiguous()
     return x.gather(dim, indices), indices
 
@@ -62,7 +64,17 @@ def _between(x: Value, low: Value, high: Value) -> Value:
 
 @rule(aten.clamp.default, aten.clamp.Tensor)
 def clamp(x: torch.Tensor, low: Bound = None, high: Bound = None) -> torch.Tensor:
-    if is_integral([x, low, high]):
+    if is_integral([x, low, high]) or (low is None and high is None):
         return aten.clamp(x, low, high)
     operands = [x, -math.inf if low is None else low, math.inf if high is None else high]
     return pointwise.compute(_between, operands, promoted(operands))
+
+
+@rule(aten.allclose.default)
+def all_close(
+    x: torch.Tensor, y: torch.Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> bool:
+    x, y = x.double(), y.double()
+    distance = (x - y).abs()
+    is_close = (x == y) | (distance.isfinite() & (distance <= y.abs() * rtol + atol))
+    return bool((is_close | (x.isnan() & y.isnan() & equal_nan)).all())

@@ -16,6 +16,18 @@ for _name in ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "sigmoid", "
 formula(aten.exp2.default)(lambda x: elementary.exp(x * elementary.LN2))
 formula(aten.log2.default)(lambda x: elementary.log(x) * elementary.LOG2E)
 formula(aten.log10.default)(lambda x: elementary.log(x) * elementary.LOG10E)
+formula(aten.tan.default)(lambda x: elementary.sin(x) / elementary.cos(x))
+
+
+def _rectangular(radius: Value, angle: Value) -> tuple[Value, Value]:
+    return radius * elementary.cos(angle), radius * elementary.sin(angle)
+
+
+@rule(aten.polar.default)
+def polar(radius: torch.Tensor, angle: torch.Tensor) -> torch.Tensor:
+    return torch.complex(
+        *pointwise.compute_all(_rectangular, [radius, angle], [result_dtype("polar", angle.dtype)] * 2)
+    )
 
 
 @formula(aten.xlogy.Tensor, aten.xlogy.Scalar_Self, aten.xlogy.Scalar_Other)

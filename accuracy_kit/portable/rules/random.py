@@ -10,17 +10,24 @@ from accuracy_kit.dispatch import unintercepted
 from accuracy_kit.portable.generators import fraction, next_key, noise, uniform
 from accuracy_kit.portable.rules.ordering import top_k
 from accuracy_kit.portable.rules.reductions import running_total
-from accuracy_kit.portable.rules.registry import aten, formula, rule
+from accuracy_kit.portable.rules.registry import aten, formula, rule, unsupported
 from accuracy_kit_kernels import pointwise, splitmix
 from accuracy_kit_kernels.pointwise import Formula, Operand, Value, elementary
 from accuracy_kit_kernels.pointwise.tracing import where
 
 Generator = torch.Generator | None
+Parameter = torch.Tensor | float
 _DIGITS = {torch.float64: 53, torch.float32: 24, torch.float16: 11, torch.bfloat16: 8}
+
+
+def _require(holds: Any, what: str) -> None:
+    if not torch.as_tensor(holds).all():
+        raise RuntimeError(f"these random numbers need {what}")
 
 
 def _fill(x: torch.Tensor, draw: Formula, generator: Generator, *parameters: Operand) -> torch.Tensor:
     if not x.is_floating_point():
+        _require(draw is _bernoulli, f"a real floating-point dtype, not {x.dtype}")
         return x.copy_(_fill(torch.empty_like(x, dtype=torch.float32), draw, generator, *parameters))
     pointwise.update(draw, [x], [noise(next_key(generator)), *parameters])
     return x
@@ -53,12 +60,14 @@ def _bernoulli(_: Value, state: Value, p: Value) -> Value:
 
 @rule(aten.uniform_.default)
 def uniform_(x: torch.Tensor, low: float = 0, high: float = 1, *, generator: Generator = None) -> torch.Tensor:
+    _require(low <= high, f"a lower bound below the upper, not {low} and {high}")
     _fill(x, _uniform, generator, low, high)
     return x.masked_fill_(x == x.new_full((), high), low)  # the upper end is not in the range, but rounding reaches it
 
 
 @rule(aten.normal_.default)
-def normal_(x: torch.Tensor, mean: Operand = 0, std: Operand = 1, *, generator: Generator = None) -> torch.Tensor:
+def normal_(x: torch.Tensor, mean: Parameter = 0, std: Parameter = 1, *, generator: Generator = None) -> torch.Tensor:
+    _require(std >= 0, "a deviation that is not negative")
     return _fill(x, _normal, generator, mean, std)
 
 
@@ -69,6 +78,7 @@ def exponential_(x: torch.Tensor, rate: float = 1, *, generator: Generator = Non
 
 @rule(aten.bernoulli_.float, aten.bernoulli_.Tensor)
 def bernoulli_(x: torch.Tensor, p: torch.Tensor | float = 0.5, *, generator: Generator = None) -> torch.Tensor:
+    _require((p >= 0) & (p <= 1), "chances between 0 and 1")
     return _fill(x, _bernoulli, generator, p)
 
 
@@ -81,6 +91,8 @@ def truncated_normal_(
     x: torch.Tensor, mean: float, std: float, low: float, high: float, generator: Generator = None
 ) -> torch.Tensor:
     """For `nn.init`, whose method depends on torch's version."""
+    if max(low - mean, mean - high) > 5 * std:
+        raise unsupported("a normal distribution cut off more than 5 deviations from its mean")
     if not x.is_meta:
         drawn = torch.empty(x.shape, dtype=x.dtype, device=x.device)
         unintercepted(_fill)(drawn, _truncated_normal, generator, mean, std, low, high)
@@ -116,8 +128,9 @@ def integers_(x: torch.Tensor, *bounds: int | None, generator: Generator = None)
             else torch.iinfo(x.dtype).max + 1
         )
     assert low is not None
-    if low >= high:
-        raise RuntimeError(f"random integers need a lower bound below the upper, but got {low} and {high}")
+    _require(low < high, f"a lower bound below the upper, not {low} and {high}")
+    if x.dtype not in _DIGITS and x.dtype != torch.bool:
+        _require(torch.iinfo(x.dtype).min <= low and high - 1 <= torch.iinfo(x.dtype).max, f"bounds within {x.dtype}")
     drawn = _integers(x.shape, x.device, generator)
     return x.copy_((drawn % (high - low) if high - low < 2**63 else drawn) + low)
 

@@ -27,6 +27,11 @@ def _total(x: torch.Tensor, dims: Dims, keepdim: bool) -> tuple[torch.Tensor, in
     return grid.total(terms, -1).reshape(shape), terms.shape[-1]
 
 
+def _sum_dtype(operator: str, dtype: torch.dtype) -> torch.dtype:
+    """Scripts add up their metrics in FP64. They get the grid's 40 bits."""
+    return dtype if dtype == torch.float64 else result_dtype(operator, dtype)
+
+
 @rule(aten.sum.default, aten.sum.dim_IntList)
 def total(
     x: torch.Tensor, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
@@ -34,14 +39,21 @@ def total(
     target = dtype or x.dtype
     if not target.is_floating_point and not target.is_complex:
         return aten.sum.dim_IntList(x, dims, keepdim, dtype=dtype)
-    return narrow(_total(x.to(result_dtype("sum", target)), dims, keepdim)[0], target)
+    return narrow(_total(x.to(_sum_dtype("sum", target)), dims, keepdim)[0], target)
+
+
+@rule(aten.nansum.default)
+def total_of_numbers(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return total(x.masked_fill(x.isnan(), 0), *args, **kwargs)
 
 
 @rule(aten.mean.default, aten.mean.dim)
 def mean(
     x: torch.Tensor, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
-    target = result_dtype("mean", dtype or x.dtype)
+    if is_integral([x]) and dtype is None:
+        return x.mean()  # for torch's refusal
+    target = _sum_dtype("mean", dtype or x.dtype)
     sums, count = _total(x.to(target), dims, keepdim)
     return narrow(sums * (1 / count if count else torch.nan), target)
 

@@ -24,15 +24,15 @@ def rule(*operators: Any) -> Callable[[Rule], Rule]:
     return register
 
 
-def formula(*operators: Any, rounds: bool = True) -> Callable[[Rule], Rule]:
+def formula(*operators: Any, rounds: bool = True, keeps_integers: bool = False) -> Callable[[Rule], Rule]:
     """Register an elementwise formula over all of an operator's arguments, as its schema lists them.
 
-    One that only selects (`rounds=False`) also serves FP64, and leaves integers to torch.
+    One that only selects (`rounds=False`) also serves FP64, and leaves integers to torch, as `keeps_integers` does.
     """
 
     def run(operator: Any, function: Rule, *args: Any, **kwargs: Any) -> torch.Tensor:
         operands = arguments_of(operator, args, kwargs)
-        if not rounds and is_integral(operands):
+        if (keeps_integers or not rounds) and is_integral(operands):
             return operator(*args, **kwargs)
         dtype = promoted(operands)
         is_exact = not rounds and dtype == torch.float64

@@ -10,6 +10,13 @@ from accuracy_kit.portable.rules.arithmetic import store
 from accuracy_kit.portable.rules.registry import RULES
 
 _FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
+_PER_TENSOR = {
+    "norm": "linalg_vector_norm",
+    "maximum": "clamp_min",
+    "maximum_": "clamp_min_",
+    "minimum": "clamp_max",
+    "minimum_": "clamp_max_",
+}
 
 
 @functools.cache
@@ -55,8 +62,8 @@ def _in_place(twin: Any, target: torch.Tensor, *args: Any, **kwargs: Any) -> tor
 
 def _into(twin: Any, names: list[str], *args: Any, **kwargs: Any) -> Any:
     targets = [kwargs.pop(name) for name in names]
-    if any(argument.name == "device" for argument in twin._schema.arguments):
-        kwargs |= {"dtype": targets[0].dtype, "device": targets[0].device}
+    for option in {"dtype", "device"}.intersection(item.name for item in twin._schema.arguments if item.kwarg_only):
+        kwargs[option] = kwargs.get(option) or getattr(targets[0], option)
     results = _of(twin)(*args, **kwargs)
     for target, result in zip(targets, results if len(targets) > 1 else [results], strict=True):
         store(target if target.shape == result.shape else target.resize_(result.shape), result)
@@ -66,12 +73,13 @@ def _into(twin: Any, names: list[str], *args: Any, **kwargs: Any) -> Any:
 def _foreach(operator: Any, name: str) -> Callable[..., Any] | None:
     from accuracy_kit.portable.mode import PortableMode  # which imports this module
 
-    packet = getattr(torch.ops.aten, {"norm": "linalg_vector_norm"}.get(name, name), None)
+    packet = getattr(torch.ops.aten, _PER_TENSOR.get(name, name), None)
     if packet is None:
         return None
 
     def each(*args: Any, **kwargs: Any) -> list[torch.Tensor] | None:
-        columns = [item if isinstance(item, list) else [item] * len(args[0]) for item in args]
+        count = next(len(item) for item in args if isinstance(item, list))
+        columns = [item if isinstance(item, list) else [item] * count for item in args]
         if name.startswith("addc") and len(args) > 3 and isinstance(args[3], torch.Tensor):
             columns[3] = args[3].tolist()
         # Through the dispatcher, which picks each tensor's overload as a loop in Python would.
@@ -87,6 +95,4 @@ def _call(packet: Any, name: str, row: tuple[Any, ...], kwargs: dict[str, Any]) 
         return packet(*row[:3], value=row[3])
     if name == "norm" and len(row) > 2:
         return packet(*row[:2], dtype=row[2])
-    if name.startswith(("maximum", "minimum")) and not isinstance(row[1], torch.Tensor):
-        return packet(row[0], row[0].new_full((), row[1]))
     return packet(*row, **kwargs)
