@@ -45,6 +45,10 @@ bench-recording *arguments:
 bench-portable *arguments:
     {{venv}} python kernels/benchmarks/portable_step.py {{arguments}}
 
+# Time the comparison of two 4 GB checkpoints against md5sum
+bench-checkpoints *arguments:
+    {{venv}} python kernels/benchmarks/checkpoints.py {{arguments}}
+
 # Time the commands against `import torch`
 bench-commands:
     {{venv}} python kernels/benchmarks/commands.py

@@ -1,6 +1,8 @@
-"""Read text files as people save them."""
+"""Read text files as people save them, and as launchers print them."""
 
 import codecs
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 _MARKS = [
@@ -9,10 +11,35 @@ _MARKS = [
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 ]
+_NOISE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f\ufeff]")
+_TIME = r"(?:\d{4}[-/]\d\d[-/]\d\d[T ])?\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
+# torchrun's [rank0]: and [default0]:, mpirun's [1,0]<stdout>:, and timestamps.
+_PREFIXES = re.compile(rf"^(?:\s*(?:\[[A-Za-z_ ]*\d+\]:|\[\d+,\d+\]<std\w+>:|\[{_TIME}\]:?|{_TIME}(?=\s)))+")
+_LONGEST_LINE = 1 << 26
+
+
+def _encoding(path: Path) -> str:
+    with path.open("rb") as file:
+        start = file.read(4)
+    return next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8-sig")
 
 
 def read_text(path: Path) -> str:
     """UTF-8, or what a byte-order mark says, with any line ends."""
-    data = path.read_bytes()
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    return path.read_text(_encoding(path))
+
+
+def clean_lines(path: Path) -> Iterator[str]:
+    """With their ends, and without colour codes and stray bytes."""
+    with path.open(encoding=_encoding(path), errors="ignore") as file:
+        while line := file.readline(_LONGEST_LINE):
+            yield _NOISE.sub("", line)
+
+
+def without_prefixes(line: str) -> str:
+    return _PREFIXES.sub("", line)
+
+
+def as_typed(text: str) -> str:
+    """Text that was copied from a launcher's output, as it was before."""
+    return "\n".join(without_prefixes(_NOISE.sub("", line)) for line in text.split("\n"))

@@ -32,7 +32,7 @@ def set_threads():
 def smoke(tmp_path_factory):
     """One real run, made as a newcomer would, in a folder with no profiles or baselines of its own."""
     folder = tmp_path_factory.mktemp("smoke")
-    kit("run", "smoke", cwd=folder)
+    kit("run", "smoke", "--alignment-log", cwd=folder)
     return store.read(folder / "runs" / "smoke-1" / store.FILE_NAME)
 
 

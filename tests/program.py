@@ -10,8 +10,13 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from accuracy_kit.cli.options import tolerance_of
+from accuracy_kit.cli.reports import as_json
+from accuracy_kit.compare.scope import Scope
+from accuracy_kit.compare.verdict import compare
 from accuracy_kit.records import store
 from accuracy_kit.records.schema import SCHEMA, Record
+from accuracy_kit.workflows.opening import open_one
 
 ROOT = Path(__file__).parent.parent
 SMOKE_BASELINE = ROOT / "baselines" / "smoke" / "portable.parquet"
@@ -36,6 +41,12 @@ def kit(*arguments, cwd, expect=0, env=None, quoting=False):
 
 def report(command, *arguments, **options):
     return json.loads(kit(command, "--format", "json", *arguments, **options).stdout)
+
+
+def judge(run, reference, rtol=None, atol=None, **scope):
+    """What `compare --format json` would print, without starting a process."""
+    scope = Scope(tolerance=tolerance_of(rtol, atol), **scope)
+    return as_json(compare(open_one(run), open_one(reference), scope))
 
 
 def sets(*assignments):

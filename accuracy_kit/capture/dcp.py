@@ -33,7 +33,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._metadata = _read_metadata(folder)
+        self._metadata = read_metadata(folder)
         self.tensors = {
             name: entry
             for name, entry in sorted(self._metadata.state_dict_metadata.items())
@@ -136,7 +136,7 @@ class _MetadataUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it names {module}.{name}, which is no part of DCP's format")
 
 
-def _read_metadata(folder: Path) -> dcp.Metadata:
+def read_metadata(folder: Path) -> dcp.Metadata:
     try:
         with (folder / ".metadata").open("rb") as file:
             parsed = _MetadataUnpickler(file).load()

@@ -6,17 +6,19 @@ from typing import Annotated
 import typer
 
 from accuracy_kit.cli import output, reports
-from accuracy_kit.cli.options import DEFAULT_BASELINES
+from accuracy_kit.cli.options import DEFAULT_BASELINES, MicroBatchesOption, NameOption
 from accuracy_kit.cli.sections import Section, as_text, count
 from accuracy_kit.compare import bless as blessing
-from accuracy_kit.records.sources import open_records
+from accuracy_kit.workflows.opening import open_all
 
 
 def bless(
     runs: Annotated[
-        list[Path], typer.Argument(metavar="RUN...", help="Runs, or a folder or zip file of them from CI.")
+        list[Path], typer.Argument(metavar="RUN...", help="Runs, a folder or zip file of them, a checkpoint or a log.")
     ],
     reason: Annotated[str, typer.Option(metavar="TEXT", help="Why the arithmetic is meant to be this way.")],
+    name: NameOption = None,
+    micro_batches: MicroBatchesOption = None,
     baselines: Annotated[Path, typer.Option(metavar="DIR", help="Where to write the baselines.")] = DEFAULT_BASELINES,
 ) -> None:
     """Make runs the baselines of their profiles, and show what that changes.
@@ -24,7 +26,7 @@ def bless(
     Example: accuracy-kit bless runs/smoke-1 --reason "Clip at 0.25"
     """
     for baseline, change, written in blessing.bless(
-        [run for path in runs for run in open_records(path)], reason, baselines
+        [run for path in runs for run in open_all(path, name, micro_batches)], reason, baselines
     ):
         size = f"{count(baseline.metadata.steps, 'step')}, {count(len(baseline.rows), 'record')}"
         sections: list[Section] = [("Change", [change])] if isinstance(change, str) else reports.describe(change)

@@ -5,19 +5,20 @@ from typing import Annotated
 
 import typer
 
-from accuracy_kit.cli import output, reports
+from accuracy_kit.cli import options, output, reports
 from accuracy_kit.cli.options import DEFAULT_BASELINES, BaselinesOption, Format, FormatOption
 from accuracy_kit.compare import verdict
 from accuracy_kit.compare.baselines import baseline_of
+from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
 from accuracy_kit.records.schema import Record
-from accuracy_kit.records.sources import open_record
+from accuracy_kit.workflows.opening import open_one
 
 
 def compare(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder or record.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, a checkpoint, or another tool's log or values.")],
     reference: Annotated[
-        Path | None, typer.Argument(metavar="[REFERENCE]", help="Another run. The default is RUN's baseline.")
+        Path | None, typer.Argument(metavar="[REFERENCE]", help="Another of those. The default is RUN's baseline.")
     ] = None,
     only: Annotated[
         list[str] | None, typer.Option(metavar="KINDS", help="Compare these kinds alone, as in loss,grad.")
@@ -31,18 +32,42 @@ def compare(
     require_same: Annotated[
         list[str] | None, typer.Option(metavar="KEY", help="Exit 2 unless both have this commit, torch, data, ...")
     ] = None,
+    ignore: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Leave these names out.")] = None,
+    rename: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN=REPLACEMENT", help="Rewrite the names on both sides.")
+    ] = None,
+    rtol: options.RtolOption = None,
+    atol: options.AtolOption = None,
+    micro_batches: options.MicroBatchesOption = None,
+    name: options.NameOption = None,
     baselines: BaselinesOption = DEFAULT_BASELINES,
     format: FormatOption = Format.text,
 ) -> None:
     """Compare a run, bit for bit, with its baseline or with another run.
 
     Example: accuracy-kit compare runs/smoke-1 --format json
+
+    Example: accuracy-kit compare new.safetensors old.pt --rename '^module\\.='
     """
-    scope = verdict.Scope(_items("--only", only), steps, from_step, _items("--require-same", require_same))
-    record = open_record(run)
-    conclude(
-        verdict.compare(record, open_record(reference) if reference else baseline(record, baselines), scope), format
+    scope = Scope(
+        _items("--only", only),
+        steps,
+        from_step,
+        _items("--require-same", require_same),
+        ignore or (),
+        list(map(_rule, rename or ())),
+        options.tolerance_of(rtol, atol),
+        micro_batches,
     )
+    record = open_one(run, name)
+    conclude(verdict.compare(record, open_one(reference) if reference else baseline(record, baselines), scope), format)
+
+
+def _rule(text: str) -> tuple[str, str]:
+    pattern, equals, replacement = text.rpartition("=")
+    if not equals or not pattern:
+        raise IncomparableError(f"--rename {text} is not PATTERN=REPLACEMENT. To drop a prefix, write '^module\\.='.")
+    return pattern, replacement
 
 
 def baseline(run: Record, folder: Path) -> Record:

@@ -18,14 +18,14 @@ from accuracy_kit.compare.verdict import Change, Comparison
 from accuracy_kit.records import store
 from accuracy_kit.records.schema import Record
 
-_MOST_CHANGES = 8
+_MOST_CHANGES, _MOST_TENSORS = 8, 4
 
 
 def print_comparison(comparison: Comparison, form: Format) -> None:
     if form == Format.json:
         output.result_json(as_json(comparison))
         return
-    word = "FAULTY" if comparison.verdict == "identical" and not comparison.passed else comparison.verdict.upper()
+    word = "FAULTY" if comparison.verdict != "diverged" and not comparison.passed else comparison.verdict.upper()
     title = f"{word}  {place_of(comparison.run)} against {place_of(comparison.reference)}"
     sections = [*describe(comparison), ("Next", _next_commands(comparison))]
     if form == Format.markdown:
@@ -59,14 +59,23 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
         "reference": place_of(comparison.reference),
         "compared": {"steps": comparison.steps, "records": differences.paired},
         "not_compared": comparison.left_out,
+        "ignored": comparison.ignored,
+        "steps_only_in": dict(zip(("run", "reference"), comparison.one_sided_steps, strict=True)),
+        "approximations": comparison.approximations,
+        "notes": comparison.notes,
         "differing": {
             "records": len(differences),
+            "within_tolerance": comparison.tolerated,
             "only_in_run": differences.only_in_run,
             "only_in_reference": differences.only_in_reference,
         },
         "first": first and {key: first.row[key] for key in ("step", "kind", "name", "rank")},
         "first_loss": comparison.first_loss,
         "first_token": comparison.first_token,
+        "tensors": [
+            {"name": name, **(dataclasses.asdict(elements) if elements else {}), "finding": how and how[0]}
+            for name, elements, how in comparison.tensors
+        ],
         "findings": [dataclasses.asdict(finding) for finding in comparison.findings],
         "settings": [change._asdict() for change in comparison.settings],
         "environment": [change._asdict() for change in comparison.environment],
@@ -78,26 +87,47 @@ def describe(comparison: Comparison) -> list[Section]:
     if len(comparison.differences):
         sections += [
             ("First", [_first(comparison), *_size(comparison.differences[0])]),
-            ("Before", [_before(comparison)]),
+            ("Tensors", _tensors(comparison)),
+            ("Before", [_before(comparison)] if comparison.steps else []),
             ("Loss", _loss(comparison)),
         ]
-    left_out = comparison.left_out
-    skipped = f"{left_out['run']:,} records of the run and {left_out['reference']:,} of the reference"
+    is_one_file = comparison.run.path.resolve() == comparison.reference.path.resolve()
     return [
         *sections,
         ("Cause" if sections else "Finding", finding_lines(comparison.findings)),
         ("Compared", [_compared(comparison)]),
-        (
-            "Note",
-            ["both sides are the same file"]
-            if comparison.run.path.resolve() == comparison.reference.path.resolve()
-            else [],
-        ),
-        ("Left out", [skipped] if any(left_out.values()) else []),
+        ("Not bitwise", comparison.approximations),
+        ("Note", [*comparison.notes, *["both sides are the same file"] * is_one_file]),
+        ("Left out", _left_out(comparison)),
         ("Injected", [fault] if (fault := comparison.run.metadata.injected) else []),
         ("Settings", _changes(comparison.settings)),
         ("Environment", _changes(comparison.environment)),
     ]
+
+
+def _left_out(comparison: Comparison) -> list[str]:
+    rows, lines = comparison.left_out, []
+    if any(rows.values()):
+        ignored = f", {comparison.ignored:,} of them by --ignore" if comparison.ignored else ""
+        lines.append(f"{rows['run']:,} records of the run and {rows['reference']:,} of the reference{ignored}")
+    for side, steps in zip(("run", "reference"), comparison.one_sided_steps, strict=True):
+        lines += [f"{count(steps, 'step')} that only the {side} recorded"] if steps else []
+    return lines
+
+
+def _tensors(comparison: Comparison) -> list[str]:
+    lines = []
+    for name, found, _ in comparison.tensors[:_MOST_TENSORS]:
+        if found:
+            first = _values({"reference": found.reference, "run": found.run, "ulps": None})
+            ulps = "" if found.max_ulps is None else f"{found.max_ulps:,} ULP, "
+            beyond = "" if found.beyond_tolerance is None else f" ({found.beyond_tolerance:,} beyond the tolerance)"
+            lines.append(
+                f"{name}: {found.differing:,} of {count(found.total, 'element')} differ{beyond}, first at index "
+                f"{found.first_index}: {first}; at most {ulps}{found.max_absolute:.3g} absolute, "
+                f"{found.max_relative:.3g} relative"
+            )
+    return lines
 
 
 def finding_lines(findings: Sequence[Finding]) -> list[str]:
@@ -106,10 +136,18 @@ def finding_lines(findings: Sequence[Finding]) -> list[str]:
 
 def _compared(comparison: Comparison) -> str:
     differences = comparison.differences
-    parts = [f"{count(comparison.steps, 'step')}, {count(differences.paired, 'record')}"]
+    steps = f"{count(comparison.steps, 'step')}, " if comparison.steps else ""
+    parts = [f"{steps}{count(differences.paired, 'record')}"]
     one_sided = {"the run": differences.only_in_run, "the reference": differences.only_in_reference}
     changed = len(differences) - sum(one_sided.values())
-    parts.append(f"{changed:,} differ" if len(differences) else "all bit for bit the same")
+    parts.append(
+        f"{changed:,} differ"
+        if len(differences)
+        else "all match"
+        if comparison.approximations
+        else "all bit for bit the same"
+    )
+    parts += [f"{comparison.tolerated:,} only within the tolerance"] if comparison.tolerated else []
     parts += [f"{number:,} more are only in {side}" for side, number in one_sided.items() if number]
     return "; ".join(parts)
 
@@ -118,13 +156,16 @@ def _first(comparison: Comparison) -> str:
     row = comparison.differences[0].row
     others = len(comparison.differences.indices(row["kind"], row["step"])) - 1
     rank = "" if row["rank"] is None else f", rank {row['rank']}"
-    return f"step {row['step']}, {row['kind']}, {row['name']}{rank}{f' (and {others:,} more)' if others > 0 else ''}"
+    step = f"step {row['step']}, " if comparison.steps else ""
+    return f"{step}{row['kind']}, {row['name']}{rank}{f' (and {others:,} more)' if others > 0 else ''}"
 
 
 def _size(difference: Difference) -> list[str]:
     run, reference = difference
     if not run or not reference:
         return [f"only in the {'run' if run else 'reference'}"]
+    if run["name"] != reference["name"]:
+        return [f"named {reference['name']} in the reference"]
     if (run["dtype"], run["shape"]) != (reference["dtype"], reference["shape"]):
         return [f"{reference['dtype']} {reference['shape']} -> {run['dtype']} {run['shape']}"]
     if scalar := distance.of_scalar(difference):
@@ -139,7 +180,10 @@ def _size(difference: Difference) -> list[str]:
 
 def _values(pair: dict[str, Any]) -> str:
     apart = "" if pair["ulps"] is None else f" ({pair['ulps']:,} ULP)"
-    digits = next((digits for digits in (6, 9) if f"{pair['reference']:.{digits}g}" != f"{pair['run']:.{digits}g}"), 17)
+    choices = (9,) if pair["ulps"] is None else (6, 9)
+    digits = next(
+        (digits for digits in choices if f"{pair['reference']:.{digits}g}" != f"{pair['run']:.{digits}g}"), 17
+    )
     return f"{pair['reference']:.{digits}g} -> {pair['run']:.{digits}g}{apart}"
 
 
@@ -155,7 +199,7 @@ def _before(comparison: Comparison) -> str:
         if step == first + 1
         else f"steps {first} to {step - 1} are"
     )
-    return f"{span} identical ({count(records, 'record')})"
+    return f"{span} {'matching' if comparison.approximations else 'identical'} ({count(records, 'record')})"
 
 
 def _loss(comparison: Comparison) -> list[str]:
@@ -190,8 +234,11 @@ def _next_commands(comparison: Comparison) -> list[str]:
         return []
     run, differences = shlex.quote(place_of(comparison.run)), comparison.differences
     step = differences[0].row["step"] if len(differences) else comparison.findings[0].step
-    commands = [f"accuracy-kit show {run} --step {step}"]
+    form = comparison.run.metadata.form
+    grouping = f" --micro-batches {comparison.micro_batches}" if form == "log" and comparison.micro_batches > 1 else ""
+    commands = [f"accuracy-kit show {run}{'' if form == 'checkpoint' else f' --step {step}'}{grouping}"]
+    run += "" if form == "run" else f" --name {shlex.quote(comparison.run.metadata.name)}"
     is_sound = not comparison.run.metadata.injected and all(found.allowed for found in findings_of(comparison.run))
-    if comparison.reference.metadata.source == "baseline" and is_sound:
+    if comparison.reference.metadata.source == "baseline" and is_sound and comparison.run.metadata.name:
         commands.append(f'accuracy-kit bless {run} --reason "..."    if this is intended')
     return commands

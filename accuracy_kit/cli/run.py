@@ -15,6 +15,8 @@ from accuracy_kit.cli.sections import as_markdown, as_text
 from accuracy_kit.compare import verdict
 from accuracy_kit.errors import ProfileError
 from accuracy_kit.profile.faults import FAULTS
+from accuracy_kit.records.atomic import replacing
+from accuracy_kit.records.foreign import logs
 
 
 class Device(StrEnum):
@@ -37,6 +39,9 @@ def run(
     ] = None,
     device: Annotated[Device, typer.Option(help="Where the ranks compute.")] = Device.cpu,
     inject: Annotated[str | None, typer.Option(metavar="FAULT", help=f"Swap in a fault: {', '.join(FAULTS)}.")] = None,
+    alignment_log: Annotated[
+        bool, typer.Option("--alignment-log", help="Also write alignment.log, with an MD5 line for each loss.")
+    ] = False,
     check: Annotated[bool, typer.Option("--check", help="Then compare with the baseline.")] = False,
     baselines: BaselinesOption = DEFAULT_BASELINES,
     format: FormatOption = Format.text,
@@ -62,6 +67,9 @@ def run(
     with output.progress(launch.label, launch.profile.steps) as on_step:
         record = launch.run(on_step)
     assert record is not None
+    if alignment_log:
+        with replacing(record.path.with_name("alignment.log")) as file:
+            file.writelines(line.encode() for line in logs.lines_of(record))
     if check:
         output.note(f"recorded {place_of(record)}")
         conclude(verdict.compare(record, baseline(record, baselines)), format)

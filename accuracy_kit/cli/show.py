@@ -7,32 +7,39 @@ import pyarrow.compute as pc
 import typer
 
 from accuracy_kit.cli import output, summaries
-from accuracy_kit.cli.options import DEFAULT_BASELINES, BaselinesOption, PlainFormat, PlainFormatOption
+from accuracy_kit.cli.options import (
+    DEFAULT_BASELINES,
+    BaselinesOption,
+    MicroBatchesOption,
+    PlainFormat,
+    PlainFormatOption,
+)
 from accuracy_kit.cli.reports import place_of
 from accuracy_kit.cli.sections import as_text
 from accuracy_kit.compare.baselines import available
 from accuracy_kit.errors import RecordError
 from accuracy_kit.profile import files
 from accuracy_kit.records.schema import Record
-from accuracy_kit.records.sources import open_record
+from accuracy_kit.workflows.opening import open_one
 
 
 def show(
     thing: Annotated[
-        str | None, typer.Argument(metavar="[THING]", help="A run, a baseline, or a profile's name for its baseline.")
+        str | None, typer.Argument(metavar="[THING]", help="A run, a checkpoint, a log, or a baseline or its name.")
     ] = None,
     step: Annotated[int | None, typer.Option(min=0, max=10**9, metavar="N", help="List the rows of step N.")] = None,
+    micro_batches: MicroBatchesOption = None,
     baselines: BaselinesOption = DEFAULT_BASELINES,
     format: PlainFormatOption = PlainFormat.text,
 ) -> None:
-    """Print a run or a baseline. With no argument, list the profiles and baselines.
+    """Print a run, a baseline, a checkpoint or a log. With no argument, list the profiles and baselines.
 
     Example: accuracy-kit show runs/smoke-1 --step 2
     """
     if thing is None:
         _list(baselines, format)
         return
-    record = open_record(_find(thing, baselines))
+    record = open_one(_find(thing, baselines), None, micro_batches)
     if step is not None:
         _rows(record, step, format)
     elif format == PlainFormat.json:
@@ -40,6 +47,9 @@ def show(
     else:
         word = record.metadata.source.upper() if record.metadata.finished else "UNFINISHED"
         output.result(as_text(f"{word}  {place_of(record)}", [*summaries.outcome(record), *summaries.details(record)]))
+        if record.metadata.form == "checkpoint":
+            output.result("")
+            _rows(record, 0, format)
 
 
 def _find(thing: str, folder: Path) -> Path:

@@ -4,10 +4,12 @@ import dataclasses
 from collections import Counter
 from typing import Any
 
+import pyarrow.compute as pc
+
 from accuracy_kit.cli.reports import finding_lines, place_of
 from accuracy_kit.cli.sections import Section, count
 from accuracy_kit.compare.findings import findings_of
-from accuracy_kit.records.schema import KINDS, Record
+from accuracy_kit.records.schema import FORMS, KINDS, Record
 
 
 def as_json(record: Record) -> dict[str, Any]:
@@ -20,11 +22,19 @@ def as_json(record: Record) -> dict[str, Any]:
 
 
 def outcome(record: Record) -> list[Section]:
-    metadata, losses = record.metadata, record.of_kind("loss")["value"]
+    metadata, losses = record.metadata, record.of_kind("loss")
+    losses = (losses.filter(pc.field("name") == "loss") if metadata.form == "golden" else losses)["value"].drop_null()
     size = f"{count(metadata.steps - metadata.first_step, 'step')} on {count(metadata.ranks, 'rank')}"
     resumed = f", resumed after step {metadata.first_step}" if metadata.first_step else ""
+    records = count(len(record.rows), "record")
+    if metadata.form == "run":
+        first = ("Profile", [f"{metadata.name}: {size}{resumed}, {records}"])
+    else:
+        extent = {"checkpoint": [], "log": [size]}.get(metadata.form, [count(metadata.steps, "step")])
+        rounding = [] if metadata.decimals is None else [f"rounded to {metadata.decimals} decimals"]
+        first = ("Source", [", ".join([FORMS[metadata.form], *extent, records, *rounding]), *metadata.notes])
     return [
-        ("Profile", [f"{metadata.name}: {size}{resumed}, {count(len(record.rows), 'record')}"]),
+        first,
         ("Unfinished", (metadata.failure or "").splitlines()),
         ("Loss", [f"{losses[0].as_py():.6g} -> {losses[-1].as_py():.6g}"] if len(losses) else []),
         ("Injected", [metadata.injected] if metadata.injected else []),
@@ -40,7 +50,7 @@ def details(record: Record) -> list[Section]:
         ("Reason", (metadata.reason or "").splitlines()),
         ("Records", _pairs(_kinds(record))),
         ("Settings", [*_pairs(top), *(f"[{name}] {line}" for name, table in tables.items() for line in _pairs(table))]),
-        ("Environment", _pairs(metadata.environment)),
+        ("Environment", _pairs(metadata.environment) if metadata.form == "run" else []),
         ("Provenance", _pairs(metadata.provenance)),
         ("Capabilities", _pairs(metadata.capabilities)),
     ]

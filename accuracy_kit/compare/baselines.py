@@ -7,11 +7,13 @@ from accuracy_kit import resources
 from accuracy_kit.compare import gates
 from accuracy_kit.errors import IncomparableError, RecordError
 from accuracy_kit.records import store
-from accuracy_kit.records.schema import Record
+from accuracy_kit.records.schema import FORMS, Record
 
 
 def relative_path(run: Record) -> Path:
     name, environment = run.metadata.name, str(run.metadata.environment.get("key", ""))
+    if not name:
+        raise RecordError(f"{run.path} is {FORMS[run.metadata.form]}, which names no baseline. Name one with --name.")
     for part in (name, environment):
         if not re.fullmatch(r"\w[\w.+ -]*", part):
             raise RecordError(
@@ -27,15 +29,19 @@ def locate(run: Record, folder: Path) -> Path | None:
 
 
 def baseline_of(run: Record, folder: Path) -> Record:
-    gates.require_whole(run)
-    path = locate(run, folder)
+    """That of its environment or, failing that, another tool's record that was blessed under its name."""
+    if run.metadata.form != "log":
+        gates.require_whole(run)
+    foreign = [path for path in available(folder) if path.parent.name == run.metadata.name and path.stem in FORMS]
+    path = locate(run, folder) or (foreign[0] if len(foreign) == 1 else None)
     if path is None:
         wanted = relative_path(run)
         others = [path.stem for path in available(folder) if path.parent.name == run.metadata.name]
+        blessed = run.path.parent if run.path.name == store.FILE_NAME else f"{run.path} --name {run.metadata.name}"
         note = f" Its baselines are for other environments: {', '.join(others)}." if others else ""
         raise IncomparableError(
             f"{run.metadata.name} has no baseline for the environment {wanted.stem}: {folder / wanted} does not "
-            f'exist.{note} If this run is right, make it one: accuracy-kit bless {run.path.parent} --reason "..."'
+            f'exist.{note} If this run is right, make it one: accuracy-kit bless {blessed} --reason "..."'
         )
     return store.read(path)
 

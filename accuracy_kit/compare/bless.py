@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 
 from accuracy_kit.compare import baselines, gates
 from accuracy_kit.compare.findings import findings_of
-from accuracy_kit.compare.verdict import Comparison, Scope, compare
+from accuracy_kit.compare.scope import Scope
+from accuracy_kit.compare.verdict import Comparison, compare
 from accuracy_kit.errors import AccuracyKitError, RecordError
 from accuracy_kit.records import digests, store
 from accuracy_kit.records.atomic import replacing
@@ -77,10 +78,15 @@ def _prepare(run: Record, reason: str, target: Path, folder: Path) -> Blessing:
         return Blessing(baseline, f"it replaces a damaged baseline: {error}", written=True)
     gates.require_reproducible_norm(run, old)
     try:
-        change = compare(run, old, Scope(steps=min(run.metadata.steps, old.metadata.steps)))
+        change = compare(run, old, Scope(steps=min(run.metadata.steps, old.metadata.steps) or None))
     except AccuracyKitError as error:
         return Blessing(baseline, f"it replaces a baseline that gives no verdict: {error}", written=True)
-    same = change.verdict == "identical" and not change.settings and run.metadata.steps == old.metadata.steps
+    same = (
+        not len(change.differences)
+        and not any(change.one_sided_steps)
+        and not change.settings
+        and run.metadata.steps == old.metadata.steps
+    )
     return Blessing(baseline, change, written=not (same and path == target and path.with_suffix(".txt").exists()))
 
 
@@ -95,6 +101,9 @@ def _review_text(baseline: Record) -> str:
         "",
         f"{'step':>5}  {'loss':<12}  digest of the step's rows",
     ]
+    if metadata.form == "checkpoint":
+        tensors = baseline.rows.select(["digest", "name"]).to_pylist()
+        return "\n".join([*lines[:-1], *(f"{row['digest']}  {row['name']}" for row in tensors)]) + "\n"
     losses = {row["step"]: f"{row['value']:.9g}" for row in baseline.of_kind("loss").to_pylist()}
     steps = pc.run_end_encode(baseline.rows["step"].combine_chunks())
     start = 0

@@ -23,6 +23,8 @@ _NORM_TOLERANCE = 1e-4
 
 def findings_of(record: Record) -> list[Finding]:
     """The first sign of each fault, earliest first."""
+    if record.metadata.form != "run":
+        return list(_non_finite(record))
     checks = (
         _non_finite,
         _stale_weights,

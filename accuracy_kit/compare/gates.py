@@ -10,12 +10,21 @@ from accuracy_kit.records.schema import Metadata, Record
 
 def require_whole(record: Record) -> None:
     metadata = record.metadata
+    if not metadata.finished and metadata.form == "log":
+        raise IncomparableError(
+            f"{record.path} is unfinished, with {metadata.steps} whole steps: {metadata.failure}. "
+            f"Give a whole log, or compare the whole steps with --steps {max(metadata.steps, 1)}."
+        )
     if not metadata.finished:
         raise IncomparableError(
             f"{record.path} is unfinished, with {metadata.steps} whole steps: {metadata.failure}\n"
             "Make the run again. `accuracy-kit show` prints what it holds."
         )
-    if not len(record.rows) or metadata.steps <= metadata.first_step:
+    if metadata.form != "run" and not len(record.rows):
+        raise IncomparableError(
+            f"{record.path} is empty: it holds no value, so there is nothing to compare. Check the file."
+        )
+    if not len(record.rows) or (metadata.steps <= metadata.first_step and metadata.form != "checkpoint"):
         raise IncomparableError(
             f"{record.path} is empty: it holds no training step, so there is nothing to compare. "
             "Record at least one optimizer step."
@@ -26,7 +35,12 @@ def require_reproducible_norm(record: Record, other: Record | None = None) -> No
     """In accuracy mode a float norm is refused even if it matched: the next layout would change it."""
     demanding = [side.path for side in (record, other) if side and side.metadata.profile.get("accuracy_mode")]
     metadata = record.metadata
-    if demanding and metadata.clips is not False and metadata.capabilities.get("reproducible_norm") is not True:
+    if (
+        demanding
+        and metadata.form == "run"
+        and metadata.clips is not False
+        and metadata.capabilities.get("reproducible_norm") is not True
+    ):
         clips = "does not say whether it clips" if metadata.clips is None else "clips its gradients"
         raise IncomparableError(
             f"{record.path} {clips}, and has no proven reproducible norm, which the accuracy mode of {demanding[0]} "

@@ -1,6 +1,6 @@
 """Pair the rows of two tables, and find those that differ."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,8 +63,8 @@ class Differences:
         self.run, self.reference = run, reference
         partner = partners(run, reference)
         same = equal_digests(run, reference, partner)
-        # The hash of exact values covers their bytes alone, unlike a tensor's digest.
-        exact = np.flatnonzero(same & (run["values"].is_valid().to_numpy() | run["value"].is_valid().to_numpy()))
+        # The hash of exact values, or a log's, covers their bytes alone, unlike a tensor's digest.
+        exact = np.flatnonzero(same & (_has_values(run) | run["norm"].is_null().to_numpy()))
         same[exact] = pc.equal(_forms(run, exact), _forms(reference, partner[exact])).to_numpy()
         changed = np.flatnonzero(~same)
         missing = np.flatnonzero(partners(reference, run) < 0)
@@ -78,6 +78,34 @@ class Differences:
         self.steps, self._kinds = steps[order], kinds[order]
         self._in_run = np.concatenate([changed, np.full(len(missing), -1)])[order]
         self._in_reference = np.concatenate([partner[changed], missing])[order]
+        self._is_renamed = np.zeros(len(order), bool)
+
+    def drop(self, unwanted: np.ndarray) -> None:
+        columns = (self.steps, self._kinds, self._in_run, self._in_reference, self._is_renamed)
+        self.steps, self._kinds, self._in_run, self._in_reference, self._is_renamed = (
+            item[~unwanted] for item in columns
+        )
+
+    def join(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """Make one difference of a row that only the run has and one that only the reference has."""
+        ours, theirs = np.array(pairs, int).reshape(-1, 2).T
+        self._in_reference[ours], self._is_renamed[ours] = self._in_reference[theirs], True
+        self.drop(np.isin(np.arange(len(self)), theirs))
+        self.paired += len(pairs)
+        self.only_in_run -= len(pairs)
+        self.only_in_reference -= len(pairs)
+
+    @property
+    def renamed(self) -> np.ndarray:
+        return np.flatnonzero(self._is_renamed)
+
+    def one_sided(self, kind: str) -> np.ndarray:
+        return np.flatnonzero((self._kinds == KINDS.index(kind)) & (np.minimum(self._in_run, self._in_reference) < 0))
+
+    def with_values(self, names: Collection[str]) -> np.ndarray:
+        """Those whose row in the run holds its values, or has one of the names."""
+        is_named = pc.is_in(self.run["name"], pa.array(names, pa.string())).to_numpy()
+        return np.flatnonzero(np.append(_has_values(self.run) | is_named, False)[self._in_run])
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -95,6 +123,10 @@ class Differences:
     def first(self, kind: str, step: int | None = None) -> Difference | None:
         found = self.indices(kind, step)
         return self[found[0]] if len(found) else None
+
+
+def _has_values(table: pa.Table) -> np.ndarray:
+    return table["values"].is_valid().to_numpy() | table["value"].is_valid().to_numpy()
 
 
 def _forms(table: pa.Table, indices: np.ndarray) -> pa.ChunkedArray:

@@ -7,23 +7,17 @@ from typing import Any, NamedTuple
 
 import pyarrow.compute as pc
 
-from accuracy_kit.compare import distance, gates
+from accuracy_kit.compare import distance, gates, tensors
+from accuracy_kit.compare.alignment import align
 from accuracy_kit.compare.causes import causes_of
 from accuracy_kit.compare.finding import Finding
 from accuracy_kit.compare.findings import findings_of, settle
 from accuracy_kit.compare.pairing import Differences
+from accuracy_kit.compare.scope import Scope
+from accuracy_kit.compare.tensors import TensorDifference
+from accuracy_kit.compare.tolerance import tolerated
 from accuracy_kit.errors import IncomparableError, suggest
 from accuracy_kit.records.schema import KINDS, Record
-
-
-@dataclass(frozen=True)
-class Scope:
-    """Which rows to compare. By default, all."""
-
-    only: Sequence[str] = ()
-    steps: int | None = None
-    from_step: int | None = None
-    require_same: Sequence[str] = ()
 
 
 class Change(NamedTuple):
@@ -42,10 +36,20 @@ class Comparison:
     left_out: dict[str, int]
     """How many rows of each side the scope excluded."""
     findings: list[Finding] = field(default_factory=list)
+    approximations: Sequence[str] = ()
+    """Why a match is not bit for bit."""
+    tolerated: int = 0
+    """How many rows differ within the tolerance. They are not among the differences."""
+    one_sided_steps: tuple[int, int] = (0, 0)
+    """How many steps only the run recorded, and only the reference."""
+    ignored: int = 0
+    notes: Sequence[str] = ()
+    tensors: Sequence[TensorDifference] = ()
+    micro_batches: int = 1
 
     @property
     def verdict(self) -> str:
-        return "diverged" if len(self.differences) else "identical"
+        return "diverged" if len(self.differences) else "within_tolerance" if self.approximations else "identical"
 
     @property
     def passed(self) -> bool:
@@ -59,11 +63,19 @@ class Comparison:
 
     @property
     def settings(self) -> list[Change]:
+        if not self._are_runs:
+            return []
         return _changes(_flatten(self.reference.metadata.profile), _flatten(self.run.metadata.profile))
 
     @property
     def environment(self) -> list[Change]:
+        if not self._are_runs:
+            return []
         return _changes(gates.circumstances(self.reference.metadata), gates.circumstances(self.run.metadata))
+
+    @property
+    def _are_runs(self) -> bool:
+        return self.run.metadata.form == self.reference.metadata.form == "run"
 
     @property
     def first_loss(self) -> dict[str, Any] | None:
@@ -82,13 +94,55 @@ def compare(run: Record, reference: Record, scope: Scope | None = None) -> Compa
     for kind in scope.only:
         if kind not in KINDS:
             raise IncomparableError(f"--only {kind}: there is no such kind. {suggest(kind, KINDS)}")
-    gates.require_whole(run)
-    gates.require_whole(reference)
-    gates.require_reproducible_norm(run, reference)
-    gates.require_reproducible_norm(reference, run)
+    for side, other in ((run, reference), (reference, run)):
+        if side.metadata.form != "log":  # its steps are known only once it is aligned
+            gates.require_whole(side)
+        gates.require_reproducible_norm(side, other)
     gates.require_same(run, reference, scope.require_same)
-    first_step, last_step = _step_range(run, reference, scope)
 
+    aligned = align(run, reference, scope)
+    first_step, last_step = _step_range(aligned.run, aligned.reference, scope)
+    ours, theirs = _within(aligned.run, aligned.reference, scope, first_step, last_step)
+
+    differences = Differences(ours.rows, theirs.rows)
+    tensors.match_renamed(differences)
+    is_near = tolerated(differences, ours, theirs, scope.tolerance)
+    differences.drop(is_near)
+    examined = tensors.examine(differences, ours, theirs, scope.tolerance)
+    causes = list(tensors.findings(differences, examined, last_step))
+    # A cause is read off the first difference, which a narrowed view may hide.
+    if not scope.only and run.metadata.form == reference.metadata.form == "run":
+        causes += causes_of(differences, run.metadata)
+    notes = [*aligned.notes, *dict.fromkeys(note for side in (run, reference) for note in side.metadata.notes)]
+    asked = [f"rtol = {scope.tolerance.rtol:g} and atol = {scope.tolerance.atol:g}"] if scope.tolerance else []
+    return Comparison(
+        run,
+        reference,
+        differences,
+        first_step,
+        last_step,
+        {"run": len(run.rows) - len(ours.rows), "reference": len(reference.rows) - len(theirs.rows)},
+        _findings(run, reference, causes),
+        [*asked, *aligned.approximations],
+        int(is_near.sum()),
+        aligned.one_sided_steps,
+        aligned.ignored,
+        notes,
+        examined,
+        ours.metadata.micro_batches,
+    )
+
+
+def _findings(run: Record, reference: Record, causes: list[Finding]) -> list[Finding]:
+    findings = settle([*findings_of(run), *causes], run)
+    return findings + [
+        dataclasses.replace(finding, message=f"in the reference, {finding.message}")
+        for finding in findings_of(reference)
+        if finding.code not in {ours.code for ours in findings}
+    ]
+
+
+def _within(run: Record, reference: Record, scope: Scope, first_step: int, last_step: int) -> tuple[Record, Record]:
     wanted = pc.field("step") <= last_step
     if scope.from_step is not None:
         wanted &= pc.field("step") >= first_step
@@ -99,21 +153,16 @@ def compare(run: Record, reference: Record, scope: Scope | None = None) -> Compa
     ours, theirs = (dataclasses.replace(side, rows=side.rows.filter(wanted)) for side in (run, reference))
     _require_rows(ours, theirs, scope)
     _require_pairable_ranks(ours, theirs)
-
-    differences = Differences(ours.rows, theirs.rows)
-    # A cause is read off the first difference, which a narrowed view may hide.
-    causes = [] if scope.only else causes_of(differences, run.metadata)
-    findings = settle([*findings_of(run), *causes], run)
-    findings += [
-        dataclasses.replace(finding, message=f"in the reference, {finding.message}")
-        for finding in findings_of(reference)
-        if finding.code not in {ours.code for ours in findings}
-    ]
-    left_out = {"run": len(run.rows) - len(ours.rows), "reference": len(reference.rows) - len(theirs.rows)}
-    return Comparison(run, reference, differences, first_step, last_step, left_out, findings)
+    return ours, theirs
 
 
 def _step_range(run: Record, reference: Record, scope: Scope) -> tuple[int, int]:
+    forms = {run.metadata.form, reference.metadata.form}
+    if "checkpoint" in forms:
+        return run.metadata.steps + 1, run.metadata.steps
+    for side in (run, reference) if "log" in forms else ():
+        if not scope.steps or side.metadata.steps < scope.steps:
+            gates.require_whole(side)
     earlier, later = sorted((run, reference), key=lambda record: record.metadata.first_step)
     if later.metadata.first_step >= earlier.metadata.steps:
         raise IncomparableError(
@@ -143,7 +192,7 @@ def _require_rows(run: Record, reference: Record, scope: Scope) -> None:
     if absent or not present:
         raise IncomparableError(
             f"nothing to compare: neither record has {' or '.join(absent) or 'any'} rows in the steps asked for. "
-            "Widen --only, --steps or --from-step."
+            "Widen --only, --steps or --from-step, or narrow --ignore."
         )
 
 
@@ -152,6 +201,11 @@ def _require_pairable_ranks(run: Record, reference: Record) -> None:
         return
     per_rank = pc.field("rank").is_valid() & ~pc.field("replica")
     kinds = {kind for side in (run, reference) for kind in pc.unique(side.rows.filter(per_rank)["kind"]).to_pylist()}
+    if kinds and "log" in (run.metadata.form, reference.metadata.form):
+        raise IncomparableError(
+            f"{run.path} and {reference.path} have lines of {run.metadata.ranks} and {reference.metadata.ranks} ranks, "
+            "which cannot be paired. Give the logs of all ranks, from runs with one layout."
+        )
     if kinds:
         others = [kind for kind in pc.unique(run.rows["kind"]).to_pylist() if kind not in kinds]
         raise IncomparableError(

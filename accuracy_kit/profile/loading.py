@@ -9,14 +9,19 @@ from pydantic import ValidationError
 
 from accuracy_kit.errors import ProfileError, suggest
 from accuracy_kit.profile.settings import CommandProfile, Profile, Table
-from accuracy_kit.text import read_text
+from accuracy_kit.text import as_typed, read_text
 
 
 def load(path: Path | None, overrides: Mapping[str, Any]) -> Any:
     """A Profile, or a CommandProfile if it has a command. Without a path, the overrides are all there is."""
     try:
-        settings = tomllib.loads(read_text(path)) if path else {}
-    except (tomllib.TOMLDecodeError, UnicodeError, RecursionError) as error:
+        settings = tomllib.loads(as_typed(read_text(path))) if path else {}
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ProfileError(
+            f"{path} is not TOML: line {line} has the stray byte {error.object[error.start]:#x}. Save it as UTF-8."
+        ) from None
+    except (ValueError, RecursionError) as error:
         raise ProfileError(f"{path} is not valid TOML: {error}. Correct the file.") from None
     for key, value in overrides.items():
         *tables, leaf = key.split(".")

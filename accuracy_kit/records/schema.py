@@ -1,13 +1,30 @@
 """The columns and metadata of a record."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from accuracy_kit.records.held import Held
+
 FORMAT_VERSION = 1
+MAX_STEPS = 10**9
+
+FORMS = {
+    "run": "a run",
+    "checkpoint": "a checkpoint",
+    "log": "an alignment log",
+    "golden": "a file of golden values",
+    "losses": "a file of losses",
+}
+CURVES = ("golden", "losses")
+PRINTED = "decimal"
+"""The dtype of a value that was read from text, and so has no last place to count distances in."""
+PLAIN = "python "
+"""How the dtype starts for a checkpoint's entry that is no tensor."""
 
 # In the order of a step.
 KINDS = (
@@ -74,6 +91,18 @@ class Metadata:
     """Groups of names that should be one weight."""
     reason: str | None = None
     """Why a baseline was blessed."""
+    form: str = "run"
+    """What the rows were read from: one of FORMS."""
+    decimals: int | None = None
+    """What the source rounded its values to, if it did."""
+    micro_batches: int = 1
+    """How many of a log's make a step."""
+    notes: list[str] = field(default_factory=list)
+    """What the reader passed over."""
+
+    def as_foreign(self) -> "Metadata":
+        """Another tool's file says nothing of its environment, so its form names its baseline."""
+        return replace(self, source=self.form, finished=True, environment={"key": self.form})
 
     @property
     def clip_grad(self) -> float | None:
@@ -93,6 +122,8 @@ class Record:
     rows: pa.Table
     metadata: Metadata
     path: Path
+    held: Mapping[str, Held] = field(default_factory=dict)
+    """The tensors whose data is at hand, by name."""
 
     def of_kind(self, *kinds: str) -> pa.Table:
         return self.rows.filter(pc.field("kind").isin(kinds))

@@ -1,4 +1,4 @@
-"""Open whatever a user names as a record."""
+"""Open our own records, wherever they are kept."""
 
 import zipfile
 from pathlib import Path
@@ -9,7 +9,10 @@ from accuracy_kit.records.schema import Record
 
 
 def open_record(path: Path) -> Record:
-    records = open_records(path)
+    return only_one(path, open_records(path))
+
+
+def only_one(path: Path, records: list[Record]) -> Record:
     if len(records) > 1:
         raise RecordError(
             f"{path} holds {len(records)} runs, and one is needed. Name one, such as {records[0].path.parent}."
@@ -35,8 +38,12 @@ def open_records(path: Path) -> list[Record]:
         }
         records = [record for run in sorted(runs) for record in open_records(run)]
     if not records:
-        raise RecordError(f"{path} holds no {store.FILE_NAME}. Give the folder that `accuracy-kit run` printed.")
+        raise RecordError(f"{path} holds no {store.FILE_NAME}, checkpoint or alignment log. Give the folder of one.")
     return records
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / store.FILE_NAME).exists() or (folder / parts.FOLDER).is_dir()
 
 
 def _is_zip(path: Path) -> bool:

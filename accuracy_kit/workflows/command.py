@@ -13,10 +13,8 @@ from pathlib import Path
 import psutil
 
 from accuracy_kit import channel, resources
-from accuracy_kit.errors import ProfileError, RecordError
 from accuracy_kit.profile.settings import CommandProfile
 from accuracy_kit.records import parts
-from accuracy_kit.workflows.python import module_command
 from accuracy_kit.workflows.supervise import Failure, OnStep
 
 _POLL = 0.05
@@ -133,21 +131,3 @@ def _end_of(log: Path) -> str:
     )
     shown = [*first, "...", *lines[-_LAST_LINES:]] if first else lines[-_LAST_LINES:]
     return "\n".join(["The end of its output:", *(f"    {line}" for line in shown)]) if lines else "It printed nothing."
-
-
-def checkpoint_pieces(path: Path, started: float) -> list[parts.Piece]:
-    files = [file for file in path.iterdir() if file.suffix in (".safetensors", ".distcp")] if path.is_dir() else [path]
-    if not path.exists():
-        raise ProfileError(
-            f"the checkpoint {path} does not exist. The command must save it by the last step that is run."
-        )
-    if stale := [file for file in files if file.stat().st_ctime < started]:
-        raise ProfileError(
-            f"the checkpoint {stale[0]} is older than this run, so it proves nothing. Have the command save it."
-        )
-    result = subprocess.run(
-        [*module_command("accuracy_kit.capture.checkpoints"), path], capture_output=True, text=True, check=False
-    )
-    if result.returncode:
-        raise RecordError((result.stderr.strip().splitlines() or [f"reading the checkpoint {path} failed"])[-1])
-    return [parts.Piece(*piece) for piece in json.loads(result.stdout.splitlines()[-1])]

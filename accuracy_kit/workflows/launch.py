@@ -16,9 +16,9 @@ from accuracy_kit.profile import files, loading
 from accuracy_kit.profile.faults import FAULTS
 from accuracy_kit.profile.job import Job, Join
 from accuracy_kit.profile.settings import CommandProfile, Profile
-from accuracy_kit.records import merge, parts, provenance
+from accuracy_kit.records import formats, merge, parts, provenance
 from accuracy_kit.records.schema import Metadata, Record
-from accuracy_kit.workflows import command, folders
+from accuracy_kit.workflows import command, folders, opening
 from accuracy_kit.workflows.supervise import Failure, OnStep, supervise
 
 
@@ -60,6 +60,23 @@ def _record(out: Path, existed: bool, failure: Failure | None, checkpoint: Seque
     return record
 
 
+def _checkpoint_pieces(path: Path, started: float) -> list[parts.Piece]:
+    if not path.exists():
+        raise ProfileError(
+            f"the checkpoint {path} does not exist. The command must save it by the last step that is run."
+        )
+    if not (found := formats.checkpoint_at(path)):
+        raise ProfileError(
+            f"{path} is no checkpoint. Name a torch.save or safetensors file, or a folder of them or of DCP."
+        )
+    if stale := [file for file in found.files if file.stat().st_ctime < started]:
+        raise ProfileError(
+            f"the checkpoint {stale[0]} is older than this run, so it proves nothing. Have the command save it."
+        )
+    reader = opening.checkpoint_reader()
+    return reader.pieces_of(reader.entries_of(path, found))
+
+
 class CommandLaunch:
     """The user's own training."""
 
@@ -82,7 +99,7 @@ class CommandLaunch:
         failure, checkpoint = command.supervise_command(self.profile, out, on_step), []
         if self.profile.checkpoint and not failure:
             try:
-                checkpoint = command.checkpoint_pieces(Path(self.profile.checkpoint), started)
+                checkpoint = _checkpoint_pieces(Path(self.profile.checkpoint), started)
             except AccuracyKitError as error:
                 failure = Failure(str(error), refused=True)
         return _record(out, existed, failure, checkpoint)

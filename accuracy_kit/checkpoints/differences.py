@@ -1,0 +1,61 @@
+"""How two stored tensors differ, element by element."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from accuracy_kit.checkpoints import transformations
+from accuracy_kit.checkpoints.numbers import bits_of, ordinals_of, values_of
+from accuracy_kit.checkpoints.stored import Stored
+from accuracy_kit.records.held import Elements, Tolerance
+
+
+@dataclass(frozen=True)
+class HeldTensor:
+    stored: Stored
+
+    def transformation(self, reference: "HeldTensor") -> tuple[str, str] | None:
+        return transformations.recognise(self.stored, reference.stored)
+
+    @np.errstate(all="ignore")
+    def elements(self, reference: "HeldTensor", tolerance: Tolerance | None) -> Elements | None:
+        ours, theirs = self.stored, reference.stored
+        if ours.shape != theirs.shape or ours.dtype.is_complex != theirs.dtype.is_complex:
+            return None
+        is_alike = ours.dtype == theirs.dtype
+        first, differing, beyond, ulps, absolute, relative, seen = None, 0, 0, 0, 0.0, 0.0, 0
+        for box in ours.boxes():
+            slabs = ours.read(box).reshape(-1), theirs.read(box).reshape(-1)
+            places, start, seen = _differing(*slabs), seen, seen + len(slabs[0])
+            if not len(places):
+                continue
+            after, before = (values_of(slab)[places] for slab in slabs)
+            index = np.unravel_index(start + places[0], ours.shape)
+            first = first or ([int(place) for place in index], float(before[0].real), float(after[0].real))
+            distances = np.abs(after - before)
+            if is_alike and not ours.dtype.is_complex:
+                low, high = np.sort([ordinals_of(slab)[places] for slab in slabs], axis=0)
+                steps = (high - low).view(np.uint64)
+                ulps = max(ulps, int(steps.max(initial=0, where=~np.isnan(distances))))
+                # Integers beyond 2^53 may differ where their floats do not.
+                distances = distances if ours.dtype.is_floating_point else steps.astype(np.float64)
+            if tolerance:
+                is_float = ours.dtype.is_floating_point or ours.dtype.is_complex
+                origin = 0 if is_float else np.abs(before) * tolerance.rtol + tolerance.atol
+                beyond += int(np.sum(~tolerance.admits(after, before) if is_float else distances > origin))
+            differing += len(places)
+            absolute = np.maximum(absolute, distances.max())
+            relative = np.maximum(relative, np.where(distances == 0, 0, distances / np.abs(before)).max())
+        if first is None:
+            return None
+        distances = (ulps or None, float(absolute), float(relative))
+        return Elements(differing, ours.size, *first, *distances, beyond if tolerance else None)
+
+
+def _differing(ours: torch.Tensor, theirs: torch.Tensor) -> np.ndarray:
+    """By their bits, or across dtypes by their values."""
+    if ours.dtype == theirs.dtype:
+        return np.flatnonzero((bits_of(ours) != bits_of(theirs)).reshape(len(ours), -1).any(1))
+    after, before = values_of(ours), values_of(theirs)
+    return np.flatnonzero((after != before) & ~(np.isnan(after) & np.isnan(before)))

@@ -1,0 +1,89 @@
+"""Turn a checkpoint into a record, with the digests that a live run would give."""
+
+import itertools
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from accuracy_kit.capture.tensors import dtype_name
+from accuracy_kit.checkpoints import files
+from accuracy_kit.checkpoints.differences import HeldTensor
+from accuracy_kit.checkpoints.stored import MAX_ENTRIES, Opaque, Stored
+from accuracy_kit.errors import RecordError
+from accuracy_kit.records import digests, rows
+from accuracy_kit.records.formats import CheckpointFiles
+from accuracy_kit.records.parts import Piece
+from accuracy_kit.records.schema import PLAIN, SCHEMA, Metadata, Record
+from accuracy_kit_kernels.digest import lane_count, summarize
+
+
+def read(path: Path, found: CheckpointFiles) -> Record:
+    entries = entries_of(path, found)
+    tensors = {name: entry for name, entry in entries.items() if isinstance(entry, Stored)}
+    try:
+        table = rows.join(0, ((0, piece) for piece in pieces_of(tensors)))
+    except (RecordError, ValueError) as error:
+        raise RecordError(
+            f"the checkpoint {path} is damaged: {str(error).partition('. ')[0]}. Save it again."
+        ) from None
+    table += [_plain_row(name, entry) for name, entry in entries.items() if name not in tensors]
+    notes = [f"not read: {', '.join(found.others)}"] if found.others else []
+    return Record(
+        pa.Table.from_pylist(table, SCHEMA),
+        Metadata("", form="checkpoint", notes=notes).as_foreign(),
+        path,
+        {name: HeldTensor(stored) for name, stored in tensors.items()},
+    )
+
+
+def entries_of(path: Path, found: CheckpointFiles) -> dict[str, Any]:
+    if found.is_distributed:
+        from accuracy_kit.checkpoints import distributed  # DCP takes a second to import
+
+        named: Any = distributed.read(found.files[0].parent)
+    else:
+        named = itertools.chain.from_iterable(map(files.read, found.files))
+    entries: dict[str, Any] = {}
+    for name, entry in named:
+        name = name.encode(errors="backslashreplace").decode()
+        if name in entries:
+            raise RecordError(f"{path} holds {name} twice. Name one checkpoint's file or index.")
+        if len(entries) >= MAX_ENTRIES:
+            raise RecordError(f"{path} holds more than {MAX_ENTRIES:,} entries, which is the limit. Save it in parts.")
+        entries[name] = entry
+    if missing := [name for name in found.promised if name not in entries]:
+        raise RecordError(f"the index of {path} lists {missing[0]}, which no shard holds. Copy the checkpoint again.")
+    if not any(isinstance(entry, Stored) for entry in entries.values()):
+        raise RecordError(f"the checkpoint {path} holds no tensors, so there is nothing to compare. Save it again.")
+    return entries
+
+
+def pieces_of(entries: Mapping[str, Any]) -> list[Piece]:
+    """Of the tensors among them."""
+    shards = [(name, shard) for name, entry in entries.items() if isinstance(entry, Stored) for shard in entry.shards]
+    lanes, statistics = summarize([shard for _, shard in shards])
+    assert statistics is not None
+    pieces = []
+    for (name, (local, shape, offset)), sums, numbers in zip(shards, lanes.tolist(), statistics.tolist(), strict=True):
+        box = (list(shape), list(offset), list(local.shape))
+        content = sums[: lane_count(local.dtype)]
+        pieces.append(Piece("checkpoint", name, 0, False, dtype_name(local.dtype), *box, content, numbers))
+    return pieces
+
+
+def _plain_row(name: str, value: Any) -> rows.Row:
+    """An epoch, a learning rate or a scheduler's state belongs to a checkpoint as much as its tensors do."""
+    if isinstance(value, float):
+        content = struct.pack("<d", value)
+    elif isinstance(value, set | frozenset):
+        content = repr(sorted(map(repr, value))).encode()
+    else:
+        content = (hex(value) if isinstance(value, int) else ascii(value)).encode()
+    is_number = isinstance(value, float) or (isinstance(value, int) and abs(value) <= 2**53)
+    row = {"step": 0, "kind": "checkpoint", "name": name, "shape": [], "replica": False}
+    dtype = f"{PLAIN}{'object' if isinstance(value, Opaque) else type(value).__name__}"
+    digest = digests.of_bytes(dtype.encode() + content)
+    return row | {"dtype": dtype, "digest": digest, "value": float(value) if is_number else None}

@@ -1,0 +1,110 @@
+"""Recognise what was done to a tensor. Each test covers every element."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from accuracy_kit.capture.tensors import dtype_name
+from accuracy_kit.checkpoints.numbers import bits_of, values_of
+from accuracy_kit.checkpoints.stored import Stored
+from accuracy_kit_kernels import splitmix
+from accuracy_kit_kernels.digest import summarize
+
+_MOST_DIMENSIONS = 4
+
+
+@np.errstate(all="ignore")
+def recognise(ours: Stored, theirs: Stored) -> tuple[str, str] | None:
+    if ours.size != theirs.size or not ours.size:
+        return None
+    if ours.dtype != theirs.dtype:
+        return _cast(ours, theirs) if ours.shape == theirs.shape else None
+    if ours.shape == theirs.shape and (found := _zeroed(ours, theirs) or _scaled(ours, theirs)):
+        return found
+    return _moved(ours, theirs)
+
+
+def _slabs(ours: Stored, theirs: Stored) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    return ((ours.read(box), theirs.read(box)) for box in ours.boxes())
+
+
+def _cast(ours: Stored, theirs: Stored) -> tuple[str, str] | None:
+    def gives(source: Stored, target: Stored) -> bool:
+        try:
+            pairs = ((values_of(a.to(target.dtype)), values_of(b)) for a, b in _slabs(source, target))
+            return all(np.array_equal(cast, actual, equal_nan=True) for cast, actual in pairs)
+        except RuntimeError:  # torch has no such cast
+            return False
+
+    if ours.dtype.is_complex or theirs.dtype.is_complex:
+        return None
+    if gives(theirs, ours):
+        return "cast", f"is the reference's, cast from {dtype_name(theirs.dtype)} to {dtype_name(ours.dtype)}"
+    if gives(ours, theirs):
+        return "cast", f"is {dtype_name(ours.dtype)}, and the reference's is that, cast to {dtype_name(theirs.dtype)}"
+    return None
+
+
+def _zeroed(ours: Stored, theirs: Stored) -> tuple[str, str] | None:
+    for side, zeros, other in (("", ours, theirs), (" in the reference", theirs, ours)):
+        lost = remaining = 0
+        for after, before in (map(values_of, slabs) for slabs in _slabs(zeros, other)):
+            if np.any((after != before) & (after != 0)):
+                break
+            lost, remaining = lost + int(np.sum(after != before)), remaining + int(np.count_nonzero(after))
+        else:
+            if lost and not remaining:
+                return "zeroed", f"is all zeros{side}"
+            if lost > 1:
+                return "zeroed", f"has {lost:,} elements set to zero{side}, and the others unchanged"
+    return None
+
+
+def _scaled(ours: Stored, theirs: Stored) -> tuple[str, str] | None:
+    if not ours.dtype.is_floating_point or ours.dtype.itemsize == 1:
+        return None
+    limits, factor, witnesses = torch.finfo(ours.dtype), None, 0
+    for after, before in (map(values_of, slabs) for slabs in _slabs(ours, theirs)):
+        if factor is None and np.any(before):
+            largest = np.abs(before).argmax()
+            factor = after[largest] / before[largest]
+            if not 2 * limits.eps < abs(factor - 1) < math.inf:
+                return None
+        # Two roundings: this element's, and that of the element which gave the factor.
+        if not np.allclose(after, before * (factor or 0), 2 * limits.eps, limits.tiny * limits.eps):
+            return None
+        witnesses += int(np.count_nonzero(before))
+    digits = min(round(-math.log10(limits.eps)), 12)
+    return ("scaled", f"is the reference's times {factor:.{digits + 1}g}") if factor and witnesses > 1 else None
+
+
+def _moved(ours: Stored, theirs: Stored) -> tuple[str, str] | None:
+    if _multiset(ours) != _multiset(theirs):
+        return None
+    lanes, dims = _lanes(ours), range(len(theirs.shape))
+    for order in itertools.islice(itertools.permutations(dims), 1, None) if len(dims) <= _MOST_DIMENSIONS else ():
+        if tuple(theirs.shape[dim] for dim in order) == ours.shape and _lanes(theirs.permuted(order)) == lanes:
+            how = "" if len(order) == 2 else f", with its dimensions in the order {list(order)}"
+            return "transposed", f"is the reference's, transposed{how}"
+    if _lanes(theirs) == lanes:
+        return (
+            "reshaped",
+            f"has the reference's elements in their order, as {list(ours.shape)}, not {list(theirs.shape)}",
+        )
+    return "permuted", "has the reference's elements, permuted into another order"
+
+
+def _lanes(tensor: Stored) -> list[int]:
+    return summarize(tensor.shards, statistics=False).lanes.sum(0).tolist()
+
+
+def _multiset(tensor: Stored) -> int:
+    """A hash that ignores the elements' order."""
+    total = 0
+    for box in tensor.boxes():
+        words = bits_of(tensor.read(box)).astype(np.uint64) * np.uint64(splitmix.INCREMENT)
+        total += int(((words ^ (words >> np.uint64(32))) * np.uint64(splitmix.MULTIPLIERS[0]) >> np.uint64(20)).sum())
+    return total

@@ -1,0 +1,92 @@
+"""Names: those that the user leaves out or rewrites, and those that a wrapper changed."""
+
+import dataclasses
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatchcase
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from accuracy_kit.compare.pairing import Row
+from accuracy_kit.errors import IncomparableError
+from accuracy_kit.records.schema import Record
+
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+
+
+def without(record: Record, globs: Sequence[str]) -> Record:
+    if not globs:
+        return record
+    names = pc.unique(record.rows["name"]).to_pylist()
+    ignored = pa.array([name for name in names if any(fnmatchcase(name, glob) for glob in globs)], pa.string())
+    return dataclasses.replace(record, rows=record.rows.filter(~pc.field("name").isin(ignored)))
+
+
+def renamed(record: Record, rules: Sequence[tuple[str, str]]) -> tuple[Record, int]:
+    """And how many names changed."""
+    if not rules:
+        return record, 0
+    old = pc.unique(record.rows["name"])
+    new, sources = old.to_pylist(), dict[str, str]()
+    for pattern, replacement in rules:
+        try:
+            new = [re.sub(pattern, replacement, name) for name in new]
+        except (re.error, IndexError) as error:
+            raise IncomparableError(
+                f"--rename {pattern}={replacement} is not valid: {error}. Give a regular expression."
+            ) from None
+    for before, after in zip(old.to_pylist(), new, strict=True):
+        if sources.setdefault(after, before) != before:
+            raise IncomparableError(
+                f"--rename turns both {sources[after]} and {before} of {record.path} into {after}. Narrow the pattern."
+            )
+    column = pa.array(new, pa.string()).take(pc.index_in(record.rows["name"], old))
+    rows = record.rows.set_column(2, record.rows.field("name"), column)
+    held = {after: record.held[before] for after, before in sources.items() if before in record.held}
+    return dataclasses.replace(record, rows=rows, held=held), sum(after != before for after, before in sources.items())
+
+
+def likely_pairs(ours: dict[int, Row], theirs: dict[int, Row]) -> Iterator[tuple[int, int]]:
+    """Among rows that one side lacks, those that are one tensor under two names. A match must be the only one."""
+    ours, theirs = dict(ours), dict(theirs)
+    keys: list[tuple[Callable[[Row], set[str]], ...]] = [
+        (_unwrapped, _unwrapped),
+        (_endings, _name),
+        (_name, _endings),
+        (_content, _content),
+    ]
+    for our_keys, their_keys in keys:
+        found = defaultdict(list)
+        for index, row in theirs.items():
+            for key in their_keys(row):
+                found[key].append(index)
+        for index, row in list(ours.items()):
+            matches = [match for key in our_keys(row) for match in found.get(key, ())[:2]]
+            if len(matches) == 1 and matches[0] in theirs:
+                del ours[index], theirs[matches[0]]
+                yield index, matches[0]
+
+
+def _name(row: Row) -> set[str]:
+    return {row["name"]}
+
+
+def _unwrapped(row: Row) -> set[str]:
+    return {_WRAPPERS.sub("", row["name"])}
+
+
+def _endings(row: Row) -> set[str]:
+    parts = row["name"].split(".")
+    return {".".join(parts[start:]) for start in range(1, min(len(parts), 5))}
+
+
+def _content(row: Row) -> set[str]:
+    return {row["digest"]} if row["max_abs"] else set()
+
+
+def rule_for(ours: str, theirs: str) -> str | None:
+    """The --rename that removes a prefix which only one of the names has."""
+    short, long = sorted((ours, theirs), key=len)
+    return f"^{re.escape(long.removesuffix(short))}=" if long.endswith(f".{short}") else None

@@ -1,0 +1,1 @@
+"""Other tools' records, read into the same table as ours."""

@@ -1,0 +1,150 @@
+"""Scalars by step: Megatron's golden values and torchtitan's loss files."""
+
+import json
+import math
+import re
+import struct
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from accuracy_kit import text
+from accuracy_kit.errors import RecordError
+from accuracy_kit.records import digests
+from accuracy_kit.records.schema import KINDS, MAX_STEPS, PRINTED, SCHEMA, Metadata, Record
+
+Curves = Mapping[tuple[str, str], Mapping[int, float]]
+
+_GOLDEN_DECIMALS = 5
+_KNOWN_METRICS = {
+    "lm loss": ("loss", "loss"),
+    "grad-norm": ("grad_norm", "grad_norm"),
+    "learning-rate": ("lr", "group.0"),
+    "params-norm": ("param_norm", "param_norm"),
+    "num-zeros": ("grad", "num-zeros"),
+}
+_NOT_NUMERICS = re.compile(r"(^|[-_ ])(time|mem|memory|throughput|t?flops|latency|bytes)($|[-_ ])", re.IGNORECASE)
+_LOSS_LINE = re.compile(r"(?:\d+: +)?(\d{1,9})\s+([-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?|nan|inf))", re.I | re.A)
+_FP32_DIGITS = 9
+
+
+def read_golden(path: Path, document: Any) -> Record:
+    curves, skipped, last_step = {}, [], 0
+    for metric, entry in document.items():
+        if _NOT_NUMERICS.search(metric):
+            skipped.append(metric)
+            continue
+        values = _golden_values(f"{path}: {metric!r}", entry)
+        kind, name = _KNOWN_METRICS.get(metric, ("loss" if "loss" in metric else "buffer", metric))
+        curves[kind, metric if (kind, name) in curves else name] = {
+            step: value for step, value in values.items() if value is not None
+        }
+        declared = entry.get("end_step")
+        last_step = max(last_step, *values, 0) if not _is_step(declared) else max(last_step, declared, *values)
+    notes = [f"timing and memory are not numerics: {', '.join(skipped)}"] if skipped else []
+    return _record(path, curves, Metadata("", form="golden", steps=last_step, decimals=_GOLDEN_DECIMALS, notes=notes))
+
+
+def _is_step(number: Any) -> bool:
+    return type(number) is int and 0 <= number <= MAX_STEPS
+
+
+def _golden_values(place: str, entry: Any) -> dict[int, float | None]:
+    """None where a step was not recorded."""
+    remedy = "Golden values look like {metric: {start_step, end_step, step_interval, values}}."
+    values = entry.get("values") if isinstance(entry, dict) else None
+    pairs: Iterable[tuple[Any, Any]]
+    if isinstance(values, dict):
+        pairs = ((int(key) if re.fullmatch(r"[0-9]{1,9}", key) else key, value) for key, value in values.items())
+    elif isinstance(values, list) and _is_step(entry.get("start_step")) and _is_step(entry.get("step_interval")):
+        # The older layout counts from 0, and its first value is the first step's.
+        first, interval = max(entry["start_step"], 1), max(entry["step_interval"], 1)
+        pairs = ((first + index * interval, value) for index, value in enumerate(values))
+    else:
+        raise RecordError(f"{place} has no values by step. {remedy}")
+    found: dict[int, float | None] = {}
+    for step, value in pairs:
+        try:
+            if not _is_step(step) or step in found or isinstance(value, bool):
+                raise ValueError
+            found[step] = None if value == "nan" else float(value)
+        except (TypeError, ValueError, OverflowError):
+            raise RecordError(f"{place} has {value!r:.40} at step {step!r:.40}, not one number. {remedy}") from None
+    return found
+
+
+def parse_json(path: Path) -> Any:
+    """A header line above it is passed over."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(found := dict(pairs)) < len(pairs):
+            keys = [key for key, _ in pairs]
+            raise ValueError(f"the key {next(key for key in keys if keys.count(key) > 1)!r} is there twice")
+        return found
+
+    content = "".join(map(text.without_prefixes, text.clean_lines(path)))
+    start = re.search(r"^[ \t]*\{", content, re.MULTILINE)
+    header = content[: start.start() if start else 0]
+    try:
+        return json.loads("\n" * header.count("\n") + content[len(header) :], object_pairs_hook=unique)
+    except (ValueError, RecursionError) as error:
+        raise RecordError(f"{path} is not valid JSON, or is cut short: {error}. Save it again, whole.") from None
+
+
+def read_losses(path: Path) -> Record | None:
+    """None if no line is a step and a loss."""
+    texts: dict[int, str] = {}
+    unended = None
+    for number, raw in enumerate(text.clean_lines(path), 1):
+        line = text.without_prefixes(raw).partition("#")[0].strip()
+        if found := _LOSS_LINE.fullmatch(line):
+            step, value = int(found[1]), found[2]
+            if repr(float(texts.setdefault(step, value))) != repr(float(value)):
+                raise RecordError(
+                    f"{path}, line {number}: step {step} has the loss {value}, and earlier {texts[step]}. "
+                    "Keep the lines of one rank and one run."
+                )
+            unended = None if raw.endswith("\n") else step
+        elif texts and re.search(r"\d", line):
+            cause = "is not a step and a loss" if raw.endswith("\n") else "is cut short"
+            raise RecordError(f"{path}, line {number}: {line!r:.80} {cause}. Correct or remove that line.")
+        elif re.match(r"\d+[\s,;]+[-+.\d]+\S*$", line):
+            raise RecordError(f"{path}, line {number}: {line!r:.80} is not a step and a loss. Write them as `1 8.05`.")
+    if not texts:
+        return None
+    whole = [value for step, value in texts.items() if step != unended]
+    if unended is not None and whole and all(map(_is_fp32, whole)) and not _is_fp32(texts[unended]):
+        raise RecordError(
+            f"{path}: the last line, for step {unended}, is cut short at {texts[unended]}. Complete or remove it."
+        )
+    losses = {step: float(value) for step, value in texts.items()}
+    metadata = Metadata("", form="losses", steps=max(texts), decimals=_decimals(list(texts.values())))
+    return _record(path, {("loss", "loss"): losses}, metadata)
+
+
+def _is_fp32(written: str) -> bool:
+    value = float(written)
+    return not abs(value) < 3e38 or float(np.float32(value)) == value
+
+
+def _decimals(texts: list[str]) -> int | None:
+    """None at full precision, which takes nine digits."""
+    numbers = [Decimal(written).as_tuple() for written in texts if math.isfinite(float(written))]
+    if all(map(_is_fp32, texts)) or any(len(number.digits) >= _FP32_DIGITS for number in numbers):
+        return None
+    return max(0, *(-int(number.exponent) for number in numbers))
+
+
+def _record(path: Path, curves: Curves, metadata: Metadata) -> Record:
+    rows = [
+        {"step": step, "kind": kind, "name": name, "value": value, "dtype": PRINTED, "shape": [], "replica": False}
+        | {"digest": digests.of_bytes(struct.pack("<d", value)), "non_finite": int(not math.isfinite(value))}
+        for (kind, name), values in curves.items()
+        for step, value in values.items()
+    ]
+    rows.sort(key=lambda row: (row["step"], KINDS.index(row["kind"])))
+    return Record(pa.Table.from_pylist(rows, SCHEMA), metadata.as_foreign(), path)

@@ -1,0 +1,74 @@
+"""Open whatever a user names as a record: a run, a baseline, a checkpoint, or another tool's file."""
+
+import dataclasses
+import gc
+from pathlib import Path
+from types import ModuleType
+
+from accuracy_kit.errors import RecordError
+from accuracy_kit.records import formats, sources
+from accuracy_kit.records.foreign import curves, logs
+from accuracy_kit.records.schema import Record
+
+_KNOWN = "a run, a baseline, a checkpoint, an alignment log, golden values, or lines of a step and a loss"
+
+
+def open_one(path: Path, name: str | None = None, micro_batches: int | None = None) -> Record:
+    return sources.only_one(path, open_all(path, name, micro_batches))
+
+
+def open_all(path: Path, name: str | None = None, micro_batches: int | None = None) -> list[Record]:
+    """`name` is what the baseline is kept under, and `micro_batches` how many of a log's make a step."""
+    records = []
+    for record in _read(path):
+        if micro_batches and record.metadata.form == "log":
+            record = logs.regrouped(record, micro_batches)
+        metadata = record.metadata if name is None else dataclasses.replace(record.metadata, name=name)
+        records.append(dataclasses.replace(record, metadata=metadata))
+    return records
+
+
+def _read(path: Path) -> list[Record]:
+    if not path.exists():
+        raise RecordError(f"{path} does not exist. Give the path of {_KNOWN}.")
+    if not path.is_dir() and not path.is_file():
+        raise RecordError(f"{path} is a pipe or a device, and cannot be read twice. Save its content to a file.")
+    if path.is_dir() and sources.is_run(path):
+        return sources.open_records(path)
+    if checkpoint := formats.checkpoint_at(path):
+        return [checkpoint_reader().read(path, checkpoint)]
+    if path.is_dir():
+        files = sorted({file for pattern in logs.FILES for file in path.glob(pattern) if file.is_file()})
+        return [log] if (log := logs.read(path, files)) else sources.open_records(path)
+    start = formats.start_of(path)
+    if start.startswith((b"PAR1", b"PK\x03", b"PK\x05")) or path.suffix == ".parquet":
+        return sources.open_records(path)
+    if start.startswith(b"\x1f\x8b"):
+        raise RecordError(f"{path} is compressed with gzip. Unpack it first.")
+    if start.startswith(b"version https:"):
+        raise RecordError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    if record := logs.read(path, [path]) or _read_json(path) or curves.read_losses(path):
+        return [record]
+    raise RecordError(f"{path} {'is not' if start else 'is empty, so there is nothing to compare. Give'} {_KNOWN}.")
+
+
+def _read_json(path: Path) -> Record | None:
+    if not formats.is_json(path):
+        return None
+    document = curves.parse_json(path)
+    if "weight_map" in document:
+        return checkpoint_reader().read(path, formats.indexed_by(path, document))
+    return curves.read_golden(path, document)
+
+
+def checkpoint_reader() -> ModuleType:
+    """It needs torch, so it is imported only for a checkpoint. The collector would slow that by a third."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        from accuracy_kit.checkpoints import reading
+    finally:
+        if was_collecting:
+            gc.freeze()
+            gc.enable()
+    return reading

@@ -1,0 +1,233 @@
+"""Checkpoints in every format, and what is said of their differences."""
+
+import argparse
+import json
+import os
+import pickle
+import shutil
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+from accuracy_kit import Recorder, digest
+from accuracy_kit.checkpoints import stored
+from accuracy_kit.errors import AccuracyKitError
+from accuracy_kit.workflows.opening import open_one
+from program import codes, judge, kit, report
+from ranks import on_ranks
+from samples import generator, random_bits, strided
+
+DTYPES = ["float64", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "bool", "uint8", "int32", "int64"]
+
+
+def tensors():
+    weight = torch.randn(7, 5, generator=generator(0))
+    awkward = {"weight": weight, "tied": weight, "rows": weight[2:4], "strided": strided(weight)}
+    awkward |= {"scalar": torch.tensor(3.0), "empty": torch.zeros(0, 4)}
+    return awkward | {f"of.{name}": random_bits((4, 3), getattr(torch, name), 0) for name in DTYPES}
+
+
+def save_distributed(folder):
+    mesh = init_device_mesh("cpu", (3,))
+    state = tensors()
+    for name, dim in (("weight", 0), ("tied", 1), ("rows", 0), ("of.bfloat16", 1)):
+        state[name] = distribute_tensor(state[name], mesh, [Shard(dim)], src_data_rank=None)
+    dcp.save(state, checkpoint_id=folder)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkpoints")
+    state = tensors()
+    nested = {name: value for name, value in state.items() if "." not in name}
+    torch.save(nested | {"of": {name: state[f"of.{name}"] for name in DTYPES}}, folder / "nested")
+    dense = {name: value.clone(memory_format=torch.contiguous_format) for name, value in state.items()}
+    save_file(dense, folder / "single")
+    (folder / "sharded").mkdir()
+    places = {name: f"model-{index % 2 + 1:05}-of-00002.safetensors" for index, name in enumerate(dense)}
+    for shard in set(places.values()):
+        save_file({name: dense[name] for name in dense if places[name] == shard}, folder / "sharded" / shard)
+    (folder / "sharded" / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    on_ranks(3, save_distributed, folder / "dcp")
+    return folder
+
+
+@pytest.mark.parametrize("name", ["nested", "single", "sharded", "sharded/model.safetensors.index.json", "dcp"])
+def test_every_format_gives_the_digests_of_the_live_tensors(saved, name, tmp_path, monkeypatch):
+    rows = open_one(saved / name).rows.to_pylist()
+    assert {row["name"]: row["digest"] for row in rows} == {key: digest(value) for key, value in tensors().items()}
+    assert judge(saved / name, saved / "single")["verdict"] == "identical"
+    monkeypatch.setattr(stored, "_SLAB", 4)
+    state = tensors()
+    state["tied"] = state["tied"].clone()
+    state["tied"].view(torch.int32)[5, 3] ^= 4
+    torch.save(state, tmp_path / "flipped")
+    (found,) = judge(tmp_path / "flipped", saved / name)["tensors"]
+    before, after = state["weight"][5, 3].item(), state["tied"][5, 3].item()
+    assert found == {
+        "name": "tied",
+        "differing": 1,
+        "total": 35,
+        "first_index": [5, 3],
+        "reference": before,
+        "run": after,
+        "max_ulps": 4,
+        "max_absolute": abs(after - before),
+        "max_relative": abs((after - before) / before),
+        "beyond_tolerance": None,
+        "finding": None,
+    }
+
+
+def against(folder, run, reference, **options):
+    for name, state in (("run", run), ("reference", reference)):
+        torch.save(state, folder / name)
+    return judge(folder / "run", folder / "reference", **options)
+
+
+@pytest.mark.parametrize(
+    ("change", "found"),
+    [
+        (lambda x: x.bfloat16(), ["cast"]),
+        (lambda x: x.double(), ["cast"]),
+        (lambda x: x.transpose(0, 1), ["transposed"]),
+        (lambda x: x.permute(2, 0, 1), ["transposed"]),
+        (lambda x: x.flatten(), ["reshaped"]),
+        (lambda x: x.flip(1), ["permuted"]),
+        (lambda x: x / 3, ["scaled"]),
+        (lambda x: -x, ["scaled"]),
+        (lambda x: x * 0, ["zeroed"]),
+        (lambda x: x.tril(), ["zeroed"]),
+        (lambda x: x + 0.01, []),
+        (lambda x: (x + 0.1).bfloat16(), []),
+        (lambda x: torch.cat([x[:5] * 2, x[5:]]), []),
+        (lambda x: x[:5], []),
+    ],
+)
+def test_what_was_done_to_a_tensor_is_recognised(change, found, tmp_path, monkeypatch):
+    monkeypatch.setattr(stored, "_SLAB", 16)
+    x = torch.randn(6, 6, 4, generator=generator(0))
+    result = against(tmp_path, {"x": change(x)}, {"x": x})
+    assert (result["verdict"], codes(result)) == ("diverged", found)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "dtype", "ulps"),
+    [
+        (0.0, -0.0, "float32", 1),
+        (1.0, 1.25, "float8_e4m3fn", 2),
+        (2**60, 2**60 + 1, "int64", 1),
+        (1, 255, "uint8", 254),
+    ],
+)
+def test_distances_are_exact(before, after, dtype, ulps, tmp_path):
+    run, reference = (torch.tensor([value]).to(getattr(torch, dtype)) for value in (after, before))
+    (found,) = against(tmp_path, run, reference)["tensors"]
+    assert (found["max_ulps"], found["max_absolute"]) == (ulps, abs(after - before))
+
+
+def test_renaming_is_a_divergence_unless_it_is_accepted(tmp_path):
+    state = {"a.weight": torch.ones(2), "b.weight": torch.ones(2), "c": torch.arange(3.0)}
+    wrapped = {f"module._orig_mod.{name}": value for name, value in state.items()}
+    result = against(tmp_path, wrapped | {"module._orig_mod.c": torch.arange(3.0) + 1}, state)
+    assert (result["verdict"], codes(result), result["compared"]["records"]) == ("diverged", ["renamed"], 3)
+    assert result["tensors"][0]["differing"] == 3
+    assert codes(against(tmp_path, {"d": state["c"]}, {"c": state["c"]})) == ["renamed"]
+    assert against(tmp_path, wrapped | {"extra": torch.ones(1)}, state, atol=1)["verdict"] == "diverged"
+    advice = kit("compare", "run", "reference", cwd=tmp_path, expect=1).stdout
+    assert r"'^module\._orig_mod\.='" in advice
+    result = report(
+        "compare", "run", "reference", "--rename", r"^module\._orig_mod\.=", "--ignore", "ex*", cwd=tmp_path
+    )
+    assert (result["verdict"], result["ignored"]) == ("identical", 1)
+    for options, cause in (({"ignore": ["*"]}, "nothing to compare"), ({"rename": [("[ab]", "x")]}, "turns both")):
+        with pytest.raises(AccuracyKitError, match=cause):
+            against(tmp_path, state, state, **options)
+
+
+def test_a_tolerance_needs_the_values(tmp_path):
+    x = torch.tensor([1.0, 100.0, -torch.inf])
+    assert against(tmp_path, x, x, atol=0)["verdict"] == "within_tolerance"
+    assert against(tmp_path, x.nan_to_num(), x, rtol=1)["verdict"] == "diverged"
+    assert against(tmp_path, x * 1.001, x, atol=0.01)["tensors"][0]["beyond_tolerance"] == 1
+    assert against(tmp_path, x * 1.001, x, rtol=0.002)["verdict"] == "within_tolerance"
+    kit("bless", "reference", "--name", "model", "--reason", "The first", cwd=tmp_path)
+    assert judge(tmp_path / "reference", tmp_path / "baselines/model/checkpoint.parquet")["verdict"] == "identical"
+    assert report("compare", "run", "--name", "model", "--rtol", 1, cwd=tmp_path, expect=1)["verdict"] == "diverged"
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_optimizer_state_counts_whole_and_a_run_matches_what_it_saved(smoke, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    model[1].weight = model[0].weight
+    optimizer = torch.optim.AdamW(model.parameters())
+    with Recorder(model, optimizer, out=tmp_path / "live"):
+        torch.save(model.state_dict(), tmp_path / "before")
+        model(torch.eye(2)).square().sum().backward()
+        optimizer.step()
+    torch.save(model.state_dict(), tmp_path / "after")
+    assert judge(tmp_path / "live", tmp_path / "after")["verdict"] == "identical"
+    assert judge(tmp_path / "before", tmp_path / "live")["verdict"] == "diverged"
+    assert judge(smoke.path.with_name("checkpoint"), smoke.path)["verdict"] == "identical"
+    state = {"optimizer": optimizer.state_dict()}
+    dcp.save(state, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    optimizer.param_groups[0]["lr"] *= 2
+    result = against(tmp_path, {"optimizer": optimizer.state_dict()}, state)
+    assert (result["first"]["name"], result["differing"]["records"]) == ("optimizer.param_groups.0.lr", 1)
+    assert judge(tmp_path / "dcp", tmp_path / "reference")["verdict"] == "identical"
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_reading_runs_no_code(tmp_path):
+    state = {"x": torch.ones(1), "trap": Trap(tmp_path / "sprung")}
+    dcp.save(state, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    assert open_one(tmp_path / "dcp").rows["dtype"].to_pylist() == ["float32", "python object"]
+    (tmp_path / "dcp" / ".metadata").write_bytes(pickle.dumps(state["trap"]))
+    torch.save(state, tmp_path / "file")
+    torch.save({"args": argparse.Namespace()}, tmp_path / "megatron")
+    for name, cause in (("dcp", "mkdir"), ("file", "mkdir.*weights_only"), ("megatron", "argparse.Namespace")):
+        with pytest.raises(AccuracyKitError, match=cause):
+            open_one(tmp_path / name)
+    assert not (tmp_path / "sprung").exists()
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[:-40])
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "cause"),
+    [
+        ("nested", cut, "cut short"),
+        ("single", cut, "cut safetensors"),
+        ("dcp", lambda path: cut(path / "__1_0.distcp"), "cut short"),
+        ("dcp", lambda path: (path / "__2_0.distcp").unlink(), "lacks __2_0.distcp"),
+        ("dcp", lambda path: (path / ".metadata").unlink(), "has no .metadata"),
+        ("sharded", lambda path: next(path.glob("*2-of*")).unlink(), "which is missing"),
+        (
+            "sharded",
+            lambda path: [next(path.glob(glob)).unlink() for glob in ("*.json", "*2-of*")],
+            "1 of its 2 shards",
+        ),
+        ("sharded", lambda path: next(path.glob("*.json")).write_text('{"weight_map": {"a": "../single"}}'), "outside"),
+        ("nested", lambda path: torch.save({"a": {"b": torch.ones(1)}, "a.b": torch.ones(1)}, path), "a.b twice"),
+        ("nested", lambda path: torch.save({"epoch": 3}, path), "holds no tensors"),
+    ],
+)
+def test_a_damaged_checkpoint_gives_no_verdict(saved, name, damage, cause, tmp_path):
+    shutil.copytree(saved, tmp_path / "copy")
+    damage(tmp_path / "copy" / name)
+    with pytest.raises(AccuracyKitError, match=cause):
+        open_one(tmp_path / "copy" / name)

@@ -1,0 +1,106 @@
+"""Golden values and loss files, against each other and against a run."""
+
+import json
+
+import numpy as np
+import pytest
+
+from accuracy_kit.errors import AccuracyKitError
+from program import SMOKE_BASELINE, judge, kit, report
+from text_variants import VARIANTS
+
+LOSSES = [float(np.float32(9 - step / 7)) for step in range(1, 11)]
+
+
+def golden(path, losses=LOSSES, steps=range(1, 11), time=0.5, **metrics):
+    def entry(values):
+        by_step = {step: values[step - 1] for step in steps}
+        return {"start_step": 1, "end_step": max(steps), "step_interval": 1, "values": by_step}
+
+    rounded = [loss if loss == "nan" else round(loss, 5) for loss in losses]
+    document = {"lm loss": rounded, "iteration-time": [time] * 10, "mem-allocated-bytes": [time] * 10, **metrics}
+    path.write_text(json.dumps({metric: entry(values) for metric, values in document.items()}, indent=1) + "\n")
+    return path
+
+
+def loss_file(path, losses=LOSSES, form="{!r}"):
+    path.write_text("".join(f"{step} {form.format(loss)}\n" for step, loss in enumerate(losses, 1)))
+    return path
+
+
+def test_golden_values_are_never_identical_and_their_last_decimal_counts(tmp_path):
+    reference = golden(tmp_path / "a")
+    same = judge(golden(tmp_path / "b", time=9), reference)
+    assert (same["verdict"], same["passed"], same["compared"]) == (
+        "within_tolerance",
+        True,
+        {"steps": 10, "records": 10},
+    )
+    assert "rounded to 5 decimals" in same["approximations"][0]
+    moved = golden(tmp_path / "c", ["nan"] * 3 + [loss + 1e-5 for loss in LOSSES[3:]])
+    result = judge(moved, reference)
+    assert (result["verdict"], result["first"]["step"]) == ("diverged", 4)
+    assert result["steps_only_in"] == {"run": 0, "reference": 3}
+    assert judge(moved, reference, atol=2e-5)["differing"]["within_tolerance"] == 7
+    assert judge(golden(tmp_path / "d", **{"num-zeros": [1] * 10}), reference)["verdict"] == "diverged"
+
+
+def test_both_layouts_and_sampled_steps_line_up(tmp_path):
+    entry = {"start_step": 0, "end_step": 10, "step_interval": 5, "values": [round(LOSSES[i], 5) for i in (0, 5)]}
+    (tmp_path / "old").write_text(json.dumps({"lm loss": entry}))
+    result = judge(golden(tmp_path / "new"), tmp_path / "old")
+    assert (result["passed"], result["compared"]["steps"], result["steps_only_in"]["run"]) == (True, 2, 8)
+    assert "sampled" in result["approximations"][-1]
+
+
+def test_loss_files_are_exact_unless_they_were_rounded(tmp_path):
+    reference = loss_file(tmp_path / "a")
+    assert judge(loss_file(tmp_path / "b"), reference)["verdict"] == "identical"
+    nudged = [*LOSSES[:9], float(np.nextafter(np.float32(LOSSES[9]), np.float32(0)))]
+    assert judge(loss_file(tmp_path / "c", nudged), reference)["first"]["step"] == 10
+    for rounded in (loss_file(tmp_path / "d", form="{:.4f}"), golden(tmp_path / "e")):
+        assert judge(rounded, reference)["verdict"] == judge(rounded, rounded)["verdict"] == "within_tolerance"
+        assert judge(rounded, loss_file(tmp_path / "f", [loss + 2e-4 for loss in LOSSES]))["verdict"] == "diverged"
+
+
+def test_a_run_is_held_against_either_and_they_can_be_blessed(baseline, tmp_path):
+    losses = baseline.of_kind("loss")["value"].to_pylist()
+    assert judge(SMOKE_BASELINE, loss_file(tmp_path / "losses", losses))["verdict"] == "identical"
+    kit("bless", golden(tmp_path / "g", losses), "--name", "theirs", "--reason", "Theirs", cwd=tmp_path)
+    result = report("compare", SMOKE_BASELINE, "--name", "theirs", cwd=tmp_path)
+    assert (result["verdict"], result["not_compared"]["run"]) == ("within_tolerance", len(baseline.rows) - 10)
+    assert "--name" in kit("bless", "g", "--reason", "Theirs", cwd=tmp_path, expect=2).stderr
+    assert "rounded to 5 decimals" in kit("show", "g", cwd=tmp_path).stdout
+
+
+@pytest.mark.parametrize("make", [golden, loss_file])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_files_as_people_save_them(make, variant, tmp_path):
+    clean = make(tmp_path / "clean")
+    (tmp_path / "messy").write_bytes(VARIANTS[variant](clean.read_text()))
+    result = judge(tmp_path / "messy", clean)
+    assert (result["verdict"], result["compared"]) == (judge(clean, clean)["verdict"], {"steps": 10, "records": 10})
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("{}", "nothing to compare"),
+        ("", "is empty"),
+        ('{"lm loss": {"values": {"1": "nan"}}}', "nothing to compare"),
+        ('{"lm loss": {"values": {"11": 1}}}', "no metric at a step in common"),
+        ('{"lm loss": {"values": {"1": 8.85714}}}', "is shorter"),
+        ('{"lm loss": {"values": {"1": 1, "1": 2}}}', "twice"),
+        ('{"lm loss": {"values": {"1": null}}}', "not one number"),
+        ('{"lm loss": {"values": {"1": 8.8', "cut short"),
+        ("1 8.5\n2 8.25\n", "is shorter"),
+        ("1 8.5\n1 8.25\n", "line 2: step 1 has the loss 8.25"),
+        ("1 8.5\n2 8,25\n3 8.0\n", "line 2"),
+        (f"1 {LOSSES[0]}\n2 8.71", "cut short"),
+        ("some prose\n", "is not a run"),
+    ],
+)
+def test_no_verdict(content, cause, tmp_path):
+    (tmp_path / "bad").write_text(content)
+    with pytest.raises(AccuracyKitError, match=cause):
+        judge(tmp_path / "bad", loss_file(tmp_path / "good"))
