@@ -1,22 +1,34 @@
 """How two stored tensors differ, element by element."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
 from accuracy_kit.checkpoints import transformations
 from accuracy_kit.checkpoints.numbers import bits_of, ordinals_of, values_of
-from accuracy_kit.checkpoints.stored import Stored
+from accuracy_kit.checkpoints.stored import Box, Stored
 from accuracy_kit.records.held import Elements, Tolerance
 
 
 @dataclass(frozen=True)
 class HeldTensor:
     stored: Stored
+    _scans: dict[int, list[Box]] = field(default_factory=dict)
+
+    def _changed(self, reference: "HeldTensor") -> list[Box]:
+        """The boxes that may differ. Comparing bits is far quicker than all that follows."""
+        ours, theirs = self.stored, reference.stored
+        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+            return list(ours.boxes())
+        if id(theirs) not in self._scans:
+            self._scans[id(theirs)] = [
+                box for box in ours.boxes() if not np.array_equal(bits_of(ours.read(box)), bits_of(theirs.read(box)))
+            ]
+        return self._scans[id(theirs)]
 
     def transformation(self, reference: "HeldTensor") -> tuple[str, str] | None:
-        return transformations.recognise(self.stored, reference.stored)
+        return transformations.recognise(self.stored, reference.stored, self._changed(reference))
 
     @np.errstate(all="ignore")
     def elements(self, reference: "HeldTensor", tolerance: Tolerance | None) -> Elements | None:
@@ -24,15 +36,16 @@ class HeldTensor:
         if ours.shape != theirs.shape or ours.dtype.is_complex != theirs.dtype.is_complex:
             return None
         is_alike = ours.dtype == theirs.dtype
-        first, differing, beyond, ulps, absolute, relative, seen = None, 0, 0, 0, 0.0, 0.0, 0
-        for box in ours.boxes():
+        first, differing, beyond, ulps, absolute, relative = None, 0, 0, 0, 0.0, 0.0
+        for box in self._changed(reference):
             slabs = ours.read(box).reshape(-1), theirs.read(box).reshape(-1)
-            places, start, seen = _differing(*slabs), seen, seen + len(slabs[0])
+            places = _differing(*slabs)
             if not len(places):
                 continue
             after, before = (values_of(slab)[places] for slab in slabs)
-            index = np.unravel_index(start + places[0], ours.shape)
-            first = first or ([int(place) for place in index], float(before[0].real), float(after[0].real))
+            within = np.unravel_index(places[0], [part.stop - part.start for part in box])
+            index = [part.start + int(place) for part, place in zip(box, within, strict=True)]
+            first = first or (index, float(before[0].real), float(after[0].real))
             distances = np.abs(after - before)
             if is_alike and not ours.dtype.is_complex:
                 low, high = np.sort([ordinals_of(slab)[places] for slab in slabs], axis=0)

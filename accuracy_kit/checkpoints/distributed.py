@@ -13,15 +13,16 @@ from typing import Any
 
 import torch
 
-from accuracy_kit.capture import dcp
+from accuracy_kit.checkpoints import dcp_metadata
 from accuracy_kit.checkpoints.stored import Opaque, Stored, leaves
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import digests
+from accuracy_kit.records.rows import covers_once
 from accuracy_kit_kernels.digest import Shard
 
 
 def read(folder: Path) -> list[tuple[str, Any]]:
-    metadata = dcp.read_metadata(folder)
+    metadata = dcp_metadata.read(folder)
     try:
         return list(_entries(folder, metadata))
     except FileNotFoundError as error:
@@ -44,19 +45,19 @@ def _entries(folder: Path, metadata: Any) -> Iterator[tuple[str, Any]]:
         if place.offset + place.length > len(files[place.relative_path]):
             raise ValueError(f"{place.relative_path} ends before {index.fqn} does")
         piece = files[place.relative_path][place.offset : place.offset + place.length]
-        pieces[index.fqn][index.offset and tuple(index.offset)] = piece
+        pieces[index.fqn][tuple(getattr(index, "offset", None) or ())] = piece
     for name, entry in metadata.state_dict_metadata.items():
         if not hasattr(entry, "chunks"):
             yield from _plain_values(name, bytes(*pieces[name].values()))
             continue
         shape, shards = tuple(entry.size), []
         for chunk in (chunk for chunk in entry.chunks if chunk.sizes.numel()):
-            local = _mapped(pieces[name][tuple(chunk.offsets) or next(iter(pieces[name]))])
+            local = _mapped(pieces[name][tuple(chunk.offsets)])
             if local.dtype != entry.properties.dtype or local.numel() != chunk.sizes.numel():
                 raise ValueError(f"a piece of {name} is not what the metadata says")
             shards.append(Shard(local.view(chunk.sizes), shape, tuple(chunk.offsets)))
-        if not shards and entry.size.numel():
-            raise ValueError(f"it has no piece of {name}")
+        if entry.size.numel() and not covers_once(shape, [(offset, local.shape) for local, _, offset in shards]):
+            raise ValueError(f"its pieces of {name} do not cover the tensor exactly once")
         yield name, Stored(entry.properties.dtype, shape, shards) if shards else _empty(shape, entry.properties.dtype)
 
 

@@ -2,14 +2,14 @@
 
 import itertools
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from accuracy_kit.capture.tensors import dtype_name
-from accuracy_kit.checkpoints import files
+from accuracy_kit.checkpoints import distributed, files
 from accuracy_kit.checkpoints.differences import HeldTensor
 from accuracy_kit.checkpoints.stored import MAX_ENTRIES, Opaque, Stored
 from accuracy_kit.errors import RecordError
@@ -23,12 +23,7 @@ from accuracy_kit_kernels.digest import lane_count, summarize
 def read(path: Path, found: CheckpointFiles) -> Record:
     entries = entries_of(path, found)
     tensors = {name: entry for name, entry in entries.items() if isinstance(entry, Stored)}
-    try:
-        table = rows.join(0, ((0, piece) for piece in pieces_of(tensors)))
-    except (RecordError, ValueError) as error:
-        raise RecordError(
-            f"the checkpoint {path} is damaged: {str(error).partition('. ')[0]}. Save it again."
-        ) from None
+    table = rows.join(0, ((0, piece) for piece in pieces_of(tensors)))
     table += [_plain_row(name, entry) for name, entry in entries.items() if name not in tensors]
     notes = [f"not read: {', '.join(found.others)}"] if found.others else []
     return Record(
@@ -40,12 +35,9 @@ def read(path: Path, found: CheckpointFiles) -> Record:
 
 
 def entries_of(path: Path, found: CheckpointFiles) -> dict[str, Any]:
+    named: Iterable[tuple[str, Any]] = itertools.chain.from_iterable(map(files.read, found.files))
     if found.is_distributed:
-        from accuracy_kit.checkpoints import distributed  # DCP takes a second to import
-
-        named: Any = distributed.read(found.files[0].parent)
-    else:
-        named = itertools.chain.from_iterable(map(files.read, found.files))
+        named = distributed.read(found.files[0].parent)
     entries: dict[str, Any] = {}
     for name, entry in named:
         name = name.encode(errors="backslashreplace").decode()

@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
 
 from accuracy_kit.capture.tensors import dtype_name
 from accuracy_kit.checkpoints.numbers import bits_of, values_of
-from accuracy_kit.checkpoints.stored import Stored
+from accuracy_kit.checkpoints.stored import Box, Stored
 from accuracy_kit_kernels import splitmix
 from accuracy_kit_kernels.digest import summarize
 
@@ -17,14 +17,17 @@ _MOST_DIMENSIONS = 4
 
 
 @np.errstate(all="ignore")
-def recognise(ours: Stored, theirs: Stored) -> tuple[str, str] | None:
+def recognise(ours: Stored, theirs: Stored, changed: Sequence[Box]) -> tuple[str, str] | None:
+    """Where shapes and dtypes agree, the bits differ only within the `changed` boxes."""
     if ours.size != theirs.size or not ours.size:
         return None
     if ours.dtype != theirs.dtype:
         return _cast(ours, theirs) if ours.shape == theirs.shape else None
-    if ours.shape == theirs.shape and (found := _zeroed(ours, theirs) or _scaled(ours, theirs)):
+    is_alike = ours.shape == theirs.shape
+    if is_alike and (found := _zeroed(ours, theirs, changed) or _scaled(ours, theirs)):
         return found
-    return _moved(ours, theirs)
+    hashes = {_multiset(side, changed if is_alike else side.boxes()) for side in (ours, theirs)}
+    return _moved(ours, theirs) if len(hashes) == 1 else None
 
 
 def _slabs(ours: Stored, theirs: Stored) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -48,15 +51,15 @@ def _cast(ours: Stored, theirs: Stored) -> tuple[str, str] | None:
     return None
 
 
-def _zeroed(ours: Stored, theirs: Stored) -> tuple[str, str] | None:
+def _zeroed(ours: Stored, theirs: Stored, changed: Sequence[Box]) -> tuple[str, str] | None:
     for side, zeros, other in (("", ours, theirs), (" in the reference", theirs, ours)):
-        lost = remaining = 0
-        for after, before in (map(values_of, slabs) for slabs in _slabs(zeros, other)):
+        lost = 0
+        for after, before in ((values_of(zeros.read(box)), values_of(other.read(box))) for box in changed):
             if np.any((after != before) & (after != 0)):
                 break
-            lost, remaining = lost + int(np.sum(after != before)), remaining + int(np.count_nonzero(after))
+            lost += int(np.sum(after != before))
         else:
-            if lost and not remaining:
+            if lost and not any(values_of(zeros.read(box)).any() for box in zeros.boxes()):
                 return "zeroed", f"is all zeros{side}"
             if lost > 1:
                 return "zeroed", f"has {lost:,} elements set to zero{side}, and the others unchanged"
@@ -82,8 +85,6 @@ def _scaled(ours: Stored, theirs: Stored) -> tuple[str, str] | None:
 
 
 def _moved(ours: Stored, theirs: Stored) -> tuple[str, str] | None:
-    if _multiset(ours) != _multiset(theirs):
-        return None
     lanes, dims = _lanes(ours), range(len(theirs.shape))
     for order in itertools.islice(itertools.permutations(dims), 1, None) if len(dims) <= _MOST_DIMENSIONS else ():
         if tuple(theirs.shape[dim] for dim in order) == ours.shape and _lanes(theirs.permuted(order)) == lanes:
@@ -101,10 +102,10 @@ def _lanes(tensor: Stored) -> list[int]:
     return summarize(tensor.shards, statistics=False).lanes.sum(0).tolist()
 
 
-def _multiset(tensor: Stored) -> int:
+def _multiset(tensor: Stored, boxes: Iterable[Box]) -> int:
     """A hash that ignores the elements' order."""
     total = 0
-    for box in tensor.boxes():
+    for box in boxes:
         words = bits_of(tensor.read(box)).astype(np.uint64) * np.uint64(splitmix.INCREMENT)
         total += int(((words ^ (words >> np.uint64(32))) * np.uint64(splitmix.MULTIPLIERS[0]) >> np.uint64(20)).sum())
     return total

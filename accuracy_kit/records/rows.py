@@ -45,7 +45,7 @@ def _rows(step: int, held: list[tuple[int, Piece]]) -> list[Row]:
         twin = boxes.setdefault((*piece.offset, *piece.size), piece)
         if (piece.dtype, piece.shape, piece.content) != (first.dtype, first.shape, twin.content):
             return _rank_rows(step, held, replica=True)
-    if not _covers_once(first.shape, list(boxes.values())):
+    if not covers_once(first.shape, [(box.offset, box.size) for box in boxes.values()]):
         found = ", ".join(f"{piece.size} at {piece.offset}" for piece in itertools.islice(boxes.values(), 8))
         raise RecordError(
             f"the shards of {first.kind} {first.name} at step {step} do not cover its shape {first.shape} "
@@ -61,16 +61,17 @@ def _rank_rows(step: int, held: list[tuple[int, Piece]], replica: bool) -> list[
     return [_row(step, rank, pieces, replica) for rank, pieces in by_rank.items()]
 
 
-def _covers_once(shape: list[int], boxes: list[Piece]) -> bool:
+def covers_once(shape: Sequence[int], boxes: Sequence[tuple[Sequence[int], Sequence[int]]]) -> bool:
     """Zeros add nothing to the lanes, so a missing or doubled shard would not show in the digest.
 
-    Boxes tile the whole exactly when their corners, with alternating signs, cancel its corners.
+    A box is an offset and a size. Boxes tile the whole exactly when their corners, with alternating
+    signs, cancel its corners.
     """
-    cut = [dim for dim, size in enumerate(shape) if any(box.size[dim] != size or box.offset[dim] for box in boxes)]
+    cut = [dim for dim, full in enumerate(shape) if any(size[dim] != full or offset[dim] for offset, size in boxes)]
     if not cut:
         return len(boxes) == 1
     corners: Counter[tuple[int, ...]] = Counter()
-    for sign, offset, size in [(-1, [0] * len(shape), shape), *((1, box.offset, box.size) for box in boxes)]:
+    for sign, offset, size in [(-1, [0] * len(shape), shape), *((1, *box) for box in boxes)]:
         for sides in itertools.product((0, 1), repeat=len(cut)):
             corner = tuple(offset[dim] + side * size[dim] for dim, side in zip(cut, sides, strict=True))
             corners[corner] += sign * (-1) ** sum(sides)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
-from accuracy_kit.capture import dcp
 from accuracy_kit.dispatch import unintercepted
 from accuracy_kit.errors import RecordError
 from accuracy_kit.parallel.collectives import World
+from accuracy_kit.trainer.checkpoint import Checkpoint, save
 from accuracy_kit.trainer.optimizer import MOMENTS, UnfusedAdamW
 from accuracy_kit.trainer.parallelize import ParallelModel
 from accuracy_kit_kernels.digest import Shard
@@ -42,11 +42,11 @@ class State:
 
     def save(self, folder: Path) -> None:
         self._world.agree("checkpoint")
-        dcp.save(folder, self._canonical(torch.tensor(self._optimizer.steps)), self._world.control)
+        save(folder, self._canonical(torch.tensor(self._optimizer.steps)), self._world.control)
 
     def load(self, folder: Path) -> None:
         """Fill the main weights and the optimizer. The compute weights then need a refresh."""
-        checkpoint, steps = dcp.Checkpoint(folder), torch.tensor(0)
+        checkpoint, steps = Checkpoint(folder), torch.tensor(0)
         saved = {name.removeprefix("model.") for name in checkpoint.tensors if name.startswith("model.")}
         if unused := sorted(saved - set(self._model.names)):
             raise RecordError(
@@ -59,7 +59,7 @@ class State:
 
     def as_saved(self, folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
         """This rank's share of a checkpoint's tensors, read back from the disk."""
-        checkpoint = dcp.Checkpoint(folder)
+        checkpoint = Checkpoint(folder)
         for name in list(checkpoint.tensors)[self._world.rank :: self._world.size]:
             yield name, checkpoint.read(name)
 
