@@ -13,8 +13,10 @@ _MARKS = [
 ]
 _NOISE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f\ufeff]")
 _TIME = r"(?:\d{4}[-/]\d\d[-/]\d\d[T ])?\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
-# torchrun's [rank0]: and [default0]:, mpirun's [1,0]<stdout>:, and timestamps.
-_PREFIXES = re.compile(rf"^(?:\s*(?:\[[A-Za-z_ ]*\d+\]:|\[\d+,\d+\]<std\w+>:|\[{_TIME}\]:?|{_TIME}(?=\s)))+")
+# torchrun's [rank0]: and [default0]:, mpirun's [1,0]<stdout>:, srun's 0:, and timestamps.
+_PREFIXES = re.compile(
+    rf"^(?:\s*(?:\[[A-Za-z_ ]*\d+\]:|\[\d+\](?= )|\d+:(?= )|\[\d+,\d+\]<std\w+>:|\[{_TIME}\]:?|{_TIME}(?=\s)))+"
+)
 _LONGEST_LINE = 1 << 26
 
 

@@ -36,7 +36,7 @@ class HeldTensor:
         if ours.shape != theirs.shape or ours.dtype.is_complex != theirs.dtype.is_complex:
             return None
         is_alike = ours.dtype == theirs.dtype
-        first, differing, beyond, ulps, absolute, relative = None, 0, 0, 0, 0.0, 0.0
+        first, differing, beyond, ulps, absolute, relative = None, 0, 0, 0, np.nan, np.nan
         for box in self._changed(reference):
             slabs = ours.read(box).reshape(-1), theirs.read(box).reshape(-1)
             places = _differing(*slabs)
@@ -45,7 +45,7 @@ class HeldTensor:
             after, before = (values_of(slab)[places] for slab in slabs)
             within = np.unravel_index(places[0], [part.stop - part.start for part in box])
             index = [part.start + int(place) for part, place in zip(box, within, strict=True)]
-            first = first or (index, float(before[0].real), float(after[0].real))
+            first = first or (index, *(_number(slab, places[0]) for slab in reversed(slabs)))
             distances = np.abs(after - before)
             if is_alike and not ours.dtype.is_complex:
                 low, high = np.sort([ordinals_of(slab)[places] for slab in slabs], axis=0)
@@ -58,12 +58,17 @@ class HeldTensor:
                 origin = 0 if is_float else np.abs(before) * tolerance.rtol + tolerance.atol
                 beyond += int(np.sum(~tolerance.admits(after, before) if is_float else distances > origin))
             differing += len(places)
-            absolute = np.maximum(absolute, distances.max())
-            relative = np.maximum(relative, np.where(distances == 0, 0, distances / np.abs(before)).max())
+            absolute = np.fmax(absolute, np.fmax.reduce(distances))
+            relative = np.fmax(relative, np.fmax.reduce(np.where(distances == 0, 0, distances / np.abs(before))))
         if first is None:
             return None
         distances = (ulps or None, float(absolute), float(relative))
         return Elements(differing, ours.size, *first, *distances, beyond if tolerance else None)
+
+
+def _number(slab: torch.Tensor, place: int) -> float | str:
+    value = values_of(slab)[place].item() if slab.dtype.itemsize == 1 else slab[place].item()
+    return str(value) if isinstance(value, complex) else value
 
 
 def _differing(ours: torch.Tensor, theirs: torch.Tensor) -> np.ndarray:

@@ -42,7 +42,9 @@ def entries_of(path: Path, found: CheckpointFiles) -> dict[str, Any]:
     for name, entry in named:
         name = name.encode(errors="backslashreplace").decode()
         if name in entries:
-            raise RecordError(f"{path} holds {name} twice. Name one checkpoint's file or index.")
+            raise RecordError(
+                f"{path} holds {name} twice. Give its entries distinct names, or name one file of the folder."
+            )
         if len(entries) >= MAX_ENTRIES:
             raise RecordError(f"{path} holds more than {MAX_ENTRIES:,} entries, which is the limit. Save it in parts.")
         entries[name] = entry

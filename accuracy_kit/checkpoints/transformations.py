@@ -106,6 +106,5 @@ def _multiset(tensor: Stored, boxes: Iterable[Box]) -> int:
     """A hash that ignores the elements' order."""
     total = 0
     for box in boxes:
-        words = bits_of(tensor.read(box)).astype(np.uint64) * np.uint64(splitmix.INCREMENT)
-        total += int(((words ^ (words >> np.uint64(32))) * np.uint64(splitmix.MULTIPLIERS[0]) >> np.uint64(20)).sum())
-    return total
+        total += int(splitmix.outputs(0, torch.from_numpy(bits_of(tensor.read(box)).astype(np.int64))).sum())
+    return total % 2**64

@@ -119,7 +119,9 @@ def _tensors(comparison: Comparison) -> list[str]:
     lines = []
     for name, found, _ in comparison.tensors[:_MOST_TENSORS]:
         if found:
-            first = _values({"reference": found.reference, "run": found.run, "ulps": None})
+            first = f"{found.reference} -> {found.run}"
+            if isinstance(found.run, float):
+                first = _values({"reference": found.reference, "run": found.run, "ulps": None})
             ulps = "" if found.max_ulps is None else f"{found.max_ulps:,} ULP, "
             beyond = "" if found.beyond_tolerance is None else f" ({found.beyond_tolerance:,} beyond the tolerance)"
             lines.append(
@@ -167,7 +169,9 @@ def _size(difference: Difference) -> list[str]:
     if run["name"] != reference["name"]:
         return [f"named {reference['name']} in the reference"]
     if (run["dtype"], run["shape"]) != (reference["dtype"], reference["shape"]):
-        return [f"{reference['dtype']} {reference['shape']} -> {run['dtype']} {run['shape']}"]
+        return [
+            f"{reference['dtype']} {reference['shape']} -> {run['dtype']} {run['shape']}, which no tolerance admits"
+        ]
     if scalar := distance.of_scalar(difference):
         return [_values(scalar)]
     if run["norm"] is None or reference["norm"] is None:

@@ -87,6 +87,9 @@ def _content(row: Row) -> set[str]:
 
 
 def rule_for(ours: str, theirs: str) -> str | None:
-    """The --rename that removes a prefix which only one of the names has."""
+    """The --rename that removes a prefix or wrapper which only one of the names has."""
     short, long = sorted((ours, theirs), key=len)
-    return f"^{re.escape(long.removesuffix(short))}=" if long.endswith(f".{short}") else None
+    if long.endswith(f".{short}"):
+        return f"^{re.escape(long.removesuffix(short))}="
+    wrapper = _WRAPPERS.search(long)
+    return f"{re.escape(wrapper[0])}=" if wrapper else None

@@ -66,6 +66,9 @@ class Differences:
         # The hash of exact values, or a log's, covers their bytes alone, unlike a tensor's digest.
         exact = np.flatnonzero(same & (_has_values(run) | run["norm"].is_null().to_numpy()))
         same[exact] = pc.equal(_forms(run, exact), _forms(reference, partner[exact])).to_numpy()
+        # A log's printed value could disagree with its hash.
+        ours, theirs = run["value"].to_numpy()[exact], reference["value"].to_numpy()[partner[exact]]
+        same[exact[(ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))]] = False
         changed = np.flatnonzero(~same)
         missing = np.flatnonzero(partners(reference, run) < 0)
         self.paired = int((partner >= 0).sum())

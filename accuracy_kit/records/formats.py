@@ -11,7 +11,7 @@ from accuracy_kit.errors import RecordError
 from accuracy_kit.records.foreign.curves import parse_json
 
 # A Hugging Face folder may hold one model in several formats. Its loader prefers them in this order.
-_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt")
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "model*.bin", "*.pt", "*.pth", "*.ckpt")
 _SHARD = re.compile(r"(.*-)(\d+)-of-(\d{1,6})(\.\w+)")
 
 
@@ -59,7 +59,7 @@ def checkpoint_at(path: Path) -> CheckpointFiles | None:
             return CheckpointFiles([path], is_distributed=True)
         return CheckpointFiles([path]) if is_safetensors(path) or _is_torch_save(path) else None
     if (path / ".metadata").is_file():
-        return CheckpointFiles([path / ".metadata", *path.glob("*.distcp")], is_distributed=True)
+        return CheckpointFiles([path / ".metadata", *path.glob("*.distcp")], (), _others(path, ()), True)
     if any(path.glob("*.distcp")):
         raise RecordError(
             f"{path} has no .metadata, so its saving did not finish, or hidden files were not copied. Copy it whole."
@@ -74,8 +74,14 @@ def checkpoint_at(path: Path) -> CheckpointFiles | None:
     elif len(files) > 1 and not _SHARD.fullmatch(files[0].name) and files[0].suffix != ".safetensors":
         raise RecordError(f"{path} holds {len(files)} checkpoint files. Name one, such as {files[0]}.")
     _require_all_shards(files)
-    others = {file.name for pattern in _WEIGHTS for file in path.glob(pattern)}.difference(file.name for file in files)
-    return CheckpointFiles(files, promised, sorted(others)) if files else None
+    return CheckpointFiles(files, promised, _others(path, files)) if files else None
+
+
+def _others(folder: Path, taken: Sequence[Path]) -> list[str]:
+    nearby = (file for file in sorted([*folder.glob("*"), *folder.glob("*/*")]) if file.is_file() and file not in taken)
+    found = (file for file in nearby if file.suffix != ".distcp" and (is_safetensors(file) or _is_torch_save(file)))
+    names = [str(file.relative_to(folder)) for file in found]
+    return names if len(names) <= 8 else [*names[:8], f"and {len(names) - 8} more"]
 
 
 def indexed_by(index: Path, document: Any) -> CheckpointFiles:

@@ -18,13 +18,13 @@ class Tolerance(NamedTuple):
 
 @dataclass(frozen=True)
 class Elements:
-    """How two tensors of one shape differ. A distance is None where it has no meaning."""
+    """How two tensors of one shape differ. The distances pass over NaNs, and a complex number is text."""
 
     differing: int
     total: int
     first_index: list[int]
-    reference: float
-    run: float
+    reference: float | str
+    run: float | str
     max_ulps: int | None
     max_absolute: float
     max_relative: float

@@ -33,13 +33,10 @@ def _read(path: Path) -> list[Record]:
         raise RecordError(f"{path} does not exist. Give the path of {_KNOWN}.")
     if not path.is_dir() and not path.is_file():
         raise RecordError(f"{path} is a pipe or a device, and cannot be read twice. Save its content to a file.")
-    if path.is_dir() and sources.is_run(path):
-        return sources.open_records(path)
+    if path.is_dir():
+        return _read_folder(path)
     if checkpoint := formats.checkpoint_at(path):
         return [checkpoint_reader().read(path, checkpoint)]
-    if path.is_dir():
-        files = sorted({file for pattern in logs.FILES for file in path.glob(pattern) if file.is_file()})
-        return [log] if (log := logs.read(path, files)) else sources.open_records(path)
     start = formats.start_of(path)
     if start.startswith((b"PAR1", b"PK\x03", b"PK\x05")) or path.suffix == ".parquet":
         return sources.open_records(path)
@@ -50,6 +47,19 @@ def _read(path: Path) -> list[Record]:
     if record := logs.read(path, [path]) or _read_json(path) or curves.read_losses(path):
         return [record]
     raise RecordError(f"{path} {'is not' if start else 'is empty, so there is nothing to compare. Give'} {_KNOWN}.")
+
+
+def _read_folder(path: Path) -> list[Record]:
+    if sources.is_run(path):
+        return sources.open_records(path)
+    files = sorted({file for pattern in logs.FILES for file in path.glob(pattern) if file.is_file()})
+    log, checkpoint = logs.read(path, files), formats.checkpoint_at(path)
+    if log and checkpoint:
+        raise RecordError(
+            f"{path} holds both alignment logs and a checkpoint. Name one file, such as {checkpoint.files[0]}, "
+            "or keep the logs in a folder of their own."
+        )
+    return [log] if log else [checkpoint_reader().read(path, checkpoint)] if checkpoint else sources.open_records(path)
 
 
 def _read_json(path: Path) -> Record | None:

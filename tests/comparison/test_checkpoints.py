@@ -106,6 +106,7 @@ def against(folder, run, reference, **options):
         (lambda x: (x + 0.1).bfloat16(), []),
         (lambda x: torch.cat([x[:5] * 2, x[5:]]), []),
         (lambda x: x[:5], []),
+        (lambda x: torch.cat([-x[:2], x[2:]]), []),
     ],
 )
 def test_what_was_done_to_a_tensor_is_recognised(change, found, tmp_path, monkeypatch):
@@ -178,7 +179,9 @@ def test_optimizer_state_counts_whole_and_a_run_matches_what_it_saved(smoke, tmp
     optimizer.param_groups[0]["lr"] *= 2
     result = against(tmp_path, {"optimizer": optimizer.state_dict()}, state)
     assert (result["first"]["name"], result["differing"]["records"]) == ("optimizer.param_groups.0.lr", 1)
-    assert judge(tmp_path / "dcp", tmp_path / "reference")["verdict"] == "identical"
+    shutil.copy(tmp_path / "after", tmp_path / "dcp" / "common")
+    result = judge(tmp_path / "dcp", tmp_path / "reference")
+    assert (result["verdict"], result["notes"]) == ("identical", ["not read: common"])
 
 
 class Trap:
@@ -210,6 +213,11 @@ def cut(path):
 @pytest.mark.parametrize(
     ("name", "damage", "cause"),
     [
+        (
+            "sharded",
+            lambda path: (path / "a.log").write_text(f"final_loss: rank=0 val=1 md5={'0' * 32}\n"),
+            "holds both",
+        ),
         ("nested", cut, "cut short"),
         ("single", cut, "cut safetensors"),
         ("dcp", lambda path: cut(path / "__1_0.distcp"), "cut short"),

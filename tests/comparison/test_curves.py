@@ -63,6 +63,20 @@ def test_loss_files_are_exact_unless_they_were_rounded(tmp_path):
         assert judge(rounded, loss_file(tmp_path / "f", [loss + 2e-4 for loss in LOSSES]))["verdict"] == "diverged"
 
 
+@pytest.mark.parametrize("form", ["{:.9g}", "{:.10f}", "{!s}", "{:g}", "{:e}"])
+def test_the_way_that_losses_are_printed_is_no_divergence(form, tmp_path):
+    losses = np.array([10.5 - step / 7 for step in range(10)], np.float32)
+    result = judge(loss_file(tmp_path / "a", losses, form), loss_file(tmp_path / "b", losses.tolist()))
+    assert result["verdict"] == ("within_tolerance" if form in ("{:g}", "{:e}") else "identical")
+
+
+def test_golden_values_of_a_run_that_died_give_no_verdict(tmp_path):
+    dead = golden(tmp_path / "dead", LOSSES[:3] + ["nan"] * 7)
+    for reference, steps in ((golden(tmp_path / "whole"), None), (dead, 10)):
+        with pytest.raises(AccuracyKitError, match="is shorter"):
+            judge(dead, reference, steps=steps)
+
+
 def test_a_run_is_held_against_either_and_they_can_be_blessed(baseline, tmp_path):
     losses = baseline.of_kind("loss")["value"].to_pylist()
     assert judge(SMOKE_BASELINE, loss_file(tmp_path / "losses", losses))["verdict"] == "identical"
@@ -97,6 +111,8 @@ def test_files_as_people_save_them(make, variant, tmp_path):
         ("1 8.5\n1 8.25\n", "line 2: step 1 has the loss 8.25"),
         ("1 8.5\n2 8,25\n3 8.0\n", "line 2"),
         (f"1 {LOSSES[0]}\n2 8.71", "cut short"),
+        ("1 8.1234\n2 7.1234\n3 6.1", "cut short"),
+        ("node1: 1 8.1234\n", "line 1"),
         ("some prose\n", "is not a run"),
     ],
 )

@@ -36,6 +36,8 @@ def test_logs_compare_by_rank_step_micro_batch_and_shape(tmp_path):
     assert judge(log(tmp_path / "c", shape="[3, 1]"), reference)["verdict"] == "diverged"
     assert judge(tmp_path / "b", reference, atol=1)["verdict"] == "diverged"  # the tokens have only a digest
     assert judge(tmp_path / "b", reference, atol=1, only=["loss"])["verdict"] == "within_tolerance"
+    (tmp_path / "edited").write_text(reference.read_text().replace("val=6.0", "val=7.0"))
+    assert judge(tmp_path / "edited", reference)["verdict"] == "diverged"
     assert codes(judge(log(tmp_path / "d", changed=0, by=float("nan")), tmp_path / "d")) == ["non-finite"]
 
 
@@ -73,6 +75,8 @@ def test_logs_and_profiles_as_people_save_them(variant, tmp_path):
         (lambda text: text, {"micro_batches": 4}, "no multiple"),
         (lambda text: text[:-10], {}, "rank 1 has 5 final_loss lines"),
         (lambda text: text + "per_token_loss: rank=0 sha", {}, "cut short in line 26"),
+        (lambda text: text + "per_token_loss: ra", {}, "cut short in line 26"),
+        (lambda text: text.replace("final_loss: rank=1", ""), {"steps": 1}, "rank 1 has 0 final_loss lines"),
         (lambda text: text.replace("shape=", "other output\nshape=", 1), {}, "line 2"),
     ],
 )

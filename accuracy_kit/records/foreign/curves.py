@@ -28,7 +28,7 @@ _KNOWN_METRICS = {
     "num-zeros": ("grad", "num-zeros"),
 }
 _NOT_NUMERICS = re.compile(r"(^|[-_ ])(time|mem|memory|throughput|t?flops|latency|bytes)($|[-_ ])", re.IGNORECASE)
-_LOSS_LINE = re.compile(r"(?:\d+: +)?(\d{1,9})\s+([-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?|nan|inf))", re.I | re.A)
+_LOSS_LINE = re.compile(r"(\d{1,9})\s+([-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?|nan|inf))", re.I | re.A)
 _FP32_DIGITS = 9
 
 
@@ -43,10 +43,19 @@ def read_golden(path: Path, document: Any) -> Record:
         curves[kind, metric if (kind, name) in curves else name] = {
             step: value for step, value in values.items() if value is not None
         }
-        declared = entry.get("end_step")
-        last_step = max(last_step, *values, 0) if not _is_step(declared) else max(last_step, declared, *values)
+        last_step = max(last_step, _reach([step for step, value in values.items() if value is not None], entry))
     notes = [f"timing and memory are not numerics: {', '.join(skipped)}"] if skipped else []
     return _record(path, curves, Metadata("", form="golden", steps=last_step, decimals=_GOLDEN_DECIMALS, notes=notes))
+
+
+def _reach(recorded: list[int], entry: dict[str, Any]) -> int:
+    """The declared end, if only the sampling keeps the last recorded step short of it. A run may have died."""
+    last, end, interval = max(recorded, default=0), entry.get("end_step"), entry.get("step_interval")
+    return (
+        entry["end_step"]
+        if _is_step(end) and _is_step(interval) and 0 < entry["end_step"] - last < entry["step_interval"]
+        else last
+    )
 
 
 def _is_step(number: Any) -> bool:
@@ -112,31 +121,57 @@ def read_losses(path: Path) -> Record | None:
         elif texts and re.search(r"\d", line):
             cause = "is not a step and a loss" if raw.endswith("\n") else "is cut short"
             raise RecordError(f"{path}, line {number}: {line!r:.80} {cause}. Correct or remove that line.")
-        elif re.match(r"\d+[\s,;]+[-+.\d]+\S*$", line):
+        elif re.match(r"\d+[\s,;]+[-+.\d]+\S*$", line) or re.search(r"\s\d+\s+\d+\.\d{4,}$", line):
             raise RecordError(f"{path}, line {number}: {line!r:.80} is not a step and a loss. Write them as `1 8.05`.")
     if not texts:
         return None
     whole = [value for step, value in texts.items() if step != unended]
-    if unended is not None and whole and all(map(_is_fp32, whole)) and not _is_fp32(texts[unended]):
+    if unended is not None and whole and _looks_cut(texts[unended], whole):
         raise RecordError(
             f"{path}: the last line, for step {unended}, is cut short at {texts[unended]}. Complete or remove it."
         )
-    losses = {step: float(value) for step, value in texts.items()}
-    metadata = Metadata("", form="losses", steps=max(texts), decimals=_decimals(list(texts.values())))
+    decimals = _decimals(list(texts.values()))
+    losses = {step: float(value) if decimals is not None else _as_meant(value) for step, value in texts.items()}
+    metadata = Metadata("", form="losses", steps=max(texts), decimals=decimals)
     return _record(path, {("loss", "loss"): losses}, metadata)
 
 
+def _single(written: str) -> np.float32:
+    with np.errstate(over="ignore"):
+        return np.float32(written)
+
+
 def _is_fp32(written: str) -> bool:
-    value = float(written)
-    return not abs(value) < 3e38 or float(np.float32(value)) == value
+    return not math.isfinite(float(written)) or float(_single(written)) == float(written)
+
+
+def _places(written: str) -> int:
+    return -int(Decimal(written).as_tuple().exponent) if math.isfinite(float(written)) else 0
+
+
+def _looks_cut(last: str, others: list[str]) -> bool:
+    if all(map(_is_fp32, others)):
+        return not _is_fp32(last)
+    return len(others) > 1 and len(set(map(_places, others))) == 1 and _places(others[0]) - _places(last) > 0
 
 
 def _decimals(texts: list[str]) -> int | None:
-    """None at full precision, which takes nine digits."""
-    numbers = [Decimal(written).as_tuple() for written in texts if math.isfinite(float(written))]
-    if all(map(_is_fp32, texts)) or any(len(number.digits) >= _FP32_DIGITS for number in numbers):
+    """None at full precision: nine digits, or the fewest that tell FP32 values apart."""
+    digits = {written: len(Decimal(written).as_tuple().digits) for written in texts if math.isfinite(float(written))}
+    most = max(digits.values(), default=0)
+    is_shortest = most == _FP32_DIGITS - 1 and all(str(_single(written)) == written for written in texts)
+    if all(map(_is_fp32, texts)) or most >= _FP32_DIGITS or is_shortest:
         return None
-    return max(0, *(-int(number.exponent) for number in numbers))
+    return max(0, min(_places(written) for written, count in digits.items() if count == most))
+
+
+def _as_meant(written: str) -> float:
+    """The FP32 value that prints like this, if there is one."""
+    single = float(_single(written))
+    is_print = (
+        math.isfinite(single) and abs(Decimal(single) - Decimal(written)) <= Decimal(1).scaleb(-_places(written)) / 2
+    )
+    return single if is_print else float(written)
 
 
 def _record(path: Path, curves: Curves, metadata: Metadata) -> Record:

@@ -19,6 +19,7 @@ from accuracy_kit.records.schema import SCHEMA, Metadata, Record
 FILES = ("workerlog.*", "*.log", "*.out")
 _LABELS = {"token_loss": "per_token_loss", "loss": "final_loss"}
 _START = re.compile(r"(?:per_token|final)_loss:\s*rank\s*=")
+_CUT_LABEL = re.compile(r"(?:per_t|final_)\w*:?\s*(?:r|ra|ran|rank)?$")
 _ENTRY = re.compile(
     r"(?:per_token_loss:\s*rank=(?P<token_loss>\d{1,9})\s+shape=[\[(](?P<shape>(?:\s*\d{1,18}\s*(?:,|(?=[\])])))*)[\])]"
     r"|final_loss:\s*rank=(?P<loss>\d{1,9})\s+val=(?P<value>[-+]?(?:\d+(?:\.\d*)?(?:e[-+]?\d+)?|nan|inf)))"
@@ -74,6 +75,8 @@ def _read_file(file: Path) -> tuple[dict[tuple[int, str], list[Entry]], str | No
             shape = list(map(int, re.findall(r"\d+", found["shape"] or "")))
             value = float(found["value"]) if found["value"] else None
             streams[int(found[kind]), kind].append(Entry(found["md5"].lower(), shape, value))
+        if not line.endswith("\n") and _CUT_LABEL.search(line):
+            return streams, f"{file} is cut short in line {number}"
     return streams, None
 
 
@@ -86,6 +89,9 @@ def regrouped(record: Record, micro_batches: int) -> Record:
 
 def _record(streams: Streams, metadata: Metadata, path: Path, micro_batches: int) -> Record:
     rows: list[dict[str, Any]] = []
+    # A rank that lacks one kind of line altogether is as short as can be.
+    kinds = {kind for _, kind in streams}
+    streams = {(rank, kind): streams.get((rank, kind), []) for rank, _ in list(streams) for kind in kinds}
     longest = max(map(len, streams.values()), default=0)
     keys = sorted(streams, key=lambda key: (key[1] == "loss", key[0]))
     for position in range(longest):
