@@ -36,6 +36,10 @@ class TrainingError(AccuracyKitError):
     """The training did not finish."""
 
 
+class RevisionError(AccuracyKitError):
+    """A revision cannot be found, checked out or bisected."""
+
+
 def suggest(wrong: str, choices: Iterable[str]) -> str:
     """The remedy for a name that is not among `choices`."""
     choices = list(choices)

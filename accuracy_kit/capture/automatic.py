@@ -4,6 +4,7 @@ import atexit
 import sys
 import threading
 import weakref
+from contextlib import ExitStack
 from multiprocessing import util
 from typing import Any
 
@@ -16,6 +17,7 @@ from accuracy_kit.capture import launch, patches
 from accuracy_kit.capture.models import Models
 from accuracy_kit.capture.options import Options
 from accuracy_kit.capture.recording import Recording
+from accuracy_kit.capture.tracing import tracing
 from accuracy_kit.capture.watcher import Watcher
 from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit.portable.context import Portable
@@ -39,7 +41,7 @@ class _Finder(patches.Listener):
     def give_way(self) -> None:
         """A forward before the script's own Recorder may have opened a record that holds no step."""
         self.retire()
-        if self._watcher and not self._watcher.recording.steps and (out := launch.out()):
+        if self._watcher and self._watcher.recording.steps == launch.profile()["first_step"] and (out := launch.out()):
             watcher, self._watcher = self._watcher, None
             watcher.close(finished=False)
             parts.path_of(out, watcher.recording.rank).unlink()
@@ -82,7 +84,8 @@ class _Finder(patches.Listener):
             models = Models(None, options)
             models.refresh(optimizers, called)
             models.require_matches()
-            self._watcher = Watcher(Recording(out, models, optimizers, options, 0, {}), options)
+            recording = Recording(out, models, optimizers, options, launch.profile()["first_step"], {})
+            self._watcher = Watcher(recording, options)
         except AccuracyKitError as error:
             launch.refuse(error)
         atexit.register(self._close)
@@ -107,6 +110,9 @@ def start(seed: int | None) -> None:
         _make_deterministic(seed)
     if launch.profile()["numerics"] == "portable":
         _make_portable()
+    traced = ExitStack()
+    traced.enter_context(tracing())
+    atexit.register(traced.close)
     _finder = _Finder()
 
 

@@ -49,7 +49,11 @@ class Recorder:
         before. `facts` may give the `environment` and `capabilities`.
         """
         self._options = Options(every, include, exclude, per_rank, activations)
-        self._model, self._first_step, self._facts = model, first_step, dict(facts or {})
+        self._model, self._first_step, self._facts = (
+            model,
+            first_step or launch.profile().get("first_step", 0),
+            dict(facts or {}),
+        )
         self._optimizers = [optimizer] if isinstance(optimizer, Optimizer) else optimizer
         self._out = launch.out() or (Path(out).resolve() if out else None)
         self._watcher: Watcher | None = None

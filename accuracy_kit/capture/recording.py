@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from accuracy_kit import portable
-from accuracy_kit.capture import dtensors, environment
+from accuracy_kit.capture import dtensors, environment, tracing
 from accuracy_kit.capture.generators import Generators
 from accuracy_kit.capture.journal import Journal
 from accuracy_kit.capture.launch import place_in_launch
@@ -54,7 +54,7 @@ class Recording:
             "profile": {"record": asdict(options)} if isinstance(source, Models) else {},
         }
         self.journal = Journal(out, self.rank, header)
-        self._record_state(optimizers, initial=True)
+        self._record_state(optimizers, initial=not first_step)
         self.journal.settle()
         self._write()
 
@@ -188,6 +188,7 @@ class Recording:
         ties = list(self.source.ties) if isinstance(self.source, Models) else []
         news, self._news = self._news, {}
         self.journal.write(self.steps, {"capabilities": dict(self.capabilities), "ties": ties, **news}, may_wait)
+        tracing.reached(self.steps)
 
     def append_to_last_step(self) -> None:
         """What was added since the last step ended belongs to that step after all."""

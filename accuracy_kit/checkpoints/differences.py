@@ -45,7 +45,7 @@ class HeldTensor:
             after, before = (values_of(slab)[places] for slab in slabs)
             within = np.unravel_index(places[0], [part.stop - part.start for part in box])
             index = [part.start + int(place) for part, place in zip(box, within, strict=True)]
-            first = first or (index, *(_number(slab, places[0]) for slab in reversed(slabs)))
+            first = first or (index, _number(slabs[1], places[0]), _number(slabs[0], places[0]))
             distances = np.abs(after - before)
             if is_alike and not ours.dtype.is_complex:
                 low, high = np.sort([ordinals_of(slab)[places] for slab in slabs], axis=0)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from accuracy_kit.cli import options, output, reports
+from accuracy_kit.cli import options, output, page, reports
 from accuracy_kit.cli.options import DEFAULT_BASELINES, BaselinesOption, Format, FormatOption
 from accuracy_kit.compare import verdict
 from accuracy_kit.compare.baselines import baseline_of
@@ -20,9 +20,7 @@ def compare(
     reference: Annotated[
         Path | None, typer.Argument(metavar="[REFERENCE]", help="Another of those. The default is RUN's baseline.")
     ] = None,
-    only: Annotated[
-        list[str] | None, typer.Option(metavar="KINDS", help="Compare these kinds alone, as in loss,grad.")
-    ] = None,
+    only: options.OnlyOption = None,
     steps: Annotated[
         int | None, typer.Option(min=1, max=10**9, metavar="N", help="Compare up to step N, which both must have.")
     ] = None,
@@ -39,6 +37,7 @@ def compare(
     rtol: options.RtolOption = None,
     atol: options.AtolOption = None,
     micro_batches: options.MicroBatchesOption = None,
+    html: options.HtmlOption = None,
     name: options.NameOption = None,
     baselines: BaselinesOption = DEFAULT_BASELINES,
     format: FormatOption = Format.text,
@@ -50,17 +49,20 @@ def compare(
     Example: accuracy-kit compare new.safetensors old.pt --rename '^module\\.='
     """
     scope = Scope(
-        _items("--only", only),
+        options.items("--only", only),
         steps,
         from_step,
-        _items("--require-same", require_same),
+        options.items("--require-same", require_same),
         ignore or (),
         list(map(_rule, rename or ())),
         options.tolerance_of(rtol, atol),
         micro_batches,
     )
     record = open_one(run, name)
-    conclude(verdict.compare(record, open_one(reference) if reference else baseline(record, baselines), scope), format)
+    comparison = verdict.compare(record, open_one(reference) if reference else baseline(record, baselines), scope)
+    if html:
+        page.write(html, comparison)
+    conclude(comparison, format)
 
 
 def _rule(text: str) -> tuple[str, str]:
@@ -79,10 +81,3 @@ def baseline(run: Record, folder: Path) -> Record:
 def conclude(comparison: verdict.Comparison, form: Format) -> None:
     reports.print_comparison(comparison, form)
     raise typer.Exit(0 if comparison.passed else 1)
-
-
-def _items(flag: str, values: list[str] | None) -> list[str]:
-    items = [item for value in values or () for item in value.replace(",", " ").split()]
-    if values and not items:
-        raise IncomparableError(f"{flag} is empty. Give it names, separated by commas, or leave it out.")
-    return items

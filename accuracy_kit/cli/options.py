@@ -3,12 +3,17 @@
 import math
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from accuracy_kit.errors import IncomparableError
+from accuracy_kit.errors import IncomparableError, ProfileError
+from accuracy_kit.profile import files
+from accuracy_kit.profile.faults import FAULTS
 from accuracy_kit.records.held import Tolerance
+
+if TYPE_CHECKING:
+    from accuracy_kit.workflows.trials import Trial
 
 
 class Format(StrEnum):
@@ -22,6 +27,11 @@ class PlainFormat(StrEnum):
     json = "json"
 
 
+class Device(StrEnum):
+    cpu = "cpu"
+    cuda = "cuda"
+
+
 DEFAULT_BASELINES = Path("baselines")
 
 FormatOption = Annotated[Format, typer.Option("--format", help="How to print the result.")]
@@ -29,6 +39,26 @@ PlainFormatOption = Annotated[PlainFormat, typer.Option("--format", help="How to
 BaselinesOption = Annotated[
     Path, typer.Option("--baselines", metavar="DIR", help="The project's baselines. They come before the bundled ones.")
 ]
+ProfileArgument = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="PROFILE | -- COMMAND...", help="A TOML file or a name that `show` lists, or your own command."
+    ),
+]
+OutOption = Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder. The default is under ./runs.")]
+StepsOption = Annotated[int | None, typer.Option(min=1, metavar="N", help="Train N steps.")]
+SetOption = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the profile.")
+]
+DeviceOption = Annotated[Device, typer.Option(help="Where the ranks compute.")]
+InjectOption = Annotated[str | None, typer.Option(metavar="FAULT", help=f"Swap in a fault: {', '.join(FAULTS)}.")]
+OnlyOption = Annotated[
+    list[str] | None, typer.Option(metavar="KINDS", help="Compare these kinds alone, as in loss,grad.")
+]
+BuildOption = Annotated[
+    str | None, typer.Option(metavar="COMMAND", help="A shell command to run first in each revision's checkout.")
+]
+HtmlOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the comparison as one HTML page.")]
 NameOption = Annotated[
     str | None, typer.Option("--name", metavar="NAME", help="The baseline's name. A checkpoint or a log needs one.")
 ]
@@ -39,6 +69,44 @@ RtolOption = Annotated[
     float | None, typer.Option(metavar="X", help="Admit values this near, relative to the reference.")
 ]
 AtolOption = Annotated[float | None, typer.Option(metavar="X", help="Admit values this near. It adds to --rtol.")]
+
+
+def items(flag: str, values: list[str] | None) -> list[str]:
+    found = [item for value in values or () for item in value.replace(",", " ").split()]
+    if values and not found:
+        raise IncomparableError(f"{flag} is empty. Give it names, separated by commas, or leave it out.")
+    return found
+
+
+def overrides_of(
+    context: typer.Context, profile: str | None, steps: int | None, assignments: list[str] | None
+) -> dict[str, Any]:
+    # Imported here, so that the other commands start without the profile's validation.
+    from accuracy_kit.profile.loading import parse_overrides
+
+    overrides = parse_overrides(assignments or []) | ({"steps": steps} if steps else {})
+    if (profile is None) == (not context.obj):
+        name = context.info_name
+        raise ProfileError(
+            f"give either a profile, as in `{name} smoke`, or a command, as in `{name} -- python train.py`."
+        )
+    return overrides | ({"command": context.obj} if context.obj else {})
+
+
+def trial_of(
+    context: typer.Context,
+    profile: str | None,
+    steps: int | None,
+    assignments: list[str] | None,
+    device: Device,
+    inject: str | None,
+) -> "Trial":
+    from accuracy_kit.workflows.trials import Trial
+
+    overrides = overrides_of(context, profile, steps, assignments)
+    trial = Trial(None if profile is None else files.find(profile), overrides, device.value, inject)
+    trial.checked()
+    return trial
 
 
 def tolerance_of(rtol: float | None, atol: float | None) -> Tolerance | None:

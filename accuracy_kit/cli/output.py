@@ -4,13 +4,15 @@ import json
 import math
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import typer
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from accuracy_kit.cli.sections import Section, as_markdown, as_text
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def inert(text: str) -> str:
@@ -24,21 +26,29 @@ def result(text: str, colour: str | None = None) -> None:
     typer.echo((typer.style(word, fg=colour, bold=True) if colour else word) + space + rest)
 
 
+def report(title: str, sections: Iterable[Section], form: str, colour: str | None = None) -> None:
+    title = title.replace("\n", "\\n")
+    if form == "markdown":
+        result(as_markdown(title, sections))
+    else:
+        result(as_text(title, sections), colour)
+
+
 def note(text: str) -> None:
     typer.echo(inert(text), err=True)
 
 
 def result_json(document: Any) -> None:
-    typer.echo(json.dumps(_strict(document), indent=2))
+    typer.echo(json.dumps(strict(document), indent=2))
 
 
-def _strict(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become text."""
+def strict(value: Any, replace: Callable[[float], Any] = str) -> Any:
+    """JSON has no NaN or infinity, so they are replaced."""
     if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
+        return {key: strict(item, replace) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+        return [strict(item, replace) for item in value]
+    return replace(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 @contextmanager

@@ -9,29 +9,35 @@ from typing import Any
 
 from accuracy_kit.cli import output
 from accuracy_kit.cli.options import Format
-from accuracy_kit.cli.sections import Section, as_markdown, as_text, count
+from accuracy_kit.cli.sections import Section, as_markdown, count
 from accuracy_kit.compare import distance
 from accuracy_kit.compare.finding import Finding
 from accuracy_kit.compare.findings import findings_of
 from accuracy_kit.compare.pairing import Difference
 from accuracy_kit.compare.verdict import Change, Comparison
 from accuracy_kit.records import store
+from accuracy_kit.records.held import Elements
 from accuracy_kit.records.schema import Record
 
 _MOST_CHANGES, _MOST_TENSORS = 8, 4
 
 
-def print_comparison(comparison: Comparison, form: Format) -> None:
+def print_comparison(comparison: Comparison, form: Format, label: str = "") -> None:
     if form == Format.json:
         output.result_json(as_json(comparison))
-        return
-    word = "FAULTY" if comparison.verdict != "diverged" and not comparison.passed else comparison.verdict.upper()
-    title = f"{word}  {place_of(comparison.run)} against {place_of(comparison.reference)}"
-    sections = [*describe(comparison), ("Next", _next_commands(comparison))]
-    if form == Format.markdown:
-        output.result(as_markdown(title, sections))
     else:
-        output.result(as_text(title, sections), "green" if comparison.passed else "red")
+        output.report(
+            title_of(comparison, label), sections_of(comparison), form, "green" if comparison.passed else "red"
+        )
+
+
+def title_of(comparison: Comparison, label: str = "") -> str:
+    word = "FAULTY" if comparison.verdict != "diverged" and not comparison.passed else comparison.verdict.upper()
+    return f"{word}  {label}{place_of(comparison.run)} against {place_of(comparison.reference)}"
+
+
+def sections_of(comparison: Comparison) -> list[Section]:
+    return [*describe(comparison), ("Next", _next_commands(comparison))]
 
 
 def print_no_verdict(reason: str, form: str | None) -> None:
@@ -116,20 +122,19 @@ def _left_out(comparison: Comparison) -> list[str]:
 
 
 def _tensors(comparison: Comparison) -> list[str]:
-    lines = []
-    for name, found, _ in comparison.tensors[:_MOST_TENSORS]:
-        if found:
-            first = f"{found.reference} -> {found.run}"
-            if isinstance(found.run, float):
-                first = _values({"reference": found.reference, "run": found.run, "ulps": None})
-            ulps = "" if found.max_ulps is None else f"{found.max_ulps:,} ULP, "
-            beyond = "" if found.beyond_tolerance is None else f" ({found.beyond_tolerance:,} beyond the tolerance)"
-            lines.append(
-                f"{name}: {found.differing:,} of {count(found.total, 'element')} differ{beyond}, first at index "
-                f"{found.first_index}: {first}; at most {ulps}{found.max_absolute:.3g} absolute, "
-                f"{found.max_relative:.3g} relative"
-            )
-    return lines
+    return [f"{name}: {elements_line(found)}" for name, found, _ in comparison.tensors[:_MOST_TENSORS] if found]
+
+
+def elements_line(found: Elements) -> str:
+    first = f"{found.reference} -> {found.run}"
+    if isinstance(found.run, float):
+        first = _values({"reference": found.reference, "run": found.run, "ulps": None})
+    ulps = "" if found.max_ulps is None else f"{found.max_ulps:,} ULP, "
+    beyond = "" if found.beyond_tolerance is None else f" ({found.beyond_tolerance:,} beyond the tolerance)"
+    return (
+        f"{found.differing:,} of {count(found.total, 'element')} differ{beyond}, first at index {found.first_index}: "
+        f"{first}; at most {ulps}{found.max_absolute:.3g} absolute, {found.max_relative:.3g} relative"
+    )
 
 
 def finding_lines(findings: Sequence[Finding]) -> list[str]:
@@ -241,6 +246,12 @@ def _next_commands(comparison: Comparison) -> list[str]:
     form = comparison.run.metadata.form
     grouping = f" --micro-batches {comparison.micro_batches}" if form == "log" and comparison.micro_batches > 1 else ""
     commands = [f"accuracy-kit show {run}{'' if form == 'checkpoint' else f' --step {step}'}{grouping}"]
+    if (
+        len(differences)
+        and comparison.reference.metadata.source == "baseline"
+        and "seed" in comparison.run.metadata.profile
+    ):
+        commands.insert(0, f"accuracy-kit explain {run}")
     run += "" if form == "run" else f" --name {shlex.quote(comparison.run.metadata.name)}"
     is_sound = not comparison.run.metadata.injected and all(found.allowed for found in findings_of(comparison.run))
     if comparison.reference.metadata.source == "baseline" and is_sound and comparison.run.metadata.name:

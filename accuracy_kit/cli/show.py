@@ -95,4 +95,4 @@ def _cells(row: dict[str, Any]) -> list[str]:
         repr(row["value"]) if row["value"] is not None else f"norm {row['norm']:.7g}" if row["norm"] is not None else ""
     )
     name = row["name"] if row["rank"] is None else f"{row['name']} (rank {row['rank']})"
-    return [row["kind"], name, row["digest"], f"{row['dtype']} {row['shape']}", size]
+    return [row["kind"], name.replace("\n", "\\n"), row["digest"], f"{row['dtype']} {row['shape']}", size]

@@ -39,11 +39,24 @@ def baseline_of(run: Record, folder: Path) -> Record:
         others = [path.stem for path in available(folder) if path.parent.name == run.metadata.name]
         blessed = run.path.parent if run.path.name == store.FILE_NAME else f"{run.path} --name {run.metadata.name}"
         note = f" Its baselines are for other environments: {', '.join(others)}." if others else ""
+        note += " `accuracy-kit explain` holds the run against the nearest." if others else ""
         raise IncomparableError(
             f"{run.metadata.name} has no baseline for the environment {wanted.stem}: {folder / wanted} does not "
             f'exist.{note} If this run is right, make it one: accuracy-kit bless {blessed} --reason "..."'
         )
     return store.read(path)
+
+
+def nearest_baseline(run: Record, folder: Path) -> Record:
+    """Failing its own, that of the most similar environment: a changed environment is one thing to explain."""
+    others = [path for path in available(folder) if path.parent.name == run.metadata.name and path.stem not in FORMS]
+    if locate(run, folder) or not others:
+        return baseline_of(run, folder)
+    ours = gates.circumstances(run.metadata)
+    return max(
+        map(store.read, others),
+        key=lambda other: sum(ours.get(key) == value for key, value in gates.circumstances(other.metadata).items()),
+    )
 
 
 def available(folder: Path) -> list[Path]:

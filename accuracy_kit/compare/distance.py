@@ -11,13 +11,13 @@ def ulps(a: float, b: float, dtype: str = "float32") -> int | None:
     """How many floats lie between the two, counting -0 and +0 as neighbours. None if either is NaN."""
     if np.isnan(a) or np.isnan(b):
         return None
-    return abs(_ordinal(a, dtype) - _ordinal(b, dtype))
+    return abs(int(ordinals(a, dtype)) - int(ordinals(b, dtype)))
 
 
-def _ordinal(value: float, dtype: str) -> int:
-    number = np.array(value, dtype)
-    bits = int(number.view(f"i{number.itemsize}"))
-    return bits if bits >= 0 else -1 - (bits + (1 << (8 * number.itemsize - 1)))
+def ordinals(values: Any, dtype: str = "float32") -> np.ndarray:
+    numbers = np.array(values, dtype)
+    bits = numbers.view(f"i{numbers.itemsize}").astype(np.int64)
+    return bits ^ ((bits >> 63) & (2 ** (8 * numbers.itemsize - 1) - 1))
 
 
 def of_scalar(difference: Difference) -> dict[str, Any] | None:

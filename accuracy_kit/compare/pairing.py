@@ -99,6 +99,11 @@ class Differences:
         self.only_in_reference -= len(pairs)
 
     @property
+    def places(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each difference's row in the run and in the reference, or -1."""
+        return self._in_run, self._in_reference
+
+    @property
     def renamed(self) -> np.ndarray:
         return np.flatnonzero(self._is_renamed)
 

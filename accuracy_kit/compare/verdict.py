@@ -17,7 +17,7 @@ from accuracy_kit.compare.scope import Scope
 from accuracy_kit.compare.tensors import TensorDifference
 from accuracy_kit.compare.tolerance import tolerated
 from accuracy_kit.errors import IncomparableError, suggest
-from accuracy_kit.records.schema import KINDS, Record
+from accuracy_kit.records.schema import KINDS, Record, flattened
 
 
 class Change(NamedTuple):
@@ -65,7 +65,7 @@ class Comparison:
     def settings(self) -> list[Change]:
         if not self._are_runs:
             return []
-        return _changes(_flatten(self.reference.metadata.profile), _flatten(self.run.metadata.profile))
+        return _changes(flattened(self.reference.metadata.profile), flattened(self.run.metadata.profile))
 
     @property
     def environment(self) -> list[Change]:
@@ -212,13 +212,6 @@ def _require_pairable_ranks(run: Record, reference: Record) -> None:
             f"the runs have {run.metadata.ranks} and {reference.metadata.ranks} ranks, so their per-rank "
             f"{', '.join(sorted(kinds))} rows cannot be paired. Leave those out with --only {','.join(others)}."
         )
-
-
-def _flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
-    for key, value in settings.items():
-        flat.update(_flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
-    return flat
 
 
 def _changes(reference: Mapping[str, Any], run: Mapping[str, Any]) -> list[Change]:

@@ -39,15 +39,15 @@ def load(path: Path | None, overrides: Mapping[str, Any]) -> Any:
         raise ProfileError("\n".join(problems)) from None
 
 
-def parse_overrides(assignments: Sequence[str]) -> dict[str, Any]:
+def parse_overrides(assignments: Sequence[str], flag: str = "--set") -> dict[str, Any]:
     """KEY=VALUE arguments. A value is read as TOML; text needs no quotes."""
     overrides = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals:
-            raise ProfileError(f"--set {assignment} has no value. Write KEY=VALUE, as in optimizer.lr=0.001.")
+            raise ProfileError(f"{flag} {assignment} has no value. Write KEY=VALUE, as in optimizer.lr=0.001.")
         if key not in _KEYS:
-            raise ProfileError(_unknown(key, "--set"))
+            raise ProfileError(_unknown(key, flag))
         try:
             value = tomllib.loads(f"value = {text}")["value"]
         except (tomllib.TOMLDecodeError, RecursionError):

@@ -108,6 +108,13 @@ class Record(Table):
     activations: list[str] = []
 
 
+class Resume(Table):
+    """Commands for `verify --resume`, in which {checkpoint} and {step} are filled in."""
+
+    save: list[str] = []
+    load: list[str] = []
+
+
 class CommandProfile(Common):
     """The user's own training."""
 
@@ -117,7 +124,9 @@ class CommandProfile(Common):
     numerics: Literal["portable", "native"] = "native"
     deterministic: bool = True
     checkpoint: str | None = None
+    first_step: Annotated[int, Field(ge=0, le=10**9)] = 0
     record: Record = Record()
+    resume: Resume = Resume()
 
 
 class Profile(Common):

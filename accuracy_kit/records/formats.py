@@ -59,7 +59,9 @@ def checkpoint_at(path: Path) -> CheckpointFiles | None:
             return CheckpointFiles([path], is_distributed=True)
         return CheckpointFiles([path]) if is_safetensors(path) or _is_torch_save(path) else None
     if (path / ".metadata").is_file():
-        return CheckpointFiles([path / ".metadata", *path.glob("*.distcp")], (), _others(path, ()), True)
+        return CheckpointFiles(
+            [path / ".metadata", *path.glob("*.distcp")], (), _others(path, [path / ".metadata"]), True
+        )
     if any(path.glob("*.distcp")):
         raise RecordError(
             f"{path} has no .metadata, so its saving did not finish, or hidden files were not copied. Copy it whole."

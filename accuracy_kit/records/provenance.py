@@ -1,5 +1,6 @@
 """Which code made a run."""
 
+import os
 import shlex
 import subprocess
 import sys
@@ -11,7 +12,18 @@ from accuracy_kit import __version__
 from accuracy_kit.records import digests
 
 # These differ between equal runs, so a baseline leaves them out and a comparison does not list them.
-VOLATILE = ("created", "command")
+VOLATILE = ("created", "command", "profile_file")
+# Known to change the bits of torch's kernels. Those that are set are recorded, and `explain` sets them again.
+VARIABLES = (
+    "ATEN_CPU_CAPABILITY",
+    "ONEDNN_MAX_CPU_ISA",
+    "MKL_CBWR",
+    "MKL_ENABLE_INSTRUCTIONS",
+    "MKL_NUM_THREADS",
+    "OMP_NUM_THREADS",
+    "NVIDIA_TF32_OVERRIDE",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+)
 
 
 def describe() -> dict[str, Any]:
@@ -24,6 +36,7 @@ def describe() -> dict[str, Any]:
         "accuracy_kit": __version__,
         "command": shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]]),
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        **{name: os.environ[name] for name in VARIABLES if name in os.environ},
     }
 
 

@@ -127,3 +127,11 @@ class Record:
 
     def of_kind(self, *kinds: str) -> pa.Table:
         return self.rows.filter(pc.field("kind").isin(kinds))
+
+
+def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A profile's settings by dotted key."""
+    flat = {}
+    for key, value in settings.items():
+        flat.update(flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
+    return flat

@@ -1,6 +1,7 @@
 """Python runs this in every process of a launched command, since its folder leads PYTHONPATH.
 
 It hands over to the user's own sitecustomize, and starts the recording if torch is ever imported.
+For another revision's run, it also redirects the imports.
 It must work in any interpreter, so it imports nothing of ours before that.
 """
 
@@ -74,6 +75,8 @@ def _hand_over() -> None:
         spec.loader.exec_module(theirs)
 
 
+if "ACCURACY_KIT_TREE" in os.environ:
+    importlib.import_module("accuracy_kit_tree").install(*json.loads(os.environ["ACCURACY_KIT_TREE"]))
 if "ACCURACY_KIT_PACKAGES" in os.environ:
     sys.meta_path.insert(0, _Finder(json.loads(os.environ["ACCURACY_KIT_PACKAGES"])))
     for _name, _action in _AFTER_IMPORT.items():

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from accuracy_kit.capture.recorder import Recorder
+from accuracy_kit.capture.tracing import tracing
 from accuracy_kit.dispatch import unintercepted
 from accuracy_kit.parallel.collectives import World
 from accuracy_kit.parallel.grid import dense_grid, expert_grid, share
@@ -55,7 +56,7 @@ class Trainer:
         recorder, number = self._recorder, self.optimizer.steps + 1
         batch = self.corpus.batch(number)
         recorder.record_values("rng", "data", torch.tensor(self.corpus.draws(number)))
-        with self._arithmetic.context():
+        with self._arithmetic.context(), tracing():
             scored = batch.scored.sum().float()
             sums = []
             self.model.on_gather = self._record_compute_weights

@@ -54,7 +54,7 @@ def supervise_command(profile: CommandProfile, out: Path, on_step: OnStep) -> Fa
     if channel.refusal_path(out).exists():
         return Failure(channel.refusal_path(out).read_text(), refused=True)
     steps = parts.last_step(out)
-    if problem is None and not steps:
+    if problem is None and steps <= profile.first_step:
         problem = "the command ended without stepping a torch optimizer, so there is nothing to record"
     elif problem is None and steps < (profile.steps or 0):
         problem = (

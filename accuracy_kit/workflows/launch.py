@@ -46,6 +46,11 @@ def prepare(request: Request) -> "Launch | CommandLaunch":
     )
 
 
+def _provenance(file: Path | None) -> dict[str, Any]:
+    is_local = file is not None and file.resolve().is_relative_to(Path.cwd())
+    return provenance.describe() | ({"profile_file": os.path.relpath(file.resolve())} if file and is_local else {})
+
+
 def _record(out: Path, existed: bool, failure: Failure | None, checkpoint: Sequence[parts.Piece] = ()) -> Record:
     if failure and failure.refused and not parts.ranks_present(out):
         for folder in (out / parts.FOLDER, out / "logs") if existed else (out,):
@@ -86,14 +91,14 @@ class CommandLaunch:
         if request.inject or request.device != "cpu":
             flag = "--inject" if request.inject else "--device"
             raise ProfileError(f"{flag} applies to the reference training, and a command decides for itself. Drop it.")
-        self._out, self.profile = request.out, profile
+        self._out, self._file, self.profile = request.out, file, profile
         script = next((Path(word).stem for word in profile.command if word.endswith(".py")), "command")
         self.label = self.name = file.stem if file else re.sub(r"\W", "_", script)
 
     def run(self, on_step: OnStep) -> Record:
         existed = self._out is not None and self._out.exists()
         out = folders.claim(self._out, self.name)
-        facts = provenance.describe() | command.determinism_variables(self.profile)
+        facts = _provenance(self._file) | command.determinism_variables(self.profile)
         parts.write_plan(out, Metadata(name=self.name, profile=self.profile.model_dump(), provenance=facts))
         started = (out / parts.FOLDER).stat().st_ctime  # by the file system's clock, as the checkpoint's time will be
         failure, checkpoint = command.supervise_command(self.profile, out, on_step), []
@@ -130,7 +135,7 @@ class Launch:
             ranks=self.profile.parallel.ranks,
             injected=request.inject,
             profile=self.profile.model_dump(),
-            provenance=provenance.describe() | {"data": self._data_digest},
+            provenance=_provenance(self._file) | {"data": self._data_digest},
         )
         parts.write_plan(out, plan)
         return _record(out, existed, supervise(self._job(out), on_step))

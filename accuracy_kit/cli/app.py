@@ -1,0 +1,93 @@
+"""The commands, and the one place that turns errors into exit codes."""
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from accuracy_kit import __version__
+from accuracy_kit.cli import bisect, bless, compare, doctor, explain, output, page, reports, run, show, verify
+from accuracy_kit.cli.main import NO_VERDICT, unexpected
+from accuracy_kit.errors import AccuracyKitError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        output.result(f"accuracy-kit {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Prove that a change left PyTorch training bit-for-bit the same.
+
+    Exit status: 0 identical, 1 diverged or a fault was found, 2 no verdict. With --git-bisect, no verdict is 125.
+
+    Example: accuracy-kit run smoke --check
+    """
+
+
+def _failing_closed(command: Callable[..., None]) -> Callable[..., None]:
+    """Whatever goes wrong, the status is 2: 0 and 1 are verdicts."""
+
+    @functools.wraps(command)
+    def guarded(**options: Any) -> None:
+        try:
+            return command(**options)
+        except typer.Exit:
+            raise
+        except AccuracyKitError as error:
+            reason = str(error)
+        except BrokenPipeError:
+            os._exit(NO_VERDICT)
+        except OSError as error:
+            cause = f"{error.filename or 'a file'}: {error.strerror or error}"
+            reason = f"{cause}. Check the path, its permissions and the free space."
+        except KeyboardInterrupt:
+            reason = "interrupted"
+        except Exception as error:
+            reason = unexpected(error)
+        output.note(f"error: {reason}")
+        reports.print_no_verdict(reason, options.get("format"))
+        if options.get("html"):
+            with contextlib.suppress(AccuracyKitError, OSError):
+                page.write_no_verdict(options["html"], reason)
+        raise typer.Exit(NO_VERDICT)
+
+    return guarded
+
+
+for _command in (
+    run.run,
+    compare.compare,
+    bless.bless,
+    verify.verify,
+    explain.explain,
+    bisect.bisect,
+    show.show,
+    doctor.doctor,
+):
+    app.command()(_failing_closed(_command))
+
+
+def dispatch(arguments: list[str], command: list[str]) -> int:
+    """The exit status. `command` is what followed `--`."""
+    try:
+        return app(arguments, prog_name="accuracy-kit", obj=command, standalone_mode=False) or 0
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # the parser's errors have no public base in all versions
+            raise
+        error.show()  # type: ignore[attr-defined]
+        form = re.search(r"--format[ =](\w+)", " ".join(arguments))
+        reports.print_no_verdict(error.format_message(), form and form[1])
+        return NO_VERDICT

@@ -1,0 +1,114 @@
+"""accuracy-kit explain"""
+
+import dataclasses
+import json
+import shlex
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from accuracy_kit.cli import options, output, reports
+from accuracy_kit.cli.options import DEFAULT_BASELINES, BaselinesOption, Format, FormatOption
+from accuracy_kit.cli.sections import Section
+from accuracy_kit.compare.baselines import nearest_baseline
+from accuracy_kit.errors import ProfileError
+from accuracy_kit.workflows.opening import open_one
+
+if TYPE_CHECKING:
+    from accuracy_kit.workflows.explain import Explanation
+    from accuracy_kit.workflows.zoom import Culprit, Site
+
+_HOW = {
+    "output": "its input tensors agree, and its output does not",
+    "sequence": "the two sides run different operators from here on",
+    "input": "its input differs, though all operators before it agree: it came from outside torch or another rank",
+}
+
+
+def explain(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run that diverged.")],
+    reference: Annotated[
+        Path | None, typer.Argument(metavar="[REFERENCE]", help="Another run. The default is RUN's baseline.")
+    ] = None,
+    profile: Annotated[str | None, typer.Option(metavar="FILE", help="RUN's profile, if it has moved.")] = None,
+    build: options.BuildOption = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Run the stored commands without asking.")] = False,
+    baselines: BaselinesOption = DEFAULT_BASELINES,
+    format: FormatOption = Format.text,
+) -> None:
+    """Was it the code, the environment or nondeterminism, and which operator? Call it where the run was made.
+
+    Example: accuracy-kit explain runs/train-2
+    """
+    from accuracy_kit.workflows import explain as workflow
+
+    record = open_one(run)
+    other = open_one(reference) if reference else nearest_baseline(record, baselines)
+    found = workflow.explain(record, other, profile, build, lambda settings: _ask(settings, yes), output.note)
+    if format == Format.json:
+        culprit = found.culprit and dataclasses.asdict(found.culprit)
+        facts = {"cause": found.cause, "evidence": found.evidence, "not_reproduced": found.limits, "culprit": culprit}
+        output.result_json(reports.as_json(found.comparison) | facts | {"good_commit": found.good_commit})
+    elif found.cause == "none":
+        reports.print_comparison(found.comparison, format)
+    else:
+        title = f"{found.cause.upper()}  {reports.place_of(record)} against {reports.place_of(other)}"
+        output.report(title, _sections(found), format, "yellow")
+    raise typer.Exit({"unknown": 2, "none": 0 if found.comparison.passed else 1}.get(found.cause, 0))
+
+
+def _ask(settings: dict[str, Any], yes: bool) -> None:
+    output.note("The record asks for code that no profile of this project gives:")
+    for key, value in settings.items():
+        output.note(f"    {key} = {json.dumps(value)}")
+    if not yes:
+        output.note("Run it? [y/N]")
+        if (sys.stdin.readline() if sys.stdin else "").strip().lower() not in ("y", "yes"):
+            raise ProfileError("the stored command was not run. If you trust it, answer y or pass --yes.")
+
+
+def _sections(found: "Explanation") -> list[Section]:
+    described = dict(reports.describe(found.comparison))
+    profile = found.comparison.run.metadata.provenance.get("profile_file")
+    command = shlex.join(["--", *map(str, found.comparison.run.metadata.profile.get("command", ()))])
+    target = (
+        shlex.quote(str(profile))
+        if profile
+        else command
+        if len(command) > 2
+        else shlex.quote(found.comparison.run.metadata.name)
+    )
+    follow_up = {"nondeterminism": [f"accuracy-kit verify {target}    after the fix"]}
+    if found.good_commit:
+        follow_up["code"] = [f"accuracy-kit bisect --good {found.good_commit[:10]} {target}"]
+    return [
+        ("First", described["First"]),
+        ("Evidence", found.evidence),
+        *(_culprit(found.culprit) if found.culprit else ()),
+        *((label, described[label]) for label in ("Cause", "Injected", "Settings", "Environment")),
+        ("Limits", found.limits),
+        ("Next", follow_up.get(found.cause, [])),
+    ]
+
+
+def _culprit(culprit: "Culprit") -> list[Section]:
+    site = culprit.run or culprit.reference
+    assert site is not None
+    when = f"step {culprit.step}, rank {culprit.rank}{', in the backward' if site.backward else ''}"
+    has_twin = culprit.run and culprit.reference and _lines(culprit.run) == _lines(culprit.reference)
+    return [
+        ("Module", [site.module or "none: outside any module's forward"]),
+        (
+            "Operator",
+            [*(_lines(culprit.run) if culprit.run else ["none: the step had ended"]), f"{when}: {_HOW[culprit.how]}"],
+        ),
+        ("Before", [] if has_twin else _lines(culprit.reference) if culprit.reference else ["no further operator"]),
+        ("Size", [reports.elements_line(culprit.elements)] if culprit.elements else []),
+    ]
+
+
+def _lines(site: "Site") -> list[str]:
+    arguments = f" with {site.arguments}" if site.arguments else ""
+    return [f"{site.operator}{arguments}", *([f"{site.file}:{site.line}: {site.source}"] if site.line else [])]

@@ -1,0 +1,82 @@
+"""What the pytest fixture gives a test: `compare` as an assertion."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import accuracy_kit
+from accuracy_kit.cli import output, reports
+from accuracy_kit.cli.sections import as_text
+from accuracy_kit.compare import baselines
+from accuracy_kit.compare.bless import bless
+from accuracy_kit.compare.verdict import compare
+from accuracy_kit.errors import AccuracyKitError
+from accuracy_kit.records import digests
+from accuracy_kit.records.schema import Record
+from accuracy_kit.records.sources import open_record
+from accuracy_kit.workflows.launch import Request, prepare
+
+
+class Gate:
+    def __init__(self, test: str, folder: Path, scratch: Path, reason: str | None) -> None:
+        plain = re.sub(r"[^\w.-]+", "_", test).lstrip(".-")[:150]
+        self._test = plain if plain == test else f"{plain}-{digests.of_bytes(test.encode())[:8]}"
+        self._folder, self._scratch, self._reason = folder, scratch, reason
+        self._runs = self._loops = 0
+
+    def check(
+        self,
+        profile: str | Path,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        device: Literal["cpu", "cuda"] = "cpu",
+        name: str | None = None,
+    ) -> None:
+        """Run a profile, with `settings` as for --set, and hold it against its baseline or the one called `name`."""
+        __tracebackhide__ = True
+        with self._failing():
+            record = prepare(Request(str(profile), settings or {}, self._out(), device)).run(lambda step, loss: None)
+            assert record is not None
+            self._judge(record, name or record.metadata.name)
+
+    @contextmanager
+    def recording(self, model: Any, optimizer: Any, name: str | None = None, **options: Any) -> Iterator[Any]:
+        """A Recorder whose record is judged as the block ends. The baseline is named after the test."""
+        __tracebackhide__ = True
+        out, self._loops = self._out(), self._loops + 1
+        with accuracy_kit.Recorder(model, optimizer, out, **options) as recorder:
+            yield recorder
+        with self._failing():
+            self._judge(open_record(out), name or (self._test if self._loops == 1 else f"{self._test}-{self._loops}"))
+
+    def _out(self) -> Path:
+        self._runs += 1
+        return self._scratch / f"run-{self._runs}"
+
+    def _judge(self, record: Record, name: str) -> None:
+        __tracebackhide__ = True
+        record = dataclasses.replace(record, metadata=dataclasses.replace(record.metadata, name=name))
+        if self._reason is not None:
+            bless([record], self._reason, self._folder)
+        comparison = compare(record, baselines.baseline_of(record, self._folder))
+        if not comparison.passed:
+            sections = [
+                (label, [line for line in lines if " bless " not in line])
+                for label, lines in reports.sections_of(comparison)
+            ]
+            raise AssertionError(output.inert(f"{as_text(reports.title_of(comparison), sections)}\n\n{_ADVICE}"))
+
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        __tracebackhide__ = True
+        try:
+            yield
+        except AccuracyKitError as error:
+            reason, missing, _ = str(error).partition(" If this run is right")
+            raise AssertionError(output.inert(f"NO VERDICT  {reason}{f' {_ADVICE}' if missing else ''}")) from None
+
+
+_ADVICE = 'If this is intended, run the test with --accuracy-bless "REASON".'

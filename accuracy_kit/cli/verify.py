@@ -1,0 +1,61 @@
+"""accuracy-kit verify"""
+
+from typing import Annotated
+
+import typer
+
+from accuracy_kit.cli import options, output, reports
+from accuracy_kit.cli.options import Device, Format, FormatOption
+from accuracy_kit.compare.scope import Scope
+
+_SEVERITY = ("identical", "within_tolerance", "diverged")
+
+
+def verify(
+    context: typer.Context,
+    profile: options.ProfileArgument = None,
+    repeat: Annotated[bool, typer.Option("--repeat", help="Run twice. This is the default check.")] = False,
+    resume: Annotated[
+        int | None, typer.Option(min=1, max=10**9, metavar="K", help="Stop after step K, and resume in a new process.")
+    ] = None,
+    vary: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="Run a variant: a profile's key, device, or an environment VARIABLE."),
+    ] = None,
+    against: Annotated[
+        str | None, typer.Option(metavar="REV", help="Hold the working tree against a revision.")
+    ] = None,
+    build: options.BuildOption = None,
+    only: options.OnlyOption = None,
+    rtol: options.RtolOption = None,
+    atol: options.AtolOption = None,
+    out: options.OutOption = None,
+    steps: options.StepsOption = None,
+    assignments: options.SetOption = None,
+    device: options.DeviceOption = Device.cpu,
+    inject: options.InjectOption = None,
+    format: FormatOption = Format.text,
+) -> None:
+    """Check a profile against itself, with no baseline: is it repeatable, resumable, and the same in a variant?
+
+    Example: accuracy-kit verify smoke --repeat --resume 5
+
+    Example: accuracy-kit verify train.toml --against main
+    """
+    from accuracy_kit.workflows import verify as workflow
+
+    trial = options.trial_of(context, profile, steps, assignments, device, inject)
+    checks = workflow.Checks(
+        repeat or not (resume or vary or against is not None), resume, tuple(vary or ()), against, build
+    )
+    scope = Scope(options.items("--only", only), tolerance=options.tolerance_of(rtol, atol))
+    outcomes = workflow.verify(trial, checks, scope, out, output.note)
+    if format == Format.json:
+        documents = [{"check": check, **reports.as_json(comparison)} for check, comparison in outcomes]
+        worst = max(documents, key=lambda document: (not document["passed"], _SEVERITY.index(document["verdict"])))
+        output.result_json(worst | {"checks": documents})
+    for index, (check, comparison) in enumerate(outcomes if format != Format.json else ()):
+        if index:
+            output.result("")
+        reports.print_comparison(comparison, format, f"{check}: ")
+    raise typer.Exit(0 if all(comparison.passed for _, comparison in outcomes) else 1)

@@ -1,0 +1,26 @@
+"""The `accuracy` fixture. pytest loads this in every project, so it imports nothing until a test asks for it."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from accuracy_kit.cli.gate import Gate
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("accuracy-kit")
+    group.addoption("--accuracy-bless", metavar="REASON", help="Make the runs of the selected tests their baselines.")
+    group.addoption("--accuracy-baselines", metavar="DIR", help="The baselines. The default is baselines/ in the root.")
+
+
+@pytest.fixture
+def accuracy(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> "Gate":
+    """`accuracy.check("smoke")`, or `with accuracy.recording(model, optimizer): ...`"""
+    from accuracy_kit.cli.gate import Gate
+
+    config, given = request.config, request.config.getoption("--accuracy-baselines")
+    baselines = config.invocation_params.dir / given if given else Path(config.rootpath, "baselines")
+    name = request.node.nodeid.replace(".py::", ".").replace("::", ".").replace("/", ".")
+    return Gate(name, baselines, tmp_path_factory.mktemp("accuracy"), config.getoption("--accuracy-bless"))

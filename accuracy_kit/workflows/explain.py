@@ -1,0 +1,214 @@
+"""Was it the code, the environment or nondeterminism?"""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from accuracy_kit.compare.scope import Scope
+from accuracy_kit.compare.verdict import Comparison, compare
+from accuracy_kit.errors import AccuracyKitError, RevisionError, TrainingError
+from accuracy_kit.records import provenance
+from accuracy_kit.records.schema import Record
+from accuracy_kit.workflows import replay, revisions
+from accuracy_kit.workflows.trials import Say, Trial, workspace
+from accuracy_kit.workflows.zoom import Culprit, zoom
+
+Cause = Literal["none", "code", "environment", "nondeterminism", "code and environment", "unknown"]
+
+
+@dataclass
+class Explanation:
+    comparison: Comparison
+    cause: Cause = "none"
+    evidence: list[str] = field(default_factory=list)
+    limits: list[str] = field(default_factory=list)
+    """What could not be reproduced."""
+    culprit: Culprit | None = None
+    good_commit: str | None = None
+
+
+def explain(
+    run: Record,
+    reference: Record,
+    profile: str | None,
+    build: str | None,
+    consent: Callable[[dict[str, Any]], None],
+    say: Say,
+) -> Explanation:
+    """`consent` hears of code that only a record names, and raises to refuse it."""
+    explanation = Explanation(compare(run, reference))
+    if not len(explanation.comparison.differences):
+        return explanation
+    file = replay.profile_of(run, profile)
+    trials = [replay.trial_of(side, file) for side in (run, reference)]
+    foreign = list(map(replay.foreign_code, trials))
+    for settings in foreign[: 1 if foreign[0] == foreign[1] else 2]:
+        if settings:
+            consent(settings)
+    with ExitStack() as stack:
+        folder = stack.enter_context(workspace(None, f"{trials[0].checked()[0]}-explain"))
+        _Inquiry(explanation, stack, folder, build, say).settle(*trials)
+    return explanation
+
+
+class _Inquiry:
+    def __init__(self, explanation: Explanation, stack: ExitStack, folder: Path, build: str | None, say: Say) -> None:
+        self._found, self._stack, self._folder, self._say = explanation, stack, folder, say
+        self._run, self._reference = explanation.comparison.run, explanation.comparison.reference
+        self._last = max(explanation.comparison.differences[0].row["step"], 1)
+        self._repository: revisions.Repository | None = None
+        try:
+            self._repository = stack.enter_context(revisions.repository(build))
+        except RevisionError:
+            explanation.limits.append("there is no git repository here, so the baseline's code cannot be run")
+
+    def settle(self, ours: Trial, theirs: Trial) -> None:
+        found = self._found
+        ours, is_its_code = self._at_its_commit(ours)
+        again = self._try(ours, "repeated")
+        if self._step_apart(again, self._run) is not None:
+            self._settle_unrepeatable(ours, again, is_its_code)
+            return
+        found.evidence.append("a repeat of the run gives the run's bits")
+        today = self._baseline_today(replay.in_environment_of(theirs, ours))
+        if today is None:
+            is_code = not self._surroundings_differ(self._run, self._reference)
+            has_same_code = self._code_of(self._run) == self._code_of(self._reference) != (None, None)
+            found.cause = "environment" if has_same_code or not is_code else "code"
+            found.evidence.append(
+                f"by elimination: the recorded environments {'are the same' if is_code else 'differ'}"
+            )
+            return
+        old, record, is_exact = today
+        commit = f"the baseline's commit {str(found.good_commit)[:10]}, run in the run's environment,"
+        if self._step_apart(record, self._reference) is None:
+            found.cause = "code"
+            found.evidence.append(f"{commit} still gives the baseline's bits")
+            self._zoom(ours, old, self._step_apart(self._run, self._reference))
+        elif not is_exact and not self._surroundings_differ(record, self._reference):
+            found.cause = "unknown"
+            found.limits.append(f"{commit} does not give the baseline's bits, but the baseline had uncommitted changes")
+        elif self._step_apart(record, self._run) is None:
+            found.cause = "environment"
+            found.evidence.append(f"{commit} gives the run's bits, and not the baseline's")
+            self._zoom_into_environment(old, dataclasses.replace(theirs, tree=old.tree))
+        elif (step := self._step_apart(self._try(old, "baseline-repeated"), record)) is not None:
+            found.cause = "nondeterminism"
+            found.evidence.append(f"{commit} differs from itself at step {step}")
+            self._zoom(old, old, step)
+        else:
+            found.cause = "code and environment"
+            found.evidence.append(f"{commit} gives neither the baseline's bits nor the run's")
+            self._zoom(ours, old, self._step_apart(again, record))
+
+    def _settle_unrepeatable(self, ours: Trial, again: Record, is_its_code: bool) -> None:
+        found, step = self._found, self._step_apart(self._try(ours, "repeated-again"), again)
+        if step is not None:
+            found.cause = "nondeterminism"
+            found.evidence.append(f"two repeats of the run differ from each other at step {step}")
+            self._zoom(ours, ours, step)
+            return
+        is_baseline = self._step_apart(again, self._reference) is None
+        found.evidence.append(
+            f"two repeats agree with each other{' and the baseline' * is_baseline}, but not with the run"
+        )
+        found.limits.append("the run's bits cannot be reproduced here")
+        if not is_its_code or not is_baseline:
+            found.cause = "unknown"
+        else:
+            found.cause = "environment" if self._surroundings_differ(again, self._run) else "nondeterminism"
+
+    def _at_its_commit(self, trial: Trial) -> tuple[Trial, bool]:
+        """And whether that is known to be the run's code."""
+        commit, uncommitted = self._code_of(self._run)
+        now = provenance.describe()
+        if commit is None or (commit, uncommitted) == (now["commit"], now["uncommitted"]):
+            return trial, commit is not None
+        if self._repository and not uncommitted:
+            try:
+                return self._checked_out(trial, commit), True
+            except AccuracyKitError as error:
+                self._found.limits.append(str(error))
+        self._found.limits.append("the code has changed since the run, so the working tree stands in for it")
+        return trial, False
+
+    def _baseline_today(self, trial: Trial) -> tuple[Trial, Record, bool] | None:
+        """A baseline is often made from uncommitted changes, and then committed with them."""
+        if not self._repository:
+            return None
+        commit, uncommitted = self._code_of(self._reference)
+        blessed_in = self._repository.last_change(self._reference.path)
+        candidates = [blessed_in, commit] if uncommitted else [commit, blessed_in]
+        problem = "the baseline names no commit"
+        for candidate in dict.fromkeys(filter(None, candidates)):
+            try:
+                old = self._checked_out(trial, candidate)
+                record = self._try(old, f"baseline-at-{candidate[:10]}")
+            except AccuracyKitError as error:
+                problem = f"the baseline's commit {candidate[:10]} cannot be run: {error}"
+                continue
+            self._found.good_commit = candidate
+            return old, record, candidate == commit and not uncommitted
+        self._found.limits.append(problem)
+        return None
+
+    def _zoom_into_environment(self, today: Trial, then: Trial) -> None:
+        try:
+            if then != today and self._step_apart(self._try(then, "baseline-as-it-was"), self._reference) is None:
+                self._found.evidence.append(
+                    "with the baseline's own device and variables, it gives the baseline's bits"
+                )
+                self._zoom(today, then, self._step_apart(self._run, self._reference))
+                return
+        except TrainingError:
+            pass
+        self._found.limits.append("the baseline's environment cannot be reproduced here, so no operator is named")
+
+    def _zoom(self, ours: Trial, theirs: Trial, step: int | None) -> None:
+        try:
+            self._found.culprit = zoom((ours, theirs), step or 0, self._folder, self._say)
+        except AccuracyKitError as error:
+            self._found.limits.append(f"no operator is named: {error}")
+
+    def _checked_out(self, trial: Trial, commit: str) -> Trial:
+        assert self._repository
+        checkout = self._repository.checkout(self._repository.resolve(commit))
+        return dataclasses.replace(trial, tree=self._stack.enter_context(checkout))
+
+    def _try(self, trial: Trial, label: str) -> Record:
+        """Only as far as the first bad step."""
+        self._say(f"running {self._folder / label}")
+        if self._last < self._run.metadata.steps:
+            trial = trial.with_settings(
+                steps=self._last, **({"checkpoint": ""} if "command" in trial.overrides else {})
+            )
+        return trial.run(self._folder / label)
+
+    def _step_apart(self, one: Record, other: Record) -> int | None:
+        differences = compare(one, other, Scope(steps=self._last)).differences
+        # Between the steps of its cadence, only a run that ends records its state.
+        is_due = self._last % one.metadata.profile.get("record", {}).get("every", 1) == 0
+        for index in range(len(differences)):
+            ours, theirs = found = differences[index]
+            if (ours and theirs) or is_due or found.row["step"] < self._last:
+                return found.row["step"]
+        return None
+
+    @staticmethod
+    def _code_of(record: Record) -> tuple[str | None, str | None]:
+        commit = str(record.metadata.provenance.get("commit"))
+        return commit if re.fullmatch(r"[0-9a-f]{40,64}", commit) else None, record.metadata.provenance.get(
+            "uncommitted"
+        )
+
+    @staticmethod
+    def _surroundings_differ(one: Record, other: Record) -> bool:
+        sides = [
+            (side.metadata.environment, list(map(side.metadata.provenance.get, provenance.VARIABLES)))
+            for side in (one, other)
+        ]
+        return sides[0] != sides[1]

@@ -1,0 +1,74 @@
+"""Turn a record's metadata back into a trial. A record may come from anywhere, so what it would run needs consent."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from accuracy_kit.errors import AccuracyKitError, ProfileError, RecordError
+from accuracy_kit.profile import files, loading
+from accuracy_kit.records.provenance import VARIABLES
+from accuracy_kit.records.schema import Record, flattened
+from accuracy_kit.workflows import revisions
+from accuracy_kit.workflows.trials import Trial
+
+_CODE = ("command", "requires", "components.")
+
+
+def profile_of(run: Record, given: str | None) -> Path | None:
+    """The project's own file for the run. The record's word alone makes no file the project's."""
+    if given:
+        return files.find(given)
+    stored = Path(str(run.metadata.provenance.get("profile_file")))
+    if stored.suffix == ".toml" and stored.is_file() and (stored.parent == Path() or _is_tracked(stored)):
+        return stored
+    known = files.available().get(run.metadata.name)
+    is_command = "command" in run.metadata.profile
+    if known and is_command == hasattr(loading.load(known, {}), "command"):
+        return known
+    if is_command:
+        return None
+    raise ProfileError(f"the profile {run.metadata.name} of {run.path} is not here. Give its file with --profile.")
+
+
+def _is_tracked(file: Path) -> bool:
+    try:
+        return bool(revisions.git(Path.cwd(), "--literal-pathspecs", "ls-files", "--", file))
+    except AccuracyKitError:
+        return False
+
+
+def trial_of(record: Record, file: Path | None) -> Trial:
+    """With the settings, device and variables that the record had."""
+    metadata = record.metadata
+    if metadata.form != "run" or "seed" not in metadata.profile:
+        raise RecordError(
+            f"{record.path} was not made by `accuracy-kit run`, so it cannot be run again. Give such a run."
+        )
+    is_command, local = "command" in metadata.profile, _settings(file)
+    overrides = {
+        key: list(value) if isinstance(value, tuple) else value
+        for key, value in flattened(metadata.profile).items()
+        # A path in a profile starts at its folder, so it is not repeated on the command line.
+        if value is not None and (value != local.get(key) or key not in ("data.path", "resume"))
+    }
+    device = "cpu" if is_command or metadata.environment.get("device") == "cpu" else "cuda"
+    variables = {name: metadata.provenance.get(name) for name in VARIABLES}
+    return Trial(file, overrides, device, metadata.injected, variables)
+
+
+def in_environment_of(trial: Trial, other: Trial) -> Trial:
+    return dataclasses.replace(trial, device=other.device, variables=other.variables)
+
+
+def foreign_code(trial: Trial) -> dict[str, Any]:
+    """The commands and imports that the trial has from its record, and not from the project's profile."""
+    local = _settings(trial.file)
+    return {
+        key: value
+        for key, value in trial.overrides.items()
+        if key.startswith(_CODE) and value and value != local.get(key)
+    }
+
+
+def _settings(file: Path | None) -> dict[str, Any]:
+    return flattened(loading.load(file, {}).model_dump()) if file else {}

@@ -1,0 +1,163 @@
+"""Check out and bisect the user's revisions, in a temporary repository that borrows their objects."""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from accuracy_kit.errors import RevisionError, TrainingError
+from accuracy_kit.workflows.children import run_child
+
+# Under a git hook or `git bisect run`, these would lead git back to the user's index.
+LOCATING_VARIABLES = (
+    "GIT_DIR",
+    "GIT_WORK_TREE",
+    "GIT_INDEX_FILE",
+    "GIT_COMMON_DIR",
+    "GIT_OBJECT_DIRECTORY",
+    "GIT_PREFIX",
+)
+_SETTINGS = ("core.hooksPath=/dev/null", "core.fsmonitor=false", "user.name=accuracy-kit", "user.email=", "gc.auto=0")
+_LARGEST_UNTRACKED = 1 << 26
+
+
+class Tree(NamedTuple):
+    repository: Path
+    path: Path
+
+    def moved(self, path: Path) -> Path:
+        """The same place in this checkout, if it has that."""
+        path = Path(os.path.abspath(path))
+        if path.is_relative_to(self.repository) and (moved := self.path / path.relative_to(self.repository)).exists():
+            return moved
+        return path
+
+
+def git(
+    folder: Path, *arguments: object, check: bool = True, stdin: str = "", variables: Mapping[str, str] = {}
+) -> str:
+    environment = {name: value for name, value in os.environ.items() if name not in LOCATING_VARIABLES}
+    settings = [word for setting in _SETTINGS for word in ("-c", setting)]
+    try:
+        result = subprocess.run(
+            ["git", "--no-optional-locks", *settings, *map(str, arguments)],
+            cwd=folder,
+            env=environment | {"LC_ALL": "C", **variables},
+            input=os.fsencode(stdin),
+            capture_output=True,
+            check=False,
+        )
+    except FileNotFoundError:
+        raise RevisionError("git is not installed, and other revisions need it. Install git.") from None
+    if check and result.returncode:
+        raise RevisionError(f"git {arguments[0]} failed: {os.fsdecode(result.stderr).strip()}")
+    return os.fsdecode(result.stdout if check else result.stdout + result.stderr).rstrip("\n")
+
+
+class Repository:
+    def __init__(self, root: Path, scratch: Path, build: str | None) -> None:
+        self.root, self._scratch, self._build = root, scratch, build
+        self._own = scratch / "repository"
+        git(scratch, "init", "--bare", f"--object-format={git(root, 'rev-parse', '--show-object-format')}", self._own)
+        objects, shallow = (root / git(root, "rev-parse", "--git-path", name) for name in ("objects", "shallow"))
+        (self._own / "objects" / "info" / "alternates").write_bytes(os.fsencode(objects) + b"\n")
+        if shallow.exists():
+            shutil.copy(shallow, self._own)
+        git(self._own, "update-ref", "HEAD", self.resolve("HEAD"))
+
+    def resolve(self, revision: str) -> str:
+        try:
+            return git(self.root, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+        except RevisionError:
+            raise RevisionError(f"{revision!r} is no commit of {self.root}. Check the name, or fetch it.") from None
+
+    def subject(self, commit: str) -> str:
+        return git(self._own, "log", "-1", "--no-show-signature", "--format=%s", commit)
+
+    def last_change(self, file: Path) -> str | None:
+        """The commit that gave a file its present content."""
+        if not file.resolve().is_relative_to(self.root) or git(
+            self.root, "status", "--porcelain", "--", file.resolve()
+        ):
+            return None
+        return git(self.root, "rev-list", "-1", "HEAD", "--", file.resolve()) or None
+
+    def working_tree(self) -> str:
+        """A commit of the working tree as it is, with new files that git does not ignore. HEAD if that is the same."""
+        head = self.resolve("HEAD")
+        names = git(self.root, "ls-files", "-z", "--cached").split("\0")
+        names += filter(self._is_source, git(self.root, "ls-files", "-z", "--others", "--exclude-standard").split("\0"))
+        variables = {"GIT_DIR": str(self._own), "GIT_WORK_TREE": str(self.root)}
+        git(self.root, "read-tree", head, variables=variables)
+        names += git(self.root, "ls-files", "-z", variables=variables).split("\0")  # some may have been deleted
+        listing = "".join(f"{name}\0" for name in dict.fromkeys(names) if name and not (self.root / name).is_dir())
+        git(
+            self.root,
+            "update-index",
+            "--add",
+            "--remove",
+            "--replace",
+            "-z",
+            "--stdin",
+            stdin=listing,
+            variables=variables,
+        )
+        tree = git(self.root, "write-tree", variables=variables)
+        if tree == git(self._own, "rev-parse", f"{head}^{{tree}}"):
+            return head
+        return git(self._own, "commit-tree", "--no-gpg-sign", "-p", head, "-m", "uncommitted changes", tree)
+
+    def _is_source(self, name: str) -> bool:
+        path, parts = self.root / name, Path(name).parts
+        is_made = "runs" in parts[:-1] or "__pycache__" in parts or "site-packages" in parts
+        return not is_made and path.is_file() and path.stat().st_size <= _LARGEST_UNTRACKED
+
+    @contextmanager
+    def checkout(self, commit: str) -> Iterator[Tree]:
+        """Always a new folder: Python takes a file with the same size and second for the one that it compiled."""
+        path = Path(tempfile.mkdtemp(dir=self._scratch)) / self.root.name
+        try:
+            git(self._own, "worktree", "add", "--detach", path, commit)
+            if self._build:
+                variables = dict.fromkeys(LOCATING_VARIABLES) | {"ACCURACY_KIT_REPOSITORY": str(self.root)}
+                status, output = run_child(["sh", "-c", f"exec 2>&1\n{self._build}"], path, variables)
+                if status:
+                    raise TrainingError(f"the build command exited with status {status}: {output.strip()[-500:]}")
+            yield Tree(self.root, path)
+        finally:
+            shutil.rmtree(path.parent, ignore_errors=True)
+            git(self._own, "worktree", "prune", check=False)
+
+    def bisect(self, *arguments: str) -> str | None:
+        """Tell git's bisection something. Returns the commit to try next, or None at the end."""
+        said = git(self._own, "bisect", *arguments, check=False)
+        if re.search(r"^Bisecting:", said, re.MULTILINE):
+            return git(self._own, "rev-parse", "BISECT_HEAD")
+        if found := re.search(r"^The merge base (\w+) is", said, re.MULTILINE):
+            raise RevisionError(
+                f"--good is not an ancestor of the bad revision, and their merge base {found[1][:10]} already differs "
+                "from it. Give that merge base, or an older commit, as --good."
+            )
+        if not re.search(r"is the first .?bad.? commit|only 'skip'ped commits left", said):
+            raise RevisionError(f"git bisect failed: {said}")
+        return None
+
+    def suspects(self) -> list[str]:
+        """After a bisection: the commits that may be the first bad one, newest first."""
+        return git(self._own, "rev-list", "refs/bisect/bad", "--not", "--glob=refs/bisect/good-*").split()
+
+
+@contextmanager
+def repository(build: str | None = None) -> Iterator[Repository]:
+    """The one around the working folder. `build` is a shell command for each checkout."""
+    try:
+        root = Path(git(Path.cwd(), "rev-parse", "--show-toplevel")).resolve()
+    except RevisionError as error:
+        raise RevisionError(f"{Path.cwd()} is in no git repository ({error}). Run this from within yours.") from None
+    with tempfile.TemporaryDirectory(prefix="accuracy-kit-") as scratch:
+        yield Repository(root, Path(scratch).resolve(), build)

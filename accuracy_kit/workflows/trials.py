@@ -1,0 +1,119 @@
+"""Run a profile in fresh processes: as it is, with other settings or variables, or at another revision."""
+
+import json
+import os
+import re
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from accuracy_kit import resources
+from accuracy_kit.channel import TREE_VARIABLE
+from accuracy_kit.compare.scope import Scope
+from accuracy_kit.errors import ProfileError, TrainingError
+from accuracy_kit.profile import loading
+from accuracy_kit.profile.settings import CommandProfile, Profile
+from accuracy_kit.records import store
+from accuracy_kit.records.schema import Record
+from accuracy_kit.workflows import folders
+from accuracy_kit.workflows.children import run_child
+from accuracy_kit.workflows.launch import Request, prepare
+from accuracy_kit.workflows.python import module_command
+from accuracy_kit.workflows.revisions import LOCATING_VARIABLES, Tree
+
+Say = Callable[[str], None]
+_SCALAR_KINDS = ("loss", "grad_norm", "lr", "param_norm")
+
+
+@dataclass(frozen=True)
+class Trial:
+    file: Path | None
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    device: str = "cpu"
+    inject: str | None = None
+    variables: Mapping[str, str | None] = field(default_factory=dict)
+    tree: Tree | None = None
+
+    def with_settings(self, **overrides: Any) -> "Trial":
+        return replace(self, overrides={**self.overrides, **overrides})
+
+    def checked(self) -> tuple[str, Profile | CommandProfile]:
+        """Its name and settings. Bad input shows here, before anything runs."""
+        device: Any = self.device
+        launch = prepare(Request(str(self.file) if self.file else None, self.overrides, None, device, self.inject))
+        return launch.name, launch.profile
+
+    def varied(self, assignments: list[str]) -> "Trial":
+        """By profile keys, `device`, and variables written as NAME or env.NAME."""
+        trial = self
+        for assignment in assignments:
+            key, equals, value = assignment.partition("=")
+            if equals and (name := re.fullmatch(r"env\.(\w+)|([A-Z_][A-Z\d_]*)", key)):
+                trial = replace(trial, variables={**trial.variables, name[1] or name[2]: value})
+            elif key == "device":
+                if value not in ("cpu", "cuda"):
+                    raise ProfileError(f"--vary {assignment}: there is no such device. Choose cpu or cuda.")
+                trial = replace(trial, device=value)
+            else:
+                trial = trial.with_settings(**loading.parse_overrides([assignment], "--vary"))
+        return trial
+
+    def run(self, out: Path) -> Record:
+        overrides, file, folder, variables = dict(self.overrides), self.file, Path.cwd(), dict(self.variables)
+        launcher = module_command("accuracy_kit")
+        if tree := self.tree:
+            folder = tree.path / folder.resolve().relative_to(tree.repository)
+            folder.mkdir(parents=True, exist_ok=True)
+            file = file and tree.moved(file)
+            if command := overrides.get("command") or (file and getattr(loading.load(file, {}), "command", None)):
+                overrides["command"] = [_moved(word, index, tree, folder) for index, word in enumerate(command)]
+            paths = os.pathsep.join(filter(None, [str(resources.STARTUP), os.environ.get("PYTHONPATH")]))
+            variables |= dict.fromkeys(LOCATING_VARIABLES) | {"PYTHONPATH": paths, "PWD": str(folder)}
+            variables[TREE_VARIABLE] = json.dumps([str(tree.repository), str(tree.path)])
+        last = [str(file.absolute())] if file else ["--", *overrides.pop("command")]
+        flags = ["--out", str(out.absolute()), "--format", "json", "--device", self.device]
+        flags += ["--inject", self.inject] if self.inject else []
+        flags += [f"--set={key}={json.dumps(value, ensure_ascii=False)}" for key, value in overrides.items()]
+        status, output = run_child([*launcher, "run", *flags, *last], folder, variables)
+        if status:
+            raise TrainingError(_reason(output) or f"{sys.executable} -m accuracy_kit exited with status {status}")
+        return store.read(out / store.FILE_NAME)
+
+
+def _moved(word: str, index: int, tree: Tree, folder: Path) -> str:
+    """A path into the repository leads into the checkout. A program that is not tracked stays where it is."""
+    if os.path.isabs(word):
+        return str(tree.moved(Path(word)))
+    return os.path.abspath(word) if index == 0 and os.sep in word and not (folder / word).exists() else word
+
+
+def _reason(output: str) -> str:
+    try:
+        return json.loads(output)["reason"]
+    except (ValueError, KeyError, TypeError):
+        return output.strip()[-1000:]
+
+
+def narrowed(scope: Scope, record: Record) -> Scope:
+    """Tensors have only digests, which no tolerance admits. So by default a tolerance is held to the scalars."""
+    if not scope.tolerance or scope.only:
+        return scope
+    return replace(scope, only=[kind for kind in _SCALAR_KINDS if len(record.of_kind(kind))])
+
+
+@contextmanager
+def workspace(out: Path | None, name: str) -> Iterator[Path]:
+    """A new folder for runs, which git does not see. It goes again if nothing was put into it."""
+    folder = folders.claim(out, name)
+    for unneeded in list(folder.iterdir()):
+        unneeded.rmdir()
+    (folder / ".gitignore").write_text("*\n")
+    try:
+        yield folder
+    finally:
+        if out is None and len(list(folder.iterdir())) == 1:
+            shutil.rmtree(folder)

@@ -1,0 +1,138 @@
+"""Checks that need no baseline."""
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from accuracy_kit.compare import resuming
+from accuracy_kit.compare.finding import Finding
+from accuracy_kit.compare.scope import Scope
+from accuracy_kit.compare.verdict import Comparison, compare
+from accuracy_kit.errors import ProfileError, TrainingError
+from accuracy_kit.profile.settings import CommandProfile, Profile
+from accuracy_kit.records.schema import Record
+from accuracy_kit.workflows import revisions
+from accuracy_kit.workflows.trials import Say, Trial, narrowed, workspace
+
+
+@dataclass(frozen=True)
+class Checks:
+    repeat: bool = False
+    resume: int | None = None
+    vary: tuple[str, ...] = ()
+    against: str | None = None
+    build: str | None = None
+
+
+class Outcome(NamedTuple):
+    check: str
+    comparison: Comparison
+
+
+def verify(trial: Trial, checks: Checks, scope: Scope, out: Path | None, say: Say) -> list[Outcome]:
+    """`scope` applies to `vary` and `against`. A repeat and a resume are always bit for bit."""
+    name, profile = trial.checked()
+    variant = _variant(trial, profile, checks.vary)
+    _require_resumable(profile, checks.resume)
+    if (scope.tolerance or scope.only) and not (checks.vary or checks.against):
+        raise ProfileError("--rtol, --atol and --only apply to --vary and --against. Add one of those, or drop them.")
+    with ExitStack() as stack:
+        if checks.against is not None:
+            repository = stack.enter_context(revisions.repository(checks.build))
+            commits = {"working-tree": repository.working_tree(), "revision": repository.resolve(checks.against)}
+        runner = _Runner(stack.enter_context(workspace(out, f"{name}-verify")), say)
+        outcomes = []
+        if checks.repeat or checks.resume or variant:
+            straight = runner.run(trial, "straight")
+            if checks.repeat:
+                outcomes.append(Outcome("repeat", _unstable(compare(runner.run(trial, "repeated"), straight))))
+            if checks.resume:
+                outcomes += _resume(runner, trial, profile, straight, checks.resume)
+            if variant:
+                varied = runner.run(variant, "varied")
+                outcomes.append(Outcome("vary", compare(varied, straight, narrowed(scope, straight))))
+        if checks.against is not None:
+            sides = []
+            for label, commit in commits.items():
+                with repository.checkout(commit) as tree:
+                    sides.append(runner.run(dataclasses.replace(trial, tree=tree), label))
+            outcomes.append(Outcome("against", compare(sides[0], sides[1], narrowed(scope, sides[1]))))
+        return outcomes
+
+
+class _Runner(NamedTuple):
+    folder: Path
+    say: Say
+
+    def run(self, trial: Trial, label: str) -> Record:
+        self.say(f"running {self.folder / label}")
+        try:
+            return trial.run(self.folder / label)
+        except TrainingError as error:
+            raise TrainingError(f"the {label} run failed: {error}") from None
+
+
+def _variant(trial: Trial, profile: Profile | CommandProfile, assignments: tuple[str, ...]) -> Trial | None:
+    if not assignments:
+        return None
+    variant = trial.varied(list(assignments))
+    is_alike = all(os.environ.get(name) == value for name, value in variant.variables.items())
+    if variant.checked()[1] == profile and variant.device == trial.device and is_alike:
+        raise ProfileError(
+            f"--vary {' '.join(assignments)} changes nothing, so it would prove nothing. Give another value."
+        )
+    return variant
+
+
+def _require_resumable(profile: Profile | CommandProfile, step: int | None) -> None:
+    if step and profile.steps and step >= profile.steps:
+        raise ProfileError(f"--resume {step} leaves none of the {profile.steps} steps to resume. Give an earlier step.")
+    if step and isinstance(profile, CommandProfile) and not profile.resume.load:
+        raise ProfileError(
+            "--resume needs to know how the command resumes. Give its profile a [resume] table, as in\n"
+            '    save = ["python", "train.py", "--save", "{checkpoint}", "--save-at", "{step}"]\n'
+            '    load = ["python", "train.py", "--load", "{checkpoint}"]'
+        )
+
+
+def _unstable(comparison: Comparison) -> Comparison:
+    if not len(comparison.differences):
+        return comparison
+    row = comparison.differences[0].row
+    message = (
+        f"two runs of the same code part at step {row['step']}; the first unstable thing is {row['kind']} {row['name']}"
+    )
+    return dataclasses.replace(
+        comparison, findings=[Finding("nondeterministic", message, row["step"]), *comparison.findings]
+    )
+
+
+def _resume(
+    runner: _Runner, trial: Trial, profile: Profile | CommandProfile, straight: Record, step: int
+) -> Iterator[Outcome]:
+    if step >= straight.metadata.steps:
+        raise ProfileError(f"--resume {step} leaves none of the {straight.metadata.steps} steps. Give an earlier step.")
+    stopping, resumed = (
+        trial.with_settings(steps=step),
+        trial.with_settings(resume=str((runner.folder / "stopped").absolute())),
+    )
+    if isinstance(profile, CommandProfile):
+        place = str((runner.folder / "checkpoint").absolute())
+        save, load = (
+            [word.replace("{checkpoint}", place).replace("{step}", str(step)) for word in command]
+            for command in (profile.resume.save or profile.command, profile.resume.load)
+        )
+        stopping = stopping.with_settings(command=save, checkpoint="")
+        resumed = trial.with_settings(command=load, first_step=step, steps=straight.metadata.steps)
+    stopped = runner.run(stopping, "stopped")
+    before = resuming.until_the_stop(stopped, straight)
+    yield Outcome(
+        "resume",
+        before
+        if len(before.differences)
+        else resuming.after_the_stop(runner.run(resumed, "resumed"), stopped, straight),
+    )

@@ -1,0 +1,74 @@
+"""`explain` gives the right one of its answers, and the operator."""
+
+import pytest
+import torch
+
+from accuracy_kit.compare.operators import first_parting
+from accuracy_kit.records.traces import Event
+from program import kit, report
+from project import NUDGED
+
+
+@pytest.fixture
+def blessed(project):
+    kit("run", "train.toml", "--out", "runs/good", **project.options)
+    kit("bless", "runs/good", "--reason", "The first", **project.options)
+    return project
+
+
+def test_a_change_of_code_is_named_by_module_operator_and_line(blessed):
+    assert report("explain", "runs/good", **blessed.options)["cause"] == "none"
+    blessed.write(NUDGED.replace("        return x.sig", "        x.abs().max()\n        return x.sig"))
+    red = kit("run", "train.toml", "--check", "--out", "runs/bad", **blessed.options, expect=1)
+    assert "accuracy-kit explain runs/bad" in red.stdout
+    result = report("explain", "runs/bad", **blessed.options)
+    culprit = result["culprit"]
+    assert (result["cause"], result["good_commit"], result["not_reproduced"]) == ("code", blessed.first, [])
+    assert [culprit["run"][key] for key in ("module", "operator", "file", "line", "source")] == [
+        *("1", "aten.mul.Tensor", "src/mymodel/__init__.py", 9, "return x.sigmoid() * SCALE")
+    ]
+    assert (culprit["how"], culprit["reference"]["line"], culprit["elements"]["total"]) == ("output", 8, 1200)
+    assert 1 <= culprit["elements"]["max_ulps"] <= 2
+
+
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="needs a processor with vector kernels"
+)
+def test_another_instruction_set_is_the_environment(blessed):
+    env = blessed.env | {"ATEN_CPU_CAPABILITY": "default"}
+    kit("run", "train.toml", "--out", "runs/bad", cwd=blessed.root, env=env)
+    text = kit("explain", "runs/bad", **blessed.options).stdout
+    assert text.startswith("ENVIRONMENT")
+    assert "ATEN_CPU_CAPABILITY: unset -> default" in text
+    assert "its input tensors agree" in text
+
+
+def test_an_unseeded_generator_is_nondeterminism(blessed):
+    options = {"cwd": blessed.root, "env": blessed.env | {"UNSEEDED": "1"}}
+    kit("run", "train.toml", "--out", "runs/bad", **options)
+    result = report("explain", "runs/bad", **options)
+    assert (result["cause"], result["culprit"]["run"]["operator"]) == ("nondeterminism", "aten.rand.generator")
+
+
+def event(operator, inputs, output):
+    return Event(operator, "", "", False, "", list(inputs), [output])
+
+
+START, END = event("mm", "ab", "c"), event("sum", "d", "e")
+
+
+@pytest.mark.parametrize(
+    ("ours", "expected"),
+    [
+        ([START, event("gelu", "c", "d"), END], None),
+        ([START, event("gelu", "c", "x"), event("sum", "x", "y")], ("output", 1, 1)),
+        ([START, event("silu", "c", "x"), event("sum", "x", "y")], ("sequence", 1, 1)),
+        ([START, event("mul", "c", "x"), event("gelu", "x", "y"), event("sum", "y", "z")], ("sequence", 1, 1)),
+        ([START, event("norm", "c", "n"), event("gelu", "c", "d"), event("sum", "d", "x")], ("output", 3, 2)),
+        ([START, event("mul", "c", "x"), event("gelu", "c", "d"), event("sum", "x", "y")], ("sequence", 1, 1)),
+        ([START, event("gelu", "x", "y"), event("sum", "y", "z")], ("input", 1, 1)),
+        ([START, event("gelu", "c", "d")], ("sequence", 2, 2)),
+    ],
+)
+def test_where_two_traces_part(ours, expected):
+    assert first_parting(ours, [START, event("gelu", "c", "d"), END]) == expected

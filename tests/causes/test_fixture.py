@@ -1,0 +1,46 @@
+"""The pytest fixture, in a project of its own."""
+
+import os
+import subprocess
+import sys
+
+TESTS = """
+import os, sys
+
+def test_nothing_is_loaded_at_the_start():
+    assert {"torch", "pyarrow", "typer", "numpy"}.isdisjoint(sys.modules)
+
+def test_profile(accuracy):
+    accuracy.check("train.toml", {"steps": 1, "seed": int(os.environ["SEED"])})
+
+def test_loop(accuracy):
+    import torch
+    torch.manual_seed(int(os.environ["SEED"]))
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    with accuracy.recording(model, optimizer):
+        model(torch.ones(2)).backward()
+        optimizer.step()
+"""
+
+
+def test_it_fails_closed_and_blesses_only_when_asked(project):
+    (project.root / "test_mine.py").write_text(TESTS)
+
+    def run(seed, *flags):
+        env = os.environ | project.env | {"SEED": seed, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        command = [sys.executable, "-m", "pytest", "-p", "accuracy_kit", *flags]
+        return subprocess.run(command, cwd=project.root, env=env, capture_output=True, text=True, check=False).stdout
+
+    output = run("0")
+    assert "2 failed, 1 passed" in output
+    assert ("has no baseline" in output, "--accuracy-bless" in output, (project.root / "baselines").exists()) == (
+        True,
+        True,
+        False,
+    )
+    assert "3 passed" in run("0", "--accuracy-bless", "The first")
+    assert sorted(path.name for path in (project.root / "baselines").iterdir()) == ["test_mine.test_loop", "train"]
+    output = run("1")
+    assert "2 failed, 1 passed" in output
+    assert output.count("First     step 0, weight") == 2
