@@ -49,6 +49,10 @@ bench-portable *arguments:
 bench-checkpoints *arguments:
     {{venv}} python kernels/benchmarks/checkpoints.py {{arguments}}
 
+# Time recording, merging and comparing at millions of rows and a thousand ranks
+bench-scale *arguments:
+    {{venv}} python kernels/benchmarks/scale.py {{arguments}}
+
 # Time the commands against `import torch`
 bench-commands:
     {{venv}} python kernels/benchmarks/commands.py

@@ -5,6 +5,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from accuracy_kit import limits
+from accuracy_kit.errors import RecordError
+
 _MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -17,13 +20,17 @@ _TIME = r"(?:\d{4}[-/]\d\d[-/]\d\d[T ])?\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:
 _PREFIXES = re.compile(
     rf"^(?:\s*(?:\[[A-Za-z_ ]*\d+\]:|\[\d+\](?= )|\d+:(?= )|\[\d+,\d+\]<std\w+>:|\[{_TIME}\]:?|{_TIME}(?=\s)))+"
 )
-_LONGEST_LINE = 1 << 26
 
 
 def _encoding(path: Path) -> str:
     with path.open("rb") as file:
         start = file.read(4)
     return next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8-sig")
+
+
+def require_size(path: Path, limit: int, what: str) -> None:
+    if (size := path.stat().st_size) > limit:
+        raise RecordError(f"{path} has {size:,} bytes, and the limit for {what} is {limit:,}. Check that it is one.")
 
 
 def read_text(path: Path) -> str:
@@ -34,7 +41,11 @@ def read_text(path: Path) -> str:
 def clean_lines(path: Path) -> Iterator[str]:
     """With their ends, and without colour codes and stray bytes."""
     with path.open(encoding=_encoding(path), errors="ignore") as file:
-        while line := file.readline(_LONGEST_LINE):
+        while line := file.readline(limits.LINE_CHARACTERS):
+            if len(line) == limits.LINE_CHARACTERS:
+                raise RecordError(
+                    f"{path} has a line of {len(line):,} characters or more, which is the limit. Give a text file."
+                )
             yield _NOISE.sub("", line)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from accuracy_kit.cli.app import dispatch
 from accuracy_kit.cli.options import tolerance_of
 from accuracy_kit.cli.reports import as_json
 from accuracy_kit.compare.scope import Scope
@@ -23,7 +24,7 @@ SMOKE_BASELINE = ROOT / "baselines" / "smoke" / "portable.parquet"
 COMMAND = [sys.executable, "-m", "accuracy_kit"]
 
 
-def kit(*arguments, cwd, expect=0, env=None, quoting=False):
+def kit(*arguments, cwd, expect=0, env=None, quoting=False, unexpected=False, stdin=""):
     """`quoting` allows a traceback that is the user's script's own."""
     result = subprocess.run(
         [*COMMAND, *map(str, arguments)],
@@ -31,12 +32,18 @@ def kit(*arguments, cwd, expect=0, env=None, quoting=False):
         env=os.environ | (env or {}),
         capture_output=True,
         text=True,
+        input=stdin,
         timeout=300,
     )
     assert result.returncode == expect, result.stdout + result.stderr
     assert "Traceback" not in result.stderr or quoting
-    assert "error: unexpected" not in result.stderr
+    assert ("error: unexpected" in result.stderr) == unexpected
     return result
+
+
+def status_of(*arguments):
+    """The program's exit status, without starting a process."""
+    return dispatch(list(map(str, arguments)), [])
 
 
 def report(command, *arguments, **options):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from accuracy_kit import portable
+from accuracy_kit import limits, portable
 from accuracy_kit.capture import dtensors, environment, tracing
 from accuracy_kit.capture.generators import Generators
 from accuracy_kit.capture.journal import Journal
@@ -17,6 +17,7 @@ from accuracy_kit.capture.models import Models, Named, parameters_of
 from accuracy_kit.capture.options import Options
 from accuracy_kit.capture.state import ShardedState
 from accuracy_kit.capture.tensors import are_dense, shards_of
+from accuracy_kit.errors import RecordError
 from accuracy_kit_kernels.digest import Shard
 
 
@@ -34,6 +35,10 @@ class Recording:
     ) -> None:
         self.source, self.optimizers, self.steps, self._every = source, optimizers, first_step, options.every
         self.rank, self.ranks = place_in_launch()
+        if self.ranks > limits.RANKS:
+            raise RecordError(
+                f"the job has {self.ranks:,} ranks, and the limit is {limits.RANKS:,}. Record a smaller one."
+            )
         self.capabilities: dict[str, Any] = dict(facts.get("capabilities", {}))
         self._expected, self._stepped = list(optimizers), list[Optimizer]()
         self._has_gradients: set[str] = set()

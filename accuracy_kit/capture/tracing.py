@@ -87,8 +87,10 @@ class _Tracer(TorchDispatchMode):
             return
         module, node = self._calls[-1][0] if self._calls else "", torch._C._current_autograd_node()
         if node is not None and not self._calls:
-            module, place = self._origins.get(node._sequence_nr(), (module, place))
-        elif torch.is_grad_enabled() or self._calls:
+            module, origin = self._origins.get(node._sequence_nr(), (module, place))
+            # A backward that was written in Python has a line of its own.
+            place = place if isinstance(node, torch.autograd.function.BackwardCFunction) else origin
+        else:
             self._origins.setdefault(torch._C._autograd._get_sequence_nr() - 1, (module, place))
         with self._lock:
             if len(self._events) == self._keep:

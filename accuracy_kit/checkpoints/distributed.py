@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from accuracy_kit import limits
 from accuracy_kit.checkpoints import dcp_metadata
 from accuracy_kit.checkpoints.stored import Opaque, Stored, leaves
 from accuracy_kit.errors import RecordError
@@ -51,6 +52,8 @@ def _entries(folder: Path, metadata: Any) -> Iterator[tuple[str, Any]]:
             yield from _plain_values(name, bytes(*pieces[name].values()))
             continue
         shape, shards = tuple(entry.size), []
+        if len(shape) > limits.DIMENSIONS:
+            raise ValueError(f"{name} has more than {limits.DIMENSIONS} dimensions, which is the limit")
         for chunk in (chunk for chunk in entry.chunks if chunk.sizes.numel()):
             local = _mapped(pieces[name][tuple(chunk.offsets)])
             if local.dtype != entry.properties.dtype or local.numel() != chunk.sizes.numel():

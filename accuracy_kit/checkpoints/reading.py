@@ -8,10 +8,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from accuracy_kit import limits
 from accuracy_kit.capture.tensors import dtype_name
 from accuracy_kit.checkpoints import distributed, files
 from accuracy_kit.checkpoints.differences import HeldTensor
-from accuracy_kit.checkpoints.stored import MAX_ENTRIES, Opaque, Stored
+from accuracy_kit.checkpoints.stored import Opaque, Stored
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import digests, rows
 from accuracy_kit.records.formats import CheckpointFiles
@@ -45,8 +46,10 @@ def entries_of(path: Path, found: CheckpointFiles) -> dict[str, Any]:
             raise RecordError(
                 f"{path} holds {name} twice. Give its entries distinct names, or name one file of the folder."
             )
-        if len(entries) >= MAX_ENTRIES:
-            raise RecordError(f"{path} holds more than {MAX_ENTRIES:,} entries, which is the limit. Save it in parts.")
+        if len(entries) >= limits.CHECKPOINT_ENTRIES:
+            raise RecordError(
+                f"{path} holds more than {limits.CHECKPOINT_ENTRIES:,} entries, which is the limit. Save it in parts."
+            )
         entries[name] = entry
     if missing := [name for name in found.promised if name not in entries]:
         raise RecordError(f"the index of {path} lists {missing[0]}, which no shard holds. Copy the checkpoint again.")

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from accuracy_kit import limits
 from accuracy_kit.errors import RecordError
 from accuracy_kit_kernels.digest import Shard
 
 Box = tuple[slice, ...]
-MAX_DEPTH, MAX_ENTRIES = 100, 10**7
 _SLAB = 1 << 19
 
 
@@ -74,8 +74,8 @@ class Opaque(NamedTuple):
 
 def leaves(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
     """The tensors and plain values in nested containers, under dotted names."""
-    if depth > MAX_DEPTH:
-        raise RecordError(f"{name!r:.60} is nested more than {MAX_DEPTH} deep, or contains itself")
+    if depth > limits.NESTING:
+        raise RecordError(f"{name!r:.60} is nested more than {limits.NESTING} deep, or contains itself")
     if isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from leaves(f"{name}.{key}" if name else str(key), item, depth + 1)

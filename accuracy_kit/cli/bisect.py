@@ -57,14 +57,8 @@ def bisect(
             ("Commits", [] if is_single else [f"{commit} {subject}" for commit, subject in found.suspects.items()]),
             *(section for section in reports.describe(found.comparison) if section[0] != "Environment"),
             ("Tested", [count(found.tested, "revision")]),
-            ("Skipped", [f"{commit[:10]}: {_gist(reason)}" for commit, reason in found.skipped.items()]),
+            ("Skipped", [f"{commit[:10]}: {reason}" for commit, reason in found.skipped.items()]),
             ("Next", [f"git show {newest[:10]}" if not is_uncommitted else "git diff HEAD"] if is_single else []),
         ]
         output.report(title, sections, format, "yellow")
     raise typer.Exit(0 if is_single else 2)
-
-
-def _gist(reason: str) -> str:
-    """A failed command's own last line says the most."""
-    quoted = [line.strip() for line in reason.splitlines() if line.startswith("    ")]
-    return quoted[-1] if quoted else reason.splitlines()[0]

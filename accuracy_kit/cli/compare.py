@@ -5,14 +5,12 @@ from typing import Annotated
 
 import typer
 
-from accuracy_kit.cli import options, output, page, reports
+from accuracy_kit.cli import options, page, reports
 from accuracy_kit.cli.options import DEFAULT_BASELINES, BaselinesOption, Format, FormatOption
 from accuracy_kit.compare import verdict
-from accuracy_kit.compare.baselines import baseline_of
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
-from accuracy_kit.records.schema import Record
-from accuracy_kit.workflows.opening import open_one
+from accuracy_kit.workflows.comparing import compare_paths
 
 
 def compare(
@@ -58,8 +56,7 @@ def compare(
         options.tolerance_of(rtol, atol),
         micro_batches,
     )
-    record = open_one(run, name)
-    comparison = verdict.compare(record, open_one(reference) if reference else baseline(record, baselines), scope)
+    comparison = compare_paths(run, reference, name, options.existing(baselines), scope, in_full=html is not None)
     if html:
         page.write(html, comparison)
     conclude(comparison, format)
@@ -70,12 +67,6 @@ def _rule(text: str) -> tuple[str, str]:
     if not equals or not pattern:
         raise IncomparableError(f"--rename {text} is not PATTERN=REPLACEMENT. To drop a prefix, write '^module\\.='.")
     return pattern, replacement
-
-
-def baseline(run: Record, folder: Path) -> Record:
-    if folder != DEFAULT_BASELINES and not folder.is_dir():
-        output.note(f"warning: --baselines {folder} is not a folder, so only the bundled baselines count")
-    return baseline_of(run, folder)
 
 
 def conclude(comparison: verdict.Comparison, form: Format) -> None:

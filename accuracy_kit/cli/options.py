@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from accuracy_kit.cli import output
 from accuracy_kit.errors import IncomparableError, ProfileError
 from accuracy_kit.profile import files
 from accuracy_kit.profile.faults import FAULTS
@@ -69,6 +70,12 @@ RtolOption = Annotated[
     float | None, typer.Option(metavar="X", help="Admit values this near, relative to the reference.")
 ]
 AtolOption = Annotated[float | None, typer.Option(metavar="X", help="Admit values this near. It adds to --rtol.")]
+
+
+def existing(baselines: Path) -> Path:
+    if baselines != DEFAULT_BASELINES and not baselines.is_dir():
+        output.note(f"warning: --baselines {baselines} is not a folder, so only the bundled baselines count")
+    return baselines
 
 
 def items(flag: str, values: list[str] | None) -> list[str]:

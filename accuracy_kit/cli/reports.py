@@ -12,7 +12,6 @@ from accuracy_kit.cli.options import Format
 from accuracy_kit.cli.sections import Section, as_markdown, count
 from accuracy_kit.compare import distance
 from accuracy_kit.compare.finding import Finding
-from accuracy_kit.compare.findings import findings_of
 from accuracy_kit.compare.pairing import Difference
 from accuracy_kit.compare.verdict import Change, Comparison
 from accuracy_kit.records import store
@@ -63,17 +62,17 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
         "reason": f"the first difference is at {_first(comparison)}" if first else _compared(comparison),
         "run": place_of(comparison.run),
         "reference": place_of(comparison.reference),
-        "compared": {"steps": comparison.steps, "records": differences.paired},
+        "compared": {"steps": comparison.steps, "records": comparison.tally.paired},
         "not_compared": comparison.left_out,
-        "ignored": comparison.ignored,
+        "ignored": comparison.tally.ignored,
         "steps_only_in": dict(zip(("run", "reference"), comparison.one_sided_steps, strict=True)),
         "approximations": comparison.approximations,
         "notes": comparison.notes,
         "differing": {
-            "records": len(differences),
-            "within_tolerance": comparison.tolerated,
-            "only_in_run": differences.only_in_run,
-            "only_in_reference": differences.only_in_reference,
+            "records": comparison.tally.differing,
+            "within_tolerance": comparison.tally.tolerated,
+            "only_in_run": comparison.tally.only_in_run,
+            "only_in_reference": comparison.tally.only_in_reference,
         },
         "first": first and {key: first.row[key] for key in ("step", "kind", "name", "rank")},
         "first_loss": comparison.first_loss,
@@ -114,7 +113,7 @@ def describe(comparison: Comparison) -> list[Section]:
 def _left_out(comparison: Comparison) -> list[str]:
     rows, lines = comparison.left_out, []
     if any(rows.values()):
-        ignored = f", {comparison.ignored:,} of them by --ignore" if comparison.ignored else ""
+        ignored = f", {comparison.tally.ignored:,} of them by --ignore" if comparison.tally.ignored else ""
         lines.append(f"{rows['run']:,} records of the run and {rows['reference']:,} of the reference{ignored}")
     for side, steps in zip(("run", "reference"), comparison.one_sided_steps, strict=True):
         lines += [f"{count(steps, 'step')} that only the {side} recorded"] if steps else []
@@ -144,9 +143,9 @@ def finding_lines(findings: Sequence[Finding]) -> list[str]:
 def _compared(comparison: Comparison) -> str:
     differences = comparison.differences
     steps = f"{count(comparison.steps, 'step')}, " if comparison.steps else ""
-    parts = [f"{steps}{count(differences.paired, 'record')}"]
-    one_sided = {"the run": differences.only_in_run, "the reference": differences.only_in_reference}
-    changed = len(differences) - sum(one_sided.values())
+    parts = [f"{steps}{count(comparison.tally.paired, 'record')}"]
+    one_sided = {"the run": comparison.tally.only_in_run, "the reference": comparison.tally.only_in_reference}
+    changed = comparison.tally.differing - sum(one_sided.values())
     parts.append(
         f"{changed:,} differ"
         if len(differences)
@@ -154,7 +153,7 @@ def _compared(comparison: Comparison) -> str:
         if comparison.approximations
         else "all bit for bit the same"
     )
-    parts += [f"{comparison.tolerated:,} only within the tolerance"] if comparison.tolerated else []
+    parts += [f"{comparison.tally.tolerated:,} only within the tolerance"] if comparison.tally.tolerated else []
     parts += [f"{number:,} more are only in {side}" for side, number in one_sided.items() if number]
     return "; ".join(parts)
 
@@ -198,7 +197,7 @@ def _values(pair: dict[str, Any]) -> str:
 
 def _before(comparison: Comparison) -> str:
     step, first = comparison.differences[0].row["step"], comparison.first_step
-    records = int((comparison.differences.run["step"].to_numpy() < step).sum())
+    records = comparison.tally.before
     if not records:
         return "nothing: the first records compared differ"
     span = (
@@ -253,7 +252,7 @@ def _next_commands(comparison: Comparison) -> list[str]:
     ):
         commands.insert(0, f"accuracy-kit explain {run}")
     run += "" if form == "run" else f" --name {shlex.quote(comparison.run.metadata.name)}"
-    is_sound = not comparison.run.metadata.injected and all(found.allowed for found in findings_of(comparison.run))
+    is_sound = not comparison.run.metadata.injected and comparison.is_run_sound
     if comparison.reference.metadata.source == "baseline" and is_sound and comparison.run.metadata.name:
         commands.append(f'accuracy-kit bless {run} --reason "..."    if this is intended')
     return commands

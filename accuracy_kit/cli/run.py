@@ -6,10 +6,11 @@ from typing import Annotated
 import typer
 
 from accuracy_kit.cli import options, output, summaries
-from accuracy_kit.cli.compare import baseline, conclude
+from accuracy_kit.cli.compare import conclude
 from accuracy_kit.cli.options import DEFAULT_BASELINES, BaselinesOption, Device, Format, FormatOption
 from accuracy_kit.cli.reports import place_of
 from accuracy_kit.compare import verdict
+from accuracy_kit.compare.baselines import baseline_of
 from accuracy_kit.records.atomic import replacing
 from accuracy_kit.records.foreign import logs
 
@@ -52,7 +53,7 @@ def run(
             file.writelines(line.encode() for line in logs.lines_of(record))
     if check:
         output.note(f"recorded {place_of(record)}")
-        conclude(verdict.compare(record, baseline(record, baselines)), format)
+        conclude(verdict.compare(record, baseline_of(record, options.existing(baselines))), format)
     elif format == Format.json:
         output.result_json(summaries.as_json(record))
     else:

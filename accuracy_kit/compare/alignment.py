@@ -50,8 +50,10 @@ def _named(aligned: Aligned, scope: Scope) -> Aligned:
     sides = [naming.renamed(naming.without(side, scope.ignore), scope.rename) for side in aligned[:2]]
     run, reference = (naming.without(side, scope.ignore) for side, _ in sides)
     ignored = len(aligned.run.rows) + len(aligned.reference.rows) - len(run.rows) - len(reference.rows)
-    if ignored and all(
-        pc.all(pc.starts_with(side.rows["dtype"], PLAIN), min_count=0).as_py() for side in (run, reference)
+    if (
+        ignored
+        and run.metadata.form != "run"
+        and all(pc.all(pc.starts_with(side.rows["dtype"], PLAIN), min_count=0).as_py() for side in (run, reference))
     ):
         raise IncomparableError("nothing to compare: --ignore leaves no tensor or loss. Narrow it.")
     note = f"--rename changed {sides[0][1]:,} names of the run and {sides[1][1]:,} of the reference"

@@ -1,7 +1,10 @@
 """Turn runs into baselines. Nothing else writes one."""
 
 import dataclasses
-from collections.abc import Sequence
+import fcntl
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +16,7 @@ from accuracy_kit.compare.scope import Scope
 from accuracy_kit.compare.verdict import Comparison, compare
 from accuracy_kit.errors import AccuracyKitError, RecordError
 from accuracy_kit.records import digests, store
-from accuracy_kit.records.atomic import replacing
+from accuracy_kit.records.atomic import remove_leftovers, replacing
 from accuracy_kit.records.provenance import VOLATILE
 from accuracy_kit.records.schema import Record
 
@@ -35,14 +38,29 @@ def bless(runs: Sequence[Record], reason: str, folder: Path) -> list[Blessing]:
         target = folder / baselines.relative_path(run)
         if targets.setdefault(target, run) is not run:
             raise RecordError(f"{targets[target].path} and {run.path} would both become {target}. Bless one of them.")
-    blessings = [_prepare(run, reason.strip(), target, folder) for target, run in targets.items()]
-    for baseline in (blessing.baseline for blessing in blessings if blessing.written):
-        baseline.path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(baseline.path.with_suffix(".txt")) as text:
-            text.write(_review_text(baseline).encode())
-            text.flush()
-            store.write(baseline)
+    with _alone_in(folder):
+        blessings = [_prepare(run, reason.strip(), target, folder) for target, run in targets.items()]
+        for baseline in (blessing.baseline for blessing in blessings if blessing.written):
+            baseline.path.parent.mkdir(exist_ok=True)
+            remove_leftovers(baseline.path.parent)
+            with replacing(baseline.path.with_suffix(".txt")) as text:
+                text.write(_review_text(baseline).encode())
+                text.flush()
+                store.write(baseline)
     return blessings
+
+
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Two blessings at once could leave one's record beside the other's text. The lock dies with its process."""
+    folder.mkdir(parents=True, exist_ok=True)
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(handle, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(handle)
 
 
 def _require_sound(run: Record) -> None:
@@ -87,7 +105,10 @@ def _prepare(run: Record, reason: str, target: Path, folder: Path) -> Blessing:
         and not change.settings
         and run.metadata.steps == old.metadata.steps
     )
-    return Blessing(baseline, change, written=not (same and path == target and path.with_suffix(".txt").exists()))
+    # A blessing that was killed between its two files left the old text.
+    text = target.with_suffix(".txt")
+    is_described = text.is_file() and text.read_bytes().replace(b"\r", b"") == _review_text(old).encode()
+    return Blessing(baseline, change, written=not (same and path == target and is_described))
 
 
 def _review_text(baseline: Record) -> str:

@@ -1,5 +1,6 @@
 """Faults that one run shows by itself, worked out from its numbers alone."""
 
+import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -10,8 +11,8 @@ import pyarrow.compute as pc
 
 from accuracy_kit.compare.finding import Finding
 from accuracy_kit.compare.pairing import equal_digests, partners, row_at
-from accuracy_kit.compare.weights import skipped_steps, stuck_weights, untied_weights
-from accuracy_kit.records.schema import Record
+from accuracy_kit.compare.weights import Movement, skipped_steps, untied_weights
+from accuracy_kit.records.schema import SCHEMA, Metadata, Record
 
 # Masks and running statistics may hold infinities by design, and a checkpoint holds those too.
 _MAY_BE_NON_FINITE = ("input", "activation", "buffer", "checkpoint")
@@ -19,39 +20,55 @@ _MAY_BE_NON_FINITE = ("input", "activation", "buffer", "checkpoint")
 _MAY_OVERFLOW = ("loss", "grad", "grad_norm", "clip_coef", "clipped_grad")
 # Far above the rounding of any FP32 sum, and far below what one tensor counted twice adds.
 _NORM_TOLERANCE = 1e-4
+_IDENTITY = ("step", "name", "rank", "digest")
 
 
 def findings_of(record: Record) -> list[Finding]:
     """The first sign of each fault, earliest first."""
-    if record.metadata.form != "run":
-        return list(_non_finite(record))
-    checks = (
-        _non_finite,
-        _stale_weights,
-        _norm_miscounted,
-        _clipping_off,
-        _replicas_differ,
-        stuck_weights,
-        untied_weights,
-    )
-    return settle((finding for check in checks for finding in check(record)), record)
+    survey = Survey(record.metadata)
+    survey.add(record)
+    return survey.findings()
 
 
-def settle(findings: Iterable[Finding], record: Record) -> list[Finding]:
-    """Keep the earliest of each code, and mark those that the record's profile accepts."""
-    accepted = record.metadata.profile.get("allow_findings", [])
+class Survey:
+    """It takes a record whole, or in parts that each hold whole steps."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        self._metadata, self._found, self._movement = metadata, list[Finding](), Movement()
+        self._last_weights = SCHEMA.empty_table()
+
+    def add(self, record: Record) -> None:
+        self._found += _non_finite(record)
+        if self._metadata.form != "run" or not len(record.rows):
+            return
+        for check in (_norm_miscounted, _clipping_off, _replicas_differ, untied_weights):
+            self._found += check(record)
+        weights = pa.concat_tables([self._last_weights, record.of_kind("compute_weight", "cast_weight")])
+        if len(weights):
+            self._found[:0] = _stale_weights(dataclasses.replace(record, rows=weights))
+            self._last_weights = weights.filter(pc.equal(weights["step"], pc.max(weights["step"])))
+        self._movement.add(record)
+
+    def findings(self) -> list[Finding]:
+        return settle([*self._found, *self._movement.stuck_weights(self._metadata.first_step + 1)], self._metadata)
+
+
+def settle(findings: Iterable[Finding], metadata: Metadata) -> list[Finding]:
+    """Keep the earliest of each code, and mark those that the profile accepts."""
+    accepted = metadata.profile.get("allow_findings", [])
     earliest: dict[str, Finding] = {}
-    for finding in sorted(findings, key=lambda finding: finding.step):
+    for finding in sorted(findings, key=lambda finding: (finding.step, finding.code != "non-finite")):
         earliest.setdefault(finding.code, finding)
     return [Finding(code, found.message, found.step, code in accepted) for code, found in earliest.items()]
 
 
 def _non_finite(record: Record) -> Iterator[Finding]:
-    in_skipped_step = pc.field("step").isin(pa.array(skipped_steps(record), pa.int32()))
-    excused = pc.field("kind").isin(_MAY_BE_NON_FINITE) | (in_skipped_step & pc.field("kind").isin(_MAY_OVERFLOW))
-    rows = record.rows.filter((pc.field("non_finite") > 0) & ~excused)
-    if len(rows):
-        row = row_at(rows, 0)
+    suspect = record.rows["non_finite"].fill_null(0).to_numpy() > 0
+    if suspect.any():
+        in_skipped_step = np.isin(record.rows["step"].to_numpy(), skipped_steps(record).to_numpy())
+        suspect &= ~(record.is_of(*_MAY_BE_NON_FINITE) | (in_skipped_step & record.is_of(*_MAY_OVERFLOW)))
+    if suspect.any():
+        row = row_at(record.rows, int(suspect.argmax()))
         message = f"{row['kind']} {row['name']} has {row['non_finite']:,} NaN or infinite values at step {row['step']}"
         yield Finding("non-finite", message, row["step"])
 
@@ -79,7 +96,11 @@ def _stale_weights(record: Record) -> Iterator[Finding]:
 def _norm_miscounted(record: Record) -> Iterator[Finding]:
     for norm_kind, tensor_kind in (("grad_norm", "grad"), ("param_norm", "weight")):
         norms = record.of_kind(norm_kind).filter(pc.field("counted").is_valid()).to_pylist()
-        totals = _totals(record.of_kind(tensor_kind)) if norms else {}
+        totals = (
+            _totals(record.of_kind(tensor_kind, columns=("step", "rank", "shape", "norm", "non_finite")))
+            if norms
+            else {}
+        )
         for row in (row for row in norms if row["step"] in totals):
             size, expected = totals[row["step"]]
             if row["counted"] != size:
@@ -96,21 +117,24 @@ def _norm_miscounted(record: Record) -> Iterator[Finding]:
 
 def _totals(rows: pa.Table) -> dict[int, tuple[int, float]]:
     """Each step's element count and norm, where its rows are all logical. The norm is NaN if a value is not finite."""
-    sizes: dict[int, int] = defaultdict(int)
-    squares: dict[int, float] = defaultdict(float)
-    columns = (rows[name].to_pylist() for name in ("step", "shape", "norm", "non_finite"))
-    for step, shape, norm, others in zip(*columns, strict=True):
-        sizes[step] += math.prod(shape)
-        squares[step] += math.nan if others or norm is None else norm * norm
-    split = set(rows.filter(pc.field("rank").is_valid())["step"].to_pylist())
-    return {step: (size, math.sqrt(squares[step])) for step, size in sizes.items() if step not in split}
+    sizes, lengths = np.ones(len(rows)), pc.list_value_length(rows["shape"]).to_numpy()
+    starts = (np.cumsum(lengths) - lengths)[lengths > 0]
+    sizes[lengths > 0] = np.multiply.reduceat(pc.list_flatten(rows["shape"]).to_numpy(), starts) if len(starts) else 1
+    squares = np.where(rows["non_finite"].fill_null(0).to_numpy() > 0, np.nan, rows["norm"].to_numpy() ** 2)
+    steps, places = np.unique(rows["step"].to_numpy(), return_inverse=True)
+    totals = (np.bincount(places, values) for values in (sizes, squares, rows["rank"].is_valid().to_numpy()))
+    return {
+        int(step): (int(size), math.sqrt(sum_))
+        for step, size, sum_, split in zip(steps, *totals, strict=True)
+        if not split
+    }
 
 
 def _clipping_off(record: Record) -> Iterator[Finding]:
     threshold = record.metadata.clip_grad
     if not threshold:
         return
-    before, after = record.of_kind("grad"), record.of_kind("clipped_grad")
+    before, after = (record.of_kind(kind, columns=_IDENTITY) for kind in ("grad", "clipped_grad"))
     partner = partners(after, before, ("step", "name", "rank"))
     steps = after["step"].to_numpy()
     untouched = set(np.unique(steps)) - set(np.unique(steps[~equal_digests(after, before, partner)]))
@@ -126,8 +150,8 @@ def _clipping_off(record: Record) -> Iterator[Finding]:
 
 
 def _replicas_differ(record: Record) -> Iterator[Finding]:
-    rows = record.rows.filter(pc.field("replica"))
-    if len(rows):
+    if pc.any(record.rows["replica"]).as_py():
+        rows = record.rows.filter(record.rows["replica"])
         first = row_at(rows, 0)
         twins = rows.filter(partners(rows, rows.slice(0, 1), ("step", "kind", "name")) == 0)
         ranks = defaultdict(list)

@@ -8,9 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from accuracy_kit.errors import IncomparableError
-from accuracy_kit.records.schema import KINDS
+from accuracy_kit.records.schema import KINDS, codes_of
 
 Row = dict[str, Any]
+_FEW = 1 << 14
 KEY = ("step", "kind", "name", "rank")
 
 
@@ -18,6 +19,8 @@ def partners(left: pa.Table, right: pa.Table, key: Sequence[str] = KEY) -> np.nd
     """For each left row, the index of the right row with the same key, or -1."""
     if not len(left) or not len(right):
         return np.full(len(left), -1)
+    if len(left) == len(right) > _FEW and all(left[column].equals(right[column]) for column in key):
+        return np.arange(len(left))  # the usual case, and far quicker than a search
     encoded = [_codes(left[column], right[column]) for column in key]
     keys = np.ravel_multi_index(encoded, [int(codes.max()) + 1 for codes in encoded])
     left_keys, right_keys = keys[: len(left)], keys[len(left) :]
@@ -37,7 +40,8 @@ def _codes(left: pa.ChunkedArray, right: pa.ChunkedArray) -> np.ndarray:
 
 def equal_digests(left: pa.Table, right: pa.Table, partner: np.ndarray) -> np.ndarray:
     """For each left row, whether it has a partner with the same digest."""
-    theirs = right["digest"].take(pa.array(partner, mask=partner < 0))
+    is_in_order = len(left) == len(right) and np.array_equal(partner, np.arange(len(left)))
+    theirs = right["digest"] if is_in_order else right["digest"].take(pa.array(partner, mask=partner < 0))
     return pc.equal(left["digest"], theirs).fill_null(False).to_numpy()
 
 
@@ -70,20 +74,25 @@ class Differences:
         ours, theirs = run["value"].to_numpy()[exact], reference["value"].to_numpy()[partner[exact]]
         same[exact[(ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))]] = False
         changed = np.flatnonzero(~same)
-        missing = np.flatnonzero(partners(reference, run) < 0)
+        uses = np.bincount(partner[partner >= 0], minlength=len(reference))
+        if len(uses) and (uses.max() > 1 or (partner < 0).any()):
+            partners(reference, run)  # which refuses a row that the run holds twice
+        missing = np.flatnonzero(uses == 0)
         self.paired = int((partner >= 0).sum())
         self.only_in_run, self.only_in_reference = len(run) - self.paired, len(missing)
 
-        places = pa.concat_tables([run.select(KEY[:2]).take(changed), reference.select(KEY[:2]).take(missing)])
-        steps = places["step"].to_numpy()
-        kinds = pc.index_in(places["kind"], pa.array(KINDS)).fill_null(len(KINDS) - 1).to_numpy()
-        order = np.lexsort([kinds, steps])
+        sides = [(table, rows) for table, rows in ((run, changed), (reference, missing)) if len(rows)]
+        steps = np.concatenate([np.zeros(0, np.int64), *(table["step"].to_numpy()[rows] for table, rows in sides)])
+        kinds = np.concatenate([np.zeros(0, np.int8), *(codes_of(table["kind"])[rows] for table, rows in sides)])
+        order = np.argsort(steps * (len(KINDS) + 1) + kinds, kind="stable")
         self.steps, self._kinds = steps[order], kinds[order]
         self._in_run = np.concatenate([changed, np.full(len(missing), -1)])[order]
         self._in_reference = np.concatenate([partner[changed], missing])[order]
         self._is_renamed = np.zeros(len(order), bool)
 
     def drop(self, unwanted: np.ndarray) -> None:
+        if not unwanted.any():
+            return
         columns = (self.steps, self._kinds, self._in_run, self._in_reference, self._is_renamed)
         self.steps, self._kinds, self._in_run, self._in_reference, self._is_renamed = (
             item[~unwanted] for item in columns
@@ -91,6 +100,8 @@ class Differences:
 
     def join(self, pairs: Sequence[tuple[int, int]]) -> None:
         """Make one difference of a row that only the run has and one that only the reference has."""
+        if not pairs:
+            return
         ours, theirs = np.array(pairs, int).reshape(-1, 2).T
         self._in_reference[ours], self._is_renamed[ours] = self._in_reference[theirs], True
         self.drop(np.isin(np.arange(len(self)), theirs))

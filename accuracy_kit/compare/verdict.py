@@ -1,10 +1,12 @@
 """Compare two records. The verdict rests on the rows alone."""
 
 import dataclasses
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow.compute as pc
 
 from accuracy_kit.compare import distance, gates, tensors
@@ -27,25 +29,68 @@ class Change(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Tally:
+    """Counts of rows, except for `steps`: the training steps that had rows to compare."""
+
+    steps: int = 0
+    paired: int = 0
+    differing: int = 0
+    only_in_run: int = 0
+    only_in_reference: int = 0
+    tolerated: int = 0
+    """Those that differ within the tolerance. They are not among the differing."""
+    left_out_of_run: int = 0
+    left_out_of_reference: int = 0
+    ignored: int = 0
+    before: int = 0
+    """The run's, in the steps before the first that differs."""
+
+    @classmethod
+    def of(
+        cls, run: Record, reference: Record, found: Differences, first_step: int, tolerated: int, ignored: int
+    ) -> "Tally":
+        steps = found.run["step"].to_numpy()
+        return cls(
+            int((pc.unique(found.run["step"]).to_numpy() >= first_step).sum()),
+            found.paired,
+            len(found),
+            found.only_in_run,
+            found.only_in_reference,
+            tolerated,
+            len(run.rows) - len(found.run),
+            len(reference.rows) - len(found.reference),
+            ignored,
+            int((steps < found.steps[0]).sum()) if len(found) else len(steps),
+        )
+
+    def __add__(self, later: "Tally") -> "Tally":
+        total = Tally(*map(operator.add, dataclasses.astuple(self), dataclasses.astuple(later)))
+        return dataclasses.replace(total, before=self.before) if self.differing else total
+
+
+@dataclass(frozen=True)
 class Comparison:
     run: Record
     reference: Record
     differences: Differences
     first_step: int
     last_step: int
-    left_out: dict[str, int]
-    """How many rows of each side the scope excluded."""
+    tally: Tally
     findings: list[Finding] = field(default_factory=list)
+    is_run_sound: bool = True
+    """Whether the run by itself shows no fault."""
     approximations: Sequence[str] = ()
     """Why a match is not bit for bit."""
-    tolerated: int = 0
-    """How many rows differ within the tolerance. They are not among the differences."""
     one_sided_steps: tuple[int, int] = (0, 0)
     """How many steps only the run recorded, and only the reference."""
-    ignored: int = 0
     notes: Sequence[str] = ()
     tensors: Sequence[TensorDifference] = ()
     micro_batches: int = 1
+
+    @property
+    def left_out(self) -> dict[str, int]:
+        """How many rows of each side were not compared."""
+        return {"run": self.tally.left_out_of_run, "reference": self.tally.left_out_of_reference}
 
     @property
     def verdict(self) -> str:
@@ -57,9 +102,7 @@ class Comparison:
 
     @property
     def steps(self) -> int:
-        """How many training steps had rows to compare."""
-        present = pc.unique(self.differences.run["step"]).to_pylist()
-        return sum(step >= self.first_step for step in present)
+        return self.tally.steps
 
     @property
     def settings(self) -> list[Change]:
@@ -88,8 +131,10 @@ class Comparison:
         return distance.of_first_token(found) if found else None
 
 
-def compare(run: Record, reference: Record, scope: Scope | None = None) -> Comparison:
-    """Raises IncomparableError when there can be no verdict."""
+def compare(
+    run: Record, reference: Record, scope: Scope | None = None, findings: Sequence[list[Finding]] = ()
+) -> Comparison:
+    """Raises IncomparableError when there can be no verdict. `findings` are each side's own, if they are known."""
     scope = scope or Scope()
     for kind in scope.only:
         if kind not in KINDS:
@@ -102,12 +147,10 @@ def compare(run: Record, reference: Record, scope: Scope | None = None) -> Compa
 
     aligned = align(run, reference, scope)
     first_step, last_step = _step_range(aligned.run, aligned.reference, scope)
-    ours, theirs = _within(aligned.run, aligned.reference, scope, first_step, last_step)
-
-    differences = Differences(ours.rows, theirs.rows)
-    tensors.match_renamed(differences)
-    is_near = tolerated(differences, ours, theirs, scope.tolerance)
-    differences.drop(is_near)
+    ours, theirs = narrowed(aligned.run, aligned.reference, scope)
+    _require_rows(ours, theirs, scope)
+    _require_pairable_ranks(ours, theirs)
+    differences, near = differences_of(ours, theirs, scope)
     examined = tensors.examine(differences, ours, theirs, scope.tolerance)
     causes = list(tensors.findings(differences, examined, last_step))
     # A cause is read off the first difference, which a narrowed view may hide.
@@ -115,45 +158,52 @@ def compare(run: Record, reference: Record, scope: Scope | None = None) -> Compa
         causes += causes_of(differences, run.metadata)
     notes = [*aligned.notes, *dict.fromkeys(note for side in (run, reference) for note in side.metadata.notes)]
     asked = [f"rtol = {scope.tolerance.rtol:g} and atol = {scope.tolerance.atol:g}"] if scope.tolerance else []
+    of_run, of_reference = findings or (findings_of(run), findings_of(reference))
+    settled = settle([*of_run, *causes], run.metadata)
+    settled += [
+        dataclasses.replace(finding, message=f"in the reference, {finding.message}")
+        for finding in of_reference
+        if finding.code not in {ours.code for ours in settled}
+    ]
     return Comparison(
         run,
         reference,
         differences,
         first_step,
         last_step,
-        {"run": len(run.rows) - len(ours.rows), "reference": len(reference.rows) - len(theirs.rows)},
-        _findings(run, reference, causes),
+        Tally.of(run, reference, differences, first_step, near, aligned.ignored),
+        settled,
+        all(finding.allowed for finding in of_run),
         [*asked, *aligned.approximations],
-        int(is_near.sum()),
         aligned.one_sided_steps,
-        aligned.ignored,
         notes,
         examined,
         ours.metadata.micro_batches,
     )
 
 
-def _findings(run: Record, reference: Record, causes: list[Finding]) -> list[Finding]:
-    findings = settle([*findings_of(run), *causes], run)
-    return findings + [
-        dataclasses.replace(finding, message=f"in the reference, {finding.message}")
-        for finding in findings_of(reference)
-        if finding.code not in {ours.code for ours in findings}
-    ]
+def narrowed(run: Record, reference: Record, scope: Scope) -> tuple[Record, Record]:
+    """To the steps and kinds of the scope."""
+
+    def within(side: Record) -> Record:
+        steps = side.rows["step"].to_numpy()
+        wanted = (steps >= (scope.from_step or -np.inf)) & (steps <= (scope.steps or np.inf))
+        if scope.only:
+            wanted &= side.is_of(*scope.only)
+        if run.metadata.steps != reference.metadata.steps:
+            wanted &= ~side.is_of("checkpoint")
+        return side if wanted.all() else dataclasses.replace(side, rows=side.rows.filter(wanted))
+
+    return within(run), within(reference)
 
 
-def _within(run: Record, reference: Record, scope: Scope, first_step: int, last_step: int) -> tuple[Record, Record]:
-    wanted = pc.field("step") <= last_step
-    if scope.from_step is not None:
-        wanted &= pc.field("step") >= first_step
-    if scope.only:
-        wanted &= pc.field("kind").isin(scope.only)
-    if run.metadata.steps != reference.metadata.steps:
-        wanted &= pc.field("kind") != "checkpoint"
-    ours, theirs = (dataclasses.replace(side, rows=side.rows.filter(wanted)) for side in (run, reference))
-    _require_rows(ours, theirs, scope)
-    _require_pairable_ranks(ours, theirs)
-    return ours, theirs
+def differences_of(run: Record, reference: Record, scope: Scope) -> tuple[Differences, int]:
+    """And how many more rows differ within the tolerance."""
+    differences = Differences(run.rows, reference.rows)
+    tensors.match_renamed(differences)
+    is_near = tolerated(differences, run, reference, scope.tolerance)
+    differences.drop(is_near)
+    return differences, int(is_near.sum())
 
 
 def _step_range(run: Record, reference: Record, scope: Scope) -> tuple[int, int]:

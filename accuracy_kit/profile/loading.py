@@ -7,13 +7,16 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from accuracy_kit import limits
 from accuracy_kit.errors import ProfileError, suggest
 from accuracy_kit.profile.settings import CommandProfile, Profile, Table
-from accuracy_kit.text import as_typed, read_text
+from accuracy_kit.text import as_typed, read_text, require_size
 
 
 def load(path: Path | None, overrides: Mapping[str, Any]) -> Any:
     """A Profile, or a CommandProfile if it has a command. Without a path, the overrides are all there is."""
+    if path:
+        require_size(path, limits.PROFILE_BYTES, "a profile")
     try:
         settings = tomllib.loads(as_typed(read_text(path))) if path else {}
     except UnicodeDecodeError as error:

@@ -4,12 +4,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from accuracy_kit import limits
 from accuracy_kit.errors import ProfileError
 
-MAX_RANKS = 4096
-
 Count = Annotated[int, Field(ge=1, le=2**20)]
-Steps = Annotated[int, Field(ge=1, le=10**9)]
+Steps = Annotated[int, Field(ge=1, le=limits.STEPS)]
 NonNegative = Annotated[float, Field(ge=0, le=3e38)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Sharding = Literal["none", "zero1", "zero2", "zero3", "hsdp", "hfsdp"]
@@ -62,7 +61,7 @@ class Optimizer(Table):
 
 
 class Parallel(Table):
-    ranks: Annotated[int, Field(ge=1, le=MAX_RANKS)] = 1
+    ranks: Annotated[int, Field(ge=1, le=limits.RANKS)] = 1
     tp: Count = 1
     gtp: Count = 1
     ep: Count = 1
@@ -124,7 +123,7 @@ class CommandProfile(Common):
     numerics: Literal["portable", "native"] = "native"
     deterministic: bool = True
     checkpoint: str | None = None
-    first_step: Annotated[int, Field(ge=0, le=10**9)] = 0
+    first_step: Annotated[int, Field(ge=0, le=limits.STEPS)] = 0
     record: Record = Record()
     resume: Resume = Resume()
 

@@ -19,3 +19,9 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Those of a writer that was killed. No other may be at work."""
+    for scratch in folder.glob(f".*.{'[0-9a-f]' * 32}.tmp"):
+        scratch.unlink()

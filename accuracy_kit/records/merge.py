@@ -18,6 +18,23 @@ _BATCH_ROWS = 1 << 16
 
 def merge(run: Path, failure: str | None = None, checkpoint: Sequence[parts.Piece] = ()) -> Record:
     """The steps that every rank finished. Without a `failure`, the record is finished if every part is."""
+    try:
+        return _merge(run, failure, checkpoint)
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+        pa.ArrowException,
+    ) as error:
+        raise RecordError(
+            f"the files in {run / parts.FOLDER} are damaged ({error!r:.100}). Make the run again."
+        ) from error
+
+
+def _merge(run: Path, failure: str | None, checkpoint: Sequence[parts.Piece]) -> Record:
     metadata = parts.read_plan(run)
     readers = {rank: parts.entries(run, rank) for rank in parts.ranks_present(run)}
     headers = [header for reader in readers.values() if (header := next(reader, None))]
@@ -77,7 +94,13 @@ def _capabilities(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
 def finish(run: Path, failure: str | None = None, checkpoint: Sequence[parts.Piece] = ()) -> Record:
     """Write the merged record, and remove the parts if it holds all that they did."""
     record = merge(run, failure, checkpoint)
-    store.write(record)
+    try:
+        store.write(record)
+    except OSError as error:
+        raise RecordError(
+            f"{f'{failure}. Then: ' if failure else ''}cannot write {record.path}: {error.strerror}. Free some space. "
+            f"The {record.metadata.steps} finished steps stay readable in {run}."
+        ) from None
     if record.metadata.finished:
         shutil.rmtree(run / parts.FOLDER, ignore_errors=True)
     return record

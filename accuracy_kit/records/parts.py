@@ -3,6 +3,7 @@
 A line is written whole when its step ends, so a crash loses only the step that it interrupts.
 """
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -48,13 +49,19 @@ class PartWriter:
         self.write(header)
 
     def close(self, finished: bool) -> None:
-        with self._file:
+        # Without its end the part counts as unfinished, so an error here would only hide the first one.
+        with contextlib.suppress(OSError), self._file:
             if finished:
                 self._file.write(_END)
 
     def write(self, entry: dict[str, Any]) -> None:
-        self._file.write(json.dumps(entry).encode() + b"\n")
-        self._file.flush()
+        try:
+            self._file.write(json.dumps(entry).encode() + b"\n")
+            self._file.flush()
+        except OSError as error:
+            raise RecordError(
+                f"cannot write {self._file.name}: {error.strerror}. Free some space on its disk."
+            ) from None
 
 
 def path_of(run: Path, rank: int) -> Path:
@@ -62,7 +69,8 @@ def path_of(run: Path, rank: int) -> Path:
 
 
 def ranks_present(run: Path) -> list[int]:
-    return sorted(int(path.stem.removeprefix("rank-")) for path in (run / FOLDER).glob("rank-*.jsonl"))
+    names = (re.fullmatch(r"rank-([0-9]+)\.jsonl", path.name) for path in (run / FOLDER).glob("rank-*"))
+    return sorted(int(found[1]) for found in names if found)
 
 
 def entries(run: Path, rank: int) -> Iterator[dict[str, Any]]:
@@ -82,10 +90,10 @@ def entries(run: Path, rank: int) -> Iterator[dict[str, Any]]:
 
 
 class Progress:
-    """Follows rank 0's part as it grows, reading no more than the start of each line."""
+    """Follows a rank's part as it grows, reading no more than the start of each line."""
 
-    def __init__(self, run: Path) -> None:
-        self._path, self._position = path_of(run, 0), 0
+    def __init__(self, run: Path, rank: int = 0) -> None:
+        self._path, self._position = path_of(run, rank), 0
         self.ranks = 0
 
     def new_steps(self) -> Iterator[int]:
@@ -101,8 +109,8 @@ class Progress:
                 self._position += len(line)
 
 
-def last_step(run: Path) -> int:
-    return max(Progress(run).new_steps(), default=0)
+def last_step(run: Path, rank: int = 0) -> int:
+    return max(Progress(run, rank).new_steps(), default=0)
 
 
 def is_finished(run: Path, rank: int) -> bool:

@@ -1,17 +1,18 @@
 """The columns and metadata of a record."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from accuracy_kit.records.held import Held
 
 FORMAT_VERSION = 1
-MAX_STEPS = 10**9
 
 FORMS = {
     "run": "a run",
@@ -125,8 +126,21 @@ class Record:
     held: Mapping[str, Held] = field(default_factory=dict)
     """The tensors whose data is at hand, by name."""
 
-    def of_kind(self, *kinds: str) -> pa.Table:
-        return self.rows.filter(pc.field("kind").isin(kinds))
+    @cached_property
+    def kind_codes(self) -> np.ndarray:
+        return codes_of(self.rows["kind"])
+
+    def is_of(self, *kinds: str) -> np.ndarray:
+        return np.array([*(kind in kinds for kind in KINDS), False])[self.kind_codes]
+
+    def of_kind(self, *kinds: str, columns: Collection[str] = SCHEMA.names) -> pa.Table:
+        """With fewer columns it is quicker."""
+        return self.rows.select([name for name in SCHEMA.names if name in columns]).filter(self.is_of(*kinds))
+
+
+def codes_of(kinds: pa.ChunkedArray) -> np.ndarray:
+    """Places in KINDS. An unknown kind comes after them."""
+    return pc.index_in(kinds, pa.array(KINDS)).fill_null(len(KINDS)).to_numpy()
 
 
 def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -13,19 +13,30 @@ import pyarrow.compute as pc
 import xxhash
 
 
+class Sealer:
+    def __init__(self) -> None:
+        self._hashers: dict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
+
+    def add(self, rows: pa.Table) -> None:
+        for name in rows.column_names:
+            for chunk in rows[name].chunks:
+                for stream, data in _streams(name, chunk):
+                    if len(data):
+                        self._hashers[stream].update(data)
+
+    def seal(self, metadata: str) -> str:
+        streams = "".join(f"{stream}={self._hashers[stream].hexdigest()}\n" for stream in sorted(self._hashers))
+        return xxhash.xxh3_128_hexdigest(f"{streams}{metadata}".encode())
+
+
 def seal(rows: pa.Table, metadata: str) -> str:
-    hashers: dict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
-    for name in rows.column_names:
-        for chunk in rows[name].chunks:
-            for stream, data in _streams(name, chunk):
-                if len(data):
-                    hashers[stream].update(data)
-    streams = "".join(f"{stream}={hashers[stream].hexdigest()}\n" for stream in sorted(hashers))
-    return xxhash.xxh3_128_hexdigest(f"{streams}{metadata}".encode())
+    sealer = Sealer()
+    sealer.add(rows)
+    return sealer.seal(metadata)
 
 
 def _streams(name: str, array: pa.Array) -> Iterator[tuple[str, pa.Buffer]]:
-    yield f"{name}.present", _bytes(pc.cast(array.is_valid(), pa.uint8()))
+    yield f"{name}.present", pa.py_buffer(_presence(array))
     array = array.drop_null()
     if not len(array):
         return
@@ -38,6 +49,12 @@ def _streams(name: str, array: pa.Array) -> Iterator[tuple[str, pa.Buffer]]:
         yield f"{name}.data", array.buffers()[2][int(offsets[0]) : int(offsets[-1])]
     else:
         yield f"{name}.data", _bytes(pc.cast(array, pa.uint8()) if pa.types.is_boolean(array.type) else array)
+
+
+def _presence(array: pa.Array) -> np.ndarray:
+    if array.null_count in (0, len(array)):
+        return np.full(len(array), not array.null_count, np.uint8)
+    return array.is_valid().to_numpy(zero_copy_only=False).view(np.uint8)
 
 
 def _bytes(array: pa.Array) -> pa.Buffer:

@@ -1,6 +1,7 @@
 """Open our own records, wherever they are kept."""
 
 import zipfile
+import zlib
 from pathlib import Path
 
 from accuracy_kit.errors import RecordError
@@ -56,5 +57,5 @@ def _unzip(path: Path) -> list[Record]:
         with zipfile.ZipFile(path) as archive:
             names = sorted(name for name in archive.namelist() if Path(name).name == store.FILE_NAME)
             return [store.read(Path(f"{path}/{name}"), archive.read(name)) for name in names]
-    except zipfile.BadZipFile as error:
+    except (zipfile.BadZipFile, zlib.error, OSError, EOFError, ValueError, RuntimeError) as error:
         raise RecordError(f"{path} is a damaged zip file: {error}. Download it again.") from None

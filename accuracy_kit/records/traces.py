@@ -9,7 +9,7 @@ class Event(NamedTuple):
     operator: str
     module: str
     place: str
-    """FILE:LINE. In the backward, that of the forward's call."""
+    """FILE:LINE. In torch's own backward, that of the forward's call."""
     is_backward: bool
     arguments: str
     """Those that are no tensors."""

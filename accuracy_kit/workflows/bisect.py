@@ -10,7 +10,7 @@ from accuracy_kit.compare.verdict import Comparison, compare
 from accuracy_kit.errors import AccuracyKitError, IncomparableError, RevisionError
 from accuracy_kit.records.schema import Record
 from accuracy_kit.workflows import revisions
-from accuracy_kit.workflows.trials import Say, Trial, narrowed
+from accuracy_kit.workflows.trials import Say, Trial, gist, narrowed
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,19 @@ def bisect(trial: Trial, good: str, bad: str | None, build: str | None, scope: S
 
         reference = end(first, f"the good commit {first[:10]}")
         scope = narrowed(scope, reference)
-        if len(compare(end(first, "the good commit again"), reference, scope).differences):
+
+        def judge(record: Record) -> Comparison:
+            """Commits may differ in how long they train."""
+            steps = min(record.metadata.steps, reference.metadata.steps)
+            return compare(record, reference, dataclasses.replace(scope, steps=steps))
+
+        if len(judge(end(first, "the good commit again")).differences):
             raise IncomparableError(
                 f"the good commit {first[:10]} differs from itself in a repeat, so every commit would look bad. "
                 "Find the nondeterminism with `accuracy-kit verify`, or give a tolerance."
             )
         label = "the working tree" if bad is None else f"the bad commit {last[:10]}"
-        results = {last: compare(end(last, label), reference, scope)}
+        results = {last: judge(end(last, label))}
         if not len(results[last].differences):
             raise IncomparableError(
                 f"{label} gives the same result as {good} does today, so there is no commit to find. If a baseline "
@@ -61,11 +67,11 @@ def bisect(trial: Trial, good: str, bad: str | None, build: str | None, scope: S
         commit = repository.bisect("start", "--no-checkout", last, first, "--")
         while commit:
             try:
-                result = compare(run(commit), reference, scope)
+                result = judge(run(commit))
                 word = "bad" if len(result.differences) else "good"
                 results |= {commit: result} if word == "bad" else {}
             except AccuracyKitError as error:
-                word, skipped[commit] = "skip", str(error)
+                word, skipped[commit] = "skip", gist(str(error))
             say(f"{commit[:10]}  {word:<4}  {repository.subject(commit)}")
             commit, tested = repository.bisect(word, commit), tested + 1
         suspects = {commit: repository.subject(commit) for commit in repository.suspects()}

@@ -1,14 +1,12 @@
 """Run a child process that does not outlive us."""
 
-import contextlib
 import os
-import signal
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-_GRACE = 10.0
+from accuracy_kit.workflows.guardian import guarding
 
 
 def run_child(command: Sequence[str], folder: Path, variables: Mapping[str, str | None]) -> tuple[int, str]:
@@ -24,15 +22,8 @@ def run_child(command: Sequence[str], folder: Path, variables: Mapping[str, str 
             stderr=errors,
             process_group=0,
         )
-        try:
+        with guarding(child):
             child.wait()
-        except BaseException:
-            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(child.pid, signal.SIGTERM)
-                child.wait(_GRACE)
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
-            raise
         said = output if output.tell() else errors
         said.seek(0)
         return child.returncode, said.read().decode(errors="replace")

@@ -1,25 +1,20 @@
 """Run the user's own command, with the recorder started in each of its Python processes."""
 
-import contextlib
 import importlib.util
 import json
 import os
-import signal
 import subprocess
 import time
-from collections.abc import Iterator
 from pathlib import Path
-
-import psutil
 
 from accuracy_kit import channel, resources
 from accuracy_kit.profile.settings import CommandProfile
 from accuracy_kit.records import parts
+from accuracy_kit.workflows.guardian import guarding
 from accuracy_kit.workflows.supervise import Failure, OnStep
 
 _POLL = 0.05
-# How long a command may take to end once its steps are recorded, and once it has been asked to end.
-_LINGER, _GRACE = 30.0, 3.0
+_LINGER = 30.0  # how long a command may take to end once its steps are recorded
 _LAST_LINES = 20
 
 
@@ -46,11 +41,10 @@ def supervise_command(profile: CommandProfile, out: Path, on_step: OnStep) -> Fa
                 f"cannot start {profile.command[0]!r}: {getattr(error, 'strerror', error)}. Check the command.", True
             )
     try:
-        problem = _watch(process, profile, out, on_step)
+        with guarding(process, out):
+            problem = _watch(process, profile, out, on_step)
     except KeyboardInterrupt:
         return Failure("the run was interrupted", refused=True)
-    finally:
-        _end(process, out)
     if channel.refusal_path(out).exists():
         return Failure(channel.refusal_path(out).read_text(), refused=True)
     steps = parts.last_step(out)
@@ -92,32 +86,17 @@ def _watch(process: subprocess.Popen[bytes], profile: CommandProfile, out: Path,
             return None
         if status is not None:
             end = f"exited with status {status}" if status > 0 else f"was killed by signal {-status}"
-            return f"the command {end}" if status else None
+            return f"the command {end}{_laggards(out)}" if status else None
         if time.monotonic() > deadline:
-            return (
-                f"step {step + 1} did not end within {profile.timeout:g} seconds. If it is only slow, raise `timeout`"
-            )
+            late = f"step {step + 1} did not end within {profile.timeout:g} seconds{_laggards(out)}"
+            return f"{late}. If it is only slow, raise `timeout`"
         time.sleep(_POLL)
 
 
-def _end(process: subprocess.Popen[bytes], out: Path) -> None:
-    """Launchers start their workers in sessions of their own, so those are found by their environment."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGTERM)
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(_GRACE)
-    process.kill()
-    process.wait()
-    for member in _started_for(out):
-        with contextlib.suppress(psutil.Error):
-            member.kill()
-
-
-def _started_for(out: Path) -> Iterator[psutil.Process]:
-    for candidate in psutil.process_iter():
-        with contextlib.suppress(psutil.Error, OSError):
-            if candidate.environ().get(channel.OUT_VARIABLE) == str(out.resolve()):
-                yield candidate
+def _laggards(out: Path) -> str:
+    reached = {rank: parts.last_step(out, rank) for rank in parts.ranks_present(out)}
+    behind = [rank for rank, step in reached.items() if step == min(reached.values()) < max(reached.values())]
+    return f"; ranks {behind[:16]} stayed behind the others, at step {reached[behind[0]]}" if behind else ""
 
 
 def _end_of(log: Path) -> str:

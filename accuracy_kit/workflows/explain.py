@@ -14,7 +14,7 @@ from accuracy_kit.errors import AccuracyKitError, RevisionError, TrainingError
 from accuracy_kit.records import provenance
 from accuracy_kit.records.schema import Record
 from accuracy_kit.workflows import replay, revisions
-from accuracy_kit.workflows.trials import Say, Trial, workspace
+from accuracy_kit.workflows.trials import Say, Trial, gist, workspace
 from accuracy_kit.workflows.zoom import Culprit, zoom
 
 Cause = Literal["none", "code", "environment", "nondeterminism", "code and environment", "unknown"]
@@ -76,12 +76,7 @@ class _Inquiry:
         found.evidence.append("a repeat of the run gives the run's bits")
         today = self._baseline_today(replay.in_environment_of(theirs, ours))
         if today is None:
-            is_code = not self._surroundings_differ(self._run, self._reference)
-            has_same_code = self._code_of(self._run) == self._code_of(self._reference) != (None, None)
-            found.cause = "environment" if has_same_code or not is_code else "code"
-            found.evidence.append(
-                f"by elimination: the recorded environments {'are the same' if is_code else 'differ'}"
-            )
+            self._settle_without_its_commit(ours, theirs)
             return
         old, record, is_exact = today
         commit = f"the baseline's commit {str(found.good_commit)[:10]}, run in the run's environment,"
@@ -104,6 +99,15 @@ class _Inquiry:
             found.cause = "code and environment"
             found.evidence.append(f"{commit} gives neither the baseline's bits nor the run's")
             self._zoom(ours, old, self._step_apart(again, record))
+
+    def _settle_without_its_commit(self, ours: Trial, theirs: Trial) -> None:
+        self._found.cause = "unknown"
+        if self._surroundings_differ(self._run, self._reference):
+            self._found.evidence.append("the recorded environments differ")
+            if self._zoom_into_environment(ours, replay.in_environment_of(ours, theirs)):
+                self._found.cause = "environment"
+        else:
+            self._found.evidence.append("the recorded environments are the same, so suspect the code or the data")
 
     def _settle_unrepeatable(self, ours: Trial, again: Record, is_its_code: bool) -> None:
         found, step = self._found, self._step_apart(self._try(ours, "repeated-again"), again)
@@ -143,30 +147,39 @@ class _Inquiry:
         commit, uncommitted = self._code_of(self._reference)
         blessed_in = self._repository.last_change(self._reference.path)
         candidates = [blessed_in, commit] if uncommitted else [commit, blessed_in]
-        problem = "the baseline names no commit"
+        problem, ran = "the baseline names no commit", []
         for candidate in dict.fromkeys(filter(None, candidates)):
             try:
                 old = self._checked_out(trial, candidate)
-                record = self._try(old, f"baseline-at-{candidate[:10]}")
+                ran.append((candidate, old, self._try(old, f"baseline-at-{candidate[:10]}")))
             except AccuracyKitError as error:
-                problem = f"the baseline's commit {candidate[:10]} cannot be run: {error}"
+                problem = (
+                    f"the baseline's commit {candidate[:10]} cannot be run: {gist(str(error))}. "
+                    "If it lacks files that git does not track, supply them with --build"
+                )
                 continue
-            self._found.good_commit = candidate
-            return old, record, candidate == commit and not uncommitted
-        self._found.limits.append(problem)
-        return None
+            if self._step_apart(ran[-1][2], self._reference) is None:
+                ran = ran[-1:]
+                break
+        if not ran:
+            self._found.limits.append(problem)
+            return None
+        self._found.good_commit, old, record = ran[0]
+        return old, record, self._found.good_commit == commit and not uncommitted
 
-    def _zoom_into_environment(self, today: Trial, then: Trial) -> None:
+    def _zoom_into_environment(self, today: Trial, then: Trial) -> bool:
+        """Whether the baseline's environment could be brought back."""
         try:
             if then != today and self._step_apart(self._try(then, "baseline-as-it-was"), self._reference) is None:
                 self._found.evidence.append(
                     "with the baseline's own device and variables, it gives the baseline's bits"
                 )
                 self._zoom(today, then, self._step_apart(self._run, self._reference))
-                return
+                return True
         except TrainingError:
             pass
         self._found.limits.append("the baseline's environment cannot be reproduced here, so no operator is named")
+        return False
 
     def _zoom(self, ours: Trial, theirs: Trial, step: int | None) -> None:
         try:

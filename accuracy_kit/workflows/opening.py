@@ -46,7 +46,7 @@ def _read(path: Path) -> list[Record]:
         raise RecordError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     if record := logs.read(path, [path]) or _read_json(path) or curves.read_losses(path):
         return [record]
-    raise RecordError(f"{path} {'is not' if start else 'is empty, so there is nothing to compare. Give'} {_KNOWN}.")
+    raise RecordError(f"{path} {'is of no known format' if start else 'is empty: nothing to compare'}. Give {_KNOWN}.")
 
 
 def _read_folder(path: Path) -> list[Record]:

@@ -33,9 +33,12 @@ class Tree(NamedTuple):
     def moved(self, path: Path) -> Path:
         """The same place in this checkout, if it has that."""
         path = Path(os.path.abspath(path))
-        if path.is_relative_to(self.repository) and (moved := self.path / path.relative_to(self.repository)).exists():
-            return moved
-        return path
+        # The repository may be reached through a link, and hold links that lead out of it.
+        top = next(
+            (folder for folder in (path, *path.parents) if os.path.realpath(folder) == str(self.repository)), None
+        )
+        moved = self.path / path.relative_to(top) if top else path
+        return moved if os.path.exists(moved) else path
 
 
 def git(

@@ -26,6 +26,8 @@ from accuracy_kit.workflows.python import module_command
 from accuracy_kit.workflows.revisions import LOCATING_VARIABLES, Tree
 
 Say = Callable[[str], None]
+# Also within a word, as in --config=/path or sh -c "cd /path && ...".
+_ABSOLUTE_PATH = re.compile(r"""(?<![\w./~])/[^\s"',:;&|)\]]+""")
 _SCALAR_KINDS = ("loss", "grad_norm", "lr", "param_norm")
 
 
@@ -86,9 +88,16 @@ class Trial:
 
 def _moved(word: str, index: int, tree: Tree, folder: Path) -> str:
     """A path into the repository leads into the checkout. A program that is not tracked stays where it is."""
-    if os.path.isabs(word):
+    if os.path.isabs(word) and os.path.exists(word):
         return str(tree.moved(Path(word)))
-    return os.path.abspath(word) if index == 0 and os.sep in word and not (folder / word).exists() else word
+    if index == 0 and os.sep in word and not os.path.exists(folder / word):
+        return os.path.abspath(word)
+
+    def moved(found: re.Match[str]) -> str:
+        path = tree.moved(Path(found[0]))
+        return f"{path}{'/' * found[0].endswith('/')}" if path.is_relative_to(tree.path) else found[0]
+
+    return _ABSOLUTE_PATH.sub(moved, word)
 
 
 def _reason(output: str) -> str:
@@ -96,6 +105,12 @@ def _reason(output: str) -> str:
         return json.loads(output)["reason"]
     except (ValueError, KeyError, TypeError):
         return output.strip()[-1000:]
+
+
+def gist(reason: str) -> str:
+    """A failed command's own last line says the most."""
+    quoted = [line.strip() for line in reason.splitlines() if line.startswith("    ")]
+    return quoted[-1] if quoted else reason.partition("\n")[0]
 
 
 def narrowed(scope: Scope, record: Record) -> Scope:

@@ -13,7 +13,6 @@ from llvmlite import ir
 from numba.extending import intrinsic, overload
 
 # No fastmath: it would allow fused multiply-adds, whose bits differ between processors.
-kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
 helper = numba.njit(nogil=True, error_model="numpy", forceinline=True)
 
 # A value of the type that a kernel stores each dtype as. Numba has no BF16, so it works on the bits.
@@ -21,6 +20,13 @@ LIKE = {torch.float64: 0.0, torch.float32: np.float32(0), torch.bfloat16: np.uin
 
 # Below this many elements a second thread costs more than it saves.
 _ELEMENTS_PER_THREAD = 1 << 18
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    try:
+        return numba.njit(nogil=True, cache=True, error_model="numpy")(function)
+    except RuntimeError:  # a read-only installation, and no home folder to cache in
+        return numba.njit(nogil=True, error_model="numpy")(function)
 
 
 @intrinsic

@@ -9,6 +9,8 @@ import sys
 import pytest
 
 from accuracy_kit import resources
+from accuracy_kit.workflows.revisions import Tree
+from accuracy_kit.workflows.trials import _moved
 from program import COMMAND, kit, report
 from project import MODEL, NUDGED
 
@@ -95,6 +97,18 @@ def test_ctrl_c_leaves_nothing(project, tmp_path):
 @pytest.mark.parametrize("arguments", [["run", "--check", "--", "false"], ["compare", "missing"], ["run", "--wrong"]])
 def test_git_bisect_skips_where_there_is_no_verdict(arguments, tmp_path):
     kit(arguments[0], "--git-bisect", *arguments[1:], cwd=tmp_path, expect=125)
+
+
+def test_absolute_paths_lead_into_the_checkout_also_through_a_link(tmp_path):
+    for folder in ("repository", "tree"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "a.yaml").touch()
+    (tmp_path / "link").symlink_to("repository")
+    tree = Tree(tmp_path / "repository", tmp_path / "tree")
+    for top in ("repository", "link"):
+        for word in ("{}/a.yaml", "--config={}/a.yaml", "cd {} && go /tmp 1/2"):
+            assert _moved(word.format(tmp_path / top), 1, tree, tree.path) == word.format(tree.path)
+        assert _moved(f"{tmp_path}/{top}/data", 1, tree, tree.path) == f"{tmp_path}/{top}/data"
 
 
 REDIRECTING = """

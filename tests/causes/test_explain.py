@@ -29,6 +29,8 @@ def test_a_change_of_code_is_named_by_module_operator_and_line(blessed):
     ]
     assert (culprit["how"], culprit["reference"]["line"], culprit["elements"]["total"]) == ("output", 8, 1200)
     assert 1 <= culprit["elements"]["max_ulps"] <= 2
+    unbuilt = report("explain", "runs/bad", "--build", "false", **blessed.options, expect=2)
+    assert (unbuilt["cause"], "cannot be run" in unbuilt["not_reproduced"][0]) == ("unknown", True)
 
 
 @pytest.mark.skipif(

@@ -48,7 +48,7 @@ def test_a_broken_rank(component, message, tmp_path):
     assert "unfinished" in kit("compare", "run", "run", cwd=tmp_path, expect=2).stderr
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_stopped_launcher_takes_its_ranks_along(number, tmp_path):
     endless = sets("steps=100000")
     with psutil.Popen(
@@ -60,7 +60,7 @@ def test_a_stopped_launcher_takes_its_ranks_along(number, tmp_path):
                 launcher.wait(0.1)
         family = launcher.children(recursive=True)
         launcher.send_signal(number)
-        assert launcher.wait(30) == (2 if number == signal.SIGTERM else -number)
+        assert launcher.wait(30) == (-number if number == signal.SIGKILL else 2)
     assert len(family) == 3
     assert [member for member in psutil.wait_procs(family, 5)[1] if member.status() != psutil.STATUS_ZOMBIE] == []
     shown = report("show", "run", cwd=tmp_path)

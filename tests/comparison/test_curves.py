@@ -113,7 +113,7 @@ def test_files_as_people_save_them(make, variant, tmp_path):
         (f"1 {LOSSES[0]}\n2 8.71", "cut short"),
         ("1 8.1234\n2 7.1234\n3 6.1", "cut short"),
         ("node1: 1 8.1234\n", "line 1"),
-        ("some prose\n", "is not a run"),
+        ("some prose\n", "no known format"),
     ],
 )
 def test_no_verdict(content, cause, tmp_path):

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from accuracy_kit import text
+from accuracy_kit import limits, text
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import digests
-from accuracy_kit.records.schema import KINDS, MAX_STEPS, PRINTED, SCHEMA, Metadata, Record
+from accuracy_kit.records.schema import KINDS, PRINTED, SCHEMA, Metadata, Record
 
 Curves = Mapping[tuple[str, str], Mapping[int, float]]
 
@@ -59,7 +59,7 @@ def _reach(recorded: list[int], entry: dict[str, Any]) -> int:
 
 
 def _is_step(number: Any) -> bool:
-    return type(number) is int and 0 <= number <= MAX_STEPS
+    return type(number) is int and 0 <= number <= limits.STEPS
 
 
 def _golden_values(place: str, entry: Any) -> dict[int, float | None]:
@@ -95,6 +95,7 @@ def parse_json(path: Path) -> Any:
             raise ValueError(f"the key {next(key for key in keys if keys.count(key) > 1)!r} is there twice")
         return found
 
+    text.require_size(path, limits.JSON_BYTES, "a JSON file")
     content = "".join(map(text.without_prefixes, text.clean_lines(path)))
     start = re.search(r"^[ \t]*\{", content, re.MULTILINE)
     header = content[: start.start() if start else 0]

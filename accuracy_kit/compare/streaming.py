@@ -1,0 +1,95 @@
+"""Compare two large runs a few steps at a time, in bounded memory. Only the steps that a report shows are kept."""
+
+import dataclasses
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+
+from accuracy_kit.compare import verdict
+from accuracy_kit.compare.alignment import align
+from accuracy_kit.compare.findings import Survey
+from accuracy_kit.compare.scope import Scope
+from accuracy_kit.compare.verdict import Comparison, Tally
+from accuracy_kit.errors import RecordError
+from accuracy_kit.records.schema import KINDS, SCHEMA, Record
+from accuracy_kit.records.store import Stream
+
+_END = 2**31
+
+
+def compare(run: Stream, reference: Stream, scope: Scope) -> Comparison:
+    """The same result as `verdict.compare`, but that `differences` has the first steps' alone."""
+    sides = [_Side(run), _Side(reference)]
+    try:
+        with ThreadPoolExecutor(2) as pool:
+            tally = _sweep(sides, scope, pool)
+    except Exception as error:
+        # Damage can show as any error, long before the seal is reached.
+        if not isinstance(error, RecordError):
+            for stream in (run, reference):
+                for _ in stream.tables():
+                    pass
+        raise
+    ours, theirs = (side.record(pa.concat_tables(side.kept)) for side in sides)
+    found = verdict.compare(ours, theirs, scope, [side.survey.findings() for side in sides])
+    return dataclasses.replace(found, tally=tally)
+
+
+def _sweep(sides: list["_Side"], scope: Scope, pool: ThreadPoolExecutor) -> Tally:
+    tally, shown = Tally(), set[str]()
+    for windows in _windows(sides, pool):
+        aligned = align(windows[0], windows[1], scope)
+        ours, theirs = verdict.narrowed(aligned.run, aligned.reference, scope)
+        differences, tolerated = verdict.differences_of(ours, theirs, scope)
+        first_step = scope.from_step or min(side.metadata.first_step for side in windows) + 1
+        tally += Tally.of(windows[0], windows[1], differences, first_step, tolerated, aligned.ignored)
+        # Where each kind first comes up, and where it first differs.
+        steps: dict[str, int] = {}
+        for label, part in (("run", ours), ("reference", theirs)):
+            for code in np.flatnonzero(np.bincount(part.kind_codes)):
+                steps[f"{label} {code}"] = part.rows["step"][(part.kind_codes == code).argmax()].as_py()
+        steps |= {kind: differences.steps[found[0]] for kind in KINDS if len(found := differences.indices(kind))}
+        steps |= {"any": differences.steps[0]} if len(differences) else {}
+        for step in sorted({step for label, step in steps.items() if label not in shown}):
+            for side, window in zip(sides, windows, strict=True):
+                side.kept.append(window.rows.filter(window.rows["step"].to_numpy() == step))
+        shown.update(steps)
+    return tally
+
+
+def _windows(sides: list["_Side"], pool: ThreadPoolExecutor) -> Iterator[list[Record]]:
+    """Both sides' rows of the same whole steps."""
+    while (lowest := min(side.open_step for side in sides)) < _END:
+        list(pool.map(_Side.read, [side for side in sides if side.open_step == lowest]))
+        end = min(side.open_step for side in sides)
+        yield list(pool.map(_Side.take, sides, [end, end]))
+
+
+class _Side:
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._tables = stream, stream.tables()
+        self._pending = SCHEMA.empty_table()
+        self.open_step = -1
+        """More rows of this step may follow."""
+        self.survey, self.kept = Survey(stream.metadata), [SCHEMA.empty_table()]
+
+    def record(self, rows: pa.Table) -> Record:
+        return Record(rows, self._stream.metadata, self._stream.path)
+
+    def read(self) -> None:
+        rows = next(self._tables, None)
+        steps = np.array([_END]) if rows is None else np.append(self.open_step, rows["step"].to_numpy())
+        if (np.diff(steps) < 0).any():
+            for _ in self._tables:
+                pass
+            raise RecordError(f"the steps of {self._stream.path} are out of order. Make the run again.")
+        self.open_step = int(steps[-1])
+        self._pending = self._pending if rows is None else pa.concat_tables([self._pending, rows])
+
+    def take(self, end: int) -> Record:
+        count = int(np.searchsorted(self._pending["step"].to_numpy(), end))
+        window, self._pending = self.record(self._pending.slice(0, count)), self._pending.slice(count)
+        self.survey.add(window)
+        return window

@@ -1,0 +1,58 @@
+"""End a child's processes even if we are killed. As a program, this waits for its input to close."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from accuracy_kit.channel import OUT_VARIABLE
+from accuracy_kit.workflows.python import module_command
+
+_GRACE, _POLL = 3.0, 0.02
+
+
+@contextlib.contextmanager
+def guarding(child: subprocess.Popen[bytes], run: Path | None = None) -> Iterator[None]:
+    """The child leads a process group. Launchers start their workers in others, so those are found by `run`."""
+    command = [*module_command(__name__), str(child.pid), *([str(run.resolve())] if run else [])]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
+    ) as guardian:
+        try:
+            yield
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
+                os.killpg(child.pid, signal.SIGTERM)
+                child.wait(_GRACE if run else 3 * _GRACE)  # one of our own launchers has a child to end first
+            _kill(child.pid, str(run.resolve()) if run else None)
+            child.wait()
+            guardian.kill()
+
+
+def _kill(group: int, run: str | None) -> None:
+    import psutil
+
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, signal.SIGKILL)
+    for process in psutil.process_iter() if run else ():
+        with contextlib.suppress(psutil.Error, OSError):
+            if process.environ().get(OUT_VARIABLE) == run:
+                process.kill()
+
+
+def _watch(group: int, run: str | None = None) -> None:
+    sys.stdin.buffer.read()
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, signal.SIGTERM)
+        for _ in range(int(_GRACE / _POLL)):
+            time.sleep(_POLL)
+            os.killpg(group, 0)
+    _kill(group, run)
+
+
+if __name__ == "__main__":
+    _watch(int(sys.argv[1]), *sys.argv[2:])
