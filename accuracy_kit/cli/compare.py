@@ -7,7 +7,7 @@ import typer
 
 from accuracy_kit.cli import options, page, reports
 from accuracy_kit.cli.options import DEFAULT_BASELINES, BaselinesOption, Format, FormatOption
-from accuracy_kit.compare import verdict
+from accuracy_kit.compare.comparison import Comparison
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
 from accuracy_kit.workflows.comparing import compare_paths
@@ -69,6 +69,6 @@ def _rule(text: str) -> tuple[str, str]:
     return pattern, replacement
 
 
-def conclude(comparison: verdict.Comparison, form: Format) -> None:
+def conclude(comparison: Comparison, form: Format) -> None:
     reports.print_comparison(comparison, form)
     raise typer.Exit(0 if comparison.passed else 1)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from accuracy_kit.cli import options, output, reports
+from accuracy_kit.cli import distances, options, output, reports
 from accuracy_kit.cli.options import DEFAULT_BASELINES, BaselinesOption, Format, FormatOption
 from accuracy_kit.cli.sections import Section
 from accuracy_kit.compare.baselines import nearest_baseline
@@ -105,7 +105,7 @@ def _culprit(culprit: "Culprit") -> list[Section]:
             [*(_lines(culprit.run) if culprit.run else ["none: the step had ended"]), f"{when}: {_HOW[culprit.how]}"],
         ),
         ("Before", [] if has_twin else _lines(culprit.reference) if culprit.reference else ["no further operator"]),
-        ("Size", [reports.elements_line(culprit.elements)] if culprit.elements else []),
+        ("Size", [distances.of_elements(culprit.elements)] if culprit.elements else []),
     ]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from accuracy_kit.cli import output, reports
 from accuracy_kit.compare import pictures
-from accuracy_kit.compare.verdict import Comparison
+from accuracy_kit.compare.comparison import Comparison
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records.atomic import replacing
 

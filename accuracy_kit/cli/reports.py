@@ -7,15 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from accuracy_kit.cli import output
+from accuracy_kit.cli import distances, output
 from accuracy_kit.cli.options import Format
 from accuracy_kit.cli.sections import Section, as_markdown, count
-from accuracy_kit.compare import distance
+from accuracy_kit.compare.comparison import Change, Comparison
 from accuracy_kit.compare.finding import Finding
-from accuracy_kit.compare.pairing import Difference
-from accuracy_kit.compare.verdict import Change, Comparison
 from accuracy_kit.records import store
-from accuracy_kit.records.held import Elements
 from accuracy_kit.records.schema import Record
 
 _MOST_CHANGES, _MOST_TENSORS = 8, 4
@@ -91,7 +88,7 @@ def describe(comparison: Comparison) -> list[Section]:
     sections: list[Section] = []
     if len(comparison.differences):
         sections += [
-            ("First", [_first(comparison), *_size(comparison.differences[0])]),
+            ("First", [_first(comparison), *distances.of_row(comparison.differences[0])]),
             ("Tensors", _tensors(comparison)),
             ("Before", [_before(comparison)] if comparison.steps else []),
             ("Loss", _loss(comparison)),
@@ -121,19 +118,7 @@ def _left_out(comparison: Comparison) -> list[str]:
 
 
 def _tensors(comparison: Comparison) -> list[str]:
-    return [f"{name}: {elements_line(found)}" for name, found, _ in comparison.tensors[:_MOST_TENSORS] if found]
-
-
-def elements_line(found: Elements) -> str:
-    first = f"{found.reference} -> {found.run}"
-    if isinstance(found.run, float):
-        first = _values({"reference": found.reference, "run": found.run, "ulps": None})
-    ulps = "" if found.max_ulps is None else f"{found.max_ulps:,} ULP, "
-    beyond = "" if found.beyond_tolerance is None else f" ({found.beyond_tolerance:,} beyond the tolerance)"
-    return (
-        f"{found.differing:,} of {count(found.total, 'element')} differ{beyond}, first at index {found.first_index}: "
-        f"{first}; at most {ulps}{found.max_absolute:.3g} absolute, {found.max_relative:.3g} relative"
-    )
+    return [f"{name}: {distances.of_elements(found)}" for name, found, _ in comparison.tensors[:_MOST_TENSORS] if found]
 
 
 def finding_lines(findings: Sequence[Finding]) -> list[str]:
@@ -141,18 +126,12 @@ def finding_lines(findings: Sequence[Finding]) -> list[str]:
 
 
 def _compared(comparison: Comparison) -> str:
-    differences = comparison.differences
     steps = f"{count(comparison.steps, 'step')}, " if comparison.steps else ""
     parts = [f"{steps}{count(comparison.tally.paired, 'record')}"]
     one_sided = {"the run": comparison.tally.only_in_run, "the reference": comparison.tally.only_in_reference}
     changed = comparison.tally.differing - sum(one_sided.values())
-    parts.append(
-        f"{changed:,} differ"
-        if len(differences)
-        else "all match"
-        if comparison.approximations
-        else "all bit for bit the same"
-    )
+    agreement = "all match" if comparison.approximations else "all bit for bit the same"
+    parts.append(f"{changed:,} differ" if comparison.tally.differing else agreement)
     parts += [f"{comparison.tally.tolerated:,} only within the tolerance"] if comparison.tally.tolerated else []
     parts += [f"{number:,} more are only in {side}" for side, number in one_sided.items() if number]
     return "; ".join(parts)
@@ -164,35 +143,6 @@ def _first(comparison: Comparison) -> str:
     rank = "" if row["rank"] is None else f", rank {row['rank']}"
     step = f"step {row['step']}, " if comparison.steps else ""
     return f"{step}{row['kind']}, {row['name']}{rank}{f' (and {others:,} more)' if others > 0 else ''}"
-
-
-def _size(difference: Difference) -> list[str]:
-    run, reference = difference
-    if not run or not reference:
-        return [f"only in the {'run' if run else 'reference'}"]
-    if run["name"] != reference["name"]:
-        return [f"named {reference['name']} in the reference"]
-    if (run["dtype"], run["shape"]) != (reference["dtype"], reference["shape"]):
-        return [
-            f"{reference['dtype']} {reference['shape']} -> {run['dtype']} {run['shape']}, which no tolerance admits"
-        ]
-    if scalar := distance.of_scalar(difference):
-        return [_values(scalar)]
-    if run["norm"] is None or reference["norm"] is None:
-        return []
-    moved = (
-        f"{label} {reference[key]:.7g} -> {run[key]:.7g}" for label, key in (("norm", "norm"), ("largest", "max_abs"))
-    )
-    return [", ".join(moved)]
-
-
-def _values(pair: dict[str, Any]) -> str:
-    apart = "" if pair["ulps"] is None else f" ({pair['ulps']:,} ULP)"
-    choices = (9,) if pair["ulps"] is None else (6, 9)
-    digits = next(
-        (digits for digits in choices if f"{pair['reference']:.{digits}g}" != f"{pair['run']:.{digits}g}"), 17
-    )
-    return f"{pair['reference']:.{digits}g} -> {pair['run']:.{digits}g}{apart}"
 
 
 def _before(comparison: Comparison) -> str:
@@ -213,11 +163,12 @@ def _before(comparison: Comparison) -> str:
 def _loss(comparison: Comparison) -> list[str]:
     lines = []
     if loss := comparison.first_loss:
-        lines.append(f"step {loss['step']}: {_values(loss)}")
+        lines.append(f"step {loss['step']}: {distances.of_values(loss)}")
     if token := comparison.first_token:
         rank = "" if token["rank"] is None else f"rank {token['rank']}, "
         index = ", ".join(map(str, token["index"]))
-        lines.append(f"first at step {token['step']}, {rank}{token['name']}, token {index}: {_values(token)}")
+        place = f"step {token['step']}, {rank}{token['name']}, token {index}"
+        lines.append(f"first at {place}: {distances.of_values(token)}")
     return lines
 
 
@@ -245,14 +196,11 @@ def _next_commands(comparison: Comparison) -> list[str]:
     form = comparison.run.metadata.form
     grouping = f" --micro-batches {comparison.micro_batches}" if form == "log" and comparison.micro_batches > 1 else ""
     commands = [f"accuracy-kit show {run}{'' if form == 'checkpoint' else f' --step {step}'}{grouping}"]
-    if (
-        len(differences)
-        and comparison.reference.metadata.source == "baseline"
-        and "seed" in comparison.run.metadata.profile
-    ):
+    has_baseline = comparison.reference.metadata.source == "baseline"
+    if len(differences) and has_baseline and comparison.run.metadata.was_launched:
         commands.insert(0, f"accuracy-kit explain {run}")
     run += "" if form == "run" else f" --name {shlex.quote(comparison.run.metadata.name)}"
     is_sound = not comparison.run.metadata.injected and comparison.is_run_sound
-    if comparison.reference.metadata.source == "baseline" and is_sound and comparison.run.metadata.name:
+    if has_baseline and is_sound and comparison.run.metadata.name:
         commands.append(f'accuracy-kit bless {run} --reason "..."    if this is intended')
     return commands

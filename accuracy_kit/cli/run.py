@@ -36,7 +36,7 @@ def run(
 
     Example: accuracy-kit run --steps 10 -- python train.py
 
-    Example: git bisect run accuracy-kit run train.toml --check --baselines /tmp/good --git-bisect
+    Example: git bisect run accuracy-kit run train.toml --check --baselines ../good --git-bisect
     """
     from accuracy_kit.workflows.launch import Request, prepare
 

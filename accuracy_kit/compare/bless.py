@@ -11,9 +11,10 @@ from typing import NamedTuple
 import pyarrow.compute as pc
 
 from accuracy_kit.compare import baselines, gates
+from accuracy_kit.compare.comparison import Comparison
 from accuracy_kit.compare.findings import findings_of
 from accuracy_kit.compare.scope import Scope
-from accuracy_kit.compare.verdict import Comparison, compare
+from accuracy_kit.compare.verdict import compare
 from accuracy_kit.errors import AccuracyKitError, RecordError
 from accuracy_kit.records import digests, store
 from accuracy_kit.records.atomic import remove_leftovers, replacing

@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from accuracy_kit.compare import verdict
 from accuracy_kit.compare.alignment import align
+from accuracy_kit.compare.comparison import Comparison, Tally
 from accuracy_kit.compare.findings import Survey
 from accuracy_kit.compare.scope import Scope
-from accuracy_kit.compare.verdict import Comparison, Tally
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records.schema import KINDS, SCHEMA, Record
 from accuracy_kit.records.store import Stream

@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from accuracy_kit import collector
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import parts, rows, store
 from accuracy_kit.records.readings import Expander
@@ -19,7 +20,8 @@ _BATCH_ROWS = 1 << 16
 def merge(run: Path, failure: str | None = None, checkpoint: Sequence[parts.Piece] = ()) -> Record:
     """The steps that every rank finished. Without a `failure`, the record is finished if every part is."""
     try:
-        return _merge(run, failure, checkpoint)
+        with collector.paused():
+            return _merge(run, failure, checkpoint)
     except (
         LookupError,
         TypeError,

@@ -106,6 +106,11 @@ class Metadata:
         return replace(self, source=self.form, finished=True, environment={"key": self.form})
 
     @property
+    def was_launched(self) -> bool:
+        """By `accuracy-kit run`, so that the profile says how to run it again."""
+        return self.form == "run" and "seed" in self.profile
+
+    @property
     def clip_grad(self) -> float | None:
         """The clipping threshold that was asked for, if the profile says."""
         return self.profile.get("optimizer", {}).get("clip_grad")

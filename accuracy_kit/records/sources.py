@@ -4,6 +4,7 @@ import zipfile
 import zlib
 from pathlib import Path
 
+from accuracy_kit import limits
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import merge, parts, store
 from accuracy_kit.records.schema import Record
@@ -56,6 +57,8 @@ def _unzip(path: Path) -> list[Record]:
     try:
         with zipfile.ZipFile(path) as archive:
             names = sorted(name for name in archive.namelist() if Path(name).name == store.FILE_NAME)
+            if any(archive.getinfo(name).file_size > limits.ZIPPED_BYTES for name in names):
+                raise RecordError(f"{path} holds a record of more than {limits.ZIPPED_BYTES:,} bytes. Unpack it first.")
             return [store.read(Path(f"{path}/{name}"), archive.read(name)) for name in names]
     except (zipfile.BadZipFile, zlib.error, OSError, EOFError, ValueError, RuntimeError) as error:
         raise RecordError(f"{path} is a damaged zip file: {error}. Download it again.") from None

@@ -5,8 +5,9 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from accuracy_kit.compare.comparison import Comparison
 from accuracy_kit.compare.scope import Scope
-from accuracy_kit.compare.verdict import Comparison, compare
+from accuracy_kit.compare.verdict import compare
 from accuracy_kit.errors import AccuracyKitError, IncomparableError, RevisionError
 from accuracy_kit.records.schema import Record
 from accuracy_kit.workflows import revisions

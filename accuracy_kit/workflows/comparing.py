@@ -4,8 +4,8 @@ import dataclasses
 from pathlib import Path
 
 from accuracy_kit.compare import baselines, streaming, verdict
+from accuracy_kit.compare.comparison import Comparison
 from accuracy_kit.compare.scope import Scope
-from accuracy_kit.compare.verdict import Comparison
 from accuracy_kit.records import formats, store
 from accuracy_kit.records.schema import SCHEMA, Record
 from accuracy_kit.workflows.opening import open_one

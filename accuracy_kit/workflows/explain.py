@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from accuracy_kit.compare.comparison import Comparison
 from accuracy_kit.compare.scope import Scope
-from accuracy_kit.compare.verdict import Comparison, compare
+from accuracy_kit.compare.verdict import compare
 from accuracy_kit.errors import AccuracyKitError, RevisionError, TrainingError
 from accuracy_kit.records import provenance
 from accuracy_kit.records.schema import Record

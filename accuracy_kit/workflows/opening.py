@@ -2,9 +2,11 @@
 
 import dataclasses
 import gc
+import sys
 from pathlib import Path
 from types import ModuleType
 
+from accuracy_kit import collector
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import formats, sources
 from accuracy_kit.records.foreign import curves, logs
@@ -72,13 +74,11 @@ def _read_json(path: Path) -> Record | None:
 
 
 def checkpoint_reader() -> ModuleType:
-    """It needs torch, so it is imported only for a checkpoint. The collector would slow that by a third."""
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
+    """It needs torch, so it is imported only for a checkpoint."""
+    is_first = "torch" not in sys.modules
+    with collector.paused():
         from accuracy_kit.checkpoints import reading
-    finally:
-        if was_collecting:
-            gc.freeze()
-            gc.enable()
+
+        if is_first:
+            gc.freeze()  # or the next collection, and the exit, would walk all of torch
     return reading

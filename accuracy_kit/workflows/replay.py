@@ -40,13 +40,13 @@ def _is_tracked(file: Path) -> bool:
 def trial_of(record: Record, file: Path | None) -> Trial:
     """With the settings, device and variables that the record had."""
     metadata = record.metadata
-    if metadata.form != "run" or "seed" not in metadata.profile:
+    if not metadata.was_launched:
         raise RecordError(
             f"{record.path} was not made by `accuracy-kit run`, so it cannot be run again. Give such a run."
         )
     is_command, local = "command" in metadata.profile, _settings(file)
     overrides = {
-        key: list(value) if isinstance(value, tuple) else value
+        key: value
         for key, value in flattened(metadata.profile).items()
         # A path in a profile starts at its folder, so it is not repeated on the command line.
         if value is not None and (value != local.get(key) or key not in ("data.path", "resume"))

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from accuracy_kit.compare import resuming
+from accuracy_kit.compare.comparison import Comparison
 from accuracy_kit.compare.finding import Finding
 from accuracy_kit.compare.scope import Scope
-from accuracy_kit.compare.verdict import Comparison, compare
+from accuracy_kit.compare.verdict import compare
 from accuracy_kit.errors import ProfileError, TrainingError
 from accuracy_kit.profile.settings import CommandProfile, Profile
 from accuracy_kit.records.schema import Record

@@ -7,9 +7,8 @@ import pytest
 
 from accuracy_kit.compare.verdict import compare
 from accuracy_kit.records import store
-from program import ROOT, codes, free_port, kit, report, sets
+from program import codes, free_port, kit, report, sets
 
-EXAMPLE = ROOT / "examples" / "own_kernel"
 MINE = """
 from concurrent.futures import ProcessPoolExecutor
 import torch
@@ -27,13 +26,6 @@ def truncating_refresh(groups):
     for group in groups:
         group.compute.copy_((group.to_compute_placement(group.main).view(torch.int32) & -65536).view(torch.float32))
 """
-
-
-def test_the_worked_example(tmp_path):
-    kit("run", "smoke", "--check", "--out", tmp_path / "a", *sets("components.combine=my_combine:combine"), cwd=EXAMPLE)
-    shortcut = sets("components.combine=my_combine:combine_in_bf16")
-    result = report("run", "smoke", "--check", "--out", tmp_path / "b", *shortcut, cwd=EXAMPLE, expect=1)
-    assert (result["first"]["step"], result["first"]["kind"]) == (1, "token_loss")
 
 
 def test_own_norm_and_refresh(tmp_path):

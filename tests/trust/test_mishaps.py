@@ -142,3 +142,25 @@ def test_explain_asks_before_it_runs_a_stored_command(baseline, tmp_path):
         result = kit("explain", "a", "b", *flags, cwd=tmp_path, expect=2, stdin=answer)
         assert 'command = ["touch", "sprung"]' in result.stderr
     assert (tmp_path / "sprung").exists()
+
+
+UNEVEN = """
+import os, time, torch
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters())
+for step in range(2 if os.environ["RANK"] == "1" else 3):
+    model(torch.ones(2)).backward()
+    optimizer.step()
+open(f"done-{os.environ['RANK']}", "w")
+while not os.path.exists("done-0") or not os.path.exists("done-1"):
+    time.sleep(0.1)
+os.kill(os.getpid(), 9)
+"""
+
+
+def test_a_command_s_rank_that_fell_behind_is_named(tmp_path):
+    (tmp_path / "train.py").write_text(UNEVEN)
+    ranks = f"export WORLD_SIZE=2; RANK=0 {sys.executable} train.py & RANK=1 {sys.executable} train.py"
+    message = kit("run", "--out", "run", "--", "sh", "-c", ranks, cwd=tmp_path, expect=2).stderr
+    assert "ranks [1] stayed behind the others, at step 2" in message
+    assert open_record(tmp_path / "run").metadata.steps == 2
