@@ -31,7 +31,7 @@ def _options(
 ) -> None:
     """Prove that a change left PyTorch training bit-for-bit the same.
 
-    Exit status: 0 identical, 1 diverged or a fault was found, 2 no verdict. With --git-bisect, no verdict is 125.
+    Exit status: 0 matched or done, 1 diverged or a fault was found, 2 no verdict. With --git-bisect, no verdict is 125.
 
     Example: accuracy-kit run smoke --check
     """

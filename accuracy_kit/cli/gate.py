@@ -1,6 +1,5 @@
 """What the pytest fixture gives a test: `compare` as an assertion."""
 
-import dataclasses
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -40,7 +39,7 @@ class Gate:
         with self._failing():
             record = prepare(Request(str(profile), settings or {}, self._out(), device)).run(lambda step, loss: None)
             assert record is not None
-            self._judge(record, name or record.metadata.name)
+            self._judge(record.named(name))
 
     @contextmanager
     def recording(self, model: Any, optimizer: Any, name: str | None = None, **options: Any) -> Iterator[Any]:
@@ -50,15 +49,15 @@ class Gate:
         with accuracy_kit.Recorder(model, optimizer, out, **options) as recorder:
             yield recorder
         with self._failing():
-            self._judge(open_record(out), name or (self._test if self._loops == 1 else f"{self._test}-{self._loops}"))
+            own = self._test if self._loops == 1 else f"{self._test}-{self._loops}"
+            self._judge(open_record(out).named(name or own))
 
     def _out(self) -> Path:
         self._runs += 1
         return self._scratch / f"run-{self._runs}"
 
-    def _judge(self, record: Record, name: str) -> None:
+    def _judge(self, record: Record) -> None:
         __tracebackhide__ = True
-        record = dataclasses.replace(record, metadata=dataclasses.replace(record.metadata, name=name))
         if self._reason is not None:
             bless([record], self._reason, self._folder)
         comparison = compare(record, baselines.baseline_of(record, self._folder))

@@ -199,7 +199,7 @@ def _next_commands(comparison: Comparison) -> list[str]:
     has_baseline = comparison.reference.metadata.source == "baseline"
     if len(differences) and has_baseline and comparison.run.metadata.was_launched:
         commands.insert(0, f"accuracy-kit explain {run}")
-    run += "" if form == "run" else f" --name {shlex.quote(comparison.run.metadata.name)}"
+    run += f" --name {shlex.quote(comparison.run.metadata.name)}" if comparison.run.is_named_by_user else ""
     is_sound = not comparison.run.metadata.injected and comparison.is_run_sound
     if has_baseline and is_sound and comparison.run.metadata.name:
         commands.append(f'accuracy-kit bless {run} --reason "..."    if this is intended')

@@ -29,11 +29,11 @@ def locate(run: Record, folder: Path) -> Path | None:
 
 
 def baseline_of(run: Record, folder: Path) -> Record:
-    """That of its environment or, failing that, another tool's record that was blessed under its name."""
+    """That of its environment or, under a name that the user gave, another tool's record."""
     if run.metadata.form != "log":
         gates.require_whole(run)
     foreign = [path for path in available(folder) if path.parent.name == run.metadata.name and path.stem in FORMS]
-    path = locate(run, folder) or (foreign[0] if len(foreign) == 1 else None)
+    path = locate(run, folder) or (foreign[0] if len(foreign) == 1 and run.is_named_by_user else None)
     if path is None:
         wanted = relative_path(run)
         others = [path.stem for path in available(folder) if path.parent.name == run.metadata.name]

@@ -1,6 +1,5 @@
 """Compare two large runs a few steps at a time, in bounded memory. Only the steps that a report shows are kept."""
 
-import dataclasses
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -33,8 +32,7 @@ def compare(run: Stream, reference: Stream, scope: Scope) -> Comparison:
                     pass
         raise
     ours, theirs = (side.record(pa.concat_tables(side.kept)) for side in sides)
-    found = verdict.compare(ours, theirs, scope, [side.survey.findings() for side in sides])
-    return dataclasses.replace(found, tally=tally)
+    return verdict.compare(ours, theirs, scope, verdict.Whole([side.survey.findings() for side in sides], tally))
 
 
 def _sweep(sides: list["_Side"], scope: Scope, pool: ThreadPoolExecutor) -> Tally:
@@ -45,9 +43,9 @@ def _sweep(sides: list["_Side"], scope: Scope, pool: ThreadPoolExecutor) -> Tall
         differences, tolerated = verdict.differences_of(ours, theirs, scope)
         first_step = scope.from_step or min(side.metadata.first_step for side in windows) + 1
         tally += Tally.of(windows[0], windows[1], differences, first_step, tolerated, aligned.ignored)
-        # Where each kind first comes up, and where it first differs.
+        # Where each kind first comes up, within the scope or not, and where it first differs.
         steps: dict[str, int] = {}
-        for label, part in (("run", ours), ("reference", theirs)):
+        for label, part in enumerate((*windows, ours, theirs)):
             for code in np.flatnonzero(np.bincount(part.kind_codes)):
                 steps[f"{label} {code}"] = part.rows["step"][(part.kind_codes == code).argmax()].as_py()
         steps |= {kind: differences.steps[found[0]] for kind in KINDS if len(found := differences.indices(kind))}

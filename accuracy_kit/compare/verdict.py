@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
@@ -19,10 +20,15 @@ from accuracy_kit.errors import IncomparableError, suggest
 from accuracy_kit.records.schema import KINDS, Record
 
 
-def compare(
-    run: Record, reference: Record, scope: Scope | None = None, findings: Sequence[list[Finding]] = ()
-) -> Comparison:
-    """Raises IncomparableError when there can be no verdict. `findings` are each side's own, if they are known."""
+class Whole(NamedTuple):
+    """What is known of records that are too large to hold."""
+
+    findings: Sequence[list[Finding]]
+    tally: Tally
+
+
+def compare(run: Record, reference: Record, scope: Scope | None = None, whole: Whole | None = None) -> Comparison:
+    """Raises IncomparableError when there can be no verdict. With `whole`, the records are excerpts."""
     scope = scope or Scope()
     for kind in scope.only:
         if kind not in KINDS:
@@ -39,6 +45,11 @@ def compare(
     _require_rows(ours, theirs, scope)
     _require_pairable_ranks(ours, theirs)
     differences, near = differences_of(ours, theirs, scope)
+    tally = whole.tally if whole else Tally.of(run, reference, differences, first_step, near, aligned.ignored)
+    if not tally.steps and not tally.differing and first_step <= last_step:
+        raise IncomparableError(
+            "nothing to compare: the rows that were asked for are all of the initial state. Widen --only or --steps."
+        )
     examined = tensors.examine(differences, ours, theirs, scope.tolerance)
     causes = list(tensors.findings(differences, examined, last_step))
     # A cause is read off the first difference, which a narrowed view may hide.
@@ -46,7 +57,7 @@ def compare(
         causes += causes_of(differences, run.metadata)
     notes = [*aligned.notes, *dict.fromkeys(note for side in (run, reference) for note in side.metadata.notes)]
     asked = [f"rtol = {scope.tolerance.rtol:g} and atol = {scope.tolerance.atol:g}"] if scope.tolerance else []
-    of_run, of_reference = findings or (findings_of(run), findings_of(reference))
+    of_run, of_reference = whole.findings if whole else (findings_of(run), findings_of(reference))
     settled = settle([*of_run, *causes], run.metadata)
     settled += [
         dataclasses.replace(finding, message=f"in the reference, {finding.message}")
@@ -59,7 +70,7 @@ def compare(
         differences,
         first_step,
         last_step,
-        Tally.of(run, reference, differences, first_step, near, aligned.ignored),
+        tally,
         settled,
         all(finding.allowed for finding in of_run),
         [*asked, *aligned.approximations],

@@ -102,7 +102,7 @@ def _require_all_shards(files: Sequence[Path]) -> None:
     for file in files:
         if not file.is_file():
             raise RecordError(f"{file} is not a file. If it is a link, copy what it points to.")
-    for first in (found for file in files[:1] if (found := _SHARD.fullmatch(file.name))):
+    if files and (first := _SHARD.fullmatch(files[0].name)):
         family = [found for file in files if (found := _SHARD.fullmatch(file.name)) and found[3] == first[3]]
         if len(family) < int(first[3]):
             raise RecordError(f"{files[0].parent} has {len(family)} of its {int(first[3])} shards. Copy all of them.")

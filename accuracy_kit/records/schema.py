@@ -130,6 +130,13 @@ class Record:
     path: Path
     held: Mapping[str, Held] = field(default_factory=dict)
     """The tensors whose data is at hand, by name."""
+    is_named_by_user: bool = False
+
+    def named(self, name: str | None) -> "Record":
+        """For the baseline of that name, in place of its profile's."""
+        return (
+            self if name is None else replace(self, metadata=replace(self.metadata, name=name), is_named_by_user=True)
+        )
 
     @cached_property
     def kind_codes(self) -> np.ndarray:

@@ -11,7 +11,7 @@ from accuracy_kit.compare.verdict import compare
 from accuracy_kit.errors import AccuracyKitError, IncomparableError, RevisionError
 from accuracy_kit.records.schema import Record
 from accuracy_kit.workflows import revisions
-from accuracy_kit.workflows.trials import Say, Trial, gist, narrowed
+from accuracy_kit.workflows.trials import Say, Trial, for_tolerance, gist
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def bisect(trial: Trial, good: str, bad: str | None, build: str | None, scope: S
                 raise RevisionError(f"{label} cannot run, so there is nothing to bisect: {error}") from None
 
         reference = end(first, f"the good commit {first[:10]}")
-        scope = narrowed(scope, reference)
+        scope = for_tolerance(scope, reference)
 
         def judge(record: Record) -> Comparison:
             """Commits may differ in how long they train."""

@@ -19,12 +19,11 @@ def compare_paths(
     """Without a reference, the baseline in `folder` is taken. `in_full` keeps every difference, as a picture needs."""
     ours = None if in_full else _stream(run)
     if ours and ours.size > _LARGE:
-        outline = Record(
-            SCHEMA.empty_table(), dataclasses.replace(ours.metadata, name=name or ours.metadata.name), ours.path
-        )
+        outline = Record(SCHEMA.empty_table(), ours.metadata, ours.path).named(name)
         other = reference or (baselines.locate(outline, folder) if ours.metadata.finished else None)
         if other and (theirs := _stream(other)):
-            return streaming.compare(ours, theirs, scope)
+            comparison = streaming.compare(ours, theirs, scope)
+            return dataclasses.replace(comparison, run=comparison.run.named(name))
     record = open_one(run, name)
     return verdict.compare(record, open_one(reference) if reference else baselines.baseline_of(record, folder), scope)
 

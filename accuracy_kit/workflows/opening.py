@@ -1,6 +1,5 @@
 """Open whatever a user names as a record: a run, a baseline, a checkpoint, or another tool's file."""
 
-import dataclasses
 import gc
 import sys
 from pathlib import Path
@@ -25,8 +24,7 @@ def open_all(path: Path, name: str | None = None, micro_batches: int | None = No
     for record in _read(path):
         if micro_batches and record.metadata.form == "log":
             record = logs.regrouped(record, micro_batches)
-        metadata = record.metadata if name is None else dataclasses.replace(record.metadata, name=name)
-        records.append(dataclasses.replace(record, metadata=metadata))
+        records.append(record.named(name))
     return records
 
 

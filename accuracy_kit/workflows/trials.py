@@ -113,7 +113,7 @@ def gist(reason: str) -> str:
     return quoted[-1] if quoted else reason.partition("\n")[0]
 
 
-def narrowed(scope: Scope, record: Record) -> Scope:
+def for_tolerance(scope: Scope, record: Record) -> Scope:
     """Tensors have only digests, which no tolerance admits. So by default a tolerance is held to the scalars."""
     if not scope.tolerance or scope.only:
         return scope

@@ -17,7 +17,7 @@ from accuracy_kit.errors import ProfileError, TrainingError
 from accuracy_kit.profile.settings import CommandProfile, Profile
 from accuracy_kit.records.schema import Record
 from accuracy_kit.workflows import revisions
-from accuracy_kit.workflows.trials import Say, Trial, narrowed, workspace
+from accuracy_kit.workflows.trials import Say, Trial, for_tolerance, workspace
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ def verify(trial: Trial, checks: Checks, scope: Scope, out: Path | None, say: Sa
     _require_resumable(profile, checks.resume)
     if (scope.tolerance or scope.only) and not (checks.vary or checks.against):
         raise ProfileError("--rtol, --atol and --only apply to --vary and --against. Add one of those, or drop them.")
+    if checks.build and checks.against is None:
+        raise ProfileError("--build applies to --against. Add that, or drop it.")
     with ExitStack() as stack:
         if checks.against is not None:
             repository = stack.enter_context(revisions.repository(checks.build))
@@ -55,13 +57,17 @@ def verify(trial: Trial, checks: Checks, scope: Scope, out: Path | None, say: Sa
                 outcomes += _resume(runner, trial, profile, straight, checks.resume)
             if variant:
                 varied = runner.run(variant, "varied")
-                outcomes.append(Outcome("vary", compare(varied, straight, narrowed(scope, straight))))
+                outcomes.append(Outcome("vary", compare(varied, straight, for_tolerance(scope, straight))))
         if checks.against is not None:
             sides = []
             for label, commit in commits.items():
                 with repository.checkout(commit) as tree:
                     sides.append(runner.run(dataclasses.replace(trial, tree=tree), label))
-            outcomes.append(Outcome("against", compare(sides[0], sides[1], narrowed(scope, sides[1]))))
+            result = compare(sides[0], sides[1], for_tolerance(scope, sides[1]))
+            if commits["working-tree"] == commits["revision"]:
+                note = f"the working tree is {checks.against} itself: git sees no change in it"
+                result = dataclasses.replace(result, notes=[*result.notes, note])
+            outcomes.append(Outcome("against", result))
         return outcomes
 
 

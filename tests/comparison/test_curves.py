@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from accuracy_kit.errors import AccuracyKitError
-from program import SMOKE_BASELINE, judge, kit, report
+from program import SMOKE_BASELINE, judge, kit, report, variant
 from text_variants import VARIANTS
 
 LOSSES = [float(np.float32(9 - step / 7)) for step in range(1, 11)]
@@ -71,7 +71,7 @@ def test_the_way_that_losses_are_printed_is_no_divergence(form, tmp_path):
 
 
 def test_golden_values_of_a_run_that_died_give_no_verdict(tmp_path):
-    dead = golden(tmp_path / "dead", LOSSES[:3] + ["nan"] * 7)
+    dead = golden(tmp_path / "dead", LOSSES[:3] + ["nan"] * 7, **{"learning-rate": [1] * 10})
     for reference, steps in ((golden(tmp_path / "whole"), None), (dead, 10)):
         with pytest.raises(AccuracyKitError, match="is shorter"):
             judge(dead, reference, steps=steps)
@@ -83,15 +83,18 @@ def test_a_run_is_held_against_either_and_they_can_be_blessed(baseline, tmp_path
     kit("bless", golden(tmp_path / "g", losses), "--name", "theirs", "--reason", "Theirs", cwd=tmp_path)
     result = report("compare", SMOKE_BASELINE, "--name", "theirs", cwd=tmp_path)
     assert (result["verdict"], result["not_compared"]["run"]) == ("within_tolerance", len(baseline.rows) - 10)
+    kit("bless", "g", "--name", "other", "--reason", "Theirs", cwd=tmp_path)
+    unblessed = variant(baseline, tmp_path / "run", name="other")
+    assert "has no baseline" in kit("compare", unblessed.path, cwd=tmp_path, expect=2).stderr
     assert "--name" in kit("bless", "g", "--reason", "Theirs", cwd=tmp_path, expect=2).stderr
     assert "rounded to 5 decimals" in kit("show", "g", cwd=tmp_path).stdout
 
 
 @pytest.mark.parametrize("make", [golden, loss_file])
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_files_as_people_save_them(make, variant, tmp_path):
+@pytest.mark.parametrize("mess", VARIANTS)
+def test_files_as_people_save_them(make, mess, tmp_path):
     clean = make(tmp_path / "clean")
-    (tmp_path / "messy").write_bytes(VARIANTS[variant](clean.read_text()))
+    (tmp_path / "messy").write_bytes(VARIANTS[mess](clean.read_text()))
     result = judge(tmp_path / "messy", clean)
     assert (result["verdict"], result["compared"]) == (judge(clean, clean)["verdict"], {"steps": 10, "records": 10})
 

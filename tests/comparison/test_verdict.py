@@ -140,3 +140,11 @@ def test_accuracy_mode_demands_the_norm_even_when_all_rows_match(baseline, accur
 )
 def test_ulps(a, b, distance):
     assert ulps(a, b) == distance
+
+
+def test_the_initial_state_alone_gives_no_verdict(baseline):
+    sparse = variant(
+        baseline, change=lambda rows: [row for row in rows if row["kind"] != "weight" or row["step"] in (0, 10)]
+    )
+    with pytest.raises(IncomparableError, match="initial state"):
+        compare(sparse, sparse, Scope(only=["weight"], steps=5))

@@ -33,7 +33,7 @@ _FP32_DIGITS = 9
 
 
 def read_golden(path: Path, document: Any) -> Record:
-    curves, skipped, last_step = {}, [], 0
+    curves, skipped, reaches = {}, [], {}
     for metric, entry in document.items():
         if _NOT_NUMERICS.search(metric):
             skipped.append(metric)
@@ -43,7 +43,9 @@ def read_golden(path: Path, document: Any) -> Record:
         curves[kind, metric if (kind, name) in curves else name] = {
             step: value for step, value in values.items() if value is not None
         }
-        last_step = max(last_step, _reach([step for step, value in values.items() if value is not None], entry))
+        reaches[metric] = _reach([step for step, value in values.items() if value is not None], entry)
+    # A loss that turned to "nan" ends the run, though its learning rate goes on.
+    last_step = reaches.get("lm loss", max(reaches.values(), default=0))
     notes = [f"timing and memory are not numerics: {', '.join(skipped)}"] if skipped else []
     return _record(path, curves, Metadata("", form="golden", steps=last_step, decimals=_GOLDEN_DECIMALS, notes=notes))
 

@@ -121,14 +121,14 @@ def _record(streams: Streams, metadata: Metadata, path: Path, micro_batches: int
     return Record(pa.Table.from_pylist(rows, SCHEMA), metadata, path)
 
 
-def of_run(run: Record, micro_batches: int | None = None) -> Record:
+def of_run(run: Record) -> Record:
     """The log that a run amounts to."""
     streams = defaultdict(list)
     for rank, kind, entry in _entries(run):
         streams[rank, kind].append(entry)
     most = max(map(len, streams.values()), default=0)
     per_step = max(most // max(run.metadata.steps - run.metadata.first_step, 1), 1)
-    return _record(streams, dataclasses.replace(run.metadata, first_step=0), run.path, micro_batches or per_step)
+    return _record(streams, dataclasses.replace(run.metadata, first_step=0), run.path, per_step)
 
 
 def lines_of(run: Record) -> Iterator[str]:
