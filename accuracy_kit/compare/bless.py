@@ -42,7 +42,7 @@ def bless(runs: Sequence[Record], reason: str, folder: Path) -> list[Blessing]:
     with _alone_in(folder):
         blessings = [_prepare(run, reason.strip(), target, folder) for target, run in targets.items()]
         for baseline in (blessing.baseline for blessing in blessings if blessing.written):
-            baseline.path.parent.mkdir(exist_ok=True)
+            baseline.path.parent.mkdir(parents=True, exist_ok=True)
             remove_leftovers(baseline.path.parent)
             with replacing(baseline.path.with_suffix(".txt")) as text:
                 text.write(_review_text(baseline).encode())
@@ -54,6 +54,7 @@ def bless(runs: Sequence[Record], reason: str, folder: Path) -> list[Blessing]:
 @contextmanager
 def _alone_in(folder: Path) -> Iterator[None]:
     """Two blessings at once could leave one's record beside the other's text. The lock dies with its process."""
+    is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     handle = os.open(folder, os.O_RDONLY)
     try:
@@ -61,6 +62,9 @@ def _alone_in(folder: Path) -> Iterator[None]:
             fcntl.flock(handle, fcntl.LOCK_EX)
         yield
     finally:
+        if is_new:
+            with suppress(OSError):
+                folder.rmdir()  # only if it was refused, and the folder is still empty
         os.close(handle)
 
 

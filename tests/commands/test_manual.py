@@ -56,7 +56,7 @@ def test_the_commands_run(page, tmp_path):
         result = subprocess.run(command, shell=True, cwd=folder, env=env, capture_output=True, text=True, timeout=300)
         assert result.returncode == ("diverges" in command), f"{command}\n{result.stdout}{result.stderr}"
         if step := re.search(r"diverges at (step \d+)", command):
-            assert f"First     {step[1]}," in result.stdout
+            assert re.search(f"First +{step[1]},", result.stdout)
         printed += result.stdout
     for shown in re.findall(r"```\nDIVERGED.*?\n(.*?)```", page.read_text(), re.DOTALL):
         assert set(shown.split()) <= set(printed.split())
