@@ -99,8 +99,9 @@ def finish(run: Path, failure: str | None = None, checkpoint: Sequence[parts.Pie
     try:
         store.write(record)
     except OSError as error:
+        earlier = f"{failure}\n" if failure else ""
         raise RecordError(
-            f"{f'{failure}. Then: ' if failure else ''}cannot write {record.path}: {error.strerror}. Free some space. "
+            f"{earlier}cannot write {record.path}: {error.strerror}. Free some space. "
             f"The {record.metadata.steps} finished steps stay readable in {run}."
         ) from None
     if record.metadata.finished:
