@@ -19,3 +19,8 @@ def unintercepted(function: Callable[Arguments, Result]) -> Callable[Arguments, 
             return function(*args, **kwargs)
 
     return wrapper
+
+
+def is_faking() -> bool:
+    """Whether operators now run on tensors that have only shapes."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

@@ -44,7 +44,8 @@ class Recording:
         self._has_gradients: set[str] = set()
         self._generators = Generators() if isinstance(source, Models) else None
         self._first_step = first_step
-        self._is_portable: bool | None = None
+        self._is_portable = True
+        self._is_described_as_portable = portable.is_active()
         self._has_environment = "environment" in facts
         self._news: dict[str, Any] = {}
         self._device = next(
@@ -54,7 +55,8 @@ class Recording:
         header = {
             "ranks": self.ranks,
             "first_step": first_step,
-            "environment": facts.get("environment") or environment.describe(self._device, portable.is_active()),
+            "environment": facts.get("environment")
+            or environment.describe(self._device, self._is_described_as_portable),
             "provenance": facts.get("provenance", {}),
             "profile": {"record": asdict(options)} if isinstance(source, Models) else {},
         }
@@ -70,9 +72,13 @@ class Recording:
 
     def note_numerics(self) -> None:
         """The record claims portable numerics only if every forward, backward, clipping and update had them."""
-        is_portable = self._is_portable is not False and portable.is_active()
-        if is_portable != self._is_portable and isinstance(self.source, Models) and not self._has_environment:
-            self._is_portable = is_portable
+        self._is_portable = is_portable = self._is_portable and portable.is_active()
+        if (
+            is_portable != self._is_described_as_portable
+            and isinstance(self.source, Models)
+            and not self._has_environment
+        ):
+            self._is_described_as_portable = is_portable
             self._news["environment"] = environment.describe(self._device, is_portable)
 
     def add_tensors(

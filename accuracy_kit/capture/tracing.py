@@ -19,7 +19,7 @@ import accuracy_kit_kernels
 from accuracy_kit import channel, resources
 from accuracy_kit.capture import discovery, dtensors, launch
 from accuracy_kit.capture.tensors import are_dense, digest
-from accuracy_kit.dispatch import unintercepted
+from accuracy_kit.dispatch import is_faking, unintercepted
 from accuracy_kit.records.traces import Event, kept_path, trace_path
 
 _OWN_FOLDERS = (resources.PACKAGE / name for name in ("capture", "portable", "startup"))
@@ -45,8 +45,7 @@ class _Tracer(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
-            is_faking = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-            return func(*args, **kwargs) if is_faking else NotImplemented
+            return func(*args, **kwargs) if is_faking() else NotImplemented
         name = func.overloadpacket.__name__
         # A collective's result arrives later, and a view has no arithmetic.
         if (

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 import accuracy_kit_kernels
 from accuracy_kit import resources
+from accuracy_kit.dispatch import is_faking
 from accuracy_kit.errors import PortabilityError
 from accuracy_kit.portable.composites import COMPOSITES
 from accuracy_kit.portable.rules import RULES, variants
@@ -46,7 +47,7 @@ class PortableMode(TorchDispatchMode):
         kwargs = kwargs or {}
         if types and any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             # A subclass such as DTensor unwraps itself, and its local operators come back here.
-            return func(*args, **kwargs) if _is_faking() else NotImplemented
+            return func(*args, **kwargs) if is_faking() else NotImplemented
         found = RULES.get(func) or variants.derive(func)
         if found is func or func in _thread.vouched or _has_no_values(args, kwargs):
             return func(*args, **kwargs)
@@ -69,14 +70,10 @@ class PortableMode(TorchDispatchMode):
         raise PortabilityError(message if "\n" in message else f"{message}\n{_caller()}") from None
 
 
-def _is_faking() -> bool:
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-
-
 def _has_no_values(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if args and isinstance(args[0], torch.Tensor):
         return args[0].is_meta
-    return bool(kwargs) and (getattr(kwargs.get("device"), "type", None) == "meta" or _is_faking())
+    return bool(kwargs) and (getattr(kwargs.get("device"), "type", None) == "meta" or is_faking())
 
 
 def _caller() -> str:
