@@ -29,7 +29,8 @@ def test_it_fails_closed_and_blesses_only_when_asked(project):
 
     def run(seed, *flags):
         env = os.environ | project.env | {"SEED": seed, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-        command = [sys.executable, "-m", "pytest", "-p", "accuracy_kit", *flags]
+        # -rN: where CI is set, pytest's closing summary would repeat each report in full.
+        command = [sys.executable, "-m", "pytest", "-p", "accuracy_kit", "-rN", *flags]
         return subprocess.run(command, cwd=project.root, env=env, capture_output=True, text=True, check=False).stdout
 
     output = run("0")
