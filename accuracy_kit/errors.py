@@ -1,7 +1,7 @@
 """The errors that accuracy-kit raises on purpose. Each message names the value, the cause and the remedy."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class AccuracyKitError(Exception):
@@ -45,3 +45,7 @@ def suggest(wrong: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     close = difflib.get_close_matches(wrong, choices, n=1, cutoff=0.7)
     return f"{f'Did you mean {close[0]}? ' if close else ''}Choose from: {', '.join(choices)}."
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    return ", ".join(names[:most]) + (f", and {len(names) - most:,} more" if len(names) > most else "")

@@ -13,35 +13,62 @@ from accuracy_kit.capture.tensors import dtype_name
 from accuracy_kit.checkpoints import distributed, files
 from accuracy_kit.checkpoints.differences import HeldTensor
 from accuracy_kit.checkpoints.stored import Opaque, Stored
-from accuracy_kit.errors import RecordError
+from accuracy_kit.errors import RecordError, listed
 from accuracy_kit.records import digests, rows
-from accuracy_kit.records.formats import CheckpointFiles
+from accuracy_kit.records.formats import CheckpointFiles, is_broken_archive, is_safetensors
 from accuracy_kit.records.parts import Piece
 from accuracy_kit.records.schema import PLAIN, SCHEMA, Metadata, Record
 from accuracy_kit_kernels.digest import lane_count, summarize
 
 
 def read(path: Path, found: CheckpointFiles) -> Record:
-    entries = entries_of(path, found)
+    beside = {_printable(file.name): _companion(file) for file in found.companions}
+    named = ((f"{file}:{name}", entry) for file, held in beside.items() for name, entry in held or ())
+    entries = _gathered(path, itertools.chain(entries_of(path, found).items(), named))
     tensors = {name: entry for name, entry in entries.items() if isinstance(entry, Stored)}
     table = rows.join(0, ((0, piece) for piece in pieces_of(tensors)))
     table += [_plain_row(name, entry) for name, entry in entries.items() if name not in tensors]
-    notes = [f"not read: {', '.join(found.others)}"] if found.others else []
+    loaded = {file: held is not None for file, held in beside.items()}
+    unread = {
+        "not read": [_printable(str(file.relative_to(path))) for file in found.others],
+        "not read, since weights_only cannot load them": [file for file in loaded if not loaded[file]],
+    }
+    notes = [f"{why}: {listed(names)}" for why, names in unread.items() if names]
     return Record(
         pa.Table.from_pylist(table, SCHEMA),
-        Metadata("", form="checkpoint", notes=notes).as_foreign(),
+        Metadata("", form="checkpoint", notes=notes, companions=loaded).as_foreign(),
         path,
         {name: HeldTensor(stored) for name, stored in tensors.items()},
     )
 
 
 def entries_of(path: Path, found: CheckpointFiles) -> dict[str, Any]:
+    """Those of its companions are not among them."""
     named: Iterable[tuple[str, Any]] = itertools.chain.from_iterable(map(files.read, found.files))
     if found.is_distributed:
         named = distributed.read(found.files[0].parent)
+    entries = _gathered(path, named)
+    if missing := [name for name in found.promised if name not in entries]:
+        raise RecordError(f"the index of {path} lists {missing[0]}, which no shard holds. Copy the checkpoint again.")
+    if not any(isinstance(entry, Stored) for entry in entries.values()):
+        raise RecordError(f"the checkpoint {path} holds no tensors, so there is nothing to compare. Save it again.")
+    return entries
+
+
+def _companion(file: Path) -> list[tuple[str, Any]] | None:
+    """None if it needs foreign code, as the pickled arguments in most trainers' folders do."""
+    try:
+        return list(_gathered(file, files.read(file)).items())
+    except RecordError:
+        if is_safetensors(file) or is_broken_archive(file):
+            raise
+        return None
+
+
+def _gathered(path: Path, named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     entries: dict[str, Any] = {}
     for name, entry in named:
-        name = name.encode(errors="backslashreplace").decode()
+        name = _printable(name)
         if name in entries:
             raise RecordError(
                 f"{path} holds {name} twice. Give its entries distinct names, or name one file of the folder."
@@ -51,11 +78,11 @@ def entries_of(path: Path, found: CheckpointFiles) -> dict[str, Any]:
                 f"{path} holds more than {limits.CHECKPOINT_ENTRIES:,} entries, which is the limit. Save it in parts."
             )
         entries[name] = entry
-    if missing := [name for name in found.promised if name not in entries]:
-        raise RecordError(f"the index of {path} lists {missing[0]}, which no shard holds. Copy the checkpoint again.")
-    if not any(isinstance(entry, Stored) for entry in entries.values()):
-        raise RecordError(f"the checkpoint {path} holds no tensors, so there is nothing to compare. Save it again.")
     return entries
+
+
+def _printable(name: str) -> str:
+    return name.encode(errors="backslashreplace").decode()
 
 
 def pieces_of(entries: Mapping[str, Any]) -> list[Piece]:

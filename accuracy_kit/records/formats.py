@@ -12,6 +12,7 @@ from accuracy_kit.records.foreign.curves import parse_json
 
 # A Hugging Face folder may hold one model in several formats. Its loader prefers them in this order.
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "model*.bin", "*.pt", "*.pth", "*.ckpt")
+_MODEL = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(bin|safetensors)")
 _SHARD = re.compile(r"(.*-)(\d+)-of-(\d{1,6})(\.\w+)")
 
 
@@ -19,9 +20,11 @@ class CheckpointFiles(NamedTuple):
     files: Sequence[Path]
     promised: Sequence[str] = ()
     """The names that an index lists."""
-    others: Sequence[str] = ()
-    """Files beside them that hold tensors too."""
     is_distributed: bool = False
+    companions: Sequence[Path] = ()
+    """The rest of a training's state, such as optimizer.pt beside the weights."""
+    others: Sequence[Path] = ()
+    """Second copies of the model, and tensor files in subfolders."""
 
 
 def start_of(file: Path) -> bytes:
@@ -39,6 +42,10 @@ def is_json(file: Path) -> bool:
     lines = (text.without_prefixes(line).strip() for line in text.clean_lines(file))
     first = [line for _, line in zip(range(20), filter(None, lines), strict=False)]
     return any(re.match(r'\{\s*("|\}|$)', line) for line in first)
+
+
+def is_broken_archive(file: Path) -> bool:
+    return start_of(file).startswith(b"PK") and not zipfile.is_zipfile(file)
 
 
 def _is_torch_save(file: Path) -> bool:
@@ -59,9 +66,7 @@ def checkpoint_at(path: Path) -> CheckpointFiles | None:
             return CheckpointFiles([path], is_distributed=True)
         return CheckpointFiles([path]) if is_safetensors(path) or _is_torch_save(path) else None
     if (path / ".metadata").is_file():
-        return CheckpointFiles(
-            [path / ".metadata", *path.glob("*.distcp")], (), _others(path, [path / ".metadata"]), True
-        )
+        return _in_folder(path, CheckpointFiles([path / ".metadata", *path.glob("*.distcp")], is_distributed=True))
     if any(path.glob("*.distcp")):
         raise RecordError(
             f"{path} has no .metadata, so its saving did not finish, or hidden files were not copied. Copy it whole."
@@ -76,14 +81,15 @@ def checkpoint_at(path: Path) -> CheckpointFiles | None:
     elif len(files) > 1 and not _SHARD.fullmatch(files[0].name) and files[0].suffix != ".safetensors":
         raise RecordError(f"{path} holds {len(files)} checkpoint files. Name one, such as {files[0]}.")
     _require_all_shards(files)
-    return CheckpointFiles(files, promised, _others(path, files)) if files else None
+    return _in_folder(path, CheckpointFiles(files, promised)) if files else None
 
 
-def _others(folder: Path, taken: Sequence[Path]) -> list[str]:
-    nearby = (file for file in sorted([*folder.glob("*"), *folder.glob("*/*")]) if file.is_file() and file not in taken)
-    found = (file for file in nearby if file.suffix != ".distcp" and (is_safetensors(file) or _is_torch_save(file)))
-    names = [str(file.relative_to(folder)) for file in found]
-    return names if len(names) <= 8 else [*names[:8], f"and {len(names) - 8} more"]
+def _in_folder(folder: Path, found: CheckpointFiles) -> CheckpointFiles:
+    nearby = sorted({*folder.glob("*"), *folder.glob("*/*")} - {*found.files})
+    files = (file for file in nearby if file.is_file() and file.suffix != ".distcp")
+    rest = [file for file in files if is_safetensors(file) or _is_torch_save(file)]
+    companions = [file for file in rest if file.parent == folder and not _MODEL.fullmatch(file.name)]
+    return found._replace(companions=companions, others=sorted({*rest} - {*companions}))
 
 
 def indexed_by(index: Path, document: Any) -> CheckpointFiles:

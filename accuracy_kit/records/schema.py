@@ -100,6 +100,8 @@ class Metadata:
     """How many of a log's make a step."""
     notes: list[str] = field(default_factory=list)
     """What the reader passed over."""
+    companions: dict[str, bool] = field(default_factory=dict)
+    """The files beside a checkpoint's weights, and whether each could be loaded. Their rows are named FILE:ENTRY."""
 
     def as_foreign(self) -> "Metadata":
         """Another tool's file says nothing of its environment, so its form names its baseline."""

@@ -15,6 +15,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from accuracy_kit import Recorder, digest
 from accuracy_kit.checkpoints import stored
+from accuracy_kit.compare.bless import bless
 from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit.workflows.opening import open_one
 from program import codes, judge, kit, report
@@ -181,7 +182,44 @@ def test_optimizer_state_counts_whole_and_a_run_matches_what_it_saved(smoke, tmp
     assert (result["first"]["name"], result["differing"]["records"]) == ("optimizer.param_groups.0.lr", 1)
     shutil.copy(tmp_path / "after", tmp_path / "dcp" / "common")
     result = judge(tmp_path / "dcp", tmp_path / "reference")
-    assert (result["verdict"], result["notes"]) == ("identical", ["not read: common"])
+    assert (result["verdict"], result["notes"]) == ("identical", ["only the run has files beside its weights: common"])
+
+
+def trainer_folder(folder, moment=1.0):
+    (folder / "old").mkdir(parents=True)
+    save_file({"w": torch.ones(2)}, folder / "model.safetensors")
+    for copy in ("pytorch_model.bin", "old/model.pt"):
+        torch.save({"w": torch.rand(2)}, folder / copy)
+    torch.save({"state": {0: {"exp_avg": torch.tensor([1.0, moment])}}}, folder / "optimizer.pt")
+    torch.save({"last_epoch": 3}, folder / "scheduler.pt")
+    torch.save(argparse.Namespace(output_dir=str(folder)), folder / "training_args.bin")
+    return folder
+
+
+def test_the_files_beside_the_weights_count(tmp_path):
+    good, same, other = (trainer_folder(tmp_path / name, moment) for name, moment in (("a", 1), ("b", 1), ("c", 2)))
+    result = judge(same, good)
+    assert (result["verdict"], result["compared"]["records"]) == ("identical", 3)
+    assert [note.partition(": ")[2] for note in result["notes"]] == [
+        "old/model.pt, pytorch_model.bin",
+        "training_args.bin",
+    ]
+    result = judge(other, good)
+    assert (result["first"]["name"], result["tensors"][0]["first_index"]) == ("optimizer.pt:state.0.exp_avg", [1])
+    result = judge(other, good / "model.safetensors")
+    assert (result["verdict"], result["not_compared"]) == ("identical", {"run": 2, "reference": 0})
+
+    baseline = bless([open_one(good, "state")], "The first", tmp_path / "baselines")[0].baseline.path
+    assert judge(same, baseline)["verdict"] == "identical"
+    assert judge(same / "model.safetensors", baseline)["differing"]["only_in_reference"] == 2
+    (same / "scheduler.pt").unlink()
+    assert judge(same, good)["first"]["name"] == "scheduler.pt:last_epoch"
+    torch.save(argparse.Namespace(), same / "optimizer.pt")
+    with pytest.raises(AccuracyKitError, match=r"optimizer\.pt loads in .*a, but not in .*b"):
+        judge(same, good)
+    (same / "optimizer.pt").write_bytes((good / "optimizer.pt").read_bytes()[:-40])
+    with pytest.raises(AccuracyKitError, match=r"optimizer\.pt is damaged, cut short"):
+        open_one(same)
 
 
 class Trap:
