@@ -14,7 +14,8 @@ from accuracy_kit.capture.tensors import dtype_name
 from accuracy_kit.dispatch import unintercepted
 from accuracy_kit.errors import RecordError, suggest
 from accuracy_kit.records.parts import PartWriter
-from accuracy_kit.records.readings import Box, Reading
+from accuracy_kit.records.readings import Reading
+from accuracy_kit.records.rows import Box
 from accuracy_kit.records.schema import KINDS
 from accuracy_kit_kernels.digest import Shard, lane_count, summarize
 

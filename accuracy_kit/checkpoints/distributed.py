@@ -18,7 +18,7 @@ from accuracy_kit.checkpoints import dcp_metadata
 from accuracy_kit.checkpoints.stored import Opaque, Stored, leaves
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import digests
-from accuracy_kit.records.rows import covers_once
+from accuracy_kit.records.tiling import covers_once
 from accuracy_kit_kernels.digest import Shard
 
 

@@ -14,9 +14,9 @@ from accuracy_kit.checkpoints import distributed, files
 from accuracy_kit.checkpoints.differences import HeldTensor
 from accuracy_kit.checkpoints.stored import Opaque, Stored
 from accuracy_kit.errors import RecordError, listed
-from accuracy_kit.records import digests, rows
+from accuracy_kit.records import digests
 from accuracy_kit.records.formats import CheckpointFiles, is_broken_archive, is_safetensors
-from accuracy_kit.records.parts import Piece
+from accuracy_kit.records.rows import Box, Columns, Join, Numbers, Piece
 from accuracy_kit.records.schema import PLAIN, SCHEMA, Metadata, Record
 from accuracy_kit_kernels.digest import lane_count, summarize
 
@@ -26,8 +26,7 @@ def read(path: Path, found: CheckpointFiles) -> Record:
     named = ((f"{file}:{name}", entry) for file, held in beside.items() for name, entry in held or ())
     entries = _gathered(path, itertools.chain(entries_of(path, found).items(), named))
     tensors = {name: entry for name, entry in entries.items() if isinstance(entry, Stored)}
-    table = rows.join(0, ((0, piece) for piece in pieces_of(tensors)))
-    table += [_plain_row(name, entry) for name, entry in entries.items() if name not in tensors]
+    plain = [_plain_row(name, entry) for name, entry in entries.items() if name not in tensors]
     loaded = {file: held is not None for file, held in beside.items()}
     unread = {
         "not read": [_printable(str(file.relative_to(path))) for file in found.others],
@@ -35,7 +34,7 @@ def read(path: Path, found: CheckpointFiles) -> Record:
     }
     notes = [f"{why}: {listed(names)}" for why, names in unread.items() if names]
     return Record(
-        pa.Table.from_pylist(table, SCHEMA),
+        pa.concat_tables([pa.Table.from_pydict(columns_of(tensors), SCHEMA), pa.Table.from_pylist(plain, SCHEMA)]),
         Metadata("", form="checkpoint", notes=notes, companions=loaded).as_foreign(),
         path,
         {name: HeldTensor(stored) for name, stored in tensors.items()},
@@ -85,20 +84,19 @@ def _printable(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()
 
 
-def pieces_of(entries: Mapping[str, Any]) -> list[Piece]:
+def columns_of(entries: Mapping[str, Any]) -> Columns:
     """Of the tensors among them."""
     shards = [(name, shard) for name, entry in entries.items() if isinstance(entry, Stored) for shard in entry.shards]
     lanes, statistics = summarize([shard for _, shard in shards])
     assert statistics is not None
-    pieces = []
-    for (name, (local, shape, offset)), sums, numbers in zip(shards, lanes.tolist(), statistics.tolist(), strict=True):
-        box = (list(shape), list(offset), list(local.shape))
-        content = sums[: lane_count(local.dtype)]
-        pieces.append(Piece("checkpoint", name, 0, False, dtype_name(local.dtype), *box, content, numbers))
-    return pieces
+    pieces = [
+        Piece(Box(name, dtype_name(local.dtype), lane_count(local.dtype), list(shape), list(offset), list(local.shape)))
+        for name, (local, shape, offset) in shards
+    ]
+    return Join("checkpoint", pieces).columns(0, Numbers(lanes.numpy(), statistics.numpy()))
 
 
-def _plain_row(name: str, value: Any) -> rows.Row:
+def _plain_row(name: str, value: Any) -> dict[str, Any]:
     """An epoch, a learning rate or a scheduler's state belongs to a checkpoint as much as its tensors do."""
     if isinstance(value, float):
         content = struct.pack("<d", value)

@@ -6,8 +6,12 @@ import xxhash
 
 
 def of_lanes(dtype: str, shape: Sequence[int], lanes: Sequence[int]) -> str:
-    header = f"{dtype}[{','.join(map(str, shape))}]".encode()
-    return of_bytes(header + b"".join((lane % 2**64).to_bytes(8, "little") for lane in lanes))
+    return of_bytes(header(dtype, shape) + b"".join((lane % 2**64).to_bytes(8, "little") for lane in lanes))
+
+
+def header(dtype: str, shape: Sequence[int]) -> bytes:
+    """What is hashed before the lanes."""
+    return f"{dtype}[{','.join(map(str, shape))}]".encode()
 
 
 def of_bytes(data: bytes) -> str:

@@ -10,14 +10,15 @@ import pyarrow as pa
 
 from accuracy_kit import collector
 from accuracy_kit.errors import RecordError
-from accuracy_kit.records import parts, rows, store
-from accuracy_kit.records.readings import Expander
+from accuracy_kit.records import parts, store
+from accuracy_kit.records.readings import Reader
+from accuracy_kit.records.rows import Columns
 from accuracy_kit.records.schema import SCHEMA, Record
 
 _BATCH_ROWS = 1 << 16
 
 
-def merge(run: Path, failure: str | None = None, checkpoint: Sequence[parts.Piece] = ()) -> Record:
+def merge(run: Path, failure: str | None = None, checkpoint: Columns | None = None) -> Record:
     """The steps that every rank finished. Without a `failure`, the record is finished if every part is."""
     try:
         with collector.paused():
@@ -36,10 +37,10 @@ def merge(run: Path, failure: str | None = None, checkpoint: Sequence[parts.Piec
         ) from error
 
 
-def _merge(run: Path, failure: str | None, checkpoint: Sequence[parts.Piece]) -> Record:
+def _merge(run: Path, failure: str | None, checkpoint: Columns | None) -> Record:
     metadata = parts.read_plan(run)
-    readers = {rank: parts.entries(run, rank) for rank in parts.ranks_present(run)}
-    headers = [header for reader in readers.values() if (header := next(reader, None))]
+    files = {rank: parts.entries(run, rank) for rank in parts.ranks_present(run)}
+    headers = [header for file in files.values() if (header := next(file, None))]
     if headers:
         first = headers[0]
         metadata = dataclasses.replace(
@@ -49,34 +50,29 @@ def _merge(run: Path, failure: str | None, checkpoint: Sequence[parts.Piece]) ->
             provenance=first["provenance"] | metadata.provenance,
             profile=metadata.profile | first["profile"],
         )
-    complete = len(headers) == metadata.ranks and list(readers) == list(range(metadata.ranks))
+    complete = len(headers) == metadata.ranks and list(files) == list(range(metadata.ranks))
     environments = {rank: header["environment"] for rank, header in enumerate(headers)}
-    expanders = {rank: Expander() for rank in readers}
-    batches, pending = [], []
+    reader, table = Reader(), _Table()
     step, finished = metadata.first_step, False
-    for entries in zip(*readers.values(), strict=False) if complete else ():
+    for entries in zip(*files.values(), strict=False) if complete else ():
         if len({entry.get("step") for entry in entries}) > 1:
             at = ", ".join(f"rank {rank}: {entry.get('step', 'the end')}" for rank, entry in enumerate(entries[:8]))
             failure = failure or f"the ranks recorded different steps after step {step} ({at})"
             break
         if finished := "end" in entries[0]:
             break
-        pieces = ((rank, piece) for rank, entry in enumerate(entries) for piece in expanders[rank].pieces(entry))
         try:
-            pending += rows.join(entries[0]["step"], pieces)
+            table.add(*reader.columns(entries))
         except RecordError as error:
             failure = failure or str(error)
             break
         step = entries[0]["step"]
         metadata = dataclasses.replace(metadata, capabilities=_capabilities(entries), ties=entries[0]["ties"])
         environments |= {rank: entry["environment"] for rank, entry in enumerate(entries) if "environment" in entry}
-        if len(pending) >= _BATCH_ROWS:
-            batches.append(pa.RecordBatch.from_pylist(pending, SCHEMA))
-            pending = []
-    pending += rows.join(step, ((0, piece) for piece in checkpoint))
-    table = pa.Table.from_batches([*batches, pa.RecordBatch.from_pylist(pending, SCHEMA)])
+    if checkpoint:
+        table.add(checkpoint | {"step": [step] * len(checkpoint["step"])})
     if headers and not complete:
-        failure = failure or f"only ranks {list(readers)[:16]} of {metadata.ranks} recorded anything"
+        failure = failure or f"only ranks {list(files)[:16]} of {metadata.ranks} recorded anything"
     if not finished:
         failure = failure or "it was stopped, or is still running"
     # One rank on torch's own kernels ties the whole run to its environment.
@@ -84,7 +80,30 @@ def _merge(run: Path, failure: str | None, checkpoint: Sequence[parts.Piece]) ->
     metadata = dataclasses.replace(
         metadata, steps=step, finished=failure is None, failure=failure, environment=environment
     )
-    return Record(table, metadata, run / store.FILE_NAME)
+    return Record(table.whole(), metadata, run / store.FILE_NAME)
+
+
+class _Table:
+    """Arrow is slow with many small batches, and Python's lists are large."""
+
+    def __init__(self) -> None:
+        self._batches: list[pa.RecordBatch] = []
+        self._pending: Columns = {name: [] for name in SCHEMA.names}
+
+    def add(self, *groups: Columns) -> None:
+        for columns in groups:
+            for name, pending in self._pending.items():
+                pending += columns[name]
+        if len(self._pending["step"]) >= _BATCH_ROWS:
+            self._flush()
+
+    def _flush(self) -> None:
+        self._batches.append(pa.RecordBatch.from_pydict(self._pending, SCHEMA))
+        self._pending = {name: [] for name in SCHEMA.names}
+
+    def whole(self) -> pa.Table:
+        self._flush()
+        return pa.Table.from_batches(self._batches)
 
 
 def _capabilities(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -93,7 +112,7 @@ def _capabilities(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
 
 
-def finish(run: Path, failure: str | None = None, checkpoint: Sequence[parts.Piece] = ()) -> Record:
+def finish(run: Path, failure: str | None = None, checkpoint: Columns | None = None) -> Record:
     """Write the merged record, and remove the parts if it holds all that they did."""
     record = merge(run, failure, checkpoint)
     try:

@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records.atomic import replacing
@@ -18,25 +18,6 @@ from accuracy_kit.records.schema import Metadata
 
 FOLDER = "parts"
 _END = b'{"end": true}\n'
-
-
-class Piece(NamedTuple):
-    """What one rank saw of one row: the lanes of a box of a tensor, or exact values."""
-
-    kind: str
-    name: str
-    order: int
-    """The row's place among those of its kind."""
-    per_rank: bool
-    """Whether the value is this rank's own, rather than a shard or replica of a logical one."""
-    dtype: str
-    shape: list[int]
-    offset: list[int]
-    size: list[int]
-    content: list[int] | str
-    """Lanes, or the hex of the values' little-endian bytes."""
-    statistics: list[float] | None = None
-    counted: int | None = None
 
 
 class PartWriter:

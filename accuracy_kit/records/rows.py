@@ -1,34 +1,108 @@
-"""Join the ranks' pieces of one step into rows."""
+"""Join the ranks' pieces of one kind into rows.
+
+Which pieces make which row seldom changes between steps. So that is worked out once, and each step's numbers go
+through it as arrays.
+"""
 
 import itertools
 import math
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import digests
-from accuracy_kit.records.parts import Piece
-from accuracy_kit.records.schema import KINDS
+from accuracy_kit.records.tiling import covers_once
 
-Row = dict[str, Any]
-
-
-def join(step: int, pieces: Iterable[tuple[int, Piece]]) -> list[Row]:
-    """Rows in the order of execution, from (rank, piece) pairs."""
-    by_row = defaultdict(list)
-    for rank, piece in pieces:
-        by_row[piece.kind, piece.name].append((rank, piece))
-    ordered = sorted(by_row.values(), key=lambda held: _place(held[0][1]))
-    return [row for held in ordered for row in _rows(step, held)]
+LANES = 8
+Columns = dict[str, list[Any]]
 
 
-def _place(piece: Piece) -> tuple[int, int, str]:
-    return KINDS.index(piece.kind), piece.order, _numbers_padded(piece.name)
+class Box(NamedTuple):
+    """A part of the tensor `name`. Its digest takes the first `lanes` lanes."""
+
+    name: str
+    dtype: str
+    lanes: int
+    shape: list[int]
+    offset: list[int]
+    size: list[int]
+
+
+class Piece(NamedTuple):
+    """What one rank saw of one row."""
+
+    box: Box
+    rank: int = 0
+    per_rank: bool = False
+    """Whether the value is this rank's own, rather than a shard or replica of a logical one."""
+    order: int = 0
+    """The row's place among those of its kind."""
+    counted: int | None = None
+
+
+class Numbers(NamedTuple):
+    """Of the pieces, in their order."""
+
+    lanes: np.ndarray
+    statistics: np.ndarray
+    values: Mapping[int, bytes] = {}
+    """Little-endian, of those pieces that are kept exactly. Their lanes only tell replicas apart."""
+
+
+class Join:
+    def __init__(self, kind: str, pieces: Sequence[Piece]) -> None:
+        self._kind, self._pieces = kind, pieces
+        self._by_name: dict[str, list[int]] = defaultdict(list)
+        for index, piece in enumerate(pieces):
+            self._by_name[piece.box.name].append(index)
+        self._twins = np.arange(len(pieces))
+        """For each piece, the first that holds the same box."""
+        self._unlike: set[str] = set()
+        for name, held in self._by_name.items():
+            first, seen = pieces[held[0]], dict[tuple[int, ...], int]()
+            for index in () if first.per_rank else held:
+                box = pieces[index].box
+                self._twins[index] = seen.setdefault((*box.offset, *box.size), index)
+                if (box.dtype, box.shape) != (first.box.dtype, first.box.shape):
+                    self._unlike.add(name)
+        self._is_used = np.arange(LANES) < np.array([piece.box.lanes for piece in pieces]).reshape(-1, 1)
+        self._latest: tuple[set[str], _Rows] | None = None
+
+    def columns(self, step: int, numbers: Numbers) -> Columns:
+        """In the order of execution."""
+        odd = ((numbers.lanes != numbers.lanes[self._twins]) & self._is_used).any(axis=1)
+        disputed = self._unlike | {self._pieces[index].box.name for index in np.flatnonzero(odd).tolist()}
+        if self._latest is None or self._latest[0] != disputed:
+            self._latest = disputed, _Rows(self._kind, self._pieces, list(self._rows(step, disputed)))
+        return self._latest[1].columns(step, numbers)
+
+    def _rows(self, step: int, disputed: set[str]) -> Iterator["_Row"]:
+        for held in sorted(self._by_name.values(), key=lambda held: _place(self._pieces[held[0]])):
+            first = self._pieces[held[0]]
+            if first.per_rank or first.box.name in disputed:
+                for rank, own in itertools.groupby(held, lambda index: self._pieces[index].rank):
+                    yield _Row(list(own), rank, not first.per_rank)
+            else:
+                distinct = [index for index in held if self._twins[index] == index]
+                self._require_cover(step, [self._pieces[index].box for index in distinct])
+                yield _Row(distinct, None, False)
+
+    def _require_cover(self, step: int, boxes: list[Box]) -> None:
+        if not covers_once(boxes[0].shape, [(box.offset, box.size) for box in boxes]):
+            found = ", ".join(f"{box.size} at {box.offset}" for box in boxes[:8])
+            raise RecordError(
+                f"the shards of {self._kind} {boxes[0].name} at step {step} do not cover its shape {boxes[0].shape} "
+                f"exactly once: they are {found}. Record it on every rank that holds a part of it."
+            )
+
+
+def _place(piece: Piece) -> tuple[int, str]:
+    return piece.order, _numbers_padded(piece.box.name)
 
 
 @lru_cache(maxsize=1 << 16)
@@ -36,74 +110,66 @@ def _numbers_padded(name: str) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(12), name)
 
 
-def _rows(step: int, held: list[tuple[int, Piece]]) -> list[Row]:
-    first = held[0][1]
-    if first.per_rank:
-        return _rank_rows(step, held, replica=False)
-    boxes: dict[tuple[int, ...], Piece] = {}
-    for _, piece in held:
-        twin = boxes.setdefault((*piece.offset, *piece.size), piece)
-        if (piece.dtype, piece.shape, piece.content) != (first.dtype, first.shape, twin.content):
-            return _rank_rows(step, held, replica=True)
-    if not covers_once(first.shape, [(box.offset, box.size) for box in boxes.values()]):
-        found = ", ".join(f"{piece.size} at {piece.offset}" for piece in itertools.islice(boxes.values(), 8))
-        raise RecordError(
-            f"the shards of {first.kind} {first.name} at step {step} do not cover its shape {first.shape} "
-            f"exactly once: they are {found}. Record it on every rank that holds a part of it."
-        )
-    return [_row(step, None, list(boxes.values()), replica=False)]
+class _Row(NamedTuple):
+    pieces: list[int]
+    rank: int | None
+    replica: bool
 
 
-def _rank_rows(step: int, held: list[tuple[int, Piece]], replica: bool) -> list[Row]:
-    by_rank = defaultdict(list)
-    for rank, piece in held:
-        by_rank[rank].append(piece)
-    return [_row(step, rank, pieces, replica) for rank, pieces in by_rank.items()]
+class _Rows:
+    def __init__(self, kind: str, pieces: Sequence[Piece], rows: Sequence[_Row]) -> None:
+        firsts = [pieces[row.pieces[0]] for row in rows]
+        self._fixed: Columns = {
+            "kind": [kind] * len(rows),
+            "name": [first.box.name for first in firsts],
+            "rank": [row.rank for row in rows],
+            "dtype": [first.box.dtype for first in firsts],
+            "shape": [first.box.shape for first in firsts],
+            "counted": [first.counted for first in firsts],
+            "replica": [row.replica for row in rows],
+        }
+        self._members = np.array([index for row in rows for index in row.pieces], np.int64)
+        self._starts = np.cumsum([0, *(len(row.pieces) for row in rows)])[:-1]
+        self._led_by = {row.pieces[0]: place for place, row in enumerate(rows)}
+        self._hashed = [
+            (digests.header(box.dtype, box.shape), slice(8 * LANES * place, 8 * (LANES * place + box.lanes)))
+            for place, (box, *_) in enumerate(firsts)
+        ]
+
+    def columns(self, step: int, numbers: Numbers) -> Columns:
+        lanes = np.add.reduceat(numbers.lanes[self._members], self._starts).astype("<i8").tobytes()
+        statistics = numbers.statistics[self._members]
+        with np.errstate(all="ignore"):
+            squares, _, others = np.add.reduceat(statistics, self._starts).T
+        columns: Columns = {
+            "step": [step] * len(squares),
+            "digest": [digests.of_bytes(header + lanes[span]) for header, span in self._hashed],
+            "value": [None] * len(squares),
+            "values": [None] * len(squares),
+            "norm": _norms(squares).tolist(),
+            "max_abs": np.maximum.reduceat(statistics[:, 1], self._starts).tolist(),
+            "non_finite": list(map(int, others.tolist())),
+        }
+        for index, data in numbers.values.items():
+            if (place := self._led_by.get(index)) is not None:
+                exact = _exact_columns(self._fixed["dtype"][place], self._fixed["shape"][place], data)
+                for name, value in exact.items():
+                    columns[name][place] = value
+        return self._fixed | columns
 
 
-def covers_once(shape: Sequence[int], boxes: Sequence[tuple[Sequence[int], Sequence[int]]]) -> bool:
-    """Zeros add nothing to the lanes, so a missing or doubled shard would not show in the digest.
-
-    A box is an offset and a size. Boxes tile the whole exactly when their corners, with alternating
-    signs, cancel its corners.
-    """
-    cut = [dim for dim, full in enumerate(shape) if any(size[dim] != full or offset[dim] for offset, size in boxes)]
-    if not cut:
-        return len(boxes) == 1
-    corners: Counter[tuple[int, ...]] = Counter()
-    for sign, offset, size in [(-1, [0] * len(shape), shape), *((1, *box) for box in boxes)]:
-        for sides in itertools.product((0, 1), repeat=len(cut)):
-            corner = tuple(offset[dim] + side * size[dim] for dim, side in zip(cut, sides, strict=True))
-            corners[corner] += sign * (-1) ** sum(sides)
-    return not any(corners.values())
-
-
-def _row(step: int, rank: int | None, pieces: list[Piece], replica: bool) -> Row:
-    first = pieces[0]
-    row: Row = {"step": step, "kind": first.kind, "name": first.name, "rank": rank, "replica": replica}
-    row |= {"dtype": first.dtype, "shape": first.shape, "counted": first.counted}
-    if isinstance(first.content, str):
-        return row | _exact_columns(first.dtype, first.shape, bytes.fromhex(first.content))
-    lanes: list[Any] = [piece.content for piece in pieces]
-    row["digest"] = digests.of_lanes(first.dtype, first.shape, [sum(lane) for lane in zip(*lanes, strict=True)])
-    if first.statistics is not None:
-        squares, largest, others = zip(*(piece.statistics or () for piece in pieces), strict=True)
-        row |= _statistics(sum(squares), max(largest), int(sum(others)))
-    return row
-
-
-def _exact_columns(dtype: str, shape: Sequence[int], data: bytes) -> Row:
+def _exact_columns(dtype: str, shape: Sequence[int], data: bytes) -> dict[str, Any]:
     values = np.frombuffer(data, np.dtype(dtype).newbyteorder("<"))
     finite = values[np.isfinite(values)].astype(np.float64)
-    columns: Row = {"digest": digests.of_bytes(data)}
+    columns = {"digest": digests.of_bytes(data), "non_finite": len(values) - len(finite)}
     if not shape:
-        return columns | {"value": float(values[0]), "non_finite": 1 - len(finite)}
-    statistics = _statistics(math.fsum(finite * finite), float(abs(finite).max(initial=0)), len(values) - len(finite))
-    return columns | {"values": values} | statistics
+        return columns | {"value": float(values[0]), "norm": None, "max_abs": None}
+    norm = float(_norms(np.array(math.fsum(finite * finite))))
+    return columns | {"values": values, "norm": norm, "max_abs": float(abs(finite).max(initial=0))}
 
 
-def _statistics(squares: float, largest: float, others: int) -> Row:
+@np.errstate(all="ignore")
+def _norms(squares: np.ndarray) -> np.ndarray:
     # The sum's last bits depend on the layout. Rounding them away also halves a baseline's size.
-    fraction, exponent = math.frexp(math.sqrt(squares))
-    norm = math.ldexp(round(fraction * 2**24), exponent - 24) if math.isfinite(squares) else math.inf
-    return {"norm": norm, "max_abs": largest, "non_finite": others}
+    fraction, exponent = np.frexp(np.sqrt(squares))
+    return np.where(np.isfinite(squares), np.ldexp(np.rint(fraction * 2**24), exponent - 24), np.inf)

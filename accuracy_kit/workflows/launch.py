@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +17,7 @@ from accuracy_kit.profile.faults import FAULTS
 from accuracy_kit.profile.job import Job, Join
 from accuracy_kit.profile.settings import CommandProfile, Profile
 from accuracy_kit.records import formats, merge, parts, provenance
+from accuracy_kit.records.rows import Columns
 from accuracy_kit.records.schema import Metadata, Record
 from accuracy_kit.workflows import command, folders, opening
 from accuracy_kit.workflows.supervise import Failure, OnStep, supervise
@@ -51,7 +52,7 @@ def _provenance(file: Path | None) -> dict[str, Any]:
     return provenance.describe() | ({"profile_file": os.path.relpath(file.resolve())} if file and is_local else {})
 
 
-def _record(out: Path, existed: bool, failure: Failure | None, checkpoint: Sequence[parts.Piece] = ()) -> Record:
+def _record(out: Path, existed: bool, failure: Failure | None, checkpoint: Columns | None = None) -> Record:
     if failure and failure.refused and not parts.ranks_present(out):
         for folder in (out / parts.FOLDER, out / "logs") if existed else (out,):
             shutil.rmtree(folder)
@@ -65,7 +66,7 @@ def _record(out: Path, existed: bool, failure: Failure | None, checkpoint: Seque
     return record
 
 
-def _checkpoint_pieces(path: Path, started: float) -> list[parts.Piece]:
+def _checkpoint_columns(path: Path, started: float) -> Columns:
     if not path.exists():
         raise ProfileError(
             f"the checkpoint {path} does not exist. The command must save it by the last step that is run."
@@ -79,7 +80,7 @@ def _checkpoint_pieces(path: Path, started: float) -> list[parts.Piece]:
             f"the checkpoint {stale[0]} is older than this run, so it proves nothing. Have the command save it."
         )
     reader = opening.checkpoint_reader()
-    return reader.pieces_of(reader.entries_of(path, found))
+    return reader.columns_of(reader.entries_of(path, found))
 
 
 class CommandLaunch:
@@ -101,10 +102,10 @@ class CommandLaunch:
         facts = _provenance(self._file) | command.determinism_variables(self.profile)
         parts.write_plan(out, Metadata(name=self.name, profile=self.profile.model_dump(), provenance=facts))
         started = (out / parts.FOLDER).stat().st_ctime  # by the file system's clock, as the checkpoint's time will be
-        failure, checkpoint = command.supervise_command(self.profile, out, on_step), []
+        failure, checkpoint = command.supervise_command(self.profile, out, on_step), None
         if self.profile.checkpoint and not failure:
             try:
-                checkpoint = _checkpoint_pieces(Path(self.profile.checkpoint), started)
+                checkpoint = _checkpoint_columns(Path(self.profile.checkpoint), started)
             except AccuracyKitError as error:
                 failure = Failure(str(error), refused=True)
         return _record(out, existed, failure, checkpoint)

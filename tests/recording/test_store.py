@@ -1,14 +1,18 @@
 import json
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 
+from accuracy_kit import digest
+from accuracy_kit.capture.journal import Journal
 from accuracy_kit.errors import RecordError
-from accuracy_kit.records import rows as joining
-from accuracy_kit.records import store
-from accuracy_kit.records.parts import Piece
+from accuracy_kit.records import merge, store
+from accuracy_kit.records.rows import Box, Join, Numbers, Piece
 from accuracy_kit.records.schema import SCHEMA
+from accuracy_kit_kernels.digest import Shard
 from program import SMOKE_BASELINE, find
 
 EDITS = {
@@ -81,13 +85,14 @@ def test_cut_files_are_refused(kept, tmp_path):
         store.read(tmp_path / "cut.parquet")
 
 
-def pieces(*boxes):
-    return [(rank, Piece("weight", "w", 0, False, "float32", [4, 4], *box, [0, 0])) for rank, box in enumerate(boxes)]
+def joined(*boxes):
+    pieces = [Piece(Box("w", "float32", 2, [4, 4], *box), rank) for rank, box in enumerate(boxes)]
+    return Join("weight", pieces).columns(1, Numbers(np.zeros((len(boxes), 8), np.int64), np.zeros((len(boxes), 3))))
 
 
 def test_shards_that_tile_the_tensor_make_one_row():
     top, left, right = ([0, 0], [1, 4]), ([1, 0], [3, 1]), ([1, 1], [3, 3])
-    assert [row["rank"] for row in joining.join(1, pieces(top, left, right, top))] == [None]
+    assert joined(top, left, right, top)["rank"] == [None]
 
 
 @pytest.mark.parametrize(
@@ -101,4 +106,41 @@ def test_shards_that_tile_the_tensor_make_one_row():
 )
 def test_gaps_and_overlaps_are_errors_even_among_zeros(boxes):
     with pytest.raises(RecordError, match="exactly once"):
-        joining.join(1, pieces(*boxes))
+        joined(*boxes)
+
+
+def test_a_merge_follows_what_changes_between_steps(tmp_path):
+    """It works out which pieces make a row only once, so each step here breaks the pattern of the one before."""
+    whole, odd = torch.arange(8.0).view(4, 2), torch.ones(4, 2)
+    halves = [Shard(whole[:2], (4, 2), (0, 0)), Shard(whole[2:], (4, 2), (2, 0))]
+    plan = [
+        ([whole, whole], [(None, whole)]),
+        ([whole, odd], [(0, whole), (1, odd)]),
+        ([odd, odd], [(None, odd)]),
+        (halves, [(None, whole)]),
+        ([whole, whole.double()], [(0, whole), (1, whole.double())]),
+        ([whole[:1], whole[:1]], [(None, whole[:1])]),
+    ]
+    header = {"ranks": 2, "first_step": 0, "environment": {}, "provenance": {}, "profile": {}}
+    for rank in range(2):
+        journal = Journal(tmp_path, rank, header)
+        for step, (held, _) in enumerate(plan, 1):
+            journal.add_values("loss", "loss", torch.tensor(1.0 + rank * (step == 3)), counted=step)
+            journal.add_shards(["weight"], [("w", held[rank] if held is halves else Shard.whole(held[rank]))])
+            journal.settle()
+            journal.write(step, {"capabilities": {}, "ties": []})
+        journal.close(finished=True)
+    record = merge.merge(tmp_path)
+    assert [
+        (row["step"], row["rank"], row["digest"], row["norm"], row["max_abs"])
+        for row in record.of_kind("weight").to_pylist()
+    ] == [
+        (step, rank, digest(tensor), pytest.approx(tensor.norm().item()), tensor.max().item())
+        for step, (_, expected) in enumerate(plan, 1)
+        for rank, tensor in expected
+    ]
+    assert record.of_kind("loss").select(["rank", "value", "counted"]).to_pydict() == {
+        "rank": [None, None, 0, 1, None, None, None],
+        "value": [1, 1, 1, 2, 1, 1, 1],
+        "counted": [1, 2, 3, 3, 4, 5, 6],
+    }
