@@ -1,4 +1,4 @@
-"""Step outside torch's dispatch modes."""
+"""Step outside torch's dispatch modes, and tell what takes part in them."""
 
 import functools
 from collections.abc import Callable
@@ -19,6 +19,16 @@ def unintercepted(function: Callable[Arguments, Result]) -> Callable[Arguments, 
             return function(*args, **kwargs)
 
     return wrapper
+
+
+def is_wrapper(kind: type[torch.Tensor]) -> bool:
+    """Whether such tensors handle operators themselves, as DTensors do. They have no memory of their own to read."""
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_in_memory(tensor: torch.Tensor) -> bool:
+    """Whether it holds its elements itself, densely or sparsely."""
+    return not (is_wrapper(type(tensor)) or tensor.is_meta or tensor.is_nested)
 
 
 def is_faking() -> bool:

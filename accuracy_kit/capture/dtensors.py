@@ -24,9 +24,12 @@ def is_dtensor(tensor: object) -> TypeGuard["DTensor"]:
 
 
 def local_of(tensor: "DTensor") -> torch.Tensor:
-    local: Any = tensor._local_tensor
-    # The result of a pending collective is a wrapper without memory of its own.
-    return local if type(local) is torch.Tensor or not hasattr(local, "wait") else local.wait()
+    return awaited(tensor._local_tensor)
+
+
+def awaited(tensor: Any) -> torch.Tensor:
+    """The result of a pending collective is a wrapper without memory of its own."""
+    return tensor if type(tensor) is torch.Tensor or not hasattr(tensor, "wait") else tensor.wait()
 
 
 def sharding_groups(tensor: "DTensor") -> tuple[torch.distributed.ProcessGroup, ...]:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from accuracy_kit.capture import dtensors
-from accuracy_kit.dispatch import unintercepted
+from accuracy_kit.dispatch import is_in_memory, unintercepted
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import digests
 from accuracy_kit_kernels.digest import Shard, lane_count, summarize
@@ -43,7 +43,7 @@ def shards_of(tensor: torch.Tensor) -> list[Shard]:
         raise RecordError(f"a {type(tensor).__name__} has no digest. Pass a tensor.")
     if dtensors.is_dtensor(tensor):
         return dtensors.shards_of(tensor)
-    if tensor.is_meta or tensor.is_nested or tensor.is_quantized or torch._C._dispatch_keys(tensor).has(_SUBCLASS):
+    if not is_in_memory(tensor) or tensor.is_quantized or is_freed(tensor):
         raise RecordError(
             f"this {type(tensor).__name__} on {tensor.device} does not hold its elements in plain memory, "
             "so it has no digest. Pass a dense tensor or a DTensor."
@@ -59,8 +59,10 @@ def are_dense(tensors: Sequence[Any]) -> bool:
     return forms == {(torch.strided, False, False, False)}
 
 
+def is_freed(tensor: torch.Tensor) -> bool:
+    """FSDP frees a parameter's storage and keeps its shape."""
+    return tensor.layout == torch.strided and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-_SUBCLASS = torch._C.DispatchKey.Python

@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_leaves
 import accuracy_kit_kernels
 from accuracy_kit import channel, resources
 from accuracy_kit.capture import discovery, dtensors, launch
-from accuracy_kit.capture.tensors import are_dense, digest
-from accuracy_kit.dispatch import is_faking, unintercepted
+from accuracy_kit.capture.tensors import are_dense, digest, is_freed
+from accuracy_kit.dispatch import is_faking, is_wrapper, unintercepted
 from accuracy_kit.records.traces import Event, kept_path, trace_path
 
 _OWN_FOLDERS = (resources.PACKAGE / name for name in ("capture", "portable", "startup"))
@@ -44,7 +44,7 @@ class _Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+        if any(map(is_wrapper, types)):
             return func(*args, **kwargs) if is_faking() else NotImplemented
         name = func.overloadpacket.__name__
         # A collective's result arrives later, and a view has no arithmetic.
@@ -104,8 +104,7 @@ class _Tracer(TorchDispatchMode):
 
 def _readable(items: list[Any]) -> list[torch.Tensor]:
     tensors = [dtensors.local_of(item) if dtensors.is_dtensor(item) else item for item in items]
-    # FSDP frees a parameter's storage and keeps its shape.
-    return [item for item in tensors if are_dense([item]) and (item.untyped_storage().nbytes() or not item.numel())]
+    return [item for item in tensors if are_dense([item]) and not is_freed(item)]
 
 
 @unintercepted

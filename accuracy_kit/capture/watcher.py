@@ -18,6 +18,7 @@ from accuracy_kit.capture.models import Models, tensors_in
 from accuracy_kit.capture.options import Options, matches
 from accuracy_kit.capture.recording import Recording
 from accuracy_kit.capture.token_losses import token_losses
+from accuracy_kit.dispatch import is_in_memory
 from accuracy_kit.errors import CapabilityError
 from accuracy_kit.records.schema import AMP_SKIPPED
 
@@ -212,7 +213,5 @@ def unwrapped_optimizer(optimizer: Any) -> Optimizer:
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
-    is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and not (
-        tensor.is_nested or tensor.is_meta
-    )
-    return (is_plain or dtensors.is_dtensor(tensor)) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    is_readable = is_in_memory(tensor) or dtensors.is_dtensor(tensor)
+    return is_readable and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from accuracy_kit import limits
+from accuracy_kit.dispatch import is_in_memory
 from accuracy_kit.errors import RecordError
 from accuracy_kit_kernels.digest import Shard
 
@@ -83,7 +84,7 @@ def leaves(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
         if value.is_quantized:
             yield f"{name}.dequantized", Stored.whole(value.dequantize())
             value = value.int_repr()
-        if value.is_meta or value.is_nested or type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if not is_in_memory(value):
             raise RecordError(f"{name} is a {type(value).__name__} on {value.device}, which holds no plain data")
         yield name or "tensor", Stored.whole(value if value.layout == torch.strided else value.to_dense())
     else:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from accuracy_kit.capture import dtensors, patches
-from accuracy_kit.dispatch import unintercepted
+from accuracy_kit.dispatch import is_in_memory, unintercepted
 from accuracy_kit.errors import CapabilityError
 from accuracy_kit.parallel import probe
 from accuracy_kit.parallel.norm import clip_coefficient, exact_norm
@@ -33,10 +33,8 @@ def reproducible_norm(
         raise CapabilityError(
             f"the reproducible norm takes float32, bfloat16 and float16, not {wrong.pop()}. Cast the tensor."
         )
-    forms = set(
-        zip(map(type, tensors), map(attrgetter("is_sparse"), tensors), map(attrgetter("device"), tensors), strict=True)
-    )
-    if len(forms) == 1 and not dtensors.is_dtensor(tensors[0]) and not tensors[0].is_sparse:
+    forms = set(zip(map(type, tensors), map(attrgetter("layout", "device", "is_nested"), tensors), strict=True))
+    if len(forms) == 1 and is_in_memory(tensors[0]) and tensors[0].layout == torch.strided:
         return _norm({((), tensors[0].device): tensors}, group)
     buckets: dict[tuple[Groups, torch.device], list[torch.Tensor]] = defaultdict(list)
     for tensor in tensors:
@@ -44,12 +42,21 @@ def reproducible_norm(
         if dtensors.is_dtensor(tensor):
             if tensor.device_mesh.get_coordinate() is None:
                 continue
-            reduced = _without_partials(tensor)
-            groups, tensor = dtensors.sharding_groups(reduced), dtensors.local_of(reduced)
-        elif tensor.is_sparse:
-            tensor = tensor.coalesce().values()
-        buckets[groups, tensor.device].append(tensor)
+            tensor = _without_partials(tensor)
+            groups = dtensors.sharding_groups(tensor)
+        local = _local(tensor)
+        buckets[groups, local.device].append(local.coalesce().values() if local.is_sparse else local)
     return _norm(buckets or {((), torch.device("cpu")): []}, group)
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    local = dtensors.local_of(tensor) if dtensors.is_dtensor(tensor) else dtensors.awaited(tensor)
+    if not is_in_memory(local) or local.layout not in (torch.strided, torch.sparse_coo):
+        raise CapabilityError(
+            f"this {local.layout} {type(local).__name__} on {local.device} does not hold its elements in plain memory, "
+            "so it has no reproducible norm. Pass dense or COO tensors, or DTensors of them."
+        )
+    return local
 
 
 @unintercepted
@@ -99,6 +106,7 @@ def clip_grad_norm_(
         raise CapabilityError(f"norm_type is {norm_type}, and only the 2-norm is reproducible. Pass norm_type=2.")
     if not max_norm >= 0:
         raise CapabilityError(f"max_norm is {max_norm}. Pass a positive threshold, or 0 to turn clipping off.")
+    max_norm = math.inf if max_norm > torch.finfo(torch.float32).max else float(max_norm)
     unique = {
         id(parameter): parameter for parameter in ([parameters] if isinstance(parameters, torch.Tensor) else parameters)
     }
@@ -110,10 +118,9 @@ def clip_grad_norm_(
             "Pass error_if_nonfinite=False to scale them by it anyway."
         )
     if patches.is_heard():
-        patches.tell("on_clip", list(unique.values()), float(max_norm), norm, _passes_probe())
+        patches.tell("on_clip", list(unique.values()), max_norm, norm, _passes_probe())
     if 0 < max_norm < math.inf:
-        local = [dtensors.local_of(gradient) if dtensors.is_dtensor(gradient) else gradient for gradient in gradients]
-        _scale(local, clip_coefficient(norm, float(max_norm)))
+        _scale(list(map(_local, gradients)), clip_coefficient(norm, max_norm))
     return norm
 
 

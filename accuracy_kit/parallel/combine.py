@@ -62,10 +62,10 @@ class Route:
         for stage, tables in reversed(self._stages):
             if isinstance(stage, Move):
                 rows, weights = self._exchange(stage, rows, weights, stage.received, stage.sent, "dispatch")
-                rows, weights = rows[tables[1]], None if weights is None else weights[tables[1]]
+                rows, weights = rows[tables.inverse], None if weights is None else weights[tables.inverse]
             else:
-                rows = kernel.spread(rows, tables[0], stage.inputs)
-                weights = None if weights is None else kernel.spread(weights, tables[0], stage.inputs)
+                rows = kernel.spread(rows, tables.sources, stage.inputs)
+                weights = None if weights is None else kernel.spread(weights, tables.sources, stage.inputs)
         return rows, weights
 
     @unintercepted
@@ -74,11 +74,11 @@ class Route:
     ) -> Payload:
         for stage, tables in self._stages:
             if isinstance(stage, Move):
-                rows, weights = rows[tables[0]], None if weights is None else weights[tables[0]]
+                rows, weights = rows[tables.order], None if weights is None else weights[tables.order]
                 rows, weights = self._exchange(stage, rows, weights, stage.sent, stage.received, "combine")
             else:
                 last = stage is self._stages[-1][0]
-                rows, weights = self._reducer(rows, weights, Reduction(*tables), biases if last else ())
+                rows, weights = self._reducer(rows, weights, tables, biases if last else ())
         return rows, weights
 
     def _exchange(
@@ -98,9 +98,18 @@ class Route:
         return from_bytes(row_bytes, rows), from_bytes(weight_bytes, weights)
 
 
-def _on_device(stage: Move | Reduce, device: torch.device) -> list[torch.Tensor]:
-    tables = (stage.order, np.argsort(stage.order)) if isinstance(stage, Move) else stage[:3]
-    return [torch.from_numpy(table).to(device) for table in tables]
+class _Permutation(NamedTuple):
+    order: torch.Tensor
+    inverse: torch.Tensor
+
+
+def _on_device(stage: Move | Reduce, device: torch.device) -> Any:
+    def moved(*tables: np.ndarray) -> list[torch.Tensor]:
+        return [torch.from_numpy(table).to(device) for table in tables]
+
+    if isinstance(stage, Move):
+        return _Permutation(*moved(stage.order, np.argsort(stage.order)))
+    return Reduction(*moved(stage.sources, stage.holders, stage.nodes))
 
 
 @unintercepted

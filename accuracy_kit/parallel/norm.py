@@ -30,6 +30,9 @@ def torch_norm(tensors: Sequence[torch.Tensor], all_reduce: AllReduce) -> torch.
     return all_reduce(torch.nn.utils.get_total_norm(list(tensors)).float().square()).sqrt()
 
 
+BUILT_IN: Mapping[str, NormProvider] = {"exact": exact_norm, "torch": torch_norm}
+
+
 class Held(NamedTuple):
     """A rank's piece of a logical tensor, without padding."""
 
@@ -77,8 +80,8 @@ def model_norm(held: Iterable[Held], everyone: Group, device: torch.device, prov
 
 @unintercepted
 def clip_coefficient(norm: torch.Tensor, threshold: float) -> torch.Tensor:
-    """`min(1, threshold / (norm + 1e-6))` in FP32. A threshold of 0 turns clipping off."""
-    if threshold == 0:
+    """`min(1, threshold / (norm + 1e-6))` in FP32. A threshold of 0, or beyond FP32, turns clipping off."""
+    if threshold == 0 or threshold > torch.finfo(torch.float32).max:
         return torch.ones_like(norm)
     # A tensor on top: `threshold / tensor` would multiply by a reciprocal.
     return (torch.full_like(norm, threshold) / (norm + 1e-6)).clamp(max=1.0)

@@ -33,18 +33,27 @@ def _cases() -> Iterator[tuple[str, torch.Tensor]]:
     noise = splitmix.outputs(1, torch.arange(3 * 4099)).view(3, -1)
     for index, row in enumerate(noise):
         yield f"random values, set {index + 1},", (row >> 40).float() * 2.0**-23 / (1 << (row & 7))
-    yield "one large and many small values", torch.tensor([4096.0] + [0.5] * 4001)
     # The squares sum to a tie but for the last, which even an FP64 sum loses.
-    yield "a sum just above a tie", torch.tensor([4096.0, 4096.0, 1.0, 1.0, 2.0, 2.0, 2.0, 2.0, 2.0**-40])
-    yield "subnormal squares", torch.full((37,), 2.0**-72)
-    yield "squares that underflow", torch.full((4000,), 2.0**-76)
-    yield "a square that overflows", torch.tensor([3e38, 1.0])
-    yield "an infinity and a NaN", torch.tensor([math.inf, math.nan, 1.0])
+    tie = [4096.0, 4096.0, 1.0, 1.0, 2.0, 2.0, 2.0, 2.0, 2.0**-40]
+    for label, values in {
+        "one large and many small values": [4096.0] + [0.5] * 4001,
+        "a sum just above a tie": tie,
+        "subnormal squares": [2.0**-72] * 37,
+        "squares that underflow": [2.0**-76] * 4000,
+        "a square that overflows": [3e38, 1.0],
+        "an infinity and a NaN": [math.inf, math.nan, 1.0],
+    }.items():
+        yield label, torch.tensor(values, dtype=torch.float32)
+    # A provider may be exact within a block and round between blocks.
+    spread = torch.zeros(len(tie), 1 << 14, dtype=torch.float32)
+    spread[:, 1] = torch.tensor(tie)
+    yield "a sum just above a tie, spread among zeros,", spread.view(-1)
 
 
 def _arrangements(values: torch.Tensor) -> Iterator[tuple[str, Ranks]]:
     yield "in one tensor", [[values]]
     yield "reversed, in five tensors", [values.flip(0).tensor_split(5)]
+    yield "as a matrix", [[torch.nn.functional.pad(values, (0, -len(values) % 3)).view(3, -1)]]
     yield (
         "over four ranks",
         [[values[1::3].clone()], [values[:0]], values[::3].clone().tensor_split(2), [values[2::3].clone()]],

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from accuracy_kit.dispatch import unintercepted
+from accuracy_kit.dispatch import is_wrapper, unintercepted
 from accuracy_kit.portable import generators
 from accuracy_kit.portable.exact import product
 from accuracy_kit.portable.rules.registry import aten, result_dtype, unsupported
@@ -38,7 +38,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    if query.is_meta or type(query).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if query.is_meta or is_wrapper(type(query)):
         arguments = (query, key, value, attn_mask, dropout_p, is_causal)
         return aten.scaled_dot_product_attention.default.decompose(*arguments, scale=scale, enable_gqa=enable_gqa)
     if not query.dtype == key.dtype == value.dtype:

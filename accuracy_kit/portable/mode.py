@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 import accuracy_kit_kernels
 from accuracy_kit import resources
-from accuracy_kit.dispatch import is_faking
+from accuracy_kit.dispatch import is_faking, is_wrapper
 from accuracy_kit.errors import PortabilityError
 from accuracy_kit.portable.composites import COMPOSITES
 from accuracy_kit.portable.rules import RULES, variants
@@ -45,7 +45,7 @@ class PortableMode(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if types and any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+        if any(map(is_wrapper, types)):
             # A subclass such as DTensor unwraps itself, and its local operators come back here.
             return func(*args, **kwargs) if is_faking() else NotImplemented
         found = RULES.get(func) or variants.derive(func)

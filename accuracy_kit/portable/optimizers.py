@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from accuracy_kit.dispatch import unintercepted
+from accuracy_kit.dispatch import is_wrapper, unintercepted
 from accuracy_kit.errors import PortabilityError
 from accuracy_kit.portable.rules.registry import result_dtype
 from accuracy_kit.portable.rules.scaling import unscale_
@@ -117,7 +117,7 @@ def _update(formula: pointwise.Formula, state: Tensors, gradient: torch.Tensor, 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
     tensor = getattr(tensor, "_local_tensor", tensor)
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.layout != torch.strided:
+    if is_wrapper(type(tensor)) or tensor.layout != torch.strided:
         raise PortabilityError(
             f"the portable optimizers take dense tensors and DTensors, not a {tensor.layout} {type(tensor).__name__}. "
             'Use those, or set numerics = "native".'

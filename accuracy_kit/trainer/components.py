@@ -14,7 +14,7 @@ from accuracy_kit.resolving import resolve
 from accuracy_kit.trainer.optimizer import UnfusedAdamW
 
 _BUILT_IN: Mapping[str, Mapping[str, Any]] = {
-    "norm": {"exact": norm.exact_norm, "torch": norm.torch_norm},
+    "norm": norm.BUILT_IN,
     "refresh": {"default": mfsdp.refresh},
     "combine": {"default": combine.reduce_rows},
 }

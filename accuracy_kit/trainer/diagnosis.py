@@ -18,8 +18,7 @@ def diagnose() -> dict[str, Any]:
 
 
 def _describe(device: torch.device) -> dict[str, Any]:
-    providers = {"exact": norm.exact_norm, "torch": norm.torch_norm}
-    failures = {name: probe.failure_of(provider, device) for name, provider in providers.items()}
+    failures = {name: probe.failure_of(provider, device) for name, provider in norm.BUILT_IN.items()}
     return environment.describe(device, portable=False) | {"norm_failures": failures}
 
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from accuracy_kit.parallel.collectives import Group
 from accuracy_kit.parallel.combine import Payload, Reduction
+from accuracy_kit.parallel.grid import expert_grid
 from accuracy_kit.parallel.norm import Held, Norm, NormProvider
 from accuracy_kit.profile.settings import Profile
 from accuracy_kit.trainer.components import Components
@@ -45,7 +46,7 @@ def _norm_skips_expert_gtp(right: Components, profile: Profile) -> Components:
     layout = profile.parallel
 
     def model_norm(held: Iterable[Held], everyone: Group, device: torch.device, provider: NormProvider) -> Norm:
-        mine = dist.get_rank() // (layout.etp * layout.ep) % layout.egtp
+        mine = expert_grid(layout).coordinates(dist.get_rank())["gtp"]
         held = list(held)
         dense = [piece for piece in held if "node" not in piece.coordinates]
         by_peer = [

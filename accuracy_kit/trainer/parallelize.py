@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from accuracy_kit.dispatch import unintercepted
+from accuracy_kit.parallel.grid import share
 from accuracy_kit.parallel.gtp import Weight
 from accuracy_kit.parallel.weight_group import WeightGroup
 from accuracy_kit.portable import random
@@ -70,7 +71,7 @@ class ParallelModel:
             if experts:
                 names = [f"{block}{experts}{index}.{projection}.{key}" for index in range(self._profile.model.experts)]
                 mesh, ep = placement.expert, placement.expert.ep
-                local = names[len(names) // ep.size * ep.index : len(names) // ep.size * (ep.index + 1)]
+                local = [names[index] for index in share(len(names), ep.size, ep.index)]
                 parameter.weight = Weight(local, parameter.shape, parameter.tp_dim, parameter.over_gtp, mesh)
             else:
                 names = [f"{layer_name}.{key}"]

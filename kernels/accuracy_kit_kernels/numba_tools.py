@@ -1,9 +1,11 @@
 """What the Numba kernels share: raw memory, bit casts, float formats and threads."""
 
+import hashlib
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -11,6 +13,8 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba.extending import intrinsic, overload
+
+from accuracy_kit_kernels import subnormals
 
 # No fastmath: it would allow fused multiply-adds, whose bits differ between processors.
 helper = numba.njit(nogil=True, error_model="numpy", forceinline=True)
@@ -22,7 +26,15 @@ LIKE = {torch.float64: 0.0, torch.float32: np.float32(0), torch.bfloat16: np.uin
 _ELEMENTS_PER_THREAD = 1 << 18
 
 
+@cache
+def _sources_hash() -> str:
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]
+
+
 def kernel(function: Callable[..., Any]) -> Any:
+    # Numba's cache watches the kernel's own file alone, and would keep running a helper's old arithmetic.
+    function.__qualname__ += f"_{_sources_hash()}"
     try:
         return numba.njit(nogil=True, cache=True, error_model="numpy")(function)
     except RuntimeError:  # a read-only installation, and no home folder to cache in
@@ -143,12 +155,12 @@ def in_parallel(work: Callable[..., Any], tasks: int, elements: int, *arguments:
     Python threads, because Numba's own pools do not survive the fork that starts the ranks.
     """
     if elements < 2 * _ELEMENTS_PER_THREAD:
-        return [work(0, tasks, *arguments)]
+        return [subnormals.kept(work, 0, tasks, *arguments)]
     threads = max(1, min(torch.get_num_threads(), tasks, elements // _ELEMENTS_PER_THREAD))
     bounds = [tasks * index // threads for index in range(threads + 1)]
     pool = _pool(os.getpid())
-    others = [pool.submit(work, bounds[i], bounds[i + 1], *arguments) for i in range(1, threads)]
-    return [work(0, bounds[1], *arguments), *(other.result() for other in others)]
+    others = [pool.submit(subnormals.kept, work, bounds[i], bounds[i + 1], *arguments) for i in range(1, threads)]
+    return [subnormals.kept(work, 0, bounds[1], *arguments), *(other.result() for other in others)]
 
 
 @cache

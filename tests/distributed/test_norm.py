@@ -85,6 +85,14 @@ def two_rounds(tensors, all_reduce):
     return exact_norm(tensors, all_reduce)
 
 
+def rounding_between(blocks_of):
+    def provider(tensors, all_reduce):
+        blocks = [exact_norm([block], lambda partial: partial) for tensor in tensors for block in blocks_of(tensor)]
+        return exact_norm(blocks if len(blocks) > len(tensors) else tensors, all_reduce)
+
+    return provider
+
+
 @pytest.mark.parametrize(
     ("provider", "failure"),
     [
@@ -92,6 +100,8 @@ def two_rounds(tensors, all_reduce):
         (two_rounds, None),
         (torch_norm, "the exact norm is"),
         (in_float64, "just above a tie"),
+        (rounding_between(lambda tensor: tensor.flatten().split(1 << 16)), "spread among zeros"),
+        (rounding_between(torch.atleast_2d), "as a matrix"),
         (lambda tensors, all_reduce: exact_norm(tensors, lambda partial: partial), "over four ranks"),
         (lambda tensors, all_reduce: exact_norm(tensors[:1], all_reduce), "in five tensors"),
         (lambda tensors, all_reduce: exact_norm(tensors, all_reduce).item(), "not a 0-d float32 tensor"),
@@ -101,6 +111,14 @@ def two_rounds(tensors, all_reduce):
 def test_the_probe_judges_by_behaviour(provider, failure):
     found = probe.failure_of(provider, torch.device("cpu"))
     assert found is None if failure is None else failure in found
+
+
+def test_the_probe_does_not_depend_on_the_default_dtype():
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert probe.failure_of(exact_norm, torch.device("cpu")) is None
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_grids_put_the_first_axis_fastest():

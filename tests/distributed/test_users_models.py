@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._functional_collectives import all_reduce
 
 import oracles
 from accuracy_kit import AccuracyKitError, clip_grad_norm_, digest, reproducible_norm
@@ -62,6 +63,7 @@ def _clip_each():
     results["pipeline"] = reproducible_norm([torch.full((rank,), rank + 0.1)][:rank], group=dist.group.WORLD)
     partial = DTensor.from_local(torch.tensor([0.75, 1.0]), init_device_mesh("cpu", (4,)), [Partial()])
     results["partial"] = reproducible_norm(partial)
+    results["pending"] = reproducible_norm(all_reduce(torch.tensor([0.75, 1.0]), "sum", dist.group.WORLD))
     with pytest.raises(AccuracyKitError, match="awaits a reduction"):
         digest(partial)
     return results
@@ -90,6 +92,7 @@ def test_norm_clipping_and_digests_match_the_unsharded_model(by_rank, how):
 
 
 def test_pipeline_stages_and_partial_gradients(by_rank):
+    assert [results["pending"].item() for results in by_rank] == [5] * 4
     expected = oracles.norm([np.float32(rank + 0.1).item() for rank in range(4) for _ in range(rank)])
     assert [(results["pipeline"].item(), results["partial"].item()) for results in by_rank] == [(expected, 5.0)] * 4
 
@@ -107,6 +110,12 @@ def test_plain_tensors_of_mixed_dtypes(threshold, device):
     check_clipping(norm, before, [parameter.grad for parameter in parameters], threshold)
 
 
+class Wrapper(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, *_):
+        return NotImplemented
+
+
 def test_it_is_a_drop_in_for_torch():
     ours = network()
     theirs = copy.deepcopy(ours)
@@ -119,6 +128,10 @@ def test_it_is_a_drop_in_for_torch():
         [weight.grad for weight in ours.parameters()], [weight.grad for weight in theirs.parameters()]
     )
     assert clip_grad_norm_([], 1.0).item() == 0
+    assert clip_grad_norm_(ours.parameters(), 1e39) == reproducible_norm(weight.grad for weight in ours.parameters())
+    for unreadable in (torch.ones(2, device="meta"), Wrapper._make_wrapper_subclass(Wrapper, (2,))):
+        with pytest.raises(AccuracyKitError, match="plain memory"):
+            reproducible_norm([unreadable])
     ours[0].bias.grad[0] = math.inf
     with pytest.raises(RuntimeError, match="non-finite"):
         clip_grad_norm_(ours[0].bias, 1.0, error_if_nonfinite=True)

@@ -87,3 +87,12 @@ def test_large_inputs_on_several_threads(backend, device, set_threads):
     ]:
         same(function, backend, device, x, *arguments)
     same(grid.narrow, backend, device, x.double(), torch.float32, x[:, 0])
+
+
+def test_operands_of_other_forms_are_not_misread(backend, device):
+    ones = torch.ones(1, 2, 2, dtype=torch.float64, device=device)
+    for bias in (torch.full((1, 2), 1.5, device=device), 1.5):
+        assert grid.narrow(ones, torch.bfloat16, bias, backend=backend).tolist() == [[[2.5, 2.5]] * 2]
+    values = torch.tensor([[1.3, 0.7]] * 2, device=device)
+    for scale in (torch.ones(2, 1, device=device), ones[0, :1, :1]):
+        assert grid.snap(values, 1, 3, scale, backend=backend).tolist() == [[1.25, 0.75]] * 2

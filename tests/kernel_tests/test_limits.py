@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 from accuracy_kit_kernels import backends
 from accuracy_kit_kernels.combine import combine
 from accuracy_kit_kernels.digest import Shard, summarize
-from accuracy_kit_kernels.sum_squares import ELEMENTS, rounded, sum_squares
+from accuracy_kit_kernels.sum_squares import ELEMENTS, root, rounded, sum_squares
 from samples import DEVICES
 
 
@@ -82,3 +82,16 @@ def test_a_gpu_does_not_follow_an_index_beyond_the_rows():
     result = combine(torch.ones(2, 1, device="cuda"), torch.tensor([[0, 10**9], [0, 1]], device="cuda"))
     assert math.isnan(result[0].item())
     assert result[1].item() == 2
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize(("value", "dtype"), [(2.0**-20, torch.float16), (2.0**-72, torch.float32)])
+def test_subnormals_count_while_torch_flushes_them(value, dtype, threads, set_threads):
+    values = torch.full((1 << 20,), value, dtype=dtype)
+    set_threads(threads)
+    assert torch.set_flush_denormal(True)
+    try:
+        norm, afterwards = root(sum_squares([values])).item(), (torch.tensor(2.0**-72) ** 2).item()
+    finally:
+        torch.set_flush_denormal(False)
+    assert (norm, afterwards) == (value * 1024, 0)

@@ -55,7 +55,9 @@ def test_what_plain_sums_miss(dtype):
     assert len({digest(variant) for variant in [*variants, zeros.int()]}) == len(variants) + 1
 
 
-@pytest.mark.parametrize("thing", [[1.0], torch.empty(3, device="meta")], ids=["list", "meta"])
-def test_things_without_elements_are_refused(thing):
-    with pytest.raises(AccuracyKitError, match="no digest"):
-        digest(thing)
+def test_things_without_elements_are_refused():
+    freed = torch.ones(3)
+    freed.untyped_storage().resize_(0)
+    for thing in ([1.0], torch.empty(3, device="meta"), freed):
+        with pytest.raises(AccuracyKitError, match="no digest"):
+            digest(thing)

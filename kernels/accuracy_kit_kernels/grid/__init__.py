@@ -2,6 +2,7 @@
 
 import math
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -29,8 +30,12 @@ def snap(
         return snap(
             values.mT, _swapped(dim, values.ndim), bits, None if scale is None else scale.mT, backend=backend
         ).mT
-    scale = None if scale is None else scale.contiguous()
-    return _module(values, dim, backend).snap(values.contiguous(), dim % values.ndim, bits, scale)
+    dim %= values.ndim
+    if scale is not None:
+        if not _fits(scale, values, torch.float64, (*values.shape[:dim], 1, *values.shape[dim + 1 :])):
+            return reference.snap(values, dim, bits, scale.double())
+        scale = scale.contiguous()
+    return _module(values, dim, backend).snap(values.contiguous(), dim, bits, scale)
 
 
 def total(values: torch.Tensor, dim: int, *, backend: str | None = None) -> torch.Tensor:
@@ -43,10 +48,16 @@ def narrow(
 ) -> torch.Tensor:
     """Round to `dtype`, by way of FP32 if it is narrower still, and write the one canonical NaN.
 
-    A `bias` is first added in FP64, along with +0, so that the sign of a zero is settled. It is 0.0,
-    or a tensor (batch, columns) of `dtype` for values (batch, rows, columns).
+    A `bias` is first added in FP64, along with +0, so that the sign of a zero is settled. It is a number,
+    or a tensor (batch, columns) for values (batch, rows, columns). Only 0.0 and a tensor of `dtype` are fast.
     """
-    if values.dtype not in (torch.float64, torch.float32) or dtype not in _COMPILED or not values.is_contiguous():
+    is_tensor = isinstance(bias, torch.Tensor)
+    if (
+        values.dtype not in (torch.float64, torch.float32)
+        or dtype not in _COMPILED
+        or not values.is_contiguous()
+        or not (values.ndim == 3 and _fits(bias, values, dtype, values.shape[::2]) if is_tensor else not bias)
+    ):
         return reference.narrow(values, dtype, bias)
     bias = bias.contiguous() if isinstance(bias, torch.Tensor) else bias
     return backends.load(__name__, values.device, backend).narrow(values, dtype, bias)
@@ -75,6 +86,11 @@ def _module(values: torch.Tensor, dim: int, backend: str | None) -> ModuleType:
     if values.dtype not in _COMPILED or not values.numel() or values.shape[dim] > LONGEST_LINE:
         return reference
     return backends.load(__name__, values.device, backend)
+
+
+def _fits(operand: Any, values: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> bool:
+    """The compiled kernels read it through a bare pointer."""
+    return (operand.dtype, operand.shape, operand.device) == (dtype, shape, values.device)
 
 
 def _is_transposed(values: torch.Tensor) -> bool:

@@ -5,7 +5,7 @@ from operator import attrgetter
 
 import torch
 
-from accuracy_kit_kernels import backends, spans
+from accuracy_kit_kernels import backends, spans, subnormals
 from accuracy_kit_kernels.sum_squares.layout import ELEMENTS, SIZE
 
 __all__ = ["DTYPES", "ELEMENTS", "SIZE", "root", "rounded", "sum_squares"]
@@ -27,7 +27,7 @@ def sum_squares(tensors: Sequence[torch.Tensor], *, backend: str | None = None) 
         for dtype in dtypes
     }
     launches = ((dtype, plain) for dtype, alike in by_dtype.items() for plain in _contiguous(alike))
-    return backends.load(__name__, device, backend).sum_squares(launches, device)
+    return subnormals.kept(backends.load(__name__, device, backend).sum_squares, launches, device)
 
 
 def rounded(accumulator: torch.Tensor, *, backend: str | None = None) -> torch.Tensor:
