@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from accuracy_kit.capture import launch, patches
+from accuracy_kit.capture.model_recording import ModelRecording
 from accuracy_kit.capture.models import Models
 from accuracy_kit.capture.options import Options
-from accuracy_kit.capture.recording import Recording
 from accuracy_kit.capture.tracing import tracing
 from accuracy_kit.capture.watcher import Watcher
 from accuracy_kit.errors import AccuracyKitError
@@ -84,7 +84,7 @@ class _Finder(patches.Listener):
             models = Models(None, options)
             models.refresh(optimizers, called)
             models.require_matches()
-            recording = Recording(out, models, optimizers, options, launch.profile()["first_step"], {})
+            recording = ModelRecording(out, models, optimizers, options, launch.profile()["first_step"], {})
             self._watcher = Watcher(recording, options)
         except AccuracyKitError as error:
             launch.refuse(error)

@@ -11,11 +11,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from accuracy_kit.capture import automatic, launch
+from accuracy_kit.capture.model_recording import ModelRecording
 from accuracy_kit.capture.models import Models
 from accuracy_kit.capture.options import Options
-from accuracy_kit.capture.recording import Recording
-from accuracy_kit.capture.state import ShardedState
-from accuracy_kit.capture.watcher import Watcher, unwrapped_optimizer
+from accuracy_kit.capture.state import ShardedState, StateRecording
+from accuracy_kit.capture.steps import StepWatcher, unwrapped_optimizer
+from accuracy_kit.capture.watcher import Watcher
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import merge, parts, provenance, store
 from accuracy_kit_kernels.digest import Shard
@@ -56,7 +57,7 @@ class Recorder:
         )
         self._optimizers = [optimizer] if isinstance(optimizer, Optimizer) else optimizer
         self._out = launch.out() or (Path(out).resolve() if out else None)
-        self._watcher: Watcher | None = None
+        self._watcher: StepWatcher | None = None
 
     def __enter__(self) -> Self:
         if self._out is None:
@@ -67,19 +68,22 @@ class Recorder:
         if not isinstance(given, Sequence) or not given or not all(isinstance(item, Optimizer) for item in given):
             raise RecordError(f"the optimizer is a {type(given).__name__}. Pass a torch optimizer, or a list of them.")
         automatic.give_way()
-        optimizers, source = list(map(unwrapped_optimizer, given)), self._source()
-        if isinstance(source, Models):
-            source.refresh(optimizers)
-            source.require_matches()
+        optimizers, options = list(map(unwrapped_optimizer, given)), self._options
         facts = self._facts | ({} if launch.out() else {"provenance": provenance.describe()})
-        recording = Recording(self._out, source, optimizers, self._options, self._first_step, facts)
-        self._watcher = Watcher(recording, self._options)
+        if isinstance(self._model, ShardedState):
+            self._watcher = StepWatcher(
+                StateRecording(self._out, self._model, optimizers, options.every, self._first_step, facts)
+            )
+        else:
+            models = self._models()
+            models.refresh(optimizers)
+            models.require_matches()
+            recording = ModelRecording(self._out, models, optimizers, options, self._first_step, facts)
+            self._watcher = Watcher(recording, options)
         return self
 
-    def _source(self) -> Models | ShardedState:
+    def _models(self) -> Models:
         model = self._model
-        if isinstance(model, ShardedState):
-            return model
         models: Mapping[str, Any] = {"": model}
         if isinstance(model, Mapping):
             models = {f"{name}.": item for name, item in model.items()}

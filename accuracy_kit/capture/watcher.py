@@ -1,11 +1,7 @@
 """Turn what a training loop does into rows."""
 
 import math
-import os
-import sys
-import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -14,17 +10,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from accuracy_kit.capture import discovery, dtensors, launch, patches
-from accuracy_kit.capture.models import Models, tensors_in
+from accuracy_kit.capture.model_recording import ModelRecording
+from accuracy_kit.capture.models import tensors_in
 from accuracy_kit.capture.options import Options, matches
-from accuracy_kit.capture.recording import Recording
+from accuracy_kit.capture.steps import StepWatcher, unwrapped_optimizer
 from accuracy_kit.capture.token_losses import token_losses
 from accuracy_kit.dispatch import is_in_memory
 from accuracy_kit.errors import CapabilityError
 from accuracy_kit.records.schema import AMP_SKIPPED
-
-
-class Stop(SystemExit):
-    """The steps that were asked for are recorded."""
 
 
 class _LocalHook:
@@ -41,50 +34,22 @@ class _LocalHook:
         return _LocalHook, ()
 
 
-class Watcher(patches.Listener):
-    def __init__(self, recording: Recording, options: Options) -> None:
-        self.recording = recording
-        self._process = os.getpid()
-        self._last_step = launch.profile().get("steps") or math.inf
-        self._hooks = ExitStack()
-        self._nested: list[Optimizer] = []
-        self._awaits_gradients = False
+class Watcher(StepWatcher, patches.Listener):
+    recording: ModelRecording
+
+    def __init__(self, recording: ModelRecording, options: Options) -> None:
+        super().__init__(recording, patches.uncompiled)
         self._scaler: Any = None
-        for optimizer in recording.optimizers:
-            self.watch(optimizer)
-        if isinstance(recording.source, Models):
-            recording.capabilities.setdefault("clips", False)
-            for prefix, module in discovery.modules_of(recording.source.by_prefix):
-                if prefix and matches(prefix[:-1], options.activations):
-                    self._hooks.enter_context(
-                        module.register_forward_hook(_LocalHook(partial(self._on_activation, prefix[:-1])))
-                    )
-            patches.listen(self)
-            self._hooks.callback(patches.stop_listening, self)
-
-    def watch(self, optimizer: Optimizer) -> None:
-        wrap = patches.uncompiled if isinstance(self.recording.source, Models) else lambda hook: hook
-        self._hooks.enter_context(optimizer.register_step_pre_hook(wrap(self._before_step)))
-        self._hooks.enter_context(optimizer.register_step_post_hook(wrap(self._after_step)))
-
-    def close(self, finished: bool) -> None:
-        self._hooks.close()
-        if self._is_home():
-            self.recording.close(finished)
-
-    def _is_home(self) -> bool:
-        """A data loader's forked workers inherit the hooks."""
-        return os.getpid() == self._process
-
-    def _stop_if_done(self) -> None:
-        """Only as the next step begins, so that the script can still log and save the last one."""
-        if self.recording.steps >= self._last_step:
-            launch.mark_stopped(self.recording.rank)
-            raise Stop(0)
+        recording.capabilities.setdefault("clips", False)
+        for prefix, module in discovery.modules_of(recording.models.by_prefix):
+            if prefix and matches(prefix[:-1], options.activations):
+                hook = _LocalHook(partial(self._on_activation, prefix[:-1]))
+                self._hooks.enter_context(module.register_forward_hook(hook))
+        patches.listen(self)
+        self._hooks.callback(patches.stop_listening, self)
 
     def on_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        models = self.recording.source
-        if self._is_home() and isinstance(models, Models) and models.contains(module):
+        if self._is_home() and self.recording.models.contains(module):
             self._stop_if_done()
             self.recording.note_numerics()
             self._add_inputs({"args": args, **kwargs})
@@ -161,55 +126,13 @@ class Watcher(patches.Listener):
             self._scaler = None
         return result
 
-    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _is_within_another_step():
-            self._nested.append(optimizer)
-            return None
-        self.recording.begin_update(optimizer)
-        self._stop_if_done()
-        self._awaits_gradients = True
-        closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
-        if not callable(closure):
-            self._gradients_are_final(optimizer)
-            return None
-
-        # With a closure, as under Lightning, the forward and backward happen inside the step.
-        def watched(*arguments: Any, **options: Any) -> Any:
-            loss = closure(*arguments, **options)
-            self._gradients_are_final(optimizer)
-            return loss
-
-        return (
-            (args, kwargs | {"closure": watched}) if kwargs.get("closure") else ((args[0], watched, *args[2:]), kwargs)
-        )
-
-    def _gradients_are_final(self, optimizer: Optimizer) -> None:
-        if self._awaits_gradients:
-            self._awaits_gradients = False
-            self.recording.before_update(optimizer)
-
-    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if _is_within_another_step():
-            return
+    def _end_step(self, optimizer: Optimizer) -> None:
         if self._scaler:
             (scaler, stepped), self._scaler = self._scaler, None
             found = list(scaler._per_optimizer_states[id(stepped)]["found_inf_per_device"].values())
             overflowed = torch.stack([flag.to(found[0].device) for flag in found]).sum()
             self.recording.add_values("optimizer", AMP_SKIPPED, overflowed)
-        nested, self._nested = self._nested, []
-        self.recording.after_update(optimizer, nested)
-
-
-def _is_within_another_step() -> bool:
-    """Read off the stack: a counter would stay raised after a step that threw an exception."""
-    names = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(sys._getframe()))
-    return sum(name == "Optimizer.profile_hook_step.<locals>.wrapper" for name in names) > 1
-
-
-def unwrapped_optimizer(optimizer: Any) -> Optimizer:
-    """Accelerate and Lightning hand out stand-ins that pass each call on."""
-    inner = vars(optimizer).get("optimizer") or vars(optimizer).get("_optimizer")
-    return unwrapped_optimizer(inner) if isinstance(inner, Optimizer) else optimizer
+        super()._end_step(optimizer)
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow.compute as pc
 
-from accuracy_kit.compare import gates, tensors
+from accuracy_kit.compare import gates, overlap, tensors
 from accuracy_kit.compare.alignment import align
 from accuracy_kit.compare.causes import causes_of
 from accuracy_kit.compare.comparison import Comparison, Tally
@@ -40,10 +39,10 @@ def compare(run: Record, reference: Record, scope: Scope | None = None, whole: W
     gates.require_same(run, reference, scope.require_same)
 
     aligned = align(run, reference, scope)
-    first_step, last_step = _step_range(aligned.run, aligned.reference, scope)
+    first_step, last_step = overlap.step_range(aligned.run, aligned.reference, scope)
     ours, theirs = narrowed(aligned.run, aligned.reference, scope)
-    _require_rows(ours, theirs, scope)
-    _require_pairable_ranks(ours, theirs)
+    overlap.require_rows(ours, theirs, scope)
+    overlap.require_pairable_ranks(ours, theirs)
     differences, near = differences_of(ours, theirs, scope)
     tally = whole.tally if whole else Tally.of(run, reference, differences, first_step, near, aligned.ignored)
     if not tally.steps and not tally.differing and first_step <= last_step:
@@ -58,12 +57,6 @@ def compare(run: Record, reference: Record, scope: Scope | None = None, whole: W
     notes = [*aligned.notes, *dict.fromkeys(note for side in (run, reference) for note in side.metadata.notes)]
     asked = [f"rtol = {scope.tolerance.rtol:g} and atol = {scope.tolerance.atol:g}"] if scope.tolerance else []
     of_run, of_reference = whole.findings if whole else (findings_of(run), findings_of(reference))
-    settled = settle([*of_run, *causes], run.metadata)
-    settled += [
-        dataclasses.replace(finding, message=f"in the reference, {finding.message}")
-        for finding in of_reference
-        if finding.code not in {ours.code for ours in settled}
-    ]
     return Comparison(
         run,
         reference,
@@ -71,14 +64,23 @@ def compare(run: Record, reference: Record, scope: Scope | None = None, whole: W
         first_step,
         last_step,
         tally,
-        settled,
-        all(finding.allowed for finding in of_run),
-        [*asked, *aligned.approximations],
-        aligned.one_sided_steps,
-        notes,
-        examined,
-        ours.metadata.micro_batches,
+        findings=_all_findings([*of_run, *causes], of_reference, run),
+        is_run_sound=all(finding.allowed for finding in of_run),
+        approximations=[*asked, *aligned.approximations],
+        one_sided_steps=aligned.one_sided_steps,
+        notes=notes,
+        tensors=examined,
+        micro_batches=ours.metadata.micro_batches,
     )
+
+
+def _all_findings(of_run: list[Finding], of_reference: list[Finding], run: Record) -> list[Finding]:
+    settled = settle(of_run, run.metadata)
+    return settled + [
+        dataclasses.replace(finding, message=f"in the reference, {finding.message}")
+        for finding in of_reference
+        if finding.code not in {ours.code for ours in settled}
+    ]
 
 
 def narrowed(run: Record, reference: Record, scope: Scope) -> tuple[Record, Record]:
@@ -103,61 +105,3 @@ def differences_of(run: Record, reference: Record, scope: Scope) -> tuple[Differ
     is_near = tolerated(differences, run, reference, scope.tolerance)
     differences.drop(is_near)
     return differences, int(is_near.sum())
-
-
-def _step_range(run: Record, reference: Record, scope: Scope) -> tuple[int, int]:
-    forms = {run.metadata.form, reference.metadata.form}
-    if "checkpoint" in forms:
-        return run.metadata.steps + 1, run.metadata.steps
-    for side in (run, reference) if "log" in forms else ():
-        if not scope.steps or side.metadata.steps < scope.steps:
-            gates.require_whole(side)
-    earlier, later = sorted((run, reference), key=lambda record: record.metadata.first_step)
-    if later.metadata.first_step >= earlier.metadata.steps:
-        raise IncomparableError(
-            f"nothing to compare: {earlier.path} ends at step {earlier.metadata.steps}, and {later.path} was resumed "
-            f"after step {later.metadata.first_step}. Compare runs that have steps in common."
-        )
-    shorter, longer = sorted((run, reference), key=lambda record: record.metadata.steps)
-    last = scope.steps or longer.metadata.steps
-    if shorter.metadata.steps < last:
-        wanted = f"--steps asks for {last}" if scope.steps else f"{longer.path} has {last}"
-        raise IncomparableError(
-            f"{shorter.path} is shorter: it has {shorter.metadata.steps} steps, and {wanted}. Run all the steps, "
-            f"or compare the common ones by giving `compare` the flag --steps {shorter.metadata.steps}."
-        )
-    first = scope.from_step or earlier.metadata.first_step + 1
-    if later.metadata.first_step >= first:
-        raise IncomparableError(
-            f"{later.path} was resumed after step {later.metadata.first_step}, so it lacks step {first}. "
-            f"Compare the common steps by giving `compare` the flag --from-step {later.metadata.first_step + 1}."
-        )
-    return first, last
-
-
-def _require_rows(run: Record, reference: Record, scope: Scope) -> None:
-    present = {kind for side in (run, reference) for kind in pc.unique(side.rows["kind"]).to_pylist()}
-    absent = [kind for kind in scope.only if kind not in present]
-    if absent or not present:
-        raise IncomparableError(
-            f"nothing to compare: neither record has {' or '.join(absent) or 'any'} rows in the steps asked for. "
-            "Widen --only, --steps or --from-step, or narrow --ignore."
-        )
-
-
-def _require_pairable_ranks(run: Record, reference: Record) -> None:
-    if run.metadata.ranks == reference.metadata.ranks:
-        return
-    per_rank = pc.field("rank").is_valid() & ~pc.field("replica")
-    kinds = {kind for side in (run, reference) for kind in pc.unique(side.rows.filter(per_rank)["kind"]).to_pylist()}
-    if kinds and "log" in (run.metadata.form, reference.metadata.form):
-        raise IncomparableError(
-            f"{run.path} and {reference.path} have lines of {run.metadata.ranks} and {reference.metadata.ranks} ranks, "
-            "which cannot be paired. Give the logs of all ranks, from runs with one layout."
-        )
-    if kinds:
-        others = [kind for kind in pc.unique(run.rows["kind"]).to_pylist() if kind not in kinds]
-        raise IncomparableError(
-            f"the runs have {run.metadata.ranks} and {reference.metadata.ranks} ranks, so their per-rank "
-            f"{', '.join(sorted(kinds))} rows cannot be paired. Leave those out with --only {','.join(others)}."
-        )

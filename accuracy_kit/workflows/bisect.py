@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from accuracy_kit.compare.comparison import Comparison
-from accuracy_kit.compare.scope import Scope
+from accuracy_kit.compare.scope import Scope, for_tolerance
 from accuracy_kit.compare.verdict import compare
 from accuracy_kit.errors import AccuracyKitError, IncomparableError, RevisionError
 from accuracy_kit.records.schema import Record
 from accuracy_kit.workflows import revisions
-from accuracy_kit.workflows.trials import Say, Trial, for_tolerance, gist
+from accuracy_kit.workflows.trials import Say, Trial, gist
 
 
 @dataclass(frozen=True)

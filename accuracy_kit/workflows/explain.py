@@ -15,7 +15,8 @@ from accuracy_kit.errors import AccuracyKitError, RevisionError, TrainingError
 from accuracy_kit.records import provenance
 from accuracy_kit.records.schema import Record
 from accuracy_kit.workflows import replay, revisions
-from accuracy_kit.workflows.trials import Say, Trial, gist, workspace
+from accuracy_kit.workflows.folders import workspace
+from accuracy_kit.workflows.trials import Say, Trial, gist
 from accuracy_kit.workflows.zoom import Culprit, zoom
 
 Cause = Literal["none", "code", "environment", "nondeterminism", "code and environment", "unknown"]

@@ -1,6 +1,9 @@
 """Claim a folder for a run, without ever overwriting anything."""
 
 import itertools
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from accuracy_kit.errors import RecordError
@@ -28,3 +31,17 @@ def claim(out: Path | None, name: str) -> Path:
         raise taken from None
     (out / "logs").mkdir()
     return out
+
+
+@contextmanager
+def workspace(out: Path | None, name: str) -> Iterator[Path]:
+    """A new folder for runs, which git does not see. It goes again if nothing was put into it."""
+    folder = claim(out, name)
+    for unneeded in list(folder.iterdir()):
+        unneeded.rmdir()
+    (folder / ".gitignore").write_text("*\n")
+    try:
+        yield folder
+    finally:
+        if out is None and len(list(folder.iterdir())) == 1:
+            shutil.rmtree(folder)

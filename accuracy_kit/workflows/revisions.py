@@ -8,10 +8,10 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 from accuracy_kit.errors import RevisionError, TrainingError
 from accuracy_kit.workflows.children import run_child
+from accuracy_kit.workflows.trees import Tree
 
 # Under a git hook or `git bisect run`, these would lead git back to the user's index.
 LOCATING_VARIABLES = (
@@ -24,21 +24,6 @@ LOCATING_VARIABLES = (
 )
 _SETTINGS = ("core.hooksPath=/dev/null", "core.fsmonitor=false", "user.name=accuracy-kit", "user.email=", "gc.auto=0")
 _LARGEST_UNTRACKED = 1 << 26
-
-
-class Tree(NamedTuple):
-    repository: Path
-    path: Path
-
-    def moved(self, path: Path) -> Path:
-        """The same place in this checkout, if it has that."""
-        path = Path(os.path.abspath(path))
-        # The repository may be reached through a link, and hold links that lead out of it.
-        top = next(
-            (folder for folder in (path, *path.parents) if os.path.realpath(folder) == str(self.repository)), None
-        )
-        moved = self.path / path.relative_to(top) if top else path
-        return moved if os.path.exists(moved) else path
 
 
 def git(

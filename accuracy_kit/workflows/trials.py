@@ -3,32 +3,26 @@
 import json
 import os
 import re
-import shutil
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from accuracy_kit import resources
 from accuracy_kit.channel import TREE_VARIABLE
-from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import ProfileError, TrainingError
 from accuracy_kit.profile import loading
 from accuracy_kit.profile.settings import CommandProfile, Profile
 from accuracy_kit.records import store
 from accuracy_kit.records.schema import Record
-from accuracy_kit.workflows import folders
 from accuracy_kit.workflows.children import run_child
 from accuracy_kit.workflows.launch import Request, prepare
 from accuracy_kit.workflows.python import module_command
-from accuracy_kit.workflows.revisions import LOCATING_VARIABLES, Tree
+from accuracy_kit.workflows.revisions import LOCATING_VARIABLES
+from accuracy_kit.workflows.trees import Tree
 
 Say = Callable[[str], None]
-# Also within a word, as in --config=/path or sh -c "cd /path && ...".
-_ABSOLUTE_PATH = re.compile(r"""(?<![\w./~])/[^\s"',:;&|)\]]+""")
-_SCALAR_KINDS = ("loss", "grad_norm", "lr", "param_norm")
 
 
 @dataclass(frozen=True)
@@ -72,7 +66,7 @@ class Trial:
             folder.mkdir(parents=True, exist_ok=True)
             file = file and tree.moved(file)
             if command := overrides.get("command") or (file and getattr(loading.load(file, {}), "command", None)):
-                overrides["command"] = [_moved(word, index, tree, folder) for index, word in enumerate(command)]
+                overrides["command"] = [tree.moved_word(word, index, folder) for index, word in enumerate(command)]
             paths = os.pathsep.join(filter(None, [str(resources.STARTUP), os.environ.get("PYTHONPATH")]))
             variables |= dict.fromkeys(LOCATING_VARIABLES) | {"PYTHONPATH": paths, "PWD": str(folder)}
             variables[TREE_VARIABLE] = json.dumps([str(tree.repository), str(tree.path)])
@@ -86,20 +80,6 @@ class Trial:
         return store.read(out / store.FILE_NAME)
 
 
-def _moved(word: str, index: int, tree: Tree, folder: Path) -> str:
-    """A path into the repository leads into the checkout. A program that is not tracked stays where it is."""
-    if os.path.isabs(word) and os.path.exists(word):
-        return str(tree.moved(Path(word)))
-    if index == 0 and os.sep in word and not os.path.exists(folder / word):
-        return os.path.abspath(word)
-
-    def moved(found: re.Match[str]) -> str:
-        path = tree.moved(Path(found[0]))
-        return f"{path}{'/' * found[0].endswith('/')}" if path.is_relative_to(tree.path) else found[0]
-
-    return _ABSOLUTE_PATH.sub(moved, word)
-
-
 def _reason(output: str) -> str:
     try:
         return json.loads(output)["reason"]
@@ -111,24 +91,3 @@ def gist(reason: str) -> str:
     """A failed command's own last line says the most."""
     quoted = [line.strip() for line in reason.splitlines() if line.startswith("    ")]
     return quoted[-1] if quoted else reason.partition("\n")[0]
-
-
-def for_tolerance(scope: Scope, record: Record) -> Scope:
-    """Tensors have only digests, which no tolerance admits. So by default a tolerance is held to the scalars."""
-    if not scope.tolerance or scope.only:
-        return scope
-    return replace(scope, only=[kind for kind in _SCALAR_KINDS if len(record.of_kind(kind))])
-
-
-@contextmanager
-def workspace(out: Path | None, name: str) -> Iterator[Path]:
-    """A new folder for runs, which git does not see. It goes again if nothing was put into it."""
-    folder = folders.claim(out, name)
-    for unneeded in list(folder.iterdir()):
-        unneeded.rmdir()
-    (folder / ".gitignore").write_text("*\n")
-    try:
-        yield folder
-    finally:
-        if out is None and len(list(folder.iterdir())) == 1:
-            shutil.rmtree(folder)

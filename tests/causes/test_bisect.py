@@ -9,8 +9,7 @@ import sys
 import pytest
 
 from accuracy_kit import resources
-from accuracy_kit.workflows.revisions import Tree
-from accuracy_kit.workflows.trials import _moved
+from accuracy_kit.workflows.trees import Tree
 from program import COMMAND, kit, report
 from project import MODEL, NUDGED
 
@@ -107,8 +106,8 @@ def test_absolute_paths_lead_into_the_checkout_also_through_a_link(tmp_path):
     tree = Tree(tmp_path / "repository", tmp_path / "tree")
     for top in ("repository", "link"):
         for word in ("{}/a.yaml", "--config={}/a.yaml", "cd {} && go /tmp 1/2"):
-            assert _moved(word.format(tmp_path / top), 1, tree, tree.path) == word.format(tree.path)
-        assert _moved(f"{tmp_path}/{top}/data", 1, tree, tree.path) == f"{tmp_path}/{top}/data"
+            assert tree.moved_word(word.format(tmp_path / top), 1, tree.path) == word.format(tree.path)
+        assert tree.moved_word(f"{tmp_path}/{top}/data", 1, tree.path) == f"{tmp_path}/{top}/data"
 
 
 REDIRECTING = """
