@@ -1,11 +1,14 @@
 """The errors that accuracy-kit raises on purpose. Each message names the value, the cause and the remedy."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 
 class AccuracyKitError(Exception):
     """The root of them all. The command line prints the message and exits 2."""
+
+    results: Mapping[str, object] = {}
+    """What was found out before it, for the JSON."""
 
 
 class ProfileError(AccuracyKitError):

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import typer
@@ -42,12 +42,13 @@ def _failing_closed(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def guarded(**options: Any) -> None:
+        results: Mapping[str, object] = {}
         try:
             return command(**options)
         except typer.Exit:
             raise
         except AccuracyKitError as error:
-            reason = str(error)
+            reason, results = str(error), error.results
         except BrokenPipeError:
             os._exit(NO_VERDICT)
         except OSError as error:
@@ -58,7 +59,7 @@ def _failing_closed(command: Callable[..., None]) -> Callable[..., None]:
         except Exception as error:
             reason = unexpected(error)
         output.note(f"error: {reason}")
-        reports.print_no_verdict(reason, options.get("format"))
+        reports.print_no_verdict(reason, options.get("format"), results)
         if options.get("html"):
             with contextlib.suppress(AccuracyKitError, OSError):
                 page.write_no_verdict(options["html"], reason)

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +36,11 @@ def sections_of(comparison: Comparison) -> list[Section]:
     return [*describe(comparison), ("Next", _next_commands(comparison))]
 
 
-def print_no_verdict(reason: str, form: str | None) -> None:
+def print_no_verdict(reason: str, form: str | None, results: Mapping[str, object] = {}) -> None:
     """A program or a CI summary that reads stdout must learn of it too."""
     if form == Format.json:
         nothing: dict[str, Any] = {"compared": {"steps": 0, "records": 0}, "first": None, "findings": []}
-        output.result_json({"verdict": "incomparable", "passed": False, "reason": reason, **nothing})
+        output.result_json({"verdict": "incomparable", "passed": False, "reason": reason, **nothing, **results})
     elif form == Format.markdown:
         output.result(as_markdown("NO VERDICT", [("Reason", reason.splitlines())]))
 

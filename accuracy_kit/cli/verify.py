@@ -1,12 +1,14 @@
 """accuracy-kit verify"""
 
-from typing import Annotated
+from contextlib import closing
+from typing import Annotated, Any
 
 import typer
 
 from accuracy_kit.cli import options, output, reports
 from accuracy_kit.cli.options import Device, Format, FormatOption
 from accuracy_kit.compare.scope import Scope
+from accuracy_kit.errors import AccuracyKitError
 
 _SEVERITY = ("identical", "within_tolerance", "diverged")
 
@@ -49,13 +51,19 @@ def verify(
         repeat or not (resume or vary or against is not None), resume, tuple(vary or ()), against, build
     )
     scope = Scope(options.items("--only", only), tolerance=options.tolerance_of(rtol, atol))
-    outcomes = workflow.verify(trial, checks, scope, out, output.note)
+    documents: list[dict[str, Any]] = []
+    try:
+        with closing(workflow.verify(trial, checks, scope, out, output.note)) as outcomes:
+            for check, comparison in outcomes:
+                if format != Format.json:
+                    if documents:
+                        output.result("")
+                    reports.print_comparison(comparison, format, f"{check}: ")
+                documents.append({"check": check, **reports.as_json(comparison)})
+    except AccuracyKitError as error:
+        error.results = {"checks": documents}
+        raise
+    worst = max(documents, key=lambda document: (not document["passed"], _SEVERITY.index(document["verdict"])))
     if format == Format.json:
-        documents = [{"check": check, **reports.as_json(comparison)} for check, comparison in outcomes]
-        worst = max(documents, key=lambda document: (not document["passed"], _SEVERITY.index(document["verdict"])))
         output.result_json(worst | {"checks": documents})
-    for index, (check, comparison) in enumerate(outcomes if format != Format.json else ()):
-        if index:
-            output.result("")
-        reports.print_comparison(comparison, format, f"{check}: ")
-    raise typer.Exit(0 if all(comparison.passed for _, comparison in outcomes) else 1)
+    raise typer.Exit(0 if worst["passed"] else 1)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,8 +35,8 @@ class Outcome(NamedTuple):
     comparison: Comparison
 
 
-def verify(trial: Trial, checks: Checks, scope: Scope, out: Path | None, say: Say) -> list[Outcome]:
-    """`scope` applies to `vary` and `against`. A repeat and a resume are always bit for bit."""
+def verify(trial: Trial, checks: Checks, scope: Scope, out: Path | None, say: Say) -> Generator[Outcome, None, None]:
+    """Each outcome as soon as it is known. `scope` applies to `vary` and `against`: the others are bit for bit."""
     name, profile = trial.checked()
     variant = _variant(trial, profile, checks.vary)
     _require_resumable(profile, checks.resume)
@@ -49,16 +49,15 @@ def verify(trial: Trial, checks: Checks, scope: Scope, out: Path | None, say: Sa
             repository = stack.enter_context(revisions.repository(checks.build))
             commits = {"working-tree": repository.working_tree(), "revision": repository.resolve(checks.against)}
         runner = _Runner(stack.enter_context(workspace(out, f"{name}-verify")), say)
-        outcomes = []
         if checks.repeat or checks.resume or variant:
             straight = runner.run(trial, "straight")
             if checks.repeat:
-                outcomes.append(Outcome("repeat", _unstable(compare(runner.run(trial, "repeated"), straight))))
+                yield Outcome("repeat", _unstable(compare(runner.run(trial, "repeated"), straight)))
             if checks.resume:
-                outcomes += _resume(runner, trial, profile, straight, checks.resume)
+                yield Outcome("resume", _resume(runner, trial, profile, straight, checks.resume))
             if variant:
                 varied = runner.run(variant, "varied")
-                outcomes.append(Outcome("vary", compare(varied, straight, for_tolerance(scope, straight))))
+                yield Outcome("vary", compare(varied, straight, for_tolerance(scope, straight)))
         if checks.against is not None:
             sides = []
             for label, commit in commits.items():
@@ -68,8 +67,7 @@ def verify(trial: Trial, checks: Checks, scope: Scope, out: Path | None, say: Sa
             if commits["working-tree"] == commits["revision"]:
                 note = f"the working tree is {checks.against} itself: git sees no change in it"
                 result = dataclasses.replace(result, notes=[*result.notes, note])
-            outcomes.append(Outcome("against", result))
-        return outcomes
+            yield Outcome("against", result)
 
 
 class _Runner(NamedTuple):
@@ -121,7 +119,7 @@ def _unstable(comparison: Comparison) -> Comparison:
 
 def _resume(
     runner: _Runner, trial: Trial, profile: Profile | CommandProfile, straight: Record, step: int
-) -> Iterator[Outcome]:
+) -> Comparison:
     if step >= straight.metadata.steps:
         raise ProfileError(f"--resume {step} leaves none of the {straight.metadata.steps} steps. Give an earlier step.")
     stopping, resumed = (
@@ -138,9 +136,6 @@ def _resume(
         resumed = trial.with_settings(command=load, first_step=step, steps=straight.metadata.steps)
     stopped = runner.run(stopping, "stopped")
     before = resuming.until_the_stop(stopped, straight)
-    yield Outcome(
-        "resume",
-        before
-        if len(before.differences)
-        else resuming.after_the_stop(runner.run(resumed, "resumed"), stopped, straight),
-    )
+    if len(before.differences):
+        return before
+    return resuming.after_the_stop(runner.run(resumed, "resumed"), stopped, straight)

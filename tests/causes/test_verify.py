@@ -73,7 +73,13 @@ def test_a_repeat_names_the_first_unstable_thing_and_a_variable_can_be_varied(pr
         expect=1,
     )
     assert "the first unstable thing is loss" in " ".join(result.stdout.split())
-    assert report("verify", "train.toml", "--vary", "UNSEEDED=1", **project.options, expect=1)["check"] == "vary"
+    # The revision cannot be built, which must not cost the check before it.
+    failing = ("--against", "HEAD", "--build", "false")
+    result = report("verify", "train.toml", "--vary", "UNSEEDED=1", *failing, **project.options, expect=2)
+    assert (result["verdict"], [(check["check"], check["verdict"]) for check in result["checks"]]) == (
+        "incomparable",
+        [("vary", "diverged")],
+    )
 
 
 @pytest.mark.parametrize(
