@@ -81,14 +81,14 @@ class _Tracer(TorchDispatchMode):
             self._calls.pop()
 
     def _add(self, operator: str, inputs: list[str], outputs: list[Any], arguments: str) -> None:
-        tensors, place = _readable(outputs), _place()
+        tensors, (place, is_beyond_engine) = _readable(outputs), _place()
         if not tensors or place is None:
             return
         module, node = self._calls[-1][0] if self._calls else "", torch._C._current_autograd_node()
         if node is not None and not self._calls:
             module, origin = self._origins.get(node._sequence_nr(), (module, place))
-            # A backward that was written in Python has a line of its own.
-            place = place if isinstance(node, torch.autograd.function.BackwardCFunction) else origin
+            # A hook, or a backward that was written in Python, has a line of its own.
+            place = origin if is_beyond_engine or not place else place
         else:
             self._origins.setdefault(torch._C._autograd._get_sequence_nr() - 1, (module, place))
         with self._lock:
@@ -119,15 +119,17 @@ def _save(tensors: list[torch.Tensor]) -> None:
         torch.save({"output": copies}, kept_path(folder, launch.place_in_launch()[0]))
 
 
-def _place() -> str | None:
-    """The innermost line outside torch. None for the recorder's own work."""
-    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]
-    for file, line in (frame for frame in frames if frame[0] != __file__):
+def _place() -> tuple[str | None, bool]:
+    """The innermost line outside torch, and whether it only started the backward. None for the recorder's own work."""
+    is_beyond_engine = False
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        file = frame.f_code.co_filename
+        is_beyond_engine |= frame.f_code.co_name == "_engine_run_backward"
         if not file.startswith(_LIBRARIES) and not file.startswith("<"):
-            return f"{file}:{line}"
-        if file.startswith(_RECORDER) and not file.endswith("patches.py"):
-            return None
-    return ""
+            return f"{file}:{line}", is_beyond_engine
+        if file.startswith(_RECORDER) and not file.endswith(("patches.py", "tracing.py")):
+            return None, is_beyond_engine
+    return "", is_beyond_engine
 
 
 @functools.cache

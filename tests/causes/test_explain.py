@@ -1,12 +1,18 @@
 """`explain` gives the right one of its answers, and the operator."""
 
+import ast
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
+from accuracy_kit.channel import TRACE_VARIABLE
 from accuracy_kit.compare.operators import first_parting
 from accuracy_kit.records.traces import Event
 from program import kit, report
-from project import NUDGED
+from project import MODEL, NUDGED, SCRIPT
 
 
 @pytest.fixture
@@ -52,6 +58,30 @@ def test_an_unseeded_generator_is_nondeterminism(blessed):
     assert (result["cause"], result["culprit"]["run"]["operator"]) == ("nondeterminism", "aten.rand.generator")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("numerics", ["native", "portable"])
+@pytest.mark.parametrize("is_backward", [False, True])
+def test_an_operator_is_named_on_a_gpu(project, numerics, is_backward):
+    """Its backward runs on a thread of its own."""
+    script = SCRIPT.replace("model = build()", "torch.set_default_device('cuda')\nmodel = build()")
+    (project.root / "train.py").write_text(script.replace("torch.Generator()", "torch.Generator('cuda')"))
+    model = MODEL
+    if is_backward:
+        model = MODEL.replace(
+            "return x.sigmoid() * SCALE", "x.register_hook(lambda grad: grad * SCALE)\n        return x"
+        )
+    project.commit("Train on the GPU", model)
+    run = ("run", "train.toml", "--steps", 2, "--set", f"numerics={numerics}", "--out")
+    kit(*run, "runs/good", **project.options)
+    kit("bless", "runs/good", "--reason", "The first", **project.options)
+    project.write(model.replace("SCALE = 1.0", "SCALE = 1.0 + 2**-23"))
+    kit(*run, "runs/bad", **project.options)
+    result = report("explain", "runs/bad", **project.options)
+    site = result["culprit"]["run"]
+    assert (result["cause"], site["operator"], site["line"]) == ("code", "aten.mul.Tensor", 8)
+    assert ("register_hook" in site["source"]) == is_backward
+
+
 def event(operator, inputs, output):
     return Event(operator, "", "", False, "", list(inputs), [output])
 
@@ -74,3 +104,26 @@ START, END = event("mm", "ab", "c"), event("sum", "d", "e")
 )
 def test_where_two_traces_part(ours, expected):
     assert first_parting(ours, [START, event("gelu", "c", "d"), END]) == expected
+
+
+TRACED = """\
+import torch
+from accuracy_kit.capture import tracing
+
+class Negated(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: grad.neg())
+
+with tracing.tracing():
+    y = torch.ones(2, requires_grad=True).sin()
+    y.register_hook(lambda grad: grad.abs())
+    Negated.apply(y).sum().backward()
+    print({event.operator: int(event.place.rpartition(":")[2]) for event in tracing._tracer()._events})
+"""
+
+
+def test_the_backward_is_placed_at_its_forward_or_in_the_python_that_runs_in_it(tmp_path):
+    (tmp_path / "traced.py").write_text(TRACED)
+    env = os.environ | {TRACE_VARIABLE: '{"step": 1, "keep": null}'}
+    lines = ast.literal_eval(subprocess.check_output([sys.executable, tmp_path / "traced.py"], env=env, text=True))
+    assert [lines[f"aten.{name}.default"] for name in ("cos", "neg", "abs")] == [9, 6, 10]
