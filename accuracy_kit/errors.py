@@ -50,5 +50,5 @@ def suggest(wrong: str, choices: Iterable[str]) -> str:
     return f"{f'Did you mean {close[0]}? ' if close else ''}Choose from: {', '.join(choices)}."
 
 
-def listed(names: Sequence[str], most: int = 8) -> str:
-    return ", ".join(names[:most]) + (f", and {len(names) - most:,} more" if len(names) > most else "")
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:8]) + (f", and {len(names) - 8:,} more" if len(names) > 8 else "")

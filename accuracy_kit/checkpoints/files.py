@@ -11,9 +11,16 @@ from typing import Any
 import safetensors
 import torch
 
+from accuracy_kit.checkpoints import numpy_scalars
 from accuracy_kit.checkpoints.stored import Stored, leaves
 from accuracy_kit.errors import RecordError
-from accuracy_kit.records.formats import is_safetensors
+from accuracy_kit.records.formats import is_safetensors, start_of
+
+_OLD_FORMAT = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)[:14]
+
+
+class UnloadableError(RecordError):
+    """The file is whole, but loading it is not safe."""
 
 
 def read(file: Path) -> Iterator[tuple[str, Any]]:
@@ -32,18 +39,26 @@ def read(file: Path) -> Iterator[tuple[str, Any]]:
 
 def load(file: Path) -> Any:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(numpy_scalars.STAND_INS):
             return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except Exception as error:
         if isinstance(error, pickle.UnpicklingError) and (named := re.search(r"GLOBAL (\S+)", str(error))):
-            raise RecordError(
+            raise UnloadableError(
                 f"{file} needs {named[1]} to load, which could run any code, so torch's weights_only refuses it. "
                 "Save tensors, numbers, text and plain containers only, as a state_dict() has."
             ) from None
-        raise RecordError(
+        raise (UnloadableError if _is_of_another_sort(file, error) else RecordError)(
             f"{file} is damaged, cut short or no torch.save file that weights_only can load: {_gist(error)}. "
             "Save or copy it again."
         ) from None
+
+
+def _is_of_another_sort(file: Path, error: Exception) -> bool:
+    """TorchScript, a newer pickle protocol, or a pickle that torch did not write."""
+    if zipfile.is_zipfile(file):
+        return "TorchScript" in str(error) or "Unsupported operand 149" in str(error)  # FRAME
+    start = start_of(file)
+    return start.startswith(b"\x80") and start[:14] != _OLD_FORMAT[: len(start)]
 
 
 def _gist(error: Exception) -> str:

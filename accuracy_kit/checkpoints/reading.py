@@ -15,38 +15,43 @@ from accuracy_kit.checkpoints.differences import HeldTensor
 from accuracy_kit.checkpoints.stored import Opaque, Stored
 from accuracy_kit.errors import RecordError, listed
 from accuracy_kit.records import digests
-from accuracy_kit.records.formats import CheckpointFiles, is_broken_archive, is_safetensors
+from accuracy_kit.records.formats import CheckpointFiles
 from accuracy_kit.records.rows import Box, Columns, Join, Numbers, Piece
 from accuracy_kit.records.schema import PLAIN, SCHEMA, Metadata, Record
 from accuracy_kit_kernels.digest import lane_count, summarize
 
 
 def read(path: Path, found: CheckpointFiles) -> Record:
-    beside = {_printable(file.name): _companion(file) for file in found.companions}
-    named = ((f"{file}:{name}", entry) for file, held in beside.items() for name, entry in held or ())
-    entries = _gathered(path, itertools.chain(entries_of(path, found).items(), named))
+    entries, loaded = _entries(path, found), {}
+    for file in found.companions:
+        label = _printable(file.name)
+        try:
+            _gather(entries, path, ((f"{label}:{name}", entry) for name, entry in files.read(file)))
+            loaded[label] = True
+        except files.UnloadableError:  # as the pickled arguments in most trainers' folders are
+            loaded[label] = False
     tensors = {name: entry for name, entry in entries.items() if isinstance(entry, Stored)}
     plain = [_plain_row(name, entry) for name, entry in entries.items() if name not in tensors]
-    loaded = {file: held is not None for file, held in beside.items()}
     unread = {
         "not read": [_printable(str(file.relative_to(path))) for file in found.others],
         "not read, since weights_only cannot load them": [file for file in loaded if not loaded[file]],
     }
     notes = [f"{why}: {listed(names)}" for why, names in unread.items() if names]
     return Record(
-        pa.concat_tables([pa.Table.from_pydict(columns_of(tensors), SCHEMA), pa.Table.from_pylist(plain, SCHEMA)]),
+        pa.concat_tables([pa.Table.from_pydict(_columns(tensors), SCHEMA), pa.Table.from_pylist(plain, SCHEMA)]),
         Metadata("", form="checkpoint", notes=notes, companions=loaded).as_foreign(),
         path,
         {name: HeldTensor(stored) for name, stored in tensors.items()},
     )
 
 
-def entries_of(path: Path, found: CheckpointFiles) -> dict[str, Any]:
+def _entries(path: Path, found: CheckpointFiles) -> dict[str, Any]:
     """Those of its companions are not among them."""
     named: Iterable[tuple[str, Any]] = itertools.chain.from_iterable(map(files.read, found.files))
     if found.is_distributed:
         named = distributed.read(found.files[0].parent)
-    entries = _gathered(path, named)
+    entries: dict[str, Any] = {}
+    _gather(entries, path, named)
     if missing := [name for name in found.promised if name not in entries]:
         raise RecordError(f"the index of {path} lists {missing[0]}, which no shard holds. Copy the checkpoint again.")
     if not any(isinstance(entry, Stored) for entry in entries.values()):
@@ -54,18 +59,7 @@ def entries_of(path: Path, found: CheckpointFiles) -> dict[str, Any]:
     return entries
 
 
-def _companion(file: Path) -> list[tuple[str, Any]] | None:
-    """None if it needs foreign code, as the pickled arguments in most trainers' folders do."""
-    try:
-        return list(_gathered(file, files.read(file)).items())
-    except RecordError:
-        if is_safetensors(file) or is_broken_archive(file):
-            raise
-        return None
-
-
-def _gathered(path: Path, named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    entries: dict[str, Any] = {}
+def _gather(entries: dict[str, Any], path: Path, named: Iterable[tuple[str, Any]]) -> None:
     for name, entry in named:
         name = _printable(name)
         if name in entries:
@@ -77,16 +71,14 @@ def _gathered(path: Path, named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
                 f"{path} holds more than {limits.CHECKPOINT_ENTRIES:,} entries, which is the limit. Save it in parts."
             )
         entries[name] = entry
-    return entries
 
 
 def _printable(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()
 
 
-def columns_of(entries: Mapping[str, Any]) -> Columns:
-    """Of the tensors among them."""
-    shards = [(name, shard) for name, entry in entries.items() if isinstance(entry, Stored) for shard in entry.shards]
+def _columns(tensors: Mapping[str, Stored]) -> Columns:
+    shards = [(name, shard) for name, stored in tensors.items() for shard in stored.shards]
     lanes, statistics = summarize([shard for _, shard in shards])
     assert statistics is not None
     pieces = [

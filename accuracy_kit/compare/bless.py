@@ -109,6 +109,7 @@ def _prepare(run: Record, reason: str, target: Path, folder: Path) -> Blessing:
         and not any(change.one_sided_steps)
         and not change.settings
         and run.metadata.steps == old.metadata.steps
+        and run.metadata.companions == old.metadata.companions
     )
     # A blessing that was killed between its two files left the old text.
     text = target.with_suffix(".txt")

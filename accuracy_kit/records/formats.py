@@ -10,6 +10,7 @@ from accuracy_kit import text
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records.foreign.curves import parse_json
 
+LFS_POINTER = b"version https:"
 # A Hugging Face folder may hold one model in several formats. Its loader prefers them in this order.
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "model*.bin", "*.pt", "*.pth", "*.ckpt")
 _MODEL = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(bin|safetensors)")
@@ -42,10 +43,6 @@ def is_json(file: Path) -> bool:
     lines = (text.without_prefixes(line).strip() for line in text.clean_lines(file))
     first = [line for _, line in zip(range(20), filter(None, lines), strict=False)]
     return any(re.match(r'\{\s*("|\}|$)', line) for line in first)
-
-
-def is_broken_archive(file: Path) -> bool:
-    return start_of(file).startswith(b"PK") and not zipfile.is_zipfile(file)
 
 
 def _is_torch_save(file: Path) -> bool:
@@ -87,9 +84,17 @@ def checkpoint_at(path: Path) -> CheckpointFiles | None:
 def _in_folder(folder: Path, found: CheckpointFiles) -> CheckpointFiles:
     nearby = sorted({*folder.glob("*"), *folder.glob("*/*")} - {*found.files})
     files = (file for file in nearby if file.is_file() and file.suffix != ".distcp")
-    rest = [file for file in files if is_safetensors(file) or _is_torch_save(file)]
-    companions = [file for file in rest if file.parent == folder and not _MODEL.fullmatch(file.name)]
+    rest = list(filter(_is_meant_for_tensors, files))
+    has_model = any(_MODEL.fullmatch(file.name) for file in found.files)
+    companions = [file for file in rest if file.parent == folder and not (has_model and _MODEL.fullmatch(file.name))]
     return found._replace(companions=companions, others=sorted({*rest} - {*companions}))
+
+
+def _is_meant_for_tensors(file: Path) -> bool:
+    """Also by its name, or one whose saving failed would pass as absent. Raw data is named .bin too."""
+    if file.suffix in (".safetensors", ".pt", ".pth", ".ckpt") or is_safetensors(file) or _is_torch_save(file):
+        return True
+    return file.suffix == ".bin" and (len(start := start_of(file)) < 16 or start.startswith((b"PK", LFS_POINTER)))
 
 
 def indexed_by(index: Path, document: Any) -> CheckpointFiles:

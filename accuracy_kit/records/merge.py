@@ -18,7 +18,7 @@ from accuracy_kit.records.schema import SCHEMA, Record
 _BATCH_ROWS = 1 << 16
 
 
-def merge(run: Path, failure: str | None = None, checkpoint: Columns | None = None) -> Record:
+def merge(run: Path, failure: str | None = None, checkpoint: Record | None = None) -> Record:
     """The steps that every rank finished. Without a `failure`, the record is finished if every part is."""
     try:
         with collector.paused():
@@ -37,7 +37,7 @@ def merge(run: Path, failure: str | None = None, checkpoint: Columns | None = No
         ) from error
 
 
-def _merge(run: Path, failure: str | None, checkpoint: Columns | None) -> Record:
+def _merge(run: Path, failure: str | None, checkpoint: Record | None) -> Record:
     metadata = parts.read_plan(run)
     files = {rank: parts.entries(run, rank) for rank in parts.ranks_present(run)}
     headers = [header for file in files.values() if (header := next(file, None))]
@@ -62,15 +62,13 @@ def _merge(run: Path, failure: str | None, checkpoint: Columns | None) -> Record
         if finished := "end" in entries[0]:
             break
         try:
-            table.add(*reader.columns(entries))
+            table.add(reader.columns(entries))
         except RecordError as error:
             failure = failure or str(error)
             break
         step = entries[0]["step"]
         metadata = dataclasses.replace(metadata, capabilities=_capabilities(entries), ties=entries[0]["ties"])
         environments |= {rank: entry["environment"] for rank, entry in enumerate(entries) if "environment" in entry}
-    if checkpoint:
-        table.add(checkpoint | {"step": [step] * len(checkpoint["step"])})
     if headers and not complete:
         failure = failure or f"only ranks {list(files)[:16]} of {metadata.ranks} recorded anything"
     if not finished:
@@ -80,7 +78,15 @@ def _merge(run: Path, failure: str | None, checkpoint: Columns | None) -> Record
     metadata = dataclasses.replace(
         metadata, steps=step, finished=failure is None, failure=failure, environment=environment
     )
-    return Record(table.whole(), metadata, run / store.FILE_NAME)
+    record = Record(table.whole(), metadata, run / store.FILE_NAME)
+    return _ending_with(record, checkpoint) if checkpoint else record
+
+
+def _ending_with(run: Record, checkpoint: Record) -> Record:
+    tensors, found = checkpoint.tensor_rows, checkpoint.metadata
+    steps = pa.repeat(pa.scalar(run.metadata.steps, pa.int32()), len(tensors))
+    rows = pa.concat_tables([run.rows, tensors.set_column(0, SCHEMA.field("step"), steps)])
+    return Record(rows, dataclasses.replace(run.metadata, companions=found.companions, notes=found.notes), run.path)
 
 
 class _Table:
@@ -90,7 +96,7 @@ class _Table:
         self._batches: list[pa.RecordBatch] = []
         self._pending: Columns = {name: [] for name in SCHEMA.names}
 
-    def add(self, *groups: Columns) -> None:
+    def add(self, groups: Sequence[Columns]) -> None:
         for columns in groups:
             for name, pending in self._pending.items():
                 pending += columns[name]
@@ -112,7 +118,7 @@ def _capabilities(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
 
 
-def finish(run: Path, failure: str | None = None, checkpoint: Columns | None = None) -> Record:
+def finish(run: Path, failure: str | None = None, checkpoint: Record | None = None) -> Record:
     """Write the merged record, and remove the parts if it holds all that they did."""
     record = merge(run, failure, checkpoint)
     try:

@@ -140,6 +140,11 @@ class Record:
             self if name is None else replace(self, metadata=replace(self.metadata, name=name), is_named_by_user=True)
         )
 
+    @property
+    def tensor_rows(self) -> pa.Table:
+        """Of a checkpoint: without its numbers and text."""
+        return self.rows.filter(~pc.starts_with(pc.field("dtype"), PLAIN))
+
     @cached_property
     def kind_codes(self) -> np.ndarray:
         return codes_of(self.rows["kind"])

@@ -17,7 +17,6 @@ from accuracy_kit.profile.faults import FAULTS
 from accuracy_kit.profile.job import Job, Join
 from accuracy_kit.profile.settings import CommandProfile, Profile
 from accuracy_kit.records import formats, merge, parts, provenance
-from accuracy_kit.records.rows import Columns
 from accuracy_kit.records.schema import Metadata, Record
 from accuracy_kit.workflows import command, folders, opening
 from accuracy_kit.workflows.supervise import Failure, OnStep, supervise
@@ -52,7 +51,7 @@ def _provenance(file: Path | None) -> dict[str, Any]:
     return provenance.describe() | ({"profile_file": os.path.relpath(file.resolve())} if file and is_local else {})
 
 
-def _record(out: Path, existed: bool, failure: Failure | None, checkpoint: Columns | None = None) -> Record:
+def _record(out: Path, existed: bool, failure: Failure | None, checkpoint: Record | None = None) -> Record:
     if failure and failure.refused and not parts.ranks_present(out):
         for folder in (out / parts.FOLDER, out / "logs") if existed else (out,):
             shutil.rmtree(folder)
@@ -66,7 +65,7 @@ def _record(out: Path, existed: bool, failure: Failure | None, checkpoint: Colum
     return record
 
 
-def _checkpoint_columns(path: Path, started: float) -> Columns:
+def _saved_checkpoint(path: Path, started: float) -> Record:
     if not path.exists():
         raise ProfileError(
             f"the checkpoint {path} does not exist. The command must save it by the last step that is run."
@@ -75,12 +74,12 @@ def _checkpoint_columns(path: Path, started: float) -> Columns:
         raise ProfileError(
             f"{path} is no checkpoint. Name a torch.save or safetensors file, or a folder of them or of DCP."
         )
-    if stale := [file for file in found.files if file.stat().st_ctime < started]:
+    if stale := [file for file in (*found.files, *found.companions) if file.stat().st_ctime < started]:
         raise ProfileError(
-            f"the checkpoint {stale[0]} is older than this run, so it proves nothing. Have the command save it."
+            f"the checkpoint {stale[0]} is older than this run, so it proves nothing. Have the command save it, "
+            "or name only what it saves."
         )
-    reader = opening.checkpoint_reader()
-    return reader.columns_of(reader.entries_of(path, found))
+    return opening.checkpoint_reader().read(path, found)
 
 
 class CommandLaunch:
@@ -105,7 +104,7 @@ class CommandLaunch:
         failure, checkpoint = command.supervise_command(self.profile, out, on_step), None
         if self.profile.checkpoint and not failure:
             try:
-                checkpoint = _checkpoint_columns(Path(self.profile.checkpoint), started)
+                checkpoint = _saved_checkpoint(Path(self.profile.checkpoint), started)
             except AccuracyKitError as error:
                 failure = Failure(str(error), refused=True)
         return _record(out, existed, failure, checkpoint)

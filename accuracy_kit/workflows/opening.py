@@ -42,7 +42,7 @@ def _read(path: Path) -> list[Record]:
         return sources.open_records(path)
     if start.startswith(b"\x1f\x8b"):
         raise RecordError(f"{path} is compressed with gzip. Unpack it first.")
-    if start.startswith(b"version https:"):
+    if start.startswith(formats.LFS_POINTER):
         raise RecordError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     if record := logs.read(path, [path]) or _read_json(path) or curves.read_losses(path):
         return [record]

@@ -28,7 +28,7 @@ _ELEMENTS_PER_THREAD = 1 << 18
 
 @cache
 def _sources_hash() -> str:
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    sources = sorted(Path(__file__).parent.rglob("[!.]*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]
 
 

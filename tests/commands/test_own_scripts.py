@@ -9,9 +9,10 @@ import pandas as pd
 import psutil
 import pytest
 import safetensors.torch
+import torch
 
 import oracles
-from program import ROOT, free_port, kit, report, sets
+from program import ROOT, free_port, judge, kit, report, sets
 
 LOOP = """
 import os, sys, torch
@@ -46,6 +47,7 @@ task = Task()
 trainer = lightning.Trainer(max_steps=3, accumulate_grad_batches=2, gradient_clip_val=0.1, accelerator="cpu")
 trainer.fit(task, torch.utils.data.DataLoader(torch.randn(40, 4), 4, shuffle=True))
 import safetensors.torch
+import torch
 safetensors.torch.save_file(task.state_dict(), "final.safetensors")
 """
 NUDGE = """
@@ -119,11 +121,12 @@ def test_it_stops_seeds_digests_the_checkpoint_and_keeps_sitecustomize(tmp_path)
     script(
         tmp_path,
         "import sitecustomize; assert sitecustomize.MINE",
-        "torch.save({'m': model.state_dict()}, 'last.pt')",
+        "torch.save({'m': model.state_dict()}, 'last/model.bin'); torch.save([torch.ones(2)], 'last/optimizer.pt')",
         10**9,
     )
+    (tmp_path / "last").mkdir()
     (tmp_path / "mine.toml").write_text(
-        'command = ["python", "train.py"]\nsteps = 4\ncheckpoint = "last.pt"\nrequires = ["math:tau"]'
+        'command = ["python", "train.py"]\nsteps = 4\ncheckpoint = "last"\nrequires = ["math:tau"]'
     )
     for out in "ab":
         kit(
@@ -137,7 +140,10 @@ def test_it_stops_seeds_digests_the_checkpoint_and_keeps_sitecustomize(tmp_path)
     assert report("compare", "a", "b", cwd=tmp_path)["compared"]["steps"] == 4
     assert digests(tmp_path / "a", "checkpoint") == {
         f"m.{name}": text for name, text in digests(tmp_path / "a", "weight").items()
-    }
+    } | {"optimizer.pt:0": oracles.digest(torch.ones(2))}
+    results = [judge(tmp_path / "a", tmp_path / saved) for saved in ("last", "last/model.bin")]
+    assert [result["verdict"] for result in results] == ["identical"] * 2
+    assert results[0]["compared"]["records"] == results[1]["compared"]["records"] + 1
     assert report("show", "a", cwd=tmp_path)["provenance"]["PYTHONHASHSEED"] == os.environ.get("PYTHONHASHSEED", "0")
     script(tmp_path, "assert not torch.are_deterministic_algorithms_enabled()", steps=4)
     assert "older than this run" in kit("run", "mine.toml", *sets("deterministic=false"), cwd=tmp_path, expect=2).stderr

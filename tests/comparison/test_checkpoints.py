@@ -6,6 +6,7 @@ import os
 import pickle
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -191,8 +192,9 @@ def trainer_folder(folder, moment=1.0):
     for copy in ("pytorch_model.bin", "old/model.pt"):
         torch.save({"w": torch.rand(2)}, folder / copy)
     torch.save({"state": {0: {"exp_avg": torch.tensor([1.0, moment])}}}, folder / "optimizer.pt")
-    torch.save({"last_epoch": 3}, folder / "scheduler.pt")
+    torch.save({"last_epoch": np.int32(3)}, folder / "scheduler.pt")
     torch.save(argparse.Namespace(output_dir=str(folder)), folder / "training_args.bin")
+    (folder / "history.pkl").write_bytes(pickle.dumps([1.5]))
     return folder
 
 
@@ -202,14 +204,17 @@ def test_the_files_beside_the_weights_count(tmp_path):
     assert (result["verdict"], result["compared"]["records"]) == ("identical", 3)
     assert [note.partition(": ")[2] for note in result["notes"]] == [
         "old/model.pt, pytorch_model.bin",
-        "training_args.bin",
+        "history.pkl, training_args.bin",
     ]
     result = judge(other, good)
     assert (result["first"]["name"], result["tensors"][0]["first_index"]) == ("optimizer.pt:state.0.exp_avg", [1])
     result = judge(other, good / "model.safetensors")
     assert (result["verdict"], result["not_compared"]) == ("identical", {"run": 2, "reference": 0})
 
-    baseline = bless([open_one(good, "state")], "The first", tmp_path / "baselines")[0].baseline.path
+    assert judge(other, good / "model.safetensors", rename=[("^", "net.")])["verdict"] == "identical"
+
+    for blessed in (good / "model.safetensors", good):
+        baseline = bless([open_one(blessed, "state")], "The first", tmp_path / "baselines")[0].baseline.path
     assert judge(same, baseline)["verdict"] == "identical"
     assert judge(same / "model.safetensors", baseline)["differing"]["only_in_reference"] == 2
     (same / "scheduler.pt").unlink()
@@ -217,9 +222,33 @@ def test_the_files_beside_the_weights_count(tmp_path):
     torch.save(argparse.Namespace(), same / "optimizer.pt")
     with pytest.raises(AccuracyKitError, match=r"optimizer\.pt loads in .*a, but not in .*b"):
         judge(same, good)
-    (same / "optimizer.pt").write_bytes((good / "optimizer.pt").read_bytes()[:-40])
-    with pytest.raises(AccuracyKitError, match=r"optimizer\.pt is damaged, cut short"):
-        open_one(same)
+    assert judge(same, good, ignore=["optimizer.pt:*", "scheduler*"])["verdict"] == "identical"
+
+
+@pytest.mark.parametrize("name", ["optimizer.pt", "optimizer.bin"])
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_damaged_file_beside_the_weights_does_not_pass_as_absent(tmp_path, name, is_zip):
+    save_file({"w": torch.ones(2)}, tmp_path / "model.safetensors")
+    torch.save({"moment": torch.ones(100)}, tmp_path / name, _use_new_zipfile_serialization=is_zip)
+    whole = (tmp_path / name).read_bytes()
+    for content in (
+        *(whole[:size] for size in (0, 1, 10, 30, 200, -40)),
+        b"version https://git-lfs.github.com/spec/v1",
+    ):
+        (tmp_path / name).write_bytes(content)
+        with pytest.raises(AccuracyKitError, match=f"{name} is damaged, cut short"):
+            open_one(tmp_path)
+
+
+def test_the_only_copy_of_a_model_is_read_and_numpy_numbers_keep_their_values(tmp_path):
+    save_file({"moment": torch.ones(2)}, tmp_path / "optimizer.safetensors")
+    torch.save({"lr": np.cos(0.3), "best": np.float32(0.1), "on": np.True_}, tmp_path / "pytorch_model.bin")
+    assert {row["name"]: row["value"] for row in open_one(tmp_path).rows.to_pylist()} == {
+        "moment": None,
+        "pytorch_model.bin:lr": np.cos(0.3),
+        "pytorch_model.bin:best": float(np.float32(0.1)),
+        "pytorch_model.bin:on": 1,
+    }
 
 
 class Trap:

@@ -3,7 +3,7 @@
 import pyarrow.compute as pc
 
 from accuracy_kit.compare import naming
-from accuracy_kit.compare.alignment import checkpoints, curves
+from accuracy_kit.compare.alignment import checkpoints, companions, curves
 from accuracy_kit.compare.alignment.aligned import Aligned
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
@@ -19,8 +19,9 @@ def align(run: Record, reference: Record, scope: Scope) -> Aligned:
         # A log's names come from its lines' positions, so they are settled first.
         return _named(_logs(run, reference, scope) if "log" in forms else Aligned(run, reference), scope)
     if forms <= {"run", "checkpoint"} or "checkpoint" not in forms:
-        named = _named(Aligned(run, reference), scope)
-        aligned = (checkpoints if "checkpoint" in forms else curves).align(named.run, named.reference, scope)
+        is_saved = "checkpoint" in forms
+        named = _named(companions.align(run, reference, scope) if is_saved else Aligned(run, reference), scope)
+        aligned = (checkpoints if is_saved else curves).align(named.run, named.reference, scope)
         return aligned._replace(notes=[*aligned.notes, *named.notes], ignored=named.ignored)
     raise IncomparableError(
         f"nothing to compare: {run.path} is {FORMS[run.metadata.form]}, and {reference.path} is "
