@@ -1,8 +1,6 @@
-"""Spread the model's layers over the meshes, and gather each block's weights only while it runs."""
+"""Spread the model's layers over the meshes, and put their weights into MFSDP groups."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import nn
@@ -27,8 +25,7 @@ class ParallelModel:
 
     def __init__(self, profile: Profile, placement: Placement, arithmetic: Arithmetic, device: torch.device) -> None:
         self.model = Transformer(profile.model, profile.data.sequence_length)
-        self.on_gather: Callable[[WeightGroup], None] | None = None
-        self._profile, self._arithmetic, self._device = profile, arithmetic, device
+        self._profile, self._device = profile, device
         self._parameters: dict[str, Parameter] = {}
         for name, module in self.model.named_modules():
             if isinstance(module, Experts):
@@ -44,24 +41,13 @@ class ParallelModel:
                 parameter.peaks = self.peaks[place : place + len(parameter.weight.names)]
 
         model = self.model
-        self._root = self._group("root", model.embedding, model.positions, model.norm, model.head)
-        self.groups = [self._root]
+        self.root = self._group("root", model.embedding, model.positions, model.norm, model.head)
+        self.blocks: dict[nn.Module, list[WeightGroup]] = {}
         for name, block in model.layers.named_children():
             experts = block.get_submodule("experts")
             dense = (child for child in block.children() if child is not experts)
-            groups = [self._group(f"layers.{name}", *dense), self._group(f"layers.{name}.experts", experts)]
-            block.register_forward_pre_hook(partial(self._before_block, groups))
-            block.register_forward_hook(partial(self._after_block, groups))
-            self.groups += groups
-
-    def forward_backward(self, inputs: Sequence[torch.Tensor], loss_weights: torch.Tensor) -> torch.Tensor:
-        """Add one micro-batch to the gradients, and return its per-token losses."""
-        self._gather([self._root])
-        losses = self.model(*inputs)
-        self._root.open_gradients(self._arithmetic.gradient_dtype)
-        losses.backward(loss_weights)
-        _finish_backward([self._root])
-        return losses.detach()
+            self.blocks[block] = [self._group(f"layers.{name}", *dense), self._group(f"layers.{name}.experts", experts)]
+        self.groups = [self.root, *(group for groups in self.blocks.values() for group in groups)]
 
     def _place(self, layer_name: str, layer: Layer, placement: Placement) -> None:
         block, experts, projection = layer_name.partition(".experts.")
@@ -97,52 +83,8 @@ class ParallelModel:
         parameter = self._parameters[name]
         shard.local.copy_(random.uniform(self._profile.seed, name, indices) * parameter.radius + parameter.centre)
 
-    def _gather(self, groups: Sequence[WeightGroup]) -> None:
-        for group in groups:
-            group.gather()
-            if self.on_gather:
-                self.on_gather(group)
-
-    def _before_block(
-        self, groups: Sequence[WeightGroup], block: nn.Module, inputs: tuple[Any, ...]
-    ) -> tuple[Any, ...]:
-        self._gather(groups)
-        return _OnBackward.apply(inputs[0], partial(_finish_backward, groups)), *inputs[1:]
-
-    def _after_block(
-        self, groups: Sequence[WeightGroup], block: nn.Module, inputs: Any, output: torch.Tensor
-    ) -> torch.Tensor:
-        for group in groups:
-            group.release()
-        return _OnBackward.apply(output, partial(self._start_backward, groups))
-
-    def _start_backward(self, groups: Sequence[WeightGroup]) -> None:
-        for group in groups:
-            group.gather()
-            group.open_gradients(self._arithmetic.gradient_dtype)
-
-
-def _finish_backward(groups: Sequence[WeightGroup]) -> None:
-    for group in groups:
-        group.release()
-        group.reduce_gradients()
-
 
 def _parameters_of(layer: Layer) -> Iterator[tuple[str, Parameter]]:
     yield "weight", layer.weight
     if layer.bias:
         yield "bias", layer.bias
-
-
-class _OnBackward(torch.autograd.Function):
-    """Passes a tensor on, and calls an action when its gradient comes back."""
-
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, action: Callable[[], None]) -> torch.Tensor:
-        ctx.action = action
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        ctx.action()
-        return gradients[0], None

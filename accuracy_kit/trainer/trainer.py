@@ -18,6 +18,7 @@ from accuracy_kit.trainer.arithmetic import Arithmetic, NativeArithmetic, Portab
 from accuracy_kit.trainer.components import Components
 from accuracy_kit.trainer.data import Batch, Corpus
 from accuracy_kit.trainer.experts import Placement
+from accuracy_kit.trainer.gathering import Gathering
 from accuracy_kit.trainer.parallelize import ParallelModel
 from accuracy_kit.trainer.state import State
 
@@ -38,6 +39,7 @@ class Trainer:
         )
         self.corpus = Corpus(data, profile.data, profile.seed, device)
         self.model = ParallelModel(profile, placement, self._arithmetic, device)
+        self._gathering = Gathering(self.model, self._arithmetic.gradient_dtype)
         self.optimizer = components.optimizer([group.flat.main for group in self.model.groups], profile.optimizer)
         self.optimizer.register_step_post_hook(self._after_update)
         self.state = State(self.model, self.optimizer, world)
@@ -59,11 +61,11 @@ class Trainer:
         with self._arithmetic.context(), tracing():
             scored = batch.scored.sum().float()
             sums = []
-            self.model.on_gather = self._record_compute_weights
+            self._gathering.on_gather = self._record_compute_weights
             for sequences in self._micro_batches():
                 part = batch.rows(sequences)
-                losses = self.model.forward_backward(part[:3], loss_weights=part.scored.float() / scored)
-                self.model.on_gather = None
+                losses = self._gathering.forward_backward(part[:3], loss_weights=part.scored.float() / scored)
+                self._gathering.on_gather = None
                 self._record_sequences(sequences, part, losses)
                 sums.append(losses.masked_fill(~part.scored, 0.0).sum(1))
             loss = torch.cat(self._data_peers.gather_rows(torch.cat(sums), "loss")).sum() / scored
