@@ -94,8 +94,8 @@ class Watcher(StepWatcher, patches.Listener):
         if norm is None:
             return
         recording.add_values("grad_norm", "grad_norm", norm)
-        # Some trainers clip to infinity only to learn the norm. For our own function, 0 means off.
-        if threshold == math.inf or (threshold == 0 and is_reproducible):
+        # Some trainers clip to infinity only to learn the norm.
+        if threshold == math.inf:
             return
         if not is_reproducible and launch.profile().get("accuracy_mode"):
             launch.refuse(

@@ -13,7 +13,7 @@ from accuracy_kit.capture import dtensors, patches
 from accuracy_kit.dispatch import is_in_memory, unintercepted
 from accuracy_kit.errors import CapabilityError
 from accuracy_kit.parallel import probe
-from accuracy_kit.parallel.norm import clip_coefficient, exact_norm
+from accuracy_kit.parallel.norm import clip_coefficient, clips, exact_norm
 from accuracy_kit_kernels.grid import narrow
 from accuracy_kit_kernels.sum_squares import DTYPES, root, sum_squares
 
@@ -106,7 +106,7 @@ def clip_grad_norm_(
         raise CapabilityError(f"norm_type is {norm_type}, and only the 2-norm is reproducible. Pass norm_type=2.")
     if not max_norm >= 0:
         raise CapabilityError(f"max_norm is {max_norm}. Pass a positive threshold, or 0 to turn clipping off.")
-    max_norm = math.inf if max_norm > torch.finfo(torch.float32).max else float(max_norm)
+    max_norm = float(max_norm) if clips(max_norm) else math.inf
     unique = {
         id(parameter): parameter for parameter in ([parameters] if isinstance(parameters, torch.Tensor) else parameters)
     }
@@ -119,7 +119,7 @@ def clip_grad_norm_(
         )
     if patches.is_heard():
         patches.tell("on_clip", list(unique.values()), max_norm, norm, _passes_probe())
-    if 0 < max_norm < math.inf:
+    if max_norm < math.inf:
         _scale(list(map(_local, gradients)), clip_coefficient(norm, max_norm))
     return norm
 

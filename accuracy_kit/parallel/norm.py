@@ -78,10 +78,15 @@ def model_norm(held: Iterable[Held], everyone: Group, device: torch.device, prov
     return Norm(value.to(device), elements)
 
 
+def clips(threshold: float) -> bool:
+    """A threshold of 0, or beyond FP32, turns clipping off."""
+    return 0 < threshold <= torch.finfo(torch.float32).max
+
+
 @unintercepted
 def clip_coefficient(norm: torch.Tensor, threshold: float) -> torch.Tensor:
-    """`min(1, threshold / (norm + 1e-6))` in FP32. A threshold of 0, or beyond FP32, turns clipping off."""
-    if threshold == 0 or threshold > torch.finfo(torch.float32).max:
+    """`min(1, threshold / (norm + 1e-6))` in FP32."""
+    if not clips(threshold):
         return torch.ones_like(norm)
     # A tensor on top: `threshold / tensor` would multiply by a reciprocal.
     return (torch.full_like(norm, threshold) / (norm + 1e-6)).clamp(max=1.0)

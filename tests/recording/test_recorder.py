@@ -88,6 +88,23 @@ def test_the_rows_hold_what_the_loop_really_used(tmp_path):
     assert open_record(tmp_path).metadata.capabilities == {"clips": True, "reproducible_norm": True}
 
 
+@pytest.mark.parametrize("threshold", [0, 1e39, float("inf")])
+def test_clipping_that_is_off_records_the_norm_alone(tmp_path, threshold):
+    model = loops.network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.25)
+    inputs, labels = loops.batch()
+    with Recorder(model, optimizer, out=tmp_path):
+        nn.CrossEntropyLoss()(model(inputs), labels).backward()
+        raw = model[0].weight.grad.clone()
+        norm = clip_grad_norm_(model.parameters(), threshold)
+        assert torch.equal(model[0].weight.grad, raw)
+        optimizer.step()
+    rows = table_of(tmp_path)
+    assert rows.query("kind == 'grad_norm'").value.tolist() == [norm.item()]
+    assert "clip_coef" not in set(rows.kind)
+    assert not open_record(tmp_path).metadata.capabilities.get("clips")
+
+
 def test_names_for_micro_batches_wrappers_and_several_models(tmp_path):
     loops.plain(tmp_path / "a", micro_batches=3)
     assert names(table_of(tmp_path / "a"), 1, "loss") == ["loss", "loss#2", "loss#3"]
