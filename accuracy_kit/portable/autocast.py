@@ -10,6 +10,7 @@ from accuracy_kit.portable.rules.registry import operator_named
 
 LOWERED = """
     linear matmul mm bmm mv addmm addmv baddbmm einsum linalg_vecdot linalg_multi_dot scaled_dot_product_attention
+    prelu
 """
 WIDENED = """
     exp expm1 log log2 log10 log1p erfinv reciprocal rsqrt pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor softplus

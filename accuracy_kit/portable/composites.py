@@ -36,9 +36,14 @@ def rms_norm(
     return (result if weight is None else result * weight).to(x.dtype)
 
 
+def weight_norm(direction: torch.Tensor, length: torch.Tensor, dim: int = 0) -> torch.Tensor:
+    return direction * (length / torch.norm_except_dim(direction, 2, dim))
+
+
 COMPOSITES: dict[Any, Callable[..., torch.Tensor]] = {
     aten.linear.default: linear,
     aten.dropout.default: dropout,
     aten.rms_norm.default: rms_norm,
+    aten._weight_norm.default: weight_norm,
     aten.scaled_dot_product_attention.default: attention,
 }

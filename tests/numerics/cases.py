@@ -55,6 +55,17 @@ def attend(x, y, **options):
     return functional.scaled_dot_product_attention(heads(x) / 4, heads(y), heads(x.flip(0)), **options).reshape(SHAPE)
 
 
+def reduced(x, y, *reductions):
+    places = rows(x)[:, None].expand(12, 3)
+    return torch.cat(
+        [
+            y[:, :3].scatter_reduce(0, places, x[:, :3], how, include_self=own)
+            for how in reductions
+            for own in (True, False)
+        ]
+    )
+
+
 def gradient_of(function):
     def differentiate(x, upstream):
         x = x.detach().requires_grad_()
@@ -103,6 +114,8 @@ POINTWISE = {
     "clamp by the other": lambda x, y: torch.cat([x.clamp_min(y), x.clamp_max(0.5), x.maximum(y), x.minimum(y)]) + 0.0,
     "extremes": lambda x, y: torch.stack([x.max(), x.min(), *x.aminmax(), x.amax(0)[0], x.amin(1)[0]]) + 0.0,
     "extremes along": lambda x, y: torch.cat([x.max(1).values, x.min(0).values]) + 0.0,
+    "scattered extremes": lambda x, y: reduced(x, y, "amax", "amin") + 0.0,
+    "scattered integers": lambda x, y: rows(x).scatter_reduce(0, rows(x), rows(x).flip(0), "amax").to(x.dtype),
     "sort": lambda x, y: torch.cat([x.sort().values, x.sort(dim=0, descending=True, stable=True).values]) + 0.0,
     "index copy": lambda x, y: x.index_copy(1, distinct(x), y[:, :3]),
     "index put": lambda x, y: x.index_put((distinct(x),), y[:3]).index_put_((distinct(x), distinct(x)), y[0, :3]),
@@ -129,6 +142,7 @@ CANCELLING = {
     "sum of numbers": lambda x, y: x.nansum(1),
     "sum in float64": lambda x, y: x.double().sum(0).to(x.dtype),
     "means": lambda x, y: x.mean(-1),
+    "log add exp": lambda x, y: torch.cat([x.logaddexp(y), x.logaddexp(x)]),
     "log softmax": lambda x, y: x.log_softmax(1),
     "cross entropy": lambda x, y: functional.cross_entropy(x, targets(x)),
     "top k": lambda x, y: x.topk(3).values + 0.0,
@@ -146,6 +160,10 @@ SMOOTH = {
     "leaky relu": lambda x, y: functional.leaky_relu(x),
     "relu6": lambda x, y: functional.hardtanh(x, 0, 6),
     "elu": lambda x, y: functional.elu(x) + functional.selu(x.clone(), inplace=True),
+    "celu": lambda x, y: functional.celu(x, 0.75),
+    "prelu": lambda x, y: functional.prelu(x, x[0] / 4),
+    "hard sigmoid": lambda x, y: functional.hardsigmoid(x),
+    "hard swish": lambda x, y: functional.hardswish(x),
     "softplus": lambda x, y: functional.softplus(x, 2, 10),
     "mish": lambda x, y: functional.mish(x),
     "log sigmoid": lambda x, y: functional.logsigmoid(x),
@@ -160,6 +178,10 @@ SMOOTH = {
     "rms norm": lambda x, y: functional.rms_norm(x, [12], x[0], 1e-6),
     "norms": lambda x, y: torch.stack([x.norm(), *(x.norm(p, dim=1)[0] for p in (1, 2, 3, torch.inf))]),
     "variance": lambda x, y: torch.cat([x.var(0), x.std(1, correction=0)]),
+    "moments": lambda x, y: torch.cat([*torch.var_mean(x, 0), *(z[:, 0] for z in torch.std_mean(x, 1, keepdim=True))]),
+    "distance": lambda x, y: functional.pairwise_distance(x, y),
+    "weight norm": lambda x, y: torch._weight_norm(x, x[:, :1]) + torch._weight_norm(x, y[0, 0], -1),
+    "logaddexp": lambda x, y: x.logaddexp(y),
     "logsumexp": lambda x, y: x.logsumexp(1),
     "cumsum": lambda x, y: x.cumsum(0),
     "mean squared error": lambda x, y: functional.mse_loss(x, y),
@@ -171,6 +193,8 @@ SMOOTH = {
     "cross entropy by position": lambda x, y: functional.cross_entropy(x.view(3, 12, 4), targets(x).view(3, 4)),
     "index add": lambda x, y: y.index_add(0, rows(x), x, alpha=2),
     "scatter add": lambda x, y: y.scatter_add(0, index(x), x[:, :3]),
+    "scatter reduce": lambda x, y: reduced(x, y, "sum", "mean"),
+    "scatter reduce to extremes": lambda x, y: reduced(x, y, "amax", "amin"),
     "index put that adds": lambda x, y: y.index_put((rows(x), rows(x)), x[0], accumulate=True),
     "indexing": lambda x, y: x[rows(x)] + x[:, rows(x)],
     "embedding": lambda x, y: functional.embedding(rows(x), x, padding_idx=7),

@@ -41,6 +41,7 @@ def doubled(x: torch.Tensor) -> torch.Tensor:
         (lambda x: doubled(x), "tests.doubled.default"),
         (lambda x: x.lgamma_(), "aten.lgamma_.default"),
         (lambda x: torch._foreach_lgamma([x]), "aten.lgamma.default"),
+        (lambda x: x.scatter_reduce(0, x.long(), x, "prod"), "scatter_reduce with 'prod' on floats"),
         (lambda x: x.double().exp(), "not torch.float64"),
     ],
 )
@@ -62,6 +63,8 @@ def test_a_refusal_names_the_operator_and_the_line(call, named):
         lambda x: functional.linear(x.bfloat16(), x.bfloat16(), x[0]),
         lambda x: torch.addmm(x, x[:1], x),
         lambda x: x[None].bmm(x.expand(2, 3, 3)),
+        lambda x: functional.celu(x, 0.0),
+        lambda x: x.scatter_add(0, x.long(), x.bfloat16()),
         lambda x: x.long().exp_(),
         lambda x: x.long().mean(),
         lambda x: x.normal_(0, -1),
@@ -153,7 +156,8 @@ def test_autocast_has_one_policy(device):
     with portable(), torch.autocast(device, torch.bfloat16):
         low = functional.linear(x, x)
         results = [low, low.softmax(0), low**2, low.sum(), functional.pad(low, [1, 1]), low.tanh()]
-    assert [result.dtype == torch.float32 for result in results] == [False, True, True, True, False, False]
+        results.append(functional.prelu(low, x[0]))
+    assert [result.dtype == torch.float32 for result in results] == [False, True, True, True, False, False, False]
 
 
 def use_collectives():

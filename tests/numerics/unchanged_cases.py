@@ -61,7 +61,6 @@ CALLS = {
     """bitwise_and.Tensor bitwise_or.Tensor bitwise_xor.Tensor floor_divide remainder.Tensor
     div.Tensor_mode""": lambda x, y: [rows(x) - 5, rows(x).flip(0) + 1],
     "cumprod": lambda x, y: [rows(x) + 1, 0],
-    "scatter_reduce.two": lambda x, y: [rows(x), 0, rows(x), rows(x).flip(0), "amax"],
 }
 FACTORIES = {
     "empty.memory_format": [[0]],

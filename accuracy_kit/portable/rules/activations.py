@@ -27,13 +27,35 @@ _CUBIC = 0.044715
 formula(aten.relu.default, rounds=False)(lambda x: where(x <= 0.0, 0.0, x))
 formula(aten.hardtanh.default, rounds=False)(lambda x, low, high: at_most(at_least(x, low), high))
 formula(aten.hardtanh_backward.default, rounds=False)(lambda g, x, low, high: where((x <= low) | (x >= high), 0.0, g))
-formula(aten.leaky_relu.default)(lambda x, slope: where(x > 0.0, x, x * slope))
+formula(aten.leaky_relu.default, aten._prelu_kernel.default)(lambda x, slope: where(x > 0.0, x, x * slope))
 formula(aten.leaky_relu_backward.default)(lambda g, x, slope, _: where(x > 0.0, g, g * slope))
 formula(aten.tanh_backward.default)(lambda g, y: g * (1.0 - y * y))
 formula(aten.sigmoid_backward.default)(lambda g, y: g * (y * (1.0 - y)))
 formula(aten.softplus.default)(lambda x, beta, limit: where(x * beta > limit, x, softplus(x * beta) / beta))
 formula(aten.softplus_backward.default)(lambda g, x, beta, limit: where(x * beta > limit, g, g * sigmoid(x * beta)))
 formula(aten.mish.default)(lambda x: x * tanh(softplus(x)))
+formula(aten.hardswish_backward.default)(lambda g, x: where(x <= -3.0, 0.0, where(x < 3.0, g * (x / 3.0 + 0.5), g)))
+formula(aten.hardsigmoid_backward.default)(lambda g, x: where(abs(x) < 3.0, g / 6.0, 0.0))
+
+
+@formula(aten.hardsigmoid.default)
+def hard_sigmoid(x: Value) -> Value:
+    return at_most(at_least(x + 3.0, 0.0), 6.0) / 6.0
+
+
+@formula(aten.hardswish.default)
+def hard_swish(x: Value) -> Value:
+    return x * hard_sigmoid(x)
+
+
+def _leaky_backward(gradient: Value, x: Value, slope: Value) -> tuple[Value, Value]:
+    return where(x > 0.0, gradient, gradient * slope), where(x > 0.0, 0.0, gradient * x)
+
+
+@rule(aten._prelu_kernel_backward.default)
+def prelu_backward(gradient: torch.Tensor, x: torch.Tensor, slope: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Autograd sums the slope's terms."""
+    return tuple(pointwise.compute_all(_leaky_backward, [gradient, x, slope], [x.dtype] * 2))
 
 
 @formula(aten.mish_backward.default)
@@ -45,6 +67,13 @@ def mish_backward(gradient: Value, x: Value) -> Value:
 @formula(aten.elu.default)
 def elu(x: Value, alpha: Value, scale: Value, input_scale: Value) -> Value:
     return where(x > 0.0, x, expm1(x * input_scale) * alpha) * scale
+
+
+@rule(aten.celu.default)
+def celu(x: torch.Tensor, alpha: float = 1.0) -> torch.Tensor:
+    if not alpha:
+        raise RuntimeError("the alpha of CELU cannot be 0")
+    return pointwise.compute(elu, [x, alpha, 1.0, 1 / alpha], result_dtype("celu", x.dtype))
 
 
 @formula(aten.elu_backward.default)

@@ -9,6 +9,7 @@ import torch
 
 from accuracy_kit.portable import exact
 from accuracy_kit.portable.rules.arithmetic import multiply
+from accuracy_kit.portable.rules.ordering import settled
 from accuracy_kit.portable.rules.registry import aten, is_integral, result_dtype, rule, unsupported
 from accuracy_kit_kernels.grid import narrow
 
@@ -25,15 +26,35 @@ def _add_at(base: torch.Tensor, places: torch.Tensor, terms: torch.Tensor) -> to
     return base.index_copy_(0, touched, narrow(sums.add_(base.index_select(0, touched)), dtype))
 
 
+def _reduce_at(
+    reduce: str, include_self: bool, base: torch.Tensor, places: torch.Tensor, terms: torch.Tensor
+) -> torch.Tensor:
+    touched, groups, counts = places.unique(return_inverse=True, return_counts=True)
+    own = base[touched]
+    if reduce in ("amax", "amin"):
+        results = settled(own.scatter_reduce_(0, groups, terms, reduce, include_self=include_self))
+    elif reduce in ("sum", "mean"):
+        dtype = result_dtype("scatter_reduce", base.dtype)
+        sums = exact.grouped_total(terms, groups, len(touched)) + (own if include_self else 0.0)
+        results = narrow(sums if reduce == "sum" else sums / (counts + include_self), dtype)
+    else:
+        raise unsupported(f"scatter_reduce with {reduce!r} on floats", "Use sum, mean, amax or amin")
+    return base.index_copy_(0, touched, results)
+
+
 def _write_at(base: torch.Tensor, places: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     touched, groups = places.unique(return_inverse=True)
     uses = torch.arange(len(places), device=places.device)
     return base.index_copy_(0, touched, values[torch.zeros_like(touched).scatter_reduce_(0, groups, uses, "amax")])
 
 
-def _along(combine: Any, x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+def _require_same_dtype(x: torch.Tensor, source: torch.Tensor) -> None:
     if source.dtype != x.dtype:
         raise RuntimeError(f"the source must have the target's dtype {x.dtype}, but has {source.dtype}")
+
+
+def _along(combine: Any, x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    _require_same_dtype(x, source)
     base, rows = (torch.atleast_1d(item).movedim(dim, 0) for item in (x, source))
     if rows.shape != (index.numel(), *base.shape[1:]):
         raise RuntimeError(f"a source {list(source.shape)} and {index.numel()} indices do not fit {list(x.shape)}")
@@ -66,8 +87,7 @@ def index_put(x: torch.Tensor, indices: Indices, values: torch.Tensor, accumulat
     cannot_clash = values.numel() == 1 or all(index is None or index.dtype == torch.bool for index in indices)
     if is_integral([x]) if accumulate else cannot_clash:
         return aten.index_put.default(x, indices, values, accumulate)
-    if values.dtype != x.dtype:
-        raise RuntimeError(f"the values must have the target's dtype {x.dtype}, but have {values.dtype}")
+    _require_same_dtype(x, values)
     combine = _add_at if accumulate else _write_at
     rows = indices[0]
     if len(indices) == 1 and rows is not None and rows.dtype in (torch.int64, torch.int32):
@@ -91,8 +111,22 @@ def scatter(x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor
 def scatter_add(x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     if is_integral([x]) or not index.numel():
         return x.scatter_add(dim, index, source)
+    return _scattered(_add_at, x, dim, index, source)
+
+
+@rule(aten.scatter_reduce.two)
+def scatter_reduce(
+    x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor, reduce: str, *, include_self: bool = True
+) -> torch.Tensor:
+    if is_integral([x]) or not index.numel():
+        return x.scatter_reduce(dim, index, source, reduce, include_self=include_self)
+    return _scattered(partial(_reduce_at, reduce, include_self), x, dim, index, source)
+
+
+def _scattered(combine: Any, x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    _require_same_dtype(x, source)
     used = source[tuple(map(slice, index.shape))]
-    return _at_elements(_add_at, x, lambda every: every.gather(dim, index), used)
+    return _at_elements(combine, x, lambda every: every.gather(dim, index), used)
 
 
 @rule(aten.embedding_dense_backward.default)

@@ -15,7 +15,7 @@ from accuracy_kit_kernels.pointwise.tracing import where
 Bound = torch.Tensor | float | None
 
 
-def _settled(x: torch.Tensor) -> torch.Tensor:
+def settled(x: torch.Tensor) -> torch.Tensor:
     """With one zero and one NaN."""
     return narrow(x + 0.0, x.dtype) if x.is_floating_point() else x
 
@@ -25,7 +25,7 @@ def sort(
     x: torch.Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = True
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Among equal values the lower index comes first."""
-    indices = _settled(x).sort(dim=dim, descending=descending, stable=True).indices
+    indices = settled(x).sort(dim=dim, descending=descending, stable=True).indices
     return x.gather(dim, indices), indices
 
 
@@ -35,13 +35,13 @@ def top_k(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     if not x.ndim:
         return x.topk(k)
-    indices = _settled(x).sort(dim=dim, descending=largest, stable=True).indices.narrow(dim, 0, k).contiguous()
+    indices = settled(x).sort(dim=dim, descending=largest, stable=True).indices.narrow(dim, 0, k).contiguous()
     return x.gather(dim, indices), indices
 
 
 def _extreme(operator: Any, *args: Any, **kwargs: Any) -> Any:
     result = operator(*args, **kwargs)
-    return tuple(map(_settled, result)) if isinstance(result, tuple) else _settled(result)
+    return tuple(map(settled, result)) if isinstance(result, tuple) else settled(result)
 
 
 for _operator in map(operator_named, ("amax", "amin", "aminmax", "max", "min", "max.dim", "min.dim")):

@@ -35,6 +35,12 @@ def times_log(x: Value, y: Value) -> Value:
     return where(x.equals(0.0) & y.equals(y), 0.0, x * elementary.log(y))
 
 
+@formula(aten.logaddexp.default)
+def log_add_exp(x: Value, y: Value) -> Value:
+    distance = where(x.equals(y), 0.0, abs(x - y))  # equal infinities have no difference
+    return where(x < y, y, x) + elementary.softplus(-distance)
+
+
 @rule(aten.sqrt.default)
 def sqrt(x: torch.Tensor) -> torch.Tensor:
     # No root of an FP32 value lies near enough to a tie for FP64's last bit to matter.

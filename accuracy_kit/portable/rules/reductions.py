@@ -88,6 +88,16 @@ def deviation(x: torch.Tensor, dims: Dims = None, *, correction: float | None = 
     return pointwise.compute(elementary.sqrt, [_variance(x, dims, correction, keepdim)], x.dtype)
 
 
+@rule(aten.var_mean.correction)
+def variance_and_mean(x: torch.Tensor, dims: Dims = None, **options: Any) -> Any:
+    return variance(x, dims, **options), mean(x, dims, options.get("keepdim", False))
+
+
+@rule(aten.std_mean.correction)
+def deviation_and_mean(x: torch.Tensor, dims: Dims = None, **options: Any) -> Any:
+    return deviation(x, dims, **options), mean(x, dims, options.get("keepdim", False))
+
+
 def _variance(x: torch.Tensor, dims: Dims, correction: float | None, keepdim: bool) -> torch.Tensor:
     sums, count = _total(x.to(result_dtype("var", x.dtype)), dims, True)
     squares = pointwise.compute(squared_distance, [x, sums, 1 / max(count, 1)], torch.float64)
@@ -133,3 +143,9 @@ def vector_norm(
         return total(x.abs() if order else x != 0, dims, keepdim, dtype=x.dtype)
     sums = _total(pointwise.compute(elementary.power, [x.abs(), order], torch.float64), dims, keepdim)[0]
     return pointwise.compute(elementary.power, [sums, 1 / order], x.dtype)
+
+
+@rule(aten.norm.Scalar, aten.norm.ScalarOpt_dim)
+def older_norm(x: torch.Tensor, order: float | None = 2, dims: Dims = None, keepdim: bool = False) -> torch.Tensor:
+    """Distances and weight norm still call this one."""
+    return vector_norm(x, 2 if order is None else order, dims, keepdim)

@@ -39,7 +39,7 @@ EXACT = """
 ON_REALS = "abs reciprocal sgn"
 ON_INTEGERS = """
     bincount div.Tensor_mode floor_divide fmod.Scalar remainder.Scalar remainder.Tensor prod cumprod _unique2
-    unique_consecutive scatter_reduce.two
+    unique_consecutive
 """
 
 OPERATORS = list(map(operator_named, (VIEWS + STORAGE + COPIES + CONSTANTS + EXACT + ON_REALS).split()))
