@@ -3,6 +3,7 @@
 import json
 import platform
 import re
+import sys
 from typing import Any
 
 import torch
@@ -11,6 +12,12 @@ from accuracy_kit.capture.tensors import digest
 from accuracy_kit.dispatch import unintercepted
 from accuracy_kit.records import digests
 from accuracy_kit_kernels import backends, splitmix
+
+# Their upgrades change what a script computes, under any numerics.
+_LIBRARIES = """
+    accelerate datasets deepspeed flash_attn lightning megatron.core peft pytorch_lightning torchtitan
+    transformer_engine transformers trl
+"""
 
 
 def describe(device: torch.device, portable: bool) -> dict[str, Any]:
@@ -31,7 +38,13 @@ def describe(device: torch.device, portable: bool) -> dict[str, Any]:
         "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
         "python": platform.python_version(),
         "kernels": backends.resolve(device),
+        **_imported_libraries(),
     }
+
+
+def _imported_libraries() -> dict[str, str]:
+    versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES.split()}
+    return {name: str(version) for name, version in versions.items() if version}
 
 
 @unintercepted

@@ -12,6 +12,7 @@ import torch
 
 import everywhere
 from accuracy_kit import portable
+from accuracy_kit.cli import reports
 from accuracy_kit.compare.verdict import compare
 from accuracy_kit.records.sources import open_record
 from program import ROOT
@@ -40,7 +41,8 @@ def test_the_bits_are_the_committed_ones(machine, tmp_path):
         record = open_record(tmp_path / name)
         result = compare(record, open_record(EXPECTED / name / "portable.parquet"))
         assert (record.metadata.steps, record.metadata.environment["key"]) == (20, "portable")
-        differing += [] if result.verdict == "identical" and not result.findings else [(name, result.first)]
+        if result.verdict != "identical" or result.findings:
+            differing.append((name, reports.describe(result)))
     assert differing == []
 
 

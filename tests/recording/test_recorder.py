@@ -3,9 +3,11 @@
 import copy
 import gc
 import pickle
+import sys
 import threading
 import tracemalloc
 from functools import partial
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -256,3 +258,17 @@ def test_findings_between_two_runs(change, code, phrase, tmp_path):
     (finding,) = compare(open_record(tmp_path / "run"), open_record(tmp_path / "reference")).findings
     assert finding.code == code
     assert phrase in finding.message
+
+
+def test_a_library_s_upgrade_is_listed_and_keeps_the_baseline(tmp_path, monkeypatch):
+    records = []
+    for version in ("0.1", "0.2"):
+        monkeypatch.setitem(sys.modules, "trl", SimpleNamespace(__version__=version))
+        model = loops.network()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.25)
+        with Recorder(model, optimizer, out=tmp_path / version):
+            model(loops.batch()[0]).sum().backward()
+            optimizer.step()
+        records.append(open_record(tmp_path / version))
+    assert compare(*reversed(records)).environment == [("trl", "0.1", "0.2")]
+    assert records[0].metadata.environment["key"] == records[1].metadata.environment["key"]
