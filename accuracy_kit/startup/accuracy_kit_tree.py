@@ -1,9 +1,12 @@
-"""Import a repository's code from another revision's checkout, never from the working tree or an installed copy."""
+"""Keep another revision's run within its checkout: redirect its imports, and refuse what cannot be redirected."""
 
+import contextlib
+import filecmp
 import importlib.machinery
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 _SOURCE_FOLDERS = ("", "src", "lib", "python")
@@ -45,7 +48,51 @@ class _Finder:
         return importlib.util.spec_from_file_location(name, origin)
 
 
+class _Guard:
+    """A path that a script spells out, or a link, can lead back to the working tree. Both sides would then agree."""
+
+    def __init__(self, moved: "Callable[[str], str]") -> None:
+        self._moved = moved
+        self._seen: set[str] = set()
+
+    def hear(self, event: str, arguments: "tuple[Any, ...]") -> None:
+        if event in ("open", "os.chdir") and isinstance(arguments[0], (str, bytes, os.PathLike)):
+            with contextlib.suppress(OSError, ValueError):  # the call itself will report a bad path
+                path = os.path.abspath(os.fsdecode(arguments[0]))
+                if event == "os.chdir":
+                    self.check_folder(path)
+                elif path not in self._seen:
+                    self._seen.add(path)  # first, since comparing opens it again
+                    if not arguments[2] & (os.O_WRONLY | os.O_TRUNC):
+                        self._check_file(path)
+
+    def check_folder(self, path: str) -> None:
+        own = self._moved(path)
+        if os.path.isdir(own) and not os.path.samefile(own, path):
+            _refuse(f"changed into {path}", 'Let it find its folder by its own place, as with cd "$(dirname "$0")"')
+
+    def _check_file(self, path: str) -> None:
+        own = self._moved(path)
+        if own != path and os.path.isfile(own) and not filecmp.cmp(own, path, shallow=False):
+            real = os.path.realpath(path)
+            link = f" through the link {path}" if real != path else ""
+            _refuse(f"read {real}{link}", "Make that path relative, or pass it as an argument")
+
+
+def _refuse(deed: str, remedy: str) -> None:
+    """Not by an exception, which the script might swallow. Its shell might swallow the status too."""
+    message = f"the command {deed}, which is your working tree's and not this revision's. {remedy}."
+    print(message, file=sys.stderr, flush=True)
+    if out := os.environ.get("ACCURACY_KIT_OUT"):
+        with open(os.path.join(out, "parts", "refusal.txt"), "w", errors="backslashreplace") as file:
+            file.write(message)
+    os._exit(2)
+
+
 def install(repository: str, tree: str) -> None:
     finder = _Finder(repository, tree)
     sys.path[:] = map(finder.moved, sys.path)
     sys.meta_path.insert(0, finder)
+    guard = _Guard(finder.moved)
+    guard.check_folder(os.getcwd())
+    sys.addaudithook(guard.hear)

@@ -1,7 +1,7 @@
 """Python runs this in every process of a launched command, since its folder leads PYTHONPATH.
 
 It hands over to the user's own sitecustomize, and starts the recording if torch is ever imported.
-For another revision's run, it also redirects the imports.
+For another revision's run, it also keeps the process out of the working tree.
 It must work in any interpreter, so it imports nothing of ours before that.
 """
 

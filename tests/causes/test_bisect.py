@@ -11,7 +11,7 @@ import pytest
 from accuracy_kit import resources
 from accuracy_kit.workflows.trees import Tree
 from program import COMMAND, kit, report
-from project import MODEL, NUDGED
+from project import MODEL, NUDGED, SCRIPT
 
 ONE_STEP = ("train.toml", "--steps", 1)
 CRASH = "raise RuntimeError('half finished')\n"
@@ -62,6 +62,24 @@ def test_uncommitted_changes_a_build_and_a_tolerance(project):
     assert (result["verdict"], result["differing"]["within_tolerance"]) == ("within_tolerance", 1)
     failed = kit("bisect", *ONE_STEP, "--good", "HEAD", "--build", "echo broken; false", **project.options, expect=2)
     assert "status 1: broken" in failed.stderr
+
+
+@pytest.mark.parametrize(
+    ("launcher", "cause"),
+    [
+        ("cd {root}; {python} train.py; true", "changed into {root},"),
+        ("{python} {root}/train.py; true", "read {root}/train.py,"),
+        ("{python} -c 'exec(open(\"link.py\").read())'", "read {root}/train.py through the link"),
+    ],
+)
+def test_a_way_back_into_the_working_tree_gives_no_verdict(project, launcher, cause):
+    places = {"root": project.root.resolve(), "python": sys.executable}
+    (project.root / "launch.sh").write_text(launcher.format(**places))
+    (project.root / "link.py").symlink_to(places["root"] / "train.py")
+    project.commit("A launcher")
+    (project.root / "train.py").write_text(SCRIPT.replace("0.1, momentum", "0.2, momentum"))
+    result = report("verify", "--against", "HEAD", "--steps", 1, "--", "sh", "launch.sh", **project.options, expect=2)
+    assert cause.format(**places) in result["reason"]
 
 
 def test_an_unrepeatable_good_commit_blames_nobody(project):
