@@ -1,5 +1,6 @@
 """The `accuracy` fixture. pytest loads this in every project, so it imports nothing until a test asks for it."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,11 +17,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @pytest.fixture
-def accuracy(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> "Gate":
+def accuracy(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Iterator["Gate"]:
     """`accuracy.check("smoke")`, or `with accuracy.recording(model, optimizer): ...`"""
     from accuracy_kit.cli.gate import Gate
 
     config, given = request.config, request.config.getoption("--accuracy-baselines")
     baselines = config.invocation_params.dir / given if given else Path(config.rootpath, "baselines")
     name = request.node.nodeid.replace(".py::", ".").replace("::", ".").replace("/", ".")
-    return Gate(name, baselines, tmp_path_factory.mktemp("accuracy"), config.getoption("--accuracy-bless"))
+    gate = Gate(name, baselines, tmp_path_factory.mktemp("accuracy"), config.getoption("--accuracy-bless"))
+    yield gate
+    gate.close()

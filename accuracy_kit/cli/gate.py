@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,7 +24,7 @@ class Gate:
         plain = re.sub(r"[^\w.-]+", "_", test).lstrip(".-")[:150]
         self._test = plain if plain == test else f"{plain}-{digests.of_bytes(test.encode())[:8]}"
         self._folder, self._scratch, self._reason = folder, scratch, reason
-        self._runs = self._loops = 0
+        self._runs = self._loops = self._unentered = 0
 
     def check(
         self,
@@ -41,10 +41,24 @@ class Gate:
             assert record is not None
             self._judge(record.named(name))
 
-    @contextmanager
-    def recording(self, model: Any, optimizer: Any, name: str | None = None, **options: Any) -> Iterator[Any]:
+    def recording(
+        self, model: Any, optimizer: Any, name: str | None = None, **options: Any
+    ) -> AbstractContextManager[Any]:
         """A Recorder whose record is judged as the block ends. The baseline is named after the test."""
+        self._unentered += 1
+        return self._recording(model, optimizer, name, options)
+
+    def close(self) -> None:
         __tracebackhide__ = True
+        if self._unentered:
+            raise AssertionError(
+                "NO VERDICT  nothing was recorded. Write `with accuracy.recording(...):` around the loop."
+            )
+
+    @contextmanager
+    def _recording(self, model: Any, optimizer: Any, name: str | None, options: Mapping[str, Any]) -> Iterator[Any]:
+        __tracebackhide__ = True
+        self._unentered -= 1
         out, self._loops = self._out(), self._loops + 1
         with accuracy_kit.Recorder(model, optimizer, out, **options) as recorder:
             yield recorder

@@ -45,3 +45,6 @@ def test_it_fails_closed_and_blesses_only_when_asked(project):
     output = run("1")
     assert "2 failed, 1 passed" in output
     assert output.count("First     step 0, weight") == 2
+    (project.root / "test_mine.py").write_text("def test_no_with(accuracy):\n    accuracy.recording(None, None)\n")
+    output = run("0")
+    assert ("1 error" in output, "nothing was recorded" in output) == (True, True)
