@@ -57,7 +57,9 @@ def verify(trial: Trial, checks: Checks, scope: Scope, out: Path | None, say: Sa
                 yield Outcome("resume", _resume(runner, trial, profile, straight, checks.resume))
             if variant:
                 varied = runner.run(variant, "varied")
-                yield Outcome("vary", compare(varied, straight, for_tolerance(scope, straight)))
+                result = compare(varied, straight, for_tolerance(scope, straight))
+                notes = [f"varied the environment variable {name}={value}" for name, value in variant.variables.items()]
+                yield Outcome("vary", _with_notes(result, *notes))
         if checks.against is not None:
             sides = []
             for label, commit in commits.items():
@@ -65,9 +67,12 @@ def verify(trial: Trial, checks: Checks, scope: Scope, out: Path | None, say: Sa
                     sides.append(runner.run(dataclasses.replace(trial, tree=tree), label))
             result = compare(sides[0], sides[1], for_tolerance(scope, sides[1]))
             if commits["working-tree"] == commits["revision"]:
-                note = f"the working tree is {checks.against} itself: git sees no change in it"
-                result = dataclasses.replace(result, notes=[*result.notes, note])
+                result = _with_notes(result, f"the working tree is {checks.against} itself: git sees no change in it")
             yield Outcome("against", result)
+
+
+def _with_notes(comparison: Comparison, *notes: str) -> Comparison:
+    return dataclasses.replace(comparison, notes=[*comparison.notes, *notes])
 
 
 class _Runner(NamedTuple):
@@ -86,8 +91,13 @@ def _variant(trial: Trial, profile: Profile | CommandProfile, assignments: tuple
     if not assignments:
         return None
     variant = trial.varied(list(assignments))
+    if variant.device != trial.device and isinstance(profile, CommandProfile):
+        raise ProfileError("--vary device: a command chooses its own. Vary a variable, as in CUDA_VISIBLE_DEVICES=.")
+    varied = variant.checked()[1]
+    if varied.steps != profile.steps:
+        raise ProfileError("--vary steps: runs of different lengths give no verdict. Set both with --steps.")
     is_alike = all(os.environ.get(name) == value for name, value in variant.variables.items())
-    if variant.checked()[1] == profile and variant.device == trial.device and is_alike:
+    if varied == profile and variant.device == trial.device and is_alike:
         raise ProfileError(
             f"--vary {' '.join(assignments)} changes nothing, so it would prove nothing. Give another value."
         )

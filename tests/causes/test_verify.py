@@ -80,6 +80,7 @@ def test_a_repeat_names_the_first_unstable_thing_and_a_variable_can_be_varied(pr
         "incomparable",
         [("vary", "diverged")],
     )
+    assert "varied the environment variable UNSEEDED=1" in result["checks"][0]["notes"]
 
 
 @pytest.mark.parametrize(
@@ -88,6 +89,8 @@ def test_a_repeat_names_the_first_unstable_thing_and_a_variable_can_be_varied(pr
         (["smoke", "--resume", 10], "leaves none"),
         (["smoke", "--vary", "parallel.ranks=4"], "changes nothing"),
         (["smoke", "--vary", "parallel.rank=2"], "Did you mean"),
+        (["smoke", "--vary", "steps=2"], "different lengths"),
+        (["--vary", "device=cuda", "--", "true"], "chooses its own"),
         (["smoke", "--rtol", 1], "apply to --vary"),
         (["smoke", "--against", "HEAD"], "no git repository"),
         (["--resume", 1, "--", "true"], "[resume] table"),
