@@ -76,6 +76,12 @@ class _Inquiry:
             self._settle_unrepeatable(ours, again, is_its_code)
             return
         found.evidence.append("a repeat of the run gives the run's bits")
+        sound = dataclasses.replace(ours, inject=theirs.inject)
+        if sound != ours and self._step_apart(self._try(sound, "without-the-fault"), self._reference) is None:
+            found.cause = "code"
+            found.evidence.append("the injected fault is the whole difference")
+            self._zoom(ours, sound, self._step_apart(self._run, self._reference))
+            return
         today = self._baseline_today(replay.in_environment_of(theirs, ours))
         if today is None:
             self._settle_without_its_commit(ours, theirs)
@@ -123,10 +129,14 @@ class _Inquiry:
             f"two repeats agree with each other{' and the baseline' * is_baseline}, but not with the run"
         )
         found.limits.append("the run's bits cannot be reproduced here")
-        if not is_its_code or not is_baseline:
-            found.cause = "unknown"
-        else:
-            found.cause = "environment" if self._surroundings_differ(again, self._run) else "nondeterminism"
+        found.cause = "unknown"
+        if is_its_code and is_baseline and self._surroundings_differ(again, self._run):
+            found.cause = "environment"
+        elif is_its_code:
+            found.limits.append(
+                "either the difference is rare, or the run read a variable or a file that its record does not hold. "
+                "Call explain in the shell that made the run"
+            )
 
     def _at_its_commit(self, trial: Trial) -> tuple[Trial, bool]:
         """And whether that is known to be the run's code."""

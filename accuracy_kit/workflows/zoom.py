@@ -53,7 +53,8 @@ def zoom(sides: tuple[Trial, Trial], step: int, folder: Path, say: Say) -> Culpr
     for rank in range(min(record.metadata.ranks for record in records)):
         ours, theirs = (traces.read(record.path.parent, rank) for record in records)
         if ours is None or theirs is None:
-            raise TrainingError(f"step {step} could not be traced on both sides")
+            side = "run" if ours is None else "reference"
+            raise TrainingError(f"the {side}'s replay left no trace of step {step}: its accuracy-kit may be too old")
         if parting := first_parting(ours, theirs):
             events = (ours[parting.run : parting.run + 1], theirs[parting.reference : parting.reference + 1])
             found.append((parting, rank, events))

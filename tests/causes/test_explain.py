@@ -56,6 +56,9 @@ def test_an_unseeded_generator_is_nondeterminism(blessed):
     kit("run", "train.toml", "--out", "runs/bad", **options)
     result = report("explain", "runs/bad", **options)
     assert (result["cause"], result["culprit"]["run"]["operator"]) == ("nondeterminism", "aten.rand.generator")
+    # Without that variable the repeats agree, which proves nothing about the run.
+    result = report("explain", "runs/bad", **blessed.options, expect=2)
+    assert (result["cause"], "a variable or a file" in result["not_reproduced"][-1]) == ("unknown", True)
 
 
 @pytest.mark.gpu
