@@ -11,7 +11,7 @@ import torch
 from accuracy_kit.channel import TRACE_VARIABLE
 from accuracy_kit.compare.operators import first_parting
 from accuracy_kit.records.traces import Event
-from program import kit, report
+from program import kit, report, sets
 from project import MODEL, NUDGED, SCRIPT
 
 
@@ -59,6 +59,14 @@ def test_an_unseeded_generator_is_nondeterminism(blessed):
     # Without that variable the repeats agree, which proves nothing about the run.
     result = report("explain", "runs/bad", **blessed.options, expect=2)
     assert (result["cause"], "a variable or a file" in result["not_reproduced"][-1]) == ("unknown", True)
+
+
+def test_an_injected_fault_is_the_code_and_needs_no_commit(tmp_path):
+    run = ("run", "invariant", *sets("parallel.ranks=1", "model.layers=1", "steps=2"), "--out")
+    kit(*run, "good", cwd=tmp_path)
+    kit(*run, "bad", "--inject", "stale-weights", cwd=tmp_path)
+    result = report("explain", "bad", "good", cwd=tmp_path)
+    assert (result["cause"], result["good_commit"], result["culprit"]["step"]) == ("code", None, 2)
 
 
 @pytest.mark.gpu
