@@ -16,6 +16,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
+from accuracy_kit import collector
 from accuracy_kit.channel import OUT_VARIABLE, Reporter
 from accuracy_kit.errors import AccuracyKitError, CapabilityError
 from accuracy_kit.parallel.collectives import World
@@ -35,7 +36,8 @@ def run(job: Job, events: int, waits: int) -> NoReturn:
         _run_and_exit(reporter, lambda: _join(job, reporter))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     if job.device == "cpu" and job.profile.kernels in ("auto", "numba"):
-        warmup.load_cpu_kernels()
+        with collector.paused():
+            warmup.load_cpu_kernels()
     gc.freeze()  # the collector would touch, and so copy, every page in every rank
     store = job.out / "parts" / "store"
     children = {}
