@@ -15,6 +15,7 @@ import oracles
 from program import ROOT, free_port, judge, kit, report, sets
 
 LOOP = """
+import gc; gc.disable()  # for a quicker start
 import os, sys, torch
 from torch.nn.utils import clip_grad_norm_
 model = torch.nn.Linear(3, 2)
