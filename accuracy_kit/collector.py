@@ -15,3 +15,11 @@ def paused() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    """For what stays until the exit, such as torch. No collection walks it, now or later."""
+    with paused():
+        yield
+        gc.freeze()

@@ -1,15 +1,12 @@
 """`python -m accuracy_kit.trainer JOB EVENTS_FD WAITS_FD`, as the launcher starts it."""
 
-import gc
 import json
 import sys
 
 from accuracy_kit import collector
 
-with collector.paused():
+with collector.loading():
     from accuracy_kit.profile.job import Job
     from accuracy_kit.trainer import processes
-
-    gc.freeze()  # or the next collection would walk all of torch
 
 processes.run(Job.model_validate(json.loads(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3]))

@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import gc
 import os
 import signal
 import sys
@@ -35,10 +34,9 @@ def run(job: Job, events: int, waits: int) -> NoReturn:
         reporter = Reporter(events, waits, job.join.rank)
         _run_and_exit(reporter, lambda: _join(job, reporter))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    if job.device == "cpu" and job.profile.kernels in ("auto", "numba"):
-        with collector.paused():
+    with collector.loading():  # the collector would touch, and so copy, every page in every rank
+        if job.device == "cpu" and job.profile.kernels in ("auto", "numba"):
             warmup.load_cpu_kernels()
-    gc.freeze()  # the collector would touch, and so copy, every page in every rank
     store = job.out / "parts" / "store"
     children = {}
     for index in range(job.profile.parallel.ranks):

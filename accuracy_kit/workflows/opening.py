@@ -1,6 +1,5 @@
 """Open whatever a user names as a record: a run, a baseline, a checkpoint, or another tool's file."""
 
-import gc
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -73,10 +72,6 @@ def _read_json(path: Path) -> Record | None:
 
 def checkpoint_reader() -> ModuleType:
     """It needs torch, so it is imported only for a checkpoint."""
-    is_first = "torch" not in sys.modules
-    with collector.paused():
+    with collector.paused() if "torch" in sys.modules else collector.loading():
         from accuracy_kit.checkpoints import reading
-
-        if is_first:
-            gc.freeze()  # or the next collection, and the exit, would walk all of torch
     return reading
