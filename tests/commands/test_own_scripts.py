@@ -48,7 +48,6 @@ task = Task()
 trainer = lightning.Trainer(max_steps=3, accumulate_grad_batches=2, gradient_clip_val=0.1, accelerator="cpu")
 trainer.fit(task, torch.utils.data.DataLoader(torch.randn(40, 4), 4, shuffle=True))
 import safetensors.torch
-import torch
 safetensors.torch.save_file(task.state_dict(), "final.safetensors")
 """
 NUDGE = """
