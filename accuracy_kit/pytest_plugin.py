@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from accuracy_kit.cli.gate import Gate
+    from accuracy_kit.cli.pytest_fixture import Gate
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -19,7 +19,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.fixture
 def accuracy(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Iterator["Gate"]:
     """`accuracy.check("smoke")`, or `with accuracy.recording(model, optimizer): ...`"""
-    from accuracy_kit.cli.gate import Gate
+    from accuracy_kit.cli.pytest_fixture import Gate
 
     config, given = request.config, request.config.getoption("--accuracy-baselines")
     baselines = config.invocation_params.dir / given if given else Path(config.rootpath, "baselines")

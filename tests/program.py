@@ -12,12 +12,12 @@ import pyarrow as pa
 
 from accuracy_kit.cli.app import dispatch
 from accuracy_kit.cli.options import tolerance_of
-from accuracy_kit.cli.reports import as_json
+from accuracy_kit.compare.compare import compare
 from accuracy_kit.compare.scope import Scope
-from accuracy_kit.compare.verdict import compare
+from accuracy_kit.readers.registry import open_one
 from accuracy_kit.records import store
 from accuracy_kit.records.schema import SCHEMA, Record
-from accuracy_kit.workflows.opening import open_one
+from accuracy_kit.reports.comparison import as_json
 
 ROOT = Path(__file__).parent.parent
 SMOKE_BASELINE = ROOT / "baselines" / "smoke" / "portable.parquet"

@@ -2,10 +2,9 @@
 
 import torch
 
-from accuracy_kit import resources
+from accuracy_kit.launch.reference import Job
 from accuracy_kit.parallel.collectives import World
-from accuracy_kit.profile import loading
-from accuracy_kit.profile.job import Job
+from accuracy_kit.profile import files, loading
 from accuracy_kit.records import parts, store
 from accuracy_kit.records.schema import Metadata
 from accuracy_kit.trainer import rank
@@ -13,7 +12,7 @@ from ranks import on_ranks
 
 
 def profile_of(name, *assignments):
-    return loading.load(resources.PROFILES / f"{name}.toml", loading.parse_overrides(assignments))
+    return loading.load(files.PROFILES / f"{name}.toml", loading.parse_overrides(assignments))
 
 
 def job_of(out, name, *assignments, inject=None):
@@ -22,7 +21,7 @@ def job_of(out, name, *assignments, inject=None):
     return Job(
         profile=profile,
         out=out,
-        data=resources.PASSAGE,
+        data=files.PASSAGE,
         resume=profile.resume,
         import_paths=[],
         device="cpu",

@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from accuracy_kit.capture import launch, patches
+from accuracy_kit.capture import patches, session
 from accuracy_kit.capture.model_recording import ModelRecording
 from accuracy_kit.capture.models import Models
 from accuracy_kit.capture.options import Options
@@ -21,8 +21,8 @@ from accuracy_kit.capture.tracing import tracing
 from accuracy_kit.capture.watcher import Watcher
 from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit.portable.context import Portable
+from accuracy_kit.profile.imports import require
 from accuracy_kit.records import parts
-from accuracy_kit.resolving import require
 
 
 class _Finder(patches.Listener):
@@ -41,7 +41,11 @@ class _Finder(patches.Listener):
     def give_way(self) -> None:
         """A forward before the script's own Recorder may have opened a record that holds no step."""
         self.retire()
-        if self._watcher and self._watcher.recording.steps == launch.profile()["first_step"] and (out := launch.out()):
+        if (
+            self._watcher
+            and self._watcher.recording.steps == session.profile()["first_step"]
+            and (out := session.out())
+        ):
             watcher, self._watcher = self._watcher, None
             watcher.close(finished=False)
             parts.path_of(out, watcher.recording.rank).unlink()
@@ -75,19 +79,19 @@ class _Finder(patches.Listener):
 
     def _start(self, called: nn.Module | None = None) -> Watcher | None:
         optimizers = list(dict.fromkeys(alive for reference in self._optimizers if (alive := reference())))
-        out = launch.out()
+        out = session.out()
         if not optimizers or out is None or torch.utils.data.get_worker_info():
             return None
         try:
-            require(launch.profile()["requires"])
-            options = Options(**launch.profile()["record"])
+            require(session.profile()["requires"])
+            options = Options(**session.profile()["record"])
             models = Models(None, options)
             models.refresh(optimizers, called)
             models.require_matches()
-            recording = ModelRecording(out, models, optimizers, options, launch.profile()["first_step"], {})
+            recording = ModelRecording(out, models, optimizers, options, session.profile()["first_step"], {})
             self._watcher = Watcher(recording, options)
         except AccuracyKitError as error:
-            launch.refuse(error)
+            session.refuse(error)
         atexit.register(self._close)
         util.Finalize(None, self._close, exitpriority=0)  # a forked multiprocessing child skips atexit
         return self._watcher
@@ -108,7 +112,7 @@ def start(seed: int | None) -> None:
     global _finder
     if seed is not None:
         _make_deterministic(seed)
-    if launch.profile()["numerics"] == "portable":
+    if session.profile()["numerics"] == "portable":
         _make_portable()
     traced = ExitStack()
     traced.enter_context(tracing())
@@ -123,9 +127,9 @@ def give_way() -> None:
         _finder.give_way()
         _finder = None
         try:
-            require(launch.profile()["requires"])
+            require(session.profile()["requires"])
         except AccuracyKitError as error:
-            launch.refuse(error)
+            session.refuse(error)
 
 
 def _make_deterministic(seed: int) -> None:
@@ -139,11 +143,11 @@ def _make_deterministic(seed: int) -> None:
 
 def _make_portable() -> None:
     """For the rest of the process. A dispatch mode holds for one thread, so each new one enters it too."""
-    atexit.register(Portable(launch.refuse).__enter__().__exit__)
+    atexit.register(Portable(session.refuse).__enter__().__exit__)
     run_thread = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
 
     def run_portably(thread: threading.Thread) -> None:
-        with Portable(launch.refuse):
+        with Portable(session.refuse):
             run_thread(thread)
 
     threading.Thread._bootstrap_inner = run_portably  # type: ignore[attr-defined]

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from accuracy_kit.capture.tensors import digest
-from accuracy_kit.dispatch import unintercepted
 from accuracy_kit.records import digests
 from accuracy_kit_kernels import backends, splitmix
+from accuracy_kit_kernels.dispatch import unintercepted
 
 # Their upgrades change what a script computes, under any numerics.
 _LIBRARIES = """

@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 import torch
 
 from accuracy_kit.capture.tensors import dtype_name
-from accuracy_kit.dispatch import unintercepted
 from accuracy_kit.errors import RecordError, suggest
 from accuracy_kit.records.parts import PartWriter
-from accuracy_kit.records.readings import Reading
-from accuracy_kit.records.rows import Box
+from accuracy_kit.records.rows import Box, Reading
 from accuracy_kit.records.schema import KINDS
 from accuracy_kit_kernels.digest import Shard, lane_count, summarize
+from accuracy_kit_kernels.dispatch import unintercepted
 
 # A step is written after this many seconds even if the next never ends.
 _PATIENCE = 1.0

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from accuracy_kit.capture import discovery, dtensors
+from accuracy_kit.capture import dtensors, modules
 from accuracy_kit.capture.options import Options, matches
 from accuracy_kit.errors import RecordError
 
@@ -26,7 +26,7 @@ class Models:
     def __init__(self, given: Mapping[str, nn.Module] | None, options: Options) -> None:
         """`given` maps name prefixes to models. Without it, they are found from the optimizers."""
         self.by_prefix = dict(given or {})
-        self.ties = discovery.ties_of(self.by_prefix)
+        self.ties = modules.ties_of(self.by_prefix)
         self._searching, self._options = given is None, options
         self._parameters: dict[str, torch.Tensor] = {}
         self._names: dict[int, str] = {}
@@ -48,7 +48,7 @@ class Models:
             return
         if self._searching:
             # An optimizer whose parameters no module holds has lost its model, which must then be recorded too.
-            self._adopt(discovery.owners_of(unknown) or ([called] if called is not None and not self.by_prefix else []))
+            self._adopt(modules.owners_of(unknown) or ([called] if called is not None and not self.by_prefix else []))
             self._walk()
             self._adopt_copies()
         for parameter in unknown:
@@ -60,11 +60,11 @@ class Models:
         alone = len(models) == 1 and not self.by_prefix
         found = {"" if alone else f"model{len(self.by_prefix) + index}.": model for index, model in enumerate(models)}
         self.by_prefix |= found
-        self.ties += discovery.ties_of(found)
+        self.ties += modules.ties_of(found)
 
     def _adopt_copies(self) -> None:
         """They may exist on some ranks only, or rightly differ, so they are each rank's own."""
-        for copy in discovery.copies_of(list(self.by_prefix.values()), self._names):
+        for copy in modules.copies_of(list(self.by_prefix.values()), self._names):
             prefix = f"copy{len(self._copies)}."
             self.by_prefix[prefix] = copy
             self._copies.append(f"{prefix}*")
@@ -76,7 +76,7 @@ class Models:
     def _walk(self) -> None:
         self._tables = []
         before, self._parameters, self._names, self._buffers, self._modules = self._parameters, {}, {}, [], set()
-        for prefix, module in discovery.modules_of(self.by_prefix):
+        for prefix, module in modules.modules_of(self.by_prefix):
             self._modules.add(id(module))
             self._tables += [module._parameters, module._buffers, module._modules]
             for key, parameter in module._parameters.items():
@@ -115,8 +115,8 @@ class Models:
     def require_matches(self) -> None:
         """A mistyped pattern would record less than was meant, silently."""
         names = [*self._parameters, *(name for name, _ in self._buffers)]
-        modules = [prefix[:-1] for prefix, _ in discovery.modules_of(self.by_prefix) if prefix]
-        for key, among in (("include", names), ("activations", modules)):
+        parts = [prefix[:-1] for prefix, _ in modules.modules_of(self.by_prefix) if prefix]
+        for key, among in (("include", names), ("activations", parts)):
             for pattern in getattr(self._options, key):
                 if pattern != "*" and not any(matches(name, [pattern]) for name in among):
                     raise RecordError(
@@ -128,7 +128,7 @@ class Models:
 
     def contains(self, module: nn.Module) -> bool:
         """Whether the module is a part of a model, or holds one."""
-        return any(id(part) in self._modules for _, part in discovery.modules_of({"": module}))
+        return any(id(part) in self._modules for _, part in modules.modules_of({"": module}))
 
     @property
     def has_per_rank(self) -> bool:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn.utils import clip_grad
 
-from accuracy_kit.capture import launch
+from accuracy_kit.capture import session
 
 
 class Listener:
@@ -52,7 +52,7 @@ _thread = _Thread()
 
 def listen(listener: Listener) -> None:
     # Hearing it breaks the compiler's graph, which only accuracy mode's promise is worth.
-    _State.hears_compiled_clipping = bool(launch.profile().get("accuracy_mode"))
+    _State.hears_compiled_clipping = bool(session.profile().get("accuracy_mode"))
     if not _State.listeners:
         for owner, name, wrap in _WRAPPERS:
             original = getattr(owner, name)

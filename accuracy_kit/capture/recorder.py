@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from accuracy_kit.capture import automatic, launch
+from accuracy_kit.capture import automatic, session
 from accuracy_kit.capture.model_recording import ModelRecording
 from accuracy_kit.capture.models import Models
 from accuracy_kit.capture.options import Options
@@ -18,7 +18,8 @@ from accuracy_kit.capture.state import ShardedState, StateRecording
 from accuracy_kit.capture.steps import StepWatcher, unwrapped_optimizer
 from accuracy_kit.capture.watcher import Watcher
 from accuracy_kit.errors import RecordError
-from accuracy_kit.records import merge, parts, provenance, store
+from accuracy_kit.launch import provenance
+from accuracy_kit.records import merge, parts, store
 from accuracy_kit_kernels.digest import Shard
 
 
@@ -52,11 +53,11 @@ class Recorder:
         self._options = Options(every, include, exclude, per_rank, activations)
         self._model, self._first_step, self._facts = (
             model,
-            first_step or launch.profile().get("first_step", 0),
+            first_step or session.profile().get("first_step", 0),
             dict(facts or {}),
         )
         self._optimizers = [optimizer] if isinstance(optimizer, Optimizer) else optimizer
-        self._out = launch.out() or (Path(out).resolve() if out else None)
+        self._out = session.out() or (Path(out).resolve() if out else None)
         self._watcher: StepWatcher | None = None
 
     def __enter__(self) -> Self:
@@ -69,7 +70,7 @@ class Recorder:
             raise RecordError(f"the optimizer is a {type(given).__name__}. Pass a torch optimizer, or a list of them.")
         automatic.give_way()
         optimizers, options = list(map(unwrapped_optimizer, given)), self._options
-        facts = self._facts | ({} if launch.out() else {"provenance": provenance.describe()})
+        facts = self._facts | ({} if session.out() else {"provenance": provenance.describe()})
         if isinstance(self._model, ShardedState):
             self._watcher = StepWatcher(
                 StateRecording(self._out, self._model, optimizers, options.every, self._first_step, facts)
@@ -104,7 +105,7 @@ class Recorder:
         failure = None if is_clean else f"the training raised {error!r}"
         watcher.close(finished=failure is None)
         ranks = watcher.recording.ranks
-        if not launch.out() and (ranks == 1 or all(parts.is_finished(self._out, rank) for rank in range(ranks))):
+        if not session.out() and (ranks == 1 or all(parts.is_finished(self._out, rank) for rank in range(ranks))):
             merge.finish_once(self._out, failure)
 
     def record_loss(self, loss: torch.Tensor | float, per_token: torch.Tensor | None = None) -> None:

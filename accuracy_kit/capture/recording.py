@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from accuracy_kit import limits, portable
+from accuracy_kit import portable
 from accuracy_kit.capture import dtensors, environment, tracing
 from accuracy_kit.capture.journal import Journal
-from accuracy_kit.capture.launch import place_in_launch
 from accuracy_kit.capture.models import parameters_of
+from accuracy_kit.capture.session import place_in_launch
 from accuracy_kit.capture.tensors import are_dense, shards_of
 from accuracy_kit.errors import RecordError
+from accuracy_kit.records import limits
 from accuracy_kit_kernels.digest import Shard
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from accuracy_kit.capture import launch
+from accuracy_kit.capture import session
 from accuracy_kit.capture.recording import Recording
 
 
@@ -22,7 +22,7 @@ class StepWatcher:
     def __init__(self, recording: Recording, wrap_hook: Callable[[Any], Any] = lambda hook: hook) -> None:
         self.recording, self._wrap_hook = recording, wrap_hook
         self._process = os.getpid()
-        self._last_step = launch.profile().get("steps") or math.inf
+        self._last_step = session.profile().get("steps") or math.inf
         self._hooks = ExitStack()
         self._nested: list[Optimizer] = []
         self._awaits_gradients = False
@@ -45,7 +45,7 @@ class StepWatcher:
     def _stop_if_done(self) -> None:
         """Only as the next step begins, so that the script can still log and save the last one."""
         if self.recording.steps >= self._last_step:
-            launch.mark_stopped(self.recording.rank)
+            session.mark_stopped(self.recording.rank)
             raise Stop(0)
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 
 from accuracy_kit.capture import dtensors
-from accuracy_kit.dispatch import is_in_memory, unintercepted
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import digests
 from accuracy_kit_kernels.digest import Shard, lane_count, summarize
+from accuracy_kit_kernels.dispatch import is_in_memory, unintercepted
 
 
 def digest(tensor: torch.Tensor) -> str:

@@ -16,18 +16,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import accuracy_kit_kernels
-from accuracy_kit import channel, resources
-from accuracy_kit.capture import discovery, dtensors, launch
+from accuracy_kit.capture import dtensors, modules, session
 from accuracy_kit.capture.tensors import are_dense, digest, is_freed
-from accuracy_kit.dispatch import is_faking, is_wrapper, unintercepted
+from accuracy_kit.launch import protocol
+from accuracy_kit.profile import files
 from accuracy_kit.records.traces import Event, kept_path, trace_path
+from accuracy_kit_kernels.dispatch import is_faking, is_wrapper, unintercepted
 
-_OWN_FOLDERS = (resources.PACKAGE / name for name in ("capture", "portable", "startup"))
-_LIBRARIES = (
-    *map(str, (*torch.__path__, *accuracy_kit_kernels.__path__, *_OWN_FOLDERS)),
-    str(resources.PACKAGE / "dispatch"),
-)
-_RECORDER = str(resources.PACKAGE / "capture" / "")
+_OWN_FOLDERS = (files.PACKAGE / name for name in ("capture", "portable", "launch"))
+_LIBRARIES = (*map(str, (*torch.__path__, *accuracy_kit_kernels.__path__, *_OWN_FOLDERS)),)
+_RECORDER = str(files.PACKAGE / "capture" / "")
 _OVERWRITING = ("copy_", "fill_", "zero_")
 _UNSET = ("empty", "new_empty", "resize", "set_", "record_stream", "_local_scalar_dense")
 
@@ -70,8 +68,8 @@ class _Tracer(TorchDispatchMode):
     def before_module(self, module: nn.Module, args: Any) -> None:
         if self._is_tracing():
             if not self._calls and id(module) not in self._names:
-                self._names |= {id(part): prefix[:-1] for prefix, part in discovery.modules_of({"": module})}
-            name = self._names.get(id(module)) or type(discovery.unwrapped(module)).__name__
+                self._names |= {id(part): prefix[:-1] for prefix, part in modules.modules_of({"": module})}
+            name = self._names.get(id(module)) or type(modules.unwrapped(module)).__name__
             self._calls.append((name, _digests([*tree_leaves(args), *module._parameters.values()])))
 
     def after_module(self, module: nn.Module, args: Any, output: Any) -> None:
@@ -98,8 +96,8 @@ class _Tracer(TorchDispatchMode):
 
     def write(self) -> None:
         self.is_on = False
-        if folder := launch.out():
-            trace_path(folder, launch.place_in_launch()[0]).write_text(json.dumps(self._events))
+        if folder := session.out():
+            trace_path(folder, session.place_in_launch()[0]).write_text(json.dumps(self._events))
 
 
 def _readable(items: list[Any]) -> list[torch.Tensor]:
@@ -114,9 +112,9 @@ def _digests(items: list[Any]) -> list[str]:
 
 @unintercepted
 def _save(tensors: list[torch.Tensor]) -> None:
-    if folder := launch.out():
+    if folder := session.out():
         copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
-        torch.save({"output": copies}, kept_path(folder, launch.place_in_launch()[0]))
+        torch.save({"output": copies}, kept_path(folder, session.place_in_launch()[0]))
 
 
 def _place() -> tuple[str | None, bool]:
@@ -134,7 +132,7 @@ def _place() -> tuple[str | None, bool]:
 
 @functools.cache
 def _tracer() -> _Tracer | None:
-    request = os.environ.get(channel.TRACE_VARIABLE)
+    request = os.environ.get(protocol.TRACE_VARIABLE)
     return _Tracer(**json.loads(request)) if request else None
 
 

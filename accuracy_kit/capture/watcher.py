@@ -9,15 +9,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from accuracy_kit.capture import discovery, dtensors, launch, patches
+from accuracy_kit.capture import dtensors, modules, patches, session
 from accuracy_kit.capture.model_recording import ModelRecording
 from accuracy_kit.capture.models import tensors_in
 from accuracy_kit.capture.options import Options, matches
 from accuracy_kit.capture.steps import StepWatcher, unwrapped_optimizer
 from accuracy_kit.capture.token_losses import token_losses
-from accuracy_kit.dispatch import is_in_memory
 from accuracy_kit.errors import CapabilityError
 from accuracy_kit.records.schema import AMP_SKIPPED
+from accuracy_kit_kernels.dispatch import is_in_memory
 
 
 class _LocalHook:
@@ -41,7 +41,7 @@ class Watcher(StepWatcher, patches.Listener):
         super().__init__(recording, patches.uncompiled)
         self._scaler: Any = None
         recording.capabilities.setdefault("clips", False)
-        for prefix, module in discovery.modules_of(recording.models.by_prefix):
+        for prefix, module in modules.modules_of(recording.models.by_prefix):
             if prefix and matches(prefix[:-1], options.activations):
                 hook = _LocalHook(partial(self._on_activation, prefix[:-1]))
                 self._hooks.enter_context(module.register_forward_hook(hook))
@@ -97,8 +97,8 @@ class Watcher(StepWatcher, patches.Listener):
         # Some trainers clip to infinity only to learn the norm.
         if threshold == math.inf:
             return
-        if not is_reproducible and launch.profile().get("accuracy_mode"):
-            launch.refuse(
+        if not is_reproducible and session.profile().get("accuracy_mode"):
+            session.refuse(
                 CapabilityError(
                     f"the script clips to {threshold:g} with torch's own function, and accuracy mode demands a "
                     "reproducible norm. Use accuracy_kit.clip_grad_norm_ in its place, or set accuracy_mode = false."

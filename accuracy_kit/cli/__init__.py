@@ -1,1 +1,1 @@
-"""The command line: one file for each command, and the rendering."""
+"""The command line: one file for each command, with arguments in and an exit status out."""

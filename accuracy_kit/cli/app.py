@@ -10,9 +10,10 @@ from typing import Annotated, Any
 import typer
 
 from accuracy_kit import __version__
-from accuracy_kit.cli import bisect, bless, compare, doctor, explain, output, page, reports, run, show, verify
+from accuracy_kit.cli import bisect, bless, compare, doctor, explain, output, run, show, verify
 from accuracy_kit.cli.main import NO_VERDICT, unexpected
 from accuracy_kit.errors import AccuracyKitError
+from accuracy_kit.reports import page
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -59,7 +60,7 @@ def _failing_closed(command: Callable[..., None]) -> Callable[..., None]:
         except Exception as error:
             reason = unexpected(error)
         output.note(f"error: {reason}")
-        reports.print_no_verdict(reason, options.get("format"), results)
+        output.print_no_verdict(reason, options.get("format"), results)
         if options.get("html"):
             with contextlib.suppress(AccuracyKitError, OSError):
                 page.write_no_verdict(options["html"], reason)
@@ -90,5 +91,5 @@ def dispatch(arguments: list[str], command: list[str]) -> int:
             raise
         error.show()  # type: ignore[attr-defined]
         form = re.search(r"--format[ =](\w+)", " ".join(arguments))
-        reports.print_no_verdict(error.format_message(), form and form[1])
+        output.print_no_verdict(error.format_message(), form and form[1])
         return NO_VERDICT

@@ -4,10 +4,11 @@ from typing import Annotated
 
 import typer
 
-from accuracy_kit.cli import options, output, reports
+from accuracy_kit.cli import options, output
 from accuracy_kit.cli.options import Device, Format, FormatOption
-from accuracy_kit.cli.sections import Section, count
 from accuracy_kit.compare.scope import Scope
+from accuracy_kit.reports.comparison import as_json, describe
+from accuracy_kit.reports.layout import Section, count
 
 
 def bisect(
@@ -42,7 +43,7 @@ def bisect(
     else:
         title = f"FOUND  {'the uncommitted changes' if is_uncommitted else f'{newest} {subject}'}"
     if format == Format.json:
-        document = reports.as_json(found.comparison) | {
+        document = as_json(found.comparison) | {
             "first_bad_commit": newest if is_single and not is_uncommitted else None,
             "uncommitted": is_uncommitted,
             "candidates": [commit for commit in found.suspects if commit != found.uncommitted],
@@ -55,7 +56,7 @@ def bisect(
     else:
         sections: list[Section] = [
             ("Commits", [] if is_single else [f"{commit} {subject}" for commit, subject in found.suspects.items()]),
-            *(section for section in reports.describe(found.comparison) if section[0] != "Environment"),
+            *(section for section in describe(found.comparison) if section[0] != "Environment"),
             ("Tested", [count(found.tested, "revision")]),
             ("Skipped", [f"{commit[:10]}: {reason}" for commit, reason in found.skipped.items()]),
             ("Next", [f"git show {newest[:10]}" if not is_uncommitted else "git diff HEAD"] if is_single else []),

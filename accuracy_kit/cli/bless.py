@@ -5,11 +5,12 @@ from typing import Annotated
 
 import typer
 
-from accuracy_kit.cli import output, reports
+from accuracy_kit.baselines import bless as blessing
+from accuracy_kit.cli import output
 from accuracy_kit.cli.options import DEFAULT_BASELINES, MicroBatchesOption, NameOption
-from accuracy_kit.cli.sections import Section, as_text, count
-from accuracy_kit.compare import bless as blessing
-from accuracy_kit.workflows.opening import open_all
+from accuracy_kit.readers.registry import open_all
+from accuracy_kit.reports.comparison import describe, place_of
+from accuracy_kit.reports.layout import Section, as_text, count
 
 
 def bless(
@@ -29,8 +30,8 @@ def bless(
         [run for path in runs for run in open_all(path, name, micro_batches)], reason, baselines
     ):
         size = f"{count(baseline.metadata.steps, 'step')}, {count(len(baseline.rows), 'record')}"
-        sections: list[Section] = [("Change", [change])] if isinstance(change, str) else reports.describe(change)
+        sections: list[Section] = [("Change", [change])] if isinstance(change, str) else describe(change)
         if not isinstance(change, str) and change.reference.metadata.steps != baseline.metadata.steps:
             sections.append(("Length", [f"{change.reference.metadata.steps} -> {baseline.metadata.steps} steps"]))
-        title = f"{'BLESSED' if written else 'UNCHANGED'}  {reports.place_of(baseline)} ({size})"
+        title = f"{'BLESSED' if written else 'UNCHANGED'}  {place_of(baseline)} ({size})"
         output.result(as_text(title, sections), "green")

@@ -5,12 +5,13 @@ from typing import Annotated
 
 import typer
 
-from accuracy_kit.cli import options, page, reports
+from accuracy_kit.cli import options, output
 from accuracy_kit.cli.options import DEFAULT_BASELINES, BaselinesOption, Format, FormatOption
-from accuracy_kit.compare.comparison import Comparison
+from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
-from accuracy_kit.workflows.comparing import compare_paths
+from accuracy_kit.reports import page
+from accuracy_kit.workflows.check import compare_paths
 
 
 def compare(
@@ -70,5 +71,5 @@ def _rule(text: str) -> tuple[str, str]:
 
 
 def conclude(comparison: Comparison, form: Format) -> None:
-    reports.print_comparison(comparison, form)
+    output.print_comparison(comparison, form)
     raise typer.Exit(0 if comparison.passed else 1)

@@ -1,10 +1,15 @@
 """accuracy-kit doctor"""
 
+import json
+import subprocess
+from typing import Any
+
 from accuracy_kit import __version__
 from accuracy_kit.cli import output
 from accuracy_kit.cli.options import PlainFormat, PlainFormatOption
-from accuracy_kit.cli.sections import Section, as_text
-from accuracy_kit.workflows.doctor import diagnose
+from accuracy_kit.errors import CapabilityError
+from accuracy_kit.launch.processes import module_command
+from accuracy_kit.reports.layout import Section, as_text
 
 
 def doctor(format: PlainFormatOption = PlainFormat.text) -> None:
@@ -34,3 +39,15 @@ def doctor(format: PlainFormatOption = PlainFormat.text) -> None:
     if any(device["norm_failures"]["exact"] for device in report["devices"].values()):
         output.note("error: the built-in reproducible norm fails its probe here. Is flushing of subnormals turned on?")
         raise SystemExit(2)
+
+
+def diagnose() -> dict[str, Any]:
+    result = subprocess.run(
+        module_command("accuracy_kit.trainer.diagnosis"), capture_output=True, text=True, check=False
+    )
+    if result.returncode:
+        cause = (result.stderr.strip().splitlines() or [f"exit status {result.returncode}"])[-1]
+        raise CapabilityError(
+            f"the training's modules do not load: {cause}. Install accuracy-kit's dependencies again."
+        )
+    return json.loads(result.stdout.splitlines()[-1])

@@ -9,16 +9,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from accuracy_kit.cli import distances, options, output, reports
+from accuracy_kit.baselines.find import nearest_baseline
+from accuracy_kit.cli import options, output
 from accuracy_kit.cli.options import DEFAULT_BASELINES, BaselinesOption, Format, FormatOption
-from accuracy_kit.cli.sections import Section
-from accuracy_kit.compare.baselines import nearest_baseline
 from accuracy_kit.errors import ProfileError
-from accuracy_kit.workflows.opening import open_one
+from accuracy_kit.readers.registry import open_one
+from accuracy_kit.reports import distances
+from accuracy_kit.reports.comparison import as_json, describe, place_of
+from accuracy_kit.reports.layout import Section
 
 if TYPE_CHECKING:
     from accuracy_kit.workflows.explain import Explanation
-    from accuracy_kit.workflows.zoom import Culprit, Site
+    from accuracy_kit.workflows.first_operator import Culprit, Site
 
 _HOW = {
     "output": "its input tensors agree, and its output does not",
@@ -50,11 +52,11 @@ def explain(
     if format == Format.json:
         culprit = found.culprit and dataclasses.asdict(found.culprit)
         facts = {"cause": found.cause, "evidence": found.evidence, "not_reproduced": found.limits, "culprit": culprit}
-        output.result_json(reports.as_json(found.comparison) | facts | {"good_commit": found.good_commit})
+        output.result_json(as_json(found.comparison) | facts | {"good_commit": found.good_commit})
     elif found.cause == "none":
-        reports.print_comparison(found.comparison, format)
+        output.print_comparison(found.comparison, format)
     else:
-        title = f"{found.cause.upper()}  {reports.place_of(record)} against {reports.place_of(other)}"
+        title = f"{found.cause.upper()}  {place_of(record)} against {place_of(other)}"
         output.report(title, _sections(found), format, "yellow")
     raise typer.Exit({"unknown": 2, "none": 0 if found.comparison.passed else 1}.get(found.cause, 0))
 
@@ -70,7 +72,7 @@ def _ask(settings: dict[str, Any], yes: bool) -> None:
 
 
 def _sections(found: "Explanation") -> list[Section]:
-    described = dict(reports.describe(found.comparison))
+    described = dict(describe(found.comparison))
     profile = found.comparison.run.metadata.provenance.get("profile_file")
     command = shlex.join(["--", *map(str, found.comparison.run.metadata.profile.get("command", ()))])
     target = (

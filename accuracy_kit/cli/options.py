@@ -9,9 +9,9 @@ import typer
 
 from accuracy_kit.cli import output
 from accuracy_kit.errors import IncomparableError, ProfileError
+from accuracy_kit.launch.protocol import FAULTS
 from accuracy_kit.profile import files
-from accuracy_kit.profile.faults import FAULTS
-from accuracy_kit.records.held import Tolerance
+from accuracy_kit.records.tensor_data import Tolerance
 
 if TYPE_CHECKING:
     from accuracy_kit.workflows.trials import Trial

@@ -1,23 +1,16 @@
 """Write to the terminal: results to stdout, everything else to stderr."""
 
 import json
-import math
-import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import typer
 
-from accuracy_kit.cli.sections import Section, as_markdown, as_text
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def inert(text: str) -> str:
-    """Names and reasons come from files, and must not steer the terminal."""
-    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+from accuracy_kit.compare.result import Comparison
+from accuracy_kit.reports.comparison import as_json, sections_of, title_of
+from accuracy_kit.reports.layout import Section, as_markdown, as_text, inert, strict
 
 
 def result(text: str, colour: str | None = None) -> None:
@@ -40,15 +33,6 @@ def note(text: str) -> None:
 
 def result_json(document: Any) -> None:
     typer.echo(json.dumps(strict(document), indent=2))
-
-
-def strict(value: Any, replace: Callable[[float], Any] = str) -> Any:
-    """JSON has no NaN or infinity, so they are replaced."""
-    if isinstance(value, dict):
-        return {key: strict(item, replace) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [strict(item, replace) for item in value]
-    return replace(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 @contextmanager
@@ -75,3 +59,19 @@ def progress(label: str, steps: int | None) -> Iterator[Callable[[int, float | N
     with bars.Progress(*columns, *counts, console=console.Console(stderr=True), transient=True) as bar:
         task = bar.add_task(inert(label), total=steps)
         yield lambda step, loss: bar.update(task, completed=step, description=inert(label) + status(loss))
+
+
+def print_comparison(comparison: Comparison, form: str, label: str = "") -> None:
+    if form == "json":
+        result_json(as_json(comparison))
+    else:
+        report(title_of(comparison, label), sections_of(comparison), form, "green" if comparison.passed else "red")
+
+
+def print_no_verdict(reason: str, form: str | None, results: Mapping[str, object] = {}) -> None:
+    """A program or a CI summary that reads stdout must learn of it too."""
+    if form == "json":
+        nothing: dict[str, Any] = {"compared": {"steps": 0, "records": 0}, "first": None, "findings": []}
+        result_json({"verdict": "incomparable", "passed": False, "reason": reason, **nothing, **results})
+    elif form == "markdown":
+        result(as_markdown("NO VERDICT", [("Reason", reason.splitlines())]))

@@ -5,14 +5,15 @@ from typing import Annotated
 
 import typer
 
-from accuracy_kit.cli import options, output, summaries
+from accuracy_kit.baselines.find import baseline_of
+from accuracy_kit.cli import options, output
 from accuracy_kit.cli.compare import conclude
 from accuracy_kit.cli.options import DEFAULT_BASELINES, BaselinesOption, Device, Format, FormatOption
-from accuracy_kit.cli.reports import place_of
-from accuracy_kit.compare import verdict
-from accuracy_kit.compare.baselines import baseline_of
+from accuracy_kit.compare.compare import compare
+from accuracy_kit.readers.alignment_log import lines_of
 from accuracy_kit.records.atomic import replacing
-from accuracy_kit.records.foreign import logs
+from accuracy_kit.reports.comparison import place_of
+from accuracy_kit.reports.record import as_json, outcome
 
 
 def run(
@@ -38,7 +39,7 @@ def run(
 
     Example: git bisect run accuracy-kit run train.toml --check --baselines ../good --git-bisect
     """
-    from accuracy_kit.workflows.launch import Request, prepare
+    from accuracy_kit.workflows.run import Request, prepare
 
     overrides = options.overrides_of(context, profile, steps, assignments)
     launch = prepare(Request(profile, overrides, out, device.value, inject))
@@ -50,12 +51,12 @@ def run(
     assert record is not None
     if alignment_log:
         with replacing(record.path.with_name("alignment.log")) as file:
-            file.writelines(line.encode() for line in logs.lines_of(record))
+            file.writelines(line.encode() for line in lines_of(record))
     if check:
         output.note(f"recorded {place_of(record)}")
-        conclude(verdict.compare(record, baseline_of(record, options.existing(baselines))), format)
+        conclude(compare(record, baseline_of(record, options.existing(baselines))), format)
     elif format == Format.json:
-        output.result_json(summaries.as_json(record))
+        output.result_json(as_json(record))
     else:
-        sections = [*summaries.outcome(record), ("Next", [f"accuracy-kit compare {shlex.quote(place_of(record))}"])]
+        sections = [*outcome(record), ("Next", [f"accuracy-kit compare {shlex.quote(place_of(record))}"])]
         output.report(f"RECORDED  {place_of(record)}", sections, format)

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import pyarrow.compute as pc
 import typer
 
-from accuracy_kit.cli import output, summaries
+from accuracy_kit.baselines.find import available
+from accuracy_kit.cli import output
 from accuracy_kit.cli.options import (
     DEFAULT_BASELINES,
     BaselinesOption,
@@ -14,13 +15,13 @@ from accuracy_kit.cli.options import (
     PlainFormat,
     PlainFormatOption,
 )
-from accuracy_kit.cli.reports import place_of
-from accuracy_kit.cli.sections import as_text
-from accuracy_kit.compare.baselines import available
 from accuracy_kit.errors import RecordError
 from accuracy_kit.profile import files
+from accuracy_kit.readers.registry import open_one
 from accuracy_kit.records.schema import Record
-from accuracy_kit.workflows.opening import open_one
+from accuracy_kit.reports.comparison import place_of
+from accuracy_kit.reports.layout import as_text
+from accuracy_kit.reports.record import as_json, details, outcome
 
 
 def show(
@@ -43,11 +44,11 @@ def show(
     if step is not None:
         _rows(record, step, format)
     elif format == PlainFormat.json:
-        output.result_json(summaries.as_json(record))
+        output.result_json(as_json(record))
     else:
         word = record.metadata.source.upper() if record.metadata.finished else "UNFINISHED"
-        output.result(as_text(f"{word}  {place_of(record)}", [*summaries.outcome(record), *summaries.details(record)]))
-        if record.metadata.form == "checkpoint":
+        output.result(as_text(f"{word}  {place_of(record)}", [*outcome(record), *details(record)]))
+        if not record.metadata.traits.has_steps:
             output.result("")
             _rows(record, 0, format)
 

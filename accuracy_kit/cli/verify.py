@@ -5,10 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
-from accuracy_kit.cli import options, output, reports
+from accuracy_kit.cli import options, output
 from accuracy_kit.cli.options import Device, Format, FormatOption
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import AccuracyKitError
+from accuracy_kit.reports.comparison import as_json
 
 _SEVERITY = ("identical", "within_tolerance", "diverged")
 
@@ -58,8 +59,8 @@ def verify(
                 if format != Format.json:
                     if documents:
                         output.result("")
-                    reports.print_comparison(comparison, format, f"{check}: ")
-                documents.append({"check": check, **reports.as_json(comparison)})
+                    output.print_comparison(comparison, format, f"{check}: ")
+                documents.append({"check": check, **as_json(comparison)})
     except AccuracyKitError as error:
         error.results = {"checks": documents}
         raise

@@ -1,1 +1,1 @@
-"""From rows to a verdict and findings, and the baselines that they are held against."""
+"""From two records to a verdict and its findings."""

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from accuracy_kit.compare.comparison import Comparison
-from accuracy_kit.compare.finding import Finding
+from accuracy_kit.compare.compare import compare
 from accuracy_kit.compare.pairing import Differences, partners
+from accuracy_kit.compare.result import Comparison, Finding
 from accuracy_kit.compare.scope import Scope
-from accuracy_kit.compare.verdict import compare
 from accuracy_kit.records.schema import AMP_SKIPPED, Record
 
 _SAVED = {"weight": "the weights", "buffer": "the buffers", "optimizer": "the optimizer's state"}

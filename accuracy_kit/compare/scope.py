@@ -1,8 +1,13 @@
+"""Which rows a comparison covers, and how near they must be."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from accuracy_kit.records.held import Tolerance
+import numpy as np
+
+from accuracy_kit.compare.pairing import Difference, Differences
 from accuracy_kit.records.schema import Record
+from accuracy_kit.records.tensor_data import Tolerance
 
 _SCALAR_KINDS = ("loss", "grad_norm", "lr", "param_norm")
 
@@ -28,3 +33,36 @@ def for_tolerance(scope: Scope, record: Record) -> Scope:
     if not scope.tolerance or scope.only:
         return scope
     return replace(scope, only=[kind for kind in _SCALAR_KINDS if len(record.of_kind(kind))])
+
+
+def tolerated(differences: Differences, run: Record, reference: Record, asked: Tolerance | None) -> np.ndarray:
+    """For each difference, whether the tolerance that was asked for, or a source's rounding, admits it."""
+    result = np.zeros(len(differences), bool)
+    tolerance = _with_rounding(asked, run.metadata.decimals, reference.metadata.decimals)
+    if tolerance is not None:
+        with_data = run.held.keys() & reference.held.keys()
+        for index in differences.with_values(with_data):
+            result[index] = _is_near(differences[index], run, reference, tolerance)
+    return result
+
+
+def _with_rounding(asked: Tolerance | None, *decimals: int | None) -> Tolerance | None:
+    """Sources that were rounded alike must agree. Otherwise the coarser may be half its last place away."""
+    if len(set(decimals)) == 1:
+        return asked
+    half = 0.5 * 10.0 ** -min(places for places in decimals if places is not None) * (1 + 1e-9)
+    rtol, atol = asked or Tolerance()
+    return Tolerance(rtol, atol + half)
+
+
+def _is_near(difference: Difference, run: Record, reference: Record, tolerance: Tolerance) -> bool:
+    ours, theirs = difference
+    if not ours or not theirs or any(ours[key] != theirs[key] for key in ("name", "dtype", "shape")):
+        return False
+    for column in ("value", "values"):
+        if ours[column] is not None and theirs[column] is not None:
+            return bool(tolerance.admits(np.array(ours[column]), np.array(theirs[column])).all())
+    if ours["name"] not in run.held or ours["name"] not in reference.held:
+        return False
+    elements = run.held[ours["name"]].elements(reference.held[ours["name"]], tolerance)
+    return elements is not None and not elements.beyond_tolerance

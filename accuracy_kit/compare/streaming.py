@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pyarrow as pa
 
-from accuracy_kit.compare import verdict
 from accuracy_kit.compare.alignment import align
-from accuracy_kit.compare.comparison import Comparison, Tally
-from accuracy_kit.compare.findings import Survey
+from accuracy_kit.compare.compare import Whole, compare, differences_of, narrowed
+from accuracy_kit.compare.findings.one_run import Survey
+from accuracy_kit.compare.result import Comparison, Tally
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records.schema import KINDS, SCHEMA, Record
@@ -18,8 +18,8 @@ from accuracy_kit.records.store import Stream
 _END = 2**31
 
 
-def compare(run: Stream, reference: Stream, scope: Scope) -> Comparison:
-    """The same result as `verdict.compare`, but that `differences` has the first steps' alone."""
+def compare_streams(run: Stream, reference: Stream, scope: Scope) -> Comparison:
+    """The same result as `compare`, but that `differences` has the first steps' alone."""
     sides = [_Side(run), _Side(reference)]
     try:
         with ThreadPoolExecutor(2) as pool:
@@ -32,15 +32,15 @@ def compare(run: Stream, reference: Stream, scope: Scope) -> Comparison:
                     pass
         raise
     ours, theirs = (side.record(pa.concat_tables(side.kept)) for side in sides)
-    return verdict.compare(ours, theirs, scope, verdict.Whole([side.survey.findings() for side in sides], tally))
+    return compare(ours, theirs, scope, Whole([side.survey.findings() for side in sides], tally))
 
 
 def _sweep(sides: list["_Side"], scope: Scope, pool: ThreadPoolExecutor) -> Tally:
     tally, shown = Tally(), set[str]()
     for windows in _windows(sides, pool):
         aligned = align(windows[0], windows[1], scope)
-        ours, theirs = verdict.narrowed(aligned.run, aligned.reference, scope)
-        differences, tolerated = verdict.differences_of(ours, theirs, scope)
+        ours, theirs = narrowed(aligned.run, aligned.reference, scope)
+        differences, tolerated = differences_of(ours, theirs, scope)
         first_step = scope.from_step or min(side.metadata.first_step for side in windows) + 1
         tally += Tally.of(windows[0], windows[1], differences, first_step, tolerated, aligned.ignored)
         # Where each kind first comes up, within the scope or not, and where it first differs.

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 
 from accuracy_kit.capture import dtensors, patches
-from accuracy_kit.dispatch import is_in_memory, unintercepted
 from accuracy_kit.errors import CapabilityError
 from accuracy_kit.parallel import probe
 from accuracy_kit.parallel.norm import clip_coefficient, clips, exact_norm
+from accuracy_kit_kernels.dispatch import is_in_memory, unintercepted
 from accuracy_kit_kernels.grid import narrow
 from accuracy_kit_kernels.sum_squares import DTYPES, root, sum_squares
 

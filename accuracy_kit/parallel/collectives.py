@@ -14,9 +14,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from accuracy_kit.dispatch import unintercepted
 from accuracy_kit.errors import CollectiveError
 from accuracy_kit.parallel.grid import Grid
+from accuracy_kit_kernels.dispatch import unintercepted
 
 _HEADER = np.dtype([("label", "S120"), ("size", "<i8")])
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from accuracy_kit.dispatch import unintercepted
 from accuracy_kit.parallel.collectives import as_bytes, from_bytes
 from accuracy_kit.parallel.mesh import ExpertMesh
 from accuracy_kit.parallel.routing import Move, Plan, Reduce, Topology
 from accuracy_kit_kernels import combine as kernel
+from accuracy_kit_kernels.dispatch import unintercepted
 
 Payload = tuple[torch.Tensor, torch.Tensor | None]
 """Rows, and the FP32 top-k weights that ride along with them, if any."""

@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from accuracy_kit.dispatch import unintercepted
 from accuracy_kit.parallel.collectives import Group, as_bytes, from_bytes
+from accuracy_kit_kernels.dispatch import unintercepted
 from accuracy_kit_kernels.sum_squares import root, sum_squares
 
 AllReduce = Callable[[torch.Tensor], torch.Tensor]

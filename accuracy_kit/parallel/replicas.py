@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from accuracy_kit.dispatch import unintercepted
 from accuracy_kit.parallel.collectives import Group
+from accuracy_kit_kernels.dispatch import unintercepted
 
 
 def own_rows(rows: torch.Tensor, mine: range, group: Group, label: str) -> torch.Tensor:

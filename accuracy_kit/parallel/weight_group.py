@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from accuracy_kit.dispatch import unintercepted
 from accuracy_kit.parallel.gtp import Weight
 from accuracy_kit.parallel.mfsdp import FlatGroup, Layout
 from accuracy_kit.parallel.norm import Held
 from accuracy_kit_kernels.digest import Shard
+from accuracy_kit_kernels.dispatch import unintercepted
 
 
 class WeightGroup:

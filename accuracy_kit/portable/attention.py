@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from accuracy_kit.dispatch import is_wrapper, unintercepted
 from accuracy_kit.portable import generators
 from accuracy_kit.portable.exact import product
 from accuracy_kit.portable.rules.registry import aten, result_dtype, unsupported
 from accuracy_kit_kernels import activations, pointwise
+from accuracy_kit_kernels.dispatch import is_wrapper, unintercepted
 from accuracy_kit_kernels.pointwise import Value
 from accuracy_kit_kernels.pointwise.tracing import where
 

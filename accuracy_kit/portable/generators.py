@@ -6,8 +6,8 @@ outputs of SplitMix64 from that key, by their logical position.
 
 import torch
 
-from accuracy_kit.dispatch import unintercepted
 from accuracy_kit_kernels import splitmix
+from accuracy_kit_kernels.dispatch import unintercepted
 from accuracy_kit_kernels.pointwise import Counter, Value, elementary
 from accuracy_kit_kernels.pointwise.tracing import to_float
 

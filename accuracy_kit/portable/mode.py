@@ -12,17 +12,15 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 import accuracy_kit_kernels
-from accuracy_kit import resources
-from accuracy_kit.dispatch import is_faking, is_wrapper
 from accuracy_kit.errors import PortabilityError
 from accuracy_kit.portable.composites import COMPOSITES
 from accuracy_kit.portable.rules import RULES, variants
 from accuracy_kit.portable.rules.registry import Rule
+from accuracy_kit.profile import files
+from accuracy_kit_kernels.dispatch import is_faking, is_wrapper
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_LIBRARIES = tuple(
-    f"{folder}{os.sep}" for folder in (*torch.__path__, *accuracy_kit_kernels.__path__, resources.PACKAGE)
-)
+_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (*torch.__path__, *accuracy_kit_kernels.__path__, files.PACKAGE))
 
 
 class _Thread(threading.local):

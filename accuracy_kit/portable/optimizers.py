@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from accuracy_kit.dispatch import is_wrapper, unintercepted
 from accuracy_kit.errors import PortabilityError
 from accuracy_kit.portable.rules.registry import result_dtype
 from accuracy_kit.portable.rules.scaling import unscale_
 from accuracy_kit_kernels import pointwise
+from accuracy_kit_kernels.dispatch import is_wrapper, unintercepted
 from accuracy_kit_kernels.pointwise import Value
 from accuracy_kit_kernels.pointwise.elementary import at_least
 from accuracy_kit_kernels.pointwise.tracing import single_root

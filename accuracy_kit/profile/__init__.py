@@ -1,1 +1,1 @@
-"""What to train and how: the settings, their files, and the job that a launch hands to the trainer."""
+"""What to train and how: the settings and their files."""

@@ -1,14 +1,22 @@
-"""Find profile files, without reading them."""
+"""Find the files that ship with accuracy-kit, and profiles by name, without reading them."""
 
 from pathlib import Path
 
-from accuracy_kit import resources
 from accuracy_kit.errors import ProfileError, suggest
+
+PACKAGE = Path(__file__).parent.parent
+PASSAGE = PACKAGE / "trainer" / "passage.txt"
+STARTUP = PACKAGE / "launch" / "startup"
+
+# A wheel carries the profiles and baselines inside the package; a checkout has them at its top.
+_BUNDLED = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent
+PROFILES = _BUNDLED / "profiles"
+BASELINES = _BUNDLED / "baselines"
 
 
 def available() -> dict[str, Path]:
     """Profiles by name. Those in ./profiles hide bundled ones of the same name."""
-    found = [*resources.PROFILES.glob("*.toml"), *Path("profiles").glob("*.toml")]
+    found = [*PROFILES.glob("*.toml"), *Path("profiles").glob("*.toml")]
     return dict(sorted({path.stem: path for path in found}.items()))
 
 

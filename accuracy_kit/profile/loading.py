@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import webencodings
 from pydantic import ValidationError
 
-from accuracy_kit import limits
 from accuracy_kit.errors import ProfileError, suggest
 from accuracy_kit.profile.settings import CommandProfile, Profile, Table
-from accuracy_kit.text import as_typed, read_text, require_size
+from accuracy_kit.records import limits
+from accuracy_kit.records.limits import require_size
 
 
 def load(path: Path | None, overrides: Mapping[str, Any]) -> Any:
@@ -18,7 +19,7 @@ def load(path: Path | None, overrides: Mapping[str, Any]) -> Any:
     if path:
         require_size(path, limits.PROFILE_BYTES, "a profile")
     try:
-        settings = tomllib.loads(as_typed(read_text(path))) if path else {}
+        settings = tomllib.loads(webencodings.decode(path.read_bytes(), "utf-8", "strict")[0]) if path else {}
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ProfileError(

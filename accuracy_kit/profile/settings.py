@@ -4,8 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from accuracy_kit import limits
 from accuracy_kit.errors import ProfileError
+from accuracy_kit.records import limits
 
 Count = Annotated[int, Field(ge=1, le=2**20)]
 Steps = Annotated[int, Field(ge=1, le=limits.STEPS)]

@@ -8,11 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from accuracy_kit import collector
 from accuracy_kit.errors import RecordError
-from accuracy_kit.records import parts, store
-from accuracy_kit.records.readings import Reader
-from accuracy_kit.records.rows import Columns
+from accuracy_kit.records import gc_pause, parts, store
+from accuracy_kit.records.rows import Columns, Reader
 from accuracy_kit.records.schema import SCHEMA, Record
 
 _BATCH_ROWS = 1 << 16
@@ -21,7 +19,7 @@ _BATCH_ROWS = 1 << 16
 def merge(run: Path, failure: str | None = None, checkpoint: Record | None = None) -> Record:
     """The steps that every rank finished. Without a `failure`, the record is finished if every part is."""
     try:
-        with collector.paused():
+        with gc_pause.paused():
             return _merge(run, failure, checkpoint)
     except (
         LookupError,

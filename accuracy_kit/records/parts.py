@@ -113,8 +113,8 @@ def write_plan(run: Path, metadata: Metadata) -> None:
 def read_plan(run: Path) -> Metadata:
     path = run / FOLDER / "plan.json"
     try:
-        return Metadata(**json.loads(path.read_bytes()))
+        return Metadata.from_json(json.loads(path.read_bytes()))
     except FileNotFoundError:
         return Metadata(name=run.resolve().name)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, KeyError):
         raise RecordError(f"{path} is damaged. Make the run again.") from None

@@ -1,7 +1,7 @@
 """The columns and metadata of a record."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,18 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from accuracy_kit.records.held import Held
+from accuracy_kit.records.tensor_data import Held
+from accuracy_kit.records.traits import BY_FORM, Traits
 
 FORMAT_VERSION = 1
 
-FORMS = {
-    "run": "a run",
-    "checkpoint": "a checkpoint",
-    "log": "an alignment log",
-    "golden": "a file of golden values",
-    "losses": "a file of losses",
-}
-CURVES = ("golden", "losses")
 PRINTED = "decimal"
 """The dtype of a value that was read from text, and so has no last place to count distances in."""
 PLAIN = "python "
@@ -93,7 +86,8 @@ class Metadata:
     reason: str | None = None
     """Why a baseline was blessed."""
     form: str = "run"
-    """What the rows were read from: one of FORMS."""
+    """The name of the format that the rows were read from. It names a baseline, and decides nothing."""
+    traits: Traits = field(default_factory=Traits)
     decimals: int | None = None
     """What the source rounded its values to, if it did."""
     micro_batches: int = 1
@@ -103,14 +97,21 @@ class Metadata:
     companions: dict[str, bool] = field(default_factory=dict)
     """The files beside a checkpoint's weights, and whether each could be loaded. Their rows are named FILE:ENTRY."""
 
-    def as_foreign(self) -> "Metadata":
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Metadata":
+        """Keys that a later release added are passed over."""
+        traits = _known(Traits, stored["traits"]) if "traits" in stored else BY_FORM[stored.get("form", "run")]
+        return _known(cls, {**stored, "traits": traits})
+
+    def as_foreign(self, traits: Traits | None = None) -> "Metadata":
         """Another tool's file says nothing of its environment, so its form names its baseline."""
-        return replace(self, source=self.form, finished=True, environment={"key": self.form})
+        traits = traits or BY_FORM[self.form]
+        return replace(self, source=self.form, traits=traits, finished=True, environment={"key": self.form})
 
     @property
     def was_launched(self) -> bool:
         """By `accuracy-kit run`, so that the profile says how to run it again."""
-        return self.form == "run" and "seed" in self.profile
+        return self.traits.is_training and "seed" in self.profile
 
     @property
     def clip_grad(self) -> float | None:
@@ -121,6 +122,10 @@ class Metadata:
     def clips(self) -> bool | None:
         """Whether gradients were clipped to a norm, if the record says."""
         return self.capabilities.get("clips") if self.clip_grad is None else self.clip_grad != 0
+
+
+def _known(kind: type[Any], stored: Mapping[str, Any]) -> Any:
+    return kind(**{item.name: stored[item.name] for item in fields(kind) if item.name in stored})
 
 
 @dataclass(frozen=True)

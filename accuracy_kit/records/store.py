@@ -1,20 +1,27 @@
-"""Write and read sealed Parquet records."""
+"""Write and read Parquet records.
+
+Each has a seal: a hash of its content, which tells a whole record from a cut or edited one. It depends on the
+values alone, not on how Parquet or Arrow lay them out, and guards against accidents, not forgery.
+"""
 
 import dataclasses
 import json
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
+import xxhash
 
-from accuracy_kit import limits
 from accuracy_kit.errors import RecordError
+from accuracy_kit.records import limits
 from accuracy_kit.records.atomic import replacing
 from accuracy_kit.records.schema import FORMAT_VERSION, SCHEMA, Metadata, Record
-from accuracy_kit.records.seal import Sealer, seal
 
 FILE_NAME = "records.parquet"
 _METADATA, _SEAL = b"accuracy_kit", b"accuracy_kit.seal"
@@ -65,10 +72,10 @@ class Stream:
             )
         if self.size > limits.ROWS:
             raise RecordError(f"{path} has {self.size:,} rows, and the limit is {limits.ROWS:,}. Record fewer steps.")
-        known = {field.name for field in dataclasses.fields(Metadata)}
-        if "name" not in fields:
-            raise self._broken_seal()
-        self.metadata = Metadata(**{key: value for key, value in fields.items() if key in known})
+        try:
+            self.metadata = Metadata.from_json(fields)
+        except (KeyError, TypeError):
+            raise self._broken_seal() from None
 
     def whole(self) -> Record:
         return Record(pa.concat_tables([*self.tables()] or [SCHEMA.empty_table()]), self.metadata, self.path)
@@ -105,3 +112,52 @@ def _in_memory(content: bytes) -> pa.BufferReader:
     copy = pa.BufferOutputStream()
     copy.write(content)
     return pa.BufferReader(copy.getvalue())
+
+
+class Sealer:
+    def __init__(self) -> None:
+        self._hashers: dict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
+
+    def add(self, rows: pa.Table) -> None:
+        for name in rows.column_names:
+            for chunk in rows[name].chunks:
+                for stream, data in _streams(name, chunk):
+                    if len(data):
+                        self._hashers[stream].update(data)
+
+    def seal(self, metadata: str) -> str:
+        streams = "".join(f"{stream}={self._hashers[stream].hexdigest()}\n" for stream in sorted(self._hashers))
+        return xxhash.xxh3_128_hexdigest(f"{streams}{metadata}".encode())
+
+
+def seal(rows: pa.Table, metadata: str) -> str:
+    sealer = Sealer()
+    sealer.add(rows)
+    return sealer.seal(metadata)
+
+
+def _streams(name: str, array: pa.Array) -> Iterator[tuple[str, pa.Buffer]]:
+    yield f"{name}.present", pa.py_buffer(_presence(array))
+    array = array.drop_null()
+    if not len(array):
+        return
+    if pa.types.is_list(array.type):
+        yield f"{name}.lengths", _bytes(pc.list_value_length(array))
+        yield from _streams(f"{name}.items", array.flatten())
+    elif pa.types.is_string(array.type):
+        offsets = np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, 4 * array.offset)
+        yield f"{name}.lengths", pa.py_buffer(np.diff(offsets))
+        yield f"{name}.data", array.buffers()[2][int(offsets[0]) : int(offsets[-1])]
+    else:
+        yield f"{name}.data", _bytes(pc.cast(array, pa.uint8()) if pa.types.is_boolean(array.type) else array)
+
+
+def _presence(array: pa.Array) -> np.ndarray:
+    if array.null_count in (0, len(array)):
+        return np.full(len(array), not array.null_count, np.uint8)
+    return array.is_valid().to_numpy(zero_copy_only=False).view(np.uint8)
+
+
+def _bytes(array: pa.Array) -> pa.Buffer:
+    width = array.type.byte_width
+    return array.buffers()[1].slice(array.offset * width, len(array) * width) if len(array) else pa.py_buffer(b"")

@@ -3,10 +3,10 @@
 import json
 import sys
 
-from accuracy_kit import collector
+from accuracy_kit.records import gc_pause
 
-with collector.loading():
-    from accuracy_kit.profile.job import Job
+with gc_pause.loading():
+    from accuracy_kit.launch.reference import Job
     from accuracy_kit.trainer import processes
 
 processes.run(Job.model_validate(json.loads(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3]))

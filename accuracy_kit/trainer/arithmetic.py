@@ -11,7 +11,6 @@ from typing import Any, Protocol
 
 import torch
 
-from accuracy_kit.dispatch import unintercepted
 from accuracy_kit.errors import PortabilityError
 from accuracy_kit.parallel.collectives import Group
 from accuracy_kit.parallel.weight_group import WeightGroup
@@ -19,6 +18,7 @@ from accuracy_kit.portable import exact
 from accuracy_kit.portable.mode import PortableMode
 from accuracy_kit.trainer.parameter import Parameter
 from accuracy_kit_kernels import grid
+from accuracy_kit_kernels.dispatch import unintercepted
 
 
 class Arithmetic(Protocol):

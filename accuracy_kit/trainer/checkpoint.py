@@ -7,9 +7,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata, planner
 
-from accuracy_kit.checkpoints import distributed
-from accuracy_kit.checkpoints.stored import Stored
 from accuracy_kit.errors import RecordError
+from accuracy_kit.readers.checkpoints.dcp import read as read_dcp
+from accuracy_kit.readers.checkpoints.stored import Stored
 from accuracy_kit_kernels.digest import Shard
 
 Shards = Iterable[tuple[str, Shard]]
@@ -30,7 +30,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        entries = dict(distributed.read(folder))
+        entries = dict(read_dcp(folder))
         self.tensors = {name: entries[name] for name in sorted(entries) if isinstance(entries[name], Stored)}
 
     def read(self, name: str) -> torch.Tensor:

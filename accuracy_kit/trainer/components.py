@@ -10,7 +10,7 @@ from accuracy_kit.errors import CapabilityError
 from accuracy_kit.parallel import combine, mfsdp, norm
 from accuracy_kit.parallel.collectives import Group
 from accuracy_kit.profile import settings
-from accuracy_kit.resolving import resolve
+from accuracy_kit.profile.imports import resolve
 from accuracy_kit.trainer.optimizer import UnfusedAdamW
 
 _BUILT_IN: Mapping[str, Mapping[str, Any]] = {

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from accuracy_kit.dispatch import unintercepted
 from accuracy_kit.portable import random
 from accuracy_kit.profile.settings import Data
+from accuracy_kit_kernels.dispatch import unintercepted
 
 START = 256
 VOCABULARY = 257

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from accuracy_kit.dispatch import unintercepted
 from accuracy_kit.parallel.combine import Reducer, Route, plan_routes
 from accuracy_kit.parallel.grid import share
 from accuracy_kit.parallel.mesh import ExpertMesh, Mesh
@@ -14,6 +13,7 @@ from accuracy_kit.parallel.replicas import all_rows, own_rows
 from accuracy_kit.parallel.routing import Plan
 from accuracy_kit.profile.settings import Combine
 from accuracy_kit.trainer.layers import Linear
+from accuracy_kit_kernels.dispatch import unintercepted
 
 
 class Placement(NamedTuple):

@@ -6,8 +6,8 @@ from typing import Any
 import torch.distributed as dist
 
 from accuracy_kit.errors import ProfileError
+from accuracy_kit.launch.reference import Job
 from accuracy_kit.parallel.collectives import World
-from accuracy_kit.profile.job import Job
 
 
 def agree_on(job: Job, world: World) -> Job:

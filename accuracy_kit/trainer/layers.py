@@ -6,9 +6,9 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from accuracy_kit.dispatch import unintercepted
 from accuracy_kit.trainer.arithmetic import Arithmetic
 from accuracy_kit.trainer.parameter import Parameter
+from accuracy_kit_kernels.dispatch import unintercepted
 
 _EPSILON = 1e-6
 

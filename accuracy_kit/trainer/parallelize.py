@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from accuracy_kit.dispatch import unintercepted
 from accuracy_kit.parallel.grid import share
 from accuracy_kit.parallel.gtp import Weight
 from accuracy_kit.parallel.weight_group import WeightGroup
@@ -17,6 +16,7 @@ from accuracy_kit.trainer.layers import Layer
 from accuracy_kit.trainer.model import Transformer
 from accuracy_kit.trainer.parameter import Parameter
 from accuracy_kit_kernels.digest import Shard
+from accuracy_kit_kernels.dispatch import unintercepted
 from accuracy_kit_kernels.spans import row_major_strides
 
 

@@ -15,11 +15,11 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from accuracy_kit import collector
-from accuracy_kit.channel import OUT_VARIABLE, Reporter
 from accuracy_kit.errors import AccuracyKitError, CapabilityError
+from accuracy_kit.launch.protocol import OUT_VARIABLE, Reporter
+from accuracy_kit.launch.reference import Job
 from accuracy_kit.parallel.collectives import World
-from accuracy_kit.profile.job import Job
+from accuracy_kit.records import gc_pause
 from accuracy_kit.trainer import joining, rank, warmup
 
 
@@ -34,7 +34,7 @@ def run(job: Job, events: int, waits: int) -> NoReturn:
         reporter = Reporter(events, waits, job.join.rank)
         _run_and_exit(reporter, lambda: _join(job, reporter))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    with collector.loading():  # the collector would touch, and so copy, every page in every rank
+    with gc_pause.loading():  # the collector would touch, and so copy, every page in every rank
         if job.device == "cpu" and job.profile.kernels in ("auto", "numba"):
             warmup.load_cpu_kernels()
     store = job.out / "parts" / "store"

@@ -6,11 +6,11 @@ import torch
 
 from accuracy_kit.capture import environment
 from accuracy_kit.errors import CapabilityError, ProfileError
+from accuracy_kit.launch.reference import Job
 from accuracy_kit.parallel import probe
 from accuracy_kit.parallel.collectives import World
-from accuracy_kit.profile.job import Job
+from accuracy_kit.profile.imports import require
 from accuracy_kit.profile.settings import Profile
-from accuracy_kit.resolving import require
 from accuracy_kit.trainer import components, faults
 from accuracy_kit.trainer.trainer import Trainer
 from accuracy_kit_kernels import backends

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import torch
 
-from accuracy_kit.dispatch import unintercepted
 from accuracy_kit.errors import RecordError
 from accuracy_kit.parallel.collectives import World
 from accuracy_kit.trainer.checkpoint import Checkpoint, save
 from accuracy_kit.trainer.optimizer import MOMENTS, UnfusedAdamW
 from accuracy_kit.trainer.parallelize import ParallelModel
 from accuracy_kit_kernels.digest import Shard
+from accuracy_kit_kernels.dispatch import unintercepted
 
 _STEP = "optimizer.step"
 

@@ -8,7 +8,6 @@ import torch
 
 from accuracy_kit.capture.recorder import Recorder
 from accuracy_kit.capture.tracing import tracing
-from accuracy_kit.dispatch import unintercepted
 from accuracy_kit.parallel.collectives import World
 from accuracy_kit.parallel.grid import dense_grid, expert_grid, share
 from accuracy_kit.parallel.mesh import ExpertMesh, Mesh
@@ -21,6 +20,7 @@ from accuracy_kit.trainer.experts import Placement
 from accuracy_kit.trainer.gathering import Gathering
 from accuracy_kit.trainer.parallelize import ParallelModel
 from accuracy_kit.trainer.state import State
+from accuracy_kit_kernels.dispatch import unintercepted
 
 
 class Trainer:

@@ -5,9 +5,9 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from accuracy_kit.compare.comparison import Comparison
+from accuracy_kit.compare.compare import compare
+from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope, for_tolerance
-from accuracy_kit.compare.verdict import compare
 from accuracy_kit.errors import AccuracyKitError, IncomparableError, RevisionError
 from accuracy_kit.records.schema import Record
 from accuracy_kit.workflows import revisions

@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from accuracy_kit.compare.comparison import Comparison
+from accuracy_kit.compare.compare import compare
+from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope
-from accuracy_kit.compare.verdict import compare
 from accuracy_kit.errors import AccuracyKitError, RevisionError, TrainingError
-from accuracy_kit.records import provenance
+from accuracy_kit.launch import provenance
+from accuracy_kit.launch.folders import workspace
 from accuracy_kit.records.schema import Record
 from accuracy_kit.workflows import replay, revisions
-from accuracy_kit.workflows.folders import workspace
+from accuracy_kit.workflows.first_operator import Culprit, zoom
 from accuracy_kit.workflows.trials import Say, Trial, gist
-from accuracy_kit.workflows.zoom import Culprit, zoom
 
 Cause = Literal["none", "code", "environment", "nondeterminism", "code and environment", "unknown"]
 

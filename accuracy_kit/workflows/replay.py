@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from accuracy_kit.errors import AccuracyKitError, ProfileError, RecordError
+from accuracy_kit.launch.provenance import VARIABLES
 from accuracy_kit.profile import files, loading
-from accuracy_kit.records.provenance import VARIABLES
 from accuracy_kit.records.schema import Record, flattened
 from accuracy_kit.workflows import revisions
 from accuracy_kit.workflows.trials import Trial

@@ -9,18 +9,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from accuracy_kit import resources
-from accuracy_kit.channel import TREE_VARIABLE
 from accuracy_kit.errors import ProfileError, TrainingError
-from accuracy_kit.profile import loading
+from accuracy_kit.launch.processes import module_command, run_child
+from accuracy_kit.launch.protocol import TREE_VARIABLE
+from accuracy_kit.profile import files, loading
 from accuracy_kit.profile.settings import CommandProfile, Profile
 from accuracy_kit.records import store
 from accuracy_kit.records.schema import Record
-from accuracy_kit.workflows.children import run_child
-from accuracy_kit.workflows.launch import Request, prepare
-from accuracy_kit.workflows.python import module_command
-from accuracy_kit.workflows.revisions import LOCATING_VARIABLES
-from accuracy_kit.workflows.trees import Tree
+from accuracy_kit.workflows.revisions import LOCATING_VARIABLES, Tree
+from accuracy_kit.workflows.run import Request, prepare
 
 Say = Callable[[str], None]
 
@@ -67,7 +64,7 @@ class Trial:
             file = file and tree.moved(file)
             if command := overrides.get("command") or (file and getattr(loading.load(file, {}), "command", None)):
                 overrides["command"] = [tree.moved_word(word, index, folder) for index, word in enumerate(command)]
-            paths = os.pathsep.join(filter(None, [str(resources.STARTUP), os.environ.get("PYTHONPATH")]))
+            paths = os.pathsep.join(filter(None, [str(files.STARTUP), os.environ.get("PYTHONPATH")]))
             variables |= dict.fromkeys(LOCATING_VARIABLES) | {"PYTHONPATH": paths, "PWD": str(folder)}
             variables[TREE_VARIABLE] = json.dumps([str(tree.repository), str(tree.path)])
         last = [str(file.absolute())] if file else ["--", *overrides.pop("command")]

@@ -9,15 +9,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from accuracy_kit.compare import resuming
-from accuracy_kit.compare.comparison import Comparison
-from accuracy_kit.compare.finding import Finding
+from accuracy_kit.compare.compare import compare
+from accuracy_kit.compare.result import Comparison, Finding
 from accuracy_kit.compare.scope import Scope, for_tolerance
-from accuracy_kit.compare.verdict import compare
 from accuracy_kit.errors import ProfileError, TrainingError
+from accuracy_kit.launch.folders import workspace
 from accuracy_kit.profile.settings import CommandProfile, Profile
 from accuracy_kit.records.schema import Record
 from accuracy_kit.workflows import revisions
-from accuracy_kit.workflows.folders import workspace
 from accuracy_kit.workflows.trials import Say, Trial
 
 

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from accuracy_kit import resources
 from accuracy_kit.parallel.collectives import World
-from accuracy_kit.profile import loading
+from accuracy_kit.profile import files, loading
 from accuracy_kit.trainer import components
 from accuracy_kit.trainer.trainer import Trainer
 from timing import Result, median_seconds
@@ -32,8 +31,8 @@ LARGE = {
 def trainer_of(overrides: dict[str, Any], device: torch.device) -> Trainer:
     if not dist.is_initialized():
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    profile = loading.load(resources.PROFILES / "invariant.toml", overrides)
-    return Trainer(profile, components.load(profile.components), resources.PASSAGE, World(), device)
+    profile = loading.load(files.PROFILES / "invariant.toml", overrides)
+    return Trainer(profile, components.load(profile.components), files.PASSAGE, World(), device)
 
 
 def real_gradients(device: torch.device) -> list[torch.Tensor]:

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from accuracy_kit import resources
-from accuracy_kit.workflows.trees import Tree
+from accuracy_kit.profile import files
+from accuracy_kit.workflows.revisions import Tree
 from program import COMMAND, kit, report
 from project import MODEL, NUDGED, SCRIPT
 
@@ -145,7 +145,7 @@ def test_other_installs_are_never_imported_either(install, tmp_path):
     if install == "missing":
         (tmp_path / "tree/odd/mine/__init__.py").unlink()
     finder = REDIRECTING.format(file=str(tmp_path / "repository/odd/mine/__init__.py"))
-    paths = [resources.STARTUP, *[tmp_path / "site-packages"] * (install == "copy")]
+    paths = [files.STARTUP, *[tmp_path / "site-packages"] * (install == "copy")]
     env = {"PYTHONPATH": os.pathsep.join(map(str, paths))}
     env["ACCURACY_KIT_TREE"] = json.dumps([str(tmp_path / "repository"), str(tmp_path / "tree")])
     code = f"{finder if install != 'copy' else ''}\nimport mine"

@@ -8,8 +8,8 @@ import sys
 import pytest
 import torch
 
-from accuracy_kit.channel import TRACE_VARIABLE
 from accuracy_kit.compare.operators import first_parting
+from accuracy_kit.launch.protocol import TRACE_VARIABLE
 from accuracy_kit.records.traces import Event
 from program import kit, report, sets
 from project import MODEL, NUDGED, SCRIPT

@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from accuracy_kit.compare import pictures
-from accuracy_kit.compare.verdict import compare
+from accuracy_kit.compare.compare import compare
+from accuracy_kit.reports import pictures
 from program import SMOKE_BASELINE, find, kit, variant
 
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")

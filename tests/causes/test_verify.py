@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from accuracy_kit.compare.resuming import after_the_stop
-from accuracy_kit.records.sources import open_record
+from accuracy_kit.readers.runs import open_record
 from accuracy_kit.workflows.trials import Trial
 from program import codes, kit, report, sets
 from project import Project

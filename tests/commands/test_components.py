@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from accuracy_kit.compare.verdict import compare
+from accuracy_kit.compare.compare import compare
 from accuracy_kit.records import store
 from program import codes, free_port, kit, report, sets
 

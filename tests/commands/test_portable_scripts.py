@@ -2,7 +2,7 @@
 
 import sys
 
-from accuracy_kit.records.sources import open_record
+from accuracy_kit.readers.runs import open_record
 from program import ROOT, kit, report, sets
 
 PORTABLE = sets("numerics=portable")

@@ -1,15 +1,14 @@
 import pytest
 
-from accuracy_kit import resources
 from accuracy_kit.errors import ProfileError
-from accuracy_kit.profile import loading
+from accuracy_kit.profile import files, loading
 from accuracy_kit.records import store
 from training import profile_of
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in resources.PROFILES.glob("*.toml")))
+@pytest.mark.parametrize("name", sorted(path.stem for path in files.PROFILES.glob("*.toml")))
 def test_each_bundled_baseline_was_made_from_its_profile(name):
-    blessed = store.read(resources.BASELINES / name / "portable.parquet").metadata.profile
+    blessed = store.read(files.BASELINES / name / "portable.parquet").metadata.profile
     assert profile_of(name) == type(profile_of(name)).model_validate(blessed)
 
 
@@ -59,7 +58,7 @@ def test_bad_files(text, message, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_saved_on_windows(encoding, tmp_path):
-    text = (resources.PROFILES / "smoke.toml").read_text().replace("\n", "\r\n")
+    text = (files.PROFILES / "smoke.toml").read_text().replace("\n", "\r\n")
     (tmp_path / "profile.toml").write_bytes(text.encode(encoding))
     assert loading.load(tmp_path / "profile.toml", {}) == profile_of("smoke")
 

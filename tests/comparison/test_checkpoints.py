@@ -15,10 +15,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from accuracy_kit import Recorder, digest
-from accuracy_kit.checkpoints import stored
-from accuracy_kit.compare.bless import bless
+from accuracy_kit.baselines.bless import bless
 from accuracy_kit.errors import AccuracyKitError
-from accuracy_kit.workflows.opening import open_one
+from accuracy_kit.readers.checkpoints import stored
+from accuracy_kit.readers.registry import open_one
 from program import codes, judge, kit, report
 from ranks import on_ranks
 from samples import generator, random_bits, strided

@@ -2,8 +2,8 @@
 
 import pytest
 
-from accuracy_kit.compare.findings import findings_of
-from accuracy_kit.compare.verdict import compare
+from accuracy_kit.compare.compare import compare
+from accuracy_kit.compare.findings.one_run import findings_of
 from program import find, variant
 
 

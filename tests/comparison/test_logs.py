@@ -7,7 +7,7 @@ import pytest
 
 from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit.profile import loading
-from accuracy_kit.records.foreign import logs
+from accuracy_kit.readers import alignment_log
 from program import ROOT, SMOKE_BASELINE, codes, judge, kit, report
 from text_variants import VARIANTS
 
@@ -104,7 +104,7 @@ def test_a_run_s_log_has_the_md5_of_its_losses(baseline, smoke, tmp_path):
         f"final_loss: rank=0 val={loss:.20f} md5={md5(loss)}",
     ]
     assert judge(SMOKE_BASELINE, written)["compared"] == {"steps": 10, "records": 20}
-    (tmp_path / "other").write_text("".join(logs.lines_of(baseline)).replace(md5(loss), md5(0)))
+    (tmp_path / "other").write_text("".join(alignment_log.lines_of(baseline)).replace(md5(loss), md5(0)))
     assert judge(SMOKE_BASELINE, tmp_path / "other")["first"]["kind"] == "loss"
     kit("bless", written, "--name", "theirs", "--reason", "Theirs", cwd=tmp_path)
     kit("compare", written, "--name", "theirs", cwd=tmp_path)

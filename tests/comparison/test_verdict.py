@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from accuracy_kit.compare.compare import Scope, compare
 from accuracy_kit.compare.distance import ulps
-from accuracy_kit.compare.verdict import Scope, compare
 from accuracy_kit.errors import IncomparableError
 from program import find, variant
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import plain_model
-from accuracy_kit import portable, resources
+from accuracy_kit import portable
 from accuracy_kit.parallel.collectives import World
-from accuracy_kit.profile import settings
+from accuracy_kit.profile import files, settings
 from accuracy_kit.trainer import components
 from accuracy_kit.trainer.data import Corpus
 from accuracy_kit.trainer.optimizer import UnfusedAdamW
@@ -35,7 +35,7 @@ BF16 = profile_of("smoke", "model.top_k=8")
 def _train(profiles):
     world, results = World(), []
     for profile in profiles:
-        trainer = Trainer(profile, components.load(profile.components), resources.PASSAGE, world, torch.device("cpu"))
+        trainer = Trainer(profile, components.load(profile.components), files.PASSAGE, world, torch.device("cpu"))
 
         def snapshot(kind, trainer=trainer):
             return [(name, shard._replace(local=shard.local.clone())) for name, shard in trainer.state.shards(kind)]
@@ -62,7 +62,7 @@ def trained():
     for (name, profile), ranks in zip(profiles.items(), zip(*by_rank, strict=True), strict=True):
         initial, final = assemble(rank[0] for rank in ranks), assemble(rank[2] for rank in ranks)
         steps = [(ranks[0][1][step][0], assemble(rank[1][step][1] for rank in ranks)) for step in range(STEPS)]
-        corpus = Corpus(resources.PASSAGE, profile.data, profile.seed, torch.device("cpu"))
+        corpus = Corpus(files.PASSAGE, profile.data, profile.seed, torch.device("cpu"))
         results[name] = ((steps, final), plain_model.train(initial, map(corpus.batch, range(1, STEPS + 1)), profile))
     return results
 
@@ -91,12 +91,12 @@ def test_loss_and_gradients_agree_in_bf16(trained):
 
 def test_batches_have_masked_tokens_and_unequal_lengths():
     profile = CASES["smoke"]
-    batch = Corpus(resources.PASSAGE, profile.data, 0, torch.device("cpu")).batch(1)
+    batch = Corpus(files.PASSAGE, profile.data, 0, torch.device("cpu")).batch(1)
     assert len(set(batch.present.sum(1).tolist())) > 3
     assert (batch.present & ~batch.scored).any()
     assert not (batch.scored & ~batch.present).any()
     for tokens, targets, present in zip(*batch[:3], strict=True):
-        assert bytes(targets[present].tolist()) in resources.PASSAGE.read_bytes()
+        assert bytes(targets[present].tolist()) in files.PASSAGE.read_bytes()
         assert tokens[present][1:].equal(targets[present][:-1])
 
 

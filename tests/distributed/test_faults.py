@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from accuracy_kit import resources
-from accuracy_kit.compare.findings import findings_of
-from accuracy_kit.compare.verdict import Scope, compare
-from accuracy_kit.profile.faults import FAULTS
+from accuracy_kit.compare.compare import Scope, compare
+from accuracy_kit.compare.findings.one_run import findings_of
+from accuracy_kit.launch.protocol import FAULTS
+from accuracy_kit.profile import files
 from accuracy_kit.records import store
 from program import variant
 from training import job_of, train
@@ -46,7 +46,7 @@ def test_every_fault_is_covered():
 def test_a_fault_is_found_and_named(records, name, fault):
     place, code, alone = CASES[name, fault]
     run = variant(records[name, fault], injected=None)
-    result = compare(run, store.read(resources.BASELINES / name / "portable.parquet"), Scope(steps=2))
+    result = compare(run, store.read(files.BASELINES / name / "portable.parquet"), Scope(steps=2))
     first = result.differences[0].row
     assert ((first["step"], first["kind"]), result.findings[0].code) == (place, code)
     assert [finding.code for finding in findings_of(run)][:1] == ([code] if alone else [])

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from accuracy_kit import resources
-from accuracy_kit.compare.verdict import Scope, compare
+from accuracy_kit.compare.compare import Scope, compare
 from accuracy_kit.errors import IncomparableError, ProfileError
+from accuracy_kit.profile import files
 from accuracy_kit.records import store
 from program import kit, sets
 from training import job_of, profile_of, train
@@ -70,7 +70,7 @@ def records(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def one_rank():
-    return store.read(resources.BASELINES / "invariant" / "portable.parquet")
+    return store.read(files.BASELINES / "invariant" / "portable.parquet")
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

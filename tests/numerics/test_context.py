@@ -12,7 +12,7 @@ from torch.nn import functional
 from accuracy_kit import Recorder, portable
 from accuracy_kit.errors import PortabilityError
 from accuracy_kit.portable.rules import RULES, variants
-from accuracy_kit.records.sources import open_record
+from accuracy_kit.readers.runs import open_record
 from oracles import bits
 from ranks import on_ranks
 from samples import DEVICES, generator

@@ -12,9 +12,9 @@ import torch
 
 import everywhere
 from accuracy_kit import portable
-from accuracy_kit.cli import reports
-from accuracy_kit.compare.verdict import compare
-from accuracy_kit.records.sources import open_record
+from accuracy_kit.compare.compare import compare
+from accuracy_kit.readers.runs import open_record
+from accuracy_kit.reports.comparison import describe
 from program import ROOT
 
 EXPECTED = Path(__file__).parent / "expected"
@@ -42,7 +42,7 @@ def test_the_bits_are_the_committed_ones(machine, tmp_path):
         result = compare(record, open_record(EXPECTED / name / "portable.parquet"))
         assert (record.metadata.steps, record.metadata.environment["key"]) == (20, "portable")
         if result.verdict != "identical" or result.findings:
-            differing.append((name, reports.describe(result)))
+            differing.append((name, describe(result)))
     assert differing == []
 
 

@@ -17,9 +17,9 @@ from torch import nn
 import loops
 import oracles
 from accuracy_kit import AccuracyKitError, Recorder, clip_grad_norm_
-from accuracy_kit.compare.findings import findings_of
-from accuracy_kit.compare.verdict import compare
-from accuracy_kit.records.sources import open_record
+from accuracy_kit.compare.compare import compare
+from accuracy_kit.compare.findings.one_run import findings_of
+from accuracy_kit.readers.runs import open_record
 
 INTEGRATIONS = {
     "plain": loops.plain,

@@ -6,8 +6,8 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import loops
-from accuracy_kit.compare.findings import findings_of
-from accuracy_kit.records.sources import open_record
+from accuracy_kit.compare.findings.one_run import findings_of
+from accuracy_kit.readers.runs import open_record
 from ranks import on_ranks
 
 KINDS = {3: ["ddp", "fsdp2"], 4: ["hsdp", "tp", "fsdp2 over tp"]}

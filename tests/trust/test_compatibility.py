@@ -10,7 +10,7 @@ import typer.main
 
 import accuracy_kit
 from accuracy_kit.cli.app import app
-from accuracy_kit.compare.verdict import compare
+from accuracy_kit.compare.compare import compare
 from accuracy_kit.profile.settings import CommandProfile, Profile
 from accuracy_kit.records import store
 from program import ROOT

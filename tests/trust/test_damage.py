@@ -14,14 +14,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
-from accuracy_kit import Recorder, limits
-from accuracy_kit.compare import verdict
+from accuracy_kit import Recorder
+from accuracy_kit.compare import compare
 from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit.profile import loading
-from accuracy_kit.records import merge, store
-from accuracy_kit.records.foreign import logs
+from accuracy_kit.readers import alignment_log
+from accuracy_kit.readers.registry import open_one
+from accuracy_kit.records import limits, merge, store
 from accuracy_kit.records.schema import SCHEMA
-from accuracy_kit.workflows.opening import open_one
 from program import ROOT, SMOKE_BASELINE, kit, status_of, variant
 
 
@@ -114,7 +114,7 @@ def samples(good, tmp_path_factory):
     torch.save(state | {"epoch": 3}, folder / "saved")
     with pytest.warns(UserWarning, match="torch.distributed is"):
         dcp.save(state | {"epoch": 3}, checkpoint_id=folder / "dcp", no_dist=True)
-    (folder / "log").write_text("".join(logs.lines_of(good)))
+    (folder / "log").write_text("".join(alignment_log.lines_of(good)))
     (folder / "losses").write_text("# step loss\n1 8.049097061157227\n2 7.5\n")
     (folder / "golden").write_text(
         '{"lm loss": {"start_step": 0, "end_step": 10, "step_interval": 5, "values": [1.5, "nan"]}}'
@@ -158,7 +158,7 @@ def test_a_fuzzed_file_is_read_or_refused_clearly(good, samples, name, data):
             assert loading.load(samples / name, {}).steps >= 1
         else:
             record = open_one(samples / name.partition("/")[0])
-            assert verdict.compare(record, record).tally.paired
+            assert compare.compare(record, record).tally.paired
             if name in ("record", "runs.zip"):
                 assert record.rows.equals(good.rows)
     except AccuracyKitError as error:
@@ -172,7 +172,7 @@ def test_an_unexpected_error_exits_2_even_in_an_import(monkeypatch, tmp_path):
     (tmp_path / "pyarrow.py").write_text("raise ImportError('a broken install')")
     result = kit("show", cwd=tmp_path, env={"PYTHONPATH": str(tmp_path)}, expect=2, unexpected=True)
     assert "a broken install" in result.stderr
-    monkeypatch.setattr(verdict, "Differences", lambda *_: math.sqrt(-1))
+    monkeypatch.setattr(compare, "Differences", lambda *_: math.sqrt(-1))
     assert status_of("compare", SMOKE_BASELINE, SMOKE_BASELINE) == 2
 
 

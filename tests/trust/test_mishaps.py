@@ -10,9 +10,9 @@ import sys
 import psutil
 import pytest
 
-from accuracy_kit.compare.bless import _review_text
+from accuracy_kit.baselines.bless import _review_text
+from accuracy_kit.readers.runs import open_record
 from accuracy_kit.records import store
-from accuracy_kit.records.sources import open_record
 from program import COMMAND, SMOKE_BASELINE, find, kit, sets, status_of, variant
 
 ENDLESS = """

@@ -3,14 +3,14 @@
 import pyarrow.parquet as pq
 import pytest
 
-from accuracy_kit.cli.reports import as_json, sections_of
 from accuracy_kit.compare import streaming
+from accuracy_kit.compare.compare import compare
 from accuracy_kit.compare.scope import Scope
-from accuracy_kit.compare.verdict import compare
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import store
-from accuracy_kit.records.held import Tolerance
-from accuracy_kit.workflows import comparing
+from accuracy_kit.records.tensor_data import Tolerance
+from accuracy_kit.reports.comparison import as_json, sections_of
+from accuracy_kit.workflows import check
 from program import find, variant
 
 
@@ -49,10 +49,10 @@ def test_it_gives_what_the_whole_gives(change, baseline, tmp_path, monkeypatch):
     for name, edit, group in (("run", change, 700), ("reference", None, 1500)):
         monkeypatch.setattr(store, "_GROUP_ROWS", group)
         sides.append(variant(baseline, tmp_path / name, edit))
-    monkeypatch.setattr(comparing, "_LARGE", 0)
+    monkeypatch.setattr(check, "_LARGE", 0)
     for scope in SCOPES:
         for run, reference in (sides, sides[::-1]):
-            streamed = comparing.compare_paths(run.path, reference.path, None, tmp_path, scope)
+            streamed = check.compare_paths(run.path, reference.path, None, tmp_path, scope)
             whole = compare(run, reference, scope)
             assert len(streamed.run.rows) < len(run.rows)
             assert (as_json(streamed), sections_of(streamed)) == (as_json(whole), sections_of(whole))
@@ -62,4 +62,4 @@ def test_an_edit_beyond_the_steps_asked_for_still_breaks_the_seal(baseline, tmp_
     table = pq.read_table(baseline.path)
     pq.write_table(table.slice(0, len(table) - 1), tmp_path / "cut", row_group_size=500)
     with pytest.raises(RecordError, match="seal"):
-        streaming.compare(store.Stream(tmp_path / "cut"), store.Stream(baseline.path), Scope(steps=1))
+        streaming.compare_streams(store.Stream(tmp_path / "cut"), store.Stream(baseline.path), Scope(steps=1))

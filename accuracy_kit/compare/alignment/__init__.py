@@ -7,8 +7,8 @@ from accuracy_kit.compare.alignment import checkpoints, companions, curves
 from accuracy_kit.compare.alignment.aligned import Aligned
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
-from accuracy_kit.records.foreign import logs
-from accuracy_kit.records.schema import FORMS, PLAIN, Record
+from accuracy_kit.readers import alignment_log
+from accuracy_kit.records.schema import PLAIN, Record
 
 
 def align(run: Record, reference: Record, scope: Scope) -> Aligned:
@@ -24,8 +24,8 @@ def align(run: Record, reference: Record, scope: Scope) -> Aligned:
         aligned = (checkpoints if is_saved else curves).align(named.run, named.reference, scope)
         return aligned._replace(notes=[*aligned.notes, *named.notes], ignored=named.ignored)
     raise IncomparableError(
-        f"nothing to compare: {run.path} is {FORMS[run.metadata.form]}, and {reference.path} is "
-        f"{FORMS[reference.metadata.form]}. Compare a checkpoint with another, or with a run."
+        f"nothing to compare: {run.path} is {run.metadata.traits.description}, and {reference.path} is "
+        f"{reference.metadata.traits.description}. Compare a checkpoint with another, or with a run."
     )
 
 
@@ -45,8 +45,8 @@ def _named(aligned: Aligned, scope: Scope) -> Aligned:
 
 
 def _logs(run: Record, reference: Record, scope: Scope) -> Aligned:
-    sides = [logs.of_run(side) if side.metadata.form == "run" else side for side in (run, reference)]
+    sides = [alignment_log.of_run(side) if side.metadata.form == "run" else side for side in (run, reference)]
     count = scope.micro_batches or max(side.metadata.micro_batches for side in sides)
-    ours, theirs = (logs.regrouped(side, count) for side in sides)
+    ours, theirs = (alignment_log.regrouped(side, count) for side in sides)
     is_mixed = run.metadata.form != reference.metadata.form
     return Aligned(ours, theirs, ["a log holds per-token and final losses, and nothing else of a run"] * is_mixed)

@@ -8,13 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from accuracy_kit import limits
 from accuracy_kit.compare.alignment.aligned import Aligned
 from accuracy_kit.compare.pairing import partners
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
-from accuracy_kit.records import digests
-from accuracy_kit.records.schema import CURVES, PRINTED, SCHEMA, Record
+from accuracy_kit.records import digests, limits
+from accuracy_kit.records.schema import PRINTED, SCHEMA, Record
 
 
 def align(run: Record, reference: Record, scope: Scope) -> Aligned:
@@ -86,7 +85,7 @@ def _with_partners(table: pa.Table, other: pa.Table, key: Sequence[str]) -> pa.T
 def _scalars(record: Record, other: Record, scope: Scope) -> pa.Table:
     """As a curve holds them: one FP64 value for each step and name."""
     within = (pc.field("step") >= (scope.from_step or 0)) & (pc.field("step") <= (scope.steps or limits.STEPS))
-    if record.metadata.form in CURVES:
+    if record.metadata.traits.is_printed:
         return record.rows.filter(within)
     rows = record.of_kind(*pc.unique(other.rows["kind"]).to_pylist()).filter(within & pc.field("value").is_valid())
     losses = rows.filter(pc.field("kind") == "loss")

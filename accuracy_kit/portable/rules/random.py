@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from accuracy_kit.dispatch import unintercepted
 from accuracy_kit.portable.generators import fraction, next_key, noise, uniform
 from accuracy_kit.portable.rules.ordering import top_k
 from accuracy_kit.portable.rules.reductions import running_total
 from accuracy_kit.portable.rules.registry import aten, formula, rule, unsupported
 from accuracy_kit_kernels import pointwise, splitmix
+from accuracy_kit_kernels.dispatch import unintercepted
 from accuracy_kit_kernels.pointwise import Formula, Operand, Value, elementary
 from accuracy_kit_kernels.pointwise.tracing import where
 

@@ -1,0 +1,1 @@
+"""Find baselines, and make runs into them."""

@@ -1,0 +1,142 @@
+"""Turn runs into baselines. Nothing else writes one."""
+
+import dataclasses
+import fcntl
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow.compute as pc
+
+from accuracy_kit.baselines import find
+from accuracy_kit.compare import preconditions
+from accuracy_kit.compare.compare import compare
+from accuracy_kit.compare.findings.one_run import findings_of
+from accuracy_kit.compare.result import Comparison
+from accuracy_kit.compare.scope import Scope
+from accuracy_kit.errors import AccuracyKitError, RecordError
+from accuracy_kit.launch.provenance import VOLATILE
+from accuracy_kit.records import digests, store
+from accuracy_kit.records.atomic import remove_leftovers, replacing
+from accuracy_kit.records.schema import Record
+
+
+class Blessing(NamedTuple):
+    baseline: Record
+    change: Comparison | str
+    """The run against the baseline that it replaces, or why there is no such comparison."""
+    written: bool
+
+
+def bless(runs: Sequence[Record], reason: str, folder: Path) -> list[Blessing]:
+    """All runs are checked before any baseline is written."""
+    if not reason.strip():
+        raise RecordError("the reason is empty. Say with --reason why the arithmetic is meant to be this way.")
+    targets: dict[Path, Record] = {}
+    for run in runs:
+        _require_sound(run)
+        target = folder / find.relative_path(run)
+        if targets.setdefault(target, run) is not run:
+            raise RecordError(f"{targets[target].path} and {run.path} would both become {target}. Bless one of them.")
+    with _alone_in(folder):
+        blessings = [_prepare(run, reason.strip(), target, folder) for target, run in targets.items()]
+        for baseline in (blessing.baseline for blessing in blessings if blessing.written):
+            baseline.path.parent.mkdir(parents=True, exist_ok=True)
+            remove_leftovers(baseline.path.parent)
+            with replacing(baseline.path.with_suffix(".txt")) as text:
+                text.write(_review_text(baseline).encode())
+                text.flush()
+                store.write(baseline)
+    return blessings
+
+
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Two blessings at once could leave one's record beside the other's text. The lock dies with its process."""
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(handle, fcntl.LOCK_EX)
+        yield
+    finally:
+        if is_new:
+            with suppress(OSError):
+                folder.rmdir()  # only if it was refused, and the folder is still empty
+        os.close(handle)
+
+
+def _require_sound(run: Record) -> None:
+    preconditions.require_whole(run)
+    preconditions.require_reproducible_norm(run)
+    metadata = run.metadata
+    if metadata.injected:
+        raise RecordError(
+            f"{run.path} was made with the injected fault {metadata.injected}. Bless a run without --inject."
+        )
+    if metadata.first_step:
+        raise RecordError(f"{run.path} was resumed after step {metadata.first_step}. Bless a run from the start.")
+    for finding in findings_of(run):
+        if finding.code == "non-finite":
+            raise RecordError(f"{run.path} is non-finite: {finding.message}. Bless a run that stays finite.")
+        if not finding.allowed:
+            raise RecordError(
+                f"{run.path} has the finding {finding.code}: {finding.message}. "
+                "Fix the fault, or accept it with allow_findings in the profile, and run again."
+            )
+
+
+def _prepare(run: Record, reason: str, target: Path, folder: Path) -> Blessing:
+    provenance = {key: value for key, value in run.metadata.provenance.items() if key not in VOLATILE}
+    metadata = dataclasses.replace(run.metadata, source="baseline", reason=reason, provenance=provenance)
+    baseline = Record(run.rows, metadata, target)
+    path = find.locate(run, folder)
+    if path is None:
+        return Blessing(baseline, "a new baseline", written=True)
+    try:
+        old = store.read(path)
+    except RecordError as error:
+        return Blessing(baseline, f"it replaces a damaged baseline: {error}", written=True)
+    preconditions.require_reproducible_norm(run, old)
+    try:
+        change = compare(run, old, Scope(steps=min(run.metadata.steps, old.metadata.steps) or None))
+    except AccuracyKitError as error:
+        return Blessing(baseline, f"it replaces a baseline that gives no verdict: {error}", written=True)
+    same = (
+        not len(change.differences)
+        and not any(change.one_sided_steps)
+        and not change.settings
+        and run.metadata.steps == old.metadata.steps
+        and run.metadata.companions == old.metadata.companions
+    )
+    # A blessing that was killed between its two files left the old text.
+    text = target.with_suffix(".txt")
+    is_described = text.is_file() and text.read_bytes().replace(b"\r", b"") == _review_text(old).encode()
+    return Blessing(baseline, change, written=not (same and path == target and is_described))
+
+
+def _review_text(baseline: Record) -> str:
+    """What a reviewer sees of the binary file in a diff."""
+    metadata = baseline.metadata
+    lines = [
+        f"profile: {metadata.name}",
+        f"environment: {metadata.environment['key']}",
+        f"reason: {metadata.reason}",
+        f"records: {len(baseline.rows)}",
+        "",
+        f"{'step':>5}  {'loss':<12}  digest of the step's rows",
+    ]
+    if not metadata.traits.has_steps:
+        tensors = baseline.rows.select(["digest", "name"]).to_pylist()
+        return "\n".join([*lines[:-1], *(f"{row['digest']}  {row['name']}" for row in tensors)]) + "\n"
+    losses = {row["step"]: f"{row['value']:.9g}" for row in baseline.of_kind("loss").to_pylist()}
+    steps = pc.run_end_encode(baseline.rows["step"].combine_chunks())
+    start = 0
+    for step, end in zip(steps.values.to_pylist(), steps.run_ends.to_pylist(), strict=True):
+        digest = digests.of_bytes("".join(baseline.rows["digest"][start:end].to_pylist()).encode())
+        lines.append(f"{step:>5}  {losses.get(step, ''):<12}  {digest}")
+        start = end
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,94 @@
+"""What the pytest fixture gives a test: `compare` as an assertion."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import accuracy_kit
+from accuracy_kit.baselines import find
+from accuracy_kit.baselines.bless import bless
+from accuracy_kit.compare.compare import compare
+from accuracy_kit.errors import AccuracyKitError
+from accuracy_kit.readers.runs import open_record
+from accuracy_kit.records import digests
+from accuracy_kit.records.schema import Record
+from accuracy_kit.reports.comparison import sections_of, title_of
+from accuracy_kit.reports.layout import as_text, inert
+from accuracy_kit.workflows.run import Request, prepare
+
+
+class Gate:
+    def __init__(self, test: str, folder: Path, scratch: Path, reason: str | None) -> None:
+        plain = re.sub(r"[^\w.-]+", "_", test).lstrip(".-")[:150]
+        self._test = plain if plain == test else f"{plain}-{digests.of_bytes(test.encode())[:8]}"
+        self._folder, self._scratch, self._reason = folder, scratch, reason
+        self._runs = self._loops = self._unentered = 0
+
+    def check(
+        self,
+        profile: str | Path,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        device: Literal["cpu", "cuda"] = "cpu",
+        name: str | None = None,
+    ) -> None:
+        """Run a profile, with `settings` as for --set, and hold it against its baseline or the one called `name`."""
+        __tracebackhide__ = True
+        with self._failing():
+            record = prepare(Request(str(profile), settings or {}, self._out(), device)).run(lambda step, loss: None)
+            assert record is not None
+            self._judge(record.named(name))
+
+    def recording(
+        self, model: Any, optimizer: Any, name: str | None = None, **options: Any
+    ) -> AbstractContextManager[Any]:
+        """A Recorder whose record is judged as the block ends. The baseline is named after the test."""
+        self._unentered += 1
+        return self._recording(model, optimizer, name, options)
+
+    def close(self) -> None:
+        __tracebackhide__ = True
+        if self._unentered:
+            raise AssertionError(
+                "NO VERDICT  nothing was recorded. Write `with accuracy.recording(...):` around the loop."
+            )
+
+    @contextmanager
+    def _recording(self, model: Any, optimizer: Any, name: str | None, options: Mapping[str, Any]) -> Iterator[Any]:
+        __tracebackhide__ = True
+        self._unentered -= 1
+        out, self._loops = self._out(), self._loops + 1
+        with accuracy_kit.Recorder(model, optimizer, out, **options) as recorder:
+            yield recorder
+        with self._failing():
+            own = self._test if self._loops == 1 else f"{self._test}-{self._loops}"
+            self._judge(open_record(out).named(name or own))
+
+    def _out(self) -> Path:
+        self._runs += 1
+        return self._scratch / f"run-{self._runs}"
+
+    def _judge(self, record: Record) -> None:
+        __tracebackhide__ = True
+        if self._reason is not None:
+            bless([record], self._reason, self._folder)
+        comparison = compare(record, find.baseline_of(record, self._folder))
+        if not comparison.passed:
+            sections = [
+                (label, [line for line in lines if " bless " not in line]) for label, lines in sections_of(comparison)
+            ]
+            raise AssertionError(inert(f"{as_text(title_of(comparison), sections)}\n\n{_ADVICE}"))
+
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        __tracebackhide__ = True
+        try:
+            yield
+        except AccuracyKitError as error:
+            reason, missing, _ = str(error).partition(" If this run is right")
+            raise AssertionError(inert(f"NO VERDICT  {reason}{f' {_ADVICE}' if missing else ''}")) from None
+
+
+_ADVICE = 'If this is intended, run the test with --accuracy-bless "REASON".'

@@ -1,0 +1,106 @@
+"""Compare two records. The verdict rests on the rows alone."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from accuracy_kit.compare import preconditions
+from accuracy_kit.compare.alignment import align
+from accuracy_kit.compare.findings.checkpoints import examine, findings_of_tensors, match_renamed
+from accuracy_kit.compare.findings.one_run import findings_of, settle
+from accuracy_kit.compare.findings.two_runs import causes_of
+from accuracy_kit.compare.pairing import Differences
+from accuracy_kit.compare.result import Comparison, Finding, Tally
+from accuracy_kit.compare.scope import Scope, tolerated
+from accuracy_kit.errors import IncomparableError, suggest
+from accuracy_kit.records.schema import KINDS, Record
+
+
+class Whole(NamedTuple):
+    """What is known of records that are too large to hold."""
+
+    findings: Sequence[list[Finding]]
+    tally: Tally
+
+
+def compare(run: Record, reference: Record, scope: Scope | None = None, whole: Whole | None = None) -> Comparison:
+    """Raises IncomparableError when there can be no verdict. With `whole`, the records are excerpts."""
+    scope = scope or Scope()
+    for kind in scope.only:
+        if kind not in KINDS:
+            raise IncomparableError(f"--only {kind}: there is no such kind. {suggest(kind, KINDS)}")
+    for side, other in ((run, reference), (reference, run)):
+        if not side.metadata.traits.counts_by_position:  # its steps are known only once it is aligned
+            preconditions.require_whole(side)
+        preconditions.require_reproducible_norm(side, other)
+    preconditions.require_same(run, reference, scope.require_same)
+
+    aligned = align(run, reference, scope)
+    first_step, last_step = preconditions.step_range(aligned.run, aligned.reference, scope)
+    ours, theirs = narrowed(aligned.run, aligned.reference, scope)
+    preconditions.require_rows(ours, theirs, scope)
+    preconditions.require_pairable_ranks(ours, theirs)
+    differences, near = differences_of(ours, theirs, scope)
+    tally = whole.tally if whole else Tally.of(run, reference, differences, first_step, near, aligned.ignored)
+    if not tally.steps and not tally.differing and first_step <= last_step:
+        raise IncomparableError(
+            "nothing to compare: the rows that were asked for are all of the initial state. Widen --only or --steps."
+        )
+    examined = examine(differences, ours, theirs, scope.tolerance)
+    causes = list(findings_of_tensors(differences, examined, last_step))
+    # A cause is read off the first difference, which a narrowed view may hide.
+    if not scope.only and run.metadata.traits.is_training and reference.metadata.traits.is_training:
+        causes += causes_of(differences, run.metadata)
+    notes = [*aligned.notes, *dict.fromkeys(note for side in (run, reference) for note in side.metadata.notes)]
+    asked = [f"rtol = {scope.tolerance.rtol:g} and atol = {scope.tolerance.atol:g}"] if scope.tolerance else []
+    of_run, of_reference = whole.findings if whole else (findings_of(run), findings_of(reference))
+    return Comparison(
+        run,
+        reference,
+        differences,
+        first_step,
+        last_step,
+        tally,
+        findings=_all_findings([*of_run, *causes], of_reference, run),
+        is_run_sound=all(finding.allowed for finding in of_run),
+        approximations=[*asked, *aligned.approximations],
+        one_sided_steps=aligned.one_sided_steps,
+        notes=notes,
+        tensors=examined,
+        micro_batches=ours.metadata.micro_batches,
+    )
+
+
+def _all_findings(of_run: list[Finding], of_reference: list[Finding], run: Record) -> list[Finding]:
+    settled = settle(of_run, run.metadata)
+    return settled + [
+        dataclasses.replace(finding, message=f"in the reference, {finding.message}")
+        for finding in of_reference
+        if finding.code not in {ours.code for ours in settled}
+    ]
+
+
+def narrowed(run: Record, reference: Record, scope: Scope) -> tuple[Record, Record]:
+    """To the steps and kinds of the scope."""
+
+    def within(side: Record) -> Record:
+        steps = side.rows["step"].to_numpy()
+        wanted = (steps >= (scope.from_step or -np.inf)) & (steps <= (scope.steps or np.inf))
+        if scope.only:
+            wanted &= side.is_of(*scope.only)
+        if run.metadata.steps != reference.metadata.steps:
+            wanted &= ~side.is_of("checkpoint")
+        return side if wanted.all() else dataclasses.replace(side, rows=side.rows.filter(wanted))
+
+    return within(run), within(reference)
+
+
+def differences_of(run: Record, reference: Record, scope: Scope) -> tuple[Differences, int]:
+    """And how many more rows differ within the tolerance."""
+    differences = Differences(run.rows, reference.rows)
+    match_renamed(differences)
+    is_near = tolerated(differences, run, reference, scope.tolerance)
+    differences.drop(is_near)
+    return differences, int(is_near.sum())

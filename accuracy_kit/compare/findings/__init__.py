@@ -1,0 +1,1 @@
+"""Name the faults that the recorded numbers show."""

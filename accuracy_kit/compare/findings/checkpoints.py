@@ -1,0 +1,69 @@
+"""What happened to a checkpoint's tensors."""
+
+import math
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from accuracy_kit.compare import naming
+from accuracy_kit.compare.pairing import Difference, Differences
+from accuracy_kit.compare.result import Finding, TensorDifference
+from accuracy_kit.records.schema import Record
+from accuracy_kit.records.tensor_data import Tolerance
+
+# Sizing reads the data again, and slowly. The first few tensors are always sized, and more up to this many elements.
+_LEAST_TENSORS, _MOST_ELEMENTS = 4, 1 << 27
+
+
+def match_renamed(differences: Differences) -> None:
+    """They stay differences, but as one row under two names."""
+    lone = {int(index): differences[index] for index in differences.one_sided("checkpoint")}
+    ours = {index: found.run for index, found in lone.items() if found.run}
+    theirs = {index: found.reference for index, found in lone.items() if found.reference}
+    differences.join(list(naming.likely_pairs(ours, theirs)))
+
+
+def examine(
+    differences: Differences, run: Record, reference: Record, tolerance: Tolerance | None
+) -> list[TensorDifference]:
+    found: list[TensorDifference] = []
+    size = 0
+    for index in differences.indices("checkpoint") if run.held and reference.held else ():
+        ours, theirs = differences[index]
+        if ours and theirs and ours["digest"] != theirs["digest"]:
+            after, before = run.held.get(ours["name"]), reference.held.get(theirs["name"])
+            size += math.prod(ours["shape"])
+            if len(found) >= _LEAST_TENSORS and size > _MOST_ELEMENTS:
+                break
+            if after and before:
+                found.append(
+                    TensorDifference(ours["name"], after.elements(before, tolerance), after.transformation(before))
+                )
+    return found
+
+
+def findings_of_tensors(differences: Differences, tensors: Sequence[TensorDifference], step: int) -> Iterator[Finding]:
+    by_code = defaultdict(list)
+    for name, _, transformation in tensors:
+        if transformation:
+            by_code[transformation[0]].append(f"{name} {transformation[1]}")
+    for code, messages in by_code.items():
+        yield Finding(code, f"{messages[0]}{_more(len(messages) - 1)}", step)
+    if moved := [differences[index] for index in differences.renamed]:
+        yield Finding("renamed", _renaming(moved), step)
+
+
+def _renaming(moved: list[Difference]) -> str:
+    pairs = [(ours, theirs) for ours, theirs in moved if ours and theirs]
+    changed = sum(ours["digest"] != theirs["digest"] for ours, theirs in pairs)
+    ours, theirs = (row["name"] for row in pairs[0])
+    bits = f"{changed:,} of them also differ in their bits" if changed else "the bits are the same"
+    rule = shlex.quote(naming.rule_for(ours, theirs) or "PATTERN=REPLACEMENT")
+    return (
+        f"{ours} is {theirs} in the reference{_more(len(pairs) - 1)}; {bits}. Loading with strict=False would skip "
+        f"them silently. If it is intended, pass --rename {rule}"
+    )
+
+
+def _more(count: int) -> str:
+    return f" (and {count:,} more)" if count else ""

@@ -1,0 +1,260 @@
+"""Faults that one run shows by itself, worked out from its numbers alone."""
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from accuracy_kit.compare.pairing import equal_digests, partners, row_at
+from accuracy_kit.compare.result import Finding
+from accuracy_kit.records.schema import AMP_SKIPPED, SCHEMA, Metadata, Record
+
+# Masks and running statistics may hold infinities by design, and a checkpoint holds those too.
+_MAY_BE_NON_FINITE = ("input", "activation", "buffer", "checkpoint")
+# Under AMP these are scaled until they overflow, and then the step is skipped.
+_MAY_OVERFLOW = ("loss", "grad", "grad_norm", "clip_coef", "clipped_grad")
+# Far above the rounding of any FP32 sum, and far below what one tensor counted twice adds.
+_NORM_TOLERANCE = 1e-4
+_IDENTITY = ("step", "name", "rank", "digest")
+
+
+def findings_of(record: Record) -> list[Finding]:
+    """The first sign of each fault, earliest first."""
+    survey = Survey(record.metadata)
+    survey.add(record)
+    return survey.findings()
+
+
+class Survey:
+    """It takes a record whole, or in parts that each hold whole steps."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        self._metadata, self._found, self._movement = metadata, list[Finding](), Movement()
+        self._last_weights = SCHEMA.empty_table()
+
+    def add(self, record: Record) -> None:
+        self._found += _non_finite(record)
+        if not self._metadata.traits.is_training or not len(record.rows):
+            return
+        for check in (_norm_miscounted, _clipping_off, _replicas_differ, untied_weights):
+            self._found += check(record)
+        weights = pa.concat_tables([self._last_weights, record.of_kind("compute_weight", "cast_weight")])
+        if len(weights):
+            self._found[:0] = _stale_weights(dataclasses.replace(record, rows=weights))
+            self._last_weights = weights.filter(pc.equal(weights["step"], pc.max(weights["step"])))
+        self._movement.add(record)
+
+    def findings(self) -> list[Finding]:
+        return settle([*self._found, *self._movement.stuck_weights(self._metadata.first_step + 1)], self._metadata)
+
+
+def settle(findings: Iterable[Finding], metadata: Metadata) -> list[Finding]:
+    """Keep the earliest of each code, and mark those that the profile accepts."""
+    accepted = metadata.profile.get("allow_findings", [])
+    earliest: dict[str, Finding] = {}
+    for finding in sorted(findings, key=lambda finding: (finding.step, finding.code != "non-finite")):
+        earliest.setdefault(finding.code, finding)
+    return [Finding(code, found.message, found.step, code in accepted) for code, found in earliest.items()]
+
+
+def _non_finite(record: Record) -> Iterator[Finding]:
+    suspect = record.rows["non_finite"].fill_null(0).to_numpy() > 0
+    if suspect.any():
+        in_skipped_step = np.isin(record.rows["step"].to_numpy(), skipped_steps(record).to_numpy())
+        suspect &= ~(record.is_of(*_MAY_BE_NON_FINITE) | (in_skipped_step & record.is_of(*_MAY_OVERFLOW)))
+    if suspect.any():
+        row = row_at(record.rows, int(suspect.argmax()))
+        message = f"{row['kind']} {row['name']} has {row['non_finite']:,} NaN or infinite values at step {row['step']}"
+        yield Finding("non-finite", message, row["step"])
+
+
+def _stale_weights(record: Record) -> Iterator[Finding]:
+    used = _logical(record.of_kind("compute_weight"))
+    due = _a_step_later(_logical(record.of_kind("cast_weight")))
+    partner = partners(used, due, ("step", "name"))
+    # A NaN's bits depend on which kernel cast it.
+    finite = used["non_finite"].fill_null(0).to_numpy() == 0
+    wrong = used.filter((partner >= 0) & finite & ~equal_digests(used, due, partner))
+    if not len(wrong):
+        return
+    step = row_at(wrong, 0)["step"]
+    wrong, before = wrong.filter(pc.field("step") == step), _a_step_later(used)
+    which = f"{row_at(wrong, 0)['name']}{f' and {len(wrong) - 1} more' if len(wrong) > 1 else ''}"
+    if equal_digests(wrong, before, partners(wrong, before, ("step", "name"))).all():
+        moved = f"the optimizer moved the main weights in step {step - 1}"
+        cause = f"{moved}, but step {step} ran on the old compute weights"
+    else:
+        cause = f"step {step} ran on compute weights that are not the main weights rounded to their dtype"
+    yield Finding("stale-weights", f"{cause} ({which})", step)
+
+
+def _norm_miscounted(record: Record) -> Iterator[Finding]:
+    for norm_kind, tensor_kind in (("grad_norm", "grad"), ("param_norm", "weight")):
+        norms = record.of_kind(norm_kind).filter(pc.field("counted").is_valid()).to_pylist()
+        totals = (
+            _totals(record.of_kind(tensor_kind, columns=("step", "rank", "shape", "norm", "non_finite")))
+            if norms
+            else {}
+        )
+        for row in (row for row in norms if row["step"] in totals):
+            size, expected = totals[row["step"]]
+            if row["counted"] != size:
+                error = "counts replicas more than once" if row["counted"] > size else "leaves shards out"
+                cause = f"covers {row['counted']:,} elements, but the model has {size:,}: it {error}"
+            # FP32 squares vanish below 1e-19 and overflow above 1e19, so only norms between can be judged.
+            elif 1e-15 < expected < 1e18 and not math.isclose(row["value"], expected, rel_tol=_NORM_TOLERANCE):
+                cause = f"is {row['value']:.7g}, but its tensors have the norm {expected:.7g}"
+            else:
+                continue
+            yield Finding("norm-miscounted", f"{norm_kind} at step {row['step']} {cause}", row["step"])
+            break
+
+
+def _totals(rows: pa.Table) -> dict[int, tuple[int, float]]:
+    """Each step's element count and norm, where its rows are all logical. The norm is NaN if a value is not finite."""
+    sizes, lengths = np.ones(len(rows)), pc.list_value_length(rows["shape"]).to_numpy()
+    starts = (np.cumsum(lengths) - lengths)[lengths > 0]
+    sizes[lengths > 0] = np.multiply.reduceat(pc.list_flatten(rows["shape"]).to_numpy(), starts) if len(starts) else 1
+    squares = np.where(rows["non_finite"].fill_null(0).to_numpy() > 0, np.nan, rows["norm"].to_numpy() ** 2)
+    steps, places = np.unique(rows["step"].to_numpy(), return_inverse=True)
+    totals = (np.bincount(places, values) for values in (sizes, squares, rows["rank"].is_valid().to_numpy()))
+    return {
+        int(step): (int(size), math.sqrt(sum_))
+        for step, size, sum_, split in zip(steps, *totals, strict=True)
+        if not split
+    }
+
+
+def _clipping_off(record: Record) -> Iterator[Finding]:
+    threshold = record.metadata.clip_grad
+    if not threshold:
+        return
+    before, after = (record.of_kind(kind, columns=_IDENTITY) for kind in ("grad", "clipped_grad"))
+    partner = partners(after, before, ("step", "name", "rank"))
+    steps = after["step"].to_numpy()
+    untouched = set(np.unique(steps)) - set(np.unique(steps[~equal_digests(after, before, partner)]))
+    for row in record.of_kind("grad_norm").to_pylist():
+        # Within 1% of the threshold, scaling may round back to the same BF16 gradients.
+        if row["step"] in untouched and 1.01 * threshold < row["value"] < math.inf:
+            message = (
+                f"the gradient norm at step {row['step']} is {row['value']:.6g}, above clip_grad = {threshold:g}, "
+                "but the optimizer received the gradients unscaled"
+            )
+            yield Finding("clipping-off", message, row["step"])
+            return
+
+
+def _replicas_differ(record: Record) -> Iterator[Finding]:
+    if pc.any(record.rows["replica"]).as_py():
+        rows = record.rows.filter(record.rows["replica"])
+        first = row_at(rows, 0)
+        twins = rows.filter(partners(rows, rows.slice(0, 1), ("step", "kind", "name")) == 0)
+        ranks = defaultdict(list)
+        for row in twins.to_pylist():
+            ranks[row["digest"]].append(row["rank"])
+        camps = " against ".join(f"ranks {camp[:8]}" for camp in list(ranks.values())[:4])
+        message = f"copies of {first['kind']} {first['name']} differ at step {first['step']}: {camps}"
+        yield Finding("replicas-differ", message, first["step"])
+
+
+def _logical(rows: pa.Table) -> pa.Table:
+    return rows.filter(pc.field("rank").is_null())
+
+
+def _a_step_later(rows: pa.Table) -> pa.Table:
+    return rows.set_column(0, "step", pc.add(rows["step"], pa.scalar(1, pa.int32())))
+
+
+_WATCHED = {
+    "weight": ("digest", "max_abs", "dtype"),
+    "grad": ("step",),
+    "clipped_grad": ("max_abs",),
+    "lr": ("value",),
+}
+
+
+def skipped_steps(record: Record) -> pa.ChunkedArray:
+    """Those that AMP's scaler skipped because the gradients overflowed, which is its normal work."""
+    marks = record.rows.select(["step", "kind", "name"]).filter(pc.greater(record.rows["value"], 0))
+    return marks.filter(pc.and_(pc.equal(marks["kind"], "optimizer"), pc.starts_with(marks["name"], AMP_SKIPPED)))[
+        "step"
+    ]
+
+
+class Movement:
+    """Each name's least and greatest values over the steps so far."""
+
+    def __init__(self) -> None:
+        self._extremes: dict[str, list[pa.Table]] = {kind: [] for kind in _WATCHED}
+        self._has_cast_weights = False
+
+    def add(self, record: Record) -> None:
+        # The reference training's weights are followed by stale-weights.
+        self._has_cast_weights |= bool(record.is_of("cast_weight").any())
+        skipped = skipped_steps(record)
+        for kind, columns in _WATCHED.items() if not self._has_cast_weights else ():
+            rows = record.of_kind(kind, columns={"name", "step", "max_abs", *columns})
+            if kind != "weight" and len(skipped):
+                rows = rows.filter(pc.invert(pc.is_in(rows["step"], skipped)))
+            rows = rows.filter(pc.greater(rows["max_abs"], 0)) if kind == "grad" else rows
+            self._extremes[kind] = [_extremes([*self._extremes[kind], rows.select(["name", *columns])])]
+
+    def stuck_weights(self, step: int) -> Iterator[Finding]:
+        """Frozen and unused parameters have no gradient, and a half-precision one may rightly lose every update."""
+        if self._has_cast_weights:
+            return
+        weights, gradients, received, rates = (_by_name(self._extremes[kind]) for kind in _WATCHED)
+        lowest, highest = (pick((most["value"] for _, most in rates.values()), default=0.0) for pick in (min, max))
+        stuck = []
+        for name, (first, last) in gradients.items():
+            least, weight = weights.get(name, (None, None))
+            if not least or not weight or least["digest"] != weight["digest"] or first["step"] == last["step"]:
+                continue
+            if name not in received:
+                stuck.append((name, "no optimizer holds it"))
+            elif highest == 0 and rates:
+                stuck.append((name, "the learning rate is 0 throughout"))
+            elif (
+                weight["dtype"] in ("float32", "float64")
+                and lowest * min(received[name][1]["max_abs"], 1) > 1e-6 * weight["max_abs"]
+            ):
+                stuck.append((name, "the optimizer's updates do not reach it"))
+        if stuck:
+            (name, cause), more = stuck[0], f" (and {len(stuck) - 1} more)" if len(stuck) > 1 else ""
+            advice = "" if name in received else ". If that is intended, set requires_grad to False"
+            yield Finding("stuck-weights", f"{name}{more} has gradients but never moves: {cause}{advice}", step)
+
+
+def _extremes(tables: list[pa.Table]) -> pa.Table:
+    """A row of minima for each name, and then one of maxima."""
+    columns = tables[0].column_names[1:]
+    ways = [(column, "min_max") for column in columns]
+    found = pa.concat_tables(tables).group_by("name", use_threads=False).aggregate(ways)
+    halves = (
+        [found["name"], *(pc.struct_field(found[f"{column}_min_max"], end) for column in columns)]
+        for end in ("min", "max")
+    )
+    return pa.concat_tables([pa.table(half, schema=tables[0].schema) for half in halves])
+
+
+def _by_name(extremes: list[pa.Table]) -> dict[str, tuple[Any, Any]]:
+    rows = [row for table in extremes for row in table.to_pylist()]
+    return {least["name"]: (least, most) for least, most in zip(rows, rows[len(rows) // 2 :], strict=False)}
+
+
+def untied_weights(record: Record) -> Iterator[Finding]:
+    """A tied weight has a row under its first name only. Its other names get rows once they come apart."""
+    if not record.metadata.ties:
+        return
+    weights = record.of_kind("weight", columns=("step", "name", "rank", "digest"))
+    for first, *others in record.metadata.ties:
+        original, copies = weights.filter(pc.field("name") == first), weights.filter(pc.field("name").isin(others))
+        partner = partners(copies, original, ("step", "rank"))
+        for row in copies.filter((partner >= 0) & ~equal_digests(copies, original, partner)).slice(0, 1).to_pylist():
+            message = f"{row['name']} should be tied to {first}, but they differ at step {row['step']}"
+            yield Finding("tied-weights-differ", message, row["step"])

@@ -1,0 +1,144 @@
+"""What a comparison found."""
+
+import dataclasses
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import pyarrow.compute as pc
+
+from accuracy_kit.compare import distance, preconditions
+from accuracy_kit.compare.pairing import Differences
+from accuracy_kit.records.schema import Record, flattened
+from accuracy_kit.records.tensor_data import Elements
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    message: str
+    step: int
+    allowed: bool = False
+
+
+class TensorDifference(NamedTuple):
+    name: str
+    elements: Elements | None
+    transformation: tuple[str, str] | None
+
+
+class Change(NamedTuple):
+    key: str
+    reference: Any
+    run: Any
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Counts of rows, except for `steps`: the training steps that had rows to compare."""
+
+    steps: int = 0
+    paired: int = 0
+    differing: int = 0
+    only_in_run: int = 0
+    only_in_reference: int = 0
+    tolerated: int = 0
+    """Those that differ within the tolerance. They are not among the differing."""
+    left_out_of_run: int = 0
+    left_out_of_reference: int = 0
+    ignored: int = 0
+    before: int = 0
+    """The run's, in the steps before the first that differs."""
+
+    @classmethod
+    def of(
+        cls, run: Record, reference: Record, found: Differences, first_step: int, tolerated: int, ignored: int
+    ) -> "Tally":
+        steps = found.run["step"].to_numpy()
+        return cls(
+            int((pc.unique(found.run["step"]).to_numpy() >= first_step).sum()),
+            found.paired,
+            len(found),
+            found.only_in_run,
+            found.only_in_reference,
+            tolerated,
+            len(run.rows) - len(found.run),
+            len(reference.rows) - len(found.reference),
+            ignored,
+            int((steps < found.steps[0]).sum()) if len(found) else len(steps),
+        )
+
+    def __add__(self, later: "Tally") -> "Tally":
+        total = Tally(*map(operator.add, dataclasses.astuple(self), dataclasses.astuple(later)))
+        return dataclasses.replace(total, before=self.before) if self.differing else total
+
+
+@dataclass(frozen=True)
+class Comparison:
+    run: Record
+    reference: Record
+    differences: Differences
+    first_step: int
+    last_step: int
+    tally: Tally
+    findings: list[Finding] = field(default_factory=list)
+    is_run_sound: bool = True
+    """Whether the run by itself shows no fault."""
+    approximations: Sequence[str] = ()
+    """Why a match is not bit for bit."""
+    one_sided_steps: tuple[int, int] = (0, 0)
+    """How many steps only the run recorded, and only the reference."""
+    notes: Sequence[str] = ()
+    tensors: Sequence[TensorDifference] = ()
+    micro_batches: int = 1
+
+    @property
+    def left_out(self) -> dict[str, int]:
+        """How many rows of each side were not compared."""
+        return {"run": self.tally.left_out_of_run, "reference": self.tally.left_out_of_reference}
+
+    @property
+    def verdict(self) -> str:
+        return "diverged" if len(self.differences) else "within_tolerance" if self.approximations else "identical"
+
+    @property
+    def passed(self) -> bool:
+        return not len(self.differences) and all(finding.allowed for finding in self.findings)
+
+    @property
+    def steps(self) -> int:
+        return self.tally.steps
+
+    @property
+    def settings(self) -> list[Change]:
+        if not self._are_runs:
+            return []
+        return _changes(flattened(self.reference.metadata.profile), flattened(self.run.metadata.profile))
+
+    @property
+    def environment(self) -> list[Change]:
+        if not self._are_runs:
+            return []
+        return _changes(
+            preconditions.circumstances(self.reference.metadata), preconditions.circumstances(self.run.metadata)
+        )
+
+    @property
+    def _are_runs(self) -> bool:
+        return self.run.metadata.traits.is_training and self.reference.metadata.traits.is_training
+
+    @property
+    def first_loss(self) -> dict[str, Any] | None:
+        found = self.differences.first("loss")
+        return distance.of_scalar(found) if found else None
+
+    @property
+    def first_token(self) -> dict[str, Any] | None:
+        found = self.differences.first("token_loss")
+        return distance.of_first_token(found) if found else None
+
+
+def _changes(reference: Mapping[str, Any], run: Mapping[str, Any]) -> list[Change]:
+    keys = {**reference, **run}
+    return [Change(key, reference.get(key), run.get(key)) for key in keys if reference.get(key) != run.get(key)]

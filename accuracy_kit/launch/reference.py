@@ -1,0 +1,144 @@
+"""Start the reference training, watch its ranks until they finish, fail or stall, and leave none behind."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import subprocess
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import IO, Any, Literal, NamedTuple
+
+from pydantic import BaseModel
+
+from accuracy_kit.launch import protocol
+from accuracy_kit.launch.processes import module_command
+from accuracy_kit.profile.settings import Profile
+
+
+class Join(BaseModel):
+    """This process's place in a launch that torchrun made."""
+
+    rank: int
+    local_rank: int
+    local_ranks: int
+    data_digest: str
+
+
+class Job(BaseModel):
+    profile: Profile
+    out: Path
+    data: Path
+    resume: Path | None
+    import_paths: list[Path]
+    """Where `module:attribute` names are looked for, after the installed packages."""
+    device: Literal["cpu", "cuda"]
+    inject: str | None
+    join: Join | None = None
+
+
+Event = dict[str, Any]
+OnStep = Callable[[int, float | None], None]
+
+# When one rank fails, the others lose their connections. Wait this long to hear the real cause.
+_GRACE = 0.5
+_CAUSES = {
+    "refused": "{message}",
+    "killed": "rank {rank} was killed by {message}",
+    "crashed": "rank {rank} failed with {message}",
+    "exited": "rank {rank} exited with status {message}",
+}
+
+
+class Failure(NamedTuple):
+    message: str
+    refused: bool = False
+    """Whether the trainer stopped on purpose, so that its logs have nothing to add."""
+
+
+def supervise(job: Job, on_step: OnStep) -> Failure | None:
+    ranks = [job.join.rank] if job.join else range(job.profile.parallel.ranks)
+    reading, writing = os.pipe()
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as waits, open(reading, "rb", 0) as events:
+        with open(writing, "wb", 0):
+            process = subprocess.Popen(
+                [
+                    *module_command("accuracy_kit.trainer"),
+                    json.dumps(job.model_dump(), default=str),
+                    str(writing),
+                    str(waits.fileno()),
+                ],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                pass_fds=(writing, waits.fileno()),
+                start_new_session=True,
+            )
+        with process:
+            try:
+                heard, stalled = _listen(events, job.profile.timeout, ranks, on_step)
+                if stalled:
+                    return _stall(process.pid, job.profile.timeout, waits.fileno(), ranks, heard)
+            except KeyboardInterrupt:
+                return Failure("the run was interrupted", refused=True)
+            finally:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        return _failure(heard, ranks, output)
+
+
+def _listen(events: IO[bytes], timeout: float, ranks: Sequence[int], on_step: OnStep) -> tuple[list[Event], bool]:
+    """What the ranks said of their ends, and whether they stalled."""
+    heard: list[Event] = []
+    deadline, failing, pending = time.monotonic() + timeout, False, b""
+    while select.select([events], [], [], max(deadline - time.monotonic(), 0))[0]:
+        data = events.read(1 << 16)
+        if not data:
+            return heard, False
+        *lines, pending = (pending + data).split(b"\n")
+        for event in map(json.loads, lines):
+            if event["event"] == "exited" and any(said["rank"] == event["rank"] for said in heard):
+                continue  # the rank has said why itself
+            if event["event"] != "step":
+                heard.append(event)
+            elif event["rank"] == ranks[0]:
+                on_step(event["step"], event["loss"])
+            if not failing:
+                failing = event["event"] in _CAUSES
+                deadline = time.monotonic() + (_GRACE if failing else timeout)
+        # A process that a component forked may keep the pipe open for ever.
+        if sum(event["event"] == "done" for event in heard) == len(ranks):
+            return heard, False
+    return heard, not failing
+
+
+def _stall(leader: int, timeout: float, waits: int, ranks: Sequence[int], heard: list[Event]) -> Failure:
+    done = {event["rank"] for event in heard}
+    places = defaultdict(list)
+    for rank in ranks:
+        label = protocol.waiting_for(waits, rank)
+        places["have finished" if rank in done else f"wait at '{label}'" if label else "are in no collective"].append(
+            rank
+        )
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(leader, signal.SIGUSR1)  # each rank writes its stack to its log
+        time.sleep(_GRACE)
+    where = "; ".join(f"ranks {members} {place}" for place, members in places.items())
+    return Failure(f"no progress for {timeout:g} seconds: {where}. If the run is only slow, raise `timeout`")
+
+
+def _failure(heard: list[Event], ranks: Sequence[int], output: IO[bytes]) -> Failure | None:
+    silent = [event for event in heard if event["event"] in ("killed", "exited")]
+    refusals = [event for event in heard if event["event"] == "refused"]
+    for event in (*refusals, *silent, *heard):
+        if event["event"] in _CAUSES:
+            return Failure(_CAUSES[event["event"]].format(**event), refused=event["event"] == "refused")
+    if missing := sorted(set(ranks) - {event["rank"] for event in heard}):
+        output.seek(0)
+        last_words = output.read().decode(errors="replace").strip().splitlines()[-1:]
+        return Failure(": ".join([f"ranks {missing} ended before they were done", *last_words]))
+    return None

@@ -1,0 +1,1 @@
+"""Turn runs, checkpoints and other tools' files into records."""

@@ -1,0 +1,113 @@
+"""A checkpoint's tensor, as the pieces that it was saved in."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from accuracy_kit.errors import RecordError
+from accuracy_kit.records import limits
+from accuracy_kit_kernels.digest import Shard, formats
+from accuracy_kit_kernels.dispatch import is_in_memory
+
+Box = tuple[slice, ...]
+_SLAB = 1 << 19
+
+
+@dataclass(frozen=True)
+class Stored:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    shards: Sequence[Shard]
+
+    @classmethod
+    def whole(cls, tensor: torch.Tensor) -> "Stored":
+        return cls(tensor.dtype, tuple(tensor.shape), [Shard.whole(tensor.detach())])
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def boxes(self) -> Iterator[Box]:
+        """Slabs that bound the memory of any work on them, in the order of the elements."""
+        return _cut(tuple(slice(0, size) for size in self.shape)) if self.size else iter(())
+
+    def read(self, box: Box) -> torch.Tensor:
+        if len(self.shards) == 1:
+            return self.shards[0].local[box].resolve_conj().resolve_neg().contiguous()
+        result = torch.empty([part.stop - part.start for part in box], dtype=self.dtype)
+        for local, _, offset in self.shards:
+            spans = [
+                (max(part.start, start), min(part.stop, start + size), part.start, start)
+                for part, start, size in zip(box, offset, local.shape, strict=True)
+            ]
+            if all(low < high for low, high, _, _ in spans):
+                target = tuple(slice(low - origin, high - origin) for low, high, origin, _ in spans)
+                result[target] = local[tuple(slice(low - origin, high - origin) for low, high, _, origin in spans)]
+        return result
+
+    def permuted(self, order: Sequence[int]) -> "Stored":
+        shape = tuple(self.shape[dim] for dim in order)
+        shards = [
+            Shard(local.permute(*order), shape, tuple(offset[dim] for dim in order)) for local, _, offset in self.shards
+        ]
+        return Stored(self.dtype, shape, shards)
+
+
+def _cut(box: Box) -> Iterator[Box]:
+    sizes = [part.stop - part.start for part in box]
+    if math.prod(sizes) <= _SLAB:
+        yield box
+        return
+    dim = next(dim for dim, size in enumerate(sizes) if size > 1)
+    stride = max(_SLAB // math.prod(sizes[dim + 1 :]), 1)
+    for start in range(box[dim].start, box[dim].stop, stride):
+        yield from _cut((*box[:dim], slice(start, min(start + stride, box[dim].stop)), *box[dim + 1 :]))
+
+
+class Opaque(NamedTuple):
+    """An object that only running foreign code could load. Its bytes are compared."""
+
+    digest: str
+
+
+def leaves(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """The tensors and plain values in nested containers, under dotted names."""
+    if depth > limits.NESTING:
+        raise RecordError(f"{name!r:.60} is nested more than {limits.NESTING} deep, or contains itself")
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from leaves(f"{name}.{key}" if name else str(key), item, depth + 1)
+    elif isinstance(value, torch.Tensor):
+        if value.is_quantized:
+            yield f"{name}.dequantized", Stored.whole(value.dequantize())
+            value = value.int_repr()
+        if not is_in_memory(value):
+            raise RecordError(f"{name} is a {type(value).__name__} on {value.device}, which holds no plain data")
+        yield name or "tensor", Stored.whole(value if value.layout == torch.strided else value.to_dense())
+    else:
+        yield name or "value", value
+
+
+_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
+
+
+def bits_of(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.reshape(-1).view(_SIGNED[tensor.dtype.itemsize]).numpy()
+
+
+def values_of(tensor: torch.Tensor) -> np.ndarray:
+    if tensor.dtype.itemsize == 1:
+        return formats.byte_values(tensor.dtype).numpy()[bits_of(tensor).view(np.uint8)]
+    return tensor.reshape(-1).to(torch.complex128 if tensor.is_complex() else torch.float64).numpy()
+
+
+def ordinals_of(tensor: torch.Tensor) -> np.ndarray:
+    """int64 in the order of the values, with neighbours one apart. -0 and +0 are neighbours."""
+    bits, width = bits_of(tensor).astype(np.int64), 8 * tensor.dtype.itemsize
+    if not tensor.dtype.is_signed:
+        return bits ^ np.int64(-(2**63)) if width == 64 else bits & (2**width - 1)
+    return bits ^ ((bits >> 63) & (2 ** (width - 1) - 1)) if tensor.is_floating_point() else bits

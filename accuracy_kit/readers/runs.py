@@ -1,0 +1,63 @@
+"""Open our own records, wherever they are kept."""
+
+import zipfile
+import zlib
+from pathlib import Path
+
+from accuracy_kit.errors import RecordError
+from accuracy_kit.records import limits, merge, parts, store
+from accuracy_kit.records.schema import Record
+
+
+def open_record(path: Path) -> Record:
+    return only_one(path, open_records(path))
+
+
+def only_one(path: Path, records: list[Record]) -> Record:
+    if len(records) > 1:
+        raise RecordError(
+            f"{path} holds {len(records)} runs, and one is needed. Name one, such as {records[0].path.parent}."
+        )
+    return records[0]
+
+
+def open_records(path: Path) -> list[Record]:
+    """A record file, a run's folder, or a folder or zip file of runs, as CI hands them out."""
+    if not path.exists():
+        raise RecordError(f"{path} does not exist. Give a run's folder or a .parquet record.")
+    if path.is_file():
+        records = _unzip(path) if _is_zip(path) else [store.read(path)]
+    elif (path / store.FILE_NAME).exists():
+        records = [store.read(path / store.FILE_NAME)]
+    elif (path / parts.FOLDER).is_dir():
+        records = [merge.merge(path)]
+    else:
+        runs = {
+            path / found.relative_to(path).parts[0]
+            for name in (store.FILE_NAME, parts.FOLDER, "logs/rank-0.log", "logs/command.log")
+            for found in path.glob(f"*/{name}")
+        }
+        records = [record for run in sorted(runs) for record in open_records(run)]
+    if not records:
+        raise RecordError(f"{path} holds no {store.FILE_NAME}, checkpoint or alignment log. Give the folder of one.")
+    return records
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / store.FILE_NAME).exists() or (folder / parts.FOLDER).is_dir()
+
+
+def _is_zip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"PK"
+
+
+def _unzip(path: Path) -> list[Record]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = sorted(name for name in archive.namelist() if Path(name).name == store.FILE_NAME)
+            if any(archive.getinfo(name).file_size > limits.ZIPPED_BYTES for name in names):
+                raise RecordError(f"{path} holds a record of more than {limits.ZIPPED_BYTES:,} bytes. Unpack it first.")
+            return [store.read(Path(f"{path}/{name}"), archive.read(name)) for name in names]
+    except (zipfile.BadZipFile, zlib.error, OSError, EOFError, ValueError, RuntimeError) as error:
+        raise RecordError(f"{path} is a damaged zip file: {error}. Download it again.") from None

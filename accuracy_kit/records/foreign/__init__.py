@@ -1,1 +1,0 @@
-"""Other tools' records, read into the same table as ours."""

@@ -1,0 +1,1 @@
+"""Lay a result out as text, Markdown, JSON or HTML. Nothing here prints."""

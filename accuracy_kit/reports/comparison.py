@@ -1,0 +1,190 @@
+"""Say what a comparison found: where, how much, the likely cause and the next command."""
+
+import dataclasses
+import json
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from accuracy_kit.compare.result import Change, Comparison, Finding
+from accuracy_kit.records import store
+from accuracy_kit.records.schema import Record
+from accuracy_kit.reports import distances
+from accuracy_kit.reports.layout import Section, count
+
+_MOST_CHANGES, _MOST_TENSORS = 8, 4
+
+
+def title_of(comparison: Comparison, label: str = "") -> str:
+    word = "FAULTY" if comparison.verdict != "diverged" and not comparison.passed else comparison.verdict.upper()
+    return f"{word}  {label}{place_of(comparison.run)} against {place_of(comparison.reference)}"
+
+
+def sections_of(comparison: Comparison) -> list[Section]:
+    return [*describe(comparison), ("Next", _next_commands(comparison))]
+
+
+def place_of(record: Record) -> str:
+    path = record.path.parent if record.path.name == store.FILE_NAME else record.path
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def as_json(comparison: Comparison) -> dict[str, Any]:
+    differences = comparison.differences
+    first = differences[0] if len(differences) else None
+    return {
+        "verdict": comparison.verdict,
+        "passed": comparison.passed,
+        "reason": f"the first difference is at {_first(comparison)}" if first else _compared(comparison),
+        "run": place_of(comparison.run),
+        "reference": place_of(comparison.reference),
+        "compared": {"steps": comparison.steps, "records": comparison.tally.paired},
+        "not_compared": comparison.left_out,
+        "ignored": comparison.tally.ignored,
+        "steps_only_in": dict(zip(("run", "reference"), comparison.one_sided_steps, strict=True)),
+        "approximations": comparison.approximations,
+        "notes": comparison.notes,
+        "differing": {
+            "records": comparison.tally.differing,
+            "within_tolerance": comparison.tally.tolerated,
+            "only_in_run": comparison.tally.only_in_run,
+            "only_in_reference": comparison.tally.only_in_reference,
+        },
+        "first": first and {key: first.row[key] for key in ("step", "kind", "name", "rank")},
+        "first_loss": comparison.first_loss,
+        "first_token": comparison.first_token,
+        "tensors": [
+            {"name": name, **(dataclasses.asdict(elements) if elements else {}), "finding": how and how[0]}
+            for name, elements, how in comparison.tensors
+        ],
+        "findings": [dataclasses.asdict(finding) for finding in comparison.findings],
+        "settings": [change._asdict() for change in comparison.settings],
+        "environment": [change._asdict() for change in comparison.environment],
+    }
+
+
+def describe(comparison: Comparison) -> list[Section]:
+    sections: list[Section] = []
+    if len(comparison.differences):
+        sections += [
+            ("First", [_first(comparison), *distances.of_row(comparison.differences[0])]),
+            ("Tensors", _tensors(comparison)),
+            ("Before", [_before(comparison)] if comparison.steps else []),
+            ("Loss", _loss(comparison)),
+        ]
+    is_one_file = comparison.run.path.resolve() == comparison.reference.path.resolve()
+    return [
+        *sections,
+        ("Cause" if sections else "Finding", finding_lines(comparison.findings)),
+        ("Compared", [_compared(comparison)]),
+        ("Not bitwise", comparison.approximations),
+        ("Note", [*comparison.notes, *["both sides are the same file"] * is_one_file]),
+        ("Left out", _left_out(comparison)),
+        ("Injected", [fault] if (fault := comparison.run.metadata.injected) else []),
+        ("Settings", _changes(comparison.settings)),
+        ("Environment", _changes(comparison.environment)),
+    ]
+
+
+def _left_out(comparison: Comparison) -> list[str]:
+    rows, lines = comparison.left_out, []
+    if any(rows.values()):
+        ignored = f", {comparison.tally.ignored:,} of them by --ignore" if comparison.tally.ignored else ""
+        lines.append(f"{rows['run']:,} records of the run and {rows['reference']:,} of the reference{ignored}")
+    for side, steps in zip(("run", "reference"), comparison.one_sided_steps, strict=True):
+        lines += [f"{count(steps, 'step')} that only the {side} recorded"] if steps else []
+    return lines
+
+
+def _tensors(comparison: Comparison) -> list[str]:
+    return [f"{name}: {distances.of_elements(found)}" for name, found, _ in comparison.tensors[:_MOST_TENSORS] if found]
+
+
+def finding_lines(findings: Sequence[Finding]) -> list[str]:
+    return [f"{found.code}{' (allowed)' if found.allowed else ''}: {found.message}" for found in findings]
+
+
+def _compared(comparison: Comparison) -> str:
+    steps = f"{count(comparison.steps, 'step')}, " if comparison.steps else ""
+    parts = [f"{steps}{count(comparison.tally.paired, 'record')}"]
+    one_sided = {"the run": comparison.tally.only_in_run, "the reference": comparison.tally.only_in_reference}
+    changed = comparison.tally.differing - sum(one_sided.values())
+    agreement = "all match" if comparison.approximations else "all bit for bit the same"
+    parts.append(f"{changed:,} differ" if comparison.tally.differing else agreement)
+    parts += [f"{comparison.tally.tolerated:,} only within the tolerance"] if comparison.tally.tolerated else []
+    parts += [f"{number:,} more are only in {side}" for side, number in one_sided.items() if number]
+    return "; ".join(parts)
+
+
+def _first(comparison: Comparison) -> str:
+    row = comparison.differences[0].row
+    others = len(comparison.differences.indices(row["kind"], row["step"])) - 1
+    rank = "" if row["rank"] is None else f", rank {row['rank']}"
+    step = f"step {row['step']}, " if comparison.steps else ""
+    return f"{step}{row['kind']}, {row['name']}{rank}{f' (and {others:,} more)' if others > 0 else ''}"
+
+
+def _before(comparison: Comparison) -> str:
+    step, first = comparison.differences[0].row["step"], comparison.first_step
+    records = comparison.tally.before
+    if not records:
+        return "nothing: the first records compared differ"
+    span = (
+        "the initial state is"
+        if step <= first
+        else f"step {first} is"
+        if step == first + 1
+        else f"steps {first} to {step - 1} are"
+    )
+    return f"{span} {'matching' if comparison.approximations else 'identical'} ({count(records, 'record')})"
+
+
+def _loss(comparison: Comparison) -> list[str]:
+    lines = []
+    if loss := comparison.first_loss:
+        lines.append(f"step {loss['step']}: {distances.of_values(loss)}")
+    if token := comparison.first_token:
+        rank = "" if token["rank"] is None else f"rank {token['rank']}, "
+        index = ", ".join(map(str, token["index"]))
+        place = f"step {token['step']}, {rank}{token['name']}, token {index}"
+        lines.append(f"first at {place}: {distances.of_values(token)}")
+    return lines
+
+
+def _changes(changes: Sequence[Change]) -> list[str]:
+    lines = [f"{key}: {_setting(reference)} -> {_setting(run)}" for key, reference, run in changes]
+    return (
+        lines
+        if len(lines) <= _MOST_CHANGES
+        else [*lines[:_MOST_CHANGES], f"and {len(lines) - _MOST_CHANGES} more (--format json)"]
+    )
+
+
+def _setting(value: Any) -> str:
+    is_hash = isinstance(value, str) and len(value) in (32, 40) and not value.strip("0123456789abcdef")
+    return (
+        value[:10] if is_hash else value if isinstance(value, str) else "unset" if value is None else json.dumps(value)
+    )
+
+
+def _next_commands(comparison: Comparison) -> list[str]:
+    if comparison.passed:
+        return []
+    run, differences = shlex.quote(place_of(comparison.run)), comparison.differences
+    step = differences[0].row["step"] if len(differences) else comparison.findings[0].step
+    traits = comparison.run.metadata.traits
+    grouping = (
+        f" --micro-batches {comparison.micro_batches}"
+        if traits.counts_by_position and comparison.micro_batches > 1
+        else ""
+    )
+    commands = [f"accuracy-kit show {run}{f' --step {step}' if traits.has_steps else ''}{grouping}"]
+    has_baseline = comparison.reference.metadata.source == "baseline"
+    if len(differences) and has_baseline and comparison.run.metadata.was_launched:
+        commands.insert(0, f"accuracy-kit explain {run}")
+    run += f" --name {shlex.quote(comparison.run.metadata.name)}" if comparison.run.is_named_by_user else ""
+    is_sound = not comparison.run.metadata.injected and comparison.is_run_sound
+    if has_baseline and is_sound and comparison.run.metadata.name:
+        commands.append(f'accuracy-kit bless {run} --reason "..."    if this is intended')
+    return commands

@@ -1,0 +1,55 @@
+"""Labelled lines, laid out as text or as Markdown."""
+
+import math
+import re
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+Section = tuple[str, Sequence[str]]
+_WIDTH = 110
+
+
+def as_text(title: str, sections: Iterable[Section]) -> str:
+    sections = [(label, lines) for label, lines in sections if lines]
+    margin = max((len(label) for label, _ in sections), default=0) + 4
+    rows = []
+    for label, lines in sections:
+        # Commands stay on one line, so that they can be copied.
+        wrapped = lines if label == "Next" else [part for line in lines for part in _wrap(line, _WIDTH - margin)]
+        rows += [f"  {label if index == 0 else '':<{margin - 2}}{line}" for index, line in enumerate(wrapped)]
+    return "\n".join([title, "", *rows] if rows else [title])
+
+
+def _wrap(line: str, width: int) -> list[str]:
+    return textwrap.wrap(line, width, break_long_words=False, break_on_hyphens=False) or [""]
+
+
+def as_markdown(title: str, sections: Iterable[Section]) -> str:
+    rows = [f"| **{label}** | {'<br>'.join(map(_escape, lines))} |" for label, lines in sections if lines]
+    return "\n".join([f"### {_escape(title)}", "", "| | |", "|---|---|", *rows, ""])
+
+
+def _escape(text: str) -> str:
+    return re.sub(r"([\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.split()))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def inert(text: str) -> str:
+    """Names and reasons come from files, and must not steer the terminal."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def strict(value: Any, replace: Callable[[float], Any] = str) -> Any:
+    """JSON has no NaN or infinity, so they are replaced."""
+    if isinstance(value, dict):
+        return {key: strict(item, replace) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict(item, replace) for item in value]
+    return replace(value) if isinstance(value, float) and not math.isfinite(value) else value

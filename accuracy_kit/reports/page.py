@@ -1,0 +1,60 @@
+"""A comparison as one HTML page that needs no other file."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from accuracy_kit.compare.result import Comparison
+from accuracy_kit.errors import RecordError
+from accuracy_kit.records.atomic import replacing
+from accuracy_kit.reports import pictures
+from accuracy_kit.reports.comparison import sections_of, title_of
+from accuracy_kit.reports.layout import strict
+
+_TEMPLATE = Path(__file__).with_name("page.html")
+
+
+def _require_writable(path: Path) -> None:
+    """A slip such as `--html model.pt` must not cost a file."""
+    if path.is_dir() or (path.exists() and path.suffix not in (".html", ".htm")):
+        raise RecordError(f"--html {path} exists, and is no HTML file. Give a name that ends in .html.")
+
+
+def write(path: Path, comparison: Comparison) -> None:
+    changes = {"Setting": comparison.settings, "Environment": comparison.environment}
+    sections = [
+        section for section in sections_of(comparison) if section[1] and section[0] not in ("Settings", "Environment")
+    ]
+    _write(
+        path,
+        {
+            "title": title_of(comparison),
+            "passed": comparison.passed,
+            "sections": sections,
+            "changes": [
+                [label, key, str(before), str(after)]
+                for label, found in changes.items()
+                for key, before, after in found
+            ],
+            "curves": pictures.curves(comparison.differences),
+            "spread": pictures.spread(comparison.differences),
+            "tokens": pictures.token_distances(comparison.differences),
+        },
+    )
+
+
+def write_no_verdict(path: Path, reason: str) -> None:
+    """Or an older page, perhaps a green one, would pass for this result."""
+    _write(
+        path,
+        {"title": "NO-VERDICT  nothing was compared", "passed": False, "sections": [("Reason", reason.splitlines())]},
+    )
+
+
+def _write(path: Path, document: dict[str, Any]) -> None:
+    _require_writable(path)
+    # With no "<" left in it, no name can end the script element.
+    data = json.dumps(strict(document, lambda _: None), separators=(",", ":")).replace("<", "\\u003c")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        file.write(_TEMPLATE.read_text("utf-8").replace("/*DATA*/", data).encode())

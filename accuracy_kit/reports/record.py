@@ -1,0 +1,70 @@
+"""Describe one record."""
+
+import dataclasses
+from collections import Counter
+from typing import Any
+
+import pyarrow.compute as pc
+
+from accuracy_kit.compare.findings.one_run import findings_of
+from accuracy_kit.records.schema import KINDS, Record
+from accuracy_kit.reports.comparison import finding_lines, place_of
+from accuracy_kit.reports.layout import Section, count
+
+
+def as_json(record: Record) -> dict[str, Any]:
+    return {
+        "run": place_of(record),
+        **dataclasses.asdict(record.metadata),
+        "records": _kinds(record),
+        "findings": [dataclasses.asdict(finding) for finding in findings_of(record)],
+    }
+
+
+def outcome(record: Record) -> list[Section]:
+    metadata, losses = record.metadata, record.of_kind("loss")
+    losses = (losses.filter(pc.field("name") == "loss") if metadata.traits.is_printed else losses)["value"].drop_null()
+    size = f"{count(metadata.steps - metadata.first_step, 'step')} on {count(metadata.ranks, 'rank')}"
+    resumed = f", resumed after step {metadata.first_step}" if metadata.first_step else ""
+    records = count(len(record.rows), "record")
+    if metadata.traits.is_training:
+        first = ("Profile", [f"{metadata.name}: {size}{resumed}, {records}"])
+    else:
+        extent = (
+            [size if metadata.traits.counts_by_position else count(metadata.steps, "step")]
+            if metadata.traits.has_steps
+            else []
+        )
+        rounding = [] if metadata.decimals is None else [f"rounded to {metadata.decimals} decimals"]
+        first = ("Source", [", ".join([metadata.traits.description, *extent, records, *rounding]), *metadata.notes])
+    return [
+        first,
+        ("Unfinished", (metadata.failure or "").splitlines()),
+        ("Loss", [f"{losses[0].as_py():.6g} -> {losses[-1].as_py():.6g}"] if len(losses) else []),
+        ("Injected", [metadata.injected] if metadata.injected else []),
+        ("Findings", finding_lines(findings_of(record)) or ["none"]),
+    ]
+
+
+def details(record: Record) -> list[Section]:
+    metadata = record.metadata
+    tables = {name: table for name, table in metadata.profile.items() if isinstance(table, dict)}
+    top = {key: value for key, value in metadata.profile.items() if key not in tables}
+    return [
+        ("Reason", (metadata.reason or "").splitlines()),
+        ("Records", _pairs(_kinds(record))),
+        ("Settings", [*_pairs(top), *(f"[{name}] {line}" for name, table in tables.items() for line in _pairs(table))]),
+        ("Environment", _pairs(metadata.environment) if metadata.traits.is_training else []),
+        ("Provenance", _pairs(metadata.provenance)),
+        ("Capabilities", _pairs(metadata.capabilities)),
+    ]
+
+
+def _kinds(record: Record) -> dict[str, int]:
+    found = Counter({entry["values"]: entry["counts"] for entry in record.rows["kind"].value_counts().to_pylist()})
+    return {kind: found[kind] for kind in dict.fromkeys([*KINDS, *found]) if found[kind]}
+
+
+def _pairs(values: dict[str, Any]) -> list[str]:
+    pairs = [f"{key}={value}" for key, value in values.items() if value not in (None, [])]
+    return [", ".join(pairs)] if pairs else []

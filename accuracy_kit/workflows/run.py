@@ -1,0 +1,200 @@
+"""Run a profile and turn its ranks' parts into a record."""
+
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import xxhash
+
+from accuracy_kit.errors import AccuracyKitError, ProfileError, TrainingError, suggest
+from accuracy_kit.launch import command, folders, provenance
+from accuracy_kit.launch.protocol import FAULTS
+from accuracy_kit.launch.reference import Failure, Job, Join, OnStep, supervise
+from accuracy_kit.profile import files, loading
+from accuracy_kit.profile.settings import CommandProfile, Profile
+from accuracy_kit.readers import registry
+from accuracy_kit.readers.checkpoints.folders import checkpoint_at
+from accuracy_kit.records import merge, parts
+from accuracy_kit.records.schema import Metadata, Record
+
+
+@dataclass(frozen=True)
+class Request:
+    profile: str | None
+    """A name or a path. Without one, the overrides give a `command`."""
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    out: Path | None = None
+    device: Literal["cpu", "cuda"] = "cpu"
+    inject: str | None = None
+
+
+def prepare(request: Request) -> "Launch | CommandLaunch":
+    """Check a request before anything is written to the disk."""
+    if request.inject is not None and request.inject not in FAULTS:
+        raise ProfileError(f"--inject {request.inject}: there is no such fault. {suggest(request.inject, FAULTS)}")
+    file = None if request.profile is None else files.find(request.profile)
+    overrides = request.overrides if file is None else _with_torchrun_ranks(request.overrides)
+    profile = loading.load(file, overrides)
+    return (
+        CommandLaunch(request, file, profile)
+        if file is None or isinstance(profile, CommandProfile)
+        else Launch(request, file, profile)
+    )
+
+
+def _provenance(file: Path | None) -> dict[str, Any]:
+    is_local = file is not None and file.resolve().is_relative_to(Path.cwd())
+    return provenance.describe() | ({"profile_file": os.path.relpath(file.resolve())} if file and is_local else {})
+
+
+def _record(out: Path, existed: bool, failure: Failure | None, checkpoint: Record | None = None) -> Record:
+    if failure and failure.refused and not parts.ranks_present(out):
+        for folder in (out / parts.FOLDER, out / "logs") if existed else (out,):
+            shutil.rmtree(folder)
+        raise TrainingError(failure.message)
+    record = merge.finish(out, failure.message if failure else None, checkpoint)
+    if not record.metadata.finished:
+        logs = "" if failure and failure.refused else f" All output is in {out / 'logs'}."
+        raise TrainingError(
+            f"{record.metadata.failure}\n{out} is unfinished, with {record.metadata.steps} whole steps.{logs}"
+        )
+    return record
+
+
+def _saved_checkpoint(path: Path, started: float) -> Record:
+    if not path.exists():
+        raise ProfileError(
+            f"the checkpoint {path} does not exist. The command must save it by the last step that is run."
+        )
+    if not (found := checkpoint_at(path)):
+        raise ProfileError(
+            f"{path} is no checkpoint. Name a torch.save or safetensors file, or a folder of them or of DCP."
+        )
+    if stale := [file for file in (*found.files, *found.companions) if file.stat().st_ctime < started]:
+        raise ProfileError(
+            f"the checkpoint {stale[0]} is older than this run, so it proves nothing. Have the command save it, "
+            "or name only what it saves."
+        )
+    return registry.checkpoint_reader().read(path, found)
+
+
+class CommandLaunch:
+    """The user's own training."""
+
+    is_main = True
+
+    def __init__(self, request: Request, file: Path | None, profile: CommandProfile) -> None:
+        if request.inject or request.device != "cpu":
+            flag = "--inject" if request.inject else "--device"
+            raise ProfileError(f"{flag} applies to the reference training, and a command decides for itself. Drop it.")
+        self._out, self._file, self.profile = request.out, file, profile
+        script = next((Path(word).stem for word in profile.command if word.endswith(".py")), "command")
+        self.label = self.name = file.stem if file else re.sub(r"\W", "_", script)
+
+    def run(self, on_step: OnStep) -> Record:
+        existed = self._out is not None and self._out.exists()
+        out = folders.claim(self._out, self.name)
+        facts = _provenance(self._file) | command.determinism_variables(self.profile)
+        parts.write_plan(out, Metadata(name=self.name, profile=self.profile.model_dump(), provenance=facts))
+        started = (out / parts.FOLDER).stat().st_ctime  # by the file system's clock, as the checkpoint's time will be
+        failure, checkpoint = command.supervise_command(self.profile, out, on_step), None
+        if self.profile.checkpoint and not failure:
+            try:
+                checkpoint = _saved_checkpoint(Path(self.profile.checkpoint), started)
+            except AccuracyKitError as error:
+                failure = Failure(str(error), refused=True)
+        return _record(out, existed, failure, checkpoint)
+
+
+class Launch:
+    """The reference training."""
+
+    def __init__(self, request: Request, file: Path, profile: Profile) -> None:
+        self._request, self._file, self.profile, self.name = request, file, profile, file.stem
+        self.label = f"{self.name} on {profile.parallel.ranks} rank{'s' * (profile.parallel.ranks > 1)}"
+        self._data = self._path("data.path", profile.data.path) or files.PASSAGE
+        self._data_digest = _digest_data(self._data, profile)
+        self._join = _torchrun_place(self._data_digest)
+        self.is_main = self._join is None or self._join.rank == 0
+        """Under torchrun, rank 0's launcher alone keeps the record."""
+
+    def run(self, on_step: OnStep) -> Record | None:
+        request = self._request
+        if not self.is_main:
+            if failure := supervise(self._job(Path()), on_step):
+                raise TrainingError(failure.message)
+            return None
+        existed = request.out is not None and request.out.exists()
+        out = folders.claim(request.out, self.name)
+        plan = Metadata(
+            name=self.name,
+            ranks=self.profile.parallel.ranks,
+            injected=request.inject,
+            profile=self.profile.model_dump(),
+            provenance=_provenance(self._file) | {"data": self._data_digest},
+        )
+        parts.write_plan(out, plan)
+        return _record(out, existed, supervise(self._job(out), on_step))
+
+    def _job(self, out: Path) -> Job:
+        resume = self._path("resume", self.profile.resume)
+        return Job(
+            profile=self.profile,
+            out=out.resolve(),
+            data=self._data,
+            resume=resume / "checkpoint" if resume and (resume / "checkpoint").is_dir() else resume,
+            import_paths=[Path.cwd(), self._file.resolve().parent],
+            device=self._request.device,
+            inject=self._request.inject,
+            join=self._join,
+        )
+
+    def _path(self, key: str, value: str | None) -> Path | None:
+        """A path in a profile starts at the profile's folder, and one on the command line at the working folder."""
+        start = Path() if key in self._request.overrides else self._file.parent
+        try:
+            return None if value is None else (start / Path(value).expanduser()).resolve()
+        except (RuntimeError, ValueError) as error:
+            raise ProfileError(f"{key} = {value!r} is not a usable path: {error}. Correct it.") from None
+
+
+def _digest_data(path: Path, profile: Profile) -> str:
+    if not path.is_file():
+        raise ProfileError(f"data.path = {profile.data.path!r}: {path} is not a file. Give a text file's path.")
+    if (size := path.stat().st_size) < profile.data.sequence_length:
+        raise ProfileError(
+            f"{path} has {size} bytes, fewer than data.sequence_length = {profile.data.sequence_length}. "
+            "Give a longer text as data.path, or shorten the sequences."
+        )
+    hasher = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            hasher.update(block)
+    return hasher.hexdigest()
+
+
+def _under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def _with_torchrun_ranks(overrides: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not _under_torchrun():
+        return overrides
+    started = int(os.environ["WORLD_SIZE"])
+    if overrides.get("parallel.ranks", started) != started:
+        raise ProfileError(
+            f"parallel.ranks = {overrides['parallel.ranks']}, but torchrun started {started} ranks. "
+            "Drop the setting, or change torchrun's --nproc-per-node."
+        )
+    return {**overrides, "parallel.ranks": started}
+
+
+def _torchrun_place(data_digest: str) -> Join | None:
+    if not _under_torchrun():
+        return None
+    rank, local_rank, local_ranks = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+    return Join(rank=rank, local_rank=local_rank, local_ranks=local_ranks, data_digest=data_digest)
