@@ -7,15 +7,29 @@ from accuracy_kit.errors import AccuracyKitError
 
 if TYPE_CHECKING:
     from accuracy_kit import portable
+    from accuracy_kit.capture.adapters.base import Adapter, Shard, flat_shards
     from accuracy_kit.capture.recorder import Recorder
     from accuracy_kit.capture.tensors import digest
     from accuracy_kit.parallel.clipping import clip_grad_norm_, reproducible_norm
 
 __version__ = "0.1.0"
-__all__ = ["AccuracyKitError", "Recorder", "clip_grad_norm_", "digest", "portable", "reproducible_norm"]
+__all__ = [
+    "AccuracyKitError",
+    "Adapter",
+    "Recorder",
+    "Shard",
+    "clip_grad_norm_",
+    "digest",
+    "flat_shards",
+    "portable",
+    "reproducible_norm",
+]
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
+    "Adapter": "capture.adapters.base",
+    "Shard": "capture.adapters.base",
+    "flat_shards": "capture.adapters.base",
     "Recorder": "capture.recorder",
     "clip_grad_norm_": "parallel.clipping",
     "digest": "capture.tensors",

@@ -23,6 +23,14 @@ class IncomparableError(AccuracyKitError):
     """Two records cannot give a verdict."""
 
 
+class MissingBaselineError(IncomparableError):
+    """A run has no baseline. How to bless one depends on who asks, so the advice is kept apart."""
+
+    def __init__(self, problem: str, advice: str) -> None:
+        super().__init__(f"{problem} {advice}")
+        self.problem = problem
+
+
 class CapabilityError(AccuracyKitError):
     """Something that the run demands is not here."""
 

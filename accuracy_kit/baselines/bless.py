@@ -1,14 +1,13 @@
 """Turn runs into baselines. Nothing else writes one."""
 
 import dataclasses
-import fcntl
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow.compute as pc
+from filelock import FileLock
 
 from accuracy_kit.baselines import find
 from accuracy_kit.compare import preconditions
@@ -18,7 +17,7 @@ from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import AccuracyKitError, RecordError
 from accuracy_kit.launch.provenance import VOLATILE
-from accuracy_kit.records import digests, store
+from accuracy_kit.records import digests, secrets, store
 from accuracy_kit.records.atomic import remove_leftovers, replacing
 from accuracy_kit.records.schema import Record
 
@@ -40,7 +39,8 @@ def bless(runs: Sequence[Record], reason: str, folder: Path) -> list[Blessing]:
         target = folder / find.relative_path(run)
         if targets.setdefault(target, run) is not run:
             raise RecordError(f"{targets[target].path} and {run.path} would both become {target}. Bless one of them.")
-    with _alone_in(folder):
+    # Two blessings at once could leave one's record beside the other's text.
+    with FileLock(Path(tempfile.gettempdir(), f"accuracy-kit-{digests.of_bytes(bytes(folder.resolve()))}.lock")):
         blessings = [_prepare(run, reason.strip(), target, folder) for target, run in targets.items()]
         for baseline in (blessing.baseline for blessing in blessings if blessing.written):
             baseline.path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,26 +52,10 @@ def bless(runs: Sequence[Record], reason: str, folder: Path) -> list[Blessing]:
     return blessings
 
 
-@contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    """Two blessings at once could leave one's record beside the other's text. The lock dies with its process."""
-    is_new = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    handle = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(handle, fcntl.LOCK_EX)
-        yield
-    finally:
-        if is_new:
-            with suppress(OSError):
-                folder.rmdir()  # only if it was refused, and the folder is still empty
-        os.close(handle)
-
-
 def _require_sound(run: Record) -> None:
     preconditions.require_whole(run)
     preconditions.require_reproducible_norm(run)
+    preconditions.require_kinds(run)
     metadata = run.metadata
     if metadata.injected:
         raise RecordError(
@@ -91,7 +75,10 @@ def _require_sound(run: Record) -> None:
 
 def _prepare(run: Record, reason: str, target: Path, folder: Path) -> Blessing:
     provenance = {key: value for key, value in run.metadata.provenance.items() if key not in VOLATILE}
-    metadata = dataclasses.replace(run.metadata, source="baseline", reason=reason, provenance=provenance)
+    profile = secrets.with_commands(run.metadata.profile, secrets.for_baseline)
+    metadata = dataclasses.replace(
+        run.metadata, source="baseline", reason=reason, provenance=provenance, profile=profile
+    )
     baseline = Record(run.rows, metadata, target)
     path = find.locate(run, folder)
     if path is None:
@@ -109,6 +96,10 @@ def _prepare(run: Record, reason: str, target: Path, folder: Path) -> Blessing:
         not len(change.differences)
         and not any(change.one_sided_steps)
         and not change.settings
+        and not change.is_limited_by_release
+        and len(run.rows) == len(old.rows)
+        and old.metadata.profile == secrets.with_commands(old.metadata.profile, secrets.for_baseline)
+        and run.metadata.unseen == old.metadata.unseen
         and run.metadata.steps == old.metadata.steps
         and run.metadata.companions == old.metadata.companions
     )
@@ -124,14 +115,14 @@ def _review_text(baseline: Record) -> str:
     lines = [
         f"profile: {metadata.name}",
         f"environment: {metadata.environment['key']}",
-        f"reason: {metadata.reason}",
+        f"reason: {_printable(metadata.reason or '')}",
         f"records: {len(baseline.rows)}",
         "",
         f"{'step':>5}  {'loss':<12}  digest of the step's rows",
     ]
     if not metadata.traits.has_steps:
         tensors = baseline.rows.select(["digest", "name"]).to_pylist()
-        return "\n".join([*lines[:-1], *(f"{row['digest']}  {row['name']}" for row in tensors)]) + "\n"
+        return "\n".join([*lines[:-1], *(f"{row['digest']}  {_printable(row['name'])}" for row in tensors)]) + "\n"
     losses = {row["step"]: f"{row['value']:.9g}" for row in baseline.of_kind("loss").to_pylist()}
     steps = pc.run_end_encode(baseline.rows["step"].combine_chunks())
     start = 0
@@ -140,3 +131,8 @@ def _review_text(baseline: Record) -> str:
         lines.append(f"{step:>5}  {losses.get(step, ''):<12}  {digest}")
         start = end
     return "\n".join(lines) + "\n"
+
+
+def _printable(text: str) -> str:
+    """On one line, and with nothing that could steer a terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -1,13 +1,16 @@
 """Find baselines. They are kept as PROFILE/ENVIRONMENT.parquet."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
-from accuracy_kit.compare import preconditions
-from accuracy_kit.errors import IncomparableError, RecordError
+from accuracy_kit.compare import first_release, preconditions
+from accuracy_kit.errors import MissingBaselineError, RecordError
 from accuracy_kit.profile import files
 from accuracy_kit.records import store
 from accuracy_kit.records.schema import Record
+
+DEFAULT_FOLDER = Path("baselines")
 
 
 def relative_path(run: Record) -> Path:
@@ -42,11 +45,14 @@ def baseline_of(run: Record, folder: Path) -> Record:
         wanted = relative_path(run)
         others = [path.stem for path in _of_name(run.metadata.name, folder)]
         blessed = run.path.parent if run.path.name == store.FILE_NAME else f"{run.path} --name {run.metadata.name}"
-        note = f" Its baselines are for other environments: {', '.join(others)}." if others else ""
-        note += " `accuracy-kit explain` holds the run against the nearest." if others else ""
-        raise IncomparableError(
+        note = ""
+        if others:
+            note = f" Its baselines are for other environments: {', '.join(others)}."
+            note += " `accuracy-kit explain` holds the run against the nearest."
+        raise MissingBaselineError(
             f"{run.metadata.name} has no baseline for the environment {wanted.stem}: {folder / wanted} does not "
-            f'exist.{note} If this run is right, make it one: accuracy-kit bless {blessed} --reason "..."'
+            f"exist.{note}",
+            f'If this run is right, make it one: accuracy-kit bless {blessed} --reason "..."',
         )
     return store.read(path)
 
@@ -69,6 +75,14 @@ def available(folder: Path) -> list[Path]:
     """Those in `folder` hide bundled ones of the same name."""
     found = {path.relative_to(root): path for root in (files.BASELINES, folder) for path in root.glob("*/*.parquet")}
     return [found[name] for name in sorted(found)]
+
+
+def has_first_release_baseline(name: str, folder: Path) -> bool:
+    for path in _of_name(name, folder):
+        with suppress(RecordError):  # the comparison will say that it is damaged
+            if first_release.is_first_release(store.Stream(path).metadata):
+                return True
+    return False
 
 
 def _of_name(name: str, folder: Path) -> list[Path]:

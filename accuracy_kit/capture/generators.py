@@ -1,5 +1,6 @@
 """The states of the global random generators."""
 
+import os
 import random
 from array import array
 
@@ -16,9 +17,14 @@ class Generators:
     def __init__(self) -> None:
         self._initial = _states(False) | _states(True)
         self._drawn: set[str] = set()
+        self._process = os.getpid()
 
     def drawn(self) -> list[tuple[str, torch.Tensor]]:
         states = _states(portable.is_active())
+        if self._process != os.getpid():
+            # Python seeds its generator anew in a forked process, which is no draw.
+            self._process, self._initial["python"] = os.getpid(), states["python"]
+            self._drawn.discard("python")
         self._drawn |= {name for name, state in states.items() if state != self._initial.setdefault(name, state)}
         return [
             (name, torch.frombuffer(bytearray(states[name]), dtype=torch.uint8))

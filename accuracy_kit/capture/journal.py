@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -49,7 +49,9 @@ class Journal:
         self._writer = PartWriter(run, rank, header)
         self.order: Sequence[str] = []
         """Rows with these names are listed in this order, before the others of their kind."""
-        self._written_order: Sequence[str] = []
+        self.use_order: Sequence[str] = []
+        """The order of the forward pass, if it is known to be another."""
+        self._written_orders: dict[str, Sequence[str]] = {"order": [], "use_order": []}
         self._layouts: dict[_Layout, int] = {}
         self._entries: list[_Entry] = []
         self._settled = 0
@@ -58,29 +60,42 @@ class Journal:
         self._lock = threading.Lock()
 
     @unintercepted
-    def add_tensors(self, kinds: Sequence[str], names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
+    def add_tensors(
+        self, kinds: Sequence[str], names: Sequence[str], tensors: Sequence[torch.Tensor], is_fallback: bool = False
+    ) -> None:
         """The fast way for whole, dense tensors. One read gives a row of each of the kinds."""
         devices = list(map(attrgetter("device"), tensors))
         for device in dict.fromkeys(devices):
             places = [place for place, other in enumerate(devices) if other == device]
             alike = [tensors[place] for place in places]
-            self._add_summary(kinds, False, _layout([names[place] for place in places], alike), alike)
+            self._add_summary(kinds, False, is_fallback, _layout([names[place] for place in places], alike), alike)
 
     @unintercepted
-    def add_shards(self, kinds: Sequence[str], shards: Sequence[tuple[str, Shard]], per_rank: bool = False) -> None:
+    def add_shards(
+        self,
+        kinds: Sequence[str],
+        shards: Sequence[tuple[str, Shard]],
+        per_rank: bool = False,
+        is_fallback: bool = False,
+    ) -> None:
         by_device = defaultdict(list)
         for named in shards:
             by_device[named[1].local.device].append(named)
         for named_shards in by_device.values():
             names, alike = zip(*named_shards, strict=True)
             tensors, shapes, offsets = zip(*alike, strict=True)
-            self._add_summary(kinds, per_rank, (*_layout(names, tensors), shapes, offsets), alike)
+            self._add_summary(kinds, per_rank, is_fallback, (*_layout(names, tensors), shapes, offsets), alike)
 
     def _add_summary(
-        self, kinds: Sequence[str], per_rank: bool, layout: _Layout, held: Sequence[Shard | torch.Tensor]
+        self,
+        kinds: Sequence[str],
+        per_rank: bool,
+        is_fallback: bool,
+        layout: _Layout,
+        held: Sequence[Shard | torch.Tensor],
     ) -> None:
         results = [self._fetch(result) for result in summarize(held) if result is not None]
-        self._entries.append(_Entry(layout, _checked(kinds), per_rank, False, None, results))
+        self._entries.append(_Entry(layout, _checked(kinds), per_rank, is_fallback, None, results))
 
     @unintercepted
     def add_values(
@@ -107,10 +122,13 @@ class Journal:
 
     def write(self, step: int, facts: dict[str, Any], may_wait: bool = True) -> None:
         """Write the settled entries. `facts` are fields of the metadata that can change as the training goes on."""
-        entries, self._entries, self._settled = self._entries[: self._settled], self._entries[self._settled :], 0
+        entries = self._entries[: self._settled]
+        del self._entries[: self._settled]
+        self._settled = 0
         line = {"step": step, **facts}
-        if self.order != self._written_order:
-            line["order"] = self._written_order = self.order
+        for key, order in (("order", self.order), ("use_order", self.use_order)):
+            if order != self._written_orders[key]:
+                line[key] = self._written_orders[key] = order
         self._flush()
         if self._devices and may_wait:
             events = [torch.cuda.default_stream(device).record_event() for device in self._devices]
@@ -121,9 +139,9 @@ class Journal:
         else:
             self._write(line, entries, [torch.cuda.default_stream(device) for device in self._devices])
 
-    def close(self, finished: bool) -> None:
+    def close(self, finished: bool, unseen: Sequence[Mapping[str, str]] = ()) -> None:
         self._flush()
-        self._writer.close(finished)
+        self._writer.close(finished, unseen)
 
     def _flush(self) -> None:
         with self._lock:

@@ -44,13 +44,31 @@ def modules_of(models: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Module
             ]
 
 
+def parameters_of(models: Mapping[str, nn.Module]) -> dict[str, torch.Tensor]:
+    """A tied parameter is there under each of its names."""
+    return {
+        prefix + name: parameter
+        for prefix, module in modules_of(models)
+        for name, parameter in module._parameters.items()
+        if parameter is not None
+    }
+
+
+def buffers_of(models: Mapping[str, nn.Module]) -> list[tuple[str, torch.Tensor]]:
+    return [
+        (prefix + name, buffer)
+        for prefix, module in modules_of(models)
+        for name, buffer in module._buffers.items()
+        if buffer is not None and not nn.parameter.is_lazy(buffer) and not buffer.is_meta
+    ]
+
+
 def ties_of(models: Mapping[str, nn.Module]) -> list[list[str]]:
     """Names that share one parameter, or that a Hugging Face model declares should."""
     by_parameter, declared = defaultdict(list), []
+    for name, parameter in parameters_of(models).items():
+        by_parameter[id(parameter)].append(name)
     for prefix, module in modules_of(models):
-        for name, parameter in module._parameters.items():
-            if parameter is not None:
-                by_parameter[id(parameter)].append(prefix + name)
         if isinstance(keys := vars(module).get("all_tied_weights_keys"), dict):
             declared += [[prefix + source, prefix + target] for target, source in keys.items()]
     return [names for names in by_parameter.values() if len(names) > 1] + declared
@@ -62,20 +80,14 @@ def _live_modules() -> list[nn.Module]:
     return [module for module in modules if "_modules" in vars(module) and unwrapped(module) is module]
 
 
-def _parameters(module: nn.Module) -> dict[str, torch.Tensor]:
-    parts = modules_of({"": module})
-    return {
-        prefix + name: item for prefix, part in parts for name, item in part._parameters.items() if item is not None
-    }
-
-
 def copies_of(models: Iterable[nn.Module], known: Iterable[int]) -> list[nn.Module]:
     """Live modules of the same class and parameter names, such as a moving average or a teacher."""
-    forms, taken = {(type(model).__name__, *_parameters(model)) for model in models}, set(known)
+    forms = {(type(model).__name__, *parameters_of({"": model})) for model in models}
+    taken = set(known)
     classes = {form[0] for form in forms}
     copies = []
     for module in _live_modules():
-        parameters = _parameters(module) if type(module).__name__ in classes else {}
+        parameters = parameters_of({"": module}) if type(module).__name__ in classes else {}
         is_new = not any(id(item) in taken or item.is_meta for item in parameters.values())
         if is_new and (type(module).__name__, *parameters) in forms:
             copies.append(module)
@@ -88,7 +100,7 @@ def owners_of(parameters: Iterable[torch.Tensor]) -> list[nn.Module]:
     places = {id(parameter): place for place, parameter in enumerate(parameters)}
     candidates = []
     for module in _live_modules():
-        if held := {places[id(item)] for item in _parameters(module).values() if id(item) in places}:
+        if held := {places[id(item)] for item in parameters_of({"": module}).values() if id(item) in places}:
             size = sum(1 for _ in modules_of({"": module}))
             candidates.append(((-len(held), -size, type(module).__qualname__), held, module))
     owners, covered = [], set[int]()

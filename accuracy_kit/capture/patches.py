@@ -6,14 +6,14 @@ The wrappers are in place only while someone listens, and stay out of the compil
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import nn, overrides
 from torch.nn.utils import clip_grad
 
-from accuracy_kit.capture import session
+from accuracy_kit.capture import launcher
 
 
 class Listener:
@@ -22,6 +22,9 @@ class Listener:
 
     def on_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """An outermost module is about to run, with gradients on."""
+
+    def after_forward(self, module: nn.Module) -> None:
+        """An outermost module has run, with gradients on or off."""
 
     def on_cross_entropy(self, result: torch.Tensor, arguments: dict[str, Any]) -> None: ...
 
@@ -41,10 +44,12 @@ class _State:
     restore = ExitStack()
     in_backward = False  # for all threads, since a GPU's backward runs on another
     hears_compiled_clipping = False
+    module_hooks: tuple[Callable[[nn.Module], None], ...] = ()
+    function_mode: Any = None
 
 
 class _Thread(threading.local):
-    in_module = in_cross_entropy = False
+    in_module = in_cross_entropy = in_clipping = False
 
 
 _thread = _Thread()
@@ -52,7 +57,7 @@ _thread = _Thread()
 
 def listen(listener: Listener) -> None:
     # Hearing it breaks the compiler's graph, which only accuracy mode's promise is worth.
-    _State.hears_compiled_clipping = bool(session.profile().get("accuracy_mode"))
+    _State.hears_compiled_clipping = bool(launcher.profile().get("accuracy_mode"))
     if not _State.listeners:
         for owner, name, wrap in _WRAPPERS:
             original = getattr(owner, name)
@@ -71,6 +76,41 @@ def stop_listening(listener: Listener) -> None:
 
 def is_heard() -> bool:
     return bool(_State.listeners)
+
+
+def is_clipping() -> bool:
+    """Whether torch's clipping is at work, of which the listeners have been told."""
+    return _thread.in_clipping
+
+
+def keep_out_of_modules(mode: Any) -> None:
+    """Take a function mode off while a module runs. Some modules choose other kernels under any mode."""
+    _State.function_mode = mode
+
+
+@contextmanager
+def hearing_every_module(hook: Callable[[nn.Module], None]) -> Iterator[None]:
+    _State.module_hooks += (hook,)
+    try:
+        yield
+    finally:
+        _State.module_hooks = tuple(other for other in _State.module_hooks if other != hook)
+
+
+@contextmanager
+def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Have `owner.name(...)` call `wrapper(original, ...)`."""
+    original, is_own = getattr(owner, name), name in vars(owner)
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, call)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original) if is_own else delattr(owner, name)
 
 
 def is_recomputing() -> bool:
@@ -100,14 +140,25 @@ def _inside(state: Any, flag: str) -> Iterator[None]:
 
 def _module_call(original: Callable[..., Any]) -> Callable[..., Any]:
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _thread.in_module or _State.in_backward:
+        if torch.compiler.is_compiling() or _State.in_backward:
             return original(self, *args, **kwargs)
-        if torch.is_grad_enabled():
+        if not _thread.in_module and torch.is_grad_enabled():
             tell("on_forward", self, args, kwargs)
-        with _inside(_thread, "in_module"):
+        for hook in _State.module_hooks:
+            hook(self)
+        if _thread.in_module:
             return original(self, *args, **kwargs)
+        with _inside(_thread, "in_module"), _without_function_mode():
+            result = original(self, *args, **kwargs)
+        tell("after_forward", self)
+        return result
 
     return call
+
+
+def _without_function_mode() -> AbstractContextManager[Any]:
+    is_on_top = _State.function_mode is not None and overrides._get_current_function_mode() is _State.function_mode
+    return overrides._pop_mode_temporarily() if is_on_top else nullcontext()
 
 
 def _cross_entropy(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -140,9 +191,11 @@ def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
 def _clip_to_norm(original: Callable[..., Any]) -> Callable[..., Any]:
     def clip(parameters: Any, max_norm: float, total_norm: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-        if _State.hears_compiled_clipping or not torch.compiler.is_compiling():
-            tell("on_clip", parameters, float(max_norm), total_norm, False)
-        return original(parameters, max_norm, total_norm, *args, **kwargs)
+        if torch.compiler.is_compiling() and not _State.hears_compiled_clipping:
+            return original(parameters, max_norm, total_norm, *args, **kwargs)
+        tell("on_clip", parameters, float(max_norm), total_norm, False)
+        with _inside(_thread, "in_clipping"):
+            return original(parameters, max_norm, total_norm, *args, **kwargs)
 
     return clip
 

@@ -10,13 +10,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from accuracy_kit.capture import automatic, session
-from accuracy_kit.capture.model_recording import ModelRecording
-from accuracy_kit.capture.models import Models
-from accuracy_kit.capture.options import Options
-from accuracy_kit.capture.state import ShardedState, StateRecording
-from accuracy_kit.capture.steps import StepWatcher, unwrapped_optimizer
-from accuracy_kit.capture.watcher import Watcher
+from accuracy_kit.capture import automatic, launcher
+from accuracy_kit.capture.adapters.base import Adapter, Training
+from accuracy_kit.capture.adapters.sharded_state import ListedShards, ShardedState
+from accuracy_kit.capture.hooks import unwrapped_optimizer
+from accuracy_kit.capture.recording import Options, Recording, as_tensor
+from accuracy_kit.capture.session import Session
 from accuracy_kit.errors import RecordError
 from accuracy_kit.launch import provenance
 from accuracy_kit.records import merge, parts, store
@@ -32,7 +31,7 @@ class Recorder:
 
     def __init__(
         self,
-        model: nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module] | ShardedState,
+        model: nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module] | Adapter | ShardedState,
         optimizer: Optimizer | Sequence[Optimizer],
         out: str | os.PathLike[str] | None = None,
         *,
@@ -51,14 +50,12 @@ class Recorder:
         before. `facts` may give the `environment` and `capabilities`.
         """
         self._options = Options(every, include, exclude, per_rank, activations)
-        self._model, self._first_step, self._facts = (
-            model,
-            first_step or session.profile().get("first_step", 0),
-            dict(facts or {}),
-        )
+        self._model = model
         self._optimizers = [optimizer] if isinstance(optimizer, Optimizer) else optimizer
-        self._out = session.out() or (Path(out).resolve() if out else None)
-        self._watcher: StepWatcher | None = None
+        self._out = launcher.out() or (Path(out).resolve() if out else None)
+        self._first_step = first_step or launcher.profile().get("first_step", 0)
+        self._facts = dict(facts or {})
+        self._session: Session | None = None
 
     def __enter__(self) -> Self:
         if self._out is None:
@@ -69,56 +66,39 @@ class Recorder:
         if not isinstance(given, Sequence) or not given or not all(isinstance(item, Optimizer) for item in given):
             raise RecordError(f"the optimizer is a {type(given).__name__}. Pass a torch optimizer, or a list of them.")
         automatic.give_way()
-        optimizers, options = list(map(unwrapped_optimizer, given)), self._options
-        facts = self._facts | ({} if session.out() else {"provenance": provenance.describe()})
-        if isinstance(self._model, ShardedState):
-            self._watcher = StepWatcher(
-                StateRecording(self._out, self._model, optimizers, options.every, self._first_step, facts)
-            )
-        else:
-            models = self._models()
-            models.refresh(optimizers)
-            models.require_matches()
-            recording = ModelRecording(self._out, models, optimizers, options, self._first_step, facts)
-            self._watcher = Watcher(recording, options)
+        facts = self._facts | ({} if launcher.out() else {"provenance": provenance.describe()})
+        model = ListedShards(self._model) if isinstance(self._model, ShardedState) else self._model
+        adapter = model if isinstance(model, Adapter) else None
+        training = Training(list(map(unwrapped_optimizer, given)), adapter.models if adapter else _by_prefix(model))
+        self._session = Session(self._out, training, self._options, self._first_step, facts, adapter)
         return self
-
-    def _models(self) -> Models:
-        model = self._model
-        models: Mapping[str, Any] = {"": model}
-        if isinstance(model, Mapping):
-            models = {f"{name}.": item for name, item in model.items()}
-        elif isinstance(model, list | tuple):
-            models = {f"model{index}.": item for index, item in enumerate(model)}
-        for item in models.values():
-            if not isinstance(item, nn.Module):
-                raise RecordError(f"the model is a {type(item).__name__}. Pass a module, or a list or dict of them.")
-        return Models(models, self._options)
 
     def __exit__(
         self, error_type: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        watcher, self._watcher = self._watcher, None
-        if watcher is None or self._out is None:
+        session, self._session = self._session, None
+        if session is None or self._out is None:
             return
         is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
         failure = None if is_clean else f"the training raised {error!r}"
-        watcher.close(finished=failure is None)
-        ranks = watcher.recording.ranks
-        if not session.out() and (ranks == 1 or all(parts.is_finished(self._out, rank) for rank in range(ranks))):
+        session.close(finished=is_clean)
+        ranks = session.recordings[0].ranks
+        if not launcher.out() and (ranks == 1 or all(parts.is_finished(self._out, rank) for rank in range(ranks))):
             merge.finish_once(self._out, failure)
+
+    @property
+    def _recordings(self) -> Sequence[Recording]:
+        return self._session.recordings if self._session else ()
 
     def record_loss(self, loss: torch.Tensor | float, per_token: torch.Tensor | None = None) -> None:
         """This rank's loss, once for each micro-batch. It replaces the one that `backward` was called on."""
-        if self._watcher:
-            loss = torch.as_tensor(loss)
-            if loss.numel() != 1:
+        for hooks in self._session.hooks if self._session else ():
+            scalar = as_tensor(loss)
+            if scalar.numel() != 1:
                 raise RecordError(
-                    f"the loss has the shape {tuple(loss.shape)}. Pass a scalar, and the rest as per_token."
+                    f"the loss has the shape {tuple(scalar.shape)}. Pass a scalar, and the rest as per_token."
                 )
-            if per_token is not None:
-                self.record_values("token_loss", "loss", per_token, per_rank=True)
-            self.record_values("loss", "loss", loss.detach().reshape(()), per_rank=True)
+            hooks.loss(scalar, per_token)
 
     def record(self, name: str, tensor: torch.Tensor, *, kind: str = "activation", per_rank: bool = True) -> None:
         """Digest any tensor into the open step. Unless `per_rank`, the ranks hold shards or replicas of one value."""
@@ -131,27 +111,39 @@ class Recorder:
         *,
         per_rank: bool = False,
     ) -> None:
-        if self._watcher:
-            self._watcher.recording.add_tensors(
-                [kind], tensors.items() if isinstance(tensors, Mapping) else tensors, per_rank
-            )
+        pieces = list(tensors.items() if isinstance(tensors, Mapping) else tensors) if self._session else []
+        for recording in self._recordings:
+            recording.add_tensors([kind], pieces, per_rank)
 
     def record_values(
         self, kind: str, name: str, values: torch.Tensor, *, per_rank: bool = False, counted: int | None = None
     ) -> None:
         """Keep a scalar or a small tensor exactly. `counted` is the number of elements behind a norm."""
-        if self._watcher:
-            self._watcher.recording.add_values(kind, name, values, per_rank, counted=counted)
+        for recording in self._recordings:
+            recording.add_values(kind, name, values, per_rank, counted=counted)
 
     def record_gradients(self) -> None:
         """Call this before clipping by your own means. torch's functions and ours are noticed without it."""
-        if self._watcher:
-            self._watcher.recording.add_gradients()
+        for recording in self._recordings:
+            recording.add_gradients()
 
     def record_checkpoint(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         """Digest a checkpoint's tensors one by one, after the last step. Every rank must make the call."""
-        if self._watcher:
-            self._watcher.recording.journal.discard_unsettled()
-            for name, tensor in tensors:
-                self.record_tensors("checkpoint", {name: tensor})
-            self._watcher.recording.append_to_last_step()
+        for recording in self._recordings:
+            recording.journal.discard_unsettled()
+        for name, tensor in tensors if self._session else ():
+            self.record_tensors("checkpoint", {name: tensor})
+        for recording in self._recordings:
+            recording.append_to_last_step()
+
+
+def _by_prefix(model: Any) -> Mapping[str, nn.Module]:
+    models: Mapping[str, Any] = {"": model}
+    if isinstance(model, Mapping):
+        models = {f"{name}.": item for name, item in model.items()}
+    elif isinstance(model, list | tuple):
+        models = {f"model{index}.": item for index, item in enumerate(model)}
+    for item in models.values():
+        if not isinstance(item, nn.Module):
+            raise RecordError(f"the model is a {type(item).__name__}. Pass a module, or a list or dict of them.")
+    return models

@@ -1,132 +1,252 @@
-"""One rank's open record: which rows belong to which step, and when a step is complete."""
+"""One rank's open record: what is recorded, which step it belongs to, and when a step is complete."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 
 from accuracy_kit import portable
-from accuracy_kit.capture import dtensors, environment, tracing
+from accuracy_kit.capture import dtensors, environment, launcher, modules, tracing
+from accuracy_kit.capture.adapters.base import Adapter, Piece, parameters_of
+from accuracy_kit.capture.generators import Generators
 from accuracy_kit.capture.journal import Journal
-from accuracy_kit.capture.models import parameters_of
-from accuracy_kit.capture.session import place_in_launch
 from accuracy_kit.capture.tensors import are_dense, shards_of
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import limits
 from accuracy_kit_kernels.digest import Shard
+from accuracy_kit_kernels.dispatch import unintercepted
 
 
-class Recording(ABC):
-    """A step is complete when each optimizer has stepped, or when one of them steps again.
+@dataclass(frozen=True)
+class Options:
+    """The patterns are globs over the names of parameters and buffers, and for `activations` of modules."""
 
-    A subclass knows where the tensors are.
-    """
+    every: int = 1
+    include: Sequence[str] = ("*",)
+    exclude: Sequence[str] = ()
+    per_rank: Sequence[str] = ()
+    activations: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.every, int) or self.every < 1:
+            raise RecordError(f"every = {self.every!r} is not a cadence. Give a whole number of steps, from 1.")
+        for key in ("include", "exclude", "per_rank", "activations"):
+            if isinstance(patterns := getattr(self, key), str):
+                object.__setattr__(self, key, [patterns])
+
+
+def matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+class Recording:
+    """A step is complete when each optimizer has stepped, or when one of them steps again."""
 
     def __init__(
-        self, out: Path, optimizers: list[Optimizer], every: int, first_step: int, facts: Mapping[str, Any]
+        self,
+        out: Path,
+        adapter: Adapter,
+        optimizers: Sequence[Optimizer],
+        options: Options,
+        first_step: int,
+        facts: Mapping[str, Any],
     ) -> None:
-        self.optimizers, self.steps, self._every = optimizers, first_step, every
-        self.rank, self.ranks = place_in_launch()
+        self.out, self.adapter, self.options, self.optimizers = out, adapter, options, list(optimizers)
+        self.steps = self.first_step = first_step
+        self.rank, self.ranks = launcher.place_in_launch()
         if self.ranks > limits.RANKS:
             raise RecordError(
                 f"the job has {self.ranks:,} ranks, and the limit is {limits.RANKS:,}. Record a smaller one."
             )
+        self._require_matches()
         self.capabilities: dict[str, Any] = dict(facts.get("capabilities", {}))
         self._expected, self._stepped = list(optimizers), list[Optimizer]()
-        self._first_step = first_step
-        self._device = next(
-            (parameter.device for optimizer in optimizers for parameter in parameters_of(optimizer)),
-            torch.device("cpu"),
-        )
+        self._wanted: dict[str, bool] = {}
+        self._per_rank: set[str] = set()
+        self._has_gradient: set[str] = set()
+        self._has_compute_weight: set[str] = set()
+        self._generators = Generators() if adapter.uses_global_generators else None
+        self._device = next((item.device for item in self._parameters()), torch.device("cpu"))
+        self._is_portable = True
+        self._is_described_as_portable = portable.is_active()
+        self._has_environment = "environment" in facts
+        self._news: dict[str, Any] = {}
         header = {
             "ranks": self.ranks,
             "first_step": first_step,
+            "adapter": adapter.name,
             "environment": facts.get("environment") or environment.describe(self._device, portable.is_active()),
             "provenance": facts.get("provenance", {}),
-            "profile": facts.get("profile", {}),
+            "profile": {"record": asdict(options)},
         }
         self.journal = Journal(out, self.rank, header)
-        self._record_state(optimizers, initial=not first_step)
+        self._add_state(optimizers, with_optimizer_state=bool(first_step) or adapter.records_initial_optimizer_state)
         self.journal.settle()
         self._write()
+
+    def _require_matches(self) -> None:
+        """A mistyped pattern would record less than was meant, silently."""
+        pieces = [*self.adapter.pieces("weight", self._parameters()), *self.adapter.buffers()]
+        tensors = [*self.adapter.names(), *(name for name, _ in pieces)]
+        parts = [prefix[:-1] for prefix, _ in modules.modules_of(self.adapter.models) if prefix]
+        for key, names in (("include", tensors), ("activations", parts)):
+            for pattern in getattr(self.options, key):
+                if pattern != "*" and not any(matches(name, [pattern]) for name in names):
+                    raise RecordError(
+                        f"{key} pattern {pattern!r} matches nothing. The names are like {', '.join(names[:4])}."
+                    )
 
     @property
     def is_due(self) -> bool:
         """Whether the open step is one that the cadence records tensors at."""
-        return (self.steps + 1) % self._every == 0
+        return (self.steps + 1) % self.options.every == 0
+
+    @property
+    def wants_compute_weights(self) -> bool:
+        """They are held against the main weights of the step before, so they follow a step that was due."""
+        return self.steps % self.options.every == 0
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return [parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer)]
+
+    def _is_wanted(self, name: str) -> bool:
+        if name not in self._wanted:
+            self._wanted[name] = matches(name, self.options.include) and not matches(name, self.options.exclude)
+            if self.adapter.is_per_rank(name) or matches(name, self.options.per_rank):
+                self._per_rank.add(name)
+        return self._wanted[name]
+
+    def _chosen(self, pieces: Iterable[Piece]) -> list[Piece]:
+        return [piece for piece in pieces if self._wanted.get(piece[0]) or self._is_wanted(piece[0])]
+
+    def _new(self, pieces: Iterable[Piece], seen: set[str]) -> list[Piece]:
+        new = [piece for piece in self._chosen(pieces) if piece[0] not in seen]
+        seen.update(name for name, _ in new)
+        return new
 
     def add_tensors(
-        self, kinds: Sequence[str], tensors: Iterable[tuple[str, torch.Tensor | Shard]], per_rank: bool = False
+        self, kinds: Sequence[str], pieces: Iterable[Piece], per_rank: bool = False, is_fallback: bool = False
     ) -> None:
-        named: list[Any] = list(tensors)
+        """A fallback is dropped if its step has other rows of the kind."""
+        named: list[Any] = list(pieces)
         if not named:
             return
-        names, held = zip(*named, strict=True)
-        owned = () if self.ranks == 1 else set(names) if per_rank else self._own_among(names)
-        if not owned and are_dense(held):
-            self.journal.add_tensors(kinds, names, held)
+        names, tensors = zip(*named, strict=True)
+        own_names = self._own_among(names, per_rank)
+        if not own_names and are_dense(tensors):
+            self.journal.add_tensors(kinds, names, tensors, is_fallback)
             return
         own, logical = list[tuple[str, Shard]](), list[tuple[str, Shard]]()
         for name, tensor in named:
-            is_own = name in owned
+            is_own = name in own_names
             if dtensors.is_dtensor(tensor):
                 # What awaits a reduction has no logical value yet. A sharded one has, whatever was asked.
                 is_own = any(placement.is_partial() for placement in tensor.placements) or (is_own and per_rank)
                 tensor = dtensors.local_of(tensor) if is_own else tensor
             for shard in [tensor] if isinstance(tensor, Shard) else shards_of(tensor):
                 (own if is_own else logical).append((name, shard))
-        self.journal.add_shards(kinds, logical)
-        self.journal.add_shards(kinds, own, per_rank=True)
+        self.journal.add_shards(kinds, logical, is_fallback=is_fallback)
+        self.journal.add_shards(kinds, own, per_rank=True, is_fallback=is_fallback)
 
-    def add_values(self, kind: str, name: str, values: torch.Tensor, per_rank: bool = False, **options: Any) -> None:
+    def _own_among(self, names: Sequence[str], per_rank: bool) -> set[str]:
+        """The names under which each rank has a value of its own. An optimizer's state follows its weight."""
+        if self.ranks == 1 or not (per_rank or self._per_rank):
+            return set()
+        return {name for name in names if per_rank or {name, name.rpartition(".")[0]} & self._per_rank}
+
+    def add_values(self, kind: str, name: str, values: Any, per_rank: bool = False, **options: Any) -> None:
+        """Keep a scalar or a small tensor with all of its bits."""
         if dtensors.is_dtensor(values):
             per_rank = per_rank or not all(placement.is_replicate() for placement in values.placements)
             values = dtensors.local_of(values)
-        values = values.detach()
-        if values.dtype not in (torch.float32, torch.float64, torch.int64) or (
-            values.ndim and values.dtype != torch.float32
-        ):
-            values = values.float()
-        self.journal.add_values(kind, name, values, per_rank and self.ranks > 1, **options)
+        self.journal.add_values(kind, name, _storable(as_tensor(values)), per_rank and self.ranks > 1, **options)
+
+    def note_numerics(self) -> None:
+        """The record claims portable numerics only if every forward, backward, clipping and update had them."""
+        self._is_portable = self._is_portable and portable.is_active()
+        if self._is_portable != self._is_described_as_portable and not self._has_environment:
+            self._is_described_as_portable = self._is_portable
+            self._news["environment"] = environment.describe(self._device, self._is_portable)
+
+    def add_compute_weights(self, pieces: Iterable[Piece]) -> None:
+        if self.wants_compute_weights:
+            self.add_tensors(["compute_weight"], self._new(pieces, self._has_compute_weight), is_fallback=True)
+
+    def add_gradients(self, parameters: Sequence[torch.Tensor] | None = None) -> None:
+        """Record them as they are before clipping: those of some parameters, or of all."""
+        if self.is_due:
+            gradients = self.adapter.pieces("grad", self._parameters() if parameters is None else parameters)
+            self.add_tensors(["grad"], self._new(gradients, self._has_gradient))
 
     def begin_update(self, optimizer: Optimizer) -> None:
         if optimizer in self._stepped:
             self._complete_step()
+        self.note_numerics()
 
     def before_update(self, optimizer: Optimizer) -> None:
         """The gradients are final."""
         prefix = f"optimizer{index}." if (index := self.optimizers.index(optimizer)) else ""
         for number, group in enumerate(optimizer.param_groups):
-            if isinstance(rate := group.get("lr"), torch.Tensor | int | float):
-                exact = (
-                    rate.reshape(())
-                    if isinstance(rate, torch.Tensor)
-                    else torch.tensor(rate, dtype=torch.float64, device="cpu")
-                )
-                self.add_values("lr", f"{prefix}group.{number}", exact)
-        if self.is_due:
-            self._record_final_gradients(optimizer)
+            if isinstance(rate := group.get("lr"), torch.Tensor):
+                self.add_values("lr", f"{prefix}group.{number}", rate.reshape(()))
+            elif isinstance(rate, int | float):
+                self.add_values("lr", f"{prefix}group.{number}", float(rate))
+        if not self.is_due:
+            return
+        self.adapter.refresh(self.optimizers)
+        received = self._chosen(self.adapter.pieces("grad", parameters_of(optimizer)))
+        self.add_tensors(["clipped_grad"], [piece for piece in received if piece[0] in self._has_gradient])
+        # Those that no clipping came by count as both, from one read.
+        self.add_tensors(["grad", "clipped_grad"], self._new(received, self._has_gradient))
+        self.add_tensors(["grad"], self._new(self.adapter.stranded_gradients(self.optimizers), self._has_gradient))
 
     def after_update(self, optimizer: Optimizer, nested: Sequence[Optimizer] = ()) -> None:
         """`nested` are those that the optimizer stepped itself."""
         if self.is_due:
-            self._record_state([optimizer], with_the_rest=not self._stepped)
-        self._end_update()
+            self._add_state([optimizer], with_the_rest=not self._stepped)
+        if self._generators:
+            self.add_tensors(["rng"], self._generators.drawn(), per_rank=True)
+        self._has_gradient.clear()
         self.journal.settle()
         self._stepped += [optimizer, *nested]
         if all(expected in self._stepped for expected in self._expected):
             self._complete_step()
 
+    def _add_state(
+        self, optimizers: Sequence[Optimizer], with_the_rest: bool = True, with_optimizer_state: bool = True
+    ) -> None:
+        """`with_the_rest` adds what none of the optimizers trains."""
+        adapter = self.adapter
+        self.journal.order = adapter.names()
+        parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
+        untrained = adapter.untrained(self.optimizers) if with_the_rest else ()
+        self.add_tensors(["weight"], self._chosen([*adapter.pieces("weight", parameters), *untrained]))
+        self.add_tensors(["cast_weight"], self._chosen(_cast_weights(adapter, parameters)))
+        if with_the_rest:
+            self.add_tensors(["buffer"], self._chosen(adapter.buffers()), per_rank=adapter.buffers_are_per_rank())
+        for optimizer in optimizers if with_optimizer_state else ():
+            state = [
+                (f"{name}.{key}" if key != "" else name, value)
+                for key, (name, value) in adapter.optimizer_state(optimizer)
+                if self._is_wanted(name)
+            ]
+            self.add_tensors(["optimizer"], state)
+
     def _complete_step(self, may_wait: bool = True) -> None:
         self.steps += 1
         self._expected, self._stepped = self._stepped, []
+        self._has_compute_weight.clear()
         self._write(may_wait)
 
     def _write(self, may_wait: bool = True) -> None:
-        self.journal.write(self.steps, {"capabilities": dict(self.capabilities), **self._facts_of_step()}, may_wait)
+        facts = {"capabilities": dict(self.capabilities), "ties": list(self.adapter.ties), **self._news}
+        self._news = {}
+        self.journal.write(self.steps, facts, may_wait)
         tracing.reached(self.steps)
 
     def append_to_last_step(self) -> None:
@@ -134,33 +254,37 @@ class Recording(ABC):
         self.journal.settle()
         self._write(may_wait=False)
 
-    def close(self, finished: bool) -> None:
+    def close(self, finished: bool, unseen: Sequence[Mapping[str, str]] = ()) -> None:
         self.journal.discard_unsettled()
         if finished and self._stepped:
             self._complete_step(may_wait=False)
-        if finished and self.steps % self._every and self.steps > self._first_step:
-            self._record_state(self._expected)  # or the last updates would go unseen
+        if finished and self.steps % self.options.every and self.steps > self.first_step:
+            self._add_state(self._expected)  # or the last updates would go unseen
             self.append_to_last_step()
-        self.journal.close(finished)
+        gaps = [{"kind": kind, "reason": reason} for kind, reason in self.adapter.unseen.items()]
+        self.journal.close(finished, [*gaps, *unseen])
 
-    @abstractmethod
-    def add_gradients(self, parameters: Iterable[torch.Tensor] | None = None) -> None:
-        """As they are before clipping: those of some parameters, or of all."""
 
-    @abstractmethod
-    def _record_final_gradients(self, optimizer: Optimizer) -> None:
-        """Those that `add_gradients` has not seen count as unclipped too."""
+@unintercepted
+def _cast_weights(adapter: Adapter, parameters: Sequence[torch.Tensor]) -> list[Piece]:
+    """The framework casts with torch's own operator, even under portable numerics."""
+    return list(adapter.pieces("cast_weight", parameters))
 
-    @abstractmethod
-    def _record_state(self, optimizers: Sequence[Optimizer], with_the_rest: bool = True, initial: bool = False) -> None:
-        """`with_the_rest` adds what none of the optimizers trains."""
 
-    @abstractmethod
-    def _end_update(self) -> None: ...
+def as_tensor(values: Any) -> torch.Tensor:
+    """Through NumPy, since torch would round Python's floats to FP32."""
+    if isinstance(values, torch.Tensor):
+        return values.detach()
+    array = np.array(values)
+    if array.dtype.kind not in "biufc" or array.dtype.name in ("float128", "complex256"):
+        raise RecordError(f"{values!r:.60} cannot be recorded exactly. Pass a tensor, or numbers of at most 64 bits.")
+    return torch.from_numpy(array)
 
-    def _own_among(self, names: Sequence[str]) -> Collection[str]:
-        """The tensors that rightly differ between ranks."""
-        return ()
 
-    def _facts_of_step(self) -> dict[str, Any]:
-        return {"ties": []}
+def _storable(values: torch.Tensor) -> torch.Tensor:
+    """The same numbers in FP32, FP64 or 64-bit integers."""
+    if values.is_complex():
+        return _storable(torch.view_as_real(values.resolve_conj()))
+    if values.dtype.itemsize == 8:
+        return values
+    return values.long() if values.dtype in (torch.int32, torch.uint32) else values.float()

@@ -1,44 +1,89 @@
-"""What a training process knows of the `accuracy-kit run` that launched it, if one did."""
+"""Open a process's recording with the adapter that knows its training."""
 
-import json
-import os
-from functools import cache
+import importlib.metadata
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import torch.distributed as dist
+from torch.optim import Optimizer
 
-from accuracy_kit.errors import AccuracyKitError
-from accuracy_kit.launch.protocol import OUT_VARIABLE, PROFILE_VARIABLE, refusal_path, stopped_path
+from accuracy_kit.capture import launcher
+from accuracy_kit.capture.adapters.base import Adapter, Training
+from accuracy_kit.capture.adapters.main_copies import MainCopies
+from accuracy_kit.capture.adapters.plain_torch import PlainTorch
+from accuracy_kit.capture.hooks import Hooks
+from accuracy_kit.capture.recording import Options, Recording
+from accuracy_kit.errors import AccuracyKitError, CapabilityError
+from accuracy_kit.records import parts
 
-
-def out() -> Path | None:
-    """The run's folder. The launcher merges its parts."""
-    return Path(os.environ[OUT_VARIABLE]) if os.environ.get(OUT_VARIABLE) else None
-
-
-@cache
-def profile() -> dict[str, Any]:
-    """The command's profile, or nothing."""
-    return json.loads(os.environ.get(PROFILE_VARIABLE, "{}"))
+_ENTRY_POINTS = "accuracy_kit.adapters"
+_BUILT_IN: list[type[Adapter]] = [MainCopies]
 
 
-def place_in_launch() -> tuple[int, int]:
-    """This process's rank, and the number of ranks."""
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    return 0, 1
+class Session:
+    def __init__(
+        self,
+        out: Path,
+        training: Training,
+        options: Options,
+        first_step: int,
+        facts: Mapping[str, Any],
+        adapter: Adapter | None = None,
+    ) -> None:
+        """Without an adapter, the first that claims the training is taken."""
+        is_chosen = adapter is None
+        adapter = adapter or _adapter_for(training)
+        adapters = {out: adapter}
+        is_needed = adapter.keeps_plain_record or launcher.needs_plain_record()
+        if is_chosen and is_needed and type(adapter) is not PlainTorch:
+            adapters[out / parts.PLAIN_FOLDER] = PlainTorch(training)
+        self.recordings = [
+            Recording(folder, own, own.optimizers(training), options, first_step, facts)
+            for folder, own in adapters.items()
+        ]
+        self.hooks = list(map(Hooks, self.recordings))
+
+    @property
+    def has_steps(self) -> bool:
+        return self.recordings[0].steps > self.recordings[0].first_step
+
+    def adopt(self, optimizer: Optimizer) -> None:
+        for hooks in self.hooks:
+            hooks.adopt(optimizer)
+
+    def close(self, finished: bool) -> None:
+        # The main record last, since a rank counts as finished by it.
+        for hooks in reversed(self.hooks):
+            hooks.close(finished)
+
+    def abandon(self) -> None:
+        self.close(finished=False)
+        for recording in self.recordings:
+            parts.path_of(recording.out, recording.rank).unlink()
 
 
-def refuse(error: AccuracyKitError) -> NoReturn:
-    """Tell the launcher too, in case the script swallows the exception."""
-    if folder := out():
-        refusal_path(folder).write_text(str(error))
-    raise error
+def _adapter_for(training: Training) -> Adapter:
+    for kind in (*_installed(), *_BUILT_IN):
+        try:
+            if adapter := kind.claim(training):
+                return adapter
+        except AccuracyKitError:
+            raise
+        except Exception as error:
+            raise CapabilityError(
+                f"the adapter {kind.__module__}.{kind.__name__} failed with {error!r}. Mend or uninstall its package."
+            ) from error
+    return PlainTorch(training)
 
 
-def mark_stopped(rank: int) -> None:
-    if folder := out():
-        stopped_path(folder, rank).touch()
+def _installed() -> Iterator[type[Adapter]]:
+    for entry in sorted(importlib.metadata.entry_points(group=_ENTRY_POINTS), key=lambda entry: entry.name):
+        try:
+            kind = entry.load()
+            if not issubclass(kind, Adapter):
+                raise TypeError("it is no subclass of accuracy_kit.Adapter")
+        except Exception as error:
+            raise CapabilityError(
+                f"the adapter {entry.name} = {entry.value} cannot be loaded: {error!r}. Mend or uninstall its package."
+            ) from error
+        yield kind

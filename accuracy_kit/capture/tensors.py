@@ -1,9 +1,10 @@
-"""Digest tensors where they are."""
+"""Find tensors, tell what sort they are, and digest them where they lie."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -12,6 +13,8 @@ from accuracy_kit.errors import RecordError
 from accuracy_kit.records import digests
 from accuracy_kit_kernels.digest import Shard, lane_count, summarize
 from accuracy_kit_kernels.dispatch import is_in_memory, unintercepted
+
+_SAMPLE = 1 << 16
 
 
 def digest(tensor: torch.Tensor) -> str:
@@ -66,3 +69,25 @@ def is_freed(tensor: torch.Tensor) -> bool:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def tensors_in(name: str, value: object, numbers: bool = False) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in nested lists and dictionaries, with dotted names. With `numbers`, Python's count too."""
+    if isinstance(value, torch.Tensor):
+        yield name, value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from tensors_in(f"{name}.{key}" if name else str(key), item, numbers)
+    elif numbers and (isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63)):
+        yield name, torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.int64, device="cpu")
+
+
+@unintercepted
+def likeness(one: torch.Tensor | None, other: torch.Tensor | None) -> float:
+    """The cosine between two tensors of one shape, from a bounded sample. It is 0 if either is missing or zero."""
+    if one is None or other is None:
+        return 0.0
+    stride = one.numel() // _SAMPLE + 1
+    ours, theirs = (tensor.detach().reshape(-1)[::stride].cpu().double().numpy() for tensor in (one, other))
+    with np.errstate(all="ignore"):
+        return float(np.nan_to_num(ours @ theirs / np.sqrt((ours @ ours) * (theirs @ theirs))))

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import accuracy_kit_kernels
-from accuracy_kit.capture import dtensors, modules, session
+from accuracy_kit.capture import dtensors, launcher, modules
 from accuracy_kit.capture.tensors import are_dense, digest, is_freed
 from accuracy_kit.launch import protocol
 from accuracy_kit.profile import files
@@ -96,8 +96,8 @@ class _Tracer(TorchDispatchMode):
 
     def write(self) -> None:
         self.is_on = False
-        if folder := session.out():
-            trace_path(folder, session.place_in_launch()[0]).write_text(json.dumps(self._events))
+        if folder := launcher.out():
+            trace_path(folder, launcher.place_in_launch()[0]).write_text(json.dumps(self._events))
 
 
 def _readable(items: list[Any]) -> list[torch.Tensor]:
@@ -112,9 +112,9 @@ def _digests(items: list[Any]) -> list[str]:
 
 @unintercepted
 def _save(tensors: list[torch.Tensor]) -> None:
-    if folder := session.out():
+    if folder := launcher.out():
         copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
-        torch.save({"output": copies}, kept_path(folder, session.place_in_launch()[0]))
+        torch.save({"output": copies}, kept_path(folder, launcher.place_in_launch()[0]))
 
 
 def _place() -> tuple[str | None, bool]:

@@ -6,10 +6,12 @@ from typing import Annotated
 import typer
 
 from accuracy_kit.baselines import bless as blessing
+from accuracy_kit.baselines.find import DEFAULT_FOLDER
 from accuracy_kit.cli import output
-from accuracy_kit.cli.options import DEFAULT_BASELINES, MicroBatchesOption, NameOption
+from accuracy_kit.cli.options import MicroBatchesOption, NameOption
+from accuracy_kit.compare.unseen import unseen_in
 from accuracy_kit.readers.registry import open_all
-from accuracy_kit.reports.comparison import describe, place_of
+from accuracy_kit.reports.comparison import describe, place_of, unseen_lines
 from accuracy_kit.reports.layout import Section, as_text, count
 
 
@@ -20,7 +22,7 @@ def bless(
     reason: Annotated[str, typer.Option(metavar="TEXT", help="Why the arithmetic is meant to be this way.")],
     name: NameOption = None,
     micro_batches: MicroBatchesOption = None,
-    baselines: Annotated[Path, typer.Option(metavar="DIR", help="Where to write the baselines.")] = DEFAULT_BASELINES,
+    baselines: Annotated[Path, typer.Option(metavar="DIR", help="Where to write the baselines.")] = DEFAULT_FOLDER,
 ) -> None:
     """Make runs the baselines of their profiles, and show what that changes.
 
@@ -31,6 +33,9 @@ def bless(
     ):
         size = f"{count(baseline.metadata.steps, 'step')}, {count(len(baseline.rows), 'record')}"
         sections: list[Section] = [("Change", [change])] if isinstance(change, str) else describe(change)
+        # What the replaced baseline lacked no longer matters.
+        sections = [section for section in sections if section[0] != "Unseen"]
+        sections.append(("Unseen", unseen_lines(unseen_in(baseline))))
         if not isinstance(change, str) and change.reference.metadata.steps != baseline.metadata.steps:
             sections.append(("Length", [f"{change.reference.metadata.steps} -> {baseline.metadata.steps} steps"]))
         title = f"{'BLESSED' if written else 'UNCHANGED'}  {place_of(baseline)} ({size})"

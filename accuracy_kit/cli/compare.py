@@ -1,17 +1,17 @@
 """accuracy-kit compare"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from accuracy_kit.cli import options, output
-from accuracy_kit.cli.options import DEFAULT_BASELINES, BaselinesOption, Format, FormatOption
+from accuracy_kit.cli.options import BaselinesOption, Format, FormatOption
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
 from accuracy_kit.reports import page
-from accuracy_kit.workflows.check import compare_paths
+from accuracy_kit.workflows.check import Check
 
 
 def compare(
@@ -38,7 +38,8 @@ def compare(
     micro_batches: options.MicroBatchesOption = None,
     html: options.HtmlOption = None,
     name: options.NameOption = None,
-    baselines: BaselinesOption = DEFAULT_BASELINES,
+    baselines: BaselinesOption = None,
+    strict: options.StrictOption = False,
     format: FormatOption = Format.text,
 ) -> None:
     """Compare a run, bit for bit, with its baseline or with another run.
@@ -57,7 +58,8 @@ def compare(
         options.tolerance_of(rtol, atol),
         micro_batches,
     )
-    comparison = compare_paths(run, reference, name, options.existing(baselines), scope, in_full=html is not None)
+    check = Check(options.baselines_folder(baselines, strict), name, scope, strict, in_full=html is not None)
+    comparison = check(run, reference)
     if html:
         page.write(html, comparison)
     conclude(comparison, format)
@@ -70,6 +72,6 @@ def _rule(text: str) -> tuple[str, str]:
     return pattern, replacement
 
 
-def conclude(comparison: Comparison, form: Format) -> None:
+def conclude(comparison: Comparison, form: Format) -> NoReturn:
     output.print_comparison(comparison, form)
     raise typer.Exit(0 if comparison.passed else 1)

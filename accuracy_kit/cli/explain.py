@@ -11,9 +11,11 @@ import typer
 
 from accuracy_kit.baselines.find import nearest_baseline
 from accuracy_kit.cli import options, output
-from accuracy_kit.cli.options import DEFAULT_BASELINES, BaselinesOption, Format, FormatOption
+from accuracy_kit.cli.options import BaselinesOption, Format, FormatOption
 from accuracy_kit.errors import ProfileError
 from accuracy_kit.readers.registry import open_one
+from accuracy_kit.records import secrets
+from accuracy_kit.records.schema import Metadata
 from accuracy_kit.reports import distances
 from accuracy_kit.reports.comparison import as_json, describe, place_of
 from accuracy_kit.reports.layout import Section
@@ -37,7 +39,7 @@ def explain(
     profile: Annotated[str | None, typer.Option(metavar="FILE", help="RUN's profile, if it has moved.")] = None,
     build: options.BuildOption = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Run the stored commands without asking.")] = False,
-    baselines: BaselinesOption = DEFAULT_BASELINES,
+    baselines: BaselinesOption = None,
     format: FormatOption = Format.text,
 ) -> None:
     """Was it the code, the environment or nondeterminism, and which operator? Call it where the run was made.
@@ -47,7 +49,7 @@ def explain(
     from accuracy_kit.workflows import explain as workflow
 
     record = open_one(run)
-    other = open_one(reference) if reference else nearest_baseline(record, baselines)
+    other = open_one(reference) if reference else nearest_baseline(record, options.baselines_folder(baselines))
     found = workflow.explain(record, other, profile, build, lambda settings: _ask(settings, yes), output.note)
     if format == Format.json:
         culprit = found.culprit and dataclasses.asdict(found.culprit)
@@ -64,7 +66,8 @@ def explain(
 def _ask(settings: dict[str, Any], yes: bool) -> None:
     output.note("The record asks for code that no profile of this project gives:")
     for key, value in settings.items():
-        output.note(f"    {key} = {json.dumps(value)}")
+        shown = secrets.without_secrets(value) if key == "command" else value
+        output.note(f"    {key} = {json.dumps(shown)}")
     if not yes:
         output.note("Run it? [y/N]")
         if (sys.stdin.readline() if sys.stdin else "").strip().lower() not in ("y", "yes"):
@@ -73,15 +76,7 @@ def _ask(settings: dict[str, Any], yes: bool) -> None:
 
 def _sections(found: "Explanation") -> list[Section]:
     described = dict(describe(found.comparison))
-    profile = found.comparison.run.metadata.provenance.get("profile_file")
-    command = shlex.join(["--", *map(str, found.comparison.run.metadata.profile.get("command", ()))])
-    target = (
-        shlex.quote(str(profile))
-        if profile
-        else command
-        if len(command) > 2
-        else shlex.quote(found.comparison.run.metadata.name)
-    )
+    target = _target(found.comparison.run.metadata)
     follow_up = {"nondeterminism": [f"accuracy-kit verify {target}    after the fix"]}
     if found.good_commit:
         follow_up["code"] = [f"accuracy-kit bisect --good {found.good_commit[:10]} {target}"]
@@ -95,18 +90,25 @@ def _sections(found: "Explanation") -> list[Section]:
     ]
 
 
+def _target(metadata: Metadata) -> str:
+    """How the run's training is named on a command line."""
+    if profile := metadata.provenance.get("profile_file"):
+        return shlex.quote(str(profile))
+    if command := metadata.profile.get("command"):
+        return shlex.join(["--", *secrets.without_secrets(command)])
+    return shlex.quote(metadata.name)
+
+
 def _culprit(culprit: "Culprit") -> list[Section]:
     site = culprit.run or culprit.reference
     assert site is not None
     when = f"step {culprit.step}, rank {culprit.rank}{', in the backward' if site.backward else ''}"
-    has_twin = culprit.run and culprit.reference and _lines(culprit.run) == _lines(culprit.reference)
+    ours = _lines(culprit.run) if culprit.run else ["none: the step had ended"]
+    theirs = _lines(culprit.reference) if culprit.reference else ["no further operator"]
     return [
         ("Module", [site.module or "none: outside any module's forward"]),
-        (
-            "Operator",
-            [*(_lines(culprit.run) if culprit.run else ["none: the step had ended"]), f"{when}: {_HOW[culprit.how]}"],
-        ),
-        ("Before", [] if has_twin else _lines(culprit.reference) if culprit.reference else ["no further operator"]),
+        ("Operator", [*ours, f"{when}: {_HOW[culprit.how]}"]),
+        ("Before", [] if theirs == ours else theirs),
         ("Size", [distances.of_elements(culprit.elements)] if culprit.elements else []),
     ]
 

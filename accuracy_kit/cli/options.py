@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from accuracy_kit.baselines.find import DEFAULT_FOLDER
 from accuracy_kit.cli import output
 from accuracy_kit.errors import IncomparableError, ProfileError
 from accuracy_kit.launch.protocol import FAULTS
@@ -33,12 +34,15 @@ class Device(StrEnum):
     cuda = "cuda"
 
 
-DEFAULT_BASELINES = Path("baselines")
-
 FormatOption = Annotated[Format, typer.Option("--format", help="How to print the result.")]
 PlainFormatOption = Annotated[PlainFormat, typer.Option("--format", help="How to print the result.")]
 BaselinesOption = Annotated[
-    Path, typer.Option("--baselines", metavar="DIR", help="The project's baselines. They come before the bundled ones.")
+    Path | None,
+    typer.Option(metavar="DIR", help="The project's baselines, by default ./baselines. They hide bundled ones."),
+]
+StrictOption = Annotated[
+    bool,
+    typer.Option("--strict", help="Exit 2 on anything unseen, a missing --baselines folder, or a file against itself."),
 ]
 ProfileArgument = Annotated[
     str | None,
@@ -72,10 +76,12 @@ RtolOption = Annotated[
 AtolOption = Annotated[float | None, typer.Option(metavar="X", help="Admit values this near. It adds to --rtol.")]
 
 
-def existing(baselines: Path) -> Path:
-    if baselines != DEFAULT_BASELINES and not baselines.is_dir():
-        output.note(f"warning: --baselines {baselines} is not a folder, so only the bundled baselines count")
-    return baselines
+def baselines_folder(given: Path | None, strict: bool = False) -> Path:
+    if given is not None and not given.is_dir():
+        if strict:
+            raise IncomparableError(f"--baselines {given} is not a folder, which --strict refuses. Correct the path.")
+        output.note(f"warning: --baselines {given} is not a folder, so only the bundled baselines count")
+    return given or DEFAULT_FOLDER
 
 
 def items(flag: str, values: list[str] | None) -> list[str]:

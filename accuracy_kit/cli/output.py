@@ -71,7 +71,7 @@ def print_comparison(comparison: Comparison, form: str, label: str = "") -> None
 def print_no_verdict(reason: str, form: str | None, results: Mapping[str, object] = {}) -> None:
     """A program or a CI summary that reads stdout must learn of it too."""
     if form == "json":
-        nothing: dict[str, Any] = {"compared": {"steps": 0, "records": 0}, "first": None, "findings": []}
+        nothing: dict[str, Any] = {"compared": {"steps": 0, "records": 0}, "first": None, "findings": [], "unseen": []}
         result_json({"verdict": "incomparable", "passed": False, "reason": reason, **nothing, **results})
     elif form == "markdown":
         result(as_markdown("NO VERDICT", [("Reason", reason.splitlines())]))

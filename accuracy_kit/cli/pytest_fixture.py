@@ -1,29 +1,31 @@
 """What the pytest fixture gives a test: `compare` as an assertion."""
 
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 import accuracy_kit
-from accuracy_kit.baselines import find
 from accuracy_kit.baselines.bless import bless
-from accuracy_kit.compare.compare import compare
-from accuracy_kit.errors import AccuracyKitError
+from accuracy_kit.errors import AccuracyKitError, MissingBaselineError
 from accuracy_kit.readers.runs import open_record
 from accuracy_kit.records import digests
 from accuracy_kit.records.schema import Record
-from accuracy_kit.reports.comparison import sections_of, title_of
+from accuracy_kit.reports.comparison import sections_of, title_of, unseen_lines
 from accuracy_kit.reports.layout import as_text, inert
+from accuracy_kit.workflows.check import Check
 from accuracy_kit.workflows.run import Request, prepare
 
+_ADVICE = 'If this is intended, run the test with --accuracy-bless "REASON".'
 
-class Gate:
-    def __init__(self, test: str, folder: Path, scratch: Path, reason: str | None) -> None:
+
+class AccuracyFixture:
+    def __init__(self, test: str, check: Check, scratch: Path, reason: str | None) -> None:
         plain = re.sub(r"[^\w.-]+", "_", test).lstrip(".-")[:150]
         self._test = plain if plain == test else f"{plain}-{digests.of_bytes(test.encode())[:8]}"
-        self._folder, self._scratch, self._reason = folder, scratch, reason
+        self._check, self._scratch, self._reason = check, scratch, reason
         self._runs = self._loops = self._unentered = 0
 
     def check(
@@ -37,7 +39,8 @@ class Gate:
         """Run a profile, with `settings` as for --set, and hold it against its baseline or the one called `name`."""
         __tracebackhide__ = True
         with self._failing():
-            record = prepare(Request(str(profile), settings or {}, self._out(), device)).run(lambda step, loss: None)
+            request = Request(str(profile), settings or {}, self._out(), device, baselines=self._check.baselines)
+            record = prepare(request).run(lambda step, loss: None)
             assert record is not None
             self._judge(record.named(name))
 
@@ -73,22 +76,20 @@ class Gate:
     def _judge(self, record: Record) -> None:
         __tracebackhide__ = True
         if self._reason is not None:
-            bless([record], self._reason, self._folder)
-        comparison = compare(record, find.baseline_of(record, self._folder))
+            bless([record], self._reason, self._check.baselines)
+        comparison = self._check(record)
         if not comparison.passed:
-            sections = [
-                (label, [line for line in lines if " bless " not in line]) for label, lines in sections_of(comparison)
-            ]
-            raise AssertionError(inert(f"{as_text(title_of(comparison), sections)}\n\n{_ADVICE}"))
+            report = as_text(title_of(comparison), sections_of(comparison, offers_blessing=False))
+            raise AssertionError(inert(f"{report}\n\n{_ADVICE}"))
+        for line in unseen_lines(comparison.unseen):
+            warnings.warn(inert(f"unseen {line}"), stacklevel=1)
 
     @contextmanager
     def _failing(self) -> Iterator[None]:
         __tracebackhide__ = True
         try:
             yield
+        except MissingBaselineError as error:
+            raise AssertionError(inert(f"NO VERDICT  {error.problem} {_ADVICE}")) from None
         except AccuracyKitError as error:
-            reason, missing, _ = str(error).partition(" If this run is right")
-            raise AssertionError(inert(f"NO VERDICT  {reason}{f' {_ADVICE}' if missing else ''}")) from None
-
-
-_ADVICE = 'If this is intended, run the test with --accuracy-bless "REASON".'
+            raise AssertionError(inert(f"NO VERDICT  {error}")) from None

@@ -5,15 +5,15 @@ from typing import Annotated
 
 import typer
 
-from accuracy_kit.baselines.find import baseline_of
 from accuracy_kit.cli import options, output
 from accuracy_kit.cli.compare import conclude
-from accuracy_kit.cli.options import DEFAULT_BASELINES, BaselinesOption, Device, Format, FormatOption
-from accuracy_kit.compare.compare import compare
+from accuracy_kit.cli.options import BaselinesOption, Device, Format, FormatOption
+from accuracy_kit.compare.unseen import unseen_in
 from accuracy_kit.readers.alignment_log import lines_of
 from accuracy_kit.records.atomic import replacing
 from accuracy_kit.reports.comparison import place_of
 from accuracy_kit.reports.record import as_json, outcome
+from accuracy_kit.workflows.check import Check, require_all_seen
 
 
 def run(
@@ -28,7 +28,8 @@ def run(
         bool, typer.Option("--alignment-log", help="Also write alignment.log, with an MD5 line for each loss.")
     ] = False,
     check: Annotated[bool, typer.Option("--check", help="Then compare with the baseline.")] = False,
-    baselines: BaselinesOption = DEFAULT_BASELINES,
+    baselines: BaselinesOption = None,
+    strict: options.StrictOption = False,
     format: FormatOption = Format.text,
 ) -> None:
     """Train a profile on real ranks, or run your own script, and record every step.
@@ -42,7 +43,8 @@ def run(
     from accuracy_kit.workflows.run import Request, prepare
 
     overrides = options.overrides_of(context, profile, steps, assignments)
-    launch = prepare(Request(profile, overrides, out, device.value, inject))
+    folder = options.baselines_folder(baselines, strict)
+    launch = prepare(Request(profile, overrides, out, device.value, inject, folder))
     if not launch.is_main:
         launch.run(lambda step, loss: None)
         return
@@ -54,8 +56,10 @@ def run(
             file.writelines(line.encode() for line in lines_of(record))
     if check:
         output.note(f"recorded {place_of(record)}")
-        conclude(compare(record, baseline_of(record, options.existing(baselines))), format)
-    elif format == Format.json:
+        conclude(Check(folder, strict=strict)(record), format)
+    if strict:
+        require_all_seen(record, unseen_in(record))
+    if format == Format.json:
         output.result_json(as_json(record))
     else:
         sections = [*outcome(record), ("Next", [f"accuracy-kit compare {shlex.quote(place_of(record))}"])]

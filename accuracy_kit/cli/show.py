@@ -9,11 +9,11 @@ import typer
 from accuracy_kit.baselines.find import available
 from accuracy_kit.cli import output
 from accuracy_kit.cli.options import (
-    DEFAULT_BASELINES,
     BaselinesOption,
     MicroBatchesOption,
     PlainFormat,
     PlainFormatOption,
+    baselines_folder,
 )
 from accuracy_kit.errors import RecordError
 from accuracy_kit.profile import files
@@ -30,17 +30,18 @@ def show(
     ] = None,
     step: Annotated[int | None, typer.Option(min=0, max=10**9, metavar="N", help="List the rows of step N.")] = None,
     micro_batches: MicroBatchesOption = None,
-    baselines: BaselinesOption = DEFAULT_BASELINES,
+    baselines: BaselinesOption = None,
     format: PlainFormatOption = PlainFormat.text,
 ) -> None:
     """Print a run, a baseline, a checkpoint or a log. With no argument, list the profiles and baselines.
 
     Example: accuracy-kit show runs/smoke-1 --step 2
     """
+    folder = baselines_folder(baselines)
     if thing is None:
-        _list(baselines, format)
+        _list(folder, format)
         return
-    record = open_one(_find(thing, baselines), None, micro_batches)
+    record = open_one(_find(thing, folder), None, micro_batches)
     if step is not None:
         _rows(record, step, format)
     elif format == PlainFormat.json:
@@ -92,8 +93,10 @@ def _rows(record: Record, step: int, form: PlainFormat) -> None:
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
-    size = (
-        repr(row["value"]) if row["value"] is not None else f"norm {row['norm']:.7g}" if row["norm"] is not None else ""
-    )
+    size = ""
+    if row["value"] is not None:
+        size = repr(row["value"])
+    elif row["norm"] is not None:
+        size = f"norm {row['norm']:.7g}"
     name = row["name"] if row["rank"] is None else f"{row['name']} (rank {row['rank']})"
     return [row["kind"], name.replace("\n", "\\n"), row["digest"], f"{row['dtype']} {row['shape']}", size]

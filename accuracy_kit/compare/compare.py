@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from accuracy_kit.compare import preconditions
+from accuracy_kit.compare import first_release, preconditions
 from accuracy_kit.compare.alignment import align
 from accuracy_kit.compare.findings.checkpoints import examine, findings_of_tensors, match_renamed
 from accuracy_kit.compare.findings.one_run import findings_of, settle
@@ -14,6 +14,7 @@ from accuracy_kit.compare.findings.two_runs import causes_of
 from accuracy_kit.compare.pairing import Differences
 from accuracy_kit.compare.result import Comparison, Finding, Tally
 from accuracy_kit.compare.scope import Scope, tolerated
+from accuracy_kit.compare.unseen import unseen_between
 from accuracy_kit.errors import IncomparableError, suggest
 from accuracy_kit.records.schema import KINDS, Record
 
@@ -35,9 +36,11 @@ def compare(run: Record, reference: Record, scope: Scope | None = None, whole: W
         if not side.metadata.traits.counts_by_position:  # its steps are known only once it is aligned
             preconditions.require_whole(side)
         preconditions.require_reproducible_norm(side, other)
+        preconditions.require_kinds(side, other)
     preconditions.require_same(run, reference, scope.require_same)
 
-    aligned = align(run, reference, scope)
+    ours, theirs, release_notes = first_release.reconciled(run, reference)
+    aligned = align(ours, theirs, scope)
     first_step, last_step = preconditions.step_range(aligned.run, aligned.reference, scope)
     ours, theirs = narrowed(aligned.run, aligned.reference, scope)
     preconditions.require_rows(ours, theirs, scope)
@@ -53,7 +56,11 @@ def compare(run: Record, reference: Record, scope: Scope | None = None, whole: W
     # A cause is read off the first difference, which a narrowed view may hide.
     if not scope.only and run.metadata.traits.is_training and reference.metadata.traits.is_training:
         causes += causes_of(differences, run.metadata)
-    notes = [*aligned.notes, *dict.fromkeys(note for side in (run, reference) for note in side.metadata.notes)]
+    notes = [
+        *release_notes,
+        *aligned.notes,
+        *dict.fromkeys(note for side in (run, reference) for note in side.metadata.notes),
+    ]
     asked = [f"rtol = {scope.tolerance.rtol:g} and atol = {scope.tolerance.atol:g}"] if scope.tolerance else []
     of_run, of_reference = whole.findings if whole else (findings_of(run), findings_of(reference))
     return Comparison(
@@ -69,6 +76,8 @@ def compare(run: Record, reference: Record, scope: Scope | None = None, whole: W
         one_sided_steps=aligned.one_sided_steps,
         notes=notes,
         tensors=examined,
+        unseen=unseen_between(run, reference),
+        is_limited_by_release=bool(release_notes),
         micro_batches=ours.metadata.micro_batches,
     )
 

@@ -43,5 +43,5 @@ def of_first_token(difference: Difference) -> dict[str, Any] | None:
         "index": [int(place) for place in np.unravel_index(first, run["shape"])],
         "reference": float(theirs[first]),
         "run": float(ours[first]),
-        "ulps": ulps(theirs[first], ours[first]),
+        "ulps": ulps(theirs[first], ours[first]) if run["dtype"] == "float32" else None,
     }

@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow.compute as pc
 
 from accuracy_kit.compare.scope import Scope
+from accuracy_kit.compare.unseen import unseen_in
 from accuracy_kit.errors import IncomparableError, suggest
 from accuracy_kit.launch.provenance import VOLATILE
 from accuracy_kit.records.schema import Metadata, Record
@@ -50,6 +51,18 @@ def require_reproducible_norm(record: Record, other: Record | None = None) -> No
             'demands. Make that run again without clipping, or with the exact norm: components.norm = "exact", or '
             "accuracy_kit.clip_grad_norm_ in your own script."
         )
+
+
+def require_kinds(record: Record, other: Record | None = None) -> None:
+    """What either profile requires must be on both sides, or it would not be compared."""
+    for demanding in (record, other) if record.metadata.traits.is_training else ():
+        required = demanding.metadata.profile.get("require_kinds", ()) if demanding else ()
+        if demanding and (missing := [kind for kind in required if kind not in record.kinds]):
+            why = "".join(f" For {kind}, {reason}." for kind, reason in unseen_in(record) if kind in missing)
+            raise IncomparableError(
+                f"{record.path} has no {' or '.join(missing)} rows, which require_kinds of {demanding.path} demands."
+                f"{why} Make the run again with them, or take them out of require_kinds."
+            )
 
 
 def require_same(run: Record, reference: Record, keys: Sequence[str]) -> None:
@@ -104,7 +117,7 @@ def step_range(run: Record, reference: Record, scope: Scope) -> tuple[int, int]:
 
 
 def require_rows(run: Record, reference: Record, scope: Scope) -> None:
-    present = {kind for side in (run, reference) for kind in pc.unique(side.rows["kind"]).to_pylist()}
+    present = run.kinds | reference.kinds
     absent = [kind for kind in scope.only if kind not in present]
     if absent or not present:
         raise IncomparableError(

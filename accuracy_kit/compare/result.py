@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 import pyarrow.compute as pc
 
 from accuracy_kit.compare import distance, preconditions
+from accuracy_kit.compare.first_release import ADDED_SETTINGS
 from accuracy_kit.compare.pairing import Differences
+from accuracy_kit.compare.unseen import Unseen
+from accuracy_kit.records import secrets
 from accuracy_kit.records.schema import Record, flattened
 from accuracy_kit.records.tensor_data import Elements
 
@@ -63,8 +66,8 @@ class Tally:
             found.only_in_run,
             found.only_in_reference,
             tolerated,
-            len(run.rows) - len(found.run),
-            len(reference.rows) - len(found.reference),
+            max(len(run.rows) - len(found.run), 0),
+            max(len(reference.rows) - len(found.reference), 0),
             ignored,
             int((steps < found.steps[0]).sum()) if len(found) else len(steps),
         )
@@ -92,6 +95,13 @@ class Comparison:
     notes: Sequence[str] = ()
     tensors: Sequence[TensorDifference] = ()
     micro_batches: int = 1
+    unseen: Sequence[Unseen] = ()
+    is_limited_by_release: bool = False
+    """Whether one side is from a release that recorded less."""
+
+    @property
+    def is_one_file(self) -> bool:
+        return self.run.path.resolve() == self.reference.path.resolve()
 
     @property
     def left_out(self) -> dict[str, int]:
@@ -114,7 +124,8 @@ class Comparison:
     def settings(self) -> list[Change]:
         if not self._are_runs:
             return []
-        return _changes(flattened(self.reference.metadata.profile), flattened(self.run.metadata.profile))
+        ours, theirs = self.run.metadata.profile, self.reference.metadata.profile
+        return _changes(_settings(theirs, ours), _settings(ours, theirs))
 
     @property
     def environment(self) -> list[Change]:
@@ -137,6 +148,15 @@ class Comparison:
     def first_token(self) -> dict[str, Any] | None:
         found = self.differences.first("token_loss")
         return distance.of_first_token(found) if found else None
+
+
+def _settings(profile: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+    """Words that a baseline hides are no change if the other side has them."""
+
+    def shown(command: Sequence[str]) -> list[str]:
+        return secrets.without_secrets(secrets.restored(command, *secrets.commands_of(other)))
+
+    return ADDED_SETTINGS | flattened(secrets.with_commands(profile, shown))
 
 
 def _changes(reference: Mapping[str, Any], run: Mapping[str, Any]) -> list[Change]:

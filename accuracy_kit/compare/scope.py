@@ -61,8 +61,20 @@ def _is_near(difference: Difference, run: Record, reference: Record, tolerance: 
         return False
     for column in ("value", "values"):
         if ours[column] is not None and theirs[column] is not None:
-            return bool(tolerance.admits(np.array(ours[column]), np.array(theirs[column])).all())
+            return _admits(tolerance, np.array(ours[column]), np.array(theirs[column]), ours["dtype"])
     if ours["name"] not in run.held or ours["name"] not in reference.held:
         return False
     elements = run.held[ours["name"]].elements(reference.held[ours["name"]], tolerance)
     return elements is not None and not elements.beyond_tolerance
+
+
+def _admits(tolerance: Tolerance, ours: np.ndarray, theirs: np.ndarray, dtype: str) -> bool:
+    """Where the record's column is narrower than the dtype, its rounding is taken off the tolerance."""
+    rounding = 0.0
+    if ours.ndim and dtype != "float32":
+        rounding = 2.0**-22
+    elif dtype.endswith("int64") and np.abs(theirs) >= 2**53:
+        rounding = 2.0**-51
+    if rounding and (rounding * np.abs(theirs) > tolerance.atol + tolerance.rtol * np.abs(theirs)).any():
+        return False
+    return bool(Tolerance(tolerance.rtol - rounding, tolerance.atol).admits(ours, theirs).all())

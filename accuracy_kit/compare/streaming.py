@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pyarrow as pa
 
+from accuracy_kit.compare import first_release
 from accuracy_kit.compare.alignment import align
 from accuracy_kit.compare.compare import Whole, compare, differences_of, narrowed
 from accuracy_kit.compare.findings.one_run import Survey
@@ -38,7 +39,8 @@ def compare_streams(run: Stream, reference: Stream, scope: Scope) -> Comparison:
 def _sweep(sides: list["_Side"], scope: Scope, pool: ThreadPoolExecutor) -> Tally:
     tally, shown = Tally(), set[str]()
     for windows in _windows(sides, pool):
-        aligned = align(windows[0], windows[1], scope)
+        ours, theirs, _ = first_release.reconciled(windows[0], windows[1])
+        aligned = align(ours, theirs, scope)
         ours, theirs = narrowed(aligned.run, aligned.reference, scope)
         differences, tolerated = differences_of(ours, theirs, scope)
         first_step = scope.from_step or min(side.metadata.first_step for side in windows) + 1

@@ -12,7 +12,7 @@ from accuracy_kit.launch.processes import guarding
 from accuracy_kit.launch.reference import Failure, OnStep
 from accuracy_kit.profile import files
 from accuracy_kit.profile.settings import CommandProfile
-from accuracy_kit.records import parts
+from accuracy_kit.records import parts, secrets
 
 _POLL = 0.05
 _LINGER = 30.0  # how long a command may take to end once its steps are recorded
@@ -38,9 +38,8 @@ def supervise_command(profile: CommandProfile, out: Path, on_step: OnStep) -> Fa
                 start_new_session=True,
             )
         except (OSError, ValueError) as error:
-            return Failure(
-                f"cannot start {profile.command[0]!r}: {getattr(error, 'strerror', error)}. Check the command.", True
-            )
+            program, cause = secrets.without_secrets(profile.command)[0], getattr(error, "strerror", error)
+            return Failure(f"cannot start {program!r}: {cause}. Check the command.", refused=True)
     try:
         with guarding(process, out):
             problem = _watch(process, profile, out, on_step)
@@ -55,7 +54,11 @@ def supervise_command(profile: CommandProfile, out: Path, on_step: OnStep) -> Fa
         problem = (
             f"the command ended after {steps} steps, and {profile.steps} were asked for. Ask for fewer, or train longer"
         )
-    return Failure(f"{problem}. {_end_of(log)}") if problem else None
+    elif problem is None and not protocol.stopped_path(out, 0).exists() and (failed := protocol.failed_trainers(out)):
+        problem = f"the process {failed[0]} trained and then failed, although the command itself did not"
+    if problem is None:
+        return None
+    return Failure(f"{problem}. {secrets.text_without_secrets(_end_of(log), profile.command)}")
 
 
 def _environment(profile: CommandProfile, out: Path) -> dict[str, str]:
@@ -106,8 +109,7 @@ def _end_of(log: Path) -> str:
         lines = file.read().decode(errors="replace").strip().splitlines()
     # A launcher's own report comes last, and would push out the error that matters.
     errors = [index for index, line in enumerate(lines) if line.endswith("Traceback (most recent call last):")]
-    first = (
-        lines[errors[0] : errors[1]][:_LAST_LINES] if len(errors) > 1 and errors[0] < len(lines) - _LAST_LINES else []
-    )
-    shown = [*first, "...", *lines[-_LAST_LINES:]] if first else lines[-_LAST_LINES:]
+    shown = lines[-_LAST_LINES:]
+    if len(errors) > 1 and errors[0] < len(lines) - _LAST_LINES:
+        shown = [*lines[errors[0] : errors[1]][:_LAST_LINES], "...", *shown]
     return "\n".join(["The end of its output:", *(f"    {line}" for line in shown)]) if lines else "It printed nothing."

@@ -47,6 +47,20 @@ def stopped_path(run: Path, rank: int) -> Path:
     return run / "parts" / f"stopped-{rank}"
 
 
+def training_path(run: Path, process: int) -> Path:
+    return run / "parts" / f"training-{process}"
+
+
+def failed_path(run: Path, process: int) -> Path:
+    return run / "parts" / f"failed-{process}"
+
+
+def failed_trainers(run: Path) -> list[int]:
+    """The processes that trained and then failed."""
+    failed = (int(path.name.partition("-")[2]) for path in (run / "parts").glob("failed-*"))
+    return sorted(process for process in failed if training_path(run, process).exists())
+
+
 def all_stopped(run: Path, ranks: int) -> bool:
     return ranks > 0 and all(stopped_path(run, rank).exists() for rank in range(ranks))
 

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from accuracy_kit.errors import ProfileError
 from accuracy_kit.records import limits
+from accuracy_kit.records.schema import Kind
 
 Count = Annotated[int, Field(ge=1, le=2**20)]
 Steps = Annotated[int, Field(ge=1, le=limits.STEPS)]
@@ -25,6 +26,8 @@ FindingCode = Literal[
     "stuck-weights",
     "tied-weights-differ",
 ]
+Gap = Literal["names", "framework", "evaluation", "copy"]
+"""What can go unseen, beside the kinds of row."""
 
 
 class Table(BaseModel):
@@ -92,19 +95,22 @@ class Components(Table):
     combine: str = "default"
 
 
-class Common(Table):
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    timeout: Annotated[float, Field(gt=0, le=10**6)] = 300
-    requires: list[str] = []
-    allow_findings: list[FindingCode] = []
-
-
 class Record(Table):
     every: Steps = 1
     include: list[str] = ["*"]
     exclude: list[str] = []
     per_rank: list[str] = []
     activations: list[str] = []
+
+
+class Common(Table):
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    timeout: Annotated[float, Field(gt=0, le=10**6)] = 300
+    requires: list[str] = []
+    allow_findings: list[FindingCode] = []
+    allow_unseen: list[Kind | Gap] = []
+    require_kinds: list[Kind] = []
+    record: Record = Record()
 
 
 class Resume(Table):
@@ -123,8 +129,8 @@ class CommandProfile(Common):
     numerics: Literal["portable", "native"] = "native"
     deterministic: bool = True
     checkpoint: str | None = None
+    keep_plain_record: bool = False
     first_step: Annotated[int, Field(ge=0, le=limits.STEPS)] = 0
-    record: Record = Record()
     resume: Resume = Resume()
 
 

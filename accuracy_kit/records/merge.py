@@ -11,16 +11,18 @@ import pyarrow as pa
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import gc_pause, parts, store
 from accuracy_kit.records.rows import Columns, Reader
-from accuracy_kit.records.schema import SCHEMA, Record
+from accuracy_kit.records.schema import SCHEMA, Metadata, Record
 
 _BATCH_ROWS = 1 << 16
 
 
-def merge(run: Path, failure: str | None = None, checkpoint: Record | None = None) -> Record:
+def merge(
+    run: Path, failure: str | None = None, checkpoint: Record | None = None, plan: Metadata | None = None
+) -> Record:
     """The steps that every rank finished. Without a `failure`, the record is finished if every part is."""
     try:
         with gc_pause.paused():
-            return _merge(run, failure, checkpoint)
+            return _merge(run, plan or parts.read_plan(run), failure, checkpoint)
     except (
         LookupError,
         TypeError,
@@ -35,8 +37,7 @@ def merge(run: Path, failure: str | None = None, checkpoint: Record | None = Non
         ) from error
 
 
-def _merge(run: Path, failure: str | None, checkpoint: Record | None) -> Record:
-    metadata = parts.read_plan(run)
+def _merge(run: Path, metadata: Metadata, failure: str | None, checkpoint: Record | None) -> Record:
     files = {rank: parts.entries(run, rank) for rank in parts.ranks_present(run)}
     headers = [header for file in files.values() if (header := next(file, None))]
     if headers:
@@ -45,19 +46,21 @@ def _merge(run: Path, failure: str | None, checkpoint: Record | None) -> Record:
             metadata,
             ranks=first["ranks"],
             first_step=first["first_step"],
+            adapter=first.get("adapter"),
             provenance=first["provenance"] | metadata.provenance,
             profile=metadata.profile | first["profile"],
         )
     complete = len(headers) == metadata.ranks and list(files) == list(range(metadata.ranks))
     environments = {rank: header["environment"] for rank, header in enumerate(headers)}
     reader, table = Reader(), _Table()
-    step, finished = metadata.first_step, False
+    step, finished, unseen = metadata.first_step, False, []
     for entries in zip(*files.values(), strict=False) if complete else ():
         if len({entry.get("step") for entry in entries}) > 1:
             at = ", ".join(f"rank {rank}: {entry.get('step', 'the end')}" for rank, entry in enumerate(entries[:8]))
             failure = failure or f"the ranks recorded different steps after step {step} ({at})"
             break
         if finished := "end" in entries[0]:
+            unseen = [gap for entry in entries for gap in entry.get("unseen", ())]
             break
         try:
             table.add(reader.columns(entries))
@@ -77,7 +80,17 @@ def _merge(run: Path, failure: str | None, checkpoint: Record | None) -> Record:
         metadata, steps=step, finished=failure is None, failure=failure, environment=environment
     )
     record = Record(table.whole(), metadata, run / store.FILE_NAME)
-    return _ending_with(record, checkpoint) if checkpoint else record
+    return _with_unseen(_ending_with(record, checkpoint) if checkpoint else record, unseen)
+
+
+def _with_unseen(record: Record, gaps: Sequence[dict[str, str]]) -> Record:
+    """One entry of each kind. A tensor that seemed to be missing may have its digest in the record after all."""
+    reasons: dict[str, str] = {}
+    for gap in gaps:
+        if "unless_recorded" not in gap or record.rows["digest"].index(gap["unless_recorded"]).as_py() < 0:
+            reasons.setdefault(gap["kind"], gap["reason"])
+    unseen = [{"kind": kind, "reason": reason} for kind, reason in reasons.items()]
+    return dataclasses.replace(record, metadata=dataclasses.replace(record.metadata, unseen=unseen))
 
 
 def _ending_with(run: Record, checkpoint: Record) -> Record:
@@ -118,8 +131,10 @@ def _capabilities(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 def finish(run: Path, failure: str | None = None, checkpoint: Record | None = None) -> Record:
     """Write the merged record, and remove the parts if it holds all that they did."""
-    record = merge(run, failure, checkpoint)
+    record, plain = merge(run, failure, checkpoint), run / parts.PLAIN_FOLDER
     try:
+        if parts.ranks_present(plain):
+            store.write(merge(plain, failure, checkpoint, parts.read_plan(run)))
         store.write(record)
     except OSError as error:
         earlier = f"{failure}\n" if failure else ""
@@ -128,7 +143,8 @@ def finish(run: Path, failure: str | None = None, checkpoint: Record | None = No
             f"The {record.metadata.steps} finished steps stay readable in {run}."
         ) from None
     if record.metadata.finished:
-        shutil.rmtree(run / parts.FOLDER, ignore_errors=True)
+        for folder in (run, plain):
+            shutil.rmtree(folder / parts.FOLDER, ignore_errors=True)
     return record
 
 

@@ -8,7 +8,7 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,9 @@ from accuracy_kit.records.atomic import replacing
 from accuracy_kit.records.schema import Metadata
 
 FOLDER = "parts"
-_END = b'{"end": true}\n'
+PLAIN_FOLDER = "plain"
+"""Within a run: the same training as plain torch's adapter sees it, for a baseline from before its own adapter."""
+_END = b'"end": true}\n'
 
 
 class PartWriter:
@@ -29,11 +31,11 @@ class PartWriter:
             raise RecordError(f"{run} already holds a recording of rank {rank}. Record into a new folder.") from None
         self.write(header)
 
-    def close(self, finished: bool) -> None:
+    def close(self, finished: bool, unseen: Sequence[Mapping[str, str]] = ()) -> None:
         # Without its end the part counts as unfinished, so an error here would only hide the first one.
         with contextlib.suppress(OSError), self._file:
             if finished:
-                self._file.write(_END)
+                self._file.write(json.dumps({"unseen": unseen, "end": True}).encode() + b"\n")
 
     def write(self, entry: dict[str, Any]) -> None:
         try:

@@ -6,7 +6,6 @@ numbers go through it as arrays.
 """
 
 import itertools
-import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -159,14 +158,15 @@ class _Rows:
         return self._fixed | columns
 
 
+@np.errstate(all="ignore")
 def _exact_columns(dtype: str, shape: Sequence[int], data: bytes) -> dict[str, Any]:
     values = np.frombuffer(data, np.dtype(dtype).newbyteorder("<"))
     finite = values[np.isfinite(values)].astype(np.float64)
     columns = {"digest": digests.of_bytes(data), "non_finite": len(values) - len(finite)}
     if not shape:
         return columns | {"value": float(values[0]), "norm": None, "max_abs": None}
-    norm = float(_norms(np.array(math.fsum(finite * finite))))
-    return columns | {"values": values, "norm": norm, "max_abs": float(abs(finite).max(initial=0))}
+    norm = float(_norms(np.sum(finite * finite)))
+    return columns | {"values": values.astype(np.float32), "norm": norm, "max_abs": float(abs(finite).max(initial=0))}
 
 
 @np.errstate(all="ignore")
@@ -195,6 +195,7 @@ def covers_once(shape: Sequence[int], boxes: Sequence[tuple[Sequence[int], Seque
 
 # These come about in the backward pass, which meets the parameters last to first.
 _BACKWARD = ("grad", "clipped_grad")
+_AS_USED = ("compute_weight", *_BACKWARD)
 
 
 class Reading(NamedTuple):
@@ -226,7 +227,7 @@ class Reader:
 
     def __init__(self) -> None:
         self._layouts: dict[tuple[int, int], list[Box]] = {}
-        self._orders: dict[int, dict[str, int]] = defaultdict(dict)
+        self._orders: dict[tuple[int, str], dict[str, int]] = defaultdict(dict)
         self._joins: dict[str, tuple[tuple[_Source, ...], Join]] = {}
 
     def columns(self, lines: Sequence[Mapping[str, Any]]) -> list[Columns]:
@@ -245,29 +246,38 @@ class Reader:
 
     def _readings(self, rank: int, line: Mapping[str, Any]) -> Iterator[tuple[str, _Source, Any]]:
         self._layouts |= {(rank, int(key)): [Box(*box) for box in boxes] for key, boxes in line["layouts"].items()}
-        if "order" in line:
-            self._orders[rank] = {name: place for place, name in enumerate(line["order"])}
+        for key in line.keys() & {"order", "use_order"}:
+            self._orders[rank, key] = {name: place for place, name in enumerate(line[key])}
+        as_made = self._orders[rank, "order"]
+        as_used = self._orders[rank, "use_order"] or as_made
         readings = [Reading(*reading) for reading in line["readings"]]
         explicit = {kind for reading in readings if not reading.is_fallback for kind in reading.kinds}
         for layout, kinds, per_rank, is_fallback, counted, results in readings:
-            source = _Source(rank, self._layouts[rank, layout], self._orders[rank], per_rank, counted)
-            yield from ((kind, source, results) for kind in kinds if not (is_fallback and kind in explicit))
+            for kind in kinds:
+                if not (is_fallback and kind in explicit):
+                    order = as_used if kind in _AS_USED else as_made
+                    yield kind, _Source(rank, self._layouts[rank, layout], order, per_rank, counted), results
 
 
 def _pieces(kind: str, sources: Sequence[_Source]) -> Iterator[Piece]:
     uses: Counter[tuple[Any, ...]] = Counter()
+    arrivals: Counter[int] = Counter()
     for rank, boxes, order, per_rank, counted in sources:
         for box in boxes:
             # As with micro-batches, a name may come up again within a step.
             uses[key := (rank, box.name, *box.offset)] += 1
             numbered = box if uses[key] == 1 else box._replace(name=f"{box.name}#{uses[key]}")
-            yield Piece(numbered, rank, per_rank, _order_of(kind, box.name, order), counted)
+            arrivals[rank] += 1
+            place = arrivals[rank] if kind == "activation" else _order_of(kind, box.name, order)
+            yield Piece(numbered, rank, per_rank, place, counted)
 
 
 def _order_of(kind: str, name: str, order: Mapping[str, int]) -> int:
     # An optimizer's state is named after its parameter, as in weight.exp_avg.
     place = order.get(name.rpartition(".")[0] if kind == "optimizer" else name)
-    return len(order) if place is None else -place if kind in _BACKWARD else place
+    if place is None:
+        return len(order)
+    return -place if kind in _BACKWARD else place
 
 
 def _numbers(sources: Sequence[_Source], results: Sequence[list[str]]) -> Numbers:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +21,7 @@ PLAIN = "python "
 """How the dtype starts for a checkpoint's entry that is no tensor."""
 
 # In the order of a step.
-KINDS = (
+Kind = Literal[
     "input",
     "rng",
     "compute_weight",
@@ -39,7 +39,8 @@ KINDS = (
     "optimizer",
     "param_norm",
     "checkpoint",
-)
+]
+KINDS: tuple[str, ...] = get_args(Kind)
 
 AMP_SKIPPED = "amp.skipped"
 """An `optimizer` row under a gradient scaler. Its value is above 0 if the step was skipped."""
@@ -83,6 +84,10 @@ class Metadata:
     capabilities: dict[str, Any] = field(default_factory=dict)
     ties: list[list[str]] = field(default_factory=list)
     """Groups of names that should be one weight."""
+    adapter: str | None = None
+    """The adapter that recorded it. The first release had none."""
+    unseen: list[dict[str, str]] = field(default_factory=list)
+    """What the recorder noticed and could not record, each with a `kind` and a `reason`."""
     reason: str | None = None
     """Why a baseline was blessed."""
     form: str = "run"
@@ -153,6 +158,11 @@ class Record:
     @cached_property
     def kind_codes(self) -> np.ndarray:
         return codes_of(self.rows["kind"])
+
+    @cached_property
+    def kinds(self) -> set[str]:
+        """Those that it has rows of."""
+        return {kind for kind, rows in zip(KINDS, np.bincount(self.kind_codes), strict=False) if rows}
 
     def is_of(self, *kinds: str) -> np.ndarray:
         return np.array([*(kind in kinds for kind in KINDS), False])[self.kind_codes]

@@ -45,6 +45,13 @@ def write(record: Record) -> None:
         )
 
 
+def is_parquet(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"PAR1"
+
+
 def read(path: Path, content: bytes | None = None) -> Record:
     """The record in the file `path`, or in `content` if that is given."""
     return Stream(path, content).whole()

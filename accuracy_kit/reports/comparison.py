@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from accuracy_kit.compare.result import Change, Comparison, Finding
+from accuracy_kit.compare.unseen import Unseen
 from accuracy_kit.records import store
 from accuracy_kit.records.schema import Record
 from accuracy_kit.reports import distances
@@ -21,8 +22,8 @@ def title_of(comparison: Comparison, label: str = "") -> str:
     return f"{word}  {label}{place_of(comparison.run)} against {place_of(comparison.reference)}"
 
 
-def sections_of(comparison: Comparison) -> list[Section]:
-    return [*describe(comparison), ("Next", _next_commands(comparison))]
+def sections_of(comparison: Comparison, offers_blessing: bool = True) -> list[Section]:
+    return [*describe(comparison), ("Next", _next_commands(comparison, offers_blessing))]
 
 
 def place_of(record: Record) -> str:
@@ -45,6 +46,7 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
         "steps_only_in": dict(zip(("run", "reference"), comparison.one_sided_steps, strict=True)),
         "approximations": comparison.approximations,
         "notes": comparison.notes,
+        "unseen": [gap._asdict() for gap in comparison.unseen],
         "differing": {
             "records": comparison.tally.differing,
             "within_tolerance": comparison.tally.tolerated,
@@ -73,13 +75,13 @@ def describe(comparison: Comparison) -> list[Section]:
             ("Before", [_before(comparison)] if comparison.steps else []),
             ("Loss", _loss(comparison)),
         ]
-    is_one_file = comparison.run.path.resolve() == comparison.reference.path.resolve()
     return [
         *sections,
         ("Cause" if sections else "Finding", finding_lines(comparison.findings)),
         ("Compared", [_compared(comparison)]),
         ("Not bitwise", comparison.approximations),
-        ("Note", [*comparison.notes, *["both sides are the same file"] * is_one_file]),
+        ("Unseen", unseen_lines(comparison.unseen)),
+        ("Note", [*comparison.notes, *(["both sides are the same file"] if comparison.is_one_file else [])]),
         ("Left out", _left_out(comparison)),
         ("Injected", [fault] if (fault := comparison.run.metadata.injected) else []),
         ("Settings", _changes(comparison.settings)),
@@ -103,6 +105,10 @@ def _tensors(comparison: Comparison) -> list[str]:
 
 def finding_lines(findings: Sequence[Finding]) -> list[str]:
     return [f"{found.code}{' (allowed)' if found.allowed else ''}: {found.message}" for found in findings]
+
+
+def unseen_lines(unseen: Sequence[Unseen]) -> list[str]:
+    return [f"{kind}: {reason}" for kind, reason in unseen]
 
 
 def _compared(comparison: Comparison) -> str:
@@ -130,13 +136,12 @@ def _before(comparison: Comparison) -> str:
     records = comparison.tally.before
     if not records:
         return "nothing: the first records compared differ"
-    span = (
-        "the initial state is"
-        if step <= first
-        else f"step {first} is"
-        if step == first + 1
-        else f"steps {first} to {step - 1} are"
-    )
+    if step <= first:
+        span = "the initial state is"
+    elif step == first + 1:
+        span = f"step {first} is"
+    else:
+        span = f"steps {first} to {step - 1} are"
     return f"{span} {'matching' if comparison.approximations else 'identical'} ({count(records, 'record')})"
 
 
@@ -154,21 +159,19 @@ def _loss(comparison: Comparison) -> list[str]:
 
 def _changes(changes: Sequence[Change]) -> list[str]:
     lines = [f"{key}: {_setting(reference)} -> {_setting(run)}" for key, reference, run in changes]
-    return (
-        lines
-        if len(lines) <= _MOST_CHANGES
-        else [*lines[:_MOST_CHANGES], f"and {len(lines) - _MOST_CHANGES} more (--format json)"]
-    )
+    if len(lines) > _MOST_CHANGES:
+        lines[_MOST_CHANGES:] = [f"and {len(lines) - _MOST_CHANGES} more (--format json)"]
+    return lines
 
 
 def _setting(value: Any) -> str:
-    is_hash = isinstance(value, str) and len(value) in (32, 40) and not value.strip("0123456789abcdef")
-    return (
-        value[:10] if is_hash else value if isinstance(value, str) else "unset" if value is None else json.dumps(value)
-    )
+    if not isinstance(value, str):
+        return "unset" if value is None else json.dumps(value)
+    is_hash = len(value) in (32, 40) and not value.strip("0123456789abcdef")
+    return value[:10] if is_hash else value
 
 
-def _next_commands(comparison: Comparison) -> list[str]:
+def _next_commands(comparison: Comparison, offers_blessing: bool) -> list[str]:
     if comparison.passed:
         return []
     run, differences = shlex.quote(place_of(comparison.run)), comparison.differences
@@ -185,6 +188,6 @@ def _next_commands(comparison: Comparison) -> list[str]:
         commands.insert(0, f"accuracy-kit explain {run}")
     run += f" --name {shlex.quote(comparison.run.metadata.name)}" if comparison.run.is_named_by_user else ""
     is_sound = not comparison.run.metadata.injected and comparison.is_run_sound
-    if has_baseline and is_sound and comparison.run.metadata.name:
+    if offers_blessing and has_baseline and is_sound and comparison.run.metadata.name:
         commands.append(f'accuracy-kit bless {run} --reason "..."    if this is intended')
     return commands

@@ -7,22 +7,25 @@ from typing import Any
 import pyarrow.compute as pc
 
 from accuracy_kit.compare.findings.one_run import findings_of
-from accuracy_kit.records.schema import KINDS, Record
-from accuracy_kit.reports.comparison import finding_lines, place_of
+from accuracy_kit.compare.unseen import unseen_in
+from accuracy_kit.records import secrets
+from accuracy_kit.records.schema import KINDS, Metadata, Record
+from accuracy_kit.reports.comparison import finding_lines, place_of, unseen_lines
 from accuracy_kit.reports.layout import Section, count
 
 
 def as_json(record: Record) -> dict[str, Any]:
     return {
         "run": place_of(record),
-        **dataclasses.asdict(record.metadata),
+        **dataclasses.asdict(_without_secrets(record.metadata)),
+        "unseen": [gap._asdict() for gap in unseen_in(record)],
         "records": _kinds(record),
         "findings": [dataclasses.asdict(finding) for finding in findings_of(record)],
     }
 
 
 def outcome(record: Record) -> list[Section]:
-    metadata, losses = record.metadata, record.of_kind("loss")
+    metadata, losses = _without_secrets(record.metadata), record.of_kind("loss")
     losses = (losses.filter(pc.field("name") == "loss") if metadata.traits.is_printed else losses)["value"].drop_null()
     size = f"{count(metadata.steps - metadata.first_step, 'step')} on {count(metadata.ranks, 'rank')}"
     resumed = f", resumed after step {metadata.first_step}" if metadata.first_step else ""
@@ -43,21 +46,36 @@ def outcome(record: Record) -> list[Section]:
         ("Loss", [f"{losses[0].as_py():.6g} -> {losses[-1].as_py():.6g}"] if len(losses) else []),
         ("Injected", [metadata.injected] if metadata.injected else []),
         ("Findings", finding_lines(findings_of(record)) or ["none"]),
+        ("Unseen", unseen_lines(unseen_in(record))),
     ]
 
 
 def details(record: Record) -> list[Section]:
-    metadata = record.metadata
+    metadata = _without_secrets(record.metadata)
     tables = {name: table for name, table in metadata.profile.items() if isinstance(table, dict)}
     top = {key: value for key, value in metadata.profile.items() if key not in tables}
     return [
         ("Reason", (metadata.reason or "").splitlines()),
+        ("Adapter", [metadata.adapter] if metadata.adapter else []),
         ("Records", _pairs(_kinds(record))),
         ("Settings", [*_pairs(top), *(f"[{name}] {line}" for name, table in tables.items() for line in _pairs(table))]),
         ("Environment", _pairs(metadata.environment) if metadata.traits.is_training else []),
         ("Provenance", _pairs(metadata.provenance)),
         ("Capabilities", _pairs(metadata.capabilities)),
     ]
+
+
+def _without_secrets(metadata: Metadata) -> Metadata:
+    words = [word for command in secrets.commands_of(metadata.profile) for word in command]
+    provenance = dict(metadata.provenance)
+    if "command" in provenance:
+        provenance["command"] = secrets.text_without_secrets(provenance["command"], words)
+    return dataclasses.replace(
+        metadata,
+        profile=secrets.with_commands(metadata.profile, secrets.without_secrets),
+        provenance=provenance,
+        failure=metadata.failure and secrets.text_without_secrets(metadata.failure, words),
+    )
 
 
 def _kinds(record: Record) -> dict[str, int]:

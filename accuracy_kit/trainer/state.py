@@ -1,12 +1,14 @@
-"""The training's tensors under their canonical names, for the recorder and for checkpoints."""
+"""The reference training's adapter: its tensors under their canonical names, for the recorder and for checkpoints."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 
+from accuracy_kit.capture.adapters.base import Adapter, Events
 from accuracy_kit.errors import RecordError
 from accuracy_kit.parallel.collectives import World
+from accuracy_kit.parallel.weight_group import WeightGroup
 from accuracy_kit.trainer.checkpoint import Checkpoint, save
 from accuracy_kit.trainer.optimizer import MOMENTS, UnfusedAdamW
 from accuracy_kit.trainer.parallelize import ParallelModel
@@ -16,29 +18,36 @@ from accuracy_kit_kernels.dispatch import unintercepted
 _STEP = "optimizer.step"
 
 
-class State:
-    def __init__(self, model: ParallelModel, optimizer: UnfusedAdamW, world: World) -> None:
-        self._model, self._optimizer, self._world = model, optimizer, world
+class State(Adapter):
+    name = "reference"
+    torch_calls = ("step",)
+    records_initial_optimizer_state = False
+    uses_global_generators = False
 
-    def parameter_names(self) -> Sequence[str]:
+    def __init__(self, model: ParallelModel, optimizer: UnfusedAdamW, world: World) -> None:
+        super().__init__({"": model.model})
+        self._model, self._optimizer, self._world = model, optimizer, world
+        self._groups = {id(group.flat.main): group for group in model.groups}
+        self._events: Events | None = None
+
+    def names(self) -> Sequence[str]:
         return self._model.names
 
     @unintercepted
-    def shards(self, kind: str) -> list[tuple[str, Shard]]:
-        shards = []
-        for group in self._model.groups:
-            main = group.flat.main
-            if kind == "weight":
-                shards += group.shards(main)
-            elif kind == "cast_weight":
-                shards += group.shards(main.to(group.flat.compute.dtype))
-            elif kind == "grad" and main.grad is not None:
-                shards += group.shards(main.grad)
-            elif kind == "optimizer":
-                for moment in MOMENTS:
-                    moments = group.shards(self._optimizer.state[main][moment])
-                    shards += [(f"{name}.{moment}", shard) for name, shard in moments]
-        return shards
+    def split(self, parameter: torch.Tensor, tensor: torch.Tensor) -> list[tuple[str, Shard]]:
+        return list(self._groups[id(parameter)].shards(tensor))
+
+    def compute_dtype(self, parameter: torch.Tensor) -> torch.dtype:
+        return self._groups[id(parameter)].flat.compute.dtype
+
+    def watch(self, events: Events) -> None:
+        self._events = events
+
+    @unintercepted
+    def on_gather(self, group: WeightGroup) -> None:
+        if self._events:
+            shards = (shard for weight, value in group.values.items() for shard in weight.local_shards(value))
+            self._events.compute_weights(shards)
 
     def save(self, folder: Path) -> None:
         self._world.agree("checkpoint")
@@ -64,8 +73,10 @@ class State:
             yield name, checkpoint.read(name)
 
     def _canonical(self, steps: torch.Tensor) -> list[tuple[str, Shard]]:
-        return [
-            *((f"model.{name}", shard) for name, shard in self.shards("weight")),
-            *((f"optimizer.{name}", shard) for name, shard in self.shards("optimizer")),
-            (_STEP, Shard.whole(steps)),
-        ]
+        shards = [(_STEP, Shard.whole(steps))]
+        for main in (group.flat.main for group in self._model.groups):
+            shards += [(f"model.{name}", shard) for name, shard in self.split(main, main)]
+            for moment in MOMENTS:
+                moments = self.split(main, self._optimizer.state[main][moment])
+                shards += [(f"optimizer.{name}.{moment}", shard) for name, shard in moments]
+        return shards

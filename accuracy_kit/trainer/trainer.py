@@ -11,7 +11,6 @@ from accuracy_kit.capture.tracing import tracing
 from accuracy_kit.parallel.collectives import World
 from accuracy_kit.parallel.grid import dense_grid, expert_grid, share
 from accuracy_kit.parallel.mesh import ExpertMesh, Mesh
-from accuracy_kit.parallel.weight_group import WeightGroup
 from accuracy_kit.profile.settings import Profile
 from accuracy_kit.trainer.arithmetic import Arithmetic, NativeArithmetic, PortableArithmetic
 from accuracy_kit.trainer.components import Components
@@ -50,7 +49,10 @@ class Trainer:
         self._refresh()
 
     def recording(self, out: Path, facts: dict[str, Any]) -> Recorder:
-        self._recorder = Recorder(self.state, self.optimizer, out, first_step=self.optimizer.steps, facts=facts)
+        options = self._profile.record.model_dump()
+        self._recorder = Recorder(
+            self.state, self.optimizer, out, first_step=self.optimizer.steps, facts=facts, **options
+        )
         return self._recorder
 
     def step(self) -> torch.Tensor:
@@ -61,7 +63,7 @@ class Trainer:
         with self._arithmetic.context(), tracing():
             scored = batch.scored.sum().float()
             sums = []
-            self._gathering.on_gather = self._record_compute_weights
+            self._gathering.on_gather = self.state.on_gather
             for sequences in self._micro_batches():
                 part = batch.rows(sequences)
                 losses = self._gathering.forward_backward(part[:3], loss_weights=part.scored.float() / scored)
@@ -98,11 +100,6 @@ class Trainer:
         norm = self._components.model_norm(held, self._world.everyone, self._device, self._components.norm)
         self._recorder.record_values(kind, kind, norm.value, counted=norm.elements)
         return norm.value
-
-    @unintercepted
-    def _record_compute_weights(self, group: WeightGroup) -> None:
-        shards = (shard for weight, value in group.values.items() for shard in weight.local_shards(value))
-        self._recorder.record_tensors("compute_weight", shards)
 
     @unintercepted
     def _record_sequences(self, sequences: range, batch: Batch, losses: torch.Tensor) -> None:

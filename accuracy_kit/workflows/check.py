@@ -1,14 +1,18 @@
-"""Open two sides and compare them, without loading large runs whole."""
+"""Hold a run against a reference or its baseline. `run --check`, `compare` and the pytest fixture all come here."""
 
 import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from accuracy_kit.baselines import find
-from accuracy_kit.compare import streaming
+from accuracy_kit.compare import first_release
 from accuracy_kit.compare.compare import compare
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope
-from accuracy_kit.readers.checkpoints import folders
+from accuracy_kit.compare.streaming import compare_streams
+from accuracy_kit.compare.unseen import Unseen
+from accuracy_kit.errors import IncomparableError
 from accuracy_kit.readers.registry import open_one
 from accuracy_kit.records import store
 from accuracy_kit.records.schema import SCHEMA, Record
@@ -16,22 +20,65 @@ from accuracy_kit.records.schema import SCHEMA, Record
 _LARGE = 1 << 18
 
 
-def compare_paths(
-    run: Path, reference: Path | None, name: str | None, folder: Path, scope: Scope, in_full: bool = False
-) -> Comparison:
-    """Without a reference, the baseline in `folder` is taken. `in_full` keeps every difference, as a picture needs."""
-    ours = None if in_full else _stream(run)
-    if ours and ours.size > _LARGE:
-        outline = Record(SCHEMA.empty_table(), ours.metadata, ours.path).named(name)
-        other = reference or (find.locate(outline, folder) if ours.metadata.finished else None)
-        if other and (theirs := _stream(other)):
-            comparison = streaming.compare_streams(ours, theirs, scope)
-            return dataclasses.replace(comparison, run=comparison.run.named(name))
-    record = open_one(run, name)
-    return compare(record, open_one(reference) if reference else find.baseline_of(record, folder), scope)
+@dataclass(frozen=True)
+class Check:
+    baselines: Path = find.DEFAULT_FOLDER
+    name: str | None = None
+    """The baseline's name, in place of the profile's."""
+    scope: Scope = field(default_factory=Scope)
+    strict: bool = False
+    """Whether a comparison of a file with itself, or anything unseen, gives no verdict."""
+    in_full: bool = False
+    """Whether to keep every difference, as a picture needs. Otherwise large runs are never loaded whole."""
+
+    def __call__(self, run: Record | Path, reference: Path | None = None) -> Comparison:
+        """Raises IncomparableError when there can be no verdict."""
+        comparison = self._streamed(run, reference) if isinstance(run, Path) else None
+        if comparison is None:
+            record = (open_one(run) if isinstance(run, Path) else run).named(self.name)
+            other = open_one(reference) if reference else find.baseline_of(record, self.baselines)
+            comparison = compare(record, other, self.scope)
+        if self.strict and comparison.is_one_file:
+            raise IncomparableError(
+                f"both sides are {comparison.run.path}, which proves nothing, and --strict refuses that. "
+                "Give another run as the reference."
+            )
+        if self.strict:
+            require_all_seen(comparison.run, comparison.unseen, comparison.passed)
+        return comparison
+
+    def _streamed(self, run: Path, reference: Path | None) -> Comparison | None:
+        ours = None if self.in_full else _stream(run)
+        if not ours or ours.size <= _LARGE:
+            return None
+        if reference is None and ours.metadata.finished:
+            outline = Record(SCHEMA.empty_table(), ours.metadata, ours.path).named(self.name)
+            reference = find.locate(outline, self.baselines)
+        theirs = _stream(reference) if reference else None
+        if not theirs:
+            return None
+        sides = (ours.metadata, theirs.metadata)
+        if first_release.needs_plain_record(*sides) or first_release.needs_plain_record(*reversed(sides)):
+            return None
+        comparison = compare_streams(ours, theirs, self.scope)
+        return dataclasses.replace(comparison, run=comparison.run.named(self.name))
+
+
+def require_all_seen(run: Record, unseen: Sequence[Unseen], is_passing: bool = True) -> None:
+    refused = [gap for gap in unseen if gap.kind not in run.metadata.profile.get("allow_unseen", ())]
+    if refused:
+        lines = [
+            "--strict refuses a record with unseen parts:",
+            *(f"    {kind}: {reason}." for kind, reason in refused),
+            "Follow that advice, or accept a kind with allow_unseen in the profile.",
+            *([] if is_passing else ["What was seen does not pass either. Drop --strict to see where."]),
+        ]
+        error = IncomparableError("\n".join(lines))
+        error.results = {"unseen": [gap._asdict() for gap in unseen]}
+        raise error
 
 
 def _stream(path: Path) -> store.Stream | None:
     file = path / store.FILE_NAME if path.is_dir() else path
-    stream = store.Stream(file) if file.is_file() and folders.start_of(file).startswith(b"PAR1") else None
+    stream = store.Stream(file) if store.is_parquet(file) else None
     return stream if stream and stream.metadata.traits.is_training else None

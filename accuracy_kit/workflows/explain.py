@@ -14,6 +14,7 @@ from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import AccuracyKitError, RevisionError, TrainingError
 from accuracy_kit.launch import provenance
 from accuracy_kit.launch.folders import workspace
+from accuracy_kit.records import secrets
 from accuracy_kit.records.schema import Record
 from accuracy_kit.workflows import replay, revisions
 from accuracy_kit.workflows.first_operator import Culprit, zoom
@@ -46,15 +47,20 @@ def explain(
     if not len(explanation.comparison.differences):
         return explanation
     file = replay.profile_of(run, profile)
-    trials = [replay.trial_of(side, file) for side in (run, reference)]
-    foreign = list(map(replay.foreign_code, trials))
-    for settings in foreign[: 1 if foreign[0] == foreign[1] else 2]:
-        if settings:
-            consent(settings)
+    trials = [replay.trial_of(run, file, reference), replay.trial_of(reference, file, run)]
+    ours, theirs = map(replay.foreign_code, trials)
+    if ours:
+        consent(ours)
+    if theirs and theirs != ours and _has_its_command(trials[1]):
+        consent(theirs)
     with ExitStack() as stack:
         folder = stack.enter_context(workspace(None, f"{trials[0].checked()[0]}-explain"))
         _Inquiry(explanation, stack, folder, build, say).settle(*trials)
     return explanation
+
+
+def _has_its_command(trial: Trial) -> bool:
+    return secrets.is_whole(trial.overrides.get("command", ()))
 
 
 class _Inquiry:
@@ -81,6 +87,13 @@ class _Inquiry:
             found.cause = "code"
             found.evidence.append("the injected fault is the whole difference")
             self._zoom(ours, sound, self._step_apart(self._run, self._reference))
+            return
+        if not _has_its_command(theirs):
+            found.cause = "unknown"
+            found.limits.append(
+                "the baseline's command had other arguments, which it does not store since they might be secrets. "
+                "Make a run with them, and give it as the reference"
+            )
             return
         today = self._baseline_today(replay.in_environment_of(theirs, ours))
         if today is None:
@@ -225,10 +238,9 @@ class _Inquiry:
 
     @staticmethod
     def _code_of(record: Record) -> tuple[str | None, str | None]:
-        commit = str(record.metadata.provenance.get("commit"))
-        return commit if re.fullmatch(r"[0-9a-f]{40,64}", commit) else None, record.metadata.provenance.get(
-            "uncommitted"
-        )
+        commit, uncommitted = map(record.metadata.provenance.get, ("commit", "uncommitted"))
+        is_hash = re.fullmatch(r"[0-9a-f]{40,64}", str(commit))
+        return commit if is_hash else None, uncommitted
 
     @staticmethod
     def _surroundings_differ(one: Record, other: Record) -> bool:

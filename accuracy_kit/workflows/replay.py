@@ -7,6 +7,7 @@ from typing import Any
 from accuracy_kit.errors import AccuracyKitError, ProfileError, RecordError
 from accuracy_kit.launch.provenance import VARIABLES
 from accuracy_kit.profile import files, loading
+from accuracy_kit.records import secrets
 from accuracy_kit.records.schema import Record, flattened
 from accuracy_kit.workflows import revisions
 from accuracy_kit.workflows.trials import Trial
@@ -37,17 +38,19 @@ def _is_tracked(file: Path) -> bool:
         return False
 
 
-def trial_of(record: Record, file: Path | None) -> Trial:
-    """With the settings, device and variables that the record had."""
+def trial_of(record: Record, file: Path | None, other: Record) -> Trial:
+    """With the settings, device and variables that the record had. `other` may have the words that it hides."""
     metadata = record.metadata
     if not metadata.was_launched:
         raise RecordError(
             f"{record.path} was not made by `accuracy-kit run`, so it cannot be run again. Give such a run."
         )
     is_command, local = "command" in metadata.profile, _settings(file)
+    known = [*secrets.commands_of(other.metadata.profile), local.get("command", [])]
+    profile = secrets.with_commands(metadata.profile, lambda words: secrets.restored(words, *known))
     overrides = {
         key: value
-        for key, value in flattened(metadata.profile).items()
+        for key, value in flattened(profile).items()
         # A path in a profile starts at its folder, so it is not repeated on the command line.
         if value is not None and (value != local.get(key) or key not in ("data.path", "resume"))
     }

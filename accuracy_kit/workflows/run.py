@@ -1,5 +1,6 @@
 """Run a profile and turn its ranks' parts into a record."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ from typing import Any, Literal
 
 import xxhash
 
+from accuracy_kit.baselines import find
 from accuracy_kit.errors import AccuracyKitError, ProfileError, TrainingError, suggest
 from accuracy_kit.launch import command, folders, provenance
 from accuracy_kit.launch.protocol import FAULTS
@@ -30,6 +32,8 @@ class Request:
     out: Path | None = None
     device: Literal["cpu", "cuda"] = "cpu"
     inject: str | None = None
+    baselines: Path = find.DEFAULT_FOLDER
+    """Where to look for a baseline that needs the run recorded as the first release did."""
 
 
 def prepare(request: Request) -> "Launch | CommandLaunch":
@@ -39,11 +43,9 @@ def prepare(request: Request) -> "Launch | CommandLaunch":
     file = None if request.profile is None else files.find(request.profile)
     overrides = request.overrides if file is None else _with_torchrun_ranks(request.overrides)
     profile = loading.load(file, overrides)
-    return (
-        CommandLaunch(request, file, profile)
-        if file is None or isinstance(profile, CommandProfile)
-        else Launch(request, file, profile)
-    )
+    if file is None or isinstance(profile, CommandProfile):
+        return CommandLaunch(request, file, profile)
+    return Launch(request, file, profile)
 
 
 def _provenance(file: Path | None) -> dict[str, Any]:
@@ -91,7 +93,7 @@ class CommandLaunch:
         if request.inject or request.device != "cpu":
             flag = "--inject" if request.inject else "--device"
             raise ProfileError(f"{flag} applies to the reference training, and a command decides for itself. Drop it.")
-        self._out, self._file, self.profile = request.out, file, profile
+        self._out, self._baselines, self._file, self.profile = request.out, request.baselines, file, profile
         script = next((Path(word).stem for word in profile.command if word.endswith(".py")), "command")
         self.label = self.name = file.stem if file else re.sub(r"\W", "_", script)
 
@@ -101,7 +103,10 @@ class CommandLaunch:
         facts = _provenance(self._file) | command.determinism_variables(self.profile)
         parts.write_plan(out, Metadata(name=self.name, profile=self.profile.model_dump(), provenance=facts))
         started = (out / parts.FOLDER).stat().st_ctime  # by the file system's clock, as the checkpoint's time will be
-        failure, checkpoint = command.supervise_command(self.profile, out, on_step), None
+        profile = self.profile
+        if find.has_first_release_baseline(self.name, self._baselines):
+            profile = profile.model_copy(update={"keep_plain_record": True})
+        failure, checkpoint = command.supervise_command(profile, out, on_step), None
         if self.profile.checkpoint and not failure:
             try:
                 checkpoint = _saved_checkpoint(Path(self.profile.checkpoint), started)
@@ -170,11 +175,8 @@ def _digest_data(path: Path, profile: Profile) -> str:
             f"{path} has {size} bytes, fewer than data.sequence_length = {profile.data.sequence_length}. "
             "Give a longer text as data.path, or shorten the sequences."
         )
-    hasher = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            hasher.update(block)
-    return hasher.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def _under_torchrun() -> bool:

@@ -15,6 +15,7 @@ from accuracy_kit.compare.scope import Scope, for_tolerance
 from accuracy_kit.errors import ProfileError, TrainingError
 from accuracy_kit.launch.folders import workspace
 from accuracy_kit.profile.settings import CommandProfile, Profile
+from accuracy_kit.records import secrets
 from accuracy_kit.records.schema import Record
 from accuracy_kit.workflows import revisions
 from accuracy_kit.workflows.trials import Say, Trial
@@ -57,7 +58,8 @@ def verify(trial: Trial, checks: Checks, scope: Scope, out: Path | None, say: Sa
             if variant:
                 varied = runner.run(variant, "varied")
                 result = compare(varied, straight, for_tolerance(scope, straight))
-                notes = [f"varied the environment variable {name}={value}" for name, value in variant.variables.items()]
+                changes = secrets.without_secrets([f"{name}={value}" for name, value in variant.variables.items()])
+                notes = [f"varied the environment variable {change}" for change in changes]
                 yield Outcome("vary", _with_notes(result, *notes))
         if checks.against is not None:
             sides = []
@@ -98,7 +100,8 @@ def _variant(trial: Trial, profile: Profile | CommandProfile, assignments: tuple
     is_alike = all(os.environ.get(name) == value for name, value in variant.variables.items())
     if varied == profile and variant.device == trial.device and is_alike:
         raise ProfileError(
-            f"--vary {' '.join(assignments)} changes nothing, so it would prove nothing. Give another value."
+            f"--vary {' '.join(secrets.without_secrets(assignments))} changes nothing, so it would prove nothing. "
+            "Give another value."
         )
     return variant
 

@@ -115,7 +115,7 @@ def test_names_for_micro_batches_wrappers_and_several_models(tmp_path):
     loops.adversarial(tmp_path / "c")
     table = table_of(tmp_path / "c")
     assert (table.step.max(), names(table, 3, "lr")) == (3, ["group.0", "optimizer1.group.0"])
-    assert names(table, 3, "grad")[::7] == ["maker.bias", "critic.0.weight"]
+    assert names(table, 3, "grad")[::7] == ["critic.4.bias", "maker.weight"]
     loops.checkpointed(tmp_path / "d")
     assert names(table_of(tmp_path / "d"), 2, "activation") == ["2"]
 

@@ -52,7 +52,7 @@ def test_it_gives_what_the_whole_gives(change, baseline, tmp_path, monkeypatch):
     monkeypatch.setattr(check, "_LARGE", 0)
     for scope in SCOPES:
         for run, reference in (sides, sides[::-1]):
-            streamed = check.compare_paths(run.path, reference.path, None, tmp_path, scope)
+            streamed = check.Check(scope=scope)(run.path, reference.path)
             whole = compare(run, reference, scope)
             assert len(streamed.run.rows) < len(run.rows)
             assert (as_json(streamed), sections_of(streamed)) == (as_json(whole), sections_of(whole))

@@ -41,7 +41,7 @@ class Survey:
         self._found += _non_finite(record)
         if not self._metadata.traits.is_training or not len(record.rows):
             return
-        for check in (_norm_miscounted, _clipping_off, _replicas_differ, untied_weights):
+        for check in _CHECKS:
             self._found += check(record)
         weights = pa.concat_tables([self._last_weights, record.of_kind("compute_weight", "cast_weight")])
         if len(weights):
@@ -65,7 +65,7 @@ def settle(findings: Iterable[Finding], metadata: Metadata) -> list[Finding]:
 def _non_finite(record: Record) -> Iterator[Finding]:
     suspect = record.rows["non_finite"].fill_null(0).to_numpy() > 0
     if suspect.any():
-        in_skipped_step = np.isin(record.rows["step"].to_numpy(), skipped_steps(record).to_numpy())
+        in_skipped_step = np.isin(record.rows["step"].to_numpy(), _skipped_steps(record).to_numpy())
         suspect &= ~(record.is_of(*_MAY_BE_NON_FINITE) | (in_skipped_step & record.is_of(*_MAY_OVERFLOW)))
     if suspect.any():
         row = row_at(record.rows, int(suspect.argmax()))
@@ -94,6 +94,9 @@ def _stale_weights(record: Record) -> Iterator[Finding]:
 
 
 def _norm_miscounted(record: Record) -> Iterator[Finding]:
+    options = record.metadata.profile.get("record", {})
+    if options.get("exclude") or "*" not in options.get("include", "*"):
+        return  # the rows are not all of the model
     for norm_kind, tensor_kind in (("grad_norm", "grad"), ("param_norm", "weight")):
         norms = record.of_kind(norm_kind).filter(pc.field("counted").is_valid()).to_pylist()
         totals = (
@@ -178,7 +181,7 @@ _WATCHED = {
 }
 
 
-def skipped_steps(record: Record) -> pa.ChunkedArray:
+def _skipped_steps(record: Record) -> pa.ChunkedArray:
     """Those that AMP's scaler skipped because the gradients overflowed, which is its normal work."""
     marks = record.rows.select(["step", "kind", "name"]).filter(pc.greater(record.rows["value"], 0))
     return marks.filter(pc.and_(pc.equal(marks["kind"], "optimizer"), pc.starts_with(marks["name"], AMP_SKIPPED)))[
@@ -194,10 +197,9 @@ class Movement:
         self._has_cast_weights = False
 
     def add(self, record: Record) -> None:
-        # The reference training's weights are followed by stale-weights.
         self._has_cast_weights |= bool(record.is_of("cast_weight").any())
-        skipped = skipped_steps(record)
-        for kind, columns in _WATCHED.items() if not self._has_cast_weights else ():
+        skipped = _skipped_steps(record)
+        for kind, columns in _WATCHED.items():
             rows = record.of_kind(kind, columns={"name", "step", "max_abs", *columns})
             if kind != "weight" and len(skipped):
                 rows = rows.filter(pc.invert(pc.is_in(rows["step"], skipped)))
@@ -206,8 +208,6 @@ class Movement:
 
     def stuck_weights(self, step: int) -> Iterator[Finding]:
         """Frozen and unused parameters have no gradient, and a half-precision one may rightly lose every update."""
-        if self._has_cast_weights:
-            return
         weights, gradients, received, rates = (_by_name(self._extremes[kind]) for kind in _WATCHED)
         lowest, highest = (pick((most["value"] for _, most in rates.values()), default=0.0) for pick in (min, max))
         stuck = []
@@ -217,6 +217,8 @@ class Movement:
                 continue
             if name not in received:
                 stuck.append((name, "no optimizer holds it"))
+            elif self._has_cast_weights:
+                continue  # stale-weights follows these
             elif highest == 0 and rates:
                 stuck.append((name, "the learning rate is 0 throughout"))
             elif (
@@ -247,7 +249,7 @@ def _by_name(extremes: list[pa.Table]) -> dict[str, tuple[Any, Any]]:
     return {least["name"]: (least, most) for least, most in zip(rows, rows[len(rows) // 2 :], strict=False)}
 
 
-def untied_weights(record: Record) -> Iterator[Finding]:
+def _untied_weights(record: Record) -> Iterator[Finding]:
     """A tied weight has a row under its first name only. Its other names get rows once they come apart."""
     if not record.metadata.ties:
         return
@@ -258,3 +260,7 @@ def untied_weights(record: Record) -> Iterator[Finding]:
         for row in copies.filter((partner >= 0) & ~equal_digests(copies, original, partner)).slice(0, 1).to_pylist():
             message = f"{row['name']} should be tied to {first}, but they differ at step {row['step']}"
             yield Finding("tied-weights-differ", message, row["step"])
+
+
+_CHECKS = (_norm_miscounted, _clipping_off, _replicas_differ, _untied_weights)
+"""Those that need one step at a time. The survey adds those that look across steps."""

@@ -10,7 +10,7 @@ from accuracy_kit.compare.pairing import Differences, partners
 from accuracy_kit.compare.result import Finding
 from accuracy_kit.records.schema import Metadata
 
-_ROUTER = re.compile(r"(^|\.)(router|gate)(\.|$)")
+_ROUTER = re.compile(r"((?:.*\.)?)(?:router|gate)(?:\..*)?")
 
 
 def causes_of(differences: Differences, metadata: Metadata) -> Iterator[Finding]:
@@ -22,7 +22,7 @@ def causes_of(differences: Differences, metadata: Metadata) -> Iterator[Finding]
         yield Finding("input-differs", f"the runs were given different data at step {step}, first in {name}", step)
     if kind in ("loss", "grad") and (scaled := _gradient_scaled(differences, step, metadata.ranks)):
         yield scaled
-    elif kind == "grad" and first.run and first.reference and _ROUTER.search(name):
+    elif kind == "grad" and first.run and first.reference and _is_router(name, differences):
         message = (
             f"the forward pass and all gradients before it agree at step {step}, but that of {name} does not: "
             "the routing scores' gradients came back wrong through the combine"
@@ -38,6 +38,13 @@ def causes_of(differences: Differences, metadata: Metadata) -> Iterator[Finding]
     if run and reference:
         message = f"the learning rate at step {step} is {run['value']!r}, and {reference['value']!r} in the reference"
         yield Finding("lr-differs", message, step)
+
+
+def _is_router(name: str, differences: Differences) -> bool:
+    """A gated MLP has a `gate` too. A router's has experts beside it."""
+    found = _ROUTER.fullmatch(name)
+    names = pc.unique(differences.run["name"]).to_pylist() if found else ()
+    return any(re.match(rf"{re.escape(found[1])}(local_|routed_)?experts\b", other) for other in names if found)
 
 
 def _gradient_scaled(differences: Differences, step: int, ranks: int) -> Finding | None:

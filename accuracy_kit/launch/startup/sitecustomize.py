@@ -34,7 +34,25 @@ def _on_generator(module: ModuleType) -> None:
         module.seed(seed % 2**32)
 
 
-_AFTER_IMPORT = {"random": _on_generator, "numpy.random": _on_generator, "torch": _on_torch}
+def _on_multiprocessing(module: ModuleType) -> None:
+    """A child's failure shows only in a status, which its parent may never look at."""
+    bootstrap = module.BaseProcess._bootstrap
+
+    def run_and_report(*args: Any, **kwargs: Any) -> int:
+        status = bootstrap(*args, **kwargs)
+        if status and (launcher := sys.modules.get("accuracy_kit.capture.launcher")):
+            launcher.mark_failed()
+        return status
+
+    module.BaseProcess._bootstrap = run_and_report
+
+
+_AFTER_IMPORT = {
+    "random": _on_generator,
+    "numpy.random": _on_generator,
+    "multiprocessing.process": _on_multiprocessing,
+    "torch": _on_torch,
+}
 
 
 class _Finder:

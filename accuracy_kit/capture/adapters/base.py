@@ -1,0 +1,183 @@
+"""The interface between the recorder and a training framework."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from accuracy_kit.capture import modules
+from accuracy_kit.capture.tensors import tensors_in
+from accuracy_kit_kernels.digest import Shard
+
+Piece = tuple[str, torch.Tensor | Shard]
+"""A logical tensor's name, with all of it or with a box of it. Ranks that give the same box hold replicas."""
+
+
+class Training(NamedTuple):
+    """What is known when a recording starts."""
+
+    optimizers: Sequence[Optimizer]
+    models: Mapping[str, nn.Module] | None = None
+    """Those that the script gave to a Recorder, by the prefix of their names."""
+    called: nn.Module | None = None
+    """Without a Recorder: the module whose first forward pass is about to run."""
+
+    @property
+    def visible_models(self) -> Mapping[str, nn.Module]:
+        return self.models or ({} if self.called is None else {"": self.called})
+
+
+class Events(Protocol):
+    """What an adapter can tell the recorder. The calls come in the order of a step."""
+
+    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """Until the recording ends, `owner.name(...)` calls `wrapper(original, ...)`."""
+
+    def inputs(self, inputs: Mapping[str, Any]) -> None:
+        """A forward pass of the training begins, on this data."""
+
+    def compute_weights(self, pieces: Iterable[Piece]) -> None:
+        """The forward pass uses these. Each name counts once in a step."""
+
+    def loss(self, loss: torch.Tensor | None, per_token: torch.Tensor | None = None) -> None:
+        """This rank has the loss of a micro-batch."""
+
+    def gradients_ready(self) -> None:
+        """The gradients are summed and not yet clipped."""
+
+    def norm(self, norm: torch.Tensor, threshold: float, is_reproducible: bool) -> None:
+        """The gradients are about to be clipped. A threshold of infinity means that the norm is only measured."""
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """The gradients are final."""
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        """The main weights are updated. The step ends when all optimizers have come here."""
+
+
+class Adapter:
+    """One way of holding and updating weights. A subclass needs `claim` and `split`, and the rest has defaults."""
+
+    torch_calls: Collection[str] = ("forward", "cross_entropy", "backward", "clip", "step")
+    """Those of torch's calls that the recorder turns into events by itself. `watch` reports the others."""
+    records_initial_optimizer_state = True
+    uses_global_generators = True
+    """Whether to record torch's, NumPy's and Python's generators."""
+    adopts_optimizers = False
+    """Whether optimizers that the script makes later are its own too."""
+    keeps_plain_record = False
+    """Whether to record the training a second time as plain torch, for baselines from before this adapter."""
+
+    def __init__(self, models: Mapping[str, nn.Module] | None = None) -> None:
+        self.models = dict(models or {})
+        self.ties = modules.ties_of(self.models)
+        """Groups of names that should be one weight."""
+        self.unseen: dict[str, str] = {}
+        """By kind, why a part of this training cannot be recorded, and the remedy."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    # Is this training mine?
+
+    @classmethod
+    def claim(cls, training: Training) -> Self | None:
+        """An adapter for the training, or None if it is of another sort."""
+        return None
+
+    def optimizers(self, training: Training) -> Sequence[Optimizer]:
+        """The optimizers whose steps are recorded."""
+        return training.optimizers
+
+    # Which piece of which logical tensor is this?
+
+    def split(self, parameter: torch.Tensor, tensor: torch.Tensor) -> Iterable[Piece]:
+        """The pieces of a tensor that is laid out like an optimizer's parameter, such as its gradient."""
+        raise NotImplementedError(f"{self.name} must define split")
+
+    def compute_dtype(self, parameter: torch.Tensor) -> torch.dtype | None:
+        """The dtype of the copy that the model computes on, if there is such a copy."""
+        return None
+
+    def compute_weights(self, module: nn.Module | None) -> Iterable[Piece]:
+        """The weights that this module has just computed on, or with None those of the whole model."""
+        return ()
+
+    def pieces(self, kind: str, parameters: Sequence[torch.Tensor]) -> Iterator[Piece]:
+        """The `weight`, `cast_weight` or `grad` pieces of some parameters."""
+        for parameter in parameters:
+            if kind == "weight":
+                yield from self.split(parameter, parameter)
+            elif kind == "grad" and parameter.grad is not None:
+                yield from self.split(parameter, parameter.grad)
+            elif kind == "cast_weight" and (dtype := self.compute_dtype(parameter)):
+                yield from self.split(parameter, parameter.detach().to(dtype))
+
+    def optimizer_state(self, optimizer: Optimizer) -> Iterator[tuple[str, Piece]]:
+        """The pieces of the optimizer's state, each with its key, such as `exp_avg`."""
+        for parameter in parameters_of(optimizer):
+            for key, value in tensors_in("", optimizer.state.get(parameter, {}), numbers=True):
+                if value.shape == parameter.shape:
+                    yield from ((key, piece) for piece in self.split(parameter, value))
+                else:
+                    yield from ((key, (name, value)) for name in dict(self.split(parameter, parameter)))
+
+    def untrained(self, optimizers: Sequence[Optimizer]) -> Sequence[tuple[str, torch.Tensor]]:
+        """The parameters that no optimizer updates."""
+        return [(name, item) for name, item in modules.parameters_of(self.models).items() if not item.requires_grad]
+
+    def stranded_gradients(self, optimizers: Sequence[Optimizer]) -> Iterable[Piece]:
+        """The gradients that were computed, and that no optimizer receives."""
+        return [(name, item.grad) for name, item in self.untrained(optimizers) if item.grad is not None]
+
+    def buffers(self) -> Iterable[Piece]:
+        return modules.buffers_of(self.models)
+
+    def buffers_are_per_rank(self) -> bool:
+        """BatchNorm's statistics, for one, rightly differ from rank to rank."""
+        return True
+
+    def names(self) -> Sequence[str]:
+        """The names of the weights, in the model's order."""
+        return list(modules.parameters_of(self.models))
+
+    def is_per_rank(self, name: str) -> bool:
+        """Whether each rank rightly has a value of its own under this name."""
+        return False
+
+    def holds(self, module: nn.Module) -> bool:
+        """Whether the module is a part of a model, or contains one."""
+        own = {id(part) for _, part in modules.modules_of(self.models)}
+        return any(id(part) in own for _, part in modules.modules_of({"": module}))
+
+    def refresh(self, optimizers: Sequence[Optimizer]) -> None:
+        """Look for parameters that were added or replaced. It is called before each recorded update."""
+
+    # When do things happen?
+
+    def watch(self, events: Events) -> None:
+        """Arrange to report what `torch_calls` leaves out."""
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def flat_shards(flat: torch.Tensor, shape: Sequence[int], start: int = 0) -> Iterator[Shard]:
+    """The boxes of a tensor of `shape` whose elements from `start` on, in row-major order, are `flat`."""
+    shape, done, count = tuple(shape), 0, flat.numel()
+    if count == math.prod(shape):
+        yield Shard.whole(flat.view(shape))
+        return
+    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    while done < count:
+        position = start + done
+        offset = tuple(position // stride % size for stride, size in zip(strides, shape, strict=True))
+        dim = next(dim for dim, stride in enumerate(strides) if position % stride == 0 and stride <= count - done)
+        rows = min((count - done) // strides[dim], shape[dim] - offset[dim])
+        yield Shard(flat[done : done + rows * strides[dim]].view(*[1] * dim, rows, *shape[dim + 1 :]), shape, offset)
+        done += rows * strides[dim]

@@ -1,0 +1,179 @@
+"""Ordinary modules and optimizers, alone or under DDP, FSDP2 and torch's tensor parallelism."""
+
+import sys
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from operator import methodcaller
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from accuracy_kit.capture import dtensors, modules
+from accuracy_kit.capture.adapters.base import Adapter, Piece, Training, parameters_of
+from accuracy_kit.capture.tensors import tensors_in
+from accuracy_kit.errors import listed
+
+# These keep the real weights, gradients or norm where plain torch's hooks do not look.
+_FRAMEWORKS = {
+    "apex.contrib.optimizers": "Apex",
+    "colossalai": "Colossal-AI",
+    "deepspeed": "DeepSpeed",
+    "fairscale": "FairScale",
+    "megatron": "Megatron",
+    "nanotron": "Nanotron",
+    "torch.distributed.fsdp.fully_sharded_data_parallel": "FSDP1",
+    "torch.distributed.pipelining": "torch.distributed.pipelining",
+}
+_values = methodcaller("values")
+
+Named = tuple[str, torch.Tensor]
+
+
+class PlainTorch(Adapter):
+    name = "torch"
+    adopts_optimizers = True
+
+    def __init__(self, training: Training) -> None:
+        super().__init__(training.models)
+        self._searches = training.models is None
+        self._parameters: dict[str, torch.Tensor] = {}
+        self._names: dict[int, str] = {}
+        self._buffers: list[Named] = []
+        self._modules: set[int] = set()
+        self._nameless: dict[int, Named] = {}
+        self._copy_prefixes: tuple[str, ...] = ()
+        self._tables: list[Any] = []
+        self._walked: list[int] | None = None
+        self._optimizers = training.optimizers
+        self.refresh(training.optimizers, training.called)
+        self._note_framework(training)
+
+    @classmethod
+    def claim(cls, training: Training) -> Self | None:
+        return cls(training)
+
+    def _note_framework(self, training: Training) -> None:
+        parts = [*training.optimizers, *training.visible_models.values()]
+        homes = [base.__module__ for part in parts for base in type(part).__mro__]
+        homes += [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe())]
+        for package, framework in _FRAMEWORKS.items():
+            if any(f"{home}.".startswith(f"{package}.") for home in homes):
+                self.unseen["framework"] = (
+                    f"the training runs under {framework}, which no adapter knows in this form, so what it keeps in "
+                    "buffers of its own is missing or in pieces. Write an accuracy_kit.Adapter for it"
+                )
+
+    def split(self, parameter: torch.Tensor, tensor: torch.Tensor) -> Iterable[Piece]:
+        name = self._names.get(id(parameter))
+        return [(name, tensor)] if name else []
+
+    def pieces(self, kind: str, parameters: Sequence[torch.Tensor]) -> Iterator[Piece]:
+        """The same as `split` gives, with less Python for each tensor."""
+        if kind == "weight":
+            yield from self._named(parameters)
+        elif kind == "grad":
+            yield from ((name, grad) for name, item in self._named(parameters) if (grad := item.grad) is not None)
+
+    def compute_weights(self, module: nn.Module | None) -> Iterable[Piece]:
+        return self._named(chain.from_iterable(map(parameters_of, self._optimizers)))
+
+    def optimizer_state(self, optimizer: Optimizer) -> Iterator[tuple[str, Piece]]:
+        state = vars(optimizer).get("optim", optimizer).state  # ZeroRedundancyOptimizer keeps its share there
+        for name, parameter in self._named(parameters_of(optimizer)):
+            for key, value in state.get(parameter, {}).items():
+                if isinstance(value, torch.Tensor):
+                    yield key, (name, value)
+                else:
+                    yield from ((inner, (name, item)) for inner, item in tensors_in(str(key), value, numbers=True))
+
+    def untrained(self, optimizers: Sequence[Optimizer]) -> Sequence[Named]:
+        trained = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
+        return [(name, parameter) for name, parameter in self._parameters.items() if id(parameter) not in trained]
+
+    def buffers(self) -> Iterable[Piece]:
+        return self._buffers
+
+    def names(self) -> Sequence[str]:
+        return list(self._parameters)
+
+    def is_per_rank(self, name: str) -> bool:
+        # Copies may exist on some ranks only. Megatron and FSDP1 mark their shards, which are plain tensors.
+        marks = vars(self._parameters[name]) if name in self._parameters else {}
+        return name.startswith(self._copy_prefixes) or any(map(marks.get, ("tensor_model_parallel", "_fsdp_flattened")))
+
+    def holds(self, module: nn.Module) -> bool:
+        return any(id(part) in self._modules for _, part in modules.modules_of({"": module}))
+
+    def _named(self, parameters: Iterable[torch.Tensor]) -> list[Named]:
+        found = {self._names.get(id(parameter)): parameter for parameter in parameters}
+        return [(name, parameter) for name, parameter in found.items() if name]
+
+    def refresh(self, optimizers: Sequence[Optimizer], called: nn.Module | None = None) -> None:
+        self._optimizers = optimizers
+        if self._slots() != self._walked:
+            self._walk()
+        unknown = [item for optimizer in optimizers for item in parameters_of(optimizer) if id(item) not in self._names]
+        if not unknown:
+            return
+        if self._searches:
+            owners = modules.owners_of(unknown)
+            # An optimizer whose parameters no module holds has lost its model, which must then be recorded too.
+            if not owners and called is not None and not self.models:
+                owners = [called]
+            self._adopt(owners)
+            self._walk()
+            self._adopt_copies()
+        self._number(item for item in unknown if id(item) not in self._names and not nn.parameter.is_lazy(item))
+        self._walk()
+
+    def _adopt(self, models: list[nn.Module]) -> None:
+        is_alone = len(models) == 1 and not self.models
+        found = {"" if is_alone else f"model{len(self.models) + index}.": model for index, model in enumerate(models)}
+        self.models |= found
+        self.ties += modules.ties_of(found)
+
+    def _adopt_copies(self) -> None:
+        for copy in modules.copies_of(list(self.models.values()), self._names):
+            prefix = f"copy{len(self._copy_prefixes)}."
+            self.models[prefix] = copy
+            self._copy_prefixes += (prefix,)
+
+    def _number(self, nameless: Iterable[torch.Tensor]) -> None:
+        for parameter in nameless:
+            self._nameless.setdefault(id(parameter), (f"parameter.{len(self._nameless)}", parameter))
+        if self._nameless:
+            self.unseen["names"] = (
+                f"no module holds the optimizer's tensors {listed([name for name, _ in self._nameless.values()])}, so "
+                "they have no names, and the weights that the model computes on are not checked against them. Make "
+                "them a module's parameters or, if a framework made them, write an accuracy_kit.Adapter for it"
+            )
+
+    def _slots(self) -> list[int]:
+        """The identities of all that the modules hold, which is much quicker than naming them."""
+        return [*map(id, chain.from_iterable(map(_values, self._tables))), *map(id, self.models.values())]
+
+    def _walk(self) -> None:
+        before = self._parameters
+        self._parameters, self._names, self._modules, self._tables = {}, {}, set(), []
+        for prefix, module in modules.modules_of(self.models):
+            self._modules.add(id(module))
+            self._tables += [module._parameters, module._buffers, module._modules]
+            for key, parameter in module._parameters.items():
+                if parameter is not None and not nn.parameter.is_lazy(parameter):
+                    # While FSDP2 computes, a gathered copy stands in for the parameter that is trained.
+                    is_gathered = dtensors.is_dtensor(before.get(prefix + key)) and not dtensors.is_dtensor(parameter)
+                    self._add(prefix + key, before[prefix + key] if is_gathered else parameter)
+        for name, nameless in self._nameless.values():
+            self._add(name, nameless)
+        self._buffers = modules.buffers_of(self.models)
+        # What was seen is kept alive, so that nothing new can take its identity.
+        self._seen = list(chain.from_iterable(map(_values, self._tables)))
+        has_lazy = any(map(nn.parameter.is_lazy, self._seen))
+        self._walked = None if has_lazy else self._slots()
+
+    def _add(self, name: str, parameter: torch.Tensor) -> None:
+        if self._names.setdefault(id(parameter), name) == name:
+            self._parameters[name] = parameter

@@ -1,0 +1,67 @@
+"""What a training process knows of the `accuracy-kit run` that launched it, if one did."""
+
+import json
+import os
+from functools import cache
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from accuracy_kit.errors import AccuracyKitError
+from accuracy_kit.launch.protocol import (
+    OUT_VARIABLE,
+    PROFILE_VARIABLE,
+    failed_path,
+    refusal_path,
+    stopped_path,
+    training_path,
+)
+
+
+def out() -> Path | None:
+    """The run's folder. The launcher merges its parts."""
+    return Path(os.environ[OUT_VARIABLE]) if os.environ.get(OUT_VARIABLE) else None
+
+
+@cache
+def profile() -> dict[str, Any]:
+    """The command's profile, or nothing."""
+    return json.loads(os.environ.get(PROFILE_VARIABLE, "{}"))
+
+
+def place_in_launch() -> tuple[int, int]:
+    """This process's rank, and the number of ranks."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return 0, 1
+
+
+def refuse(error: AccuracyKitError) -> NoReturn:
+    """Tell the launcher too, in case the script swallows the exception."""
+    if folder := out():
+        refusal_path(folder).write_text(str(error))
+    raise error
+
+
+def mark_stopped(rank: int) -> None:
+    if folder := out():
+        stopped_path(folder, rank).touch()
+
+
+def mark_training() -> None:
+    """The launcher minds the failure of a process that trained, even if its parent does not."""
+    if folder := out():
+        training_path(folder, os.getpid()).touch()
+
+
+def mark_failed() -> None:
+    if folder := out():
+        failed_path(folder, os.getpid()).touch()
+
+
+def needs_plain_record() -> bool:
+    """Whether the profile has a baseline from before the adapters."""
+    return bool(profile().get("keep_plain_record"))

@@ -1,0 +1,61 @@
+"""Learn from the first step in which order the weights are used, which need not be the order that they were made in."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from accuracy_kit.capture import modules, patches
+
+_Moment = tuple[int, float]
+"""Autograd's count of operators, and then a count of module calls, which also runs on where gradients are off."""
+
+
+class UseOrder(ExitStack):
+    def __init__(self, models: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        self._models = models
+        self._calls: dict[int, _Moment] = {}
+        self._operators: dict[int, int] = {}
+
+    def __enter__(self) -> Self:
+        self.enter_context(patches.hearing_every_module(self._on_module))
+        return self
+
+    def _on_module(self, module: nn.Module) -> None:
+        self._calls.setdefault(id(module), (torch._C._autograd._get_sequence_nr(), len(self._calls)))
+
+    def read_graph(self, loss: torch.Tensor) -> None:
+        """Find the first operator that took each weight."""
+        pending: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+        visited = set(pending)
+        while pending:
+            node = pending.pop()
+            for source, _ in node.next_functions:
+                if hasattr(source, "variable"):
+                    key, moment = id(source.variable), node._sequence_nr()
+                    self._operators[key] = min(moment, self._operators.get(key, moment))
+                elif source is not None and source not in visited:
+                    visited.add(source)
+                    pending.append(source)
+
+    def finish(self, names: Sequence[str]) -> list[str]:
+        """The names in the order of their first use. One whose use was not seen stays behind its neighbour."""
+        self.close()
+        first_uses: dict[int, _Moment] = {}
+        for _, module in modules.modules_of(self._models):
+            for key in map(id, module._parameters.values()):
+                moment = self._calls.get(id(module))
+                # A module with parts may use its own weights at any time, and a ParameterList is never called.
+                if (moment is None or module._modules) and key in self._operators:
+                    moment = (self._operators[key], math.inf)
+                if moment:
+                    first_uses[key] = min(moment, first_uses.get(key, moment))
+        parameters = modules.parameters_of(self._models)
+        moments, latest = {}, (-1, 0.0)
+        for name in names:
+            moments[name] = latest = first_uses.get(id(parameters.get(name)), latest)
+        return sorted(names, key=moments.__getitem__)

@@ -1,0 +1,95 @@
+"""Hold a run against a record of the first release as that release would have, so that its baselines stay good."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from accuracy_kit.compare.pairing import partners
+from accuracy_kit.errors import IncomparableError
+from accuracy_kit.records import digests, parts, store
+from accuracy_kit.records.schema import SCHEMA, Metadata, Record
+
+ADDED_SETTINGS: dict[str, Any] = {
+    "allow_unseen": [],
+    "require_kinds": [],
+    "keep_plain_record": False,
+    "record.every": 1,
+    "record.include": ["*"],
+    "record.exclude": [],
+    "record.per_rank": [],
+    "record.activations": [],
+}
+"""What a profile that lacks these keys amounts to."""
+_ADAPTERS = ("torch", "reference", "sharded state")
+"""The adapters that name tensors as the first release did."""
+_BLESS_AGAIN = "If it is a baseline, bless a new run to compare all"
+
+
+def is_first_release(metadata: Metadata) -> bool:
+    return metadata.traits.is_training and metadata.adapter is None
+
+
+def needs_plain_record(new: Metadata, old: Metadata) -> bool:
+    return is_first_release(old) and new.adapter is not None and new.adapter not in _ADAPTERS
+
+
+def reconciled(run: Record, reference: Record) -> tuple[Record, Record, list[str]]:
+    """Both sides, with the newer cut down to what the older could record, and notes on what that leaves out."""
+    if is_first_release(reference.metadata) and run.metadata.adapter:
+        ours, notes = _as_it_was(run, reference)
+        return ours, reference, notes
+    if is_first_release(run.metadata) and reference.metadata.adapter:
+        theirs, notes = _as_it_was(reference, run)
+        return run, theirs, notes
+    return run, reference, []
+
+
+def _as_it_was(new: Record, old: Record) -> tuple[Record, list[str]]:
+    limits, rows = [], new.rows
+    if needs_plain_record(new.metadata, old.metadata):
+        rows = _plain_record(new, old).rows
+        limits.append(f"had no adapter for {new.metadata.adapter}, so the rows are compared as it named them")
+    is_added = dataclasses.replace(new, rows=rows).is_of("compute_weight")
+    if new.metadata.adapter != "reference" and is_added.any() and "compute_weight" not in old.kinds:
+        rows = rows.filter(~is_added)
+        limits.append("did not record compute weights, so they are not compared")
+    if (narrowed := _in_fp32(rows, old.rows)) is not rows:
+        rows = narrowed
+        limits.append("kept values in FP32, so their further bits are not compared")
+    notes = [f"the release that made {old.path} {', and '.join(limits)}. {_BLESS_AGAIN}"] if limits else []
+    return (dataclasses.replace(new, rows=rows) if limits else new), notes
+
+
+def _plain_record(new: Record, old: Record) -> Record:
+    path = new.path.parent / parts.PLAIN_FOLDER / store.FILE_NAME
+    if not path.is_file():
+        raise IncomparableError(
+            f"{old.path} is from before the adapter for {new.metadata.adapter}, and names its tensors otherwise. "
+            f"To check it as it was made, {path} is needed. Run again with --set keep_plain_record=true."
+        )
+    return store.read(path)
+
+
+def _in_fp32(rows: pa.Table, old: pa.Table) -> pa.Table:
+    """With those exact values rounded which the old record has in FP32."""
+    is_exact = rows["values"].is_valid().to_numpy() | rows["value"].is_valid().to_numpy()
+    exact = np.flatnonzero(is_exact)
+    wide = exact[rows["dtype"].take(exact).to_numpy() != "float32"]
+    old = old.filter(old["values"].is_valid().to_numpy() | old["value"].is_valid().to_numpy())
+    old = old.filter(old["dtype"].to_numpy() == "float32")
+    places = wide[partners(rows.take(wide), old) >= 0]
+    if not len(places):
+        return rows
+    rounded = pa.Table.from_pylist(list(map(_rounded, rows.take(places).to_pylist())), SCHEMA)
+    order = np.arange(len(rows))
+    order[places] = len(rows) + np.arange(len(places))
+    return pa.concat_tables([rows, rounded]).take(order)
+
+
+@np.errstate(over="ignore")
+def _rounded(row: dict[str, Any]) -> dict[str, Any]:
+    values = np.array(row["value"] if row["values"] is None else row["values"], "<f4")
+    value = None if row["value"] is None else float(values)
+    return row | {"dtype": "float32", "digest": digests.of_bytes(values.tobytes()), "value": value}

@@ -1,0 +1,43 @@
+"""Trainings whose baselines the first release blessed into format_1/. Portable numerics make them hold anywhere."""
+
+import torch
+from torch import nn
+
+from accuracy_kit import Recorder, portable
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3))
+
+
+def loss_of(model, dtype=torch.float32):
+    return nn.functional.cross_entropy(model(torch.randn(5, 4).to(dtype)).float(), torch.arange(5) % 3)
+
+
+def plain(out, lr=0.1):
+    with portable():
+        model = network()
+        optimizer = torch.optim.AdamW(model.parameters(), lr)
+        with Recorder(model, optimizer, out) as recorder:
+            for _ in range(3):
+                loss = loss_of(model)
+                loss.backward()
+                recorder.record_loss(loss.item() / 3, per_token=torch.arange(3) + 2**24)
+                nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+                optimizer.step()
+
+
+def main_copies(out, lr=0.1):
+    with portable():
+        model = network().bfloat16()
+        mains = [weight.detach().float().requires_grad_() for weight in model.parameters()]
+        optimizer = torch.optim.AdamW(mains, lr)
+        with Recorder(model, optimizer, out):
+            for _ in range(3):
+                loss_of(model, torch.bfloat16).backward()
+                for weight, main in zip(model.parameters(), mains, strict=True):
+                    main.grad, weight.grad = weight.grad.float(), None
+                optimizer.step()
+                for weight, main in zip(model.parameters(), mains, strict=True):
+                    weight.data.copy_(main)
