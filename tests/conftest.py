@@ -1,9 +1,11 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import warm
 from accuracy_kit.records import store
 from program import SMOKE_BASELINE, kit
 
@@ -16,14 +18,30 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cold", action="store_true", help="start every program in a new interpreter")
+
+
 def pytest_configure(config):
     # xdist would hand out the files with few tests last, and those are the slow ones that launch programs.
     config.option.loadscopereorder = False
+    if not config.getoption("cold") and not hasattr(config, "workerinput"):  # the workers share the servers
+        stack = ExitStack()
+        config.add_cleanup(stack.close)
+        stack.enter_context(warm.serving())
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def cold_if_marked(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.node.get_closest_marker("cold") or request.node.get_closest_marker("gpu"):
+            patch.delenv(warm.VARIABLE, raising=False)
+        yield
 
 
 @pytest.fixture
@@ -37,7 +55,7 @@ def set_threads():
 def smoke(tmp_path_factory):
     """One real run, made as a newcomer would, in a folder with no profiles or baselines of its own."""
     folder = tmp_path_factory.mktemp("smoke")
-    kit("run", "smoke", "--alignment-log", cwd=folder)
+    kit("run", "smoke", "--alignment-log", cwd=folder, cold=True)
     return store.read(folder / "runs" / "smoke-1" / store.FILE_NAME)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+import warm
 from accuracy_kit.cli.app import dispatch
 from accuracy_kit.cli.options import tolerance_of
 from accuracy_kit.compare.compare import compare
@@ -24,12 +25,15 @@ SMOKE_BASELINE = ROOT / "baselines" / "smoke" / "portable.parquet"
 COMMAND = [sys.executable, "-m", "accuracy_kit"]
 
 
-def kit(*arguments, cwd, expect=0, env=None, quoting=False, unexpected=False, stdin=""):
-    """`quoting` allows a traceback that is the user's script's own."""
+def kit(*arguments, cwd, expect=0, env=None, quoting=False, unexpected=False, stdin="", cold=False):
+    """Run the program. Unless `cold` is set, it and the Pythons that it starts are forked from a warm server.
+
+    `quoting` allows a traceback that is the user's script's own.
+    """
     result = subprocess.run(
         [*COMMAND, *map(str, arguments)],
         cwd=cwd,
-        env=os.environ | (env or {}),
+        env=os.environ | (env or {}) if cold else warm.environment(env),
         capture_output=True,
         text=True,
         input=stdin,
