@@ -1,4 +1,7 @@
-"""Start child processes that do not outlive us. As a program, this ends them if we are killed."""
+"""Start child processes that do not outlive us.
+
+As a program, this is the guardian: it ends a child and its descendants if we are killed before we can.
+"""
 
 import contextlib
 import os
@@ -13,19 +16,21 @@ from pathlib import Path
 from accuracy_kit.launch.protocol import OUT_VARIABLE
 from accuracy_kit.profile import files
 
+_GRACE = 3.0  # seconds between SIGTERM and SIGKILL
+_POLL = 0.02
+
 
 def module_command(module: str) -> list[str]:
+    """Return the command that runs one of our modules in a new process."""
     # -P keeps the working folder from hiding installed modules, unless that is where we came from ourselves.
     flags = [] if str(files.PACKAGE.parent) == sys.path[0] else ["-P"]
     return [sys.executable, *flags, "-m", module]
 
 
-_GRACE, _POLL = 3.0, 0.02
-
-
 def run_child(command: Sequence[str], folder: Path, variables: Mapping[str, str | None]) -> tuple[int, str]:
-    """Its status, and its standard output or else its errors. A variable that is None is unset."""
-    environment = {name: value for name, value in {**os.environ, **variables}.items() if value is not None}
+    """Return a command's status, and its standard output or else its errors. A variable that is None is unset."""
+    wanted = {**os.environ, **variables}
+    environment = {name: value for name, value in wanted.items() if value is not None}
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         child = subprocess.Popen(
             command,
@@ -45,42 +50,51 @@ def run_child(command: Sequence[str], folder: Path, variables: Mapping[str, str 
 
 @contextlib.contextmanager
 def guarding(child: subprocess.Popen[bytes], run: Path | None = None) -> Iterator[None]:
-    """The child leads a process group. Launchers start their workers in others, so those are found by `run`."""
-    command = [*module_command(__name__), str(child.pid), *([str(run.resolve())] if run else [])]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
-    ) as guardian:
+    """End the process group that `child` leads when the block ends, or when this process dies.
+
+    Launchers such as torchrun start their workers in other groups. Those are found by the `run` that they record into.
+    """
+    folder = str(run.resolve()) if run else None
+    command = [*module_command(__name__), str(child.pid)]
+    if folder:
+        command.append(folder)
+    # A child without a run may be one of our own launchers, which has a child to end first.
+    grace = _GRACE if run else 3 * _GRACE
+    guardian = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
+    with guardian:
         try:
             yield
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
                 os.killpg(child.pid, signal.SIGTERM)
-                child.wait(_GRACE if run else 3 * _GRACE)  # one of our own launchers has a child to end first
-            _kill(child.pid, str(run.resolve()) if run else None)
+                child.wait(grace)
+            _kill(child.pid, folder)
             child.wait()
             guardian.kill()
 
 
 def _kill(group: int, run: str | None) -> None:
-    import psutil
-
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(group, signal.SIGKILL)
-    for process in psutil.process_iter() if run else ():
+    if run is None:
+        return
+    import psutil
+
+    for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
             if process.environ().get(OUT_VARIABLE) == run:
                 process.kill()
 
 
-def _watch(group: int, run: str | None = None) -> None:
-    sys.stdin.buffer.read()
+def _be_guardian(group: int, run: str | None = None) -> None:
+    sys.stdin.buffer.read()  # the launcher holds this open for as long as it lives
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(group, signal.SIGTERM)
         for _ in range(int(_GRACE / _POLL)):
             time.sleep(_POLL)
-            os.killpg(group, 0)
+            os.killpg(group, 0)  # this raises once the group is gone
     _kill(group, run)
 
 
 if __name__ == "__main__":
-    _watch(int(sys.argv[1]), *sys.argv[2:])
+    _be_guardian(int(sys.argv[1]), *sys.argv[2:])

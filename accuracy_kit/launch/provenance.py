@@ -1,14 +1,15 @@
-"""Which code made a run."""
+"""Describe which code made a run."""
 
 import os
 import shlex
-import subprocess
 import sys
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from accuracy_kit import __version__
+from accuracy_kit.errors import RevisionError
+from accuracy_kit.launch.git import LOCATING_VARIABLES, git
 from accuracy_kit.records import digests
 
 # These differ between equal runs, so a baseline leaves them out and a comparison does not list them.
@@ -27,8 +28,8 @@ VARIABLES = (
 
 
 def describe() -> dict[str, Any]:
-    commit = _git("rev-parse", "HEAD")
-    changes = _git("diff", "--no-ext-diff", "--no-color", "--full-index", "HEAD") if commit else None
+    commit = _ask_git("rev-parse", "HEAD")
+    changes = _ask_git("diff", "--no-ext-diff", "--no-color", "--full-index", "HEAD") if commit else None
     return {
         "commit": commit,
         "dirty": None if commit is None else bool(changes),
@@ -40,11 +41,13 @@ def describe() -> dict[str, Any]:
     }
 
 
-def _git(*arguments: str) -> str | None:
+def _ask_git(*arguments: str) -> str | None:
+    """A run needs no repository, so any failure gives None."""
+    # This is about the user's own repository, wherever their variables say that it is.
+    located = {name: os.environ[name] for name in LOCATING_VARIABLES if name in os.environ}
     try:
-        command = ["git", "--no-optional-locks", *arguments]
-        return (
-            subprocess.run(command, capture_output=True, check=True, timeout=30).stdout.decode(errors="replace").strip()
-        )
-    except (OSError, subprocess.SubprocessError):
+        printed = git(Path(), *arguments, variables=located, timeout=30)
+    except (OSError, RevisionError):
         return None
+    # Stored records hold the digest of a diff in exactly this form.
+    return os.fsencode(printed).decode(errors="replace").strip()

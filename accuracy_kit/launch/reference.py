@@ -16,30 +16,8 @@ from typing import IO, Any, Literal, NamedTuple
 from pydantic import BaseModel
 
 from accuracy_kit.launch import protocol
-from accuracy_kit.launch.processes import module_command
+from accuracy_kit.launch.processes import guarding, module_command
 from accuracy_kit.profile.settings import Profile
-
-
-class Join(BaseModel):
-    """This process's place in a launch that torchrun made."""
-
-    rank: int
-    local_rank: int
-    local_ranks: int
-    data_digest: str
-
-
-class Job(BaseModel):
-    profile: Profile
-    out: Path
-    data: Path
-    resume: Path | None
-    import_paths: list[Path]
-    """Where `module:attribute` names are looked for, after the installed packages."""
-    device: Literal["cpu", "cuda"]
-    inject: str | None
-    join: Join | None = None
-
 
 Event = dict[str, Any]
 OnStep = Callable[[int, float | None], None]
@@ -54,6 +32,29 @@ _CAUSES = {
 }
 
 
+class Join(BaseModel):
+    """Says where this process belongs in a launch that torchrun made."""
+
+    rank: int
+    local_rank: int
+    local_ranks: int
+    data_digest: str
+
+
+class Job(BaseModel):
+    """Holds all that the ranks need to know for one run."""
+
+    profile: Profile
+    out: Path
+    data: Path
+    resume: Path | None
+    import_paths: list[Path]
+    """Where `module:attribute` names are looked for, after the installed packages."""
+    device: Literal["cpu", "cuda"]
+    inject: str | None
+    join: Join | None = None
+
+
 class Failure(NamedTuple):
     message: str
     refused: bool = False
@@ -61,40 +62,40 @@ class Failure(NamedTuple):
 
 
 def supervise(job: Job, on_step: OnStep) -> Failure | None:
+    """Run the job to its end. Return what went wrong, if anything did."""
     ranks = [job.join.rank] if job.join else range(job.profile.parallel.ranks)
     reading, writing = os.pipe()
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as waits, open(reading, "rb", 0) as events:
         with open(writing, "wb", 0):
-            process = subprocess.Popen(
-                [
-                    *module_command("accuracy_kit.trainer"),
-                    json.dumps(job.model_dump(), default=str),
-                    str(writing),
-                    str(waits.fileno()),
-                ],
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                pass_fds=(writing, waits.fileno()),
-                start_new_session=True,
-            )
-        with process:
-            try:
+            process = _start(job, writing, waits.fileno(), output)
+        try:
+            with guarding(process):
                 heard, stalled = _listen(events, job.profile.timeout, ranks, on_step)
                 if stalled:
                     return _stall(process.pid, job.profile.timeout, waits.fileno(), ranks, heard)
-            except KeyboardInterrupt:
-                return Failure("the run was interrupted", refused=True)
-            finally:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
+        except KeyboardInterrupt:
+            return Failure("the run was interrupted", refused=True)
         return _failure(heard, ranks, output)
 
 
+def _start(job: Job, events: int, waits: int, output: IO[bytes]) -> subprocess.Popen[bytes]:
+    arguments = [json.dumps(job.model_dump(), default=str), str(events), str(waits)]
+    return subprocess.Popen(
+        [*module_command("accuracy_kit.trainer"), *arguments],
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        pass_fds=(events, waits),
+        start_new_session=True,
+    )
+
+
 def _listen(events: IO[bytes], timeout: float, ranks: Sequence[int], on_step: OnStep) -> tuple[list[Event], bool]:
-    """What the ranks said of their ends, and whether they stalled."""
+    """Return what the ranks said of their ends, and whether they stalled."""
     heard: list[Event] = []
-    deadline, failing, pending = time.monotonic() + timeout, False, b""
+    deadline = time.monotonic() + timeout
+    failing = False
+    pending = b""
     while select.select([events], [], [], max(deadline - time.monotonic(), 0))[0]:
         data = events.read(1 << 16)
         if not data:
@@ -120,10 +121,13 @@ def _stall(leader: int, timeout: float, waits: int, ranks: Sequence[int], heard:
     done = {event["rank"] for event in heard}
     places = defaultdict(list)
     for rank in ranks:
-        label = protocol.waiting_for(waits, rank)
-        places["have finished" if rank in done else f"wait at '{label}'" if label else "are in no collective"].append(
-            rank
-        )
+        if rank in done:
+            place = "have finished"
+        elif label := protocol.waiting_for(waits, rank):
+            place = f"wait at '{label}'"
+        else:
+            place = "are in no collective"
+        places[place].append(rank)
     with contextlib.suppress(ProcessLookupError):
         os.killpg(leader, signal.SIGUSR1)  # each rank writes its stack to its log
         time.sleep(_GRACE)

@@ -1,4 +1,4 @@
-"""`python -m accuracy_kit.trainer JOB EVENTS_FD WAITS_FD`, as the launcher starts it."""
+"""The launcher starts the ranks with `python -m accuracy_kit.trainer JOB EVENTS_FD WAITS_FD`."""
 
 import json
 import sys
@@ -9,4 +9,5 @@ with gc_pause.loading():
     from accuracy_kit.launch.reference import Job
     from accuracy_kit.trainer import processes
 
-processes.run(Job.model_validate(json.loads(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3]))
+job, events, waits = sys.argv[1:]
+processes.run(Job.model_validate(json.loads(job)), int(events), int(waits))

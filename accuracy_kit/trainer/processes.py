@@ -5,7 +5,6 @@ import faulthandler
 import os
 import signal
 import sys
-import threading
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
@@ -24,7 +23,7 @@ from accuracy_kit.trainer import joining, rank, warmup
 
 
 def run(job: Job, events: int, waits: int) -> NoReturn:
-    _follow_launcher()
+    """Run the ranks, which report on the pipe `events` and note in the file `waits` what they wait for."""
     sys.path.extend(map(str, job.import_paths))
     # A rank that wakes would otherwise preempt its sender, which triples a collective's time on few cores.
     with contextlib.suppress(AttributeError, OSError):
@@ -37,40 +36,39 @@ def run(job: Job, events: int, waits: int) -> NoReturn:
     with gc_pause.loading():  # the collector would touch, and so copy, every page in every rank
         if job.device == "cpu" and job.profile.kernels in ("auto", "numba"):
             warmup.load_cpu_kernels()
-    store = job.out / "parts" / "store"
-    children = {}
-    for index in range(job.profile.parallel.ranks):
-        if (child := os.fork()) == 0:
-            _be_rank(job, index, store, Reporter(events, waits, index))
-        children[child] = index
-    while children:
-        child, status = os.wait()
-        if os.WIFSIGNALED(status):
-            Reporter(events, waits, children[child]).send("killed", message=signal.Signals(os.WTERMSIG(status)).name)
-        else:
-            Reporter(events, waits, children[child]).send("exited", message=str(os.WEXITSTATUS(status)))
-        del children[child]
+    _report_ends(_fork_ranks(job, events, waits))
     os._exit(0)
 
 
-def _follow_launcher() -> None:
-    """The launcher holds our standard input open. If it dies, by whatever signal, so do all ranks."""
+def _fork_ranks(job: Job, events: int, waits: int) -> dict[int, Reporter]:
+    """Return each rank's reporter by its process ID."""
+    store = job.out / "parts" / "store"
+    children = {}
+    for index in range(job.profile.parallel.ranks):
+        reporter = Reporter(events, waits, index)
+        child = os.fork()
+        if child == 0:
+            _be_rank(job, index, store, reporter)
+        children[child] = reporter
+    return children
 
-    def watch() -> None:
-        while os.read(0, 1):
-            pass
-        os.killpg(0, signal.SIGKILL)
 
-    threading.Thread(target=watch, daemon=True).start()
+def _report_ends(children: dict[int, Reporter]) -> None:
+    while children:
+        child, status = os.wait()
+        reporter = children.pop(child)
+        if os.WIFSIGNALED(status):
+            reporter.send("killed", message=signal.Signals(os.WTERMSIG(status)).name)
+        else:
+            reporter.send("exited", message=str(os.WEXITSTATUS(status)))
 
 
 def _be_rank(job: Job, index: int, store: Path, reporter: Reporter) -> NoReturn:
     def work() -> None:
         ranks = job.profile.parallel.ranks
         device, backend = _choose_device(job, index, ranks)
-        dist.init_process_group(
-            backend, store=dist.FileStore(str(store), ranks), rank=index, world_size=ranks, timeout=_patience(job)
-        )
+        meeting = dist.FileStore(str(store), ranks)
+        dist.init_process_group(backend, store=meeting, rank=index, world_size=ranks, timeout=_patience(job))
         _train(job, World(reporter.waiting_for), device, reporter)
 
     _run_and_exit(reporter, work)
@@ -110,7 +108,7 @@ def _choose_device(job: Job, local_rank: int, local_ranks: int) -> tuple[torch.d
 
 
 def _patience(job: Job) -> timedelta:
-    """Longer than the launcher's, which can tell what every rank was waiting for."""
+    """The ranks wait longer than the launcher, since it can tell what each of them was waiting for."""
     return timedelta(seconds=job.profile.timeout + 60)
 
 

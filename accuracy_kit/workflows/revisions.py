@@ -3,36 +3,39 @@
 import os
 import re
 import shutil
-import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from accuracy_kit.errors import RevisionError, TrainingError
+from accuracy_kit.launch.git import LOCATING_VARIABLES, git
 from accuracy_kit.launch.processes import run_child
 
 # Also within a word, as in --config=/path or sh -c "cd /path && ...".
 _ABSOLUTE_PATH = re.compile(r"""(?<![\w./~])/[^\s"',:;&|)\]]+""")
+_LARGEST_UNTRACKED = 1 << 26
 
 
 class Tree(NamedTuple):
+    """A checkout at `path` of one revision of the user's `repository`."""
+
     repository: Path
     path: Path
 
     def moved(self, path: Path) -> Path:
-        """The same place in this checkout, if it has that."""
+        """Return the same place in this checkout if that exists, and else the path as it is."""
         path = Path(os.path.abspath(path))
         # The repository may be reached through a link, and hold links that lead out of it.
-        top = next(
-            (folder for folder in (path, *path.parents) if os.path.realpath(folder) == str(self.repository)), None
-        )
-        moved = self.path / path.relative_to(top) if top else path
-        return moved if os.path.exists(moved) else path
+        for folder in (path, *path.parents):
+            if os.path.realpath(folder) == str(self.repository):
+                moved = self.path / path.relative_to(folder)
+                return moved if os.path.exists(moved) else path
+        return path
 
     def moved_word(self, word: str, index: int, folder: Path) -> str:
-        """For a command that runs in `folder`. A program that is not tracked stays where it is."""
+        """Move the paths in one word of a command that runs in `folder`. An untracked program stays where it is."""
         if os.path.isabs(word) and os.path.exists(word):
             return str(self.moved(Path(word)))
         if index == 0 and os.sep in word and not os.path.exists(folder / word):
@@ -40,52 +43,26 @@ class Tree(NamedTuple):
 
         def moved(found: re.Match[str]) -> str:
             path = self.moved(Path(found[0]))
-            return f"{path}{'/' * found[0].endswith('/')}" if path.is_relative_to(self.path) else found[0]
+            if not path.is_relative_to(self.path):
+                return found[0]
+            return f"{path}/" if found[0].endswith("/") else str(path)
 
         return _ABSOLUTE_PATH.sub(moved, word)
 
 
-# Under a git hook or `git bisect run`, these would lead git back to the user's index.
-LOCATING_VARIABLES = (
-    "GIT_DIR",
-    "GIT_WORK_TREE",
-    "GIT_INDEX_FILE",
-    "GIT_COMMON_DIR",
-    "GIT_OBJECT_DIRECTORY",
-    "GIT_PREFIX",
-)
-_SETTINGS = ("core.hooksPath=/dev/null", "core.fsmonitor=false", "user.name=accuracy-kit", "user.email=", "gc.auto=0")
-_LARGEST_UNTRACKED = 1 << 26
-
-
-def git(
-    folder: Path, *arguments: object, check: bool = True, stdin: str = "", variables: Mapping[str, str] = {}
-) -> str:
-    environment = {name: value for name, value in os.environ.items() if name not in LOCATING_VARIABLES}
-    settings = [word for setting in _SETTINGS for word in ("-c", setting)]
-    try:
-        result = subprocess.run(
-            ["git", "--no-optional-locks", *settings, *map(str, arguments)],
-            cwd=folder,
-            env=environment | {"LC_ALL": "C", **variables},
-            input=os.fsencode(stdin),
-            capture_output=True,
-            check=False,
-        )
-    except FileNotFoundError:
-        raise RevisionError("git is not installed, and other revisions need it. Install git.") from None
-    if check and result.returncode:
-        raise RevisionError(f"git {arguments[0]} failed: {os.fsdecode(result.stderr).strip()}")
-    return os.fsdecode(result.stdout if check else result.stdout + result.stderr).rstrip("\n")
-
-
 class Repository:
+    """Checks out and bisects the revisions of the repository at `root`, and never writes to that."""
+
     def __init__(self, root: Path, scratch: Path, build: str | None) -> None:
-        self.root, self._scratch, self._build = root, scratch, build
+        self.root = root
+        self._scratch = scratch
+        self._build = build
         self._own = scratch / "repository"
-        git(scratch, "init", "--bare", f"--object-format={git(root, 'rev-parse', '--show-object-format')}", self._own)
-        objects, shallow = (root / git(root, "rev-parse", "--git-path", name) for name in ("objects", "shallow"))
+        object_format = git(root, "rev-parse", "--show-object-format")
+        git(scratch, "init", "--bare", f"--object-format={object_format}", self._own)
+        objects = root / git(root, "rev-parse", "--git-path", "objects")
         (self._own / "objects" / "info" / "alternates").write_bytes(os.fsencode(objects) + b"\n")
+        shallow = root / git(root, "rev-parse", "--git-path", "shallow")
         if shallow.exists():
             shutil.copy(shallow, self._own)
         git(self._own, "update-ref", "HEAD", self.resolve("HEAD"))
@@ -100,33 +77,26 @@ class Repository:
         return git(self._own, "log", "-1", "--no-show-signature", "--format=%s", commit)
 
     def last_change(self, file: Path) -> str | None:
-        """The commit that gave a file its present content."""
-        if not file.resolve().is_relative_to(self.root) or git(
-            self.root, "status", "--porcelain", "--", file.resolve()
-        ):
+        """Return the commit that gave a file its present content, if one did."""
+        file = file.resolve()
+        if not file.is_relative_to(self.root):
             return None
-        return git(self.root, "rev-list", "-1", "HEAD", "--", file.resolve()) or None
+        if git(self.root, "status", "--porcelain", "--", file):
+            return None
+        return git(self.root, "rev-list", "-1", "HEAD", "--", file) or None
 
     def working_tree(self) -> str:
-        """A commit of the working tree as it is, with new files that git does not ignore. HEAD if that is the same."""
+        """Commit the working tree as it is, with new files that git does not ignore. Return HEAD if it is the same."""
         head = self.resolve("HEAD")
-        names = git(self.root, "ls-files", "-z", "--cached").split("\0")
-        names += filter(self._is_source, git(self.root, "ls-files", "-z", "--others", "--exclude-standard").split("\0"))
         variables = {"GIT_DIR": str(self._own), "GIT_WORK_TREE": str(self.root)}
         git(self.root, "read-tree", head, variables=variables)
-        names += git(self.root, "ls-files", "-z", variables=variables).split("\0")  # some may have been deleted
-        listing = "".join(f"{name}\0" for name in dict.fromkeys(names) if name and not (self.root / name).is_dir())
-        git(
-            self.root,
-            "update-index",
-            "--add",
-            "--remove",
-            "--replace",
-            "-z",
-            "--stdin",
-            stdin=listing,
-            variables=variables,
-        )
+        tracked = git(self.root, "ls-files", "-z", "--cached").split("\0")
+        untracked = git(self.root, "ls-files", "-z", "--others", "--exclude-standard").split("\0")
+        committed = git(self.root, "ls-files", "-z", variables=variables).split("\0")  # some may have been deleted
+        names = dict.fromkeys([*tracked, *filter(self._is_source, untracked), *committed])
+        listing = "".join(f"{name}\0" for name in names if name and not (self.root / name).is_dir())
+        update = ["update-index", "--add", "--remove", "--replace", "-z", "--stdin"]
+        git(self.root, *update, stdin=listing, variables=variables)
         tree = git(self.root, "write-tree", variables=variables)
         if tree == git(self._own, "rev-parse", f"{head}^{{tree}}"):
             return head
@@ -139,7 +109,8 @@ class Repository:
 
     @contextmanager
     def checkout(self, commit: str) -> Iterator[Tree]:
-        """Always a new folder: Python takes a file with the same size and second for the one that it compiled."""
+        """Check out and build a commit, for the length of the block."""
+        # The folder is always new: Python takes a file with the same size and second for the one that it compiled.
         path = Path(tempfile.mkdtemp(dir=self._scratch)) / self.root.name
         try:
             git(self._own, "worktree", "add", "--detach", path, commit)
@@ -154,7 +125,7 @@ class Repository:
             git(self._own, "worktree", "prune", check=False)
 
     def bisect(self, *arguments: str) -> str | None:
-        """Tell git's bisection something. Returns the commit to try next, or None at the end."""
+        """Tell git's bisection something. Return the commit to try next, or None at the end."""
         said = git(self._own, "bisect", *arguments, check=False)
         if re.search(r"^Bisecting:", said, re.MULTILINE):
             return git(self._own, "rev-parse", "BISECT_HEAD")
@@ -168,13 +139,13 @@ class Repository:
         return None
 
     def suspects(self) -> list[str]:
-        """After a bisection: the commits that may be the first bad one, newest first."""
+        """Return the commits that may be the first bad one after a bisection, newest first."""
         return git(self._own, "rev-list", "refs/bisect/bad", "--not", "--glob=refs/bisect/good-*").split()
 
 
 @contextmanager
 def repository(build: str | None = None) -> Iterator[Repository]:
-    """The one around the working folder. `build` is a shell command for each checkout."""
+    """Open the repository around the working folder. `build` is a shell command to run in each checkout."""
     try:
         root = Path(git(Path.cwd(), "rev-parse", "--show-toplevel")).resolve()
     except RevisionError as error:
