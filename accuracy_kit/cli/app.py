@@ -11,7 +11,7 @@ import typer
 
 from accuracy_kit import __version__
 from accuracy_kit.cli import bisect, bless, compare, doctor, explain, output, run, show, verify
-from accuracy_kit.cli.main import NO_VERDICT, unexpected
+from accuracy_kit.cli.exits import NO_VERDICT, unexpected
 from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit.reports import page
 
@@ -83,7 +83,7 @@ for _command in (
 
 
 def dispatch(arguments: list[str], command: list[str]) -> int:
-    """The exit status. `command` is what followed `--`."""
+    """Run one of the commands, and return the exit status. `command` is what followed `--`."""
     try:
         return app(arguments, prog_name="accuracy-kit", obj=command, standalone_mode=False) or 0
     except Exception as error:

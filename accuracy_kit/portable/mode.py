@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 import accuracy_kit_kernels
 from accuracy_kit.errors import PortabilityError
 from accuracy_kit.portable.composites import COMPOSITES
-from accuracy_kit.portable.rules import RULES, variants
+from accuracy_kit.portable.rules import RULES, tensorless, variants
 from accuracy_kit.portable.rules.registry import Rule
 from accuracy_kit.profile import files
 from accuracy_kit_kernels.dispatch import is_faking, is_wrapper
@@ -32,7 +32,7 @@ _thread = _Thread()
 
 
 class PortableMode(TorchDispatchMode):
-    """The rules alone. `portable()` also settles what torch chooses above the dispatcher."""
+    """Applies the rules alone. `portable()` also settles what torch chooses above the dispatcher."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -46,7 +46,7 @@ class PortableMode(TorchDispatchMode):
         if any(map(is_wrapper, types)):
             # A subclass such as DTensor unwraps itself, and its local operators come back here.
             return func(*args, **kwargs) if is_faking() else NotImplemented
-        found = RULES.get(func) or variants.derive(func)
+        found = RULES.get(func) or variants.derive(func, PortableMode)
         if found is func or func in _thread.vouched or _has_no_values(args, kwargs):
             return func(*args, **kwargs)
         if found is None and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
@@ -54,6 +54,9 @@ class PortableMode(TorchDispatchMode):
             with self:
                 composite = COMPOSITES.get(func)
                 return composite(*args, **kwargs) if composite else func._op_dk(_COMPOSITE, *args, **kwargs)
+        if found is None and tensorless.is_tensorless(func):
+            with self:  # it may keep tensors of its own
+                return tensorless.run(func, *args, **kwargs)
         if found is None:
             self.refuse(
                 f"the operator {func} has no portable rule, so its bits may differ between machines. Avoid it, "
@@ -71,15 +74,16 @@ class PortableMode(TorchDispatchMode):
 def _has_no_values(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if args and isinstance(args[0], torch.Tensor):
         return args[0].is_meta
-    return bool(kwargs) and (getattr(kwargs.get("device"), "type", None) == "meta" or is_faking())
+    if not kwargs:
+        return False
+    return getattr(kwargs.get("device"), "type", None) == "meta" or is_faking()
 
 
 def _caller() -> str:
-    """A GPU's backward runs on a thread of its own, whose stack has no line of the user's."""
-    frames = [
-        *traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0]),
-        *traceback.extract_stack(),
-    ]
+    """Say which line of the user's called the operator."""
+    # A GPU's backward runs on a thread of its own, whose stack has no line of the user's.
+    main_frame = sys._current_frames()[threading.main_thread().ident or 0]
+    frames = [*traceback.extract_stack(main_frame), *traceback.extract_stack()]
     theirs = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
     node = torch._C._current_autograd_node()
     within = f" in {node.name()}, during the backward" if node else ""
@@ -89,11 +93,12 @@ def _caller() -> str:
 
 
 def current() -> PortableMode | None:
-    return next((mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, PortableMode)), None)
+    modes = (mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, PortableMode))
+    return next(modes, None)
 
 
 def is_active() -> bool:
-    """Whether this thread's operators are portable."""
+    """Tell whether this thread's operators are portable."""
     return current() is not None
 
 
@@ -111,7 +116,8 @@ def rule(*operators: Any) -> Callable[[Rule], Rule]:
 
     def register(function: Rule) -> Rule:
         def run(*args: Any, **kwargs: Any) -> Any:
-            before, _thread.vouched = _thread.vouched, (*_thread.vouched, *overloads)
+            before = _thread.vouched
+            _thread.vouched = (*before, *overloads)
             try:
                 with PortableMode():
                     return function(*args, **kwargs)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from accuracy_kit.portable.rules.arithmetic import store
 from accuracy_kit.portable.rules.registry import RULES
@@ -18,19 +19,23 @@ _PER_TENSOR = {
     "minimum_": "clamp_max_",
 }
 
+Rule = Callable[..., Any]
+Mode = type[TorchDispatchMode]
+
 
 @functools.cache
-def derive(operator: Any) -> Callable[..., Any] | None:
+def derive(operator: Any, mode: Mode) -> Rule | None:
+    """Return the rule that follows for an operator, if one does. A foreach form loops over its tensors in `mode`."""
     name = operator._schema.name.partition("::")[2]
     if outputs(operator):
-        twin = _twin(operator, name, _signature(operator))
-        return twin and functools.partial(_into, twin, outputs(operator))
+        twin = _twin(operator, name, mode)
+        return twin and functools.partial(_into, twin, mode, outputs(operator))
     if name.startswith("_foreach_"):
-        return _foreach(operator, name.removeprefix("_foreach_"))
+        return _foreach(operator, name.removeprefix("_foreach_"), mode)
     if name.endswith("_"):
         plain = f"__{name[3:]}" if name.startswith("__i") else name[:-1]
-        twin = _twin(operator, plain, _signature(operator))
-        return twin and functools.partial(_in_place, twin)
+        twin = _twin(operator, plain, mode)
+        return twin and functools.partial(_in_place, twin, mode)
     return None
 
 
@@ -43,36 +48,41 @@ def _signature(operator: Any) -> list[str]:
     return [str(item.type) for item in arguments if not item.is_out and item.name not in _FACTORY_OPTIONS]
 
 
-def _twin(operator: Any, name: str, signature: list[str]) -> Any:
-    """The overload of `name` that takes these arguments, if it has a rule."""
+def _twin(operator: Any, name: str, mode: Mode) -> Any:
+    """Return the overload of `name` that takes the operator's arguments, if it has a rule."""
     packet = getattr(getattr(torch.ops, operator.namespace), name, None)
-    for overload in (getattr(packet, key) for key in packet.overloads()) if packet else ():
-        if overload is not operator and not outputs(overload) and _signature(overload) == signature and _of(overload):
+    if packet is None:
+        return None
+    for key in packet.overloads():
+        overload = getattr(packet, key)
+        is_plain = overload is not operator and not outputs(overload)
+        if is_plain and _signature(overload) == _signature(operator) and _rule_of(overload, mode):
             return overload
     return None
 
 
-def _of(operator: Any) -> Any:
-    return RULES.get(operator) or derive(operator)
+def _rule_of(operator: Any, mode: Mode) -> Any:
+    return RULES.get(operator) or derive(operator, mode)
 
 
-def _in_place(twin: Any, target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    return store(target, _of(twin)(target, *args, **kwargs))
+def _in_place(twin: Any, mode: Mode, target: torch.Tensor, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return store(target, _rule_of(twin, mode)(target, *args, **kwargs))
 
 
-def _into(twin: Any, names: list[str], *args: Any, **kwargs: Any) -> Any:
+def _into(twin: Any, mode: Mode, names: list[str], /, *args: Any, **kwargs: Any) -> Any:
     targets = [kwargs.pop(name) for name in names]
-    for option in {"dtype", "device"}.intersection(item.name for item in twin._schema.arguments if item.kwarg_only):
+    options = {item.name for item in twin._schema.arguments if item.kwarg_only}
+    for option in options & {"dtype", "device"}:
         kwargs[option] = kwargs.get(option) or getattr(targets[0], option)
-    results = _of(twin)(*args, **kwargs)
+    results = _rule_of(twin, mode)(*args, **kwargs)
     for target, result in zip(targets, results if len(targets) > 1 else [results], strict=True):
-        store(target if target.shape == result.shape else target.resize_(result.shape), result)
+        if target.shape != result.shape:
+            target.resize_(result.shape)
+        store(target, result)
     return tuple(targets) if len(targets) > 1 else targets[0]
 
 
-def _foreach(operator: Any, name: str) -> Callable[..., Any] | None:
-    from accuracy_kit.portable.mode import PortableMode  # which imports this module
-
+def _foreach(operator: Any, name: str, mode: Mode) -> Rule | None:
     packet = getattr(torch.ops.aten, _PER_TENSOR.get(name, name), None)
     if packet is None:
         return None
@@ -83,7 +93,7 @@ def _foreach(operator: Any, name: str) -> Callable[..., Any] | None:
         if name.startswith("addc") and len(args) > 3 and isinstance(args[3], torch.Tensor):
             columns[3] = args[3].tolist()
         # Through the dispatcher, which picks each tensor's overload as a loop in Python would.
-        with PortableMode():
+        with mode():
             results = [_call(packet, name, row, kwargs) for row in zip(*columns, strict=True)]
         return results if operator._schema.returns else None
 
