@@ -45,6 +45,13 @@ def cold_if_marked(request):
 
 
 @pytest.fixture
+def warm_subprocesses(cold_if_marked, monkeypatch):
+    """Programs that the test starts without `kit` start warm too."""
+    if path := warm.environment().get("PYTHONPATH"):
+        monkeypatch.setenv("PYTHONPATH", path)
+
+
+@pytest.fixture
 def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads

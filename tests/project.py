@@ -18,9 +18,7 @@ def build():
     return torch.nn.Sequential(torch.nn.Linear(24, 200), Gate(), torch.nn.Dropout(0.1), torch.nn.Linear(200, 4))
 """
 NUDGED = MODEL.replace("SCALE = 1.0", "SCALE = 1.0 + 2**-23")
-# Without the collector, each of the many launches takes a fifth less.
 SCRIPT = """\
-import gc; gc.disable()
 import os
 import sys
 
@@ -71,8 +69,6 @@ class Project:
     def __init__(self, folder, python):
         self.root = folder / "project"
         (self.root / "src" / "mymodel").mkdir(parents=True)
-        # As an editable install does.
-        self.env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(self.root / "src"), os.environ.get("PYTHONPATH")]))}
         self.git("init", "--initial-branch=main")
         (self.root / "train.py").write_text(SCRIPT)
         (self.root / "train.toml").write_text(PROFILE.format(python=python))
@@ -96,6 +92,11 @@ class Project:
     def state(self):
         listings = (["status", "--porcelain", "--branch"], ["worktree", "list"], ["for-each-ref"], ["diff", "--cached"])
         return [self.git(*listing) for listing in listings]
+
+    @property
+    def env(self):
+        """The package is on the path, as with an editable install."""
+        return {"PYTHONPATH": os.pathsep.join(filter(None, [str(self.root / "src"), os.environ.get("PYTHONPATH")]))}
 
     @property
     def options(self):

@@ -1,8 +1,9 @@
 """The pytest fixture, in a project of its own."""
 
-import os
 import subprocess
 import sys
+
+import warm
 
 TESTS = """
 import os, sys
@@ -28,7 +29,7 @@ def test_it_fails_closed_and_blesses_only_when_asked(project):
     (project.root / "test_mine.py").write_text(TESTS)
 
     def run(seed, *flags):
-        env = os.environ | project.env | {"SEED": seed, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        env = warm.environment(project.env | {"SEED": seed, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
         # -rN: where CI is set, pytest's closing summary would repeat each report in full.
         command = [sys.executable, "-m", "pytest", "-p", "accuracy_kit", "-rN", *flags]
         return subprocess.run(command, cwd=project.root, env=env, capture_output=True, text=True, check=False).stdout

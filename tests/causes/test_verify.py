@@ -48,6 +48,7 @@ def test_a_forgotten_scheduler_is_caught(forgetful):
         ("own", "drift apart at step 3"),
     ],
 )
+@pytest.mark.usefixtures("warm_subprocesses")
 def test_lost_state_is_told_from_a_drift(forgetful, part, named, monkeypatch):
     project, _ = forgetful
     monkeypatch.chdir(project.root)

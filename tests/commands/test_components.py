@@ -69,7 +69,7 @@ def two_agents(folder, *arguments_by_agent):
 
 
 @pytest.fixture
-def on_loopback(monkeypatch):
+def on_loopback(warm_subprocesses, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 
 

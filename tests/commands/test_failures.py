@@ -41,7 +41,9 @@ SMALL = sets("parallel.ranks=2", "model.layers=1", "data.global_batch=2")
 )
 def test_a_broken_rank(component, message, tmp_path):
     (tmp_path / "breaking.py").write_text(BREAKING)
-    options = sets(f"components.refresh=breaking:{component}", f"timeout={20 if component == 'hangs' else 300}")
+    if component == "hangs":  # a first launch may have kernels to compile, which must not count as the stall
+        kit("run", "invariant", "--steps", 1, *SMALL, cwd=tmp_path)
+    options = sets(f"components.refresh=breaking:{component}", f"timeout={8 if component == 'hangs' else 300}")
     assert message in kit("run", "invariant", "--out", "run", *SMALL, *options, cwd=tmp_path, expect=2).stderr
     shown = report("show", "run", cwd=tmp_path)
     assert (shown["finished"], shown["steps"], shown["records"]["loss"]) == (False, 1, 1)
@@ -61,7 +63,7 @@ def test_a_stopped_launcher_takes_its_ranks_along(number, tmp_path):
         family = launcher.children(recursive=True)
         launcher.send_signal(number)
         assert launcher.wait(30) == (-number if number == signal.SIGKILL else 2)
-    assert len(family) == 3
+    assert len(family) == 4  # two ranks, their parent and the guardian
     assert [member for member in psutil.wait_procs(family, 5)[1] if member.status() != psutil.STATUS_ZOMBIE] == []
     shown = report("show", "run", cwd=tmp_path)
     assert not shown["finished"]

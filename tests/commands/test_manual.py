@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+import warm
 from program import ROOT, SMOKE_BASELINE
 from project import NUDGED, Project
 
@@ -49,9 +50,9 @@ def folder_for(page, folder):
 def test_the_commands_run(page, tmp_path):
     folder, printed = folder_for(page, tmp_path), ""
     paths = {"PATH": str(Path(sys.executable).parent), "PYTHONPATH": str(folder / "src")}
-    env = os.environ | {
-        name: os.pathsep.join(filter(None, [path, os.environ.get(name)])) for name, path in paths.items()
-    }
+    env = warm.environment(
+        {name: os.pathsep.join(filter(None, [path, os.environ.get(name)])) for name, path in paths.items()}
+    )
     for command in commands_of(page):
         result = subprocess.run(command, shell=True, cwd=folder, env=env, capture_output=True, text=True, timeout=300)
         assert result.returncode == ("diverges" in command), f"{command}\n{result.stdout}{result.stderr}"

@@ -15,7 +15,6 @@ import oracles
 from program import ROOT, free_port, judge, kit, report, sets
 
 LOOP = """
-import gc; gc.disable()  # for a quicker start
 import os, sys, torch
 from torch.nn.utils import clip_grad_norm_
 model = torch.nn.Linear(3, 2)
@@ -62,7 +61,7 @@ trainer.train()
 
 
 @pytest.fixture(autouse=True)
-def our_python_and_loopback(monkeypatch):
+def our_python_and_loopback(warm_subprocesses, monkeypatch):
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"])
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -90,6 +89,7 @@ def file_digests(path):
     return {name: oracles.digest(tensor) for name, tensor in safetensors.torch.load_file(path).items()}
 
 
+@pytest.mark.cold
 def test_the_plain_example_is_recorded_unchanged_and_can_be_blessed(tmp_path):
     command = ["python", ROOT / "examples" / "plain_loop.py"]
     assert report("run", "--out", "a", "--", *command, cwd=tmp_path)["steps"] == 20
@@ -225,7 +225,10 @@ print(model[1].weight.tolist())
 """
 
 
-@pytest.mark.parametrize(("manner", "steps"), [("plain", 3), ("lazy", 3), ("compiled", 4)])
+# The plain one starts cold: it seeds generators before it imports torch, which must not seed them again.
+@pytest.mark.parametrize(
+    ("manner", "steps"), [pytest.param("plain", 3, marks=pytest.mark.cold), ("lazy", 3), ("compiled", 4)]
+)
 def test_awkward_scripts_run_as_they_do_alone(manner, steps, tmp_path):
     (tmp_path / "train.py").write_text(AWKWARD)
     result = report("run", "--out", "a", "--", "python", "-Wignore", "train.py", manner, cwd=tmp_path)

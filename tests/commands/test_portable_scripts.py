@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from accuracy_kit.readers.runs import open_record
 from program import ROOT, kit, report, sets
 
@@ -39,6 +41,7 @@ def test_an_unchanged_script_gives_the_committed_record(tmp_path):
     assert (tmp_path / "baselines" / "portable_models" / "portable.parquet").exists()
 
 
+@pytest.mark.cold  # the script imports the kit before torch
 def test_a_refusal_fails_the_run_even_if_another_thread_swallows_it(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     result = kit("run", *PORTABLE, "--out", "run", "--", sys.executable, "train.py", cwd=tmp_path, expect=2)

@@ -1,5 +1,6 @@
 """`python server.py KIND SOCKET_FD` loads the slow imports once, and runs each requested program in a fork."""
 
+import atexit
 import contextlib
 import fcntl
 import gc
@@ -17,7 +18,7 @@ import tempfile
 import threading
 import types
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 # Frameworks stay out: they must be imported after the recorder has started, as they are in a user's script.
 _PRELOADED = {
@@ -157,7 +158,7 @@ def _take_files(received: list[int], numbers: list[int]) -> None:
         os.close(file)
 
 
-def run(request: Request) -> None:
+def _run(request: Request) -> None:
     """Do what a new interpreter would: set up the process, run the start-up hooks, and run the program."""
     os.environ.clear()
     os.environ.update(request["variables"])
@@ -207,12 +208,36 @@ def _forget_the_server() -> None:
         torch.default_generator.seed()
 
 
-def _print_from_the_program_on(kind: type[BaseException], error: BaseException, frames: Any) -> None:
+def run_and_exit(request: Request) -> NoReturn:
+    """End as Python does, except that the modules are not taken apart, which takes longer than most programs."""
+    status = 0
+    try:
+        _run(request)
+    except SystemExit as stop:
+        status = stop.code or 0
+        if not isinstance(status, int):
+            print(status, file=sys.stderr)
+            status = 1
+    except BaseException as error:
+        _report(error)
+        status = 1
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    for item in gc.get_objects():  # these are the program's own, as the server's are frozen
+        if issubclass(type(item), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):
+                item.flush()
+    os._exit(status)
+
+
+def _report(error: BaseException) -> None:
+    frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename == __file__:
         frames = frames.tb_next
-    sys.__excepthook__(kind, error.with_traceback(frames), frames)
+    sys.last_type, sys.last_value, sys.last_traceback = type(error), error.with_traceback(frames), frames
+    sys.last_exc = error
+    sys.excepthook(type(error), error, frames)
 
 
 if __name__ == "__main__" and (_request := serve(sys.argv[1], socket.socket(fileno=int(sys.argv[2])))):
-    sys.excepthook = _print_from_the_program_on
-    run(_request)
+    run_and_exit(_request)
