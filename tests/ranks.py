@@ -1,18 +1,29 @@
 """Run a function on real gloo ranks from an ordinary test."""
 
+import functools
 import multiprocessing
 import os
 import pickle
 import tempfile
 import traceback
 from datetime import timedelta
+from multiprocessing import forkserver
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["accuracy_kit.trainer.rank", "accuracy_kit_kernels.digest.cpu", "pytest"])
+
+@functools.cache
+def _context():
+    """The ranks are forks of a server that has loaded what they need."""
+    forkserver.set_forkserver_preload(["warm.preload", "pytest", "program"])
+    with pytest.MonkeyPatch.context() as patch:
+        # The server does not get our sys.path.
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+        forkserver.ensure_running()
+    return multiprocessing.get_context("forkserver")
 
 
 def on_ranks(count, function, *arguments, timeout=240):
@@ -20,7 +31,7 @@ def on_ranks(count, function, *arguments, timeout=240):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         processes = [
-            _CONTEXT.Process(target=_rank, args=(rank, count, folder, function, arguments)) for rank in range(count)
+            _context().Process(target=_rank, args=(rank, count, folder, function, arguments)) for rank in range(count)
         ]
         try:
             for process in processes:

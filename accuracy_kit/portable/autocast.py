@@ -1,4 +1,4 @@
-"""One autocast policy. torch has one for each device: a softmax, say, is FP32 on CUDA and BF16 on the CPU."""
+"""Apply one autocast policy. torch has one for each device: a softmax, say, is FP32 on CUDA and BF16 on the CPU."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -28,7 +28,7 @@ _AUTOCAST = functools.reduce(
 
 
 def kernels(device: str) -> Iterator[tuple[Any, Callable[..., Any]]]:
-    """For "CPU" or "CUDA". Whatever else torch would cast there keeps the dtypes that it is given."""
+    """Yield the autocast kernels for "CPU" or "CUDA". Whatever else torch would cast there keeps its dtypes."""
     policies: dict[str, Callable[[list[torch.dtype]], torch.dtype]] = {
         LOWERED: lambda _: torch.get_autocast_dtype(device.lower()),
         WIDENED: lambda _: torch.float32,
@@ -60,7 +60,9 @@ def _call(operator: Any, policy: Callable[..., torch.dtype], device: str, *args:
             dtype = policy(dtypes)
 
             def cast(item: Any) -> Any:
-                return list(map(cast, item)) if isinstance(item, list) else item.to(dtype) if is_cast(item) else item
+                if isinstance(item, list):
+                    return list(map(cast, item))
+                return item.to(dtype) if is_cast(item) else item
 
             args = tuple(map(cast, args))
         return operator(*args, **kwargs)

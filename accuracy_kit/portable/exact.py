@@ -26,7 +26,7 @@ class Split(Protocol):
 
 
 def product(left: torch.Tensor, right: torch.Tensor, split: Split | None = None, label: str = "") -> torch.Tensor:
-    """`left @ right` in FP64. With `split`, each rank has an equal part of the depth and gets the whole.
+    """Compute `left @ right` in FP64. With `split`, each rank has an equal part of the depth and gets the whole.
 
     The sign of a zero is up to the BLAS. `grid.narrow` with a bias settles it.
     """
@@ -48,7 +48,7 @@ def product(left: torch.Tensor, right: torch.Tensor, split: Split | None = None,
 
 
 def grouped_total(terms: torch.Tensor, groups: torch.Tensor, count: int) -> torch.Tensor:
-    """In FP64, the sum of each of `count` groups of rows. Each element of a sum has a grid of its own."""
+    """Sum each of `count` groups of rows in FP64. Each element of a sum has a grid of its own."""
     shape = (count, *terms.shape[1:])
     magnitudes = terms.abs().float().nan_to_num_(0.0, 0.0)
     places = groups.view(-1, *[1] * (terms.ndim - 1)).expand(terms.shape)

@@ -25,7 +25,8 @@ def next_key(generator: torch.Generator | None = None) -> int:
     seed, drawn = generator.initial_seed(), generator.get_offset() // _OFFSET_UNIT
     stand_in = _stand_ins.pop((seed, drawn), None)
     count = 1 if stand_in else drawn + 1
-    _stand_ins[seed, drawn + 1] = stand_in = stand_in or torch.Generator().manual_seed(seed)
+    stand_in = stand_in or torch.Generator().manual_seed(seed)
+    _stand_ins[seed, drawn + 1] = stand_in
     if len(_stand_ins) > _MOST_STAND_INS:
         del _stand_ins[next(iter(_stand_ins))]
     generator.set_offset((drawn + 1) * _OFFSET_UNIT)
@@ -34,7 +35,7 @@ def next_key(generator: torch.Generator | None = None) -> int:
 
 @unintercepted
 def position() -> int:
-    """Where the default stream stands: the key that it will give next."""
+    """Tell where the default stream stands, by the key that it will give next."""
     return _draw(torch.default_generator.clone_state(), 1)
 
 
@@ -44,12 +45,12 @@ def _draw(generator: torch.Generator, count: int) -> int:
 
 
 def noise(key: int, first: int = 0) -> Counter:
-    """A formula's operand: SplitMix64's states from position `first`."""
+    """Make the operand that gives a formula SplitMix64's states, from position `first` on."""
     return Counter(splitmix.signed(key + (first + 1) * splitmix.INCREMENT), splitmix.signed(splitmix.INCREMENT))
 
 
 def fraction(state: Value, shift: int, width: int) -> Value:
-    """Some bits of the output, as a number in [0, 1)."""
+    """Turn some bits of the output into a number in [0, 1)."""
     return to_float((elementary.scrambled(state) >> shift) & (2**width - 1)) * 2.0**-width
 
 

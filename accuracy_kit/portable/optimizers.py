@@ -34,11 +34,15 @@ def adam(
     if not _is_due(weights, gradients, options):
         return
     lr, beta1, beta2, decay = (float(options[key]) for key in ("lr", "beta1", "beta2", "weight_decay"))
-    kept, penalty = (1 - lr * decay, 0.0) if options["decoupled_weight_decay"] else (1.0, decay)
+    is_decoupled = options["decoupled_weight_decay"]
+    kept = 1 - lr * decay if is_decoupled else 1.0
+    penalty = 0.0 if is_decoupled else decay
     for index, step in enumerate(_advance(steps)):
         numbers = [-1.0 if options["maximize"] else 1.0, penalty, kept, beta1, beta2, float(options["eps"])]
         numbers += [lr / (1 - _power(beta1, step)), 1 / (1 - _power(beta2, step))]
-        state = [weights[index], means[index], squares[index], *([peaks[index]] if options["amsgrad"] else [])]
+        state = [weights[index], means[index], squares[index]]
+        if options["amsgrad"]:
+            state.append(peaks[index])
         _update(_amsgrad if options["amsgrad"] else _adam, state, gradients[index], numbers)
 
 
@@ -101,10 +105,13 @@ def _advance(steps: Tensors) -> list[int]:
 
 
 def _power(base: float, exponent: int) -> float:
-    """By squaring: `**` goes through the C library, whose last bit may vary."""
+    """Raise by squaring, since `**` goes through the C library, whose last bit may vary."""
     result = 1.0
     while exponent:
-        result, base, exponent = result * base if exponent & 1 else result, base * base, exponent >> 1
+        if exponent & 1:
+            result *= base
+        base *= base
+        exponent >>= 1
     return result
 
 

@@ -7,10 +7,10 @@ from accuracy_kit_kernels import splitmix
 
 
 def integers(seed: int, stream: str, positions: torch.Tensor) -> torch.Tensor:
-    """Numbers in [0, 2^63)."""
+    """Draw numbers in [0, 2^63)."""
     return splitmix.outputs(xxhash.xxh3_64_intdigest(stream.encode(), seed), positions) & (2**63 - 1)
 
 
 def uniform(seed: int, stream: str, positions: torch.Tensor) -> torch.Tensor:
-    """FP32 multiples of 2^-23 in [-1, 1)."""
+    """Draw FP32 multiples of 2^-23 in [-1, 1)."""
     return ((integers(seed, stream, positions) >> 39) - 2**23).float() * 2.0**-23

@@ -1,5 +1,7 @@
 """A call for every rule, as a function of two 12 x 12 tensors."""
 
+import functools
+
 import torch
 from torch.nn import functional
 
@@ -281,6 +283,11 @@ def run(case, tensors, device="cpu"):
 
 
 def inputs(seed, dtype, special):
+    return [tensor.to(dtype, copy=True) for tensor in _drawn(seed, bool(special))]
+
+
+@functools.cache
+def _drawn(seed, special):
     with portable():  # torch's own normal numbers depend on the instruction set
         pair = [torch.randn(SHAPE, generator=generator(seed + offset)) * 3 for offset in (0, 1000)]
     if special:
@@ -290,4 +297,4 @@ def inputs(seed, dtype, special):
             torch.where(tensor.isfinite() & ((tensor.abs() > 1e30) | (tensor.abs() < 1e-30)), tensor * 0, tensor)
             for tensor in pair
         ]
-    return [tensor.to(dtype) for tensor in pair]
+    return pair

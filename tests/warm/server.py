@@ -20,11 +20,7 @@ import types
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-# Frameworks stay out: they must be imported after the recorder has started, as they are in a user's script.
-_PRELOADED = {
-    "cli": ["accuracy_kit.cli.app", "pandas", "psutil"],
-    "torch": ["torch._dynamo", "torch.distributed.run", "accuracy_kit.trainer.processes"],
-}
+_FOR_THE_COMMAND_LINE = ("accuracy_kit.cli.app", "accuracy_kit.launch.reference", "pandas", "psutil")
 _READ_WHILE_LOADING = (
     *("PYTHON", "LD_", "LC_", "LANG"),
     *("ATEN_", "MKL_", "ONEDNN_", "DNNL_", "OMP_", "OPENBLAS_", "NUMBA_", "NPY_", "ARROW_", "CUDA_"),
@@ -69,13 +65,12 @@ def serve(kind: str, listener: socket.socket) -> Request | None:
 
 
 def _load(kind: str) -> None:
-    gc.disable()
-    for name in _PRELOADED[kind]:
-        importlib.import_module(name)
     if kind == "torch":
-        importlib.import_module("accuracy_kit.trainer.warmup").load_cpu_kernels()
-    gc.freeze()  # the collector would touch, and so copy, every page in every fork
-    gc.enable()
+        runpy.run_path(os.path.join(os.path.dirname(__file__), "preload.py"))
+        return
+    for name in _FOR_THE_COMMAND_LINE:
+        importlib.import_module(name)
+    gc.freeze()
 
 
 def _reap() -> None:

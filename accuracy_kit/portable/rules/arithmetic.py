@@ -27,7 +27,7 @@ def _is_plain(left: torch.Tensor, right: Operand) -> bool:
 
 
 def _widened(operation: Callable[..., torch.Tensor], left: Operand, right: Operand, dtype: torch.dtype) -> torch.Tensor:
-    """The operation on tensors of FP32 or wider, on one device."""
+    """Apply the operation to tensors of FP32 or wider, on one device."""
     if dtype.is_complex:
         raise PortabilityError(f'arithmetic on {dtype} has no portable rule. Avoid it, or set numerics = "native".')
     if not dtype.is_floating_point:
@@ -77,7 +77,7 @@ def _complex_parts(a: Value, b: Value, c: Value, d: Value) -> tuple[Value, Value
 
 
 def _complex_product(left: torch.Tensor, right: Operand) -> torch.Tensor:
-    """For rotary embeddings."""
+    """Rotary embeddings multiply complex numbers."""
     factors = (torch.as_tensor(item).to(torch.complex64).resolve_conj() for item in (left, right))
     parts = [part for factor in factors for part in torch.view_as_real(factor).unbind(-1)]
     return torch.complex(*pointwise.compute_all(_complex_parts, parts, [torch.float32] * 2))
@@ -93,9 +93,9 @@ def divide(left: torch.Tensor, right: Operand) -> torch.Tensor:
     ):
         return left / right
     dtype = torch.result_type(left, right)
-    return _widened(
-        torch.div, left, right, dtype if dtype.is_floating_point or dtype.is_complex else torch.get_default_dtype()
-    )
+    if not dtype.is_floating_point and not dtype.is_complex:
+        dtype = torch.get_default_dtype()
+    return _widened(torch.div, left, right, dtype)
 
 
 def _register_in_place(operator: Any, function: Callable[..., torch.Tensor]) -> None:

@@ -63,7 +63,7 @@ def grouped_matmul(
     bias: torch.Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
-    """One product for each expert. The offsets cut whichever operands are matrices; what lies beyond them is 0."""
+    """Multiply for each expert. The offsets cut whichever operands are matrices; what lies beyond them is 0."""
     if bias is not None or dtype not in (None, left.dtype):
         raise unsupported("a grouped product with a bias or another dtype")
     if offsets is None:

@@ -16,7 +16,7 @@ Bound = torch.Tensor | float | None
 
 
 def settled(x: torch.Tensor) -> torch.Tensor:
-    """With one zero and one NaN."""
+    """Make all zeros alike, and all NaNs."""
     return narrow(x + 0.0, x.dtype) if x.is_floating_point() else x
 
 

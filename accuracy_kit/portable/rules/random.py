@@ -90,7 +90,7 @@ def bernoulli(x: torch.Tensor, p: float | None = None, *, generator: Generator =
 def truncated_normal_(
     x: torch.Tensor, mean: float, std: float, low: float, high: float, generator: Generator = None
 ) -> torch.Tensor:
-    """For `nn.init`, whose method depends on torch's version."""
+    """Stand in for the one in `nn.init`, whose method depends on torch's version."""
     if max(low - mean, mean - high) > 5 * std:
         raise unsupported("a normal distribution cut off more than 5 deviations from its mean")
     if not x.is_meta:

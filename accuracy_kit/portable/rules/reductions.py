@@ -15,7 +15,7 @@ Dims = Sequence[int] | None
 
 
 def _total(x: torch.Tensor, dims: Dims, keepdim: bool) -> tuple[torch.Tensor, int]:
-    """The FP64 sums, and the number of terms in each."""
+    """Return the FP64 sums, and the number of terms in each."""
     if any(not -max(x.ndim, 1) <= dim < max(x.ndim, 1) for dim in dims or ()):
         raise IndexError(f"a tensor of shape {list(x.shape)} has no dimensions {dims}")
     reduced = sorted({dim % x.ndim for dim in dims} if dims and x.ndim else range(x.ndim))
@@ -59,7 +59,7 @@ def mean(
 
 
 def running_total(x: torch.Tensor, dim: int) -> torch.Tensor:
-    """In FP64. Whole steps of the grid add as integers, in whatever order a device likes."""
+    """Add up in FP64. Whole steps of the grid add as integers, in whatever order a device likes."""
     bits = min(grid.SUM_BITS, 62 - x.shape[dim].bit_length())
     snapped, step = grid.snap(x, dim, bits), grid.scales(x, dim) * 2.0 ** (1 - bits)
     steps = (snapped / step).nan_to_num_(0.0, 0.0, 0.0).long().cumsum(dim)

@@ -46,13 +46,13 @@ def formula(*operators: Any, rounds: bool = True, keeps_integers: bool = False) 
 
 
 def operator_named(name: str) -> Any:
-    """Such as "add.Tensor", or "exp" for "exp.default"."""
+    """Look an operator up by a name such as "add.Tensor", or "exp" for "exp.default"."""
     packet, _, overload = name.partition(".")
     return getattr(getattr(aten, packet), overload or "default")
 
 
 def arguments_of(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """The dispatcher leaves out those that have their default."""
+    """List all arguments in order. The dispatcher leaves out those that have their default."""
     return [*args, *(kwargs.get(name, default) for name, default in _defaults(operator)[len(args) :])]
 
 
@@ -71,14 +71,14 @@ def is_integral(operands: Iterable[Any]) -> bool:
 
 
 def promoted(operands: Iterable[Any]) -> torch.dtype:
-    """The floating-point dtype that torch would give the result."""
+    """Return the floating-point dtype that torch would give the result."""
     floats = [item for item in operands if isinstance(item, torch.Tensor) and not is_integral([item])]
     dtypes = {item.dtype for item in floats if item.ndim or item.is_complex()} or {item.dtype for item in floats}
     return functools.reduce(torch.promote_types, dtypes or [torch.get_default_dtype()])
 
 
 def result_dtype(operator: str, dtype: torch.dtype) -> torch.dtype:
-    """The dtype of a floating-point result. The rules work in FP64, so they cannot also return it."""
+    """Return the dtype of a floating-point result. The rules work in FP64, so they cannot also return it."""
     if not dtype.is_floating_point and not dtype.is_complex:
         dtype = torch.get_default_dtype()
     if dtype not in NARROW_FLOATS:

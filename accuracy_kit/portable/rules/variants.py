@@ -20,7 +20,7 @@ _PER_TENSOR = {
 }
 
 Rule = Callable[..., Any]
-Mode = type[TorchDispatchMode]
+Mode = Callable[[], TorchDispatchMode]
 
 
 @functools.cache
