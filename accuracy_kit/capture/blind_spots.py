@@ -30,6 +30,7 @@ class BlindSpots:
         self._modes: dict[int, set[bool]] = {}
         self._has_evaluated = self._awaits_update = False
         self._copies: list[dict[str, str]] = []
+        self._there_before = self._lookalikes()
 
     def after_forward(self, module: nn.Module) -> None:
         # Reentrant checkpointing also runs without gradients, within a function of autograd's.
@@ -55,26 +56,29 @@ class BlindSpots:
         has_evaluated = self._has_evaluated or self._awaits_update
         return [*self._copies, *([{"kind": "evaluation", "reason": _EVALUATION}] if has_evaluated else [])]
 
-    @unintercepted
     def look_for_copies(self) -> None:
-        """Any tensor that resembles the largest weight counts. The merge excuses those whose digest it has."""
-        parameters = modules.parameters_of(self._recording.adapter.models)
-        trained = {
-            name: local
-            for name, item in parameters.items()
-            if item.requires_grad and (local := _local(item)) is not None
-        }
-        if not trained:
-            return
-        name = max(trained, key=lambda name: trained[name].numel())
-        alike = [tensor for tensor in _live_tensors() if tensor.shape == trained[name].shape]
-        known = self._known_memory(list(parameters.values()))
-        copies = [
-            {"kind": "copy", "reason": _COPY.format(name=name), "unless_recorded": digest(tensor)}
-            for tensor in alike
-            if _memory_of(tensor) not in known and likeness(tensor, trained[name]) > _RESEMBLANCE
+        """The merge excuses those whose digest it has, such as a snapshot of an earlier step."""
+        found = [
+            {"kind": "copy", "reason": _COPY.format(name=name), "unless_recorded": bits}
+            for name, bits in self._lookalikes() - self._there_before
         ]
-        self._copies = copies or self._copies
+        self._copies = found or self._copies
+
+    @unintercepted
+    def _lookalikes(self) -> set[tuple[str, str]]:
+        """The digests of the unrecorded tensors that resemble the largest weight, with its name."""
+        parameters = modules.parameters_of(self._recording.adapter.models)
+        readable = ((name, _local(item)) for name, item in parameters.items() if item.requires_grad)
+        trained = {name: local for name, local in readable if local is not None}
+        if not trained:
+            return set()
+        name = max(trained, key=lambda name: trained[name].numel())
+        known = self._known_memory(list(parameters.values()))
+        return {
+            (name, digest(tensor))
+            for tensor in _live_tensors(trained[name].shape)
+            if _memory_of(tensor) not in known and likeness(tensor, trained[name]) > _RESEMBLANCE
+        }
 
     def _known_memory(self, parameters: list[torch.Tensor]) -> set[int]:
         known = [*parameters, *(buffer for _, buffer in modules.buffers_of(self._recording.adapter.models))]
@@ -95,7 +99,7 @@ def _memory_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _live_tensors() -> list[torch.Tensor]:
+def _live_tensors(shape: torch.Size) -> list[torch.Tensor]:
     objects = gc.get_objects()
     tensors = compress(objects, map({torch.Tensor, nn.Parameter}.__contains__, map(type, objects)))
-    return [tensor for tensor in tensors if _local(tensor) is not None]
+    return [tensor for tensor in tensors if _local(tensor) is not None and tensor.shape == shape]

@@ -108,8 +108,7 @@ class FloatClipping(TorchFunctionMode, patches.Listener):
         return result
 
     def _follow(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        called = getattr(func, "__name__", "")
-        name = called.removeprefix("_foreach_").strip("_")
+        name = getattr(func, "__name__", "").removeprefix("_foreach_").strip("_")
         if name in _UNRELATED:
             return
         operands = _flattened([*args, *kwargs.values()])
@@ -117,15 +116,12 @@ class FloatClipping(TorchFunctionMode, patches.Listener):
         if name in _TO_PYTHON and not isinstance(result, torch.Tensor):
             self._norm_is_in_python |= name == "numpy" or any(mark.how != "number" for mark in marks)
             return
-        if mark := self._mark_for(name, operands, marks):
-            # In-place calls on lists, and collectives, return no tensor.
-            written = _flattened([result]) if isinstance(result, torch.Tensor | list | tuple) else _flattened(args[:1])
-            is_query = (
-                not called.endswith("_") and result is not None and not isinstance(result, torch.Tensor | list | tuple)
-            )
-            for tensor in () if is_query else written:
-                if (memory := _memory_of(tensor)) is not None and not tensor.requires_grad:
-                    self._marks[memory] = mark
+        written = _flattened([result])
+        if result is None or isinstance(result, torch.distributed.Work):
+            written = _flattened(args[:1])  # in-place calls on lists, and collectives, return no tensor
+        memories = [_memory_of(item) for item in written if not getattr(item, "requires_grad", False)]
+        if any(memory is not None for memory in memories) and (mark := self._mark_for(name, operands, marks)):
+            self._marks.update((memory, mark) for memory in memories if memory is not None)
 
     def _mark_for(self, name: str, operands: list[Any], marks: list[_Mark]) -> _Mark | None:
         by_how = {mark.how: mark for mark in marks}
@@ -134,14 +130,14 @@ class FloatClipping(TorchFunctionMode, patches.Listener):
             return by_how["norm"]
         # The largest magnitude is exact in any order.
         if (name in _NORMS and math.inf not in numbers) or (name in _SUMS and "magnitude" in by_how):
-            return _Mark("norm", _place())
-        is_square = name == "mul" and _memory_of(operands[0]) is _memory_of(operands[1])
+            return _new_mark("norm")
+        is_square = name == "mul" and _memory_of(operands[0]) is _memory_of(operands[-1])
         if name in _MAGNITUDES or is_square:
             return _Mark("magnitude")
         if self._norm_is_in_python and name in _SCALINGS | _CONSTANTS:
             for number in numbers:
                 if not _is_ratio_of_counts(number):
-                    return _Mark("number", _place(), number)
+                    return _new_mark("number", number)
         return by_how.get("number") or by_how.get("magnitude")
 
     def _marks_of(self, items: Iterable[Any]) -> list[_Mark]:
@@ -171,11 +167,15 @@ def _is_ratio_of_counts(number: float) -> bool:
     return any(math.isclose(ratio, small, rel_tol=4e-16) for ratio in candidates)
 
 
-def _place() -> str:
+def _new_mark(how: str, factor: float = 1.0) -> _Mark | None:
+    """With the line that called torch. What our own kernels compute is exact, and gets none."""
     for frame, line in traceback.walk_stack(sys._getframe()):
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "accuracy_kit"):
-            return f"{frame.f_code.co_filename}:{line}"
-    return "a line of torch's"
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package == "accuracy_kit_kernels":
+            return None
+        if package not in ("torch", "accuracy_kit"):
+            return _Mark(how, f"{frame.f_code.co_filename}:{line}", factor)
+    return _Mark(how, "torch's own code", factor)
 
 
 def _refuse(place: str) -> None:

@@ -1,0 +1,66 @@
+"""Trainings in processes that the script starts itself."""
+
+import sys
+
+import pytest
+import torch
+
+import oracles
+from accuracy_kit.readers.runs import open_record
+from program import judge, kit
+
+SCRIPT = """
+import multiprocessing, os, sys, torch
+
+def train(lr=0.1, end=lambda: None):
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr)
+    for _ in range(2):
+        model(torch.ones(2)).backward()
+        optimizer.step()
+    end()
+
+def fork(target, *args):
+    child = multiprocessing.get_context("fork").Process(target=target, args=args)
+    child.start()
+    child.join()
+
+def as_rank(rank):
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+    train()
+
+if __name__ == "__main__":
+    exec(sys.argv[1])
+"""
+
+
+def run(folder, code, out="run", **options):
+    (folder / "train.py").write_text(SCRIPT)
+    return kit("run", "--out", out, "--", sys.executable, "train.py", code, cwd=folder, quoting=True, **options)
+
+
+@pytest.mark.parametrize("code", ["fork(train, 0.1, lambda: 1 / 0)", "train(); fork(train, 0.1, lambda: sys.exit(3))"])
+def test_a_trainer_that_fails_at_its_end_fails_the_run(code, tmp_path):
+    assert "trained and then failed" in run(tmp_path, code, expect=2).stderr
+
+
+def test_a_fork_is_no_draw_and_its_training_is_recorded(tmp_path):
+    for out, lr in (("a", 0.1), ("b", 0.1), ("c", 0.2)):
+        run(tmp_path, f"train(); fork(lambda: 1 / 0); fork(train, {lr})", out)
+    assert judge(tmp_path / "a", tmp_path / "b")["verdict"] == "identical"
+    assert judge(tmp_path / "c", tmp_path / "a")["first"]["step"] == 3
+    assert open_record(tmp_path / "a").of_kind("loss")["step"].to_pylist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("code", "seeds"),
+    [
+        ("torch.multiprocessing.spawn(as_rank, nprocs=2)", [0, 0]),
+        ("[os.system(f'RANK={rank} {sys.executable} train.py \"as_rank({rank})\"') for rank in (0, 1)]", [0, 1]),
+    ],
+)
+def test_only_a_rank_that_the_launcher_numbered_has_a_seed_of_its_own(code, seeds, tmp_path):
+    run(tmp_path, code)
+    rows = open_record(tmp_path / "run").of_kind("weight").to_pylist()
+    expected = [oracles.digest(torch.manual_seed(seed) and torch.nn.Linear(2, 1).weight.detach()) for seed in seeds]
+    assert {row["digest"] for row in rows if (row["step"], row["name"]) == (0, "weight")} == set(expected)

@@ -1,0 +1,179 @@
+"""The adapter interface: a framework from a package of its own, loops with main copies, and the reference trainer."""
+
+import copy
+import math
+import shutil
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import loops
+import oracles
+from accuracy_kit import AccuracyKitError, Recorder, Shard, flat_shards
+from accuracy_kit.compare.findings.one_run import findings_of
+from accuracy_kit.compare.unseen import unseen_in
+from accuracy_kit.readers.runs import open_record
+from program import ROOT, kit, report, sets
+from ranks import on_ranks
+from training import job_of, train
+
+TOY = ROOT / "tests" / "toy_framework"
+
+
+def digests(record, kind, step):
+    return {row["name"]: row["digest"] for row in record.of_kind(kind).to_pylist() if row["step"] == step}
+
+
+def codes(record):
+    return [finding.code for finding in findings_of(record)]
+
+
+@given(st.lists(st.integers(1, 4), max_size=4), st.data())
+def test_a_flat_range_becomes_the_boxes_that_hold_it(shape, data):
+    whole = torch.arange(math.prod(shape)).view(shape)
+    start = data.draw(st.integers(0, whole.numel()))
+    flat = whole.flatten()[start : data.draw(st.integers(start, whole.numel()))]
+    shards = list(flat_shards(flat, shape, start))
+    boxes = [
+        whole[tuple(slice(low, low + size) for low, size in zip(at, local.shape, strict=True))]
+        for local, _, at in shards
+    ]
+    assert [box.tolist() for box in boxes] == [shard.local.tolist() for shard in shards]
+    assert [value for box in boxes for value in box.flatten().tolist()] == flat.tolist()
+
+
+def _train_flatland(folder):
+    sys.path.append(str(TOY))
+    import flatland
+
+    for name in ("right", "stale"):
+        engine = flatland.Engine(flatland.network(), clip=0.1)
+        if name == "stale":
+            engine.refresh = lambda: None
+        with Recorder(engine.model, engine, folder / name):
+            flatland.train(engine)
+        if name == "right":
+            final = {key: oracles.digest(weight.detach()) for key, weight in engine.model.named_parameters()}
+    return {key: oracles.digest(weight.detach()) for key, weight in flatland.network().named_parameters()}, final
+
+
+def test_a_framework_with_flat_buffers_is_recorded_by_name(tmp_path):
+    assert len((TOY / "flatland_adapter.py").read_text().splitlines()) < 100
+    initial, final = on_ranks(3, _train_flatland, tmp_path)[0]
+    record = open_record(tmp_path / "right")
+    assert (digests(record, "weight", 0), digests(record, "cast_weight", 3)) == (initial, final)
+    for kind in ("compute_weight", "grad", "clipped_grad"):
+        assert digests(record, kind, 2).keys() == initial.keys()
+    assert digests(record, "grad", 2) != digests(record, "clipped_grad", 2)
+    assert {"0.bias.exp_avg", "2.weight.step"} < digests(record, "optimizer", 1).keys()
+    assert (record.metadata.adapter, codes(record), unseen_in(record)) == ("flatland", [], [])
+    assert codes(open_record(tmp_path / "stale")) == ["stale-weights"]
+
+
+def test_an_unchanged_script_finds_the_adapter_and_without_it_says_what_is_unseen(tmp_path):
+    command = ("--", sys.executable, "flatland.py")
+    shutil.copy(TOY / "flatland.py", tmp_path)
+    alone = report("run", *command, cwd=tmp_path)
+    assert (alone["adapter"], [gap["kind"] for gap in alone["unseen"]]) == ("torch", ["grad_norm", "names"])
+    installed = {"cwd": tmp_path, "env": {"PYTHONPATH": str(TOY)}}
+    assert report("run", "--strict", *command, **installed)["adapter"] == "flatland"
+    refused = kit("run", *sets("accuracy_mode=true"), *command, **installed, expect=2)
+    assert "reproducible norm" in refused.stderr
+
+
+def test_a_broken_adapter_is_named(tmp_path, monkeypatch):
+    (tmp_path / "broken-1.dist-info").mkdir()
+    (tmp_path / "broken-1.dist-info" / "METADATA").write_text("Name: broken\nVersion: 1\n")
+    (tmp_path / "broken-1.dist-info" / "entry_points.txt").write_text("[accuracy_kit.adapters]\nmine = math:tau\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(AccuracyKitError, match="mine = math:tau cannot be loaded"):
+        loops.plain(tmp_path / "run")
+
+
+def with_main_copies(out, refresh="after the step", holder="list", order=1):
+    wide = nn.Sequential(loops.network(), nn.LayerNorm(2), nn.LayerNorm(2))
+    model = copy.deepcopy(wide).bfloat16()
+    mains = list(wide.parameters())
+    if holder == "list":
+        mains = [weight.detach().float().requires_grad_() for weight in model.parameters()]
+    optimizer = torch.optim.AdamW(mains[::order], lr=0.1)
+
+    def copy_back(when):
+        for weight, main in zip(model.parameters(), mains, strict=True) if when == refresh else ():
+            weight.data.copy_(main)
+
+    model.register_forward_pre_hook(lambda *_: copy_back("in a hook"))
+    with Recorder(model, optimizer, out):
+        for _ in range(3):
+            inputs, labels = loops.batch()
+            loss = nn.functional.cross_entropy(model(inputs.bfloat16()).float(), labels)
+            copy_back("after the forward")
+            loss.backward()
+            for weight, main in zip(model.parameters(), mains, strict=True) if refresh != "no gradients" else ():
+                main.grad, weight.grad = weight.grad.float(), None
+            optimizer.step()
+            copy_back("after the step")
+    names = [name for name, _ in model.named_parameters()]
+    return dict(zip(names, (oracles.digest(main.detach()) for main in mains), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, []),
+        ({"refresh": "in a hook"}, []),
+        ({"holder": "module"}, []),
+        ({"order": -1}, []),
+        ({"refresh": "never"}, ["stale-weights"]),
+        ({"refresh": "after the forward"}, ["stale-weights"]),
+        ({"refresh": "never", "holder": "module"}, ["stale-weights"]),
+        ({"refresh": "no gradients"}, ["stuck-weights"]),
+    ],
+)
+def test_main_copies_take_the_model_s_names_and_stale_weights_are_found(options, expected, tmp_path):
+    final = with_main_copies(tmp_path, **options)
+    assert final == with_main_copies(None, **options)
+    record = open_record(tmp_path)
+    assert (digests(record, "weight", 3), codes(record)) == (final, expected)
+    assert "names" not in dict(unseen_in(record))
+
+
+def test_an_object_that_lists_its_shards_is_still_accepted(tmp_path):
+    weight = nn.Parameter(torch.ones(4))
+
+    class State:
+        def parameter_names(self):
+            return ["w"]
+
+        def shards(self, kind):
+            tensors = {
+                "weight": {"w": weight},
+                "grad": {"w": weight.grad},
+                "optimizer": {"w.moment": weight, "t": weight},
+            }
+            return [(name, Shard.whole(tensor)) for name, tensor in tensors.get(kind, {}).items()]
+
+    optimizer = torch.optim.SGD([weight])
+    with Recorder(State(), optimizer, tmp_path, exclude="t"):
+        weight.sum().backward()
+        optimizer.step()
+    rows = open_record(tmp_path).rows.select(["step", "kind", "name"]).to_pylist()
+    assert [" ".join(map(str, row.values())) for row in rows] == [
+        *("0 weight w", "1 grad w", "1 clipped_grad w", "1 lr group.0", "1 weight w", "1 optimizer w.moment")
+    ]
+
+
+def test_the_options_hold_for_the_reference_training(tmp_path):
+    options = ['record.include=["layers.0.*"]', 'record.exclude=["*.experts.*"]', 'record.per_rank=["*.router.*"]']
+    options += ['record.activations=["layers.0.attention"]', "parallel.ranks=2", "steps=1"]
+    record = train({"run": job_of(tmp_path, "invariant", *options)})["run"]
+    for kind in ("compute_weight", "grad", "weight", "cast_weight", "optimizer"):
+        rows = record.of_kind(kind).to_pylist()
+        assert {row["name"].split(".")[2] for row in rows} == {"attention_norm", "attention", "expert_norm", "router"}
+        assert {("router" in row["name"], row["rank"]) for row in rows} == {(False, None), (True, 0), (True, 1)}
+    assert {name.partition("#")[0] for name in digests(record, "activation", 1)} == {"layers.0.attention"}
+    assert codes(record) == []
