@@ -16,4 +16,8 @@ VARIANTS = {
     "no last newline": lambda text: text.rstrip().encode(),
     "stray bytes": lambda text: text.encode().replace(b"\n", b"\xff\x00\n"),
     "header": lambda text: f"Results of run 7\n\n{text}".encode(),
+    "stray bytes in a header": lambda text: b"R\xe9sultats of run 7\x00\n" + text.encode(),
+    "carriage returns": lambda text: text.replace("\n", "\r").encode(),
 }
+# An invalid byte, a cut character, control bytes, a colour code and a byte-order mark.
+STRAYS = [b"\xff", b"\xe2\x82", b"\x00", b"\x08", b"\x0c", b"\x1f", b"\x7f", b"\x1b[0m", b"\xef\xbb\xbf"]

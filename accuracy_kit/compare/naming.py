@@ -1,4 +1,4 @@
-"""Names: those that the user leaves out or rewrites, and those that a wrapper changed."""
+"""Leave out and rewrite names as the user asks, and recognise those that a wrapper changed."""
 
 import dataclasses
 import re
@@ -25,7 +25,7 @@ def without(record: Record, globs: Sequence[str]) -> Record:
 
 
 def renamed(record: Record, rules: Sequence[tuple[str, str]]) -> tuple[Record, int]:
-    """And how many names changed."""
+    """Return the record under its new names, and how many of them changed."""
     if not rules:
         return record, 0
     old = pc.unique(record.rows["name"])
@@ -49,7 +49,7 @@ def renamed(record: Record, rules: Sequence[tuple[str, str]]) -> tuple[Record, i
 
 
 def likely_pairs(ours: dict[int, Row], theirs: dict[int, Row]) -> Iterator[tuple[int, int]]:
-    """Among rows that one side lacks, those that are one tensor under two names. A match must be the only one."""
+    """Among rows that one side lacks, find those that are one tensor under two names. A match must be the only one."""
     ours, theirs = dict(ours), dict(theirs)
     keys: list[tuple[Callable[[Row], set[str]], ...]] = [
         (_unwrapped, _unwrapped),
@@ -87,7 +87,7 @@ def _content(row: Row) -> set[str]:
 
 
 def rule_for(ours: str, theirs: str) -> str | None:
-    """The --rename that removes a prefix or wrapper which only one of the names has."""
+    """Return the --rename that removes a prefix or wrapper which only one of the names has."""
     short, long = sorted((ours, theirs), key=len)
     if long.endswith(f".{short}"):
         return f"^{re.escape(long.removesuffix(short))}="

@@ -15,18 +15,8 @@ from accuracy_kit.records.limits import require_size
 
 
 def load(path: Path | None, overrides: Mapping[str, Any]) -> Any:
-    """A Profile, or a CommandProfile if it has a command. Without a path, the overrides are all there is."""
-    if path:
-        require_size(path, limits.PROFILE_BYTES, "a profile")
-    try:
-        settings = tomllib.loads(webencodings.decode(path.read_bytes(), "utf-8", "strict")[0]) if path else {}
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ProfileError(
-            f"{path} is not TOML: line {line} has the stray byte {error.object[error.start]:#x}. Save it as UTF-8."
-        ) from None
-    except (ValueError, RecursionError) as error:
-        raise ProfileError(f"{path} is not valid TOML: {error}. Correct the file.") from None
+    """Return a Profile, or a CommandProfile if it has a command. Without a path, the overrides are all there is."""
+    settings = _parse(path) if path else {}
     for key, value in overrides.items():
         *tables, leaf = key.split(".")
         table = settings
@@ -43,8 +33,27 @@ def load(path: Path | None, overrides: Mapping[str, Any]) -> Any:
         raise ProfileError("\n".join(problems)) from None
 
 
+def _parse(path: Path) -> dict[str, Any]:
+    """Parse the file exactly as it is, because any cleaning could change a string in it."""
+    require_size(path, limits.PROFILE_BYTES, "a profile")
+    try:
+        content, _ = webencodings.decode(path.read_bytes(), "utf-8", "strict")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ProfileError(
+            f"{path} is not TOML: line {line} has the stray byte {error.object[error.start]:#x}. Save it as UTF-8."
+        ) from None
+    try:
+        return tomllib.loads(content)
+    except (ValueError, RecursionError) as error:
+        remedy = "Correct the file. If it was pasted from a log, remove the prefixes, timestamps and colour codes."
+        if "\0" in content:
+            remedy = "It has NUL bytes, as UTF-16 without a byte-order mark does. Save it as UTF-8."
+        raise ProfileError(f"{path} is not valid TOML: {error}. {remedy}") from None
+
+
 def parse_overrides(assignments: Sequence[str], flag: str = "--set") -> dict[str, Any]:
-    """KEY=VALUE arguments. A value is read as TOML; text needs no quotes."""
+    """Parse KEY=VALUE arguments. A value is read as TOML; text needs no quotes."""
     overrides = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))

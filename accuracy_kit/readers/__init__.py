@@ -1,1 +1,13 @@
-"""Turn runs, checkpoints and other tools' files into records."""
+"""Turn runs, checkpoints and other tools' files into records.
+
+A reader is a function from a path to a `Record`, or to None if the content is not of its format. These names are
+all that it needs, and importing them does not load torch.
+"""
+
+from accuracy_kit.errors import RecordError
+from accuracy_kit.readers.checkpoints import tensor_record
+from accuracy_kit.readers.scalars import Curve, scalar_record
+from accuracy_kit.readers.text import lines, start_of
+from accuracy_kit.records.schema import Record
+
+__all__ = ["Curve", "Record", "RecordError", "lines", "scalar_record", "start_of", "tensor_record"]

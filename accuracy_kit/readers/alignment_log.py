@@ -1,4 +1,4 @@
-"""Alignment logs: an MD5 line for each rank's per-token losses and final loss, by micro-batch."""
+"""Read and write alignment logs, which give the MD5 of each rank's losses for each micro-batch."""
 
 import dataclasses
 import hashlib
@@ -15,8 +15,10 @@ import pyarrow as pa
 from accuracy_kit.errors import RecordError
 from accuracy_kit.readers import text
 from accuracy_kit.records.schema import SCHEMA, Metadata, Record
+from accuracy_kit.records.traits import Traits
 
-FILES = ("workerlog.*", "*.log", "*.out")
+_TRAITS = Traits("an alignment log", ["token_loss", "loss"], counts_by_position=True)
+_FILES = ("workerlog.*", "*.log", "*.out")
 _LABELS = {"token_loss": "per_token_loss", "loss": "final_loss"}
 _START = re.compile(r"(?:per_token|final)_loss:\s*rank\s*=")
 _CUT_LABEL = re.compile(r"(?:per_t|final_)\w*:?\s*(?:r|ra|ran|rank)?$")
@@ -35,11 +37,12 @@ class Entry(NamedTuple):
 
 
 Streams = Mapping[tuple[int, str], Sequence[Entry]]
-"""By rank and kind, in the order of the micro-batches."""
+"""The entries of each rank and kind, in the order of the micro-batches."""
 
 
-def read(path: Path, files: Sequence[Path]) -> Record | None:
-    """None if the files have no such line. Each micro-batch counts as a step, until `regrouped`."""
+def read(path: Path) -> Record | None:
+    """Read a log or a folder of them. Each micro-batch counts as a step, until the record is `regrouped`."""
+    files = sorted({file for pattern in _FILES for file in path.glob(pattern)}) if path.is_dir() else [path]
     streams: dict[tuple[int, str], list[Entry]] = {}
     homes: dict[tuple[int, str], Path] = {}
     cut = None
@@ -56,12 +59,16 @@ def read(path: Path, files: Sequence[Path]) -> Record | None:
             homes.setdefault(key, file)
     if not streams and not cut:
         return None
-    return _record(streams, Metadata("", form="log", notes=[cut] if cut else []).as_foreign(), path, 1)
+    metadata = Metadata("", form="log", notes=[cut] if cut else [])
+    return _record(streams, metadata.as_foreign(_TRAITS), path, 1)
 
 
 def _read_file(file: Path) -> tuple[dict[tuple[int, str], list[Entry]], str | None]:
+    """Return the file's entries, and where it is cut short if it is."""
     streams: dict[tuple[int, str], list[Entry]] = defaultdict(list)
-    for number, line in enumerate(text.clean_lines(file), 1):
+    for number, line in enumerate(text.prefixed_lines(file), 1):
+        if _has_stray_byte_in_entry(line):
+            raise text.stray_byte_error(file, number, line)
         for start in _START.finditer(line) if "_loss:" in line else ():
             found = _ENTRY.match(line, start.start())
             if not found and not line.endswith("\n"):
@@ -80,7 +87,14 @@ def _read_file(file: Path) -> tuple[dict[tuple[int, str], list[Entry]], str | No
     return streams, None
 
 
+def _has_stray_byte_in_entry(line: str) -> bool:
+    """Tell whether stray bytes hide an entry. Anywhere else on a line they do no harm."""
+    cleaned, strays = text.STRAY.subn("", line)
+    return strays > 0 and len(_ENTRY.findall(cleaned)) > len(_ENTRY.findall(line))
+
+
 def regrouped(record: Record, micro_batches: int) -> Record:
+    """Return the log with that many micro-batches to a step."""
     streams = defaultdict(list)
     for row in record.rows.select(["rank", "kind", "digest", "shape", "value"]).to_pylist():
         streams[row["rank"], row["kind"]].append(Entry(row["digest"], row["shape"], row["value"]))
@@ -97,12 +111,7 @@ def _record(streams: Streams, metadata: Metadata, path: Path, micro_batches: int
     for position in range(longest):
         step, index = divmod(position, micro_batches)
         for rank, kind in (key for key in keys if position < len(streams[key])):
-            md5, shape, value = streams[rank, kind][position]
-            rows.append(
-                {"step": step + 1, "kind": kind, "name": f"micro_batch.{index}", "rank": rank, "digest": md5}
-                | {"value": value, "dtype": "float32", "shape": shape, "replica": False}
-                | {"non_finite": None if value is None else int(not math.isfinite(value))}
-            )
+            rows.append(_row(step + 1, kind, index, rank, streams[rank, kind][position]))
     shortest = min(keys, key=lambda key: len(streams[key]), default=None)
     whole = len(streams[shortest]) if shortest else 0
     failure = next(iter(metadata.notes), None)
@@ -121,8 +130,23 @@ def _record(streams: Streams, metadata: Metadata, path: Path, micro_batches: int
     return Record(pa.Table.from_pylist(rows, SCHEMA), metadata, path)
 
 
+def _row(step: int, kind: str, micro_batch: int, rank: int, entry: Entry) -> dict[str, Any]:
+    return {
+        "step": step,
+        "kind": kind,
+        "name": f"micro_batch.{micro_batch}",
+        "rank": rank,
+        "digest": entry.md5,
+        "value": entry.value,
+        "dtype": "float32",
+        "shape": entry.shape,
+        "non_finite": None if entry.value is None else int(not math.isfinite(entry.value)),
+        "replica": False,
+    }
+
+
 def of_run(run: Record) -> Record:
-    """The log that a run amounts to."""
+    """Return the log that a run amounts to."""
     streams = defaultdict(list)
     for rank, kind, entry in _entries(run):
         streams[rank, kind].append(entry)
@@ -133,7 +157,8 @@ def of_run(run: Record) -> Record:
 
 def lines_of(run: Record) -> Iterator[str]:
     for rank, kind, (md5, shape, value) in _entries(run):
-        yield f"{_LABELS[kind]}: rank={rank} {f'shape={shape}' if value is None else f'val={value:.20f}'} md5={md5}\n"
+        detail = f"shape={shape}" if value is None else f"val={value:.20f}"
+        yield f"{_LABELS[kind]}: rank={rank} {detail} md5={md5}\n"
 
 
 def _entries(run: Record) -> Iterator[tuple[int, str, Entry]]:

@@ -1,16 +1,30 @@
 """Open whatever a user names as a record: a run, a baseline, a checkpoint, or another tool's file."""
 
-import sys
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 
-from accuracy_kit.errors import RecordError
-from accuracy_kit.readers import alignment_log, curves, runs
-from accuracy_kit.readers.checkpoints import folders
-from accuracy_kit.records import gc_pause
+from accuracy_kit.errors import AccuracyKitError, RecordError
+from accuracy_kit.readers import alignment_log, checkpoints, golden_values, loss_file, runs, text
+from accuracy_kit.readers.checkpoints.folders import LFS_POINTER
 from accuracy_kit.records.schema import Record
 
-_KNOWN = "a run, a baseline, a checkpoint, an alignment log, golden values, or lines of a step and a loss"
+Reader = Callable[[Path], Record | list[Record] | None]
+"""It is given a file or a folder, and returns None if the content is not of its format."""
+
+ENTRY_POINTS = "accuracy_kit.readers"
+
+# The first to know a file reads it, so formats with a signature come before those of free text.
+BUILT_IN: dict[str, Reader] = {
+    "a checkpoint": checkpoints.read,
+    "a run or a baseline": runs.read,
+    "an alignment log": alignment_log.read,
+    "an index of shards": checkpoints.read_index,
+    "golden values": golden_values.read,
+    "lines of a step and a loss": loss_file.read,
+}
 
 
 def open_one(path: Path, name: str | None = None, micro_batches: int | None = None) -> Record:
@@ -21,57 +35,81 @@ def open_all(path: Path, name: str | None = None, micro_batches: int | None = No
     """`name` is what the baseline is kept under, and `micro_batches` how many of a log's make a step."""
     records = []
     for record in _read(path):
-        if micro_batches and record.metadata.form == "log":
+        if micro_batches and record.metadata.traits.counts_by_position:
             record = alignment_log.regrouped(record, micro_batches)
         records.append(record.named(name))
     return records
 
 
+def checkpoint_reader() -> ModuleType:
+    """Return the module that reads a checkpoint whose files are already found. It loads torch."""
+    checkpoints.import_reading()
+    from accuracy_kit.readers.checkpoints import reading
+
+    return reading
+
+
 def _read(path: Path) -> list[Record]:
-    if not path.exists():
-        raise RecordError(f"{path} does not exist. Give the path of {_KNOWN}.")
-    if not path.is_dir() and not path.is_file():
-        raise RecordError(f"{path} is a pipe or a device, and cannot be read twice. Save its content to a file.")
-    if path.is_dir():
-        return _read_folder(path)
-    if checkpoint := folders.checkpoint_at(path):
-        return [checkpoint_reader().read(path, checkpoint)]
-    start = folders.start_of(path)
-    if start.startswith((b"PAR1", b"PK\x03", b"PK\x05")) or path.suffix == ".parquet":
-        return runs.open_records(path)
-    if start.startswith(b"\x1f\x8b"):
-        raise RecordError(f"{path} is compressed with gzip. Unpack it first.")
-    if start.startswith(folders.LFS_POINTER):
-        raise RecordError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
-    if record := alignment_log.read(path, [path]) or _read_json(path) or curves.read_losses(path):
-        return [record]
-    raise RecordError(f"{path} {'is of no known format' if start else 'is empty: nothing to compare'}. Give {_KNOWN}.")
-
-
-def _read_folder(path: Path) -> list[Record]:
     if runs.is_run(path):
         return runs.open_records(path)
-    files = sorted({file for pattern in alignment_log.FILES for file in path.glob(pattern) if file.is_file()})
-    log, checkpoint = alignment_log.read(path, files), folders.checkpoint_at(path)
-    if log and checkpoint:
+    installed = _installed()
+    choices = f"Give one of these: {', '.join([*BUILT_IN, *installed])}."
+    if not path.exists():
+        raise RecordError(f"{path} does not exist. {choices}")
+    if not path.is_dir() and not path.is_file():
+        raise RecordError(f"{path} is a pipe or a device, and cannot be read twice. Save its content to a file.")
+    # A team's own readers come first, since their format may be a special case of one of ours.
+    if records := _by_the_only_reader(path, installed):
+        return records
+    if path.is_dir():
+        return _by_the_only_reader(path, BUILT_IN) or runs.open_records(path)
+    start = text.start_of(path)
+    if start.startswith(b"\x1f\x8b"):
+        raise RecordError(f"{path} is compressed with gzip. Unpack it first.")
+    if start.startswith(LFS_POINTER):
+        raise RecordError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    for _, records in _readings(path, BUILT_IN):
+        return records
+    if not start:
+        raise RecordError(f"{path} is empty: nothing to compare. {choices}")
+    hint = f" {text.SAVE_AS_UTF8}" if b"\0" in start else ""
+    raise RecordError(f"{path} is of no known format. {choices}{hint}")
+
+
+def _readings(path: Path, readers: Mapping[str, Reader]) -> Iterator[tuple[str, list[Record]]]:
+    for what, reader in readers.items():
+        if found := reader(path):
+            yield what, found if isinstance(found, list) else [found]
+
+
+def _by_the_only_reader(path: Path, readers: Mapping[str, Reader]) -> list[Record]:
+    """Choosing between two readers would leave what the other sees uncompared."""
+    readings = dict(_readings(path, readers))
+    if len(readings) > 1:
+        first, second, *_ = readings
+        remedy = "Name one file, or keep each in a folder of its own" if path.is_dir() else "Uninstall one reader"
+        raise RecordError(f"{path} holds both {first} and {second}. {remedy}.")
+    return next(iter(readings.values()), [])
+
+
+def _installed() -> dict[str, Reader]:
+    return {
+        f"the format {entry.name} ({entry.value})": partial(_read_with_plugin, entry)
+        for entry in metadata.entry_points(group=ENTRY_POINTS)
+    }
+
+
+def _read_with_plugin(entry: metadata.EntryPoint, path: Path) -> Record | None:
+    try:
+        record = entry.load()(path)
+        if not isinstance(record, Record | None):
+            raise TypeError(f"it returned a {type(record).__name__}, where a Record or None is needed")
+    except AccuracyKitError:
+        raise
+    except (Exception, SystemExit) as error:
+        package = entry.dist.name if entry.dist else entry.module
         raise RecordError(
-            f"{path} holds both alignment logs and a checkpoint. Name one file, such as {checkpoint.files[0]}, "
-            "or keep the logs in a folder of their own."
-        )
-    return [log] if log else [checkpoint_reader().read(path, checkpoint)] if checkpoint else runs.open_records(path)
-
-
-def _read_json(path: Path) -> Record | None:
-    if not folders.is_json(path):
-        return None
-    document = curves.parse_json(path)
-    if "weight_map" in document:
-        return checkpoint_reader().read(path, folders.indexed_by(path, document))
-    return curves.read_golden(path, document)
-
-
-def checkpoint_reader() -> ModuleType:
-    """It needs torch, so it is imported only for a checkpoint."""
-    with gc_pause.paused() if "torch" in sys.modules else gc_pause.loading():
-        from accuracy_kit.readers.checkpoints import reading
-    return reading
+            f"the reader {entry.name} ({entry.value}) failed on {path}: {type(error).__name__}: {error}. "
+            f"Check that file, or repair or uninstall the package {package}."
+        ) from None
+    return record

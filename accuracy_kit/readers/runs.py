@@ -5,8 +5,15 @@ import zlib
 from pathlib import Path
 
 from accuracy_kit.errors import RecordError
+from accuracy_kit.readers.text import start_of
 from accuracy_kit.records import limits, merge, parts, store
 from accuracy_kit.records.schema import Record
+
+
+def read(path: Path) -> list[Record] | None:
+    """Read a record file, or a zip file of runs."""
+    is_ours = start_of(path).startswith((b"PAR1", b"PK\x03", b"PK\x05")) or path.suffix == ".parquet"
+    return open_records(path) if is_ours and path.is_file() else None
 
 
 def open_record(path: Path) -> Record:
@@ -22,11 +29,11 @@ def only_one(path: Path, records: list[Record]) -> Record:
 
 
 def open_records(path: Path) -> list[Record]:
-    """A record file, a run's folder, or a folder or zip file of runs, as CI hands them out."""
+    """Open a record file, a run's folder, or a folder or zip file of runs, as CI hands them out."""
     if not path.exists():
         raise RecordError(f"{path} does not exist. Give a run's folder or a .parquet record.")
     if path.is_file():
-        records = _unzip(path) if _is_zip(path) else [store.read(path)]
+        records = _unzip(path) if start_of(path).startswith(b"PK") else [store.read(path)]
     elif (path / store.FILE_NAME).exists():
         records = [store.read(path / store.FILE_NAME)]
     elif (path / parts.FOLDER).is_dir():
@@ -43,13 +50,17 @@ def open_records(path: Path) -> list[Record]:
     return records
 
 
-def is_run(folder: Path) -> bool:
-    return (folder / store.FILE_NAME).exists() or (folder / parts.FOLDER).is_dir()
-
-
-def _is_zip(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(2) == b"PK"
+def is_run(path: Path) -> bool:
+    """Tell whether this is surely one run or baseline, so that no other reader need be asked."""
+    if path.is_dir():
+        return (path / store.FILE_NAME).exists() or (path / parts.FOLDER).is_dir()
+    if not start_of(path).startswith(b"PAR1"):
+        return False
+    try:
+        store.Stream(path)
+    except RecordError:
+        return False
+    return True
 
 
 def _unzip(path: Path) -> list[Record]:

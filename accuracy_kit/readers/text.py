@@ -1,20 +1,26 @@
-"""Read text files as people save them, and as launchers print them."""
+"""Read text files as people save them, and as launchers print them. No byte of a value is ever dropped."""
 
-import codecs
+import io
+import itertools
+import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import webencodings
 
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import limits
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
-_NOISE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f\ufeff]")
+STRAY = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\ufeff\ufffd]")
+"""Control characters, and the mark that decoding leaves for an invalid byte."""
+SAVE_AS_UTF8 = "If it is UTF-16 without a byte-order mark, or UTF-32, save it as UTF-8."
+
+_CHUNK_BYTES = 1 << 20
+_COLOURS = re.compile(r"(?:\x1b\[[0-?]*[ -/]*[@-~])+")
+_DIGIT_PAIR = re.compile(r"[0-9a-fA-F.]{2}")
 _TIME = r"(?:\d{4}[-/]\d\d[-/]\d\d[T ])?\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
 # torchrun's [rank0]: and [default0]:, mpirun's [1,0]<stdout>:, srun's 0:, and timestamps.
 _PREFIXES = re.compile(
@@ -22,22 +28,82 @@ _PREFIXES = re.compile(
 )
 
 
-def _encoding(path: Path) -> str:
+def start_of(path: Path, size: int = 16) -> bytes:
+    """Return a file's first bytes, by which most formats are known. A folder has none."""
+    if not path.is_file():
+        return b""
     with path.open("rb") as file:
-        start = file.read(4)
-    return next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8-sig")
+        return file.read(size)
 
 
-def clean_lines(path: Path) -> Iterator[str]:
-    """With their ends, and without colour codes and stray bytes."""
-    with path.open(encoding=_encoding(path), errors="ignore") as file:
-        while line := file.readline(limits.LINE_CHARACTERS):
-            if len(line) == limits.LINE_CHARACTERS:
+def lines(path: Path) -> Iterator[str]:
+    """Yield a file's lines with their ends, less colour codes and launchers' prefixes. A folder has none."""
+    return (_PREFIXES.sub("", line) for line in prefixed_lines(path))
+
+
+def prefixed_lines(path: Path) -> Iterator[str]:
+    """Yield the lines with their prefixes, which is quicker for a reader that searches within them."""
+    for line in _decoded_lines(path) if path.is_file() else ():
+        # Files that were joined have a byte-order mark where each began.
+        yield _COLOURS.sub(_unless_inside_number, line).removeprefix("\ufeff")
+
+
+def _decoded_lines(path: Path) -> Iterator[str]:
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    unended = ""
+    with path.open("rb") as file:
+        chunks, _ = webencodings.iter_decode(iter(lambda: file.read(_CHUNK_BYTES), b""), "utf-8", "replace")
+        for chunk in chunks:
+            *ended, unended = (unended + newlines.decode(chunk)).split("\n")
+            yield from (f"{line}\n" for line in ended)
+            if len(unended) >= limits.LINE_CHARACTERS:
                 raise RecordError(
-                    f"{path} has a line of {len(line):,} characters or more, which is the limit. Give a text file."
+                    f"{path} has a line of {limits.LINE_CHARACTERS:,} characters or more, which is the limit. "
+                    "Give a text file."
                 )
-            yield _NOISE.sub("", line)
+    if last := unended + newlines.decode("", final=True):
+        yield last
 
 
-def without_prefixes(line: str) -> str:
-    return _PREFIXES.sub("", line)
+def _unless_inside_number(codes: re.Match[str]) -> str:
+    line, (start, end) = codes.string, codes.span()
+    neighbours = line[start - 1 : start] + line[end : end + 1]
+    return codes[0] if _DIGIT_PAIR.fullmatch(neighbours) else ""
+
+
+def stray_byte_error(path: Path, number: int, line: str) -> RecordError:
+    shown = line.strip("\n")
+    return RecordError(
+        f"{path}, line {number}: {shown!a:.120} has an invalid or control byte, so its values cannot be trusted. "
+        f"Copy the file again, or repair that line. {SAVE_AS_UTF8}"
+    )
+
+
+def is_json(path: Path) -> bool:
+    """Tell whether a JSON object starts in the first lines, perhaps below a header."""
+    filled = filter(None, (STRAY.sub("", line).strip() for line in lines(path)))
+    return any(re.match(r'\{\s*("|\}|$)', line) for line in itertools.islice(filled, 20))
+
+
+def parse_json(path: Path) -> Any:
+    """Parse the JSON object in a file, and pass over a header above it."""
+    limits.require_size(path, limits.JSON_BYTES, "a JSON file")
+    content = "".join(lines(path))
+    if start := re.search(r"^[ \t]*\{", content, re.MULTILINE):
+        # Empty lines take the header's place, so that errors have the right line numbers.
+        content = "\n" * content.count("\n", 0, start.start()) + content[start.start() :]
+    if stray := STRAY.search(content):
+        index = content.count("\n", 0, stray.start())
+        raise stray_byte_error(path, index + 1, content.split("\n")[index])
+    try:
+        return json.loads(content, object_pairs_hook=_with_unique_keys)
+    except (ValueError, RecursionError) as error:
+        raise RecordError(f"{path} is not valid JSON, or is cut short: {error}. Save it again, whole.") from None
+
+
+def _with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r} is there twice")
+    return found

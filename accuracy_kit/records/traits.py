@@ -3,6 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+SCALAR_KINDS = ["loss", "grad", "grad_norm", "lr", "buffer", "param_norm"]
+
+Gap = tuple[str, str, int, int]
+"""A kind, a name, and the first and last of a stretch of steps in which it has no value."""
+
 
 @dataclass(frozen=True)
 class Traits:
@@ -16,6 +21,16 @@ class Traits:
     """Whether its lines have no step numbers, so that their order and a count of micro-batches give the steps."""
     is_printed: bool = False
     """Whether it holds one decimal number for each step and name, in place of bits."""
+    declares_end: bool = False
+    """Whether printed values say where they are meant to end. If not, a short file may be a cut one."""
+    gaps: Sequence[Gap] | None = None
+    """Where printed values are missing although they are due, or None if the reader did not say."""
+    is_folder: bool = False
+    """Whether a checkpoint is a whole folder, so that a file which it lacks was not saved."""
+    overridden_by: str | None = None
+    """A file beside a checkpoint's shards that loaders take in their place."""
+    may_lack_files: bool = False
+    """Whether its checkpoint was read without subfolders, second copies, settings and pickled objects."""
 
     @property
     def is_training(self) -> bool:
@@ -23,12 +38,11 @@ class Traits:
         return self.kinds is None
 
 
-_SCALARS = ["loss", "grad", "grad_norm", "lr", "buffer", "param_norm"]
-# The first release stored only these names.
+# The first release stored no traits, only these names.
 BY_FORM = {
-    "run": Traits(),
-    "checkpoint": Traits("a checkpoint", ["checkpoint"], has_steps=False),
+    "run": Traits(may_lack_files=True),
+    "checkpoint": Traits("a checkpoint", ["checkpoint"], has_steps=False, may_lack_files=True),
     "log": Traits("an alignment log", ["token_loss", "loss"], counts_by_position=True),
-    "golden": Traits("a file of golden values", _SCALARS, is_printed=True),
+    "golden": Traits("a file of golden values", SCALAR_KINDS, is_printed=True, declares_end=True),
     "losses": Traits("a file of losses", ["loss"], is_printed=True),
 }

@@ -186,11 +186,54 @@ def test_optimizer_state_counts_whole_and_a_run_matches_what_it_saved(smoke, tmp
     assert (result["verdict"], result["notes"]) == ("identical", ["only the run has files beside its weights: common"])
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("view", [torch.conj, torch._neg_view])
+def test_a_lazy_view_is_read_with_its_values(view, tmp_path):
+    x = torch.randn(3, 2, dtype=torch.complex64, generator=generator(0))
+    states = {"plain": x, "view": view(x), "resolved": view(x).resolve_conj().resolve_neg()}
+    for name, tensor in states.items():
+        dcp.save({"x": tensor}, checkpoint_id=tmp_path / name, no_dist=True)
+    torch.save({"x": view(x)}, tmp_path / "file")
+    for saved in ("view", "file"):
+        assert judge(tmp_path / saved, tmp_path / "resolved")["verdict"] == "identical"
+        result = judge(tmp_path / saved, tmp_path / "plain")
+        assert (result["verdict"], result["tensors"][0]["differing"]) == ("diverged", 6)
+
+
+def test_a_run_finds_its_weights_under_a_prefix_or_gives_no_verdict(tmp_path):
+    model = torch.nn.ModuleDict({"net": torch.nn.Linear(2, 2)})
+    optimizer = torch.optim.AdamW(model.parameters())
+    with Recorder(model, optimizer, out=tmp_path / "live"):
+        model["net"](torch.eye(2)).sum().backward()
+        optimizer.step()
+    state = model.state_dict()
+    moved = {name: value + 1 for name, value in state.items()}
+
+    def verdicts(saved, **scope):
+        torch.save(saved, tmp_path / "saved")
+        sides = [tmp_path / "live", tmp_path / "saved"]
+        results = [judge(*sides, **scope), judge(*reversed(sides), **scope)]
+        return {(result["verdict"], result["compared"]["records"]) for result in results}
+
+    assert verdicts({"model": state, "optimizer": optimizer.state_dict()}) == {("identical", 2)}
+    assert verdicts({"state_dict": {"module": state}, "epoch": 1}) == {("identical", 2)}
+    assert verdicts(model["net"].state_dict()) == {("identical", 2)}
+    assert verdicts({"model": moved}) == {("diverged", 2)}
+    assert verdicts({"model": {"net.weight": state["net.weight"]}}) == {("diverged", 1)}
+    both = {"model": state, "ema": moved}
+    assert verdicts(both, rename=[(r"^model\.", "")], ignore=["ema.*"]) == {("identical", 2)}
+    for saved, cause in ((both, "several prefixes: ema., model."), ({"other": torch.ones(1)}, "no name is in both")):
+        with pytest.raises(AccuracyKitError, match=f"{cause}.*--rename"):
+            verdicts(saved)
+    with pytest.raises(AccuracyKitError, match="no name is in both"):
+        against(tmp_path, {"a": torch.ones(1)}, {"b": torch.zeros(2)})
+
+
 def trainer_folder(folder, moment=1.0):
     (folder / "old").mkdir(parents=True)
     save_file({"w": torch.ones(2)}, folder / "model.safetensors")
     for copy in ("pytorch_model.bin", "old/model.pt"):
-        torch.save({"w": torch.rand(2)}, folder / copy)
+        torch.save({"w": torch.zeros(2)}, folder / copy)
     torch.save({"state": {0: {"exp_avg": torch.tensor([1.0, moment])}}}, folder / "optimizer.pt")
     torch.save({"last_epoch": np.int32(3)}, folder / "scheduler.pt")
     torch.save(argparse.Namespace(output_dir=str(folder)), folder / "training_args.bin")
@@ -201,22 +244,19 @@ def trainer_folder(folder, moment=1.0):
 def test_the_files_beside_the_weights_count(tmp_path):
     good, same, other = (trainer_folder(tmp_path / name, moment) for name, moment in (("a", 1), ("b", 1), ("c", 2)))
     result = judge(same, good)
-    assert (result["verdict"], result["compared"]["records"]) == ("identical", 3)
-    assert [note.partition(": ")[2] for note in result["notes"]] == [
-        "old/model.pt, pytorch_model.bin",
-        "history.pkl, training_args.bin",
-    ]
+    assert (result["verdict"], result["compared"]["records"]) == ("identical", 5)
+    assert [note.partition(": ")[2] for note in result["notes"]] == ["history.pkl, training_args.bin"]
     result = judge(other, good)
     assert (result["first"]["name"], result["tensors"][0]["first_index"]) == ("optimizer.pt:state.0.exp_avg", [1])
     result = judge(other, good / "model.safetensors")
-    assert (result["verdict"], result["not_compared"]) == ("identical", {"run": 2, "reference": 0})
+    assert (result["verdict"], result["not_compared"]) == ("identical", {"run": 4, "reference": 0})
 
     assert judge(other, good / "model.safetensors", rename=[("^", "net.")])["verdict"] == "identical"
 
     for blessed in (good / "model.safetensors", good):
         baseline = bless([open_one(blessed, "state")], "The first", tmp_path / "baselines")[0].baseline.path
     assert judge(same, baseline)["verdict"] == "identical"
-    assert judge(same / "model.safetensors", baseline)["differing"]["only_in_reference"] == 2
+    assert judge(same / "model.safetensors", baseline)["differing"]["only_in_reference"] == 4
     (same / "scheduler.pt").unlink()
     assert judge(same, good)["first"]["name"] == "scheduler.pt:last_epoch"
     torch.save(argparse.Namespace(), same / "optimizer.pt")
@@ -267,7 +307,11 @@ def test_reading_runs_no_code(tmp_path):
     (tmp_path / "dcp" / ".metadata").write_bytes(pickle.dumps(state["trap"]))
     torch.save(state, tmp_path / "file")
     torch.save({"args": argparse.Namespace()}, tmp_path / "megatron")
-    for name, cause in (("dcp", "mkdir"), ("file", "mkdir.*weights_only"), ("megatron", "argparse.Namespace")):
+    assert open_one(tmp_path / "file").rows["name"].to_pylist() == ["x"]
+    assert "mkdir" in open_one(tmp_path / "file").metadata.notes[0]
+    (tmp_path / "plain").write_bytes(pickle.dumps(state))
+    assert open_one(tmp_path / "plain").rows["name"].to_pylist() == ["x"]
+    for name, cause in (("dcp", "mkdir"), ("megatron", "argparse.Namespace")):
         with pytest.raises(AccuracyKitError, match=cause):
             open_one(tmp_path / name)
     assert not (tmp_path / "sprung").exists()

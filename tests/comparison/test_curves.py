@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from accuracy_kit.errors import AccuracyKitError
-from program import SMOKE_BASELINE, judge, kit, report, variant
-from text_variants import VARIANTS
+from accuracy_kit.readers.registry import open_one
+from program import SMOKE_BASELINE, judge, kit, report, status_of, variant
+from text_variants import STRAYS, VARIANTS
 
 LOSSES = [float(np.float32(9 - step / 7)) for step in range(1, 11)]
 
@@ -95,8 +96,85 @@ def test_a_run_is_held_against_either_and_they_can_be_blessed(baseline, tmp_path
 def test_files_as_people_save_them(make, mess, tmp_path):
     clean = make(tmp_path / "clean")
     (tmp_path / "messy").write_bytes(VARIANTS[mess](clean.read_text()))
+    if mess in ("stray bytes", "utf-16 without a mark"):  # a byte after a number may have been its last digit
+        with pytest.raises(AccuracyKitError, match=r"invalid or control byte.*save it as UTF-8"):
+            judge(tmp_path / "messy", clean)
+        return
     result = judge(tmp_path / "messy", clean)
     assert (result["verdict"], result["compared"]) == (judge(clean, clean)["verdict"], {"steps": 10, "records": 10})
+
+
+@pytest.mark.parametrize("make", [golden, loss_file])
+@pytest.mark.parametrize("stray", STRAYS)
+@pytest.mark.parametrize("before", [b"8.85", b"8.42", b"7.57"], ids=["first", "middle", "last"])
+def test_a_stray_byte_in_a_number_gives_no_verdict(make, stray, before, tmp_path):
+    (tmp_path / "b").write_bytes(make(tmp_path / "a").read_bytes().replace(before, before + stray))
+    with pytest.raises(AccuracyKitError, match=r"line \d+: .* invalid or control byte"):
+        judge(tmp_path / "b", tmp_path / "a")
+
+
+def only_at(path, steps, interval=1):
+    """Golden values that declare ten steps or, with no interval, a loss file."""
+    if interval is None:
+        path.write_text("".join(f"{step} {LOSSES[step - 1]}\n" for step in steps))
+    else:
+        values = {step: round(loss, 5) if step in steps else "nan" for step, loss in enumerate(LOSSES, 1)}
+        entry = {"start_step": 1, "end_step": 10, "step_interval": interval, "values": values}
+        path.write_text(json.dumps({"lm loss": entry}))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("steps", "interval", "cause"),
+    [
+        ([1, 10], 1, "no loss for steps 2 to 9"),
+        ([1, 2], 1, "no loss for steps 3 to 10|is shorter"),
+        ([9, 10], 1, "--from-step 9"),
+        ([1, 2, 3, 4, 6, 7, 8, 9, 10], 1, "no loss for step 5"),
+        ([2, 4, 6, 8, 10], 1, "no loss for step 3"),
+        ([1, 2, 4, 8, 10], 2, "no loss for steps 5 to 7"),
+        ([1, 10], None, "no loss for steps 2 to 9"),
+        ([1, 2, 3, 5, 6, 7, 8, 9, 10], None, "no loss for step 4"),
+        ([9, 10], None, "--from-step 9"),
+    ],
+)
+def test_a_gap_that_nothing_explains_gives_no_verdict(steps, interval, cause, tmp_path):
+    gapped = only_at(tmp_path / "gapped", steps, interval)
+    for whole in (golden(tmp_path / "golden"), loss_file(tmp_path / "losses"), SMOKE_BASELINE):
+        for sides in ((gapped, whole), (whole, gapped)):
+            with pytest.raises(AccuracyKitError, match=cause):
+                judge(*sides)
+
+
+@pytest.mark.parametrize(
+    ("steps", "interval", "scope"),
+    [
+        ([1, 5, 10], 5, {}),
+        ([6, 7, 8, 9, 10], 1, {}),
+        ([6, 8, 10], 2, {}),
+        ([1, 2, 4, 6, 8, 10], None, {}),
+        ([9, 10], 1, {"from_step": 9}),
+        ([1, 2, 9, 10], 1, {"steps": 2}),
+        ([1, 2, 9, 10], None, {"from_step": 9}),
+    ],
+)
+def test_sampling_a_resume_or_the_scope_explains_a_gap(steps, interval, scope, tmp_path):
+    sides = only_at(tmp_path / "gapped", steps, interval), loss_file(tmp_path / "whole")
+    assert judge(*sides, **scope)["passed"]
+    assert judge(*reversed(sides), **scope)["passed"]
+
+
+def test_a_resume_starts_every_metric_and_a_gap_stays_in_a_baseline(tmp_path):
+    whole = golden(tmp_path / "whole", **{"grad-norm": [1] * 10})
+    late = golden(tmp_path / "late", **{"grad-norm": ["nan"] * 2 + [1] * 8})
+    for other in (whole, late):
+        with pytest.raises(AccuracyKitError, match="no grad_norm for steps 1 to 2"):
+            judge(late, other)
+    assert judge(late, whole, ignore=["grad_norm"])["passed"]
+    assert judge(late, whole, only=["loss"])["passed"]
+    assert judge(late, loss_file(tmp_path / "losses"))["passed"]
+    stored = variant(open_one(late), tmp_path / "stored")
+    assert status_of("compare", whole, stored.path) == 2
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit.profile import loading
 from accuracy_kit.readers import alignment_log
 from program import ROOT, SMOKE_BASELINE, codes, judge, kit, report
-from text_variants import VARIANTS
+from text_variants import STRAYS, VARIANTS
 
 
 def md5(*values):
@@ -55,14 +55,45 @@ def test_interleaving_folders_and_joined_lines_change_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_logs_and_profiles_as_people_save_them(variant, tmp_path):
+def test_logs_as_people_save_them(variant, tmp_path):
     (tmp_path / "messy").write_bytes(VARIANTS[variant](log(tmp_path / "a").read_text()))
-    result = judge(tmp_path / "messy", tmp_path / "a")
-    assert (result["verdict"], result["compared"]["records"]) == ("identical", 24)
+    if variant == "utf-16 without a mark":
+        with pytest.raises(AccuracyKitError, match=r"UTF-16 without a byte-order mark.*save it as UTF-8"):
+            judge(tmp_path / "messy", tmp_path / "a")
+    else:
+        result = judge(tmp_path / "messy", tmp_path / "a")
+        assert (result["verdict"], result["compared"]["records"]) == ("identical", 24)
+
+
+@pytest.mark.parametrize("stray", STRAYS)
+@pytest.mark.parametrize("before", [b"val=1.0", b"md5=" + md5(0).encode()[:9]])
+def test_a_stray_byte_in_a_value_or_a_hash_gives_no_verdict(stray, before, tmp_path):
+    (tmp_path / "b").write_bytes(log(tmp_path / "a").read_bytes().replace(before, before + stray, 1))
+    with pytest.raises(AccuracyKitError, match=r"b, line \d"):
+        judge(tmp_path / "b", tmp_path / "a")
+
+
+def test_nor_does_one_hide_a_line(tmp_path):
+    (tmp_path / "b").write_bytes(log(tmp_path / "a").read_bytes().replace(b"per_token", b"per_t\xffoken"))
+    with pytest.raises(AccuracyKitError, match=r"line 2: .* invalid or control byte"):
+        judge(tmp_path / "b", tmp_path / "b")
+
+
+def test_a_profile_s_strings_are_kept_as_written(tmp_path):
+    script = "[rank0]: one\n12:30:00 two\n0: three\n"
+    (tmp_path / "own.toml").write_text(f"command = ['echo', '''\n{script}''']\n")
+    assert list(loading.load(tmp_path / "own.toml", {}).command) == ["echo", script]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_profiles_as_editors_save_them_but_not_as_logs_print_them(variant, tmp_path):
+    remedies = dict.fromkeys(["colours", "rank prefixes", "timestamps", "header"], "pasted from a log")
+    remedies |= dict.fromkeys(["stray bytes", "stray bytes in a header", "utf-16 without a mark"], "Save it as UTF-8")
+    remedies["carriage returns"] = "Correct the file"
     profile = ROOT / "profiles" / "smoke.toml"
     (tmp_path / "messy.toml").write_bytes(VARIANTS[variant](profile.read_text()))
-    if variant in ("stray bytes", "header"):
-        with pytest.raises(AccuracyKitError, match="line 1"):
+    if variant in remedies:
+        with pytest.raises(AccuracyKitError, match=f"line 1.*{remedies[variant]}"):
             loading.load(tmp_path / "messy.toml", {})
     else:
         assert loading.load(tmp_path / "messy.toml", {}) == loading.load(profile, {})

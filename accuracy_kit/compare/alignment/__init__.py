@@ -1,52 +1,78 @@
-"""Bring sources of different forms to the rows that both can hold, and say what that leaves out."""
+"""Bring two sources to the rows that both can hold, and say what that leaves out. Their traits decide how."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import pyarrow.compute as pc
 
 from accuracy_kit.compare import naming
-from accuracy_kit.compare.alignment import checkpoints, companions, curves
-from accuracy_kit.compare.alignment.aligned import Aligned
+from accuracy_kit.compare.alignment import checkpoints, scalars
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
 from accuracy_kit.readers import alignment_log
 from accuracy_kit.records.schema import PLAIN, Record
 
 
+class Aligned(NamedTuple):
+    """Two sides that are ready to be paired."""
+
+    run: Record
+    reference: Record
+    notes: Sequence[str] = ()
+    approximations: Sequence[str] = ()
+    """Why a match would not be bit for bit."""
+    one_sided_steps: tuple[int, int] = (0, 0)
+    ignored: int = 0
+
+
 def align(run: Record, reference: Record, scope: Scope) -> Aligned:
-    forms = {run.metadata.form, reference.metadata.form}
-    if scope.micro_batches and "log" not in forms:
+    foreign = [side.metadata.traits for side in (run, reference) if not side.metadata.traits.is_training]
+    has_log = any(traits.counts_by_position for traits in foreign)
+    if scope.micro_batches and not has_log:
         raise IncomparableError("--micro-batches applies to alignment logs, and neither side is one. Drop it.")
-    if forms <= {"run", "log"}:
+    if len({traits.has_steps for traits in foreign}) > 1:
+        raise IncomparableError(
+            f"nothing to compare: {run.path} is {run.metadata.traits.description}, and {reference.path} is "
+            f"{reference.metadata.traits.description}. Compare a checkpoint with another, or with a run."
+        )
+    if any(traits.is_printed for traits in foreign):
+        named = _named(Aligned(run, reference), scope)
+        common = scalars.in_common(named.run, named.reference, scope)
+        notes = [*common.notes, *named.notes]
+        return Aligned(common.run, common.reference, notes, common.approximations, common.lone_steps, named.ignored)
+    if has_log:
         # A log's names come from its lines' positions, so they are settled first.
-        return _named(_logs(run, reference, scope) if "log" in forms else Aligned(run, reference), scope)
-    if forms <= {"run", "checkpoint"} or "checkpoint" not in forms:
-        is_saved = "checkpoint" in forms
-        named = _named(companions.align(run, reference, scope) if is_saved else Aligned(run, reference), scope)
-        aligned = (checkpoints if is_saved else curves).align(named.run, named.reference, scope)
-        return aligned._replace(notes=[*aligned.notes, *named.notes], ignored=named.ignored)
-    raise IncomparableError(
-        f"nothing to compare: {run.path} is {run.metadata.traits.description}, and {reference.path} is "
-        f"{reference.metadata.traits.description}. Compare a checkpoint with another, or with a run."
-    )
+        return _named(_as_logs(run, reference, scope), scope)
+    named = _named(Aligned(*checkpoints.files_in_common(run, reference, scope)), scope)
+    if all(traits.has_steps for traits in foreign):
+        return named
+    ours, theirs, notes = checkpoints.tensors_in_common(named.run, named.reference, scope)
+    return Aligned(ours, theirs, [*notes, *named.notes], ignored=named.ignored)
 
 
 def _named(aligned: Aligned, scope: Scope) -> Aligned:
-    """A glob may match a name before or after it is rewritten."""
-    sides = [naming.renamed(naming.without(side, scope.ignore), scope.rename) for side in aligned[:2]]
-    run, reference = (naming.without(side, scope.ignore) for side, _ in sides)
+    """Apply --ignore and --rename. A glob may match a name before or after it is rewritten."""
+    run, in_run = naming.renamed(naming.without(aligned.run, scope.ignore), scope.rename)
+    reference, in_reference = naming.renamed(naming.without(aligned.reference, scope.ignore), scope.rename)
+    run = naming.without(run, scope.ignore)
+    reference = naming.without(reference, scope.ignore)
     ignored = len(aligned.run.rows) + len(aligned.reference.rows) - len(run.rows) - len(reference.rows)
-    if (
-        ignored
-        and run.metadata.form != "run"
-        and all(pc.all(pc.starts_with(side.rows["dtype"], PLAIN), min_count=0).as_py() for side in (run, reference))
-    ):
+    if ignored and not run.metadata.traits.is_training and _is_all_plain(run) and _is_all_plain(reference):
         raise IncomparableError("nothing to compare: --ignore leaves no tensor or loss. Narrow it.")
-    note = f"--rename changed {sides[0][1]:,} names of the run and {sides[1][1]:,} of the reference"
-    return Aligned(run, reference, [*aligned.notes, *[note] * bool(scope.rename)], ignored=ignored)
+    notes = list(aligned.notes)
+    if scope.rename:
+        notes.append(f"--rename changed {in_run:,} names of the run and {in_reference:,} of the reference")
+    return Aligned(run, reference, notes, ignored=ignored)
 
 
-def _logs(run: Record, reference: Record, scope: Scope) -> Aligned:
-    sides = [alignment_log.of_run(side) if side.metadata.form == "run" else side for side in (run, reference)]
-    count = scope.micro_batches or max(side.metadata.micro_batches for side in sides)
-    ours, theirs = (alignment_log.regrouped(side, count) for side in sides)
-    is_mixed = run.metadata.form != reference.metadata.form
-    return Aligned(ours, theirs, ["a log holds per-token and final losses, and nothing else of a run"] * is_mixed)
+def _is_all_plain(record: Record) -> bool:
+    return pc.all(pc.starts_with(record.rows["dtype"], PLAIN), min_count=0).as_py()
+
+
+def _as_logs(run: Record, reference: Record, scope: Scope) -> Aligned:
+    logs = [alignment_log.of_run(side) if side.metadata.traits.is_training else side for side in (run, reference)]
+    micro_batches = scope.micro_batches or max(log.metadata.micro_batches for log in logs)
+    ours, theirs = (alignment_log.regrouped(log, micro_batches) for log in logs)
+    if run.metadata.traits.is_training or reference.metadata.traits.is_training:
+        return Aligned(ours, theirs, ["a log holds per-token and final losses, and nothing else of a run"])
+    return Aligned(ours, theirs)

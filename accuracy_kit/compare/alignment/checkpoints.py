@@ -1,39 +1,192 @@
-"""Align a checkpoint with another, or with a run."""
+"""Align a checkpoint with another, or with a run: first which of a folder's files count, then which tensors."""
 
 import dataclasses
+import re
+from collections import Counter
+from collections.abc import Collection
+from fnmatch import fnmatchcase
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from accuracy_kit.compare.alignment.aligned import Aligned
+from accuracy_kit.compare import naming
 from accuracy_kit.compare.scope import Scope
-from accuracy_kit.errors import IncomparableError
+from accuracy_kit.errors import IncomparableError, listed
+from accuracy_kit.readers.checkpoints import folders
 from accuracy_kit.records.schema import SCHEMA, Record
 
+Sides = tuple[Record, Record, list[str]]
+"""The run, the reference, and notes on what was left out."""
 
-def align(run: Record, reference: Record, scope: Scope) -> Aligned:
+_TRAINING_STATE = re.compile(r"[^/]*(optim|sched|scaler|rng|random_state|sampler|dataloader|train|common)[^/]*")
+
+
+def files_in_common(run: Record, reference: Record, scope: Scope) -> Sides:
+    """Leave out the files that the other side cannot be expected to have. Any other lone file is a divergence."""
+    kept, notes = [], []
+    for role, side, other in (("run", run, reference), ("reference", reference, run)):
+        unread = _unread_by(other, side)
+        if unread:
+            notes.append(
+                f"not compared, since {other.path} was made by a release that did not read them: {listed(unread)}. "
+                "Bless again to cover them"
+            )
+        spare = []
+        if not (side.metadata.traits.is_training and other.metadata.traits.is_training):
+            _require_one_model(side, other)
+            lone = [file for file in _files(side) if not other.metadata.companions.get(file) and file not in unread]
+            _require_readable_in(other, side, lone, scope)
+            spare = _spare(lone, other, is_blessed=role == "reference" and side.metadata.source == "baseline")
+        if spare:
+            notes.append(f"only the {role} has files beside its weights: {listed(spare)}")
+        kept.append(_without_files(side, [*unread, *spare]))
+    return kept[0], kept[1], notes
+
+
+def _files(record: Record) -> list[str]:
+    return [file for file, is_compared in record.metadata.companions.items() if is_compared]
+
+
+def _without_files(record: Record, files: list[str]) -> Record:
+    if not files:
+        return record
+    prefixes = tuple(f"{file}:" for file in files)
+    is_kept = [not name.startswith(prefixes) for name in record.rows["name"].to_pylist()]
+    return dataclasses.replace(record, rows=record.rows.filter(pa.array(is_kept, pa.bool_())))
+
+
+def _unread_by(old: Record, new: Record) -> list[str]:
+    """Return the files of `new` that the release which made `old` passed over, or would have."""
+    if not old.metadata.traits.may_lack_files or new.metadata.traits.may_lack_files:
+        return []
+
+    def would_be_read(file: str) -> bool:
+        return "/" not in file and file.endswith(folders.TORCH_SUFFIXES) and not folders.MODEL_FILE.fullmatch(file)
+
+    return [file for file in _files(new) if not old.metadata.companions.get(file, would_be_read(file))]
+
+
+def _require_one_model(side: Record, other: Record) -> None:
+    file = side.metadata.traits.overridden_by
+    # The first release left a note whenever it passed over such a file.
+    may_have_had_it = other.metadata.traits.may_lack_files and other.metadata.notes
+    if file and file not in _files(other) and not may_have_had_it:
+        raise IncomparableError(
+            f"{side.path} holds two models: {file}, which from_pretrained loads, and the shards of its index. "
+            f"Remove the stale one, or name {side.path / file} or the index."
+        )
+
+
+def _require_readable_in(other: Record, side: Record, files: list[str], scope: Scope) -> None:
+    for file in files:
+        is_ignored = any(fnmatchcase(f"{file}:", pattern) for pattern in scope.ignore)
+        if file in other.metadata.companions and not is_ignored:
+            raise IncomparableError(
+                f"{file} loads in {side.path}, but not in {other.path}. Give that file to `accuracy-kit show` "
+                f"to learn why, or leave it out with --ignore '{file}:*'."
+            )
+
+
+def _spare(lone: list[str], other: Record, is_blessed: bool) -> list[str]:
+    """Choose which of the files that only one side has are left out."""
+    settings = list(filter(folders.is_settings, lone))
+    is_folder = other.metadata.traits.is_folder
+    if is_blessed:  # what was blessed must still be saved
+        return [] if is_folder else settings
+    if not all(map(folders.is_settings, _files(other))):
+        return settings
+    # The other side has weights alone. If it is a folder, it should still have all of them.
+    return [file for file in lone if not is_folder or file in settings or _TRAINING_STATE.fullmatch(file)]
+
+
+def tensors_in_common(run: Record, reference: Record, scope: Scope) -> Sides:
     if scope.steps or scope.from_step:
         raise IncomparableError("a checkpoint has no steps. Drop --steps and --from-step.")
-    if run.metadata.form == reference.metadata.form:
-        return Aligned(run, reference)
-    live, saved = (run, reference) if run.metadata.form == "run" else (reference, run)
-    rows, what = live.of_kind("checkpoint"), "the checkpoint that it recorded"
-    if not len(rows):
-        rows, what = _final_state(live, saved.rows["name"]), "its final weights and buffers"
+    if run.metadata.traits.is_training:
+        return _against_run(run, reference)
+    if reference.metadata.traits.is_training:
+        live, saved, notes = _against_run(reference, run)
+        return saved, live, notes
+    if not _names(run.rows) & _names(reference.rows):
+        ours, theirs = (dict(enumerate(side.rows.to_pylist())) for side in (run, reference))
+        if not any(naming.likely_pairs(ours, theirs)):
+            raise _no_name_in_common(run, _names(run.rows), reference, _names(reference.rows))
+    return run, reference, []
+
+
+def _against_run(live: Record, saved: Record) -> Sides:
+    recorded = live.of_kind("checkpoint")
+    state = live.of_kind("weight", "buffer").filter(pc.field("step") == live.metadata.steps)
+    if not len(recorded) and "weight" not in state["kind"].to_pylist():
+        raise IncomparableError(
+            f"nothing to compare: {live.path} has neither a checkpoint nor weights at its last step. "
+            "Record the weights, or name the checkpoint in the profile, and run again."
+        )
+    what = "the checkpoint that it recorded" if len(recorded) else "its final weights and buffers"
+    notes = [f"a checkpoint's tensors are held against {what}, and against nothing else of a run"]
     tensors = saved.tensor_rows
-    pair = [_at_step(side, table, live.metadata.steps) for side, table in ((live, rows), (saved, tensors))]
-    ours, theirs = pair if live is run else reversed(pair)
-    return Aligned(ours, theirs, [f"a checkpoint's tensors are held against {what}, and against nothing else of a run"])
+    ours = _names(recorded) or _names(state).union(*live.metadata.ties)
+    theirs = _names(tensors)
+    if prefix := _prefix_in(saved, theirs, ours):
+        tensors = _below(prefix, tensors)
+        notes.append(f"only the checkpoint's tensors under {prefix!r} are taken, without that prefix")
+    rows = recorded if len(recorded) else _as_state_dict(state, live.metadata.ties, _names(tensors))
+    if not _names(rows) & _names(tensors):
+        # A wrapper's prefix may also be on the run's side, but then it must be on every weight.
+        prefix = _prefix_in(live, ours, theirs)
+        if not prefix or not all(name.startswith(prefix) for name in _names(rows)):
+            raise _no_name_in_common(live, ours, saved, theirs)
+        if not len(recorded):
+            rows = _as_state_dict(state, live.metadata.ties, {prefix + name for name in theirs})
+        rows = _below(prefix, rows)
+        notes.append(f"the run's names are taken without their prefix {prefix!r}")
+    return _at_step(live, rows, live.metadata.steps), _at_step(saved, tensors, live.metadata.steps), notes
 
 
-def _final_state(run: Record, saved: pa.ChunkedArray) -> pa.Table:
-    """As a state_dict has it: perhaps without some buffers, and with a tied weight under any of its names."""
-    state = run.of_kind("weight", "buffer").filter(pc.field("step") == run.metadata.steps)
-    names, rows = set(saved.to_pylist()), {}
+def _names(rows: pa.Table) -> set[str]:
+    return set(rows["name"].to_pylist())
+
+
+def _prefix_in(record: Record, names: Collection[str], wanted: Collection[str]) -> str:
+    """Return the prefix under which `names` has the most of the wanted ones, which may be the empty one."""
+    matches: Counter[str] = Counter()
+    for name in names:
+        starts = [0, *(dot.end() for dot in re.finditer(r"\.", name))]
+        matches.update(name[:start] for start in starts if name[start:] in wanted)
+    most = max(matches.values(), default=0)
+    best = sorted(prefix for prefix, count in matches.items() if count == most)
+    if len(best) > 1 and best[0]:
+        raise IncomparableError(
+            f"{record.path} has the other side's names under several prefixes: {listed(best)}. Choose one and leave "
+            f"out the rest, as in --rename '^{re.escape(best[-1])}=' --ignore '{best[0]}*'."
+        )
+    return best[0] if best else ""
+
+
+def _below(prefix: str, rows: pa.Table) -> pa.Table:
+    rows = rows.filter(pc.starts_with(rows["name"], prefix))
+    return rows.set_column(2, SCHEMA.field("name"), pc.utf8_slice_codeunits(rows["name"], len(prefix)))
+
+
+def _no_name_in_common(one: Record, ours: set[str], other: Record, theirs: set[str]) -> IncomparableError:
+    return IncomparableError(
+        f"nothing to compare: no name is in both {one.path}, which has {min(ours, default='none')}, and "
+        f"{other.path}, which has {min(theirs, default='none')}. If they are the same model, match the names with "
+        "--rename PATTERN=REPLACEMENT."
+    )
+
+
+def _as_state_dict(state: pa.Table, ties: list[list[str]], saved: Collection[str]) -> pa.Table:
+    """A state_dict has rank 0's tensors, may lack some buffers, and has a tied weight under any of its names."""
+    rows = {}
     for row in state.to_pylist():
-        aliases = next((group for group in run.metadata.ties if row["name"] in group), [row["name"]])
-        present = [name for name in aliases if name in names] or ([row["name"]] if row["kind"] == "weight" else [])
-        for name in present if not row["rank"] else ():
+        if row["rank"]:
+            continue
+        aliases = next((group for group in ties if row["name"] in group), [row["name"]])
+        names = [name for name in aliases if name in saved]
+        if not names and row["kind"] == "weight":
+            names = [row["name"]]
+        for name in names:
             if name == row["name"] or name not in rows:
                 rows[name] = row | {"name": name, "kind": "checkpoint", "rank": None, "replica": False}
     return pa.Table.from_pylist(list(rows.values()), SCHEMA)

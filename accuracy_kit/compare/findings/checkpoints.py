@@ -1,4 +1,4 @@
-"""What happened to a checkpoint's tensors."""
+"""Say what happened to a checkpoint's tensors."""
 
 import math
 import shlex
@@ -16,7 +16,7 @@ _LEAST_TENSORS, _MOST_ELEMENTS = 4, 1 << 27
 
 
 def match_renamed(differences: Differences) -> None:
-    """They stay differences, but as one row under two names."""
+    """Join the rows of a tensor that was renamed. They stay a difference, but as one row under two names."""
     lone = {int(index): differences[index] for index in differences.one_sided("checkpoint")}
     ours = {index: found.run for index, found in lone.items() if found.run}
     theirs = {index: found.reference for index, found in lone.items() if found.reference}

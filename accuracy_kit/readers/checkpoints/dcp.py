@@ -1,129 +1,148 @@
-"""DCP folders. Each piece in them is a whole `torch.save` file, which is mapped and not loaded."""
+"""Read torch.distributed.checkpoint (DCP) folders.
+
+torch's own reader unpickles the metadata unguarded, and copies every tensor into memory. So the metadata is read
+here, and each piece, which is a whole `torch.save` file, goes to torch's guarded loader as a part of a file mapping.
+"""
 
 import io
 import mmap
 import pickle
-import struct
 import warnings
-import zipfile
-from collections import OrderedDict, defaultdict
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import _weights_only_unpickler
 
 from accuracy_kit.errors import RecordError
-from accuracy_kit.readers.checkpoints import dcp_metadata
 from accuracy_kit.readers.checkpoints.stored import Opaque, Stored, leaves
 from accuracy_kit.records import digests, limits
 from accuracy_kit.records.rows import covers_once
 from accuracy_kit_kernels.digest import Shard
 
+_METADATA_MODULES = ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
+
+
+class _Piece(NamedTuple):
+    file: Path
+    mapping: torch.UntypedStorage
+    start: int
+    end: int
+
+    def opened(self) -> mmap.mmap:
+        """Return a stream that stands at the piece's start, and ends where the piece does."""
+        with self.file.open("rb") as file:
+            stream = mmap.mmap(file.fileno(), self.end, access=mmap.ACCESS_READ)
+        stream.seek(self.start)
+        return stream
+
+    def tensor(self) -> torch.Tensor:
+        # This is torch.load(mmap=True, weights_only=True), which itself takes only whole files.
+        with self.opened() as stream, torch.serialization._open_zipfile_reader(stream) as archive:  # type: ignore[arg-type]
+            storage = self.mapping[self.start : self.end]
+            return torch.serialization._load(archive, "cpu", _weights_only_unpickler, overall_storage=storage)
+
 
 def read(folder: Path) -> list[tuple[str, Any]]:
-    metadata = dcp_metadata.read(folder)
+    metadata = _read_metadata(folder)
     try:
-        return list(_entries(folder, metadata))
+        with warnings.catch_warnings(action="ignore"):
+            return list(_entries(metadata, _pieces(folder, metadata)))
     except FileNotFoundError as error:
         raise RecordError(
             f"the checkpoint {folder} lacks {Path(error.filename).name}. Copy all ranks' files."
         ) from None
     except Exception as error:
-        raise RecordError(f"the checkpoint {folder} is damaged or cut short: {error}. Save or copy it again.") from None
+        cause = str(error).split("\n")[0].split(". ")[0]
+        raise RecordError(f"the checkpoint {folder} is damaged or cut short: {cause}. Save or copy it again.") from None
 
 
-def _entries(folder: Path, metadata: Any) -> Iterator[tuple[str, Any]]:
-    files: dict[str, memoryview] = {}
-    pieces: dict[str, dict[Any, memoryview]] = defaultdict(dict)
+def _pieces(folder: Path, metadata: Any) -> dict[str, dict[tuple[int, ...], _Piece]]:
+    """Find each entry's pieces, by their offsets in the tensor."""
+    mappings: dict[Path, Any] = {}
+    pieces: dict[str, dict[tuple[int, ...], _Piece]] = defaultdict(dict)
     for index, place in metadata.storage_data.items():
         if getattr(place, "transform_descriptors", None):
             raise ValueError(f"it was saved with the extensions {place.transform_descriptors}, which cannot be read")
-        if place.relative_path not in files:
-            with (folder / place.relative_path).open("rb") as file:
-                files[place.relative_path] = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        if place.offset + place.length > len(files[place.relative_path]):
+        file = folder / place.relative_path
+        if file not in mappings:
+            mappings[file] = torch.UntypedStorage.from_file(str(file), False, file.stat().st_size)
+        end = place.offset + place.length
+        if end > mappings[file].nbytes():
             raise ValueError(f"{place.relative_path} ends before {index.fqn} does")
-        piece = files[place.relative_path][place.offset : place.offset + place.length]
-        pieces[index.fqn][tuple(getattr(index, "offset", None) or ())] = piece
+        offset = tuple(getattr(index, "offset", None) or ())
+        pieces[index.fqn][offset] = _Piece(file, mappings[file], place.offset, end)
+    return pieces
+
+
+def _entries(metadata: Any, pieces: Mapping[str, Mapping[tuple[int, ...], _Piece]]) -> Iterator[tuple[str, Any]]:
     for name, entry in metadata.state_dict_metadata.items():
-        if not hasattr(entry, "chunks"):
-            yield from _plain_values(name, bytes(*pieces[name].values()))
-            continue
-        shape, shards = tuple(entry.size), []
-        if len(shape) > limits.DIMENSIONS:
-            raise ValueError(f"{name} has more than {limits.DIMENSIONS} dimensions, which is the limit")
-        for chunk in (chunk for chunk in entry.chunks if chunk.sizes.numel()):
-            local = _mapped(pieces[name][tuple(chunk.offsets)])
-            if local.dtype != entry.properties.dtype or local.numel() != chunk.sizes.numel():
-                raise ValueError(f"a piece of {name} is not what the metadata says")
-            shards.append(Shard(local.view(chunk.sizes), shape, tuple(chunk.offsets)))
-        if entry.size.numel() and not covers_once(shape, [(offset, local.shape) for local, _, offset in shards]):
-            raise ValueError(f"its pieces of {name} do not cover the tensor exactly once")
-        yield name, Stored(entry.properties.dtype, shape, shards) if shards else _empty(shape, entry.properties.dtype)
+        if hasattr(entry, "chunks"):
+            yield name, _stored(name, entry, pieces[name])
+        else:
+            (piece,) = pieces[name].values()
+            yield from _plain_values(name, piece)
 
 
-def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Stored:
-    return Stored.whole(torch.empty(shape, dtype=dtype))
+def _stored(name: str, entry: Any, pieces: Mapping[tuple[int, ...], _Piece]) -> Stored:
+    shape, dtype = tuple(entry.size), entry.properties.dtype
+    if len(shape) > limits.DIMENSIONS:
+        raise ValueError(f"{name} has more than {limits.DIMENSIONS} dimensions, which is the limit")
+    if not entry.size.numel():
+        return Stored.whole(torch.empty(shape, dtype=dtype))
+    shards = []
+    for chunk in (chunk for chunk in entry.chunks if chunk.sizes.numel()):
+        local = pieces[tuple(chunk.offsets)].tensor().detach()
+        if local.dtype != dtype or local.numel() != chunk.sizes.numel():
+            raise ValueError(f"a piece of {name} is not what the metadata says")
+        shards.append(Shard(local.view(chunk.sizes), shape, tuple(chunk.offsets)))
+    if not covers_once(shape, [(offset, local.shape) for local, _, offset in shards]):
+        raise ValueError(f"its pieces of {name} do not cover the tensor exactly once")
+    return Stored(dtype, shape, shards)
 
 
-def _plain_values(name: str, content: bytes) -> list[tuple[str, Any]]:
+def _plain_values(name: str, piece: _Piece) -> list[tuple[str, Any]]:
+    with piece.opened() as stream:
+        content = stream.read()
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return list(leaves(name, torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)))
+        return list(leaves(name, torch.load(io.BytesIO(content), map_location="cpu", weights_only=True), {}))
     except pickle.UnpicklingError:
         return [(name, Opaque(digests.of_bytes(content)))]
 
 
-class _Window(io.RawIOBase):
-    """Memory as a file, without the copy that BytesIO makes."""
+class _Described:
+    """An inert stand-in for the classes of DCP's metadata."""
 
-    def __init__(self, memory: memoryview) -> None:
-        self._memory, self._position = memory, 0
+    def __init__(self, *arguments: Any) -> None:
+        pass
 
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = max(offset + (0, self._position, len(self._memory))[whence], 0)
-        return self._position
-
-    def read(self, size: int | None = -1) -> bytes:
-        data = bytes(self._memory[self._position :][: None if size is None or size < 0 else size])
-        self._position += len(data)
-        return data
+    def __setstate__(self, state: Any) -> None:
+        # A tensor's properties are pickled as a tuple that starts with the dtype.
+        vars(self).update(state if isinstance(state, dict) else {"dtype": state[0]})
 
 
-def _mapped(piece: memoryview) -> torch.Tensor:
-    with zipfile.ZipFile(_Window(piece)) as archive:
-        members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
-        if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
-            raise ValueError("it was saved on a big-endian machine")
-        (dtype, key), offset, shape, strides = _TensorUnpickler(archive.open(members["data.pkl"])).load()
-    data = members[f"data/{key}"]
-    if data.compress_type != zipfile.ZIP_STORED:
-        raise ValueError("a piece is compressed")
-    # A member's data follows its header of 30 bytes, its name and its padding.
-    start = data.header_offset + 30 + sum(struct.unpack_from("<HH", piece, data.header_offset + 26))
-    with warnings.catch_warnings(action="ignore"):  # that the memory is read-only
-        return torch.frombuffer(piece[start : start + data.file_size], dtype=dtype).as_strided(shape, strides, offset)
-
-
-class _TensorUnpickler(pickle.Unpickler):
-    """Gives a tensor's description. Nothing that the pickle names is called."""
-
-    def persistent_load(self, saved: Any) -> tuple[torch.dtype, str]:
-        return saved[1], saved[2]
-
+class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-            return lambda *described: described[:4]
-        if (module, name) == ("torch._utils", "_rebuild_tensor_v3"):
-            return lambda storage, *described: ((described[5], storage[1]), *described[:3])
-        if (module, name) == ("collections", "OrderedDict"):
-            return OrderedDict
-        if module in ("torch", "torch.storage") and name.endswith("Storage"):
-            return torch.storage._storage_type_to_dtype_map().get(name)
-        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+        if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
             return getattr(torch, name)
-        raise pickle.UnpicklingError(f"a piece names {module}.{name}, which is no part of a tensor")
+        is_path = module in ("pathlib", "pathlib._local") and name.endswith("Path")
+        if module in _METADATA_MODULES or is_path or (module, name) == ("torch.serialization", "_get_layout"):
+            return type("Described", (_Described,), {})
+        raise pickle.UnpicklingError(f"it names {module}.{name}, which is no part of DCP's format")
+
+
+def _read_metadata(folder: Path) -> Any:
+    try:
+        with (folder / ".metadata").open("rb") as file:
+            metadata = _MetadataUnpickler(file).load()
+        files = {place.relative_path for place in metadata.storage_data.values()}
+        outside = [name for name in files if Path(name).name != name]
+    except FileNotFoundError:
+        raise RecordError(f"{folder} is not a checkpoint: it has no .metadata. Give a finished run's folder.") from None
+    except Exception as error:
+        raise RecordError(f"{folder / '.metadata'} cannot be read: {error}. Save the checkpoint again.") from None
+    if outside:
+        raise RecordError(f"the checkpoint {folder} points outside itself, to {outside[0]}. Save it again.")
+    return metadata

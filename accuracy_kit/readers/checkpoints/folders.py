@@ -1,48 +1,63 @@
-"""Tell from their content what files hold."""
+"""Find the files of a checkpoint, and tell what each of them holds."""
 
 import re
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from accuracy_kit.errors import RecordError
-from accuracy_kit.readers import text
-from accuracy_kit.readers.curves import parse_json
+from accuracy_kit.readers.text import parse_json
+from accuracy_kit.readers.text import start_of as start_of
 
 LFS_POINTER = b"version https:"
+DCP_METADATA = ".metadata"
+TORCH_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt")
+MODEL_FILE = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(bin|safetensors)")
+
 # A Hugging Face folder may hold one model in several formats. Its loader prefers them in this order.
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "model*.bin", "*.pt", "*.pth", "*.ckpt")
-_MODEL = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(bin|safetensors)")
 _SHARD = re.compile(r"(.*-)(\d+)-of-(\d{1,6})(\.\w+)")
+_OTHER_TENSOR_SUFFIX = re.compile(
+    r"\.(bin|np[yz]|pkl|pickle|joblib|gguf|ggml|onnx|onnx_data|data|h5|hdf5|keras|msgpack|pb|tflite|ot|pt2|pte|nemo"
+    r"|mlmodel|engine|pdparams|pdopt|data-\d+-of-\d+|(pt|pth|ckpt|bin|safetensors)\.(gz|xz|bz2|zst|zip|tar))$"
+)
+_TOOLS_FOLDERS = (".git", ".cache")
 
 
 class CheckpointFiles(NamedTuple):
     files: Sequence[Path]
+    """The files of the weights."""
     promised: Sequence[str] = ()
     """The names that an index lists."""
     is_distributed: bool = False
     companions: Sequence[Path] = ()
     """The rest of a training's state, such as optimizer.pt beside the weights."""
     others: Sequence[Path] = ()
-    """Second copies of the model, and tensor files in subfolders."""
-
-
-def start_of(file: Path) -> bytes:
-    with file.open("rb") as stream:
-        return stream.read(16)
+    """Second copies of the model, subfolders' files, other libraries' tensor files, and settings."""
+    overridden_by: str | None = None
+    """The file beside an index that `from_pretrained` loads in place of the shards."""
 
 
 def is_safetensors(file: Path) -> bool:
+    return start_of(file)[4:9] == b"\0\0\0\0{"
+
+
+def is_numpy(file: Path) -> bool:
     start = start_of(file)
-    return start[4:9] == b"\0\0\0\0{"
+    return start.startswith(b"\x93NUMPY") or (file.suffix == ".npz" and start.startswith(b"PK"))
 
 
-def is_json(file: Path) -> bool:
-    """Perhaps below a header, or behind a launcher's prefixes."""
-    lines = (text.without_prefixes(line).strip() for line in text.clean_lines(file))
-    first = [line for _, line in zip(range(20), filter(None, lines), strict=False)]
-    return any(re.match(r'\{\s*("|\}|$)', line) for line in first)
+def is_settings(name: str) -> bool:
+    return name.endswith("config.json")
+
+
+def is_meant_for_torch(file: Path) -> bool:
+    """Its name counts too, or a file whose saving failed would pass as absent. But raw data is named .bin as well."""
+    if file.suffix in TORCH_SUFFIXES or is_safetensors(file) or _is_torch_save(file):
+        return True
+    start = start_of(file)
+    return file.suffix == ".bin" and (len(start) < 16 or start.startswith((b"PK", LFS_POINTER)))
 
 
 def _is_torch_save(file: Path) -> bool:
@@ -58,43 +73,79 @@ def _is_torch_save(file: Path) -> bool:
 
 
 def checkpoint_at(path: Path) -> CheckpointFiles | None:
+    """Return the files of the checkpoint at `path`. A folder is one if weights lie directly in it."""
     if path.is_file():
-        if path.name == ".metadata":
+        if path.name == DCP_METADATA:
             return CheckpointFiles([path], is_distributed=True)
         return CheckpointFiles([path]) if is_safetensors(path) or _is_torch_save(path) else None
-    if (path / ".metadata").is_file():
-        return _in_folder(path, CheckpointFiles([path / ".metadata", *path.glob("*.distcp")], is_distributed=True))
-    if any(path.glob("*.distcp")):
-        raise RecordError(
-            f"{path} has no .metadata, so its saving did not finish, or hidden files were not copied. Copy it whole."
-        )
-    files = next((found for pattern in _WEIGHTS if (found := sorted(path.glob(pattern)))), [])
-    indexes = sorted(path.glob("*.index.json"), key=lambda index: "safetensors" not in index.name)
-    promised: Sequence[str] = ()
+    weights = _weights_in(path)
+    return _with_the_rest(path, weights) if weights.files else None
+
+
+def _weights_in(folder: Path) -> CheckpointFiles:
+    if (folder / DCP_METADATA).is_file():
+        return CheckpointFiles([folder / DCP_METADATA, *folder.glob("*.distcp")], is_distributed=True)
+    for piece in folder.glob("*.distcp"):
+        _require_metadata_beside(piece)
+    files = next((found for pattern in _WEIGHTS if (found := sorted(folder.glob(pattern)))), [])
+    indexes = sorted(folder.glob("*.index.json"), key=lambda index: "safetensors" not in index.name)
+    weights = CheckpointFiles(files)
     if indexes and (not files or files[0].suffix in indexes[0].name):
-        listed = indexed_by(indexes[0], parse_json(indexes[0]))
-        # Beside an index, a file of the same family is a stale or a second copy of the model.
-        files, promised = list(listed.files), listed.promised
+        weights = indexed_by(indexes[0], parse_json(indexes[0]))
+        unsharded = folder / indexes[0].name.removesuffix(".index.json")
+        if unsharded.is_file() and unsharded not in weights.files:
+            weights = weights._replace(overridden_by=unsharded.name)
     elif len(files) > 1 and not _SHARD.fullmatch(files[0].name) and files[0].suffix != ".safetensors":
-        raise RecordError(f"{path} holds {len(files)} checkpoint files. Name one, such as {files[0]}.")
-    _require_all_shards(files)
-    return _in_folder(path, CheckpointFiles(files, promised)) if files else None
+        raise RecordError(f"{folder} holds {len(files)} checkpoint files. Name one, such as {files[0]}.")
+    _require_all_shards(weights.files)
+    return weights
 
 
-def _in_folder(folder: Path, found: CheckpointFiles) -> CheckpointFiles:
-    nearby = sorted({*folder.glob("*"), *folder.glob("*/*")} - {*found.files})
-    files = (file for file in nearby if file.is_file() and file.suffix != ".distcp")
-    rest = list(filter(_is_meant_for_tensors, files))
-    has_model = any(_MODEL.fullmatch(file.name) for file in found.files)
-    companions = [file for file in rest if file.parent == folder and not (has_model and _MODEL.fullmatch(file.name))]
-    return found._replace(companions=companions, others=sorted({*rest} - {*companions}))
+def _with_the_rest(folder: Path, weights: CheckpointFiles) -> CheckpointFiles:
+    has_model = any(MODEL_FILE.fullmatch(file.name) for file in weights.files)
+    companions, others = [], []
+    for file in sorted({*_files_below(folder)} - {*weights.files}):
+        if file.suffix == ".distcp":
+            _require_metadata_beside(file)
+        elif is_meant_for_torch(file) or _holds_other_tensors(file) or is_settings(file.name):
+            _require_file(file)
+            is_second_copy = has_model and MODEL_FILE.fullmatch(file.name)
+            if file.parent == folder and is_meant_for_torch(file) and not is_second_copy:
+                companions.append(file)
+            else:
+                others.append(file)
+    return weights._replace(companions=companions, others=others)
 
 
-def _is_meant_for_tensors(file: Path) -> bool:
-    """Also by its name, or one whose saving failed would pass as absent. Raw data is named .bin too."""
-    if file.suffix in (".safetensors", ".pt", ".pth", ".ckpt") or is_safetensors(file) or _is_torch_save(file):
-        return True
-    return file.suffix == ".bin" and (len(start := start_of(file)) < 16 or start.startswith((b"PK", LFS_POINTER)))
+def _holds_other_tensors(file: Path) -> bool:
+    return bool(_OTHER_TENSOR_SUFFIX.search(file.name)) or start_of(file).startswith(
+        (b"\x93NUMPY", b"GGUF", b"\x89HDF")
+    )
+
+
+def _files_below(folder: Path, above: Sequence[Path] = ()) -> Iterator[Path]:
+    """Links are followed, unless they lead back up. Unlike a glob, this fails on a folder that cannot be listed."""
+    real = folder.resolve()
+    if any(earlier.is_relative_to(real) for earlier in above):
+        return
+    for path in folder.iterdir():
+        if not path.is_dir():
+            yield path
+        elif path.name not in _TOOLS_FOLDERS:
+            yield from _files_below(path, [*above, real])
+
+
+def _require_metadata_beside(piece: Path) -> None:
+    if not piece.with_name(DCP_METADATA).is_file():
+        raise RecordError(
+            f"{piece.parent} has no .metadata, so its saving did not finish, or hidden files were not copied. "
+            "Copy it whole."
+        )
+
+
+def _require_file(path: Path) -> None:
+    if not path.is_file():
+        raise RecordError(f"{path} is not a file. If it is a link, copy what it points to.")
 
 
 def indexed_by(index: Path, document: Any) -> CheckpointFiles:
@@ -111,8 +162,7 @@ def indexed_by(index: Path, document: Any) -> CheckpointFiles:
 
 def _require_all_shards(files: Sequence[Path]) -> None:
     for file in files:
-        if not file.is_file():
-            raise RecordError(f"{file} is not a file. If it is a link, copy what it points to.")
+        _require_file(file)
     if files and (first := _SHARD.fullmatch(files[0].name)):
         family = [found for file in files if (found := _SHARD.fullmatch(file.name)) and found[3] == first[3]]
         if len(family) < int(first[3]):

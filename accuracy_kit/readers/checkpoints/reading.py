@@ -1,8 +1,7 @@
 """Turn a checkpoint into a record, with the digests that a live run would give."""
 
-import itertools
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,52 +9,76 @@ import pyarrow as pa
 
 from accuracy_kit.capture.tensors import dtype_name
 from accuracy_kit.errors import RecordError, listed
-from accuracy_kit.readers.checkpoints import dcp, tensor_files
+from accuracy_kit.readers.checkpoints import tensor_files
 from accuracy_kit.readers.checkpoints.differences import HeldTensor
 from accuracy_kit.readers.checkpoints.folders import CheckpointFiles
-from accuracy_kit.readers.checkpoints.stored import Opaque, Stored
+from accuracy_kit.readers.checkpoints.stored import Opaque, RawFile, Stored, leaves
 from accuracy_kit.records import digests, limits
 from accuracy_kit.records.rows import Box, Columns, Join, Numbers, Piece
 from accuracy_kit.records.schema import PLAIN, SCHEMA, Metadata, Record
+from accuracy_kit.records.traits import Traits
 from accuracy_kit_kernels.digest import lane_count, summarize
 
 
 def read(path: Path, found: CheckpointFiles) -> Record:
-    entries, loaded = _entries(path, found), {}
-    for file in found.companions:
-        label = _printable(file.name)
-        try:
-            _gather(entries, path, ((f"{label}:{name}", entry) for name, entry in tensor_files.read(file)))
-            loaded[label] = True
-        except tensor_files.UnloadableError:  # as the pickled arguments in most trainers' folders are
-            loaded[label] = False
-    tensors = {name: entry for name, entry in entries.items() if isinstance(entry, Stored)}
-    plain = [_plain_row(name, entry) for name, entry in entries.items() if name not in tensors]
-    unread = {
-        "not read": [_printable(str(file.relative_to(path))) for file in found.others],
-        "not read, since weights_only cannot load them": [file for file in loaded if not loaded[file]],
-    }
-    notes = [f"{why}: {listed(names)}" for why, names in unread.items() if names]
-    return Record(
-        pa.concat_tables([pa.Table.from_pydict(_columns(tensors), SCHEMA), pa.Table.from_pylist(plain, SCHEMA)]),
-        Metadata("", form="checkpoint", notes=notes, companions=loaded).as_foreign(),
-        path,
-        {name: HeldTensor(stored) for name, stored in tensors.items()},
-    )
-
-
-def _entries(path: Path, found: CheckpointFiles) -> dict[str, Any]:
-    """Those of its companions are not among them."""
-    named: Iterable[tuple[str, Any]] = itertools.chain.from_iterable(map(tensor_files.read, found.files))
-    if found.is_distributed:
-        named = dcp.read(found.files[0].parent)
+    """The weights keep their own names, and the entries of a folder's other files are named FILE:ENTRY."""
     entries: dict[str, Any] = {}
-    _gather(entries, path, named)
+    foreign: set[str] = set()
+    for file in found.files[:1] if found.is_distributed else found.files:
+        contents = tensor_files.read(file)
+        _gather(entries, path, contents.entries)
+        foreign |= contents.foreign
     if missing := [name for name in found.promised if name not in entries]:
         raise RecordError(f"the index of {path} lists {missing[0]}, which no shard holds. Copy the checkpoint again.")
+    _require_tensors(path, entries, foreign)
+
+    is_compared = {}
+    for file in sorted([*found.companions, *found.others]):
+        label = _printable(file.relative_to(path).as_posix())
+        contents = tensor_files.read(file)
+        is_compared[label] = contents.is_worth_comparing
+        if is_compared[label]:
+            _gather(entries, path, ((f"{label}:{name}", entry) for name, entry in contents.entries))
+            foreign |= contents.foreign
+    remarks = {
+        "not compared, since they are pickles without a tensor": [
+            file for file in is_compared if not is_compared[file]
+        ],
+        "compared by their bytes": [name for name, entry in entries.items() if isinstance(entry, RawFile)],
+        "the text in objects of these classes is not compared": sorted(map(_printable, foreign)),
+    }
+    notes = [f"{remark}: {listed(names)}" for remark, names in remarks.items() if names]
+    traits = Traits(
+        "a checkpoint", ["checkpoint"], has_steps=False, is_folder=path.is_dir(), overridden_by=found.overridden_by
+    )
+    return _record(path, entries, Metadata("", form="checkpoint", notes=notes, companions=is_compared), traits)
+
+
+def of_entries(path: Path, nested: Mapping[str, Any], form: str, description: str, notes: Sequence[str]) -> Record:
+    entries: dict[str, Any] = {}
+    _gather(entries, path, leaves("", nested, {}))
+    for name, entry in entries.items():
+        # Any other object would be known by its repr, which may leave out what differs.
+        if not isinstance(entry, Stored | int | float | complex | str | bytes | None):
+            raise RecordError(
+                f"the reader of {path} gave a {type(entry).__name__} for {name}. Give tensors, arrays, numbers or text."
+            )
+    _require_tensors(path, entries, set())
+    traits = Traits(description, ["checkpoint"], has_steps=False, is_folder=path.is_dir())
+    return _record(path, entries, Metadata("", form=form, notes=list(notes)), traits)
+
+
+def _require_tensors(path: Path, entries: Mapping[str, Any], foreign: set[str]) -> None:
+    if any(isinstance(entry, RawFile) for entry in entries.values()):
+        raise RecordError(
+            f"{path} is damaged, cut short, TorchScript or a pickle that only its own library can load. "
+            "Save its state_dict() with torch.save."
+        )
     if not any(isinstance(entry, Stored) for entry in entries.values()):
-        raise RecordError(f"the checkpoint {path} holds no tensors, so there is nothing to compare. Save it again.")
-    return entries
+        objects = f", only {listed(sorted(foreign))}" if foreign else ""
+        raise RecordError(
+            f"the checkpoint {path} holds no tensors{objects}, so there is nothing to compare. Save it again."
+        )
 
 
 def _gather(entries: dict[str, Any], path: Path, named: Iterable[tuple[str, Any]]) -> None:
@@ -76,6 +99,14 @@ def _printable(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()
 
 
+def _record(path: Path, entries: Mapping[str, Any], metadata: Metadata, traits: Traits) -> Record:
+    tensors = {name: entry for name, entry in entries.items() if isinstance(entry, Stored)}
+    others = [_other_row(name, entry) for name, entry in entries.items() if name not in tensors]
+    rows = pa.concat_tables([pa.Table.from_pydict(_columns(tensors), SCHEMA), pa.Table.from_pylist(others, SCHEMA)])
+    held = {name: HeldTensor(stored) for name, stored in tensors.items()}
+    return Record(rows, metadata.as_foreign(traits), path, held)
+
+
 def _columns(tensors: Mapping[str, Stored]) -> Columns:
     shards = [(name, shard) for name, stored in tensors.items() for shard in stored.shards]
     lanes, statistics = summarize([shard for _, shard in shards])
@@ -87,16 +118,20 @@ def _columns(tensors: Mapping[str, Stored]) -> Columns:
     return Join("checkpoint", pieces).columns(0, Numbers(lanes.numpy(), statistics.numpy()))
 
 
-def _plain_row(name: str, value: Any) -> dict[str, Any]:
+def _other_row(name: str, value: Any) -> dict[str, Any]:
     """An epoch, a learning rate or a scheduler's state belongs to a checkpoint as much as its tensors do."""
+    row = {"step": 0, "kind": "checkpoint", "name": name, "shape": [], "replica": False}
+    if isinstance(value, RawFile):
+        return row | {"dtype": "bytes", "shape": [value.size], "digest": value.digest}
     if isinstance(value, float):
         content = struct.pack("<d", value)
     elif isinstance(value, set | frozenset):
         content = repr(sorted(map(repr, value))).encode()
+    elif isinstance(value, int):
+        content = hex(value).encode()
     else:
-        content = (hex(value) if isinstance(value, int) else ascii(value)).encode()
+        content = ascii(value).encode()
     is_number = isinstance(value, float) or (isinstance(value, int) and abs(value) <= 2**53)
-    row = {"step": 0, "kind": "checkpoint", "name": name, "shape": [], "replica": False}
-    dtype = f"{PLAIN}{'object' if isinstance(value, Opaque) else type(value).__name__}"
+    dtype = PLAIN + ("object" if isinstance(value, Opaque) else type(value).__name__)
     digest = digests.of_bytes(dtype.encode() + content)
     return row | {"dtype": dtype, "digest": digest, "value": float(value) if is_number else None}

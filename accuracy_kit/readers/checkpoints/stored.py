@@ -1,14 +1,19 @@
-"""A checkpoint's tensor, as the pieces that it was saved in."""
+"""A checkpoint's entries: how they are named, and its tensors as the pieces that they were saved in."""
 
+import hashlib
 import math
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 
 from accuracy_kit.errors import RecordError
+from accuracy_kit.readers.checkpoints.pickles import Foreign, PickledArray
 from accuracy_kit.records import limits
 from accuracy_kit_kernels.digest import Shard, formats
 from accuracy_kit_kernels.dispatch import is_in_memory
@@ -32,7 +37,7 @@ class Stored:
         return math.prod(self.shape)
 
     def boxes(self) -> Iterator[Box]:
-        """Slabs that bound the memory of any work on them, in the order of the elements."""
+        """Cut it into slabs that bound the memory of any work on them, in the order of the elements."""
         return _cut(tuple(slice(0, size) for size in self.shape)) if self.size else iter(())
 
     def read(self, box: Box) -> torch.Tensor:
@@ -74,13 +79,33 @@ class Opaque(NamedTuple):
     digest: str
 
 
-def leaves(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """The tensors and plain values in nested containers, under dotted names."""
+class RawFile(NamedTuple):
+    """A file that may hold tensors, and cannot be taken apart. Its bytes are compared."""
+
+    digest: str
+    size: int
+
+    @classmethod
+    def of(cls, file: Path) -> "RawFile":
+        with file.open("rb") as stream:
+            return cls(hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest(), file.stat().st_size)
+
+
+def leaves(name: str, value: Any, objects: dict[int, Foreign], depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Yield the tensors and plain values in nested containers under dotted names. `objects` collects the stand-ins."""
     if depth > limits.NESTING:
-        raise RecordError(f"{name!r:.60} is nested more than {limits.NESTING} deep, or contains itself")
+        raise RecordError(f"{name!r:.60} is nested more than {limits.NESTING} deep, or contains itself. Flatten it.")
+    if isinstance(value, PickledArray):
+        value = value.value()
+    if isinstance(value, np.generic):
+        value = value.item()
     if isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from leaves(f"{name}.{key}" if name else str(key), item, depth + 1)
+            yield from leaves(f"{name}.{key}" if name else str(key), item, objects, depth + 1)
+    elif isinstance(value, Foreign):
+        yield from _leaves_of_object(name, value, objects, depth + 1)
+    elif isinstance(value, np.ndarray):
+        yield name or "tensor", Stored.whole(_as_tensor(name, value))
     elif isinstance(value, torch.Tensor):
         if value.is_quantized:
             yield f"{name}.dequantized", Stored.whole(value.dequantize())
@@ -88,8 +113,31 @@ def leaves(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
         if not is_in_memory(value):
             raise RecordError(f"{name} is a {type(value).__name__} on {value.device}, which holds no plain data")
         yield name or "tensor", Stored.whole(value if value.layout == torch.strided else value.to_dense())
+    elif callable(value):  # a class or a function that the pickle only names
+        yield name or "value", getattr(value, "origin", "")
     else:
         yield name or "value", value
+
+
+def _leaves_of_object(name: str, value: Foreign, objects: dict[int, Foreign], depth: int) -> Iterator[tuple[str, Any]]:
+    """An object's text is left out, because it is mostly paths and names of runs."""
+    if id(value) in objects:  # objects often point back at their owners
+        return
+    objects[id(value)] = value
+    yield from leaves(name, value.contents, objects, depth)
+    state = {} if value.state is None else value.state
+    attributes = state if isinstance(state, dict) else {"__state__": state}
+    for part in ({"__arguments__": value.arguments}, attributes):
+        yield from (leaf for leaf in leaves(name, part, objects, depth) if not isinstance(leaf[1], str))
+
+
+def _as_tensor(name: str, array: np.ndarray) -> torch.Tensor:
+    if array.dtype.kind not in "biufc":
+        raise RecordError(f"{name} is an array of {array.dtype}, which has no digest. Give an array of numbers.")
+    if not array.dtype.isnative or min(array.strides, default=0) < 0:
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    with warnings.catch_warnings(action="ignore"):  # that the memory is read-only
+        return torch.from_numpy(array)
 
 
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
@@ -106,7 +154,7 @@ def values_of(tensor: torch.Tensor) -> np.ndarray:
 
 
 def ordinals_of(tensor: torch.Tensor) -> np.ndarray:
-    """int64 in the order of the values, with neighbours one apart. -0 and +0 are neighbours."""
+    """Return int64 in the order of the values, with neighbours one apart. -0 and +0 are neighbours."""
     bits, width = bits_of(tensor).astype(np.int64), 8 * tensor.dtype.itemsize
     if not tensor.dtype.is_signed:
         return bits ^ np.int64(-(2**63)) if width == 64 else bits & (2**width - 1)

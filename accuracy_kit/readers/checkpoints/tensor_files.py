@@ -1,10 +1,11 @@
-"""Safetensors and `torch.save` files, alone or as the shards of one checkpoint."""
+"""Read one file of a checkpoint into named entries."""
 
 import pickle
 import re
 import warnings
 import zipfile
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,75 +14,146 @@ import safetensors
 import torch
 
 from accuracy_kit.errors import RecordError
-from accuracy_kit.readers.checkpoints.folders import is_safetensors, start_of
-from accuracy_kit.readers.checkpoints.stored import Stored, leaves
+from accuracy_kit.readers import text
+from accuracy_kit.readers.checkpoints import dcp, folders, pickles
+from accuracy_kit.readers.checkpoints.stored import RawFile, Stored, leaves
 
-_OLD_FORMAT = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)[:14]
+# The format from before torch 1.6 starts with a pickled number.
+_OLD_STARTS = [pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol) for protocol in range(2, 6)]
+_PLACE_KEY = re.compile(r"(^|_)(path|dir|file)$")
+_LOADING_KEYS = ("is_local", "local_files_only")
 
 
-class UnloadableError(RecordError):
-    """The file is whole, but loading it is not safe."""
+@dataclass
+class Contents:
+    entries: list[tuple[str, Any]]
+    foreign: set[str] = field(default_factory=set)
+    """The classes and functions that stand-ins replaced."""
+    is_plain_pickle: bool = False
+
+    @property
+    def is_worth_comparing(self) -> bool:
+        """Pickled arguments and histories hold no tensor, and differ between equal saves."""
+        has_data = any(isinstance(entry, Stored | RawFile | bytes | bytearray) for _, entry in self.entries)
+        return has_data or not (self.foreign or self.is_plain_pickle)
 
 
-def read(file: Path) -> Iterator[tuple[str, Any]]:
-    if not is_safetensors(file):
-        yield from leaves("", load(file))
-        return
+def read(file: Path) -> Contents:
+    """What may hold tensors and cannot be taken apart becomes one entry, which is compared by its bytes."""
+    if file.name == folders.DCP_METADATA:
+        return Contents(dcp.read(file.parent))
+    if folders.is_safetensors(file):
+        return _read_safetensors(file)
+    if folders.is_settings(file.name):
+        return _read_settings(file)
+    if folders.is_numpy(file):
+        return _read_numpy(file)
+    if _is_plain_pickle(file):
+        return _read_plain_pickle(file)
+    if folders.is_meant_for_torch(file):
+        return _read_torch_save(file)
+    return _by_bytes(file)
+
+
+def _by_bytes(file: Path) -> Contents:
+    return Contents([("bytes", RawFile.of(file))])
+
+
+def _unpacked(loaded: Any) -> Contents:
+    objects: dict[int, pickles.Foreign] = {}
+    entries = list(leaves("", loaded, objects))
+    return Contents(entries, {found.origin for found in objects.values()})
+
+
+def _read_safetensors(file: Path) -> Contents:
     try:
         with safetensors.safe_open(file, "pt") as opened:
-            tensors = {name: Stored.whole(opened.get_tensor(name)) for name in list(opened.keys())}
+            return Contents([(name, Stored.whole(opened.get_tensor(name))) for name in list(opened.keys())])
     except Exception as error:
         raise RecordError(
             f"{file} is a damaged or cut safetensors file: {_gist(error)}. Save or copy it again."
         ) from None
-    yield from tensors.items()
 
 
-def load(file: Path) -> Any:
+def _read_torch_save(file: Path) -> Contents:
     try:
-        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(STAND_INS):
-            return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+        members = _zip_members(file)
+        if any(member.filename.partition("/")[2] == "constants.pkl" for member in members):  # TorchScript
+            return _by_bytes(file)
+        can_map = bool(members) and all(member.compress_type == zipfile.ZIP_STORED for member in members)
+        with warnings.catch_warnings(action="ignore"):
+            return _unpacked(pickles.load_torch_save(file, can_map))
+    except RecordError:
+        raise
     except Exception as error:
-        if isinstance(error, pickle.UnpicklingError) and (named := re.search(r"GLOBAL (\S+)", str(error))):
-            raise UnloadableError(
-                f"{file} needs {named[1]} to load, which could run any code, so torch's weights_only refuses it. "
-                "Save tensors, numbers, text and plain containers only, as a state_dict() has."
-            ) from None
-        raise (UnloadableError if _is_of_another_sort(file, error) else RecordError)(
-            f"{file} is damaged, cut short or no torch.save file that weights_only can load: {_gist(error)}. "
-            "Save or copy it again."
+        raise RecordError(
+            f"{file} is damaged, cut short or no torch.save file: {_gist(error)}. Save or copy it again."
         ) from None
 
 
-def _is_of_another_sort(file: Path, error: Exception) -> bool:
-    """TorchScript, a newer pickle protocol, or a pickle that torch did not write."""
-    if zipfile.is_zipfile(file):
-        return "TorchScript" in str(error) or "Unsupported operand 149" in str(error)  # FRAME
-    start = start_of(file)
-    return start.startswith(b"\x80") and start[:14] != _OLD_FORMAT[: len(start)]
+def _zip_members(file: Path) -> list[zipfile.ZipInfo]:
+    if not text.start_of(file).startswith(b"PK"):
+        return []
+    with zipfile.ZipFile(file) as archive:
+        return archive.infolist()
+
+
+def _is_plain_pickle(file: Path) -> bool:
+    start = text.start_of(file, 32)
+    is_old_torch_save = any(start.startswith(old) or old.startswith(start) for old in _OLD_STARTS)
+    return start.startswith(b"\x80") and not is_old_torch_save
+
+
+def _read_plain_pickle(file: Path) -> Contents:
+    try:
+        with file.open("rb") as stream, warnings.catch_warnings(action="ignore"):
+            contents = _unpacked(pickles.load(stream, encoding="latin1"))
+            has_more = bool(stream.read(1))
+    except Exception:  # joblib, for one, writes raw arrays amid the pickle
+        return _by_bytes(file)
+    contents.is_plain_pickle = True
+    return _by_bytes(file) if has_more else contents
+
+
+def _read_numpy(file: Path) -> Contents:
+    try:
+        loaded = np.load(file, mmap_mode="r", allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return _unpacked(loaded)
+        with loaded:
+            return _unpacked(dict(loaded))
+    except Exception:  # arrays of objects, above all
+        return _by_bytes(file)
+
+
+def _read_settings(file: Path) -> Contents:
+    try:
+        return _unpacked(dict(_lasting_settings(text.parse_json(file))))
+    except (RecordError, AttributeError, RecursionError):  # JSON with comments, or no object
+        return _by_bytes(file)
+
+
+def _lasting_settings(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Leave out what differs between equal saves: versions, paths, and the order of sets."""
+    for key, value in settings.items():
+        if value is None or key.startswith("_") or key in _LOADING_KEYS:
+            continue
+        if isinstance(value, str) and _is_version_or_place(key, value):
+            continue
+        if isinstance(value, dict):
+            value = dict(_lasting_settings(value))
+        elif isinstance(value, list) and key.endswith("_modules"):  # PEFT keeps them in sets
+            value = sorted(value, key=repr)
+        elif isinstance(value, float) and value.is_integer():
+            value = int(value)
+        yield key, value
+
+
+def _is_version_or_place(key: str, value: str) -> bool:
+    is_version = key.endswith("_version") and re.match(r"\d+\.\d+\.", value)
+    return bool(is_version or _PLACE_KEY.search(key))
 
 
 def _gist(error: Exception) -> str:
-    message = str(error).rpartition("WeightsUnpickler error:")[2].strip() or type(error).__name__
+    message = str(error).strip() or type(error).__name__
     return message.split("\n")[0].split(". ")[0][:200]
-
-
-class _Dtype:
-    def __init__(self, code: str, *_: Any) -> None:
-        self.code = code
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.code = f"{state[1]}{self.code}"
-
-
-def _scalar(dtype: _Dtype, data: bytes) -> Any:
-    if not re.fullmatch(r"[<>|][biuf][1248]", dtype.code):
-        raise pickle.UnpicklingError("GLOBAL numpy.generic is allowed for numbers alone")
-    return np.frombuffer(data, dtype.code).item()
-
-
-STAND_INS: list[Any] = [
-    (_Dtype, "numpy.dtype"),
-    (_scalar, "numpy.core.multiarray.scalar"),
-    (_scalar, "numpy._core.multiarray.scalar"),
-]

@@ -1,0 +1,162 @@
+"""Align printed scalars, such as golden values or a loss file, with others or with a run."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from accuracy_kit.compare.pairing import partners
+from accuracy_kit.compare.scope import Scope
+from accuracy_kit.errors import IncomparableError
+from accuracy_kit.readers.scalars import Curve, digest_of, even_interval, gaps_in
+from accuracy_kit.records import limits
+from accuracy_kit.records.schema import PRINTED, SCHEMA, Record
+from accuracy_kit.records.traits import Gap
+
+_METRIC = ("kind", "name")
+_POINT = ("step", "kind", "name")
+
+
+class Common(NamedTuple):
+    run: Record
+    reference: Record
+    notes: list[str]
+    approximations: list[str]
+    lone_steps: tuple[int, int]
+    """How many steps only the run recorded, and how many only the reference."""
+
+
+def in_common(run: Record, reference: Record, scope: Scope) -> Common:
+    ours = _scalars(run, reference, scope)
+    theirs = _scalars(reference, run, scope)
+    _require_as_long(run, reference, scope)
+    notes = []
+    if set(run.metadata.traits.kinds or ()) != set(reference.metadata.traits.kinds or ()):
+        ours = ours.filter(_has_partner(ours, theirs, _METRIC))
+        theirs = theirs.filter(_has_partner(theirs, ours, _METRIC))
+        if not scope.only and "loss" not in ours["kind"].to_pylist():
+            raise IncomparableError(
+                f"nothing to compare: {run.path} and {reference.path} have no loss in common. Record the loss, "
+                "or name other kinds with --only."
+            )
+        notes.append(f"both sides hold only {', '.join(pc.unique(ours['name']).to_pylist()) or 'different things'}")
+    if not _has_partner(ours, theirs, _POINT).any():
+        raise IncomparableError(
+            f"nothing to compare: {run.path} and {reference.path} have no metric at a step in common. "
+            "Compare sources that recorded the same steps."
+        )
+    metrics = {(row["kind"], row["name"]) for rows in (ours, theirs) for row in rows.select(_METRIC).to_pylist()}
+    for side, other in ((run, reference), (reference, run)):
+        if side.metadata.traits.is_printed:
+            _require_no_gaps(side, metrics, scope)
+        _require_early_start(side, other, scope)
+
+    our_rows, our_lone_steps = _at_common_steps(ours, theirs)
+    their_rows, their_lone_steps = _at_common_steps(theirs, ours)
+    approximations = [
+        f"{side.path} is rounded to {side.metadata.decimals} decimals"
+        for side in (run, reference)
+        if side.metadata.decimals is not None
+    ]
+    steps = np.unique(our_rows["step"].to_numpy())
+    span = steps[-1] - min(steps[0], scope.from_step or 1) + 1
+    if our_lone_steps or their_lone_steps or span > len(steps):
+        approximations.append("the steps are sampled, so those between may differ")
+    last_step = scope.steps or int(steps[-1])
+    return Common(
+        _with_rows(run, our_rows, last_step),
+        _with_rows(reference, their_rows, last_step),
+        notes,
+        list(dict.fromkeys(approximations)),
+        (our_lone_steps, their_lone_steps),
+    )
+
+
+def _at_common_steps(rows: pa.Table, other: pa.Table) -> tuple[pa.Table, int]:
+    """Also count the steps that are dropped. A metric that the other side lacks altogether stays, as a divergence."""
+    is_kept = _has_partner(rows, other, _POINT) | ~_has_partner(rows, other, _METRIC)
+    return rows.filter(is_kept), len(pc.unique(rows["step"].filter(~is_kept)))
+
+
+def _with_rows(record: Record, rows: pa.Table, last_step: int) -> Record:
+    metadata = dataclasses.replace(record.metadata, first_step=0, steps=last_step)
+    return dataclasses.replace(record, rows=rows, metadata=metadata)
+
+
+def _require_as_long(run: Record, reference: Record, scope: Scope) -> None:
+    """A run that died early must not pass on the steps that it reached."""
+    traits = [side.metadata.traits for side in (run, reference)]
+    either_may_be_cut = all(own.is_printed and not own.declares_end for own in traits)
+    wanted = scope.steps or max(run.metadata.steps, reference.metadata.steps)
+    for side in (run, reference) if scope.steps or either_may_be_cut else (run,):
+        if side.metadata.steps < wanted:
+            raise IncomparableError(
+                f"{side.path} is shorter: it has {side.metadata.steps} steps, and {wanted} are needed. Run all the "
+                f"steps, or compare the common ones by giving `compare` the flag --steps {side.metadata.steps}."
+            )
+
+
+def _require_no_gaps(record: Record, metrics: Collection[tuple[str, str]], scope: Scope) -> None:
+    gaps = record.metadata.traits.gaps
+    for kind, name, first, last in _evident_gaps(record) if gaps is None else gaps:
+        # A gap has the name from before any --rename.
+        is_compared = (kind, name) in metrics or bool(scope.rename)
+        is_ignored = any(fnmatchcase(name, glob) for glob in scope.ignore)
+        is_in_steps = first <= (scope.steps or limits.STEPS) and last >= (scope.from_step or 1)
+        if is_compared and is_in_steps and not is_ignored and kind in (scope.only or [kind]):
+            steps = f"step {first}" if first == last else f"steps {first} to {last}"
+            raise IncomparableError(
+                f"{record.path} has no {name} for {steps}, and neither its sampling nor a resume explains the gap. "
+                "Record those steps, or leave them out with --steps, --from-step or --ignore."
+            )
+
+
+def _evident_gaps(record: Record) -> list[Gap]:
+    """A record that does not state its gaps is taken to be sampled wherever its steps are even."""
+    by_metric: dict[tuple[str, str], dict[int, float]] = defaultdict(dict)
+    for row in record.rows.select([*_POINT, "value"]).to_pylist():
+        by_metric[row["kind"], row["name"]][row["step"]] = row["value"]
+    curves = [Curve(values, *metric, even_interval(sorted(values), 1)) for metric, values in by_metric.items()]
+    return list(gaps_in(curves))
+
+
+def _require_early_start(record: Record, other: Record, scope: Scope) -> None:
+    """A late start passes for a resume unasked only while it leaves half of the steps to compare."""
+    steps = np.unique(record.rows["step"].to_numpy())
+    interval = min(np.diff(steps), default=1)
+    resumed_after = steps[0] - interval
+    origin = max(pc.min(other.rows["step"]).as_py(), scope.from_step or 1)
+    if resumed_after - origin + 1 > record.metadata.steps - resumed_after:
+        raise IncomparableError(
+            f"{record.path} has no value before step {steps[0]}, so most steps of {other.path} would go unchecked. "
+            f"If it was resumed there, say so with --from-step {steps[0]}."
+        )
+
+
+def _has_partner(table: pa.Table, other: pa.Table, key: Sequence[str]) -> np.ndarray:
+    return partners(table, other.select(key).group_by(key).aggregate([]), key) >= 0
+
+
+def _scalars(record: Record, other: Record, scope: Scope) -> pa.Table:
+    """Return the rows as a printed source holds them, with one FP64 value for each step and name."""
+    within = (pc.field("step") >= (scope.from_step or 0)) & (pc.field("step") <= (scope.steps or limits.STEPS))
+    if record.metadata.traits.is_printed:
+        return record.rows.filter(within)
+    rows = record.of_kind(*pc.unique(other.rows["kind"]).to_pylist()).filter(within & pc.field("value").is_valid())
+    losses = rows.filter(pc.field("kind") == "loss")
+    if len(pc.unique(losses["step"])) < len(losses):
+        raise IncomparableError(
+            f"{record.path} has a loss for each rank or micro-batch, and {other.path} has one for each step. "
+            "Record the step's loss once, as in recorder.record_values('loss', 'loss', loss)."
+        )
+    scalars = rows.to_pylist()
+    for row in scalars:
+        row.update(rank=None, dtype=PRINTED, digest=digest_of(row["value"]))
+        if row["kind"] == "loss":
+            row["name"] = "loss"
+    return pa.Table.from_pylist(scalars, SCHEMA)

@@ -1,0 +1,212 @@
+"""Every tensor file of a folder counts, and what differs between equal saves does not."""
+
+import argparse
+import collections
+import dataclasses
+import enum
+import json
+import pickle
+
+import numpy as np
+import pyarrow.compute as pc
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+
+from accuracy_kit import Recorder, digest
+from accuracy_kit.errors import AccuracyKitError
+from accuracy_kit.readers.registry import open_one
+from accuracy_kit.records import merge
+from accuracy_kit.records.schema import Metadata
+from program import judge, variant
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:.*torch.jit")
+
+
+class Stage(enum.Enum):
+    first = 1
+
+
+class Settings(dict):
+    pass
+
+
+def looped(x):
+    owner = argparse.Namespace(x=x)
+    owner.child = argparse.Namespace(owner=owner)
+    return owner
+
+
+def torch_file(state, **options):
+    return lambda path, x: torch.save(state(x), path, **options)
+
+
+def safetensors_file(path, x):
+    save_file({"w": x}, path)
+
+
+FILES = {
+    "second/adapter_model.safetensors": safetensors_file,
+    "a/b/c/states.pt": torch_file(lambda x: {"w": x}),
+    "pytorch_model.bin": torch_file(lambda x: {"w": x}),
+    "head.pt": torch_file(lambda x: x),
+    "head.npy": lambda path, x: np.save(path, x.numpy()),
+    "head.npz": lambda path, x: np.savez_compressed(path, w=x.numpy()),
+    "objects.npy": lambda path, x: np.save(path, np.array([{"w": x.tolist()}])),
+    "namespace.pt": torch_file(lambda x: {"w": x, "args": argparse.Namespace(stage=Stage.first)}),
+    "inside.pt": torch_file(looped),
+    "number.pt": torch_file(lambda x: {"w": torch.ones(1), "args": argparse.Namespace(lr=x[1].item())}),
+    "containers.pt": torch_file(lambda x: Settings(a=collections.defaultdict(list, b=collections.deque([x])))),
+    "keys.pt": torch_file(lambda x: {Stage.first: torch.nn.Parameter(x.bfloat16())}),
+    "arrays.pt": torch_file(lambda x: {"w": x.numpy()}),
+    "protocol.pt": torch_file(lambda x: {"w": x}, pickle_protocol=4),
+    "old.pt": torch_file(looped, _use_new_zipfile_serialization=False),
+    "array.pkl": lambda path, x: path.write_bytes(pickle.dumps(x.numpy(), protocol=5)),
+    "two.pkl": lambda path, x: path.write_bytes(pickle.dumps(1) + pickle.dumps(x.numpy())),
+    "model.gguf": lambda path, x: path.write_bytes(b"GGUF" + x.numpy().tobytes()),
+    "raw.bin": lambda path, x: path.write_bytes(x.repeat(4).numpy().tobytes()),
+    "fsdp/.metadata": lambda path, x: dcp.save({"w": x}, checkpoint_id=path.parent, no_dist=True),
+}
+
+
+def folder_with(folder, files=(), value=2.0):
+    folder.mkdir()
+    save_file({"w": torch.ones(2)}, folder / "model.safetensors")
+    for name in files:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        FILES[name](folder / name, torch.tensor([1.0, value]))
+    return folder
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_tensor_file_counts(name, tmp_path):
+    good = folder_with(tmp_path / "good", [name])
+    assert judge(folder_with(tmp_path / "same", [name]), good)["verdict"] == "identical"
+    for other in (folder_with(tmp_path / "changed", [name], 3.0), folder_with(tmp_path / "without")):
+        for result in (judge(other, good), judge(good, other)):
+            assert (result["verdict"], result["first"]["name"].partition(":")[0]) == ("diverged", name)
+
+
+def test_linked_folders_count_and_a_broken_link_is_an_error(tmp_path):
+    folder = folder_with(tmp_path / "a")
+    (folder / "linked").symlink_to(folder_with(tmp_path / "b"))
+    (folder / "up").symlink_to(tmp_path)
+    folder_with(folder / ".git")
+    assert open_one(folder).rows["name"].to_pylist() == ["linked/model.safetensors:w", "w"]
+    (folder / "head.npy").symlink_to("gone")
+    with pytest.raises(AccuracyKitError, match=r"head\.npy is not a file"):
+        open_one(folder)
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_pickled_arrays_have_the_digests_of_their_tensors(protocol, tmp_path):
+    x = np.arange(24.0).reshape(2, 3, 4)
+    arrays = {"c": x, "fortran": np.asfortranarray(x), "big": x.astype(">f8"), "mixed": x.transpose(1, 0, 2)}
+    (tmp_path / "file").write_bytes(pickle.dumps(arrays, protocol))
+    found = {row["name"]: row["digest"] for row in open_one(tmp_path / "file").rows.to_pylist()}
+    assert found == {name: digest(torch.tensor(array.tolist(), dtype=torch.float64)) for name, array in arrays.items()}
+
+
+def test_torchscript_is_never_loaded(tmp_path):
+    folder = folder_with(tmp_path / "a")
+    torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)).save(folder / "script.pt")
+    assert open_one(folder).metadata.notes == ["compared by their bytes: script.pt:bytes"]
+    with pytest.raises(AccuracyKitError, match="TorchScript"):
+        open_one(folder / "script.pt")
+
+
+def sharded(folder, whole=None):
+    folder.mkdir()
+    save_file({"w": torch.ones(2)}, folder / "model-00001-of-00001.safetensors")
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"w": "model-00001-of-00001.safetensors"}}')
+    if whole is not None:
+        save_file({"w": torch.full([2], whole)}, folder / "model.safetensors")
+    return folder
+
+
+def test_the_file_that_from_pretrained_loads_is_not_hidden_by_an_index(tmp_path):
+    stale = sharded(tmp_path / "stale", 2.0)
+    assert judge(stale, sharded(tmp_path / "same", 2.0))["verdict"] == "identical"
+    assert judge(stale, sharded(tmp_path / "other", 1.0))["first"]["name"] == "model.safetensors:w"
+    single = folder_with(tmp_path / "single")
+    assert judge(sharded(tmp_path / "shards"), single)["verdict"] == "identical"
+    for other in (tmp_path / "shards", single, single / "model.safetensors"):
+        for sides in ((stale, other), (other, stale)):
+            with pytest.raises(AccuracyKitError, match="holds two models"):
+                judge(*sides)
+
+
+@pytest.mark.parametrize(
+    ("change", "differing"),
+    [
+        ({"lora_alpha": 16}, "lora_alpha"),
+        ({"drop_path": 0.2}, "drop_path"),
+        ({"inner": {"act": "relu"}}, "inner.act"),
+        ({"use_rslora": True}, "use_rslora"),
+        ({"target_modules": ["q", "k"]}, "target_modules.0"),
+        ({"target_modules": ["v", "q"], "lora_alpha": 8.0, "revision": None}, None),
+        ({"peft_version": "0.18.0", "base_model_name_or_path": "/b", "_commit_hash": "b"}, None),
+        ({"inner": {"act": "gelu", "transformers_version": "5.1.0"}}, None),
+    ],
+)
+def test_settings_count_but_not_versions_and_paths(change, differing, tmp_path):
+    settings = {"lora_alpha": 8, "drop_path": 0.1, "target_modules": ["q", "v"], "inner": {"act": "gelu"}}
+    settings |= {"peft_version": "0.17.1", "base_model_name_or_path": "/a"}
+    for name, content in (("a", settings), ("b", settings | change)):
+        (folder_with(tmp_path / name) / "adapter_config.json").write_text(json.dumps(content))
+    first = judge(tmp_path / "b", tmp_path / "a")["first"]
+    assert (first and first["name"]) == (differing and f"adapter_config.json:{differing}")
+
+
+def test_two_saves_of_a_trainer_are_identical_and_match_its_weights_alone(tmp_path):
+    for name, seed in (("a", 0), ("b", 0), ("c", 1)):
+        folder = folder_with(tmp_path / name)
+        (folder / "config.json").write_text(json.dumps({"_name_or_path": name, "n_layer": 1}))
+        torch.save(argparse.Namespace(output_dir=name, stage=Stage.first), folder / "training_args.bin")
+        torch.save({"numpy": np.random.RandomState(seed).get_state()}, folder / "rng_state.pth")
+        torch.save({"step": torch.ones(1), "args": argparse.Namespace(save=name)}, folder / "optimizer.pt")
+    assert judge(tmp_path / "b", tmp_path / "a")["verdict"] == "identical"
+    assert judge(tmp_path / "c", tmp_path / "a")["first"]["name"] == "rng_state.pth:numpy.1"
+    assert judge(tmp_path / "c", folder_with(tmp_path / "final"))["verdict"] == "identical"
+
+
+def as_first_release(record, folder, companions, notes=()):
+    """That release stored no traits, and had no rows for the files that it did not read."""
+    stored = dataclasses.asdict(record.metadata) | {"companions": companions, "notes": notes, "source": "baseline"}
+    del stored["traits"]
+    rows = record.rows.filter(~pc.match_substring(pc.field("name"), ":"))
+    return variant(dataclasses.replace(record, rows=rows, metadata=Metadata.from_json(stored)), folder).path
+
+
+def test_a_baseline_of_the_first_release_is_checked_as_it_was_made(tmp_path):
+    files = ["a/b/c/states.pt", "head.npy", "namespace.pt", "pytorch_model.bin"]
+    folder = folder_with(tmp_path / "a", files)
+    baseline = as_first_release(open_one(folder), tmp_path / "old", {"namespace.pt": False})
+    result = judge(folder, baseline)
+    assert (result["verdict"], result["not_compared"]["run"]) == ("identical", 5)
+    assert f"{', '.join(files)}. Bless again" in result["notes"][0]
+    save_file({"w": torch.zeros(2)}, folder / "model.safetensors")
+    assert judge(folder, baseline)["verdict"] == "diverged"
+
+    stale = sharded(tmp_path / "stale", 2.0)
+    assert judge(stale, as_first_release(open_one(stale), tmp_path / "b", {}, ["not read"]))["verdict"] == "identical"
+    with pytest.raises(AccuracyKitError, match="holds two models"):
+        judge(stale, as_first_release(open_one(stale), tmp_path / "c", {}))
+
+
+def test_so_is_a_run_that_recorded_its_checkpoint(tmp_path):
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    with Recorder(model, optimizer, out=tmp_path / "live"):
+        model(torch.ones(1)).backward()
+        optimizer.step()
+
+    def ending_with(name, files):
+        saved = open_one(folder_with(tmp_path / name, files))
+        return variant(merge._ending_with(open_one(tmp_path / "live"), saved), tmp_path / f"run of {name}")
+
+    run = ending_with("a", ["head.npy"])
+    result = judge(run.path, as_first_release(run, tmp_path / "old", {}))
+    assert (result["verdict"], result["not_compared"]["run"]) == ("identical", 1)
+    assert judge(run.path, ending_with("b", []).path)["verdict"] == "diverged"
