@@ -98,7 +98,7 @@ def gaps_in(curves: Sequence[Curve]) -> Iterator[Gap]:
     end = max((max(curve.values) for curve in curves), default=0)
     for curve in curves:
         steps = sorted(curve.values)
-        interval = curve.interval or even_interval(steps, _LEAST_EVEN_STRIDES)
+        interval = curve.interval or _even_interval(steps)
         before = max(begin, curve.first_step or 0) - 1
         after = (curve.last_step or end) + 1
         for earlier, later in itertools.pairwise([before, *steps, after]):
@@ -106,9 +106,9 @@ def gaps_in(curves: Sequence[Curve]) -> Iterator[Gap]:
                 yield curve.kind, curve.name, earlier + 1, later - 1
 
 
-def even_interval(steps: Sequence[int], least_strides: int) -> int:
+def _even_interval(steps: Sequence[int]) -> int:
     """Return the stride of evenly spaced steps, or else 1. Loggers also print the first and the last step."""
     strides = [later - earlier for earlier, later in itertools.pairwise(steps)]
     widest = max(strides, default=1)
-    is_even = all(stride == widest for stride in strides[1:-1]) and strides.count(widest) >= least_strides
+    is_even = all(stride == widest for stride in strides[1:-1]) and strides.count(widest) >= _LEAST_EVEN_STRIDES
     return widest if is_even else 1

@@ -7,6 +7,7 @@ import pytest
 
 from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit.readers.registry import open_one
+from accuracy_kit.records.traits import BY_FORM
 from program import SMOKE_BASELINE, judge, kit, report, status_of, variant
 from text_variants import STRAYS, VARIANTS
 
@@ -162,6 +163,12 @@ def test_sampling_a_resume_or_the_scope_explains_a_gap(steps, interval, scope, t
     sides = only_at(tmp_path / "gapped", steps, interval), loss_file(tmp_path / "whole")
     assert judge(*sides, **scope)["passed"]
     assert judge(*reversed(sides), **scope)["passed"]
+
+
+@pytest.mark.parametrize(("steps", "interval", "status"), [([1, 2, 4, 6, 8, 10], 2, 0), ([1, 10], 1, 2)])
+def test_a_baseline_of_the_first_release_is_sampled_where_its_steps_are_even(steps, interval, status, tmp_path):
+    stored = variant(open_one(only_at(tmp_path / "a", steps, interval)), tmp_path / "old", traits=BY_FORM["golden"])
+    assert status_of("compare", golden(tmp_path / "whole"), stored.path) == status
 
 
 def test_a_resume_starts_every_metric_and_a_gap_stays_in_a_baseline(tmp_path):

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from accuracy_kit.compare.pairing import partners
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
-from accuracy_kit.readers.scalars import Curve, digest_of, even_interval, gaps_in
+from accuracy_kit.readers.scalars import Curve, digest_of, gaps_in
 from accuracy_kit.records import limits
 from accuracy_kit.records.schema import PRINTED, SCHEMA, Record
 from accuracy_kit.records.traits import Gap
@@ -121,8 +121,7 @@ def _evident_gaps(record: Record) -> list[Gap]:
     by_metric: dict[tuple[str, str], dict[int, float]] = defaultdict(dict)
     for row in record.rows.select([*_POINT, "value"]).to_pylist():
         by_metric[row["kind"], row["name"]][row["step"]] = row["value"]
-    curves = [Curve(values, *metric, even_interval(sorted(values), 1)) for metric, values in by_metric.items()]
-    return list(gaps_in(curves))
+    return list(gaps_in([Curve(values, *metric) for metric, values in by_metric.items()]))
 
 
 def _require_early_start(record: Record, other: Record, scope: Scope) -> None:

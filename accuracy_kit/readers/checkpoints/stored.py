@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -113,7 +114,8 @@ def leaves(name: str, value: Any, objects: dict[int, Foreign], depth: int = 0) -
         if not is_in_memory(value):
             raise RecordError(f"{name} is a {type(value).__name__} on {value.device}, which holds no plain data")
         yield name or "tensor", Stored.whole(value if value.layout == torch.strided else value.to_dense())
-    elif callable(value):  # a class or a function that the pickle only names
+    elif isinstance(value, FunctionType) or (isinstance(value, type) and issubclass(value, Foreign)):
+        # The pickle only names this class or function.
         yield name or "value", getattr(value, "origin", "")
     else:
         yield name or "value", value
