@@ -18,7 +18,9 @@ def build():
     return torch.nn.Sequential(torch.nn.Linear(24, 200), Gate(), torch.nn.Dropout(0.1), torch.nn.Linear(200, 4))
 """
 NUDGED = MODEL.replace("SCALE = 1.0", "SCALE = 1.0 + 2**-23")
+# Without the collector, each cold launch takes a fifth less.
 SCRIPT = """\
+import gc; gc.disable()
 import os
 import sys
 

@@ -68,7 +68,7 @@ def test_uncommitted_changes_a_build_and_a_tolerance(project):
     ("launcher", "cause"),
     [
         ("cd {root}; {python} train.py; true", "changed into {root},"),
-        ("{python} {root}/train.py; true", "read {root}/train.py,"),
+        pytest.param("{python} {root}/train.py; true", "read {root}/train.py,", marks=pytest.mark.cold),
         ("{python} -c 'exec(open(\"link.py\").read())'", "read {root}/train.py through the link"),
     ],
 )

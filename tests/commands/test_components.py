@@ -28,6 +28,7 @@ def truncating_refresh(groups):
 """
 
 
+@pytest.mark.cold  # a warm server would end the worker that outlives its rank
 def test_own_norm_and_refresh(tmp_path):
     (tmp_path / "mine.py").write_text(MINE)
     kit("run", "hfsdp", "--check", *sets("components.norm=mine:norm", "components.refresh=mine:refresh"), cwd=tmp_path)

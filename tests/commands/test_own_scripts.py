@@ -15,6 +15,7 @@ import oracles
 from program import ROOT, free_port, judge, kit, report, sets
 
 LOOP = """
+import gc; gc.disable()  # for a quicker start
 import os, sys, torch
 from torch.nn.utils import clip_grad_norm_
 model = torch.nn.Linear(3, 2)
@@ -225,9 +226,14 @@ print(model[1].weight.tolist())
 """
 
 
-# The plain one starts cold: it seeds generators before it imports torch, which must not seed them again.
+# The order of imports matters to the plain one, which seeds before it imports torch, and to the compiler.
 @pytest.mark.parametrize(
-    ("manner", "steps"), [pytest.param("plain", 3, marks=pytest.mark.cold), ("lazy", 3), ("compiled", 4)]
+    ("manner", "steps"),
+    [
+        pytest.param("plain", 3, marks=pytest.mark.cold),
+        ("lazy", 3),
+        pytest.param("compiled", 4, marks=pytest.mark.cold),
+    ],
 )
 def test_awkward_scripts_run_as_they_do_alone(manner, steps, tmp_path):
     (tmp_path / "train.py").write_text(AWKWARD)
@@ -239,7 +245,7 @@ def test_awkward_scripts_run_as_they_do_alone(manner, steps, tmp_path):
         assert alone.stdout == (tmp_path / "a" / "logs" / "command.log").read_text()
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+@pytest.mark.parametrize("launcher", [pytest.param("torchrun", marks=pytest.mark.cold), "accelerate"])
 def test_launchers_stop_on_all_ranks(launcher, tmp_path):
     accelerate = ["accelerate", "launch", "--multi_gpu", "--num_processes=2", f"--main_process_port={free_port()}"]
     command = [*(torchrun(2) if launcher == "torchrun" else accelerate), script(tmp_path, DDP, steps=10**9)[1]]

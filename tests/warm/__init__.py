@@ -5,9 +5,10 @@ turn. That hands the program to server.py, and then stands in for it. The progra
 its arguments, folder, variables, open files, start-up hooks and exit status.
 
 These always get a new interpreter: `python -c`, most interpreter flags and `-m` modules, a changed variable that is
-read while loading (such as ATEN_CPU_CAPABILITY), and a module that hides a loaded one. Mark a test `cold` if it depends
-on the order of imports, the process tree, orphans, resource limits, the teardown of modules, or a new hash seed for
-each process. `pytest --cold` runs every test that way.
+read while loading (such as ATEN_CPU_CAPABILITY), and a module that hides a loaded one.
+
+Mark a test `cold` if it depends on the order of imports, the process tree, orphans, resource limits, the teardown of
+modules, or a new hash seed for each process. `pytest --cold` runs every test that way.
 """
 
 import os
