@@ -63,6 +63,11 @@ def _require_sound(run: Record) -> None:
         )
     if metadata.first_step:
         raise RecordError(f"{run.path} was resumed after step {metadata.first_step}. Bless a run from the start.")
+    for kind, name, first, last in metadata.traits.gaps or ():
+        raise RecordError(
+            f"{run.path} lacks {name or kind} from step {first} to {last}, so no run could be checked against it. "
+            "Bless a complete file."
+        )
     for finding in findings_of(run):
         if finding.code == "non-finite":
             raise RecordError(f"{run.path} is non-finite: {finding.message}. Bless a run that stays finite.")

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from types import ModuleType
 
 from accuracy_kit.errors import AccuracyKitError, RecordError
 from accuracy_kit.readers import alignment_log, checkpoints, golden_values, loss_file, runs, text
@@ -39,14 +38,6 @@ def open_all(path: Path, name: str | None = None, micro_batches: int | None = No
             record = alignment_log.regrouped(record, micro_batches)
         records.append(record.named(name))
     return records
-
-
-def checkpoint_reader() -> ModuleType:
-    """Return the module that reads a checkpoint whose files are already found. It loads torch."""
-    checkpoints.import_reading()
-    from accuracy_kit.readers.checkpoints import reading
-
-    return reading
 
 
 def _read(path: Path) -> list[Record]:

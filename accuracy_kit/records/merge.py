@@ -97,7 +97,10 @@ def _ending_with(run: Record, checkpoint: Record) -> Record:
     tensors, found = checkpoint.tensor_rows, checkpoint.metadata
     steps = pa.repeat(pa.scalar(run.metadata.steps, pa.int32()), len(tensors))
     rows = pa.concat_tables([run.rows, tensors.set_column(0, SCHEMA.field("step"), steps)])
-    return Record(rows, dataclasses.replace(run.metadata, companions=found.companions, notes=found.notes), run.path)
+    metadata = dataclasses.replace(
+        run.metadata, companions=found.companions, notes=found.notes, with_nan=found.with_nan
+    )
+    return Record(rows, metadata, run.path)
 
 
 class _Table:

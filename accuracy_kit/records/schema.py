@@ -101,6 +101,8 @@ class Metadata:
     """What the reader passed over."""
     companions: dict[str, bool] = field(default_factory=dict)
     """The files beside a checkpoint's weights, and whether each could be loaded. Their rows are named FILE:ENTRY."""
+    with_nan: list[str] = field(default_factory=list)
+    """A checkpoint's tensors that hold a NaN. The rows count NaNs and infinities together."""
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Metadata":

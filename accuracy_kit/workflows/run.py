@@ -18,7 +18,7 @@ from accuracy_kit.launch.protocol import FAULTS
 from accuracy_kit.launch.reference import Failure, Job, Join, OnStep, supervise
 from accuracy_kit.profile import files, loading
 from accuracy_kit.profile.settings import CommandProfile, Profile
-from accuracy_kit.readers import registry
+from accuracy_kit.readers import checkpoints
 from accuracy_kit.readers.checkpoints.folders import checkpoint_at
 from accuracy_kit.records import merge, parts
 from accuracy_kit.records.schema import Metadata, Record
@@ -81,7 +81,7 @@ def _saved_checkpoint(path: Path, started: float) -> Record:
             f"the checkpoint {stale[0]} is older than this run, so it proves nothing. Have the command save it, "
             "or name only what it saves."
         )
-    return registry.checkpoint_reader().read(path, found)
+    return checkpoints.import_reading().read(path, found)
 
 
 class CommandLaunch:

@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import json
 import pickle
+from contextlib import nullcontext
 
 import numpy as np
 import pyarrow.compute as pc
@@ -15,6 +16,8 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 from accuracy_kit import Recorder, digest
+from accuracy_kit.baselines.bless import bless
+from accuracy_kit.compare.compare import compare
 from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit.readers.registry import open_one
 from accuracy_kit.records import merge
@@ -210,3 +213,18 @@ def test_so_is_a_run_that_recorded_its_checkpoint(tmp_path):
     result = judge(run.path, as_first_release(run, tmp_path / "old", {}))
     assert (result["verdict"], result["not_compared"]["run"]) == ("identical", 1)
     assert judge(run.path, ending_with("b", []).path)["verdict"] == "diverged"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_broken"),
+    [("proj.weight", "nan", True), ("scale", "nan", True), ("proj.weight", "inf", True), ("mask", "-inf", False)],
+)
+def test_a_checkpoint_that_is_not_finite_fails_and_cannot_be_blessed(name, value, is_broken, tmp_path):
+    for side in "ab":
+        save_file({"fine": torch.ones(3), name: torch.full((4,), float(value)).bfloat16()}, tmp_path / side)
+    first, second = (open_one(tmp_path / side, "model") for side in "ab")
+    comparison = compare(first, second)
+    assert [finding.code for finding in comparison.findings] == ["non-finite"] * is_broken
+    assert comparison.passed is not is_broken
+    with pytest.raises(AccuracyKitError, match=f"{name} has 4 NaN or infinite") if is_broken else nullcontext():
+        bless([first], "a test", tmp_path / "baselines")

@@ -25,8 +25,8 @@ SIGNATURES = {
 }
 METHODS = "record record_checkpoint record_gradients record_loss record_tensors record_values"
 FLAGS = {
-    "run": "out steps set device inject alignment-log check baselines format",
-    "compare": "only steps from-step require-same ignore rename rtol atol micro-batches html name baselines format",
+    "run": "out steps set device inject alignment-log check strict baselines format",
+    "compare": "only steps from-step require-same ignore rename rtol atol micro-batches html name strict baselines format",
     "bless": "reason name micro-batches baselines",
     "verify": "repeat resume vary against build only rtol atol out steps set device inject format",
     "explain": "profile build yes baselines format",
@@ -67,9 +67,15 @@ def test_the_profile_keys():
     assert {*COMMON_KEYS.split(), "model", "data", "optimizer", "parallel", "combine", "components"} <= set(
         Profile.model_fields
     )
-    assert {*COMMON_KEYS.split(), "command", "checkpoint", "deterministic", "record"} <= set(
-        CommandProfile.model_fields
-    )
+    assert {
+        *COMMON_KEYS.split(),
+        "command",
+        "checkpoint",
+        "deterministic",
+        "record",
+        "require_kinds",
+        "allow_unseen",
+    } <= set(CommandProfile.model_fields)
 
 
 def test_a_hundred_steps_fit_in_git():

@@ -66,11 +66,20 @@ def _non_finite(record: Record) -> Iterator[Finding]:
     suspect = record.rows["non_finite"].fill_null(0).to_numpy() > 0
     if suspect.any():
         in_skipped_step = np.isin(record.rows["step"].to_numpy(), _skipped_steps(record).to_numpy())
-        suspect &= ~(record.is_of(*_MAY_BE_NON_FINITE) | (in_skipped_step & record.is_of(*_MAY_OVERFLOW)))
+        is_excused = record.is_of(*_MAY_BE_NON_FINITE) | (in_skipped_step & record.is_of(*_MAY_OVERFLOW))
+        suspect &= ~is_excused | _is_broken_if_saved(record)
     if suspect.any():
         row = row_at(record.rows, int(suspect.argmax()))
-        message = f"{row['kind']} {row['name']} has {row['non_finite']:,} NaN or infinite values at step {row['step']}"
+        when = f" at step {row['step']}" if record.metadata.traits.has_steps else ""
+        message = f"{row['kind']} {row['name']} has {row['non_finite']:,} NaN or infinite values{when}"
         yield Finding("non-finite", message, row["step"])
+
+
+def _is_broken_if_saved(record: Record) -> np.ndarray:
+    """A checkpoint does not say which tensors are trained, but no mask holds a NaN or is called a weight."""
+    names = record.rows["name"]
+    has_nan = pc.is_in(names, pa.array(record.metadata.with_nan, pa.string()))
+    return record.is_of("checkpoint") & pc.or_(has_nan, pc.ends_with(names, "weight")).to_numpy()
 
 
 def _stale_weights(record: Record) -> Iterator[Finding]:

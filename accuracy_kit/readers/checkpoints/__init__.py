@@ -40,4 +40,5 @@ def tensor_record(
 def import_reading() -> ModuleType:
     """Import the module that digests tensors, and torch with it."""
     with gc_pause.paused() if "torch" in sys.modules else gc_pause.loading():
-        return importlib.import_module("accuracy_kit.readers.checkpoints.reading")
+        from accuracy_kit.readers.checkpoints import reading
+    return reading

@@ -2,10 +2,12 @@
 
 import struct
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from accuracy_kit.capture.tensors import dtype_name
 from accuracy_kit.errors import RecordError, listed
@@ -104,6 +106,8 @@ def _record(path: Path, entries: Mapping[str, Any], metadata: Metadata, traits: 
     others = [_other_row(name, entry) for name, entry in entries.items() if name not in tensors]
     rows = pa.concat_tables([pa.Table.from_pydict(_columns(tensors), SCHEMA), pa.Table.from_pylist(others, SCHEMA)])
     held = {name: HeldTensor(stored) for name, stored in tensors.items()}
+    suspects = rows.filter(pc.field("non_finite") > 0)["name"].to_pylist()
+    metadata = replace(metadata, with_nan=[name for name in suspects if tensors[name].has_nan()])
     return Record(rows, metadata.as_foreign(traits), path, held)
 
 

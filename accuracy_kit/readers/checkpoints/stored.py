@@ -55,6 +55,9 @@ class Stored:
                 result[target] = local[tuple(slice(low - origin, high - origin) for low, high, _, origin in spans)]
         return result
 
+    def has_nan(self) -> bool:
+        return any(np.isnan(values_of(self.read(box))).any() for box in self.boxes())
+
     def permuted(self, order: Sequence[int]) -> "Stored":
         shape = tuple(self.shape[dim] for dim in order)
         shards = [
