@@ -70,9 +70,8 @@ def for_baseline(command: Sequence[str]) -> list[str]:
 
 
 def _plain_or_hidden(word: str) -> str:
-    name, value = (
-        assignment.groups() if (assignment := re.fullmatch(r"([-+]*[A-Za-z_][\w.-]*=)([^=].*)", word)) else ("", word)
-    )
+    assignment = re.fullmatch(r"([-+]*[A-Za-z_][\w.-]*=)([^=].*)", word)
+    name, value = assignment.groups() if assignment else ("", word)
     if _PLAIN.fullmatch(value):
         return word
     return f"{name}<hidden:{digests.of_bytes(os.fsencode(value))[:4]}>"

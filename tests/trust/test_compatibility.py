@@ -26,7 +26,8 @@ SIGNATURES = {
 METHODS = "record record_checkpoint record_gradients record_loss record_tensors record_values"
 FLAGS = {
     "run": "out steps set device inject alignment-log check strict baselines format",
-    "compare": "only steps from-step require-same ignore rename rtol atol micro-batches html name strict baselines format",
+    "compare": "only steps from-step require-same ignore rename rtol atol micro-batches html name strict baselines "
+    "format",
     "bless": "reason name micro-batches baselines",
     "verify": "repeat resume vary against build only rtol atol out steps set device inject format",
     "explain": "profile build yes baselines format",

@@ -1,6 +1,5 @@
 """Read checkpoints without model code, and say how their tensors differ. torch is loaded only once one is met."""
 
-import importlib
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
