@@ -8,9 +8,10 @@ from accuracy_kit.errors import AccuracyKitError
 if TYPE_CHECKING:
     from accuracy_kit import portable
     from accuracy_kit.capture.adapters.base import Adapter, Shard, flat_shards
+    from accuracy_kit.capture.exact_norm import reproducible_norm
     from accuracy_kit.capture.recorder import Recorder
     from accuracy_kit.capture.tensors import digest
-    from accuracy_kit.parallel.clipping import clip_grad_norm_, reproducible_norm
+    from accuracy_kit.parallel.clipping import clip_grad_norm_
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,7 +34,7 @@ _HOMES = {
     "Recorder": "capture.recorder",
     "clip_grad_norm_": "parallel.clipping",
     "digest": "capture.tensors",
-    "reproducible_norm": "parallel.clipping",
+    "reproducible_norm": "capture.exact_norm",
 }
 
 

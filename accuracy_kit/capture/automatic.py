@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from accuracy_kit.capture import launcher, patches
+from accuracy_kit.capture import exact_norm, launcher, patches
 from accuracy_kit.capture.adapters.base import Training
 from accuracy_kit.capture.float_clipping import FloatClipping
 from accuracy_kit.capture.hooks import Hooks
@@ -106,11 +106,15 @@ def start(seed: int | None) -> None:
         _make_deterministic(seed)
     if launcher.profile()["numerics"] == "portable":
         _make_portable()
-    traced = ExitStack()
-    traced.enter_context(tracing())
-    atexit.register(traced.close)
+    lasting = ExitStack()
+    lasting.enter_context(tracing())
+    if launcher.wants_exact_norm():
+        # clip_grad_norm_ looks the first up at each call, so even a reference that was imported earlier gets it.
+        for owner, name in ((nn.utils.clip_grad, "_get_total_norm"), (nn.utils, "get_total_norm")):
+            lasting.enter_context(patches.wrapped(owner, name, exact_norm.substitute.total_norm))
+    atexit.register(lasting.close)
     _starter = _Starter()
-    if launcher.profile()["accuracy_mode"]:
+    if launcher.profile()["accuracy_mode"] or launcher.wants_exact_norm():
         _float_clipping.start()
         atexit.register(_float_clipping.finish)
 

@@ -179,10 +179,4 @@ def _new_mark(how: str, factor: float = 1.0) -> _Mark | None:
 
 
 def _refuse(place: str) -> None:
-    launcher.refuse(
-        CapabilityError(
-            f"the gradients are scaled by a factor that comes from a float norm (see {place}), and accuracy mode "
-            "demands a reproducible norm. Use accuracy_kit.clip_grad_norm_ or accuracy_kit.reproducible_norm there, "
-            "or set accuracy_mode = false."
-        )
-    )
+    launcher.refuse_float_norm(f"the gradients are scaled by a factor that comes from a float norm (see {place})")

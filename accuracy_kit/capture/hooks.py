@@ -19,7 +19,6 @@ from accuracy_kit.capture.blind_spots import BlindSpots
 from accuracy_kit.capture.recording import Recording, matches
 from accuracy_kit.capture.tensors import tensors_in
 from accuracy_kit.capture.use_order import UseOrder
-from accuracy_kit.errors import CapabilityError
 from accuracy_kit.records.schema import AMP_SKIPPED
 from accuracy_kit_kernels.dispatch import is_in_memory
 
@@ -42,7 +41,7 @@ class Hooks(patches.Listener):
         self._scaler: Any = None
         self._computed: set[int] = set()
         self._blind_spots = BlindSpots(recording) if "forward" in self._calls else None
-        self._use_order = UseOrder(self._adapter.models) if "forward" in self._calls else None
+        self._use_order = UseOrder(self._adapter.models) if self._calls >= {"forward", "backward"} else None
         if "clip" in self._calls:
             recording.capabilities.setdefault("clips", False)
         if self._calls - {"step"}:
@@ -106,28 +105,36 @@ class Hooks(patches.Listener):
         if loss is not None:
             self.recording.add_values("loss", "loss", loss.detach().reshape(()), per_rank=True)
 
+    def values(self, kind: str, name: str, values: Any, per_rank: bool = False) -> None:
+        self.recording.add_values(kind, name, values, per_rank)
+
+    def tensors(self, kind: str, pieces: Iterable[Piece], per_rank: bool = False) -> None:
+        self.recording.add_tensors([kind], pieces, per_rank)
+
+    def declare(self, **capabilities: Any) -> None:
+        self.recording.capabilities |= capabilities
+
     def gradients_ready(self) -> None:
         self.recording.add_gradients()
 
-    def norm(self, norm: torch.Tensor, threshold: float, is_reproducible: bool) -> None:
+    def norm(
+        self, norm: torch.Tensor, threshold: float, is_reproducible: bool, coefficient: torch.Tensor | None = None
+    ) -> None:
         recording = self.recording
         recording.add_values("grad_norm", "grad_norm", norm)
         # Some trainers clip to infinity only to learn the norm.
         if threshold == math.inf:
             return
-        if not is_reproducible and launcher.profile().get("accuracy_mode"):
-            launcher.refuse(
-                CapabilityError(
-                    f"the script clips to {threshold:g} with a float norm, and accuracy mode demands a "
-                    "reproducible norm. Use accuracy_kit.clip_grad_norm_ in its place, or set accuracy_mode = false."
-                )
-            )
+        if not is_reproducible:
+            launcher.refuse_float_norm(f"the script clips to {threshold:g} with a float norm")
         is_proven = is_reproducible and recording.capabilities.get("reproducible_norm", True)
         recording.capabilities |= {"clips": True, "reproducible_norm": is_proven}
-        if not dtensors.is_dtensor(norm) or all(placement.is_replicate() for placement in norm.placements):
+        is_whole = not dtensors.is_dtensor(norm) or all(placement.is_replicate() for placement in norm.placements)
+        if coefficient is None and is_whole:
             local = (dtensors.local_of(norm) if dtensors.is_dtensor(norm) else norm).detach()
-            top = torch.full_like(local, threshold) if is_reproducible else threshold  # each divides in its own way
-            recording.add_values("clip_coef", "clip_coef", (top / (local + 1e-6)).clamp(max=1.0))
+            coefficient = (threshold / (local + 1e-6)).clamp(max=1.0)
+        if coefficient is not None:
+            recording.add_values("clip_coef", "clip_coef", coefficient)
 
     def before_update(self, optimizer: Optimizer) -> None:
         self._begin_update(optimizer)
@@ -194,13 +201,18 @@ class Hooks(patches.Listener):
                 self.recording.add_values("loss", "loss", loss.detach().reshape(()), per_rank=True, is_fallback=True)
 
     def on_clip(
-        self, parameters: list[torch.Tensor], threshold: float, norm: torch.Tensor | None, is_reproducible: bool
+        self,
+        parameters: list[torch.Tensor],
+        threshold: float,
+        norm: torch.Tensor | None,
+        is_reproducible: bool,
+        coefficient: torch.Tensor | None = None,
     ) -> None:
         if "clip" in self._calls:
             self.recording.note_numerics()
             self.recording.add_gradients(parameters)
             if norm is not None:
-                self.norm(norm, threshold, is_reproducible)
+                self.norm(norm, threshold, is_reproducible, coefficient)
 
     def around_scaled_step(self, scaler: Any, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
         """A step that AMP skips counts too, so that steps stay in line with the loop's iterations."""

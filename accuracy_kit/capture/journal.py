@@ -47,11 +47,11 @@ class Journal:
 
     def __init__(self, run: Path, rank: int, header: dict[str, Any]) -> None:
         self._writer = PartWriter(run, rank, header)
-        self.order: Sequence[str] = []
+        self.order: Sequence[str] | Mapping[str, int] = []
         """Rows with these names are listed in this order, before the others of their kind."""
         self.use_order: Sequence[str] = []
         """The order of the forward pass, if it is known to be another."""
-        self._written_orders: dict[str, Sequence[str]] = {"order": [], "use_order": []}
+        self._written_orders: dict[str, object] = {"order": [], "use_order": []}
         self._layouts: dict[_Layout, int] = {}
         self._entries: list[_Entry] = []
         self._settled = 0

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from accuracy_kit.errors import AccuracyKitError
+from accuracy_kit.errors import AccuracyKitError, CapabilityError
 from accuracy_kit.launch.protocol import (
     OUT_VARIABLE,
     PROFILE_VARIABLE,
@@ -65,3 +65,21 @@ def mark_failed() -> None:
 def needs_plain_record() -> bool:
     """Whether the profile has a baseline from before the adapters."""
     return bool(profile().get("keep_plain_record"))
+
+
+def wants_exact_norm() -> bool:
+    return profile().get("components", {}).get("norm") == "exact"
+
+
+def refuse_float_norm(deed: str) -> None:
+    """Refuse it if the profile demands a reproducible norm."""
+    if wants_exact_norm():
+        problem = 'which components.norm = "exact" cannot turn into a reproducible norm. Use accuracy_kit.clip_grad_norm_ there'
+    elif profile().get("accuracy_mode"):
+        problem = (
+            "and accuracy mode demands a reproducible norm. Use accuracy_kit.clip_grad_norm_ in its place, set "
+            'components.norm = "exact" if it is torch\'s function, or set accuracy_mode = false'
+        )
+    else:
+        return
+    refuse(CapabilityError(f"{deed}, {problem}."))

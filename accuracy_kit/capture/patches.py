@@ -13,7 +13,7 @@ import torch
 from torch import nn, overrides
 from torch.nn.utils import clip_grad
 
-from accuracy_kit.capture import launcher
+from accuracy_kit.capture import exact_norm, launcher
 
 
 class Listener:
@@ -31,7 +31,12 @@ class Listener:
     def on_backward(self, losses: Any) -> None: ...
 
     def on_clip(
-        self, parameters: list[torch.Tensor], threshold: float, norm: torch.Tensor | None, is_reproducible: bool
+        self,
+        parameters: list[torch.Tensor],
+        threshold: float,
+        norm: torch.Tensor | None,
+        is_reproducible: bool,
+        coefficient: torch.Tensor | None = None,
     ) -> None:
         """Gradients are about to be clipped: to a norm, or else by value."""
 
@@ -78,8 +83,12 @@ def is_heard() -> bool:
     return bool(_State.listeners)
 
 
+def clipping() -> AbstractContextManager[None]:
+    """Around clipping that the listeners hear of, which accuracy mode therefore need not follow."""
+    return _inside(_thread, "in_clipping")
+
+
 def is_clipping() -> bool:
-    """Whether torch's clipping is at work, of which the listeners have been told."""
     return _thread.in_clipping
 
 
@@ -193,8 +202,8 @@ def _clip_to_norm(original: Callable[..., Any]) -> Callable[..., Any]:
         parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
         if torch.compiler.is_compiling() and not _State.hears_compiled_clipping:
             return original(parameters, max_norm, total_norm, *args, **kwargs)
-        tell("on_clip", parameters, float(max_norm), total_norm, False)
-        with _inside(_thread, "in_clipping"):
+        tell("on_clip", parameters, float(max_norm), total_norm, exact_norm.substitute.gave(total_norm))
+        with clipping():
             return original(parameters, max_norm, total_norm, *args, **kwargs)
 
     return clip

@@ -51,7 +51,7 @@ class Recorder:
         """
         self._options = Options(every, include, exclude, per_rank, activations)
         self._model = model
-        self._optimizers = [optimizer] if isinstance(optimizer, Optimizer) else optimizer
+        self._optimizers: Any = [optimizer] if hasattr(optimizer, "param_groups") else optimizer
         self._out = launcher.out() or (Path(out).resolve() if out else None)
         self._first_step = first_step or launcher.profile().get("first_step", 0)
         self._facts = dict(facts or {})
@@ -63,13 +63,16 @@ class Recorder:
         if (self._out / store.FILE_NAME).exists():
             raise RecordError(f"{self._out} already holds a run. Record into a new folder, or remove this one.")
         given = self._optimizers
-        if not isinstance(given, Sequence) or not given or not all(isinstance(item, Optimizer) for item in given):
+        if not isinstance(given, Sequence) or not given or not all(hasattr(item, "param_groups") for item in given):
             raise RecordError(f"the optimizer is a {type(given).__name__}. Pass a torch optimizer, or a list of them.")
         automatic.give_way()
         facts = self._facts | ({} if launcher.out() else {"provenance": provenance.describe()})
         model = ListedShards(self._model) if isinstance(self._model, ShardedState) else self._model
         adapter = model if isinstance(model, Adapter) else None
-        training = Training(list(map(unwrapped_optimizer, given)), adapter.models if adapter else _by_prefix(model))
+        training = Training(
+            [unwrapped_optimizer(item) if isinstance(item, Optimizer) else item for item in given],
+            adapter.models if adapter else _by_prefix(model),
+        )
         self._session = Session(self._out, training, self._options, self._first_step, facts, adapter)
         return self
 

@@ -222,7 +222,7 @@ class Recording:
     ) -> None:
         """`with_the_rest` adds what none of the optimizers trains."""
         adapter = self.adapter
-        self.journal.order = adapter.names()
+        self.journal.order = adapter.positions() or adapter.names()
         parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
         untrained = adapter.untrained(self.optimizers) if with_the_rest else ()
         self.add_tensors(["weight"], self._chosen([*adapter.pieces("weight", parameters), *untrained]))
@@ -245,6 +245,8 @@ class Recording:
 
     def _write(self, may_wait: bool = True) -> None:
         facts = {"capabilities": dict(self.capabilities), "ties": list(self.adapter.ties), **self._news}
+        if self.adapter.copies:
+            facts["copies"] = self.adapter.copies
         self._news = {}
         self.journal.write(self.steps, facts, may_wait)
         tracing.reached(self.steps)

@@ -8,16 +8,18 @@ from typing import Any
 from torch.optim import Optimizer
 
 from accuracy_kit.capture import launcher
-from accuracy_kit.capture.adapters.base import Adapter, Training
+from accuracy_kit.capture.adapters.base import Adapter, Training, UnknownInsides
+from accuracy_kit.capture.adapters.by_rank import ByRank
 from accuracy_kit.capture.adapters.main_copies import MainCopies
+from accuracy_kit.capture.adapters.megatron.adapter import Megatron
 from accuracy_kit.capture.adapters.plain_torch import PlainTorch
 from accuracy_kit.capture.hooks import Hooks
 from accuracy_kit.capture.recording import Options, Recording
-from accuracy_kit.errors import AccuracyKitError, CapabilityError
+from accuracy_kit.errors import AccuracyKitError, CapabilityError, RecordError
 from accuracy_kit.records import parts
 
 _ENTRY_POINTS = "accuracy_kit.adapters"
-_BUILT_IN: list[type[Adapter]] = [MainCopies]
+_BUILT_IN: list[type[Adapter]] = [Megatron, MainCopies]
 
 
 class Session:
@@ -36,7 +38,7 @@ class Session:
         adapters = {out: adapter}
         is_needed = adapter.keeps_plain_record or launcher.needs_plain_record()
         if is_chosen and is_needed and type(adapter) is not PlainTorch:
-            adapters[out / parts.PLAIN_FOLDER] = PlainTorch(training)
+            adapters[out / parts.PLAIN_FOLDER] = PlainTorch(_of_torch(training))
         self.recordings = [
             Recording(folder, own, own.optimizers(training), options, first_step, facts)
             for folder, own in adapters.items()
@@ -67,13 +69,25 @@ def _adapter_for(training: Training) -> Adapter:
         try:
             if adapter := kind.claim(training):
                 return adapter
+        except UnknownInsides as error:
+            return ByRank(_of_torch(training), kind.__name__, str(error))
         except AccuracyKitError:
             raise
         except Exception as error:
             raise CapabilityError(
                 f"the adapter {kind.__module__}.{kind.__name__} failed with {error!r}. Mend or uninstall its package."
             ) from error
-    return PlainTorch(training)
+    return PlainTorch(_of_torch(training))
+
+
+def _of_torch(training: Training) -> Training:
+    """A framework's own optimizer means something only to its adapter."""
+    for optimizer in training.optimizers:
+        if not isinstance(optimizer, Optimizer):
+            raise RecordError(
+                f"no adapter knows the optimizer, a {type(optimizer).__name__}. Pass a torch optimizer, or a list."
+            )
+    return training
 
 
 def _installed() -> Iterator[type[Adapter]]:

@@ -15,6 +15,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "allow_unseen": [],
     "require_kinds": [],
     "keep_plain_record": False,
+    "components.norm": "native",
     "record.every": 1,
     "record.include": ["*"],
     "record.exclude": [],

@@ -1,28 +1,14 @@
 """The norm of a model that is spread over ranks, with every logical element counted once."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
+from accuracy_kit.capture.exact_norm import exact_norm
+from accuracy_kit.capture.norm_probe import AllReduce, NormProvider
 from accuracy_kit.parallel.collectives import Group, as_bytes, from_bytes
 from accuracy_kit_kernels.dispatch import unintercepted
-from accuracy_kit_kernels.sum_squares import root, sum_squares
-
-AllReduce = Callable[[torch.Tensor], torch.Tensor]
-
-
-class NormProvider(Protocol):
-    def __call__(self, tensors: Sequence[torch.Tensor], all_reduce: AllReduce, /) -> torch.Tensor:
-        """The 0-d FP32 norm of all ranks' tensors.
-
-        `tensors` are those that this rank counts: at least one, which may be empty. `all_reduce`
-        returns the sum of its argument over the ranks.
-        """
-
-
-def exact_norm(tensors: Sequence[torch.Tensor], all_reduce: AllReduce) -> torch.Tensor:
-    return root(all_reduce(sum_squares(tensors)))
 
 
 def torch_norm(tensors: Sequence[torch.Tensor], all_reduce: AllReduce) -> torch.Tensor:

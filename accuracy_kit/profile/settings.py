@@ -120,6 +120,10 @@ class Resume(Table):
     load: list[str] = []
 
 
+class CommandComponents(Table):
+    norm: Literal["native", "exact"] = "native"
+
+
 class CommandProfile(Common):
     """The user's own training."""
 
@@ -132,6 +136,7 @@ class CommandProfile(Common):
     keep_plain_record: bool = False
     first_step: Annotated[int, Field(ge=0, le=limits.STEPS)] = 0
     resume: Resume = Resume()
+    components: CommandComponents = CommandComponents()
 
 
 class Profile(Common):

@@ -68,7 +68,8 @@ def _merge(run: Path, metadata: Metadata, failure: str | None, checkpoint: Recor
             failure = failure or str(error)
             break
         step = entries[0]["step"]
-        metadata = dataclasses.replace(metadata, capabilities=_capabilities(entries), ties=entries[0]["ties"])
+        ties = dict.fromkeys(tuple(names) for entry in entries for names in entry["ties"])
+        metadata = dataclasses.replace(metadata, capabilities=_capabilities(entries), ties=list(map(list, ties)))
         environments |= {rank: entry["environment"] for rank, entry in enumerate(entries) if "environment" in entry}
     if headers and not complete:
         failure = failure or f"only ranks {list(files)[:16]} of {metadata.ranks} recorded anything"

@@ -7,6 +7,7 @@ numbers go through it as arrays.
 
 import itertools
 import re
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -242,12 +243,14 @@ class Reader:
             if kind not in self._joins or self._joins[kind][0] != sources:
                 self._joins[kind] = sources, Join(kind, list(_pieces(kind, sources)))
             found.append(self._joins[kind][1].columns(lines[0]["step"], _numbers(sources, results)))
-        return found
+        copies = {copy: weight for line in lines for copy, weight in line.get("copies", {}).items()}
+        return [_without_equal_copies(columns, copies) for columns in found] if copies else found
 
     def _readings(self, rank: int, line: Mapping[str, Any]) -> Iterator[tuple[str, _Source, Any]]:
         self._layouts |= {(rank, int(key)): [Box(*box) for box in boxes] for key, boxes in line["layouts"].items()}
         for key in line.keys() & {"order", "use_order"}:
-            self._orders[rank, key] = {name: place for place, name in enumerate(line[key])}
+            order = line[key]
+            self._orders[rank, key] = order if isinstance(order, dict) else {name: at for at, name in enumerate(order)}
         as_made = self._orders[rank, "order"]
         as_used = self._orders[rank, "use_order"] or as_made
         readings = [Reading(*reading) for reading in line["readings"]]
@@ -257,6 +260,19 @@ class Reader:
                 if not (is_fallback and kind in explicit):
                     order = as_used if kind in _AS_USED else as_made
                     yield kind, _Source(rank, self._layouts[rank, layout], order, per_rank, counted), results
+
+
+def _without_equal_copies(columns: Columns, copies: Mapping[str, str]) -> Columns:
+    """A later stage's copy of a tied weight, or of its state, has a row only where it differs from the weight's."""
+    found = dict(zip(columns["name"], columns["digest"], strict=True))
+    equal = {
+        name
+        for copy, weight in copies.items()
+        for name, digest in found.items()
+        if name.startswith(copy) and found.get(weight + name.removeprefix(copy)) == digest
+    }
+    kept = [name not in equal or rank is not None for name, rank in zip(columns["name"], columns["rank"], strict=True)]
+    return {key: list(itertools.compress(values, kept)) for key, values in columns.items()}
 
 
 def _pieces(kind: str, sources: Sequence[_Source]) -> Iterator[Piece]:
@@ -276,7 +292,7 @@ def _order_of(kind: str, name: str, order: Mapping[str, int]) -> int:
     # An optimizer's state is named after its parameter, as in weight.exp_avg.
     place = order.get(name.rpartition(".")[0] if kind == "optimizer" else name)
     if place is None:
-        return len(order)
+        return sys.maxsize
     return -place if kind in _BACKWARD else place
 
 

@@ -45,6 +45,9 @@ KINDS: tuple[str, ...] = get_args(Kind)
 AMP_SKIPPED = "amp.skipped"
 """An `optimizer` row under a gradient scaler. Its value is above 0 if the step was skipped."""
 
+LOGGED_RATE = "logged"
+"""An `lr` row for the rate that a framework's log shows, which may be the next step's."""
+
 SCHEMA = pa.schema(
     [
         pa.field("step", pa.int32(), nullable=False),
@@ -122,8 +125,8 @@ class Metadata:
 
     @property
     def clip_grad(self) -> float | None:
-        """The clipping threshold that was asked for, if the profile says."""
-        return self.profile.get("optimizer", {}).get("clip_grad")
+        """The clipping threshold that was asked for, if the profile or the adapter says."""
+        return self.profile.get("optimizer", {}).get("clip_grad", self.capabilities.get("clip_grad"))
 
     @property
     def clips(self) -> bool | None:

@@ -2,8 +2,10 @@
 
 import dataclasses
 import json
+import re
 import shlex
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -158,10 +160,39 @@ def _loss(comparison: Comparison) -> list[str]:
 
 
 def _changes(changes: Sequence[Change]) -> list[str]:
-    lines = [f"{key}: {_setting(reference)} -> {_setting(run)}" for key, reference, run in changes]
+    lines = [f"{key}: {_setting(reference)} -> {_setting(run)}" for key, reference, run in itemised(changes)]
     if len(lines) > _MOST_CHANGES:
         lines[_MOST_CHANGES:] = [f"and {len(lines) - _MOST_CHANGES} more (--format json)"]
     return lines
+
+
+def itemised(changes: Sequence[Change]) -> Iterator[Change]:
+    """A command may have a hundred arguments, so only those that differ are shown, each with its option."""
+    for change in changes:
+        key, before, after = change
+        if key in ("command", "resume.save", "resume.load") and isinstance(before, list) and isinstance(after, list):
+            theirs, ours = _arguments(before), _arguments(after)
+            differing = [name for name in theirs | ours if theirs.get(name) != ours.get(name)]
+            yield from (Change(f"{key} {name}".strip(), theirs.get(name), ours.get(name)) for name in differing)
+            if not differing:
+                yield Change(key, "its arguments", "the same in another order or spelling")
+        else:
+            yield change
+
+
+def _arguments(command: Sequence[str]) -> dict[str, str]:
+    """By option. What precedes the first is under the empty name."""
+    values: dict[str, list[str]] = defaultdict(list)
+    option = ""
+    for word in map(str, command):
+        if found := re.fullmatch(r"(--[\w.-]+)(?:=(.*))?", word, re.DOTALL):
+            option = found[1]
+            values[option] += [] if found[2] is None else [found[2]]
+        elif found := re.fullmatch(r"([A-Za-z_+][\w.+]*)=(.*)", word, re.DOTALL):
+            values[found[1]].append(found[2])
+        else:
+            values[option].append(word)
+    return {name: " ".join(words) or "set" for name, words in values.items()}
 
 
 def _setting(value: Any) -> str:

@@ -8,7 +8,7 @@ from accuracy_kit.compare.result import Comparison
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records.atomic import replacing
 from accuracy_kit.reports import pictures
-from accuracy_kit.reports.comparison import sections_of, title_of
+from accuracy_kit.reports.comparison import itemised, sections_of, title_of
 from accuracy_kit.reports.layout import strict
 
 _TEMPLATE = Path(__file__).with_name("page.html")
@@ -21,7 +21,7 @@ def _require_writable(path: Path) -> None:
 
 
 def write(path: Path, comparison: Comparison) -> None:
-    changes = {"Setting": comparison.settings, "Environment": comparison.environment}
+    changes = {"Setting": itemised(comparison.settings), "Environment": comparison.environment}
     sections = [
         section for section in sections_of(comparison) if section[1] and section[0] not in ("Settings", "Environment")
     ]

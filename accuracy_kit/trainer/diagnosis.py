@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from accuracy_kit.capture import environment
-from accuracy_kit.parallel import norm, probe
+from accuracy_kit.capture import environment, norm_probe
+from accuracy_kit.parallel import norm
 
 
 def diagnose() -> dict[str, Any]:
@@ -18,7 +18,7 @@ def diagnose() -> dict[str, Any]:
 
 
 def _describe(device: torch.device) -> dict[str, Any]:
-    failures = {name: probe.failure_of(provider, device) for name, provider in norm.BUILT_IN.items()}
+    failures = {name: norm_probe.failure_of(provider, device) for name, provider in norm.BUILT_IN.items()}
     return environment.describe(device, portable=False) | {"norm_failures": failures}
 
 

@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 import torch
 
-from accuracy_kit.capture import environment
+from accuracy_kit.capture import environment, norm_probe
 from accuracy_kit.errors import CapabilityError, ProfileError
 from accuracy_kit.launch.reference import Job
-from accuracy_kit.parallel import probe
 from accuracy_kit.parallel.collectives import World
 from accuracy_kit.profile.imports import require
 from accuracy_kit.profile.settings import Profile
@@ -54,7 +53,7 @@ def _require(profile: Profile, device: torch.device) -> None:
 
 
 def _probe_norm(profile: Profile, parts: components.Components, device: torch.device) -> bool:
-    failure = probe.failure_of(parts.norm, device)
+    failure = norm_probe.failure_of(parts.norm, device)
     if failure and profile.accuracy_mode and profile.optimizer.clip_grad > 0:
         raise CapabilityError(
             f"accuracy mode with optimizer.clip_grad = {profile.optimizer.clip_grad:g} needs a reproducible norm, and "

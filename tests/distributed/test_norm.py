@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import oracles
-from accuracy_kit.parallel import probe
+from accuracy_kit.capture import norm_probe
 from accuracy_kit.parallel.collectives import World
 from accuracy_kit.parallel.grid import Grid
 from accuracy_kit.parallel.norm import Held, exact_norm, model_norm, torch_norm
@@ -109,14 +109,14 @@ def rounding_between(blocks_of):
     ],
 )
 def test_the_probe_judges_by_behaviour(provider, failure):
-    found = probe.failure_of(provider, torch.device("cpu"))
+    found = norm_probe.failure_of(provider, torch.device("cpu"))
     assert found is None if failure is None else failure in found
 
 
 def test_the_probe_does_not_depend_on_the_default_dtype():
     torch.set_default_dtype(torch.float64)
     try:
-        assert probe.failure_of(exact_norm, torch.device("cpu")) is None
+        assert norm_probe.failure_of(exact_norm, torch.device("cpu")) is None
     finally:
         torch.set_default_dtype(torch.float32)
 

@@ -2,18 +2,23 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from accuracy_kit.capture import modules
+from accuracy_kit.capture import modules, patches
 from accuracy_kit.capture.tensors import tensors_in
 from accuracy_kit_kernels.digest import Shard
 
 Piece = tuple[str, torch.Tensor | Shard]
 """A logical tensor's name, with all of it or with a box of it. Ranks that give the same box hold replicas."""
+
+
+class UnknownInsides(Exception):
+    """`claim` raises this for a training that is the adapter's, in a release or set-up that it does not know."""
 
 
 class Training(NamedTuple):
@@ -45,6 +50,15 @@ class Events(Protocol):
     def loss(self, loss: torch.Tensor | None, per_token: torch.Tensor | None = None) -> None:
         """This rank has the loss of a micro-batch."""
 
+    def values(self, kind: str, name: str, values: Any, per_rank: bool = False) -> None:
+        """Keep a number or a small tensor exactly."""
+
+    def tensors(self, kind: str, pieces: Iterable[Piece], per_rank: bool = False) -> None:
+        """Digest any other tensors."""
+
+    def declare(self, **capabilities: Any) -> None:
+        """State facts for the findings, such as `clip_grad`, the threshold that was asked for."""
+
     def gradients_ready(self) -> None:
         """The gradients are summed and not yet clipped."""
 
@@ -75,6 +89,8 @@ class Adapter:
         self.models = dict(models or {})
         self.ties = modules.ties_of(self.models)
         """Groups of names that should be one weight."""
+        self.copies: Mapping[str, str] = {}
+        """The names of copies of a weight, with that weight's name. A copy has a row only where it differs."""
         self.unseen: dict[str, str] = {}
         """By kind, why a part of this training cannot be recorded, and the remedy."""
 
@@ -126,7 +142,7 @@ class Adapter:
                 else:
                     yield from ((key, (name, value)) for name in dict(self.split(parameter, parameter)))
 
-    def untrained(self, optimizers: Sequence[Optimizer]) -> Sequence[tuple[str, torch.Tensor]]:
+    def untrained(self, optimizers: Sequence[Optimizer]) -> Sequence[tuple[str, Any]]:
         """The parameters that no optimizer updates."""
         return [(name, item) for name, item in modules.parameters_of(self.models).items() if not item.requires_grad]
 
@@ -145,6 +161,10 @@ class Adapter:
         """The names of the weights, in the model's order."""
         return list(modules.parameters_of(self.models))
 
+    def positions(self) -> Mapping[str, int] | None:
+        """Where `names` has only this rank's stage: numbers that order each name within the whole model."""
+        return None
+
     def is_per_rank(self, name: str) -> bool:
         """Whether each rank rightly has a value of its own under this name."""
         return False
@@ -161,6 +181,19 @@ class Adapter:
 
     def watch(self, events: Events) -> None:
         """Arrange to report what `torch_calls` leaves out."""
+
+
+@contextmanager
+def without_collectives() -> Iterator[None]:
+    """For calls into a framework that should need no other rank, which might not be making the same call."""
+
+    def refuse(*_: Any, **__: Any) -> None:
+        raise UnknownInsides("asking it where its tensors lie would take a collective")
+
+    with ExitStack() as undo:
+        for name in ("all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce", "broadcast"):
+            undo.enter_context(patches.wrapped(torch.distributed, name, refuse))
+        yield
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:

@@ -36,6 +36,8 @@ class MainCopies(PlainTorch):
 
     @classmethod
     def claim(cls, training: Training) -> Self | None:
+        if not all(isinstance(optimizer, Optimizer) for optimizer in training.optimizers):
+            return None
         trained = {id(item): item for optimizer in training.optimizers for item in parameters_of(optimizer)}
         shown = modules.parameters_of(training.visible_models).values()
         if not any(item.requires_grad and id(item) not in trained for item in shown):

@@ -107,15 +107,16 @@ def _norm_miscounted(record: Record) -> Iterator[Finding]:
     if options.get("exclude") or "*" not in options.get("include", "*"):
         return  # the rows are not all of the model
     for norm_kind, tensor_kind in (("grad_norm", "grad"), ("param_norm", "weight")):
-        norms = record.of_kind(norm_kind).filter(pc.field("counted").is_valid()).to_pylist()
-        totals = (
-            _totals(record.of_kind(tensor_kind, columns=("step", "rank", "shape", "norm", "non_finite")))
-            if norms
-            else {}
-        )
+        is_of_all = norm_kind in record.metadata.capabilities.get("norms_of_all", ())
+        norms = [row for row in record.of_kind(norm_kind).to_pylist() if is_of_all or row["counted"] is not None]
+        if not norms:
+            continue
+        tensors = record.of_kind(tensor_kind, columns=("step", "name", "rank", "shape", "norm", "non_finite"))
+        copies = [name for _, *others in record.metadata.ties for name in others]
+        totals = _totals(tensors.filter(~pc.field("name").isin(copies)) if copies else tensors)
         for row in (row for row in norms if row["step"] in totals):
             size, expected = totals[row["step"]]
-            if row["counted"] != size:
+            if row["counted"] not in (None, size):
                 error = "counts replicas more than once" if row["counted"] > size else "leaves shards out"
                 cause = f"covers {row['counted']:,} elements, but the model has {size:,}: it {error}"
             # FP32 squares vanish below 1e-19 and overflow above 1e19, so only norms between can be judged.
@@ -150,6 +151,7 @@ def _clipping_off(record: Record) -> Iterator[Finding]:
     partner = partners(after, before, ("step", "name", "rank"))
     steps = after["step"].to_numpy()
     untouched = set(np.unique(steps)) - set(np.unique(steps[~equal_digests(after, before, partner)]))
+    untouched -= set(_skipped_steps(record).to_pylist())
     for row in record.of_kind("grad_norm").to_pylist():
         # Within 1% of the threshold, scaling may round back to the same BF16 gradients.
         if row["step"] in untouched and 1.01 * threshold < row["value"] < math.inf:
@@ -262,10 +264,10 @@ def _untied_weights(record: Record) -> Iterator[Finding]:
     """A tied weight has a row under its first name only. Its other names get rows once they come apart."""
     if not record.metadata.ties:
         return
-    weights = record.of_kind("weight", columns=("step", "name", "rank", "digest"))
+    rows = record.of_kind("compute_weight", "weight", columns=("kind", *_IDENTITY))
     for first, *others in record.metadata.ties:
-        original, copies = weights.filter(pc.field("name") == first), weights.filter(pc.field("name").isin(others))
-        partner = partners(copies, original, ("step", "rank"))
+        original, copies = rows.filter(pc.field("name") == first), rows.filter(pc.field("name").isin(others))
+        partner = partners(copies, original, ("step", "kind", "rank"))
         for row in copies.filter((partner >= 0) & ~equal_digests(copies, original, partner)).slice(0, 1).to_pylist():
             message = f"{row['name']} should be tied to {first}, but they differ at step {row['step']}"
             yield Finding("tied-weights-differ", message, row["step"])

@@ -1,15 +1,27 @@
 """Find out by trial whether a norm provider is reproducible, since its name proves nothing."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
 import torch
 
-from accuracy_kit.parallel.norm import NormProvider
 from accuracy_kit_kernels import splitmix
 from accuracy_kit_kernels.sum_squares import root, sum_squares
 
 Ranks = Sequence[Sequence[torch.Tensor]]
+
+
+AllReduce = Callable[[torch.Tensor], torch.Tensor]
+
+
+class NormProvider(Protocol):
+    def __call__(self, tensors: Sequence[torch.Tensor], all_reduce: AllReduce, /) -> torch.Tensor:
+        """The 0-d FP32 norm of all ranks' tensors.
+
+        `tensors` are those that this rank counts: at least one, which may be empty. `all_reduce`
+        returns the sum of its argument over the ranks.
+        """
 
 
 def failure_of(provider: NormProvider, device: torch.device) -> str | None:

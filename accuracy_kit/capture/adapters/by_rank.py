@@ -1,0 +1,49 @@
+"""The fallback for a framework whose adapter does not know the release or the set-up. It guesses nothing."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from accuracy_kit.capture import dtensors
+from accuracy_kit.capture.adapters.base import Piece, Training
+from accuracy_kit.capture.adapters.plain_torch import PlainTorch
+from accuracy_kit.capture.tensors import are_dense, is_freed
+
+
+class ByRank(PlainTorch):
+    """Each rank's tensors are its own, as they lie in its memory. Those that lie in none are left out."""
+
+    name = "torch by rank"
+
+    def __init__(self, training: Training, framework: str, problem: str) -> None:
+        super().__init__(training)
+        self.unseen["framework"] = (
+            f"the adapter for {framework} does not know this release or set-up: {problem}. So each rank's tensors are "
+            "recorded as they lie, and its norms and compute weights are missing. Use a release that the docs list, "
+            "or write an accuracy_kit.Adapter"
+        )
+
+    def is_per_rank(self, name: str) -> bool:
+        return True
+
+    def pieces(self, kind: str, parameters: Sequence[torch.Tensor]) -> Iterator[Piece]:
+        return iter(_readable(super().pieces(kind, parameters)))
+
+    def compute_weights(self, module: nn.Module | None) -> Iterable[Piece]:
+        return ()
+
+    def optimizer_state(self, optimizer: Any) -> Iterator[tuple[str, Piece]]:
+        return ((key, local) for key, piece in super().optimizer_state(optimizer) for local in _readable([piece]))
+
+    def untrained(self, optimizers: Sequence[Any]) -> Sequence[Any]:
+        return _readable(super().untrained(optimizers))
+
+    def stranded_gradients(self, optimizers: Sequence[Any]) -> Iterable[Piece]:
+        return ()
+
+
+def _readable(pieces: Iterable[Any]) -> list[Piece]:
+    local = ((name, dtensors.local_of(item) if dtensors.is_dtensor(item) else item) for name, item in pieces)
+    return [(name, tensor) for name, tensor in local if are_dense([tensor]) and not is_freed(tensor)]

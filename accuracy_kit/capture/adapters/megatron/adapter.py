@@ -1,0 +1,332 @@
+"""Record Megatron's training under its checkpoint keys, whatever its layout."""
+
+import gc
+import inspect
+import math
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from accuracy_kit.capture import dtensors, exact_norm, launcher, patches
+from accuracy_kit.capture.adapters.base import Adapter, Events, Piece, Training, UnknownInsides, parameters_of
+from accuracy_kit.capture.adapters.megatron import norms
+from accuracy_kit.capture.adapters.megatron.placement import Cutter, Placement
+from accuracy_kit.capture.adapters.megatron.storage import Holding, fsdp_holdings_of, holdings_of, leaves_of
+from accuracy_kit.capture.tensors import tensors_in
+from accuracy_kit.errors import AccuracyKitError, CapabilityError
+from accuracy_kit.records.schema import AMP_SKIPPED, LOGGED_RATE
+
+_WRAPPERS = {"_BaseDataParallel", "DistributedDataParallel", "Float16Module", "MegatronFSDP"}
+_MAIN_LOSS = "lm loss"
+_NO_TOKEN_LOSSES = (
+    "the model took its loss without compute_language_model_loss, so the tokens' losses were not seen. "
+    "Pass it the labels, or record them with Recorder.record_loss"
+)
+
+
+class Megatron(Adapter):
+    name = "megatron"
+    torch_calls = ("forward",)
+    records_initial_optimizer_state = False
+
+    def __init__(self, optimizer: Any, wrappers: Sequence[nn.Module]) -> None:
+        chunks = sorted(map(_unwrapped, wrappers), key=lambda chunk: getattr(chunk, "vp_stage", None) or 0)
+        super().__init__({f"chunk{index}." if len(chunks) > 1 else "": chunk for index, chunk in enumerate(chunks)})
+        self._optimizer, self._leaves = optimizer, leaves_of(optimizer)
+        holdings = _holdings(optimizer, wrappers)
+        originals = {id(holding.main): holding.parameter for holding in holdings}
+        self._placement = Placement(chunks, lambda parameter: originals.get(id(parameter), parameter))
+        self.copies = self._placement.copies
+        self.ties = [[weight, copy] for copy, weight in self.copies.items()]
+        self._holdings = {id(holding.main): holding for holding in holdings}
+        self._mains = {key: self._cutter(item.parameter, item.main, item.start) for key, item in self._holdings.items()}
+        if any(id(parameter) not in self._mains for parameter in parameters_of(optimizer)):
+            raise UnknownInsides(f"its {type(self._leaves[0]).__name__} updates tensors that belong to no parameter")
+        self._computing: dict[int, tuple[Cutter, Callable[[], torch.Tensor]]] = {}
+        self._frozen: list[tuple[Cutter, torch.Tensor]] = []
+        self._follow_parameters(chunks, holdings)
+        self._buffers = [
+            (module, key, self._cutter(buffer, buffer, 0))
+            for chunk in chunks
+            for module in chunk.modules()
+            for key, buffer in module._buffers.items()
+            if buffer is not None and id(buffer) in self._placement.blocks
+        ]
+        for method in ("step", "prepare_grads", "step_with_ready_grads", "get_grad_norm"):
+            getattr(optimizer, method)
+        self._loop = _training_loop()
+        self._device = parameters_of(optimizer)[0].device
+        self._has_begun_update = self._awaits_log = False
+        self._exact_norm: Any = None
+
+    @classmethod
+    def claim(cls, training: Training) -> Self | None:
+        if "megatron.core.optimizer.optimizer" not in sys.modules:
+            return None
+        try:
+            found = _find(training)
+            return cls(*found) if found else None
+        except (AccuracyKitError, UnknownInsides):
+            raise
+        except Exception as error:
+            raise UnknownInsides(f"reading its parts failed with {error!r:.200}") from error
+
+    def optimizers(self, training: Training) -> Sequence[Any]:
+        return [self._optimizer]
+
+    # Which piece of which logical tensor is this?
+
+    def _cutter(self, parameter: torch.Tensor, held: torch.Tensor, start: int) -> Cutter:
+        return Cutter(self._placement.blocks[id(parameter)], start, _local(held).numel())
+
+    def _follow_parameters(self, chunks: Sequence[nn.Module], holdings: Sequence[Holding]) -> None:
+        trained = set(map(id, parameters_of(self._optimizer)))
+        for holding in holdings:
+            if holding.compute:
+                cutter = self._cutter(holding.parameter, holding.compute(), holding.compute_start)
+                self._computing[id(holding.parameter)] = self._computing[id(holding.main)] = (cutter, holding.compute)
+            if id(holding.main) not in trained and not holding.parameter.requires_grad:
+                self._frozen.append((self._mains[id(holding.main)], holding.main))
+        for item in (parameter for chunk in chunks for parameter in chunk.parameters()):
+            parameter = self._holdings[id(item)].parameter if id(item) in self._holdings else item
+            if id(item) in self._computing:
+                continue
+            if type(parameter.data) is not torch.Tensor:
+                raise UnknownInsides(f"its model has parameters of the class {type(parameter.data).__name__}")
+            cutter = self._cutter(parameter, parameter, 0)
+            if parameter.requires_grad:
+                self._computing[id(item)] = self._computing[id(parameter)] = (cutter, parameter.detach)
+            elif id(item) not in self._holdings:
+                self._frozen.append((cutter, parameter))
+
+    def split(self, parameter: torch.Tensor, tensor: torch.Tensor) -> Iterable[Piece]:
+        return self._mains[id(parameter)](_local(tensor))
+
+    def pieces(self, kind: str, parameters: Sequence[torch.Tensor]) -> Iterator[Piece]:
+        for parameter in parameters:
+            tensor = parameter
+            if kind == "grad":
+                tensor = vars(parameter).get("decoupled_grad", parameter.grad)
+            elif kind == "cast_weight":
+                tensor = _local(parameter).detach().to(self._holdings[id(parameter)].parameter.dtype)
+            if tensor is not None:
+                yield from self.split(parameter, tensor)
+
+    def compute_weights(self, module: nn.Module | None) -> Iterator[Piece]:
+        """With `overlap_param_gather`, a chunk's weights are whole only once its forward pass has run."""
+        for parameter in module.parameters() if module else ():
+            if id(parameter) in self._computing and parameter.requires_grad:
+                cutter, read = self._computing[id(parameter)]
+                yield from cutter(read())
+
+    def optimizer_state(self, optimizer: Any) -> Iterator[tuple[str, Piece]]:
+        for leaf in self._leaves:
+            yield from super().optimizer_state(leaf.optimizer)
+
+    def untrained(self, optimizers: Sequence[Any]) -> Sequence[Piece]:
+        return [piece for cutter, parameter in self._frozen for piece in cutter(_local(parameter))]
+
+    def stranded_gradients(self, optimizers: Sequence[Any]) -> Iterable[Piece]:
+        return ()
+
+    def buffers(self) -> Iterable[Piece]:
+        return [piece for module, key, cutter in self._buffers for piece in cutter(getattr(module, key))]
+
+    def buffers_are_per_rank(self) -> bool:
+        return False
+
+    def names(self) -> Sequence[str]:
+        return list(self._placement.positions)
+
+    def positions(self) -> Mapping[str, int]:
+        return self._placement.positions
+
+    # When do things happen?
+
+    def watch(self, events: Events) -> None:
+        self._events, optimizer = events, self._optimizer
+        events.wrap(optimizer, "prepare_grads", self._prepare_gradients)
+        events.wrap(optimizer, "step_with_ready_grads", self._update)
+        events.wrap(optimizer, "step", self._step)
+        self._settle_norm()
+        for chunk in self.models.values():
+            if getattr(chunk, "post_process", False):
+                self.unseen["token_loss"] = _NO_TOKEN_LOSSES
+            if hasattr(chunk, "compute_language_model_loss"):
+                events.wrap(chunk, "compute_language_model_loss", self._token_losses)
+        schedules = sys.modules.get("megatron.core.pipeline_parallel.schedules")
+        if self._loop:
+            events.wrap(self._loop, "training_log", self._log)
+        elif hasattr(schedules, "forward_step_calc_loss"):
+            events.wrap(schedules, "forward_step_calc_loss", self._micro_batch_loss)
+
+    def _settle_norm(self) -> None:
+        """Refuse a float norm before the first step, and tell the findings what they may hold the norms against."""
+        optimizer, config = self._optimizer, self._optimizer.config
+        asked = float(self._loop.get_args().clip_grad if self._loop else config.clip_grad)
+        has_one_norm = norms.has_one_norm(optimizer)
+        # With FP32 parameters Megatron takes the parameters' norm from the model, which may await its gather.
+        is_late = not config.bf16 and getattr(config, "overlap_param_gather", False)
+        whole = [*(["grad_norm"] if has_one_norm else []), *([] if is_late else ["param_norm"])]
+        self._events.declare(clips=asked > 0, clip_grad=asked, norms_of_all=whole)
+        if not has_one_norm:
+            problem: str | None = "a part of the model is clipped by a norm of its own"
+        elif launcher.wants_exact_norm():
+            problem = exact_norm.own_failure()
+            self._events.wrap(optimizer, "get_grad_norm", self._take_exact_norm)
+            if not hasattr(optimizer, "chained_optimizers"):  # then its clipping may go past that method
+                self._events.wrap(
+                    sys.modules["megatron.core.optimizer.optimizer"], "get_grad_norm_fp32", self._take_exact_norm
+                )
+        elif not (problem := norms.why_not_reproducible(optimizer, self._device)):
+            self._events.wrap(optimizer, "get_grad_norm", self._take_fork_norm)
+        if problem and asked > 0 and (launcher.profile().get("accuracy_mode") or launcher.wants_exact_norm()):
+            remedy = 'Set components.norm = "exact"' if has_one_norm else "Clip all by one norm"
+            raise CapabilityError(
+                f"Megatron clips to {asked:g}, and the profile demands a reproducible norm, but {problem}. "
+                f"{remedy}, or set accuracy_mode = false."
+            )
+
+    def _take_exact_norm(self, *_: Any, **__: Any) -> float:
+        self._exact_norm = norms.exact_norm_of(self._optimizer, self._device)
+        return self._exact_norm
+
+    def _take_fork_norm(self, original: Callable[[], Any]) -> Any:
+        self._exact_norm = original()
+        return self._exact_norm
+
+    def _token_losses(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        losses = result[0] if isinstance(result, tuple) else result
+        if torch.is_grad_enabled() and not patches.is_recomputing():
+            self.unseen.pop("token_loss", None)
+            self._events.loss(None, losses)
+        return result
+
+    def _micro_batch_loss(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Without Megatron-LM's loop nothing sums the losses, so each rank's own are recorded."""
+        reports = _arguments(original, args, kwargs).get("forward_data_store", [])
+        before = len(reports)
+        result = original(*args, **kwargs)
+        if len(reports) > before and torch.is_grad_enabled():
+            self._add_losses(reports[-1], per_rank=True)
+        return result
+
+    def _add_losses(self, report: Any, per_rank: bool) -> None:
+        """A loss is reported as one number, or as a sum and a count."""
+        losses = {name: loss.detach().flatten() for name, loss in tensors_in("", report, numbers=True)}
+        for name, loss in losses.items():
+            if loss.numel() in (1, 2):
+                value = loss[0] if loss.numel() == 1 else loss[0] / loss[1].clamp(min=1)
+                self._events.values("loss", "loss" if name == _MAIN_LOSS or len(losses) == 1 else name, value, per_rank)
+
+    def _prepare_gradients(self, original: Callable[[], bool]) -> bool:
+        has_overflowed = original()
+        self._events.gradients_ready()
+        return has_overflowed
+
+    def _update(self, original: Callable[[], bool]) -> bool:
+        self._has_begun_update = True
+        self._events.before_update(self._optimizer)
+        return original()
+
+    def _step(self, original: Callable[[], Any]) -> Any:
+        events, self._has_begun_update = self._events, False
+        with patches.clipping():
+            result = original()
+        norm, threshold = result[1], self._optimizer.config.clip_grad
+        is_skipped = not self._has_begun_update
+        if is_skipped:
+            events.before_update(self._optimizer)
+        if is_skipped or self._optimizer.config.fp16:
+            events.values("optimizer", AMP_SKIPPED, torch.tensor(float(is_skipped)))
+        # An optimizer that does not clip reports 0 or None, unless it is a chain.
+        if norm is not None and (threshold > 0 or hasattr(self._optimizer, "chained_optimizers")):
+            value = norm.reshape(()) if isinstance(norm, torch.Tensor) else torch.tensor(norm, dtype=torch.float64)
+            events.norm(value, threshold or math.inf, is_reproducible=norm is self._exact_norm)
+        self._awaits_log = self._loop is not None
+        if not self._awaits_log:
+            self._end_step()
+        return result
+
+    def _log(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Megatron-LM's loop has now summed the losses, and may have touched the weights again."""
+        if self._awaits_log:
+            self._awaits_log, logged = False, _arguments(original, args, kwargs)
+            self._add_losses(logged.get("loss_dict"), per_rank=False)
+            if logged.get("params_norm") is not None:
+                self._events.values("param_norm", "param_norm", logged["params_norm"])
+            if logged.get("learning_rate") is not None:
+                self._events.values("lr", LOGGED_RATE, logged["learning_rate"])
+            self._end_step()
+        return original(*args, **kwargs)
+
+    def _end_step(self) -> None:
+        tracker = getattr(sys.modules.get("megatron.core.tensor_parallel.random"), "_CUDA_RNG_STATE_TRACKER", None)
+        states = tracker.get_states() if tracker else {}
+        pieces = [
+            (name, state.get_state() if isinstance(state, torch.Generator) else state) for name, state in states.items()
+        ]
+        self._events.tensors("rng", pieces, per_rank=True)
+        self._events.after_update(self._optimizer)
+
+
+def _find(training: Training) -> tuple[Any, list[nn.Module]] | None:
+    """Megatron's outermost optimizer for the model that is about to run, and that model's chunks in their wrappers."""
+    optimizers = [item for item in training.optimizers if _is_a(item, "MegatronOptimizer")]
+    wrappers = list(training.visible_models.values())
+    if training.models is None:
+        base = sys.modules["megatron.core.optimizer.optimizer"].MegatronOptimizer
+        gc.collect()  # an earlier training's must not be taken
+        live = [item for item in gc.get_objects() if issubclass(type(item), base | nn.Module)]
+        optimizers = [item for item in live if isinstance(item, base)]
+        links = {id(link) for item in optimizers for link in getattr(item, "chained_optimizers", ())}
+        optimizers = [item for item in optimizers if id(item) not in links]
+        wrappers = [item for item in live if _is_a(item, "_BaseDataParallel")] or wrappers
+    shown = {id(item) for model in training.visible_models.values() for item in model.parameters()}
+    for optimizer in optimizers:
+        trained = set(map(id, parameters_of(optimizer)))
+        held = [item for item in _holdings(optimizer, wrappers) if id(item.main) in trained]
+        own = {id(tensor) for item in held for tensor in (item.parameter, item.main)}
+        # A rank may hold no slice of a chunk, which the distributed optimizer still knows.
+        known = {id(chunk) for leaf in leaves_of(optimizer) for chunk in getattr(leaf, "model_chunks", ())}
+        mine = [item for item in wrappers if id(item) in known or not own.isdisjoint(map(id, item.parameters()))]
+        if any(id(item) in shown for wrapper in mine for item in wrapper.parameters()):
+            return optimizer, mine
+    if optimizers:
+        raise UnknownInsides("none of its optimizers is known to train the model that runs")
+    return None
+
+
+def _holdings(optimizer: Any, wrappers: Iterable[nn.Module]) -> list[Holding]:
+    holdings = [holding for leaf in leaves_of(optimizer) for holding in holdings_of(leaf)]
+    return holdings + [holding for wrapper in wrappers for holding in fsdp_holdings_of(wrapper)]
+
+
+def _training_loop() -> Any:
+    """Megatron-LM's module, if its loop is what runs."""
+    loop = sys.modules.get("megatron.training.training")
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    is_running = loop and any(frame.f_globals is vars(loop) and frame.f_code.co_name == "train" for frame in frames)
+    return loop if is_running and hasattr(loop, "training_log") else None
+
+
+def _is_a(thing: object, class_name: str) -> bool:
+    return any(base.__name__ == class_name for base in type(thing).__mro__)
+
+
+def _unwrapped(module: Any) -> nn.Module:
+    return _unwrapped(module.module) if any(_is_a(module, name) for name in _WRAPPERS) else module
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    """FSDP's DTensors are cut unevenly, which their placements do not say."""
+    return dtensors.local_of(tensor) if dtensors.is_dtensor(tensor) else tensor
+
+
+def _arguments(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+    return inspect.signature(function).bind(*args, **kwargs).arguments
