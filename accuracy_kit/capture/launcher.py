@@ -74,7 +74,7 @@ def wants_exact_norm() -> bool:
 def refuse_float_norm(deed: str) -> None:
     """Refuse it if the profile demands a reproducible norm."""
     if wants_exact_norm():
-        problem = 'which components.norm = "exact" cannot turn into a reproducible norm. Use accuracy_kit.clip_grad_norm_ there'
+        problem = 'which components.norm = "exact" cannot make reproducible. Use accuracy_kit.clip_grad_norm_ there'
     elif profile().get("accuracy_mode"):
         problem = (
             "and accuracy mode demands a reproducible norm. Use accuracy_kit.clip_grad_norm_ in its place, set "

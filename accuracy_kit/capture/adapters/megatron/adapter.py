@@ -108,7 +108,7 @@ class Megatron(Adapter):
 
     def pieces(self, kind: str, parameters: Sequence[torch.Tensor]) -> Iterator[Piece]:
         for parameter in parameters:
-            tensor = parameter
+            tensor: torch.Tensor | None = parameter
             if kind == "grad":
                 tensor = vars(parameter).get("decoupled_grad", parameter.grad)
             elif kind == "cast_weight":

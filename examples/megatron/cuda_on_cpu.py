@@ -1,0 +1,81 @@
+"""Let Megatron, which asks for CUDA by name, train on the CPU over gloo. Import this first.
+
+Megatron's own files stay as they are. This is for trying the kit without a GPU, and a real training does not need it.
+"""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+os.environ["TORCHDYNAMO_DISABLE"] = "1"
+
+import torch
+import torch._dynamo
+
+torch._dynamo.trace_rules.get_torch_obj_rule_map()  # cached now, before it can see the stand-ins
+
+FACTORIES = "tensor zeros ones empty full arange randn rand as_tensor zeros_like empty_like"
+
+
+class Idle:
+    """A stream or an event on a device where all work is already in order."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Callable[..., "Idle"]:
+        return Idle
+
+
+def on_the_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @functools.wraps(factory)
+    def make(*args: Any, **kwargs: Any) -> torch.Tensor:
+        device = kwargs.get("device")
+        if isinstance(device, int) or str(device).startswith("cuda"):
+            kwargs["device"] = "cpu"
+        return factory(*args, **kwargs)
+
+    return make
+
+
+def type_as_on_cuda(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = torch._C.TensorBase.type(tensor, *args, **kwargs)
+    return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+
+def itself(thing: Any, *_: Any, **__: Any) -> Any:
+    return thing
+
+
+def nothing(*_: Any, **__: Any) -> None:
+    pass
+
+
+def set_rng_state(state: torch.Tensor, *_: Any, **__: Any) -> None:
+    torch.set_rng_state(state)
+
+
+for name in FACTORIES.split():
+    setattr(torch, name, on_the_cpu(getattr(torch, name)))
+torch.Tensor.type = type_as_on_cuda
+torch.Tensor.cuda = torch.nn.Module.cuda = itself
+cuda = torch.cuda
+cuda.current_device = lambda: "cpu"
+cuda.set_device = cuda.synchronize = cuda.empty_cache = nothing
+cuda.current_stream = cuda.default_stream = cuda.Stream = cuda.Event = Idle
+cuda.stream = lambda *_, **__: contextlib.nullcontext()
+cuda.is_current_stream_capturing = lambda: False
+cuda.manual_seed = torch.default_generator.manual_seed
+cuda.get_rng_state = cuda.random.get_rng_state = lambda *_, **__: torch.get_rng_state()
+cuda.set_rng_state = set_rng_state
+
+from megatron.core.tensor_parallel import random as tracker  # noqa: E402
+from megatron.core.transformer.moe import moe_utils, token_dispatcher  # noqa: E402
+
+tracker._set_cuda_rng_state = set_rng_state
+vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 forgets this name when Transformer Engine is absent
+token_dispatcher.maybe_move_tensor_to_cpu = lambda tensor, as_numpy=False, **_: (
+    tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+)
