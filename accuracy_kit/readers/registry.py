@@ -6,7 +6,7 @@ from importlib import metadata
 from pathlib import Path
 
 from accuracy_kit.errors import AccuracyKitError, RecordError
-from accuracy_kit.readers import alignment_log, checkpoints, golden_values, loss_file, runs, text
+from accuracy_kit.readers import alignment_log, checkpoints, golden_values, loss_file, megatron_log, runs, text
 from accuracy_kit.readers.checkpoints.folders import LFS_POINTER
 from accuracy_kit.records.schema import Record
 
@@ -20,6 +20,7 @@ BUILT_IN: dict[str, Reader] = {
     "a checkpoint": checkpoints.read,
     "a run or a baseline": runs.read,
     "an alignment log": alignment_log.read,
+    "a Megatron log": megatron_log.read,
     "an index of shards": checkpoints.read_index,
     "golden values": golden_values.read,
     "lines of a step and a loss": loss_file.read,

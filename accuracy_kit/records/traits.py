@@ -1,12 +1,15 @@
 """What a source can hold. A record carries this, so that nothing after its reader asks for its format."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 SCALAR_KINDS = ["loss", "grad", "grad_norm", "lr", "buffer", "param_norm"]
 
 Gap = tuple[str, str, int, int]
 """A kind, a name, and the first and last of a stretch of steps in which it has no value."""
+
+Mean = tuple[int, int, int]
+"""The first and last step that a printed loss is the mean of, and how many of those steps were not skipped."""
 
 
 @dataclass(frozen=True)
@@ -25,12 +28,22 @@ class Traits:
     """Whether printed values say where they are meant to end. If not, a short file may be a cut one."""
     gaps: Sequence[Gap] | None = None
     """Where printed values are missing although they are due, or None if the reader did not say."""
+    formats: Mapping[str, str] = field(default_factory=dict)
+    """How each name was printed, such as .6E or .3f, if that differs between names."""
+    means: Sequence[Mean] = ()
+    """The losses that are not one step's own. A last step is listed twice if the source can be read in two ways."""
     is_folder: bool = False
     """Whether a checkpoint is a whole folder, so that a file which it lacks was not saved."""
     overridden_by: str | None = None
     """A file beside a checkpoint's shards that loaders take in their place."""
     may_lack_files: bool = False
     """Whether its checkpoint was read without subfolders, second copies, settings and pickled objects."""
+    has_model_names: bool = True
+    """False if a checkpoint's weights are cut up or named otherwise than a run records them."""
+    has_compute_weights: bool = False
+    """Whether a checkpoint's weights are those that the model computes with, and not the optimizer's main weights."""
+    other_state: Sequence[str] = ()
+    """Globs for the tensors that lie among a checkpoint's weights and are not the model's."""
 
     @property
     def is_training(self) -> bool:

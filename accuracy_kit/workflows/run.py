@@ -74,7 +74,8 @@ def _saved_checkpoint(path: Path, started: float) -> Record:
         )
     if not (found := checkpoint_at(path)):
         raise ProfileError(
-            f"{path} is no checkpoint. Name a torch.save or safetensors file, or a folder of them or of DCP."
+            f"{path} is no checkpoint. Name a torch.save or safetensors file, a folder of them or of DCP, "
+            "or the folder that Megatron saves to."
         )
     if stale := [file for file in (*found.files, *found.companions) if file.stat().st_ctime < started]:
         raise ProfileError(

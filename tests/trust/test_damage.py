@@ -116,6 +116,20 @@ def samples(good, tmp_path_factory):
         dcp.save(state | {"epoch": 3}, checkpoint_id=folder / "dcp", no_dist=True)
     (folder / "log").write_text("".join(alignment_log.lines_of(good)))
     (folder / "losses").write_text("# step loss\n1 8.049097061157227\n2 7.5\n")
+    (folder / "megatron.log").write_text(
+        "".join(
+            f"iteration {step}/ 9 | lm loss: 7.812300E+00 | grad norm: 1.127 | number of skipped iterations: 0 | "
+            "number of nan iterations: 0 |\n"
+            for step in (1, 4, 8)
+        )
+    )
+    # A root in Megatron's layout, with each kind of entry that its reader rearranges.
+    stacked = {"decoder.layers.weight": torch.ones(1, 2), "rng_state/shard_0_1": {1}}
+    bucket = "optimizer.distributed.dp_group_idx_0.gbuf_idx_0.dtype_0.bucket_idx_0.param"
+    with pytest.warns(UserWarning, match="torch.distributed is"):
+        dcp.save(stacked | {bucket: torch.ones(3)}, checkpoint_id=folder / "saves" / "release", no_dist=True)
+    (folder / "saves" / "release" / "metadata.json").write_text('{"sharded_backend": "torch_dist"}')
+    (folder / "saves" / "latest_checkpointed_iteration.txt").write_text("release")
     (folder / "golden").write_text(
         '{"lm loss": {"start_step": 0, "end_step": 10, "step_interval": 5, "values": [1.5, "nan"]}}'
     )
@@ -134,6 +148,7 @@ def samples(good, tmp_path_factory):
 
 FILES = "record runs.zip log losses golden profile saved dcp/.metadata dcp/__0_0.distcp run/parts/rank-0.jsonl"
 FILES += " sharded/a.safetensors sharded/model.safetensors.index.json"
+FILES += " megatron.log saves/latest_checkpointed_iteration.txt saves/release/.metadata saves/release/metadata.json"
 PIECES = st.one_of(
     st.binary(max_size=3), st.sampled_from([b"-1", b"9" * 30, b"1e999", b"null", b"[", b'"', b"\n", b"{}"])
 )

@@ -124,6 +124,8 @@ def _against_run(live: Record, saved: Record) -> Sides:
         )
     what = "the checkpoint that it recorded" if len(recorded) else "its final weights and buffers"
     notes = [f"a checkpoint's tensors are held against {what}, and against nothing else of a run"]
+    if not len(recorded):
+        saved, state = _model_in(saved, live), _as_saved(state, live, saved)
     tensors = saved.tensor_rows
     ours = _names(recorded) or _names(state).union(*live.metadata.ties)
     theirs = _names(tensors)
@@ -141,6 +143,25 @@ def _against_run(live: Record, saved: Record) -> Sides:
         rows = _below(prefix, rows)
         notes.append(f"the run's names are taken without their prefix {prefix!r}")
     return _at_step(live, rows, live.metadata.steps), _at_step(saved, tensors, live.metadata.steps), notes
+
+
+def _model_in(saved: Record, live: Record) -> Record:
+    if not saved.metadata.traits.has_model_names:
+        raise IncomparableError(
+            f"{saved.path} does not hold the weights whole and under the names that {live.path} has. Compare it "
+            "with another checkpoint, name it as the profile's checkpoint, or save with --ckpt-format torch_dist."
+        )
+    return naming.without(saved, saved.metadata.traits.other_state)
+
+
+def _as_saved(state: pa.Table, live: Record, saved: Record) -> pa.Table:
+    """Put the main weights in the model's dtype, if that is how the checkpoint has them."""
+    if not saved.metadata.traits.has_compute_weights:
+        return state
+    cast = live.of_kind("cast_weight").filter(pc.field("step") == live.metadata.steps)
+    by_name = {(row["name"], row["rank"]): row | {"kind": "weight"} for row in cast.to_pylist()}
+    rows = [by_name.get((row["name"], row["rank"]), row) for row in state.to_pylist()]
+    return pa.Table.from_pylist(rows, SCHEMA)
 
 
 def _names(rows: pa.Table) -> set[str]:

@@ -1,6 +1,7 @@
 """Align printed scalars, such as golden values or a loss file, with others or with a run."""
 
 import dataclasses
+import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
@@ -10,16 +11,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from accuracy_kit.compare.alignment import printed_values
 from accuracy_kit.compare.pairing import partners
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
 from accuracy_kit.readers.scalars import Curve, digest_of, gaps_in
 from accuracy_kit.records import limits
-from accuracy_kit.records.schema import PRINTED, SCHEMA, Record
+from accuracy_kit.records.schema import LOGGED_RATE, PRINTED, SCHEMA, Record
 from accuracy_kit.records.traits import Gap
 
 _METRIC = ("kind", "name")
 _POINT = ("step", "kind", "name")
+_PRINTED_RATE = "group.0"
 
 
 class Common(NamedTuple):
@@ -32,8 +35,12 @@ class Common(NamedTuple):
 
 
 def in_common(run: Record, reference: Record, scope: Scope) -> Common:
-    ours = _scalars(run, reference, scope)
-    theirs = _scalars(reference, run, scope)
+    within = (pc.field("step") >= (scope.from_step or 0)) & (pc.field("step") <= (scope.steps or limits.STEPS))
+    has_formats = any(side.metadata.traits.formats for side in (run, reference))
+    # A mean may reach back before --from-step.
+    needed = pc.field("step") <= (scope.steps or limits.STEPS) if has_formats else within
+    all_ours, all_theirs = _scalars(run, reference, needed), _scalars(reference, run, needed)
+    ours, theirs = all_ours.filter(within), all_theirs.filter(within)
     _require_as_long(run, reference, scope)
     notes = []
     if set(run.metadata.traits.kinds or ()) != set(reference.metadata.traits.kinds or ()):
@@ -63,6 +70,17 @@ def in_common(run: Record, reference: Record, scope: Scope) -> Common:
         for side in (run, reference)
         if side.metadata.decimals is not None
     ]
+    if has_formats:
+        approximations += [
+            f"{side.path} is rounded as printed" for side in (run, reference) if side.metadata.traits.formats
+        ]
+        our_side, their_side = (
+            printed_values.Side(run, all_ours, scope),
+            printed_values.Side(reference, all_theirs, scope),
+        )
+        our_rows, their_rows, remarks = printed_values.reconciled(our_side, our_rows, their_side, their_rows, scope)
+        notes += remarks
+        run, reference = _as_unrounded(run), _as_unrounded(reference)
     steps = np.unique(our_rows["step"].to_numpy())
     span = steps[-1] - min(steps[0], scope.from_step or 1) + 1
     if our_lone_steps or their_lone_steps or span > len(steps):
@@ -81,6 +99,11 @@ def _at_common_steps(rows: pa.Table, other: pa.Table) -> tuple[pa.Table, int]:
     """Also count the steps that are dropped. A metric that the other side lacks altogether stays, as a divergence."""
     is_kept = _has_partner(rows, other, _POINT) | ~_has_partner(rows, other, _METRIC)
     return rows.filter(is_kept), len(pc.unique(rows["step"].filter(~is_kept)))
+
+
+def _as_unrounded(record: Record) -> Record:
+    """Its rounding has been allowed for, and must not be admitted a second time."""
+    return dataclasses.replace(record, metadata=dataclasses.replace(record.metadata, decimals=None))
 
 
 def _with_rows(record: Record, rows: pa.Table, last_step: int) -> Record:
@@ -141,21 +164,33 @@ def _has_partner(table: pa.Table, other: pa.Table, key: Sequence[str]) -> np.nda
     return partners(table, other.select(key).group_by(key).aggregate([]), key) >= 0
 
 
-def _scalars(record: Record, other: Record, scope: Scope) -> pa.Table:
+def _scalars(record: Record, other: Record, within: pc.Expression) -> pa.Table:
     """Return the rows as a printed source holds them, with one FP64 value for each step and name."""
-    within = (pc.field("step") >= (scope.from_step or 0)) & (pc.field("step") <= (scope.steps or limits.STEPS))
     if record.metadata.traits.is_printed:
         return record.rows.filter(within)
     rows = record.of_kind(*pc.unique(other.rows["kind"]).to_pylist()).filter(within & pc.field("value").is_valid())
     losses = rows.filter(pc.field("kind") == "loss")
-    if len(pc.unique(losses["step"])) < len(losses):
+    has_one_loss = len(pc.unique(losses["step"])) == len(losses)
+    if not has_one_loss and not _are_named_losses(losses):
         raise IncomparableError(
             f"{record.path} has a loss for each rank or micro-batch, and {other.path} has one for each step. "
             "Record the step's loss once, as in recorder.record_values('loss', 'loss', loss)."
         )
+    has_logged_rate = LOGGED_RATE in rows.filter(pc.field("kind") == "lr")["name"].to_pylist()
+    if has_logged_rate:
+        rows = rows.filter((pc.field("kind") != "lr") | (pc.field("name") != _PRINTED_RATE))
     scalars = rows.to_pylist()
     for row in scalars:
         row.update(rank=None, dtype=PRINTED, digest=digest_of(row["value"]))
-        if row["kind"] == "loss":
+        if row["kind"] == "loss" and has_one_loss:
             row["name"] = "loss"
+        elif (row["kind"], row["name"]) == ("lr", LOGGED_RATE):
+            row["name"] = _PRINTED_RATE
     return pa.Table.from_pylist(scalars, SCHEMA)
+
+
+def _are_named_losses(losses: pa.Table) -> bool:
+    """Tell whether they are the step's own loss and others beside it, and not those of ranks or micro-batches."""
+    names = set(losses["name"].to_pylist())
+    is_repeated = any(re.search(r"#\d+$", name) for name in names)  # as a step numbers its second use of a name
+    return "loss" in names and not is_repeated and losses["rank"].null_count == len(losses)

@@ -9,7 +9,7 @@ import mmap
 import pickle
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +22,16 @@ from accuracy_kit.records import digests, limits
 from accuracy_kit.records.rows import covers_once
 from accuracy_kit_kernels.digest import Shard
 
-_METADATA_MODULES = ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
+_METADATA_MODULES = (
+    "torch.distributed.checkpoint.metadata",
+    "torch.distributed.checkpoint.filesystem",
+    # Megatron keeps its plans of the saving there too.
+    "torch.distributed.checkpoint.planner",
+    "megatron.core.dist_checkpointing.strategies.torch",
+)
+
+Unpack = Callable[[str, bytes], list[tuple[str, Any]]]
+"""It takes apart an entry that is no tensor, given its name and its bytes."""
 
 
 class _Piece(NamedTuple):
@@ -45,11 +54,11 @@ class _Piece(NamedTuple):
             return torch.serialization._load(archive, "cpu", _weights_only_unpickler, overall_storage=storage)
 
 
-def read(folder: Path) -> list[tuple[str, Any]]:
-    metadata = _read_metadata(folder)
+def read(folder: Path, metadata: Any = None, unpack: Unpack | None = None) -> list[tuple[str, Any]]:
+    metadata = metadata or read_metadata(folder)
     try:
         with warnings.catch_warnings(action="ignore"):
-            return list(_entries(metadata, _pieces(folder, metadata)))
+            return list(_entries(metadata, _pieces(folder, metadata), unpack or _plain_values))
     except FileNotFoundError as error:
         raise RecordError(
             f"the checkpoint {folder} lacks {Path(error.filename).name}. Copy all ranks' files."
@@ -77,13 +86,17 @@ def _pieces(folder: Path, metadata: Any) -> dict[str, dict[tuple[int, ...], _Pie
     return pieces
 
 
-def _entries(metadata: Any, pieces: Mapping[str, Mapping[tuple[int, ...], _Piece]]) -> Iterator[tuple[str, Any]]:
+def _entries(
+    metadata: Any, pieces: Mapping[str, Mapping[tuple[int, ...], _Piece]], unpack: Unpack
+) -> Iterator[tuple[str, Any]]:
     for name, entry in metadata.state_dict_metadata.items():
         if hasattr(entry, "chunks"):
             yield name, _stored(name, entry, pieces[name])
         else:
             (piece,) = pieces[name].values()
-            yield from _plain_values(name, piece)
+            with piece.opened() as stream:
+                content = stream.read()
+            yield from unpack(name, content)
 
 
 def _stored(name: str, entry: Any, pieces: Mapping[tuple[int, ...], _Piece]) -> Stored:
@@ -103,9 +116,7 @@ def _stored(name: str, entry: Any, pieces: Mapping[tuple[int, ...], _Piece]) -> 
     return Stored(dtype, shape, shards)
 
 
-def _plain_values(name: str, piece: _Piece) -> list[tuple[str, Any]]:
-    with piece.opened() as stream:
-        content = stream.read()
+def _plain_values(name: str, content: bytes) -> list[tuple[str, Any]]:
     try:
         return list(leaves(name, torch.load(io.BytesIO(content), map_location="cpu", weights_only=True), {}))
     except pickle.UnpicklingError:
@@ -133,7 +144,7 @@ class _MetadataUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it names {module}.{name}, which is no part of DCP's format")
 
 
-def _read_metadata(folder: Path) -> Any:
+def read_metadata(folder: Path) -> Any:
     try:
         with (folder / ".metadata").open("rb") as file:
             metadata = _MetadataUnpickler(file).load()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from accuracy_kit.errors import RecordError
+from accuracy_kit.readers.checkpoints import megatron_folders
 from accuracy_kit.readers.text import parse_json
 from accuracy_kit.readers.text import start_of as start_of
 
@@ -37,6 +38,11 @@ class CheckpointFiles(NamedTuple):
     """Second copies of the model, subfolders' files, other libraries' tensor files, and settings."""
     overridden_by: str | None = None
     """The file beside an index that `from_pretrained` loads in place of the shards."""
+    is_per_rank: bool = False
+    """Whether each file of the weights is one rank's, in Megatron's legacy format."""
+    folder: Path | None = None
+    """Where the files are, if the path that was given only points there."""
+    notes: Sequence[str] = ()
 
 
 def is_safetensors(file: Path) -> bool:
@@ -73,21 +79,42 @@ def _is_torch_save(file: Path) -> bool:
 
 
 def checkpoint_at(path: Path) -> CheckpointFiles | None:
-    """Return the files of the checkpoint at `path`. A folder is one if weights lie directly in it."""
+    """Return the files of the checkpoint at `path`. A folder is one if weights lie directly in it, or
+    if Megatron saved it.
+    """
     if path.is_file():
         if path.name == DCP_METADATA:
             return CheckpointFiles([path], is_distributed=True)
         return CheckpointFiles([path]) if is_safetensors(path) or _is_torch_save(path) else None
     weights = _weights_in(path)
+    if not weights.files and megatron_folders.is_root(path):
+        return _latest_in(path)
     return _with_the_rest(path, weights) if weights.files else None
+
+
+def _latest_in(root: Path) -> CheckpointFiles:
+    folder, note = megatron_folders.latest_in(root)
+    weights = _weights_in(folder)
+    if not weights.is_distributed and not weights.is_per_rank:
+        raise RecordError(f"{folder} has neither a .metadata nor mp_rank folders. Copy it whole, or save it again.")
+    return _with_the_rest(folder, weights)._replace(folder=folder, notes=[note])
 
 
 def _weights_in(folder: Path) -> CheckpointFiles:
     if (folder / DCP_METADATA).is_file():
-        return CheckpointFiles([folder / DCP_METADATA, *folder.glob("*.distcp")], is_distributed=True)
+        common = [folder / megatron_folders.COMMON_STATE] if megatron_folders.is_torch_dist(folder) else []
+        files = [folder / DCP_METADATA, *folder.glob("*.distcp"), *filter(Path.exists, common)]
+        return CheckpointFiles(files, is_distributed=True)
     for piece in folder.glob("*.distcp"):
         _require_metadata_beside(piece)
+    if megatron_folders.is_torch_dist(folder):
+        _require_metadata_beside(folder / megatron_folders.COMMON_STATE)
     files = next((found for pattern in _WEIGHTS if (found := sorted(folder.glob(pattern)))), [])
+    if all(map(megatron_folders.is_bookkeeping, files)):
+        if ranks := megatron_folders.files_of_ranks(folder):
+            return CheckpointFiles(ranks, is_per_rank=True)
+        if megatron_folders.is_root(folder):
+            files = []
     indexes = sorted(folder.glob("*.index.json"), key=lambda index: "safetensors" not in index.name)
     weights = CheckpointFiles(files)
     if indexes and (not files or files[0].suffix in indexes[0].name):
@@ -107,10 +134,13 @@ def _with_the_rest(folder: Path, weights: CheckpointFiles) -> CheckpointFiles:
     for file in sorted({*_files_below(folder)} - {*weights.files}):
         if file.suffix == ".distcp":
             _require_metadata_beside(file)
+        elif file.name == megatron_folders.COMMON_STATE and megatron_folders.is_torch_dist(file.parent):
+            _require_metadata_beside(file)  # with which it is read
         elif is_meant_for_torch(file) or _holds_other_tensors(file) or is_settings(file.name):
             _require_file(file)
             is_second_copy = has_model and MODEL_FILE.fullmatch(file.name)
-            if file.parent == folder and is_meant_for_torch(file) and not is_second_copy:
+            is_beside_weights = file.parent == folder or weights.is_per_rank
+            if is_beside_weights and is_meant_for_torch(file) and not is_second_copy:
                 companions.append(file)
             else:
                 others.append(file)

@@ -133,4 +133,6 @@ def load_torch_save(source: Any, mmap: bool) -> Any:
     try:
         return torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)
     except pickle.UnpicklingError:  # TorchScript, which torch would compile, has raised another error by now
+        if isinstance(source, io.BytesIO):
+            source.seek(0)
         return torch.load(source, "cpu", sys.modules[__name__], weights_only=False, mmap=mmap)

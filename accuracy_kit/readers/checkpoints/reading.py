@@ -26,22 +26,29 @@ def read(path: Path, found: CheckpointFiles) -> Record:
     """The weights keep their own names, and the entries of a folder's other files are named FILE:ENTRY."""
     entries: dict[str, Any] = {}
     foreign: set[str] = set()
+    folder, notes = found.folder or path, list(found.notes)
     for file in found.files[:1] if found.is_distributed else found.files:
-        contents = tensor_files.read(file)
-        _gather(entries, path, contents.entries)
-        foreign |= contents.foreign
+        if found.is_per_rank:
+            weights = tensor_files.read_megatron_rank(file, len(found.files))
+            _gather(entries, path, ((f"{file.parent.name}.{name}", entry) for name, entry in weights.entries))
+        else:
+            weights = tensor_files.read(file)
+            _gather(entries, path, weights.entries)
+        foreign |= weights.foreign
+        notes += weights.notes
     if missing := [name for name in found.promised if name not in entries]:
         raise RecordError(f"the index of {path} lists {missing[0]}, which no shard holds. Copy the checkpoint again.")
     _require_tensors(path, entries, foreign)
 
     is_compared = {}
     for file in sorted([*found.companions, *found.others]):
-        label = _printable(file.relative_to(path).as_posix())
+        label = _printable(file.relative_to(folder).as_posix())
         contents = tensor_files.read(file)
         is_compared[label] = contents.is_worth_comparing
         if is_compared[label]:
             _gather(entries, path, ((f"{label}:{name}", entry) for name, entry in contents.entries))
             foreign |= contents.foreign
+            notes += contents.notes
     remarks = {
         "not compared, since they are pickles without a tensor": [
             file for file in is_compared if not is_compared[file]
@@ -49,9 +56,14 @@ def read(path: Path, found: CheckpointFiles) -> Record:
         "compared by their bytes": [name for name, entry in entries.items() if isinstance(entry, RawFile)],
         "the text in objects of these classes is not compared": sorted(map(_printable, foreign)),
     }
-    notes = [f"{remark}: {listed(names)}" for remark, names in remarks.items() if names]
+    notes = [*dict.fromkeys(notes), *(f"{remark}: {listed(names)}" for remark, names in remarks.items() if names)]
     traits = Traits(
-        "a checkpoint", ["checkpoint"], has_steps=False, is_folder=path.is_dir(), overridden_by=found.overridden_by
+        "a checkpoint",
+        ["checkpoint"],
+        has_steps=False,
+        is_folder=path.is_dir(),
+        overridden_by=found.overridden_by,
+        **weights.traits,
     )
     return _record(path, entries, Metadata("", form="checkpoint", notes=notes, companions=is_compared), traits)
 

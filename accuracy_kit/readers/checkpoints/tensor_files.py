@@ -6,6 +6,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 
 from accuracy_kit.errors import RecordError
 from accuracy_kit.readers import text
-from accuracy_kit.readers.checkpoints import dcp, folders, pickles
+from accuracy_kit.readers.checkpoints import dcp, folders, megatron, megatron_folders, pickles
 from accuracy_kit.readers.checkpoints.stored import RawFile, Stored, leaves
 
 # The format from before torch 1.6 starts with a pickled number.
@@ -30,6 +31,9 @@ class Contents:
     foreign: set[str] = field(default_factory=set)
     """The classes and functions that stand-ins replaced."""
     is_plain_pickle: bool = False
+    notes: list[str] = field(default_factory=list)
+    traits: dict[str, Any] = field(default_factory=dict)
+    """What its format says about the whole checkpoint, by the names of `Traits`."""
 
     @property
     def is_worth_comparing(self) -> bool:
@@ -41,7 +45,7 @@ class Contents:
 def read(file: Path) -> Contents:
     """What may hold tensors and cannot be taken apart becomes one entry, which is compared by its bytes."""
     if file.name == folders.DCP_METADATA:
-        return Contents(dcp.read(file.parent))
+        return _read_dcp(file.parent)
     if folders.is_safetensors(file):
         return _read_safetensors(file)
     if folders.is_settings(file.name):
@@ -53,6 +57,34 @@ def read(file: Path) -> Contents:
     if folders.is_meant_for_torch(file):
         return _read_torch_save(file)
     return _by_bytes(file)
+
+
+def read_megatron_rank(file: Path, ranks: int) -> Contents:
+    """Read one of the `ranks` files of a legacy Megatron checkpoint."""
+    contents = _read_torch_save(file)
+    megatron.require_all_ranks(file, contents.entries, ranks)
+    entries, notes = megatron.without_arguments(contents.entries)
+    return Contents(entries, contents.foreign, notes=notes, traits=megatron.OWN_NAMES)
+
+
+def _read_dcp(folder: Path) -> Contents:
+    metadata = dcp.read_metadata(folder)
+    is_torch_dist = megatron_folders.is_torch_dist(folder)
+    if not is_torch_dist and not megatron.is_training_state(metadata):
+        return Contents(dcp.read(folder, metadata))
+    objects: dict[int, pickles.Foreign] = {}
+    entries = dcp.read(folder, metadata, partial(megatron.unpack, objects))
+    contents = Contents(entries, {found.origin for found in objects.values()}, traits=megatron.OWN_NAMES)
+    if is_torch_dist:
+        contents.entries, contents.notes = megatron.as_logical(folder, metadata, entries)
+        contents.traits = megatron.MODEL_NAMES
+        if (folder / megatron_folders.COMMON_STATE).exists():
+            common = _read_torch_save(folder / megatron_folders.COMMON_STATE)
+            contents.entries += common.entries
+            contents.foreign |= common.foreign
+    contents.entries, notes = megatron.without_arguments(contents.entries)
+    contents.notes += notes
+    return contents
 
 
 def _by_bytes(file: Path) -> Contents:

@@ -1,0 +1,153 @@
+"""Hold a log's values against another source's: each at its printed precision, and a mean against the same mean."""
+
+import itertools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from accuracy_kit.compare.scope import Scope
+from accuracy_kit.errors import IncomparableError
+from accuracy_kit.readers.scalars import digest_of
+from accuracy_kit.records.schema import SCHEMA, Record
+from accuracy_kit.records.traits import Mean
+
+Metric = tuple[str, str]
+_FP32_ROUNDING = 2.0**-24
+
+
+class _Pair(NamedTuple):
+    ours: float
+    theirs: float
+    slack: float
+    """How far apart rounding alone may have put them."""
+
+    def is_within(self, more: float = 0.0) -> bool:
+        return repr(self.ours) == repr(self.theirs) or abs(self.ours - self.theirs) <= (self.slack + more) * (1 + 1e-9)
+
+
+class Side:
+    """One source's values at all its steps, since a mean may reach back beyond those that are compared."""
+
+    def __init__(self, record: Record, rows: pa.Table, scope: Scope) -> None:
+        self.path, self._decimals = record.path, record.metadata.decimals
+        self.values: dict[Metric, dict[int, float]] = defaultdict(dict)
+        for row in rows.select(["step", "kind", "name", "value"]).to_pylist():
+            self.values[row["kind"], row["name"]][row["step"]] = row["value"]
+        self._formats = dict(record.metadata.traits.formats)
+        for pattern, replacement in scope.rename:
+            self._formats = {re.sub(pattern, replacement, name): form for name, form in self._formats.items()}
+        self._means: dict[int, list[Mean]] = defaultdict(list)
+        for first, last, count in record.metadata.traits.means:
+            self._means[last].append((first, last, count))
+
+    def means(self, metric: Metric, step: int) -> Sequence[Mean]:
+        """Return the steps that the value may cover."""
+        return self._means[step] if metric[0] == "loss" and step in self._means else [(step, step, 1)]
+
+    def format_of(self, metric: Metric) -> str | None:
+        return self._formats.get(metric[1], None if self._decimals is None else f".{self._decimals}f")
+
+    def rounding(self, metric: Metric, step: int) -> float:
+        """Return half of the value's last printed place."""
+        form, value = self.format_of(metric), self.values[metric][step]
+        if form is None or not math.isfinite(value):
+            return 0.0
+        if form.endswith("f"):
+            return 0.5 * 10.0 ** -int(form[1:-1])
+        return 0.5 * 10.0 ** (Decimal(repr(value)).adjusted() - int(form[1:-1])) if value else 0.0
+
+    def averages(self, metric: Metric, wanted: Mean, last_part: Mean) -> Iterator[tuple[float, float]]:
+        """Yield the mean over the wanted steps and its possible error, for each way in which its values cover them."""
+        first, last, count = wanted
+        values, ways = self.values[metric], [[last_part]] if count == last - first + 1 else []
+        while ways:
+            parts = ways.pop()
+            while parts[-1][0] > first and parts[-1][0] - 1 in values:
+                usual, *others = self.means(metric, parts[-1][0] - 1)
+                ways += [[*parts, other] for other in others]
+                parts.append(usual)
+            if parts[-1][0] == first and sum(steps for _, _, steps in parts) == count:
+                yield self._average(metric, parts[::-1], count)
+
+    def _average(self, metric: Metric, parts: Sequence[Mean], count: int) -> tuple[float, float]:
+        values = self.values[metric]
+        if self.format_of(metric) is None:  # so Megatron's own FP32 sum can be repeated
+            with np.errstate(all="ignore"):
+                return float(np.cumsum([values[last] for _, last, _ in parts], dtype=np.float32)[-1]) / count, 0.0
+        mean = sum(values[last] * steps for _, last, steps in parts) / count
+        rounding = sum(self.rounding(metric, last) * steps for _, last, steps in parts) / count
+        return mean, rounding + count * _FP32_ROUNDING * abs(mean) if math.isfinite(mean) else 0.0
+
+
+def reconciled(
+    run: Side, ours: pa.Table, reference: Side, theirs: pa.Table, scope: Scope
+) -> tuple[pa.Table, pa.Table, list[str]]:
+    """Make equal what only rounding sets apart, and drop the means that the other side cannot form. Also give notes."""
+    our_rows, their_rows = ({_point(row): row for row in rows.to_pylist()} for rows in (ours, theirs))
+    dropped, averaged, last_loss = [], False, 0
+    for point in sorted(our_rows.keys() & their_rows.keys()):
+        step, metric = point
+        pair = _best_pair(run, reference, metric, step, scope)
+        if pair is None:
+            dropped.append(step)
+            del our_rows[point], their_rows[point]
+            continue
+        for row, value in ((our_rows[point], pair.ours), (their_rows[point], pair.theirs)):
+            row.update(value=value, digest=digest_of(value))
+        if metric[0] == "loss":
+            last_loss = step
+            averaged |= any(side.means(metric, step)[0][0] < step for side in (run, reference))
+    if dropped and dropped[-1] > last_loss and "loss" in (scope.only or ["loss"]):
+        raise IncomparableError(
+            f"the losses of {run.path} and {reference.path} at step {dropped[-1]} cover different steps, because "
+            "Megatron prints the mean since its previous line, less skipped steps. Log with --log-interval 1, or "
+            "compare the rest, as with --only grad_norm."
+        )
+    notes = ["a log's loss is the mean since its previous line, and is held against that mean"] if averaged else []
+    if dropped:
+        notes.append(f"{len(dropped):,} mean losses are not compared, since the other side cannot form the same mean")
+    our_table, their_table = (pa.Table.from_pylist(list(rows.values()), SCHEMA) for rows in (our_rows, their_rows))
+    return our_table, their_table, notes
+
+
+def _point(row: dict[str, Any]) -> tuple[int, Metric]:
+    return row["step"], (row["kind"], row["name"])
+
+
+def _best_pair(run: Side, reference: Side, metric: Metric, step: int, scope: Scope) -> _Pair | None:
+    """Return the two values to compare, or None if a reading that cannot be checked might explain a difference."""
+    our_means, their_means = run.means(metric, step), reference.means(metric, step)
+    readings = [list(_pairs(run, reference, metric, *means)) for means in itertools.product(our_means, their_means)]
+    pairs = list(itertools.chain(*readings))
+    rtol, atol = scope.tolerance or (0.0, 0.0)
+    for pair in pairs:
+        if pair.is_within():
+            return pair._replace(ours=pair.theirs)
+    for pair in pairs:
+        asked = atol + rtol * abs(pair.theirs)
+        if math.isfinite(asked) and pair.is_within(asked):
+            return pair if abs(pair.ours - pair.theirs) <= asked else pair._replace(ours=pair.theirs)
+    if not all(readings) and our_means != their_means:
+        return None
+    return pairs[0]
+
+
+def _pairs(run: Side, reference: Side, metric: Metric, our_mean: Mean, their_mean: Mean) -> Iterator[_Pair]:
+    step = our_mean[1]
+    ours, theirs = run.values[metric][step], reference.values[metric][step]
+    our_rounding, their_rounding = run.rounding(metric, step), reference.rounding(metric, step)
+    if our_mean[0] == their_mean[0]:
+        is_rounded_alike = run.format_of(metric) == reference.format_of(metric)
+        yield _Pair(ours, theirs, 0.0 if is_rounded_alike else our_rounding + their_rounding)
+    elif our_mean[0] < their_mean[0]:
+        for mean, error in reference.averages(metric, our_mean, their_mean):
+            yield _Pair(ours, mean, our_rounding + error)
+    else:
+        for mean, error in run.averages(metric, their_mean, our_mean):
+            yield _Pair(mean, theirs, their_rounding + error)
