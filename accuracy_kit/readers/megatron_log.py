@@ -89,7 +89,8 @@ def read(path: Path) -> Record | None:
 
 def _iteration_lines(path: Path) -> Iterator[_Line]:
     interval = resumed_after = None
-    for number, line in enumerate(text.prefixed_lines(path), 1):
+    for number, written in enumerate(text.prefixed_lines(path), 1):
+        line = written.replace("\xa0", " ")  # as a browser leaves the padding
         if found := _INTERVAL.search(line) if "log_interval" in line else None:
             interval = int(found[1])
         elif found := _RESUME.search(line) if "loaded checkpoint" in line else None:

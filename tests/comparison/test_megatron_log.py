@@ -199,9 +199,12 @@ def test_a_log_with_something_missing_gives_no_verdict(log, run, content, cause)
         judge(log(content), run)
 
 
-@pytest.mark.parametrize("name", [*(name for name in VARIANTS if name != "utf-16 without a mark"), "srun"])
+MESSY = VARIANTS | {"srun": each_line("15: {}"), "no-break spaces": lambda text: text.replace(" ", "\xa0").encode()}
+
+
+@pytest.mark.parametrize("name", [name for name in MESSY if name != "utf-16 without a mark"])
 def test_the_way_that_it_was_saved_changes_nothing(log, name, tmp_path):
-    (tmp_path / "messy").write_bytes(VARIANTS.get(name, each_line("15: {}"))("".join(lines())))
+    (tmp_path / "messy").write_bytes(MESSY[name]("".join(lines())))
     result = judge(tmp_path / "messy", log(lines()))
     assert (result["passed"], result["compared"]["records"]) == (True, 84)
 
