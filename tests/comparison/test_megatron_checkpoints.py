@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import pickle
 import random
 import shutil
 import sys
@@ -124,7 +125,6 @@ def test_equal_states_are_identical_wherever_they_were_saved(saved, form):
     assert any("arguments" in note for note in result["notes"])
     names = " ".join(open_one(saved / form / "a").rows["name"].to_pylist())
     assert all(name in names for name in ("iteration", "args.consumed_train_samples", "rng_state"))
-    assert "megatron" not in sys.modules
 
 
 @pytest.mark.parametrize(
@@ -181,6 +181,15 @@ def test_flat_blocks_of_older_releases_are_put_back_in_shape():
     assert tensor.read((slice(0, 4), slice(0, 6))).equal(whole)
 
 
+def test_the_sizes_of_pieces_may_be_tuples_as_megatron_fsdp_gives_them(saved, copy_of):
+    folder = copy_of("fsdp_dtensor") / ITERATION
+    metadata = dcp.FileSystemReader(folder).read_metadata()
+    for chunk in metadata.state_dict_metadata[f"model.{WEIGHT}"].chunks:
+        chunk.sizes, chunk.offsets = tuple(chunk.sizes), tuple(chunk.offsets)
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+    assert judge(folder, saved / "fsdp_dtensor" / "a")["verdict"] == "identical"
+
+
 def test_the_root_gives_the_iteration_that_its_tracker_names(saved, copy_of):
     root = copy_of("torch_dist")
     shutil.copytree(saved / "torch_dist" / "weight" / ITERATION, root / "release")
@@ -228,6 +237,12 @@ def test_an_incomplete_checkpoint_is_refused(copy_of, form, damage, cause):
     damage(root)
     with pytest.raises(AccuracyKitError, match=cause):
         open_one(root)
+
+
+def test_reading_does_not_import_megatron(saved, tmp_path):
+    (tmp_path / "megatron.py").write_text("raise SystemExit('Megatron was imported')")
+    root = saved / "torch_dist"
+    kit("compare", root / "a", root / "b", cwd=tmp_path, env={"PYTHONPATH": str(tmp_path)})
 
 
 def test_an_entry_that_names_a_function_does_not_run_it(tmp_path):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from accuracy_kit.errors import AccuracyKitError
+from accuracy_kit.readers.registry import open_one
 from accuracy_kit.readers.scalars import digest_of
 from program import codes, judge, kit, report, variant
 from text_variants import STRAYS, VARIANTS, each_line
@@ -13,6 +14,8 @@ from text_variants import STRAYS, VARIANTS, each_line
 STEPS = range(1, 13)
 LOSSES = {step: float(np.float32(11 - step / 7)) for step in STEPS}
 NORMS = {step: 1 + step / 7 for step in STEPS}
+# The first one is printed as 8.333334E-04, because it passes through FP32.
+RATES = {step: step / 7e5 for step in STEPS} | {1: 1e-3 * 5 / 6}
 
 
 def line(step, first=None, losses=LOSSES, norms=NORMS, time=411.3, skipped=0, more=""):
@@ -24,7 +27,7 @@ def line(step, first=None, losses=LOSSES, norms=NORMS, time=411.3, skipped=0, mo
     return (
         f" [2026-03-02 10:00:01.123456] iteration {step:8d}/{12:8d} | consumed samples: {step * 16:12d} |"
         f" elapsed time per iteration (ms): {time} | throughput per GPU (TFLOP/s/GPU): {time} |"
-        f" learning rate: {step / 7e5:.6E} | global batch size:    16 |{loss}{more} loss scale: 1.0 |"
+        f" learning rate: {float(np.float32(RATES[step])):.6E} | global batch size:    16 |{loss}{more} loss scale: 1.0 |"
         f" grad norm: {norms[step]:.3f} | params norm: {100 + step / 7:.3f} |"
         f" number of skipped iterations: {skipped:3d} | number of nan iterations:   0 |\n"
     )
@@ -64,7 +67,7 @@ def run(baseline, tmp_path):
             ("loss", "z_loss", LOSSES[step] / 1024),
             ("grad_norm", "grad_norm", NORMS[step]),
             ("lr", "group.0", (step - 1) / 7e5),
-            ("lr", "logged", step / 7e5),
+            ("lr", "logged", RATES[step]),
             ("param_norm", "param_norm", 100 + step / 7),
         ]
     ]
@@ -75,7 +78,7 @@ def golden(path, steps=STEPS, losses=LOSSES):
     metrics = {
         "lm loss": losses,
         "z_loss": {step: LOSSES[step] / 1024 for step in STEPS},
-        "learning-rate": {step: step / 7e5 for step in STEPS},
+        "learning-rate": RATES,
         "num-zeros": dict.fromkeys(STEPS, 7),
     }
     extent = {"start_step": steps[0], "end_step": 12, "step_interval": steps.step}
@@ -124,6 +127,14 @@ def test_golden_values_pair_with_a_log_and_with_the_logged_rate_of_a_run(log, ru
         result = judge(ours, golden(tmp_path / "good"))
         assert (result["passed"], result["compared"]["records"]) == (True, 36)
         assert first_of(judge(ours, golden(tmp_path / "bad", losses=moved(LOSSES, 9, 2e-5)))) == (9, "loss")
+
+
+def test_the_losses_of_micro_batches_are_not_taken_for_other_losses(log, run, tmp_path):
+    def twice(rows):
+        return [row | {"name": "loss#2"} if row["name"] == "z_loss" else row for row in rows]
+
+    with pytest.raises(AccuracyKitError, match="each rank or micro-batch"):
+        judge(variant(open_one(run), tmp_path / "twice", twice).path, log(lines()))
 
 
 def test_a_mean_is_held_against_the_same_mean(log, run, tmp_path):

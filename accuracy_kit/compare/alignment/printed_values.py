@@ -54,10 +54,12 @@ class Side:
         return self._formats.get(metric[1], None if self._decimals is None else f".{self._decimals}f")
 
     def rounding(self, metric: Metric, step: int) -> float:
-        """Return half of the value's last printed place."""
+        """Return half of the value's last printed place, or for an exact value its distance from FP32."""
         form, value = self.format_of(metric), self.values[metric][step]
-        if form is None or not math.isfinite(value):
+        if not abs(value) <= float(np.finfo(np.float32).max):
             return 0.0
+        if form is None:  # Megatron sends the rate and the norms through FP32 tensors before it prints them
+            return abs(float(np.float32(value)) - value)
         if form.endswith("f"):
             return 0.5 * 10.0 ** -int(form[1:-1])
         return 0.5 * 10.0 ** (Decimal(repr(value)).adjusted() - int(form[1:-1])) if value else 0.0

@@ -36,9 +36,9 @@ class Common(NamedTuple):
 
 def in_common(run: Record, reference: Record, scope: Scope) -> Common:
     within = (pc.field("step") >= (scope.from_step or 0)) & (pc.field("step") <= (scope.steps or limits.STEPS))
-    has_formats = any(side.metadata.traits.formats for side in (run, reference))
+    is_from_log = any(side.metadata.traits.formats or _has_logged_rate(side) for side in (run, reference))
     # A mean may reach back before --from-step.
-    needed = pc.field("step") <= (scope.steps or limits.STEPS) if has_formats else within
+    needed = pc.field("step") <= (scope.steps or limits.STEPS) if is_from_log else within
     all_ours, all_theirs = _scalars(run, reference, needed), _scalars(reference, run, needed)
     ours, theirs = all_ours.filter(within), all_theirs.filter(within)
     _require_as_long(run, reference, scope)
@@ -70,7 +70,7 @@ def in_common(run: Record, reference: Record, scope: Scope) -> Common:
         for side in (run, reference)
         if side.metadata.decimals is not None
     ]
-    if has_formats:
+    if is_from_log:
         approximations += [
             f"{side.path} is rounded as printed" for side in (run, reference) if side.metadata.traits.formats
         ]
@@ -176,8 +176,7 @@ def _scalars(record: Record, other: Record, within: pc.Expression) -> pa.Table:
             f"{record.path} has a loss for each rank or micro-batch, and {other.path} has one for each step. "
             "Record the step's loss once, as in recorder.record_values('loss', 'loss', loss)."
         )
-    has_logged_rate = LOGGED_RATE in rows.filter(pc.field("kind") == "lr")["name"].to_pylist()
-    if has_logged_rate:
+    if _has_logged_rate(record):
         rows = rows.filter((pc.field("kind") != "lr") | (pc.field("name") != _PRINTED_RATE))
     scalars = rows.to_pylist()
     for row in scalars:
@@ -187,6 +186,12 @@ def _scalars(record: Record, other: Record, within: pc.Expression) -> pa.Table:
         elif (row["kind"], row["name"]) == ("lr", LOGGED_RATE):
             row["name"] = _PRINTED_RATE
     return pa.Table.from_pylist(scalars, SCHEMA)
+
+
+def _has_logged_rate(record: Record) -> bool:
+    """Tell whether it is a run that recorded the values which its framework passed to the log."""
+    rates = record.of_kind("lr", columns=["name"])
+    return record.metadata.traits.is_training and LOGGED_RATE in pc.unique(rates["name"]).to_pylist()
 
 
 def _are_named_losses(losses: pa.Table) -> bool:

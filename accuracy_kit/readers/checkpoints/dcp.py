@@ -5,6 +5,7 @@ here, and each piece, which is a whole `torch.save` file, goes to torch's guarde
 """
 
 import io
+import math
 import mmap
 import pickle
 import warnings
@@ -103,12 +104,13 @@ def _stored(name: str, entry: Any, pieces: Mapping[tuple[int, ...], _Piece]) -> 
     shape, dtype = tuple(entry.size), entry.properties.dtype
     if len(shape) > limits.DIMENSIONS:
         raise ValueError(f"{name} has more than {limits.DIMENSIONS} dimensions, which is the limit")
-    if not entry.size.numel():
+    if not math.prod(shape):
         return Stored.whole(torch.empty(shape, dtype=dtype))
     shards = []
-    for chunk in (chunk for chunk in entry.chunks if chunk.sizes.numel()):
+    # Megatron-FSDP gives the sizes as plain tuples.
+    for chunk in (chunk for chunk in entry.chunks if math.prod(chunk.sizes)):
         local = pieces[tuple(chunk.offsets)].tensor().detach()
-        if local.dtype != dtype or local.numel() != chunk.sizes.numel():
+        if local.dtype != dtype or local.numel() != math.prod(chunk.sizes):
             raise ValueError(f"a piece of {name} is not what the metadata says")
         shards.append(Shard(local.view(chunk.sizes), shape, tuple(chunk.offsets)))
     if not covers_once(shape, [(offset, local.shape) for local, _, offset in shards]):
