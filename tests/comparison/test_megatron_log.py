@@ -22,12 +22,12 @@ def line(step, first=None, losses=LOSSES, norms=NORMS, time=411.3, skipped=0, mo
     """Print as Megatron-LM's training_log does, with the losses summed in FP32 since the step `first`."""
     covered = range(first or step, step + 1)
     total = float(sum((np.float32(losses[index]) for index in covered), np.float32(0)))
-    mean = total / len(covered)
+    mean, rate = total / len(covered), float(np.float32(RATES[step]))
     loss = f" lm loss: {mean:.6E} | z_loss: {mean / 1024:.6E} |" if mean >= 0 else ""
     return (
         f" [2026-03-02 10:00:01.123456] iteration {step:8d}/{12:8d} | consumed samples: {step * 16:12d} |"
         f" elapsed time per iteration (ms): {time} | throughput per GPU (TFLOP/s/GPU): {time} |"
-        f" learning rate: {float(np.float32(RATES[step])):.6E} | global batch size:    16 |{loss}{more} loss scale: 1.0 |"
+        f" learning rate: {rate:.6E} | global batch size:    16 |{loss}{more} loss scale: 1.0 |"
         f" grad norm: {norms[step]:.3f} | params norm: {100 + step / 7:.3f} |"
         f" number of skipped iterations: {skipped:3d} | number of nan iterations:   0 |\n"
     )
