@@ -270,6 +270,8 @@ def test_a_profile_records_it_and_it_holds_the_final_weights_of_its_run(saved, t
     unsaved = variant(run, tmp_path / "unsaved", lambda rows: [row for row in rows if row["kind"] != "checkpoint"])
     assert judge(unsaved.path, tmp_path / "root")["verdict"] == "identical"
     other = judge(unsaved.path, saved / "torch_dist" / "a")
-    assert (other["verdict"], other["only_in"]) == ("diverged", {"run": 0, "reference": 0})
+    # Another number of ranks gave other bits. Its optimizer and generators are no part of the model.
+    assert other["verdict"] == "diverged"
+    assert other["differing"]["only_in_run"] == other["differing"]["only_in_reference"] == 0
     with pytest.raises(AccuracyKitError, match="under the names"):
         judge(unsaved.path, saved / "torch" / "a")

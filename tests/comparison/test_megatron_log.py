@@ -206,8 +206,9 @@ def test_a_skipped_step_has_no_loss_and_may_overflow(log, run):
     ],
 )
 def test_a_log_with_something_missing_gives_no_verdict(log, run, content, cause):
-    with pytest.raises(AccuracyKitError, match=cause):
-        judge(log(content), run)
+    for sides in ((log(content), run), (run, log(content))):
+        with pytest.raises(AccuracyKitError, match=cause):
+            judge(*sides)
 
 
 MESSY = VARIANTS | {"srun": each_line("15: {}"), "no-break spaces": lambda text: text.replace(" ", "\xa0").encode()}

@@ -116,7 +116,8 @@ def _require_as_long(run: Record, reference: Record, scope: Scope) -> None:
     traits = [side.metadata.traits for side in (run, reference)]
     either_may_be_cut = all(own.is_printed and not own.declares_end for own in traits)
     wanted = scope.steps or max(run.metadata.steps, reference.metadata.steps)
-    for side in (run, reference) if scope.steps or either_may_be_cut else (run,):
+    is_against_log = bool(reference.metadata.traits.formats)  # which ends wherever its training died
+    for side in (run, reference) if scope.steps or either_may_be_cut or is_against_log else (run,):
         if side.metadata.steps < wanted:
             raise IncomparableError(
                 f"{side.path} is shorter: it has {side.metadata.steps} steps, and {wanted} are needed. Run all the "
