@@ -60,5 +60,12 @@ def _rank(rank, count, folder, function, arguments):
         dist.barrier()
     except BaseException:
         (folder / f"rank {rank}.error").write_text(traceback.format_exc())
-        os._exit(1)
-    os._exit(0)
+        _leave(1)
+    _leave(0)
+
+
+def _leave(status):
+    """At once, but not without the helpers that a framework started, such as Megatron's for its checkpoints."""
+    for child in multiprocessing.active_children():
+        child.kill()
+    os._exit(status)

@@ -84,7 +84,7 @@ class BlindSpots:
         known = [*parameters, *(buffer for _, buffer in modules.buffers_of(self._recording.adapter.models))]
         for optimizer in self._recording.optimizers:
             known += parameters_of(optimizer)
-            known += [tensor for _, tensor in tensors_in("", list(optimizer.state.values()))]
+            known += [tensor for _, tensor in tensors_in("", [state for _, state in optimizer.state.items()])]
         known += [item.grad for item in known if item.is_leaf and item.grad is not None]
         return {_memory_of(local) for local in map(_local, known) if local is not None}
 

@@ -70,7 +70,7 @@ def _adapter_for(training: Training) -> Adapter:
             if adapter := kind.claim(training):
                 return adapter
         except UnknownInsides as error:
-            return ByRank(_of_torch(training), kind.__name__, str(error))
+            return ByRank(training, kind.__name__, str(error))
         except AccuracyKitError:
             raise
         except Exception as error:

@@ -114,7 +114,7 @@ class Common(Table):
 
 
 class Resume(Table):
-    """Commands for `verify --resume`, in which {checkpoint} and {step} are filled in."""
+    """Commands for `verify --resume`, in which {command}, {checkpoint} and {step} are filled in."""
 
     save: list[str] = []
     load: list[str] = []

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -141,7 +141,7 @@ def _resume(
     if isinstance(profile, CommandProfile):
         place = str((runner.folder / "checkpoint").absolute())
         save, load = (
-            [word.replace("{checkpoint}", place).replace("{step}", str(step)) for word in command]
+            _filled_in(command, profile.command, place, step)
             for command in (profile.resume.save or profile.command, profile.resume.load)
         )
         stopping = stopping.with_settings(command=save, checkpoint="")
@@ -151,3 +151,8 @@ def _resume(
     if len(before.differences):
         return before
     return resuming.after_the_stop(runner.run(resumed, "resumed"), stopped, straight)
+
+
+def _filled_in(template: Sequence[str], command: Sequence[str], checkpoint: str, step: int) -> list[str]:
+    words = [word for part in template for word in (command if part == "{command}" else [part])]
+    return [word.replace("{checkpoint}", checkpoint).replace("{step}", str(step)) for word in words]

@@ -7,12 +7,14 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
 import torch
 import torch._dynamo
+from torch.distributed.device_mesh import DeviceMesh
 
 torch._dynamo.trace_rules.get_torch_obj_rule_map()  # cached now, before it can see the stand-ins
 
@@ -27,6 +29,13 @@ class Idle:
 
     def __getattr__(self, name: str) -> Callable[..., "Idle"]:
         return Idle
+
+
+class TorchWithOneDevice:
+    """Megatron-FSDP spells its device out."""
+
+    def __getattr__(self, name: str) -> Any:
+        return (lambda *_: torch.device("cpu")) if name == "device" else getattr(torch, name)
 
 
 def on_the_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -63,17 +72,24 @@ torch.Tensor.type = type_as_on_cuda
 torch.Tensor.cuda = torch.nn.Module.cuda = itself
 cuda = torch.cuda
 cuda.current_device = lambda: "cpu"
-cuda.set_device = cuda.synchronize = cuda.empty_cache = nothing
+cuda.set_device = cuda.synchronize = cuda.empty_cache = cuda.nvtx.range_push = cuda.nvtx.range_pop = nothing
 cuda.current_stream = cuda.default_stream = cuda.Stream = cuda.Event = Idle
 cuda.stream = lambda *_, **__: contextlib.nullcontext()
 cuda.is_current_stream_capturing = lambda: False
 cuda.manual_seed = torch.default_generator.manual_seed
 cuda.get_rng_state = cuda.random.get_rng_state = lambda *_, **__: torch.get_rng_state()
 cuda.set_rng_state = set_rng_state
+mesh_of = DeviceMesh.from_group
+DeviceMesh.from_group = staticmethod(lambda group, device_type, *args, **kwargs: mesh_of(group, "cpu", *args, **kwargs))
 
+from megatron.core.distributed.fsdp import mcore_fsdp_adapter as fsdp  # noqa: E402
+from megatron.core.distributed.fsdp.src.megatron_fsdp import megatron_fsdp  # noqa: E402
 from megatron.core.tensor_parallel import random as tracker  # noqa: E402
 from megatron.core.transformer.moe import moe_utils, token_dispatcher  # noqa: E402
 
+fsdp.torch = megatron_fsdp.torch = TorchWithOneDevice()
+if streams_on := getattr(fsdp, "fully_shard_context", None):
+    fsdp.fully_shard_context = lambda device, **options: streams_on(SimpleNamespace(type="cuda"), **options)
 tracker._set_cuda_rng_state = set_rng_state
 vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 forgets this name when Transformer Engine is absent
 token_dispatcher.maybe_move_tensor_to_cpu = lambda tensor, as_numpy=False, **_: (

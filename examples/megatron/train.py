@@ -95,7 +95,9 @@ def build_chunks(options: argparse.Namespace) -> list[GPTModel]:
         for stage in (range(options.virtual_pp) if options.virtual_pp else [None])
     ]
     if options.load:
-        for chunk, state in zip(chunks, dist_checkpointing.load(weights_of(chunks), options.load)["model"], strict=True):
+        for chunk, state in zip(
+            chunks, dist_checkpointing.load(weights_of(chunks), options.load)["model"], strict=True
+        ):
             chunk.load_state_dict(state, strict=False)
     return chunks
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from accuracy_kit.capture import dtensors
 from accuracy_kit.capture.adapters.base import Piece, Training
@@ -18,12 +19,16 @@ class ByRank(PlainTorch):
     name = "torch by rank"
 
     def __init__(self, training: Training, framework: str, problem: str) -> None:
-        super().__init__(training)
+        self._inner = [inner for outer in training.optimizers for inner in _torch_optimizers_in(outer)]
+        super().__init__(training._replace(optimizers=self._inner))
         self.unseen["framework"] = (
             f"the adapter for {framework} does not know this release or set-up: {problem}. So each rank's tensors are "
             "recorded as they lie, and its norms and compute weights are missing. Use a release that the docs list, "
             "or write an accuracy_kit.Adapter"
         )
+
+    def optimizers(self, training: Training) -> Sequence[Optimizer]:
+        return self._inner
 
     def is_per_rank(self, name: str) -> bool:
         return True
@@ -47,3 +52,11 @@ class ByRank(PlainTorch):
 def _readable(pieces: Iterable[Any]) -> list[Piece]:
     local = ((name, dtensors.local_of(item) if dtensors.is_dtensor(item) else item) for name, item in pieces)
     return [(name, tensor) for name, tensor in local if are_dense([tensor]) and not is_freed(tensor)]
+
+
+def _torch_optimizers_in(optimizer: Any) -> list[Optimizer]:
+    """A Recorder is given the framework's optimizer, which keeps torch's in a chain or as an attribute."""
+    if isinstance(optimizer, Optimizer):
+        return [optimizer]
+    links = vars(optimizer).get("chained_optimizers") or [vars(optimizer).get("optimizer")]
+    return [inner for link in links if link is not None for inner in _torch_optimizers_in(link)]

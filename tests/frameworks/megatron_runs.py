@@ -1,0 +1,111 @@
+"""Train the example on real Megatron-Core, in several layouts and with faults, within one launch of the ranks."""
+
+import contextlib
+import importlib
+import os
+import sys
+import warnings
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from accuracy_kit import Recorder, digest
+from program import ROOT
+
+STEPS = 3
+
+
+def example():
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    sys.path.insert(0, str(ROOT / "examples" / "megatron"))
+    warnings.simplefilter("ignore")
+    return importlib.import_module("train")
+
+
+def leaves(optimizer):
+    return getattr(optimizer, "chained_optimizers", [optimizer])
+
+
+def never_refreshed(chunks, optimizer):
+    for leaf in leaves(optimizer):
+        leaf._copy_main_params_to_model_params = lambda: None
+
+
+def never_gathered(chunks, optimizer):
+    """Each rank refreshes its own slice, and keeps the old values of the others'."""
+    from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup as Group
+
+    nothing = {"start_param_sync": lambda *_, **__: None, "finish_param_sync": lambda *_, **__: None}
+    return mock.patch.multiple(Group, **nothing)
+
+
+def clipping_off(chunks, optimizer):
+    return mock.patch("megatron.core.optimizer.optimizer.clip_grad_by_total_norm_fp32", lambda *_, **__: None)
+
+
+def replicas_in_norm(chunks, optimizer):
+    return mock.patch("megatron.core.tensor_parallel.param_is_not_tensor_parallel_duplicate", lambda *_, **__: True)
+
+
+def layer_norm_drifts(chunks, optimizer):
+    weight = chunks[0].decoder.layers[0].input_layernorm.weight
+    weight.register_hook(lambda gradient: gradient * (1 + dist.get_rank()))
+
+
+def embeddings_not_reduced(chunks, optimizer):
+    module = sys.modules["megatron.core.distributed.finalize_model_grads"]
+    return mock.patch.object(module, "_allreduce_word_embedding_grads", lambda *_, **__: None)
+
+
+def one_ulp_on_rank_1(chunks, optimizer):
+    if dist.get_rank() == 1:
+        with torch.no_grad():
+            chunks[0].decoder.layers[1].mlp.linear_fc1.weight.main_param.view(torch.int32)[-1, -1] += 1
+
+
+def unknown_insides(chunks, optimizer):
+    chunks[0].sharded_state_dict = dict
+
+
+def train(arguments, out, fault=None, **options):
+    """Return all that the training computed, to show that recording changes none of it."""
+    script = example()
+    settings = script.parse(arguments)
+    chunks = script.build_chunks(settings)
+    models, optimizer = script.build_optimizer(chunks, settings)
+    with (fault and fault(chunks, optimizer)) or contextlib.nullcontext(), Recorder(models, optimizer, out, **options):
+        results = [script.train_step(models, optimizer, step) for step in range(1, STEPS + 1)]
+    for model in models if settings.overlap_param_gather else ():
+        model.disable_forward_pre_hook()
+    if settings.save and not settings.fsdp:
+        script.save(chunks, settings.save)
+    mains = [main for leaf in leaves(optimizer) for group in leaf.param_groups for main in group["params"]]
+    results.append([digest(getattr(main, "_local_tensor", main)) for main in mains])
+    script.parallel_state.destroy_model_parallel()
+    return results
+
+
+def save_initial_weights(folder):
+    """Megatron's own resharding then gives every layout the same logical weights."""
+    script = example()
+    for name, arguments in (("dense", []), ("moe", ["--experts", "4"])):
+        script.save(script.build_chunks(script.parse(arguments)), folder / f"{name} weights")
+        script.parallel_state.destroy_model_parallel()
+
+
+def train_all(folder, layouts, faults):
+    """Each layout runs recorded and unrecorded."""
+    if dist.get_world_size() == 1:
+        save_initial_weights(folder)
+
+    def arguments(flags):
+        return [*flags.split(), "--load", str(folder / f"{'moe' if '--experts' in flags else 'dense'} weights")]
+
+    results = {}
+    for name, flags in layouts.items():
+        recorded = train([*arguments(flags), "--save", str(folder / f"{name} saved")], folder / name)
+        results[name] = (recorded, train(arguments(flags), None))
+    for name, (flags, fault) in faults.items():
+        train(arguments(flags), folder / name, fault)
+    return results

@@ -1,0 +1,58 @@
+"""Run Megatron-LM's pretrain_gpt.py with the fault that FAULT names, and without a GPU on the CPU."""
+
+import os
+import runpy
+import sys
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+sys.path.insert(0, os.getcwd())
+ON_GPU = torch.cuda.is_available()
+if not ON_GPU:
+    sys.path.insert(0, str(Path(__file__).parents[2] / "examples" / "megatron"))
+    import cuda_on_cpu  # noqa: F401
+
+from megatron.core.distributed.fsdp.src.megatron_fsdp import param_and_grad_buffer  # noqa: E402
+from megatron.core.optimizer import distrib_optimizer, fully_sharded_optimizer, optimizer  # noqa: E402
+from megatron.training import initialize, training  # noqa: E402
+
+
+def nothing(*_, **__):
+    pass
+
+
+def never_refreshed():
+    optimizer.Float16OptimizerWithFloat16Params._copy_main_params_to_model_params = nothing
+    distrib_optimizer.DistributedOptimizer._copy_main_params_to_model_params = nothing
+    fully_sharded_optimizer.sync_model_weights_from_main_weights = nothing
+    param_and_grad_buffer.ParamAndGradBuffer.copy_main_weights_to_model_weights = nothing
+
+
+def clipping_off():
+    optimizer.clip_grad_by_total_norm_fp32 = nothing
+
+
+def wrong_parameter_norm():
+    right = training.calc_params_l2_norm
+    training.calc_params_l2_norm = lambda *args, **kwargs: right(*args, **kwargs) * 2**0.5
+
+
+def start_on_the_cpu():
+    """Megatron-LM asks more of a GPU than Megatron-Core does."""
+    torch.distributed.init_process_group("gloo")
+    torch.cuda.device_count = lambda: 1
+    torch.cuda.get_device_properties = lambda *_: SimpleNamespace(major=9, minor=0)
+    training.initialize_megatron = partial(initialize.initialize_megatron, allow_no_cuda=True)
+    training.report_memory = training.set_jit_fusion_options = initialize._compile_dependencies = nothing
+    sys.argv += ["--distributed-backend", "gloo", "--use-cpu-initialization"]
+
+
+if not ON_GPU:
+    start_on_the_cpu()
+if fault := os.environ.get("FAULT"):
+    globals()[fault]()
+sys.argv[0] = "pretrain_gpt.py"
+runpy.run_path("pretrain_gpt.py", run_name="__main__")

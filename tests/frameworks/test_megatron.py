@@ -1,0 +1,145 @@
+"""Real Megatron-Core, on CPU ranks."""
+
+import pytest
+import torch
+
+import megatron_runs as runs
+from accuracy_kit import digest
+from accuracy_kit.compare.findings.one_run import findings_of
+from accuracy_kit.readers.registry import open_one
+from megatron_runs import STEPS
+from program import judge
+from ranks import on_ranks
+
+MOE, SHARDED = "--experts 4", "--distributed-optimizer"
+LATE_GATHER = f"{SHARDED} --overlap-param-gather"
+LAYOUTS = {
+    1: {"one": "", "one again": "", "one moe": MOE, "one sharded": SHARDED, "one fp32": "--dtype float32"},
+    2: {
+        "dp": "",
+        "dp sharded": SHARDED,
+        "dp late gather": LATE_GATHER,
+        "fsdp": "--fsdp",
+        "tp": "--tp 2",
+        "pp": "--pp 2",
+        "vpp": "--pp 2 --virtual-pp 2",
+        "ep": f"--ep 2 {MOE} {SHARDED}",
+    },
+    4: {"tp pp": f"--tp 2 --pp 2 {SHARDED}", "pp ep": f"--pp 2 --ep 2 {MOE} {SHARDED}"},
+}
+FAULTS = {
+    1: {"stale": ("", runs.never_refreshed), "unclipped": ("", runs.clipping_off)},
+    2: {
+        "stale late": (LATE_GATHER, runs.never_gathered),
+        "counted twice": ("--tp 2", runs.replicas_in_norm),
+        "drift": ("--tp 2", runs.layer_norm_drifts),
+        "untied": ("--pp 2", runs.embeddings_not_reduced),
+        "ulp": ("--tp 2", runs.one_ulp_on_rank_1),
+        "unknown": ("--tp 2", runs.unknown_insides),
+    },
+    4: {},
+}
+NAMES = [name for layouts in LAYOUTS.values() for name in layouts]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("megatron")
+    return folder, {count: on_ranks(count, runs.train_all, folder, LAYOUTS[count], FAULTS[count]) for count in LAYOUTS}
+
+
+@pytest.fixture
+def folder(trained):
+    return trained[0]
+
+
+def digests(record, kind, step):
+    rows = record.of_kind(kind).to_pylist()
+    return {(row["name"], row["rank"]): row["digest"] for row in rows if row["step"] == step}
+
+
+def saved_digests(path):
+    rows = open_one(path).tensor_rows.to_pylist()
+    return {(row["name"], None): row["digest"] for row in rows}
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "one fp32"])
+def test_every_layout_starts_with_the_same_rows(folder, name):
+    record = open_one(folder / name)
+    is_moe = "moe" in name or "ep" in name
+    alone = open_one(folder / ("one moe" if is_moe else "one"))
+    rows = [side.rows.to_pandas().query("step == 0")[["kind", "name", "digest", "dtype"]] for side in (record, alone)]
+    assert len(rows[0]) > 60
+    assert rows[0].values.tolist() == rows[1].values.tolist()
+    assert digests(record, "compute_weight", 1) == digests(alone, "cast_weight", 0)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("one fp32", "fsdp")])
+def test_the_last_weights_are_those_of_megatrons_own_checkpoint(folder, name):
+    assert digests(open_one(folder / name), "cast_weight", STEPS) == saved_digests(folder / f"{name} saved")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_correct_run_has_every_kind_and_no_finding(folder, name):
+    record = open_one(folder / name)
+    kinds = "input rng compute_weight token_loss loss grad grad_norm clip_coef clipped_grad lr weight optimizer"
+    assert record.kinds >= set(kinds.split())
+    assert (record.metadata.adapter, record.metadata.unseen, findings_of(record)) == ("megatron", [], [])
+    assert digests(record, "grad", STEPS).keys() == digests(record, "weight", STEPS).keys()
+    assert {f"{name}.exp_avg_sq" for name, _ in digests(record, "weight", 1)} < {
+        name for name, _ in digests(record, "optimizer", 1)
+    }
+    assert max(record.of_kind("clip_coef")["value"].to_pylist()) < 1
+
+
+def test_recording_changes_no_bit(trained):
+    for ranks in trained[1].values():
+        for results in ranks:
+            for name, (recorded, plain) in results.items():
+                assert recorded == plain, name
+
+
+def test_the_losses_and_norms_are_those_that_megatron_returned(trained):
+    folder, results = trained
+    steps = results[1][0]["one"][1][:STEPS]
+    record = open_one(folder / "one")
+    assert record.of_kind("loss")["value"].to_pylist() == [loss for losses, _ in steps for loss in losses]
+    assert record.of_kind("grad_norm")["value"].to_pylist() == [norm for _, norm in steps]
+    per_token = torch.tensor(record.of_kind("token_loss")["values"].to_pylist())
+    assert per_token.mean(1).tolist() == pytest.approx(record.of_kind("loss")["value"].to_pylist())
+    ones = digest(torch.ones(32))
+    assert digests(record, "weight", 0)["decoder.layers.3.self_attention.linear_qkv.layer_norm_weight", None] == ones
+
+
+def test_what_changes_no_arithmetic_is_identical(folder):
+    assert judge(folder / "one", folder / "one again")["passed"]
+    assert judge(folder / "dp late gather", folder / "dp sharded")["passed"]
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "words"),
+    [
+        ("stale", "stale-weights", "step 2 ran on the old compute weights"),
+        ("stale late", "stale-weights", "step 2 ran on compute weights that are not the main weights"),
+        ("unclipped", "clipping-off", "above clip_grad = 0.5"),
+        ("counted twice", "norm-miscounted", "grad_norm at step 1"),
+        ("drift", "replicas-differ", "decoder.layers.0.self_attention.linear_qkv.layer_norm_weight"),
+        ("untied", "tied-weights-differ", "embedding.word_embeddings.weight"),
+    ],
+)
+def test_each_fault_is_named_with_no_baseline(folder, name, code, words):
+    found = {finding.code: finding.message for finding in findings_of(open_one(folder / name))}
+    assert words in found[code]
+    # Megatron gathers nothing here, so its ranks really do hold different weights.
+    assert found.keys() - {code} == ({"replicas-differ"} if name == "stale late" else set())
+
+
+def test_one_ulp_on_rank_1_is_found_by_name(folder):
+    first = judge(folder / "ulp", folder / "tp")["first"]
+    assert (first["step"], first["kind"], first["name"]) == (0, "weight", "decoder.layers.1.mlp.linear_fc1.weight")
+
+
+def test_unknown_insides_are_said_to_be_unseen(folder):
+    record = open_one(folder / "unknown")
+    assert (record.metadata.steps, findings_of(record)) == (STEPS, [])
+    assert "does not know this release" in {gap["kind"]: gap["reason"] for gap in record.metadata.unseen}["framework"]
