@@ -101,6 +101,7 @@ def test_the_plain_example_is_recorded_unchanged_and_can_be_blessed(tmp_path):
     assert kinds == [
         "input",
         "rng",
+        "compute_weight",
         "token_loss",
         "loss",
         "grad",

@@ -6,6 +6,7 @@ import torch
 
 import plain_model
 from accuracy_kit import portable
+from accuracy_kit.capture.adapters.base import parameters_of
 from accuracy_kit.parallel.collectives import World
 from accuracy_kit.profile import files, settings
 from accuracy_kit.trainer import components
@@ -38,7 +39,8 @@ def _train(profiles):
         trainer = Trainer(profile, components.load(profile.components), files.PASSAGE, world, torch.device("cpu"))
 
         def snapshot(kind, trainer=trainer):
-            return [(name, shard._replace(local=shard.local.clone())) for name, shard in trainer.state.shards(kind)]
+            pieces = trainer.state.pieces(kind, parameters_of(trainer.optimizer))
+            return [(name, shard._replace(local=shard.local.clone())) for name, shard in pieces]
 
         initial = snapshot("weight")
         steps = [(trainer.step().item(), snapshot("grad")) for _ in range(STEPS)]
