@@ -1,19 +1,30 @@
 """accuracy-kit run"""
 
 import shlex
-from typing import Annotated
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from accuracy_kit.cli import options, output
 from accuracy_kit.cli.compare import conclude
+from accuracy_kit.cli.exits import NO_VERDICT
 from accuracy_kit.cli.options import BaselinesOption, Device, Format, FormatOption
 from accuracy_kit.compare.unseen import unseen_in
+from accuracy_kit.errors import ProfileError
 from accuracy_kit.readers.alignment_log import lines_of
 from accuracy_kit.records.atomic import replacing
 from accuracy_kit.reports.comparison import place_of
 from accuracy_kit.reports.record import as_json, outcome
 from accuracy_kit.workflows.check import Check, require_all_seen
+
+if TYPE_CHECKING:
+    from accuracy_kit.launch.hosts import Place
+    from accuracy_kit.workflows.run import CommandLaunch, HostLaunch, Launch
+
+_NODE_TIMEOUT = 30.0
 
 
 def run(
@@ -31,6 +42,16 @@ def run(
     baselines: BaselinesOption = None,
     strict: options.StrictOption = False,
     format: FormatOption = Format.text,
+    nodes: Annotated[
+        int | None, typer.Option(metavar="N", help="Make one record of a command from N hosts, which share --out.")
+    ] = None,
+    node_rank: Annotated[int | None, typer.Option(metavar="R", help="This host's number, from 0 to N - 1.")] = None,
+    node_timeout: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS", help=f"A host that is silent this long is lost. The default is {_NODE_TIMEOUT:g}."
+        ),
+    ] = None,
 ) -> None:
     """Train a profile on real ranks, or run your own script, and record every step.
 
@@ -38,13 +59,63 @@ def run(
 
     Example: accuracy-kit run --steps 10 -- python train.py
 
+    Example: accuracy-kit run train.toml --nodes 2 --node-rank 0 --out /shared/runs/a --check
+
     Example: git bisect run accuracy-kit run train.toml --check --baselines ../good --git-bisect
     """
-    from accuracy_kit.workflows.run import Request, prepare
+    from accuracy_kit.workflows.run import HostLaunch, Request, prepare
 
     overrides = options.overrides_of(context, profile, steps, assignments)
     folder = options.baselines_folder(baselines, strict)
-    launch = prepare(Request(profile, overrides, out, device.value, inject, folder))
+    place = _place(nodes, node_rank, node_timeout, out, {"--check": check, "--strict": strict})
+    launch = prepare(Request(profile, overrides, out, device.value, inject, folder, place))
+    gate = Check(folder, strict=strict) if check else None
+    if not isinstance(launch, HostLaunch):
+        _record_and_report(launch, gate, alignment_log, strict, format)
+    elif launch.is_main:
+        with _sharing_status(launch):
+            _record_and_report(launch, gate, alignment_log, strict, format)
+    else:
+        output.note(launch.label)
+        status = launch.follow()
+        output.note(f"recorded {out}; node 0 has the report{', and the check did not pass' if status else ''}")
+        raise typer.Exit(status)
+
+
+def _place(
+    nodes: int | None, rank: int | None, patience: float | None, out: Path | None, flags: Mapping[str, object]
+) -> "Place | None":
+    if nodes is None and rank is None and patience is None:
+        return None
+    if nodes is None or rank is None or out is None:
+        needed = {"--nodes": nodes, "--node-rank": rank, "--out": out}
+        missing = " and ".join(flag for flag, value in needed.items() if value is None)
+        raise ProfileError(
+            f"a run on several hosts also needs {missing}. Give each host --nodes N --node-rank R --out SHARED, "
+            "where SHARED is a new folder that all of them see."
+        )
+    from accuracy_kit.launch.hosts import Place
+
+    return Place(nodes, rank, out, _NODE_TIMEOUT if patience is None else patience, flags)
+
+
+@contextmanager
+def _sharing_status(launch: "HostLaunch") -> Iterator[None]:
+    """Every launcher exits as node 0 does, so that a scheduler sees a red check whichever task it looks at."""
+    try:
+        yield
+    except typer.Exit as end:
+        launch.conclude(end.exit_code)
+        raise
+    except BaseException as error:
+        launch.conclude(NO_VERDICT, str(error) or "it was interrupted")
+        raise
+    launch.conclude(0)
+
+
+def _record_and_report(
+    launch: "Launch | CommandLaunch", check: Check | None, alignment_log: bool, strict: bool, format: Format
+) -> None:
     if not launch.is_main:
         launch.run(lambda step, loss: None)
         return
@@ -56,7 +127,7 @@ def run(
             file.writelines(line.encode() for line in lines_of(record))
     if check:
         output.note(f"recorded {place_of(record)}")
-        conclude(Check(folder, strict=strict)(record), format)
+        conclude(check(record), format)
     if strict:
         require_all_seen(record, unseen_in(record))
     if format == Format.json:

@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from accuracy_kit.launch.protocol import OUT_VARIABLE
+from accuracy_kit.launch.protocol import NODE_VARIABLE, OUT_VARIABLE
 from accuracy_kit.profile import files
 
 _GRACE = 3.0  # seconds between SIGTERM and SIGKILL
@@ -49,15 +49,16 @@ def run_child(command: Sequence[str], folder: Path, variables: Mapping[str, str 
 
 
 @contextlib.contextmanager
-def guarding(child: subprocess.Popen[bytes], run: Path | None = None) -> Iterator[None]:
+def guarding(child: subprocess.Popen[bytes], run: Path | None = None, node: int = 0) -> Iterator[None]:
     """End the process group that `child` leads when the block ends, or when this process dies.
 
-    Launchers such as torchrun start their workers in other groups. Those are found by the `run` that they record into.
+    Launchers such as torchrun start their workers in other groups. Those are found by the `run` that they record into,
+    and by their `node`, since several launchers of one run may share a machine.
     """
     folder = str(run.resolve()) if run else None
     command = [*module_command(__name__), str(child.pid)]
     if folder:
-        command.append(folder)
+        command += [folder, str(node)]
     # A child without a run may be one of our own launchers, which has a child to end first.
     grace = _GRACE if run else 3 * _GRACE
     guardian = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
@@ -68,12 +69,12 @@ def guarding(child: subprocess.Popen[bytes], run: Path | None = None) -> Iterato
             with contextlib.suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
                 os.killpg(child.pid, signal.SIGTERM)
                 child.wait(grace)
-            _kill(child.pid, folder)
+            _kill(child.pid, folder, str(node))
             child.wait()
             guardian.kill()
 
 
-def _kill(group: int, run: str | None) -> None:
+def _kill(group: int, run: str | None, node: str) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(group, signal.SIGKILL)
     if run is None:
@@ -82,18 +83,19 @@ def _kill(group: int, run: str | None) -> None:
 
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
-            if process.environ().get(OUT_VARIABLE) == run:
+            variables = process.environ()
+            if variables.get(OUT_VARIABLE) == run and variables.get(NODE_VARIABLE, "0") == node:
                 process.kill()
 
 
-def _be_guardian(group: int, run: str | None = None) -> None:
+def _be_guardian(group: int, run: str | None = None, node: str = "0") -> None:
     sys.stdin.buffer.read()  # the launcher holds this open for as long as it lives
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(group, signal.SIGTERM)
         for _ in range(int(_GRACE / _POLL)):
             time.sleep(_POLL)
             os.killpg(group, 0)  # this raises once the group is gone
-    _kill(group, run)
+    _kill(group, run, node)
 
 
 if __name__ == "__main__":

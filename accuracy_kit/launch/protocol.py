@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 OUT_VARIABLE = "ACCURACY_KIT_OUT"
+NODE_VARIABLE = "ACCURACY_KIT_NODE_RANK"
 PROFILE_VARIABLE = "ACCURACY_KIT_PROFILE"
 TRACE_VARIABLE = "ACCURACY_KIT_TRACE"
 TREE_VARIABLE = "ACCURACY_KIT_TREE"
@@ -48,17 +49,30 @@ def stopped_path(run: Path, rank: int) -> Path:
 
 
 def training_path(run: Path, process: int) -> Path:
-    return run / "parts" / f"training-{process}"
+    return _mark(run, "training", os.environ.get(NODE_VARIABLE, "0"), process)
 
 
 def failed_path(run: Path, process: int) -> Path:
-    return run / "parts" / f"failed-{process}"
+    return _mark(run, "failed", os.environ.get(NODE_VARIABLE, "0"), process)
 
 
-def failed_trainers(run: Path) -> list[int]:
-    """The processes that trained and then failed."""
-    failed = (int(path.name.partition("-")[2]) for path in (run / "parts").glob("failed-*"))
-    return sorted(process for process in failed if training_path(run, process).exists())
+def _mark(run: Path, event: str, node: int | str, process: int) -> Path:
+    """Processes on different hosts may have the same number."""
+    return run / "parts" / f"{event}-{node}-{process}"
+
+
+def trainers(run: Path, node: int) -> list[int]:
+    """The processes of a node that trained."""
+    return sorted(int(path.name.rpartition("-")[2]) for path in (run / "parts").glob(f"training-{node}-*"))
+
+
+def failed_trainers(run: Path, node: int) -> list[int]:
+    """The processes of a node that trained and then failed."""
+    return [process for process in trainers(run, node) if _mark(run, "failed", node, process).exists()]
+
+
+def any_stopped(run: Path) -> bool:
+    return any((run / "parts").glob("stopped-*"))
 
 
 def all_stopped(run: Path, ranks: int) -> bool:

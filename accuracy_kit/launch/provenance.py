@@ -13,7 +13,7 @@ from accuracy_kit.launch.git import LOCATING_VARIABLES, git
 from accuracy_kit.records import digests
 
 # These differ between equal runs, so a baseline leaves them out and a comparison does not list them.
-VOLATILE = ("created", "command", "profile_file")
+VOLATILE = ("created", "command", "profile_file", "hosts")
 # Known to change the bits of torch's kernels. Those that are set are recorded, and `explain` sets them again.
 VARIABLES = (
     "ATEN_CPU_CAPABILITY",

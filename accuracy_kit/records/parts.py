@@ -28,7 +28,10 @@ class PartWriter:
         try:
             self._file = path_of(run, rank).open("xb")
         except FileExistsError:
-            raise RecordError(f"{run} already holds a recording of rank {rank}. Record into a new folder.") from None
+            raise RecordError(
+                f"{run} already holds a recording of rank {rank}. Record into a new folder, and start the processes "
+                "of one run as ranks of one group, as torchrun does."
+            ) from None
         self.write(header)
 
     def close(self, finished: bool, unseen: Sequence[Mapping[str, str]] = ()) -> None:
@@ -94,6 +97,22 @@ class Progress:
 
 def last_step(run: Path, rank: int = 0) -> int:
     return max(Progress(run, rank).new_steps(), default=0)
+
+
+def rank_count(run: Path) -> int:
+    """Return how many ranks the run has, or 0 if rank 0 has not said yet."""
+    return next(entries(run, 0), {}).get("ranks", 0)
+
+
+def environment_of(run: Path, rank: int) -> dict[str, Any]:
+    """Return the environment that a rank stated last. Few lines have one, so the others are not parsed."""
+    environment: dict[str, Any] = {}
+    with path_of(run, rank).open("rb") as file:
+        for line in file:
+            if b'"environment"' in line:
+                with contextlib.suppress(ValueError):  # the merge reports a damaged part
+                    environment = json.loads(line).get("environment", environment)
+    return environment
 
 
 def is_finished(run: Path, rank: int) -> bool:

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +13,7 @@ import xxhash
 
 from accuracy_kit.baselines import find
 from accuracy_kit.errors import AccuracyKitError, ProfileError, TrainingError, suggest
-from accuracy_kit.launch import command, folders, provenance
+from accuracy_kit.launch import agreement, command, folders, hosts, provenance
 from accuracy_kit.launch.protocol import FAULTS
 from accuracy_kit.launch.reference import Failure, Job, Join, OnStep, supervise
 from accuracy_kit.profile import files, loading
@@ -34,6 +34,8 @@ class Request:
     inject: str | None = None
     baselines: Path = find.DEFAULT_FOLDER
     """Where to look for a baseline that needs the run recorded as the first release did."""
+    place: hosts.Place | None = None
+    """Set if this is one of several launchers that make the run."""
 
 
 def prepare(request: Request) -> "Launch | CommandLaunch":
@@ -44,7 +46,13 @@ def prepare(request: Request) -> "Launch | CommandLaunch":
     overrides = request.overrides if file is None else _with_torchrun_ranks(request.overrides)
     profile = loading.load(file, overrides)
     if file is None or isinstance(profile, CommandProfile):
-        return CommandLaunch(request, file, profile)
+        return (HostLaunch if request.place else CommandLaunch)(request, file, profile)
+    if request.place:
+        raise ProfileError(
+            f"--nodes applies to a command, and {request.profile} is a profile of the reference training, which joins "
+            f"torchrun's launch. Run `torchrun --nnodes {request.place.nodes} ... -m accuracy_kit run "
+            f"{request.profile} --out {request.place.out}` on each host."
+        )
     return Launch(request, file, profile)
 
 
@@ -58,6 +66,10 @@ def _record(out: Path, existed: bool, failure: Failure | None, checkpoint: Recor
         for folder in (out / parts.FOLDER, out / "logs") if existed else (out,):
             shutil.rmtree(folder)
         raise TrainingError(failure.message)
+    return _merged(out, failure, checkpoint)
+
+
+def _merged(out: Path, failure: Failure | None, checkpoint: Record | None) -> Record:
     record = merge.finish(out, failure.message if failure else None, checkpoint)
     if not record.metadata.finished:
         logs = "" if failure and failure.refused else f" All output is in {out / 'logs'}."
@@ -100,19 +112,64 @@ class CommandLaunch:
     def run(self, on_step: OnStep) -> Record:
         existed = self._out is not None and self._out.exists()
         out = folders.claim(self._out, self.name)
+        started = self._write_plan(out, self._plan())
+        failure = command.supervise_command(self._as_recorded(), out, on_step)
+        return _record(out, existed, *self._with_checkpoint(failure, started))
+
+    def _plan(self) -> Metadata:
         facts = _provenance(self._file) | command.determinism_variables(self.profile)
-        parts.write_plan(out, Metadata(name=self.name, profile=self.profile.model_dump(), provenance=facts))
-        started = (out / parts.FOLDER).stat().st_ctime  # by the file system's clock, as the checkpoint's time will be
-        profile = self.profile
+        return Metadata(name=self.name, profile=self.profile.model_dump(), provenance=facts)
+
+    def _write_plan(self, out: Path, plan: Metadata) -> float:
+        """Return when the run started, by the file system's clock, as the checkpoint's time will be."""
+        parts.write_plan(out, plan)
+        return (out / parts.FOLDER).stat().st_ctime
+
+    def _as_recorded(self) -> CommandProfile:
         if find.has_first_release_baseline(self.name, self._baselines):
-            profile = profile.model_copy(update={"keep_plain_record": True})
-        failure, checkpoint = command.supervise_command(profile, out, on_step), None
-        if self.profile.checkpoint and not failure:
-            try:
-                checkpoint = _saved_checkpoint(Path(self.profile.checkpoint), started)
-            except AccuracyKitError as error:
-                failure = Failure(str(error), refused=True)
-        return _record(out, existed, failure, checkpoint)
+            return self.profile.model_copy(update={"keep_plain_record": True})
+        return self.profile
+
+    def _with_checkpoint(self, failure: Failure | None, started: float) -> tuple[Failure | None, Record | None]:
+        if failure or not self.profile.checkpoint:
+            return failure, None
+        try:
+            return None, _saved_checkpoint(Path(self.profile.checkpoint), started)
+        except AccuracyKitError as error:
+            return Failure(str(error), refused=True), None
+
+
+class HostLaunch(CommandLaunch):
+    """The user's own training, from a launcher on each host. Node 0 calls `run` and `conclude`, the others `follow`."""
+
+    def __init__(self, request: Request, file: Path | None, profile: CommandProfile) -> None:
+        super().__init__(request, file, profile)
+        assert request.place is not None
+        self._place = request.place
+        self._leader: hosts.Leader | None = None
+        self.is_main = self._place.rank == 0
+        self.label = f"{self.name}, as node {self._place.rank} of {self._place.nodes}"
+
+    def run(self, on_step: OnStep) -> Record:
+        plan, profile = self._plan(), self._as_recorded()
+        out = folders.claim(self._place.out, self.name)
+        started = self._write_plan(out, plan)
+        self._leader = hosts.Leader(self._place, self._terms(plan), profile.keep_plain_record)
+        failure = self._leader.supervise(profile, on_step)
+        parts.write_plan(out, replace(plan, provenance=plan.provenance | {"hosts": self._leader.hosts}))
+        # Even a refused run keeps its folder, since the other nodes read the reason there.
+        return _merged(out, *self._with_checkpoint(failure, started))
+
+    def conclude(self, status: int, reason: str | None = None) -> None:
+        """Give the other nodes their exit status."""
+        if self._leader:
+            self._leader.conclude(status, reason)
+
+    def follow(self) -> int:
+        return hosts.Follower(self._place, self._terms(self._plan())).follow(self.profile)
+
+    def _terms(self, plan: Metadata) -> dict[str, Any]:
+        return agreement.terms_of(plan, {"--nodes": self._place.nodes, **self._place.flags})
 
 
 class Launch:

@@ -25,7 +25,7 @@ SIGNATURES = {
 }
 METHODS = "record record_checkpoint record_gradients record_loss record_tensors record_values"
 FLAGS = {
-    "run": "out steps set device inject alignment-log check strict baselines format",
+    "run": "out steps set device inject alignment-log check strict baselines format nodes node-rank node-timeout",
     "compare": "only steps from-step require-same ignore rename rtol atol micro-batches html name strict baselines "
     "format",
     "bless": "reason name micro-batches baselines",
