@@ -144,10 +144,11 @@ class Leader:
 
     def _account(self) -> str:
         failures = [f"{label}: {message}" for label, message in self._failures.items()]
-        lines = [*self._losses, *failures[:_QUOTED_FAILURES]]
-        if unquoted := list(self._failures)[_QUOTED_FAILURES:]:
-            lines.append(f"It also failed on {listed(unquoted)}.")
-        if len(failures) > 1 and not self._losses:
+        quoted = 0 if self._losses else _QUOTED_FAILURES  # broken connections would push the loss off the screen
+        lines = [*self._losses, *failures[:quoted]]
+        if unquoted := list(self._failures)[quoted:]:
+            lines.append(f"The command also failed on {listed(unquoted)}.")
+        if len(failures) > 1 and quoted:
             lines.append("One node's failure makes the others fail too, and may not be the first to be reported.")
         if done := [other.label for other in self._others if other.state and other.state.status == 0]:
             lines.append(f"The command ended without an error on {listed(done)}.")
