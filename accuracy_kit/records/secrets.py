@@ -28,7 +28,7 @@ _PLAIN = re.compile(
     r"--[A-Za-z][\w.-]*|-\w?|--"
     r"|[-+]?[\d.,]{1,12}(?:[eE][-+]?\d+)?|True|False|None"
     r"|[a-z][a-z_-]{0,15}|b?f(?:loat|p)?\d{1,2}|python[\d.]+"
-    r"|[\w./-]+\.(?:py|sh|toml|ya?ml|json)|\{checkpoint\}|\{step\}|<secret>|<hidden:[0-9a-f]{4}>|"
+    r"|[\w./-]+\.(?:py|sh|toml|ya?ml|json)|\{(?:command|checkpoint|step|node_rank|nodes)\}|<secret>|<hidden:[0-9a-f]{4}>|"
 )
 _SHORTEST_SOUGHT = 6
 

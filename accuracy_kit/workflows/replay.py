@@ -45,6 +45,10 @@ def trial_of(record: Record, file: Path | None, other: Record) -> Trial:
         raise RecordError(
             f"{record.path} was not made by `accuracy-kit run`, so it cannot be run again. Give such a run."
         )
+    if len(hosts := metadata.provenance.get("hosts", ())) > 1:
+        raise RecordError(
+            f"{record.path} was made on {len(hosts)} hosts, and trials run on one. Make the run again on one host."
+        )
     is_command, local = "command" in metadata.profile, _settings(file)
     known = [*secrets.commands_of(other.metadata.profile), local.get("command", [])]
     profile = secrets.with_commands(metadata.profile, lambda words: secrets.restored(words, *known))

@@ -30,6 +30,12 @@ class Idle:
     def __getattr__(self, name: str) -> Callable[..., "Idle"]:
         return Idle
 
+    def __eq__(self, other: object) -> bool:
+        return other is None or isinstance(other, Idle)
+
+    def __hash__(self) -> int:
+        return 0
+
 
 class TorchWithOneDevice:
     """Megatron-FSDP spells its device out."""

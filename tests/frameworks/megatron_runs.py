@@ -41,11 +41,11 @@ def never_gathered(chunks, optimizer):
 
 
 def clipping_off(chunks, optimizer):
-    return mock.patch("megatron.core.optimizer.optimizer.clip_grad_by_total_norm_fp32", lambda *_, **__: None)
+    return mock.patch("megatron.core.optimizer.optimizer.clip_grad_by_total_norm_fp32")
 
 
 def replicas_in_norm(chunks, optimizer):
-    return mock.patch("megatron.core.tensor_parallel.param_is_not_tensor_parallel_duplicate", lambda *_, **__: True)
+    return mock.patch("megatron.core.tensor_parallel.param_is_not_tensor_parallel_duplicate", return_value=True)
 
 
 def layer_norm_drifts(chunks, optimizer):
@@ -55,7 +55,7 @@ def layer_norm_drifts(chunks, optimizer):
 
 def embeddings_not_reduced(chunks, optimizer):
     module = sys.modules["megatron.core.distributed.finalize_model_grads"]
-    return mock.patch.object(module, "_allreduce_word_embedding_grads", lambda *_, **__: None)
+    return mock.patch.object(module, "_allreduce_word_embedding_grads")
 
 
 def one_ulp_on_rank_1(chunks, optimizer):
