@@ -44,6 +44,19 @@ def matches(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
+def unmatched(options: Options, adapter: Adapter, optimizers: Sequence[Optimizer]) -> dict[str, Sequence[str]]:
+    """The patterns that match nothing, each with names that there are. A mistyped one would record too little."""
+    parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
+    tensors = [*adapter.names(), *(name for name, _ in (*adapter.pieces("weight", parameters), *adapter.buffers()))]
+    parts = [prefix[:-1] for prefix, _ in modules.modules_of(adapter.models) if prefix]
+    return {
+        f"{key} pattern {pattern!r}": names[:4]
+        for key, names in (("include", tensors), ("activations", parts))
+        for pattern in getattr(options, key)
+        if pattern != "*" and not any(matches(name, [pattern]) for name in names)
+    }
+
+
 class Recording:
     """A step is complete when each optimizer has stepped, or when one of them steps again."""
 
@@ -63,7 +76,6 @@ class Recording:
             raise RecordError(
                 f"the job has {self.ranks:,} ranks, and the limit is {limits.RANKS:,}. Record a smaller one."
             )
-        self._require_matches()
         self.capabilities: dict[str, Any] = dict(facts.get("capabilities", {}))
         self._expected, self._stepped = list(optimizers), list[Optimizer]()
         self._wanted: dict[str, bool] = {}
@@ -88,18 +100,6 @@ class Recording:
         self._add_state(optimizers, with_optimizer_state=bool(first_step) or adapter.records_initial_optimizer_state)
         self.journal.settle()
         self._write()
-
-    def _require_matches(self) -> None:
-        """A mistyped pattern would record less than was meant, silently."""
-        pieces = [*self.adapter.pieces("weight", self._parameters()), *self.adapter.buffers()]
-        tensors = [*self.adapter.names(), *(name for name, _ in pieces)]
-        parts = [prefix[:-1] for prefix, _ in modules.modules_of(self.adapter.models) if prefix]
-        for key, names in (("include", tensors), ("activations", parts)):
-            for pattern in getattr(self.options, key):
-                if pattern != "*" and not any(matches(name, [pattern]) for name in names):
-                    raise RecordError(
-                        f"{key} pattern {pattern!r} matches nothing. The names are like {', '.join(names[:4])}."
-                    )
 
     @property
     def is_due(self) -> bool:

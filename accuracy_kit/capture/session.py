@@ -14,7 +14,7 @@ from accuracy_kit.capture.adapters.main_copies import MainCopies
 from accuracy_kit.capture.adapters.megatron.adapter import Megatron
 from accuracy_kit.capture.adapters.plain_torch import PlainTorch
 from accuracy_kit.capture.hooks import Hooks
-from accuracy_kit.capture.recording import Options, Recording
+from accuracy_kit.capture.recording import Options, Recording, unmatched
 from accuracy_kit.errors import AccuracyKitError, CapabilityError, RecordError
 from accuracy_kit.records import parts
 
@@ -39,6 +39,14 @@ class Session:
         is_needed = adapter.keeps_plain_record or launcher.needs_plain_record()
         if is_chosen and is_needed and type(adapter) is not PlainTorch:
             adapters[out / parts.PLAIN_FOLDER] = PlainTorch(_of_torch(training))
+        mistyped, *others = (unmatched(options, own, own.optimizers(training)) for own in adapters.values())
+        mistyped = {pattern: names for pattern, names in mistyped.items() if all(pattern in other for other in others)}
+        if mistyped and (adapter.positions() is None or launcher.place_in_launch()[1] == 1):
+            pattern, names = next(iter(mistyped.items()))
+            raise RecordError(f"{pattern} matches nothing. The names are like {', '.join(names)}.")
+        # Another pipeline stage may have a match. The merge keeps only those capabilities that all ranks state.
+        doubts = {parts.UNMATCHED + pattern: True for pattern in mistyped}
+        facts = {**facts, "capabilities": {**facts.get("capabilities", {}), **doubts}}
         self.recordings = [
             Recording(folder, own, own.optimizers(training), options, first_step, facts)
             for folder, own in adapters.items()

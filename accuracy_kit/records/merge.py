@@ -71,6 +71,8 @@ def _merge(run: Path, metadata: Metadata, failure: str | None, checkpoint: Recor
         ties = dict.fromkeys(tuple(names) for entry in entries for names in entry["ties"])
         metadata = dataclasses.replace(metadata, capabilities=_capabilities(entries), ties=list(map(list, ties)))
         environments |= {rank: entry["environment"] for rank, entry in enumerate(entries) if "environment" in entry}
+    if unmatched := [key for key in metadata.capabilities if key.startswith(parts.UNMATCHED)]:
+        failure = failure or f"{unmatched[0].removeprefix(parts.UNMATCHED)} matches nothing on any rank. Correct it"
     if headers and not complete:
         failure = failure or f"only ranks {list(files)[:16]} of {metadata.ranks} recorded anything"
     if not finished:

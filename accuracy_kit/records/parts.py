@@ -17,6 +17,8 @@ from accuracy_kit.records.atomic import replacing
 from accuracy_kit.records.schema import Metadata
 
 FOLDER = "parts"
+UNMATCHED = "unmatched "
+"""Begins the capability by which a rank says that a pattern matches none of its names."""
 PLAIN_FOLDER = "plain"
 """Within a run: the same training as plain torch's adapter sees it, for a baseline from before its own adapter."""
 _END = b'"end": true}\n'

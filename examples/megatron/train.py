@@ -114,7 +114,7 @@ def build_optimizer(chunks: list[GPTModel], options: argparse.Namespace) -> tupl
         "overlap_param_gather": options.overlap_param_gather,
     }
     wrapping = DistributedDataParallelConfig(
-        grad_reduce_in_fp32=True, overlap_grad_reduce=options.overlap_param_gather, **sharding
+        grad_reduce_in_fp32=not options.fsdp, overlap_grad_reduce=options.overlap_param_gather, **sharding
     )
     wrapper = DistributedDataParallel
     if options.fsdp:

@@ -22,7 +22,7 @@ from megatron.core.transformer.module import Float16Module
 from accuracy_kit import Recorder
 
 VOCABULARY, SEQUENCE, MICRO_BATCH = 50304, 1024, 8
-ROUNDS, STEPS = 3, 6
+ROUNDS, WARM_UP, STEPS = 2, 4, 7
 
 
 class Training:
@@ -75,12 +75,12 @@ def main(folder: str) -> None:
     print(f"{sum(parameter.numel() for parameter in training.model.parameters()):,} parameters")
     for micro_batches in (1, 4):
         times: dict[bool, list[float]] = {False: [], True: []}
-        for _ in range(ROUNDS + 1):  # they take turns, after a round for warming up
+        for _ in range(ROUNDS):
             for is_recorded, taken in times.items():
                 recorder = Recorder(training.model, training.optimizer, tempfile.mkdtemp(dir=folder))
                 with recorder if is_recorded else contextlib.nullcontext():
-                    taken += [training.seconds(micro_batches) for _ in range(STEPS)]
-        plain, recorded = (statistics.median(taken[STEPS:]) * 1e3 for taken in times.values())
+                    taken += [training.seconds(micro_batches) for _ in range(WARM_UP + STEPS)][WARM_UP:]
+        plain, recorded = (statistics.median(taken) * 1e3 for taken in times.values())
         print(
             f"{micro_batches * MICRO_BATCH} sequences a step: plain {plain:.1f} ms, "
             f"recorded {recorded:.1f} ms ({recorded / plain - 1:+.1%})"

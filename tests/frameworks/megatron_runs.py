@@ -11,9 +11,13 @@ import torch
 import torch.distributed as dist
 
 from accuracy_kit import Recorder, digest
+from accuracy_kit.capture import launcher
+from accuracy_kit.errors import AccuracyKitError
+from accuracy_kit_kernels.sum_squares import root, sum_squares
 from program import ROOT
 
 STEPS = 3
+OPTIMIZER = "megatron.core.optimizer.optimizer"
 
 
 def example():
@@ -41,7 +45,7 @@ def never_gathered(chunks, optimizer):
 
 
 def clipping_off(chunks, optimizer):
-    return mock.patch("megatron.core.optimizer.optimizer.clip_grad_by_total_norm_fp32")
+    return mock.patch(f"{OPTIMIZER}.clip_grad_by_total_norm_fp32")
 
 
 def replicas_in_norm(chunks, optimizer):
@@ -68,13 +72,51 @@ def unknown_insides(chunks, optimizer):
     chunks[0].sharded_state_dict = dict
 
 
-def train(arguments, out, fault=None, **options):
+def profile(**settings):
+    return mock.patch.object(launcher, "profile", return_value=settings)
+
+
+def exact_norm(chunks, optimizer):
+    return profile(accuracy_mode=True, components={"norm": "exact"})
+
+
+def float_norm(chunks, optimizer):
+    return profile(accuracy_mode=True)
+
+
+@contextlib.contextmanager
+def fork_in_name_only(chunks, optimizer):
+    name = "megatron.core.optimizer.clip_grads.get_reproducible_grad_norm_bins"
+    with profile(accuracy_mode=True), mock.patch(name, create=True):
+        yield
+
+
+@contextlib.contextmanager
+def fork(chunks, optimizer):
+    def from_bins(gradients, grad_stats_parallel_group=None, **_):
+        bins = sum_squares(gradients)
+        dist.all_reduce(bins, group=grad_stats_parallel_group)
+        return root(bins).item()
+
+    with fork_in_name_only(chunks, optimizer), mock.patch(f"{OPTIMIZER}.get_grad_norm_fp32", from_bins):
+        yield
+
+
+def unknown_in_accuracy_mode(chunks, optimizer):
+    unknown_insides(chunks, optimizer)
+    return profile(accuracy_mode=True)
+
+
+def train(arguments, out, change=None, **options):
     """Return all that the training computed, to show that recording changes none of it."""
     script = example()
     settings = script.parse(arguments)
     chunks = script.build_chunks(settings)
     models, optimizer = script.build_optimizer(chunks, settings)
-    with (fault and fault(chunks, optimizer)) or contextlib.nullcontext(), Recorder(models, optimizer, out, **options):
+    with (
+        (change and change(chunks, optimizer)) or contextlib.nullcontext(),
+        Recorder(models, optimizer, out, **options),
+    ):
         results = [script.train_step(models, optimizer, step) for step in range(1, STEPS + 1)]
     for model in models if settings.overlap_param_gather else ():
         model.disable_forward_pre_hook()
@@ -94,7 +136,7 @@ def save_initial_weights(folder):
         script.parallel_state.destroy_model_parallel()
 
 
-def train_all(folder, layouts, faults):
+def train_all(folder, layouts, special):
     """Each layout runs recorded and unrecorded."""
     if dist.get_world_size() == 1:
         save_initial_weights(folder)
@@ -106,6 +148,10 @@ def train_all(folder, layouts, faults):
     for name, flags in layouts.items():
         recorded = train([*arguments(flags), "--save", str(folder / f"{name} saved")], folder / name)
         results[name] = (recorded, train(arguments(flags), None))
-    for name, (flags, fault) in faults.items():
-        train(arguments(flags), folder / name, fault)
+    for name, (flags, change, *options) in special.items():
+        try:
+            train(arguments(flags), folder / name, change, **dict(options))
+        except AccuracyKitError as error:
+            (folder / f"{name} refusal").write_text(str(error))
+            example().parallel_state.destroy_model_parallel()
     return results

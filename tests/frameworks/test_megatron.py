@@ -1,10 +1,15 @@
 """Real Megatron-Core, on CPU ranks."""
 
+import itertools
+import math
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 import megatron_runs as runs
 from accuracy_kit import digest
+from accuracy_kit.capture.adapters.megatron.placement import Cutter, Placement
 from accuracy_kit.compare.findings.one_run import findings_of
 from accuracy_kit.readers.registry import open_one
 from megatron_runs import STEPS
@@ -27,8 +32,15 @@ LAYOUTS = {
     },
     4: {"tp pp": f"--tp 2 --pp 2 {SHARDED}", "pp ep": f"--pp 2 --ep 2 {MOE} {SHARDED}"},
 }
-FAULTS = {
-    1: {"stale": ("", runs.never_refreshed), "unclipped": ("", runs.clipping_off)},
+SPECIAL = {
+    1: {
+        "stale": ("", runs.never_refreshed),
+        "unclipped": ("", runs.clipping_off),
+        "float norm": ("", runs.float_norm),
+        "float norm unused": ("--clip-grad 0", runs.float_norm),
+        "false fork": ("", runs.fork_in_name_only),
+        "unknown in accuracy mode": ("", runs.unknown_in_accuracy_mode),
+    },
     2: {
         "stale late": (LATE_GATHER, runs.never_gathered),
         "counted twice": ("--tp 2", runs.replicas_in_norm),
@@ -36,8 +48,14 @@ FAULTS = {
         "untied": ("--pp 2", runs.embeddings_not_reduced),
         "ulp": ("--tp 2", runs.one_ulp_on_rank_1),
         "unknown": ("--tp 2", runs.unknown_insides),
+        "exact dp": ("", runs.exact_norm),
+        "exact sharded": (SHARDED, runs.exact_norm),
+        "exact fsdp": ("--fsdp", runs.exact_norm),
+        "fork": (SHARDED, runs.fork),
+        "last layer": ("--pp 2", None, ("include", "*.layers.3.*")),
+        "no such layer": ("--pp 2", None, ("include", "*.layers.4.*")),
     },
-    4: {},
+    4: {"exact mix": (f"--pp 2 --ep 2 {MOE} {SHARDED}", runs.exact_norm)},
 }
 NAMES = [name for layouts in LAYOUTS.values() for name in layouts]
 
@@ -45,7 +63,7 @@ NAMES = [name for layouts in LAYOUTS.values() for name in layouts]
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("megatron")
-    return folder, {count: on_ranks(count, runs.train_all, folder, LAYOUTS[count], FAULTS[count]) for count in LAYOUTS}
+    return folder, {count: on_ranks(count, runs.train_all, folder, LAYOUTS[count], SPECIAL[count]) for count in LAYOUTS}
 
 
 @pytest.fixture
@@ -143,3 +161,61 @@ def test_unknown_insides_are_said_to_be_unseen(folder):
     record = open_one(folder / "unknown")
     assert (record.metadata.steps, findings_of(record)) == (STEPS, [])
     assert "does not know this release" in {gap["kind"]: gap["reason"] for gap in record.metadata.unseen}["framework"]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("float norm", 'it is a float norm. Set components.norm = "exact"'),
+        ("false fork", "it has get_reproducible_grad_norm_bins, but"),
+        ("unknown in accuracy mode", "cannot see or replace"),
+    ],
+)
+def test_accuracy_mode_refuses_a_norm_that_is_not_proven(folder, name, words):
+    assert words in (folder / f"{name} refusal").read_text()
+
+
+def test_accuracy_mode_needs_no_norm_where_nothing_is_clipped(folder):
+    record = open_one(folder / "float norm unused")
+    assert (record.metadata.steps, record.metadata.clips, findings_of(record)) == (STEPS, False, [])
+
+
+@pytest.mark.parametrize("name", ["exact dp", "exact sharded", "exact fsdp", "exact mix", "fork"])
+def test_the_exact_norm_clips_to_the_same_threshold(folder, name):
+    record = open_one(folder / name)
+    assert (record.metadata.capabilities["reproducible_norm"], findings_of(record)) == (True, [])
+    rows = record.rows.to_pandas().query("step == 1")
+    before, after = (math.hypot(*rows[rows.kind == kind].norm) for kind in ("grad", "clipped_grad"))
+    assert rows[rows.kind == "grad_norm"].value.item() == pytest.approx(before, rel=2e-7)
+    assert before > after == pytest.approx(0.5, rel=1e-4)
+
+
+def test_with_the_exact_norm_sharding_the_optimizer_changes_no_bit(folder):
+    assert judge(folder / "exact sharded", folder / "exact dp")["passed"]
+    assert judge(folder / "fork", folder / "exact dp")["passed"]
+
+
+def test_a_pattern_needs_a_match_on_one_stage_only(folder):
+    assert {name.split(".")[2] for name, _ in digests(open_one(folder / "last layer"), "weight", STEPS)} == {"3"}
+    assert "'*.layers.4.*' matches nothing on any rank" in open_one(folder / "no such layer").metadata.failure
+
+
+@pytest.mark.parametrize(("rows", "tp", "peers"), [(5, 1, 4), (7, 2, 2), (3, 2, 4), (8, 2, 2)])
+def test_gtp_padding_is_no_part_of_the_tensor(rows, tp, peers):
+    """GTP itself needs Transformer Engine, so these are shards as it describes them: each TP part padded and cut."""
+    whole, held = torch.randn(tp * rows, 3), -(-rows // peers)
+    found = torch.full_like(whole, torch.nan)
+    for part, peer in itertools.product(range(tp), range(peers)):
+        padded = torch.cat([whole.chunk(tp)[part], torch.full((held * peers - rows, 3), 99.0)])
+        layer = torch.nn.Linear(3, held, bias=False)
+        weight = layer.weight
+        weight.data = padded.chunk(peers)[peer]
+        weight.pad_length, weight.group = held * peers - rows, SimpleNamespace(size=lambda: peers)
+        entry = SimpleNamespace(key="w", data=weight, replica_id=0, prepend_axis_num=0, local_shape=(held, 3))
+        entry.global_shape, entry.global_offset = (tp * peers * held, 3), ((part * peers + peer) * held, 0)
+        layer.sharded_state_dict = lambda metadata, entry=entry: {"weight": entry}
+        blocks = Placement([layer], lambda parameter: parameter).blocks[id(weight)]
+        for _, (local, shape, (first, _)) in Cutter(blocks, 0, weight.numel())(weight):
+            assert shape == whole.shape
+            found[first : first + len(local)] = local
+    assert torch.equal(found, whole)

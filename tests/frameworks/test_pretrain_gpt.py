@@ -108,7 +108,10 @@ def test_sharding_leaves_the_initial_rows_as_they_are(runs, set_up, other):
     assert rows[0][["kind", "name", "digest"]].values.tolist() == rows[1][["kind", "name", "digest"]].values.tolist()
 
 
-def test_it_repeats_and_resumes():
-    command = json.dumps(command_for(SET_UPS["sharded"]))
-    result = launch(["verify", PROFILE, "--repeat", "--resume", 3, "--set", f"command={command}"])
+def test_it_repeats_and_resumes(tmp_path):
+    # Megatron draws from the CPU's generator after loading it, and without a GPU dropout depends on that.
+    command = json.dumps(command_for("" if ON_GPU else "--hidden-dropout 0"))
+    result = launch(
+        ["verify", PROFILE, "--repeat", "--resume", 3, "--out", tmp_path / "runs", "--set", f"command={command}"]
+    )
     assert result.returncode == 0, result.stdout + result.stderr

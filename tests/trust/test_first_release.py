@@ -6,8 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import first_release
+from accuracy_kit import Recorder
 from accuracy_kit.records import store
 from accuracy_kit.workflows import check
 from program import ROOT, judge, kit, report, sets, status_of
@@ -58,3 +60,11 @@ def test_a_framework_that_has_since_got_an_adapter_is_checked_as_it_was(tmp_path
     )
     shutil.rmtree(tmp_path / result["run"] / "plain")
     assert "keep_plain_record=true" in kit("compare", result["run"], stored("flatland"), cwd=tmp_path, expect=2).stderr
+
+
+def test_a_pattern_for_the_names_of_the_first_release_still_holds(tmp_path):
+    model = torch.nn.Linear(2, 2).bfloat16()
+    optimizer = torch.optim.SGD([weight.detach().float() for weight in model.parameters()])
+    with Recorder(model, optimizer, tmp_path, include="parameter.*"):
+        optimizer.step()
+    assert "parameter.1" in store.read(tmp_path / "plain" / store.FILE_NAME).rows["name"].to_pylist()

@@ -7,10 +7,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from accuracy_kit.capture import dtensors
+from accuracy_kit.capture import dtensors, launcher
 from accuracy_kit.capture.adapters.base import Piece, Training
 from accuracy_kit.capture.adapters.plain_torch import PlainTorch
 from accuracy_kit.capture.tensors import are_dense, is_freed
+from accuracy_kit.errors import CapabilityError
 
 
 class ByRank(PlainTorch):
@@ -19,6 +20,11 @@ class ByRank(PlainTorch):
     name = "torch by rank"
 
     def __init__(self, training: Training, framework: str, problem: str) -> None:
+        if launcher.profile().get("accuracy_mode") or launcher.wants_exact_norm():
+            raise CapabilityError(
+                f"the profile demands a reproducible norm, but the adapter for {framework} cannot see or replace this "
+                f"training's: {problem}. Use a release that the docs list, or unset accuracy_mode and components.norm."
+            )
         self._inner = [inner for outer in training.optimizers for inner in _torch_optimizers_in(outer)]
         super().__init__(training._replace(optimizers=self._inner))
         self.unseen["framework"] = (

@@ -6,6 +6,7 @@ import math
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any, Self
 
 import torch
@@ -16,6 +17,7 @@ from accuracy_kit.capture.adapters.base import Adapter, Events, Piece, Training,
 from accuracy_kit.capture.adapters.megatron import norms
 from accuracy_kit.capture.adapters.megatron.placement import Cutter, Placement
 from accuracy_kit.capture.adapters.megatron.storage import Holding, fsdp_holdings_of, holdings_of, leaves_of
+from accuracy_kit.capture.adapters.megatron.views import Views, cast
 from accuracy_kit.capture.tensors import tensors_in
 from accuracy_kit.errors import AccuracyKitError, CapabilityError
 from accuracy_kit.records.schema import AMP_SKIPPED, LOGGED_RATE
@@ -46,6 +48,12 @@ class Megatron(Adapter):
         self._mains = {key: self._cutter(item.parameter, item.main, item.start) for key, item in self._holdings.items()}
         if any(id(parameter) not in self._mains for parameter in parameters_of(optimizer)):
             raise UnknownInsides(f"its {type(self._leaves[0]).__name__} updates tensors that belong to no parameter")
+        self._views = Views()
+        self._compute_dtypes = {
+            block.name: item.parameter.dtype
+            for item in holdings
+            for block in self._placement.blocks[id(item.parameter)]
+        }
         self._computing: dict[int, tuple[Cutter, Callable[[], torch.Tensor]]] = {}
         self._frozen: list[tuple[Cutter, torch.Tensor]] = []
         self._follow_parameters(chunks, holdings)
@@ -107,14 +115,11 @@ class Megatron(Adapter):
         return self._mains[id(parameter)](_local(tensor))
 
     def pieces(self, kind: str, parameters: Sequence[torch.Tensor]) -> Iterator[Piece]:
-        for parameter in parameters:
-            tensor: torch.Tensor | None = parameter
-            if kind == "grad":
-                tensor = vars(parameter).get("decoupled_grad", parameter.grad)
-            elif kind == "cast_weight":
-                tensor = _local(parameter).detach().to(self._holdings[id(parameter)].parameter.dtype)
-            if tensor is not None:
-                yield from self.split(parameter, tensor)
+        if kind == "cast_weight":
+            return iter(cast(list(self.pieces("weight", parameters)), self._compute_dtypes))
+        tensors = list(map(_gradient_of, parameters)) if kind == "grad" else parameters
+        pairs = (pair for pair in zip(parameters, tensors, strict=True) if pair[1] is not None)
+        return self._views.of(kind, tensors, (piece for pair in pairs for piece in self.split(*pair)))
 
     def compute_weights(self, module: nn.Module | None) -> Iterator[Piece]:
         """With `overlap_param_gather`, a chunk's weights are whole only once its forward pass has run."""
@@ -124,8 +129,9 @@ class Megatron(Adapter):
                 yield from cutter(read())
 
     def optimizer_state(self, optimizer: Any) -> Iterator[tuple[str, Piece]]:
-        for leaf in self._leaves:
-            yield from super().optimizer_state(leaf.optimizer)
+        inner = [leaf.optimizer for leaf in self._leaves]
+        values = [value for own in inner for state in own.state.values() for value in state.values()]
+        return self._views.of("optimizer", values, chain.from_iterable(map(super().optimizer_state, inner)))
 
     def untrained(self, optimizers: Sequence[Any]) -> Sequence[Piece]:
         return [piece for cutter, parameter in self._frozen for piece in cutter(_local(parameter))]
@@ -169,9 +175,9 @@ class Megatron(Adapter):
         optimizer, config = self._optimizer, self._optimizer.config
         asked = float(self._loop.get_args().clip_grad if self._loop else config.clip_grad)
         has_one_norm = norms.has_one_norm(optimizer)
-        # With FP32 parameters Megatron takes the parameters' norm from the model, which may await its gather.
-        is_late = not config.bf16 and getattr(config, "overlap_param_gather", False)
-        whole = [*(["grad_norm"] if has_one_norm else []), *([] if is_late else ["param_norm"])]
+        # Unless they are in BF16, Megatron takes the parameters' norm from the model: rounded, or before its gather.
+        is_of_mains = config.bf16 or not (config.fp16 or getattr(config, "overlap_param_gather", False))
+        whole = ["grad_norm"] * has_one_norm + ["param_norm"] * is_of_mains
         self._events.declare(clips=asked > 0, clip_grad=asked, norms_of_all=whole)
         if not has_one_norm:
             problem: str | None = "a part of the model is clipped by a norm of its own"
@@ -232,6 +238,7 @@ class Megatron(Adapter):
     def _update(self, original: Callable[[], bool]) -> bool:
         self._has_begun_update = True
         self._events.before_update(self._optimizer)
+        self._views.forget("grad")
         return original()
 
     def _step(self, original: Callable[[], Any]) -> Any:
@@ -242,6 +249,7 @@ class Megatron(Adapter):
         is_skipped = not self._has_begun_update
         if is_skipped:
             events.before_update(self._optimizer)
+            self._views.forget("grad")
         if is_skipped or self._optimizer.config.fp16:
             events.values("optimizer", AMP_SKIPPED, torch.tensor(float(is_skipped)))
         # An optimizer that does not clip reports 0 or None, unless it is a chain.
@@ -321,6 +329,10 @@ def _is_a(thing: object, class_name: str) -> bool:
 
 def _unwrapped(module: Any) -> nn.Module:
     return _unwrapped(module.module) if any(_is_a(module, name) for name in _WRAPPERS) else module
+
+
+def _gradient_of(parameter: torch.Tensor) -> Any:
+    return vars(parameter).get("decoupled_grad", parameter.grad)
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:

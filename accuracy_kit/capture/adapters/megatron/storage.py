@@ -1,6 +1,7 @@
 """Which elements of which parameter each of Megatron's optimizers holds, and where the compute weights are."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -69,7 +70,7 @@ def _of_version_1(buffers: Any) -> Iterator[Holding]:
             continue
         item = weights.param_idx[parameter]
         first = weights.locate_item_in_global_item(item)[0]
-        yield Holding(parameter, main, start, _bound(weights.get_item, item), first)
+        yield Holding(parameter, main, start, partial(weights.get_item, item), first)
 
 
 def _of_version_2(group: Any) -> Iterator[Holding]:
@@ -78,11 +79,13 @@ def _of_version_2(group: Any) -> Iterator[Holding]:
     for index, held in enumerate(group.fsdp_parameters):
         owned = (buffer._get_owned_range(index) for buffer in (group.main_weight, group.model_weight))
         start, first = (0 if span is None else span.tensor_relative_offset for span in owned)
-        yield Holding(held.unsharded, held.sharded, start, _bound(group.model_weight.get_tensor_view, index), first)
+        yield Holding(held.unsharded, held.sharded, start, partial(_compute_shard, group, index), first)
 
 
-def _bound(getter: Callable[[int], torch.Tensor], index: int) -> Callable[[], torch.Tensor]:
-    return lambda: getter(index)
+def _compute_shard(group: Any, index: int) -> torch.Tensor:
+    """Some releases replace the buffer at each refresh, and name its method otherwise."""
+    weights = group.model_weight
+    return (getattr(weights, "get_tensor_view", None) or weights.get_local_tensor)(index)
 
 
 def _flat(groups: list[list[Any]]) -> list[Any]:
