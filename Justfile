@@ -41,6 +41,10 @@ bench-gpu *arguments:
 bench-recording *arguments:
     {{venv}} python kernels/benchmarks/recording.py {{arguments}}
 
+# What recording costs Megatron on a GPU
+bench-megatron:
+    {{venv}} python kernels/benchmarks/megatron_recording.py
+
 # Time a portable step of GPT-2 against a native one
 bench-portable *arguments:
     {{venv}} python kernels/benchmarks/portable_step.py {{arguments}}

@@ -7,7 +7,7 @@ from accuracy_kit.errors import AccuracyKitError
 
 if TYPE_CHECKING:
     from accuracy_kit import portable
-    from accuracy_kit.capture.adapters.base import Adapter, Shard, flat_shards
+    from accuracy_kit.capture.adapters.base import Adapter, Shard, UnknownInsides, flat_shards
     from accuracy_kit.capture.exact_norm import reproducible_norm
     from accuracy_kit.capture.recorder import Recorder
     from accuracy_kit.capture.tensors import digest
@@ -19,6 +19,7 @@ __all__ = [
     "Adapter",
     "Recorder",
     "Shard",
+    "UnknownInsides",
     "clip_grad_norm_",
     "digest",
     "flat_shards",
@@ -30,6 +31,7 @@ __all__ = [
 _HOMES = {
     "Adapter": "capture.adapters.base",
     "Shard": "capture.adapters.base",
+    "UnknownInsides": "capture.adapters.base",
     "flat_shards": "capture.adapters.base",
     "Recorder": "capture.recorder",
     "clip_grad_norm_": "parallel.clipping",
