@@ -41,7 +41,7 @@ bench-gpu *arguments:
 bench-recording *arguments:
     {{venv}} python kernels/benchmarks/recording.py {{arguments}}
 
-# What recording costs Megatron on a GPU
+# Time what recording costs Megatron on a GPU
 bench-megatron:
     {{venv}} python kernels/benchmarks/megatron_recording.py
 

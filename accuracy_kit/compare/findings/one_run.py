@@ -83,7 +83,8 @@ def _is_broken_if_saved(record: Record) -> np.ndarray:
 
 
 def _stale_weights(record: Record) -> Iterator[Finding]:
-    used = _logical(record.of_kind("compute_weight"))
+    # If the ranks agree on a main weight and not on its compute weight, some rank's is wrong.
+    used = record.of_kind("compute_weight").filter(pc.field("rank").is_null() | pc.field("replica"))
     due = _a_step_later(_logical(record.of_kind("cast_weight")))
     partner = partners(used, due, ("step", "name"))
     # A NaN's bits depend on which kernel cast it.
@@ -93,8 +94,9 @@ def _stale_weights(record: Record) -> Iterator[Finding]:
         return
     step = row_at(wrong, 0)["step"]
     wrong, before = wrong.filter(pc.field("step") == step), _a_step_later(used)
-    which = f"{row_at(wrong, 0)['name']}{f' and {len(wrong) - 1} more' if len(wrong) > 1 else ''}"
-    if equal_digests(wrong, before, partners(wrong, before, ("step", "name"))).all():
+    first, *others = pc.unique(wrong["name"]).to_pylist()
+    which = f"{first} and {len(others)} more" if others else first
+    if equal_digests(wrong, before, partners(wrong, before, ("step", "name", "rank"))).all():
         moved = f"the optimizer moved the main weights in step {step - 1}"
         cause = f"{moved}, but step {step} ran on the old compute weights"
     else:
