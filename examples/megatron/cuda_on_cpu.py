@@ -31,7 +31,7 @@ class Idle:
         return Idle
 
     def __eq__(self, other: object) -> bool:
-        return other is None or isinstance(other, Idle)
+        return isinstance(other, Idle)
 
     def __hash__(self) -> int:
         return 0
@@ -94,7 +94,10 @@ from megatron.core.tensor_parallel import random as tracker  # noqa: E402
 from megatron.core.transformer.moe import moe_utils, token_dispatcher  # noqa: E402
 
 fsdp.torch = megatron_fsdp.torch = TorchWithOneDevice()
-if streams_on := getattr(fsdp, "fully_shard_context", None):
+if streams_on := getattr(fsdp, "fully_shard_context", None):  # version 2
+    from megatron.core.distributed.fsdp.src.megatron_fsdp.experimental.dbuffer import DBuffer
+
+    DBuffer.allocation_stream = property(Idle, nothing)
     fsdp.fully_shard_context = lambda device, **options: streams_on(SimpleNamespace(type="cuda"), **options)
 tracker._set_cuda_rng_state = set_rng_state
 vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 forgets this name when Transformer Engine is absent
