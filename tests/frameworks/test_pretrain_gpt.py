@@ -12,7 +12,7 @@ import torch
 
 from accuracy_kit.compare.findings.one_run import findings_of
 from accuracy_kit.readers.registry import open_one
-from program import COMMAND, ROOT, judge
+from program import COMMAND, ROOT, codes, judge
 
 CHECKOUT = os.environ.get("MEGATRON_LM")
 pytestmark = pytest.mark.skipif(not CHECKOUT, reason="needs a checkout of Megatron-LM, named by MEGATRON_LM")
@@ -67,6 +67,16 @@ def runs(tmp_path_factory):
         return dict(zip(cases, pool.map(run, cases), strict=True))
 
 
+def codes_of(findings):
+    return {finding.code for finding in findings}
+
+
+def own_faults(record, set_up):
+    """With Megatron-FSDP V2, release 0.20.0 sums the gradients' squares over the ranks twice."""
+    is_affected = set_up == "fsdp 2" and RANKS > 1 and record.metadata.environment["megatron.core"].startswith("0.20.0")
+    return {"norm-miscounted"} if is_affected else set()
+
+
 def record_of(runs, *case):
     out, result = runs[case]
     assert result.returncode in (0, 1), result.stderr
@@ -76,7 +86,7 @@ def record_of(runs, *case):
 @pytest.mark.parametrize("set_up", SET_UPS | OTHERS)
 def test_a_correct_run_has_everything_by_name_and_agrees_with_its_log(runs, set_up):
     record = record_of(runs, set_up, "correct")
-    assert (findings_of(record), record.metadata.unseen) == ([], [])
+    assert (codes_of(findings_of(record)), record.metadata.unseen) == (own_faults(record, set_up), [])
     assert record.kinds >= {"loss", "token_loss", "param_norm", "compute_weight", "cast_weight", "grad", "rng"}
     assert record.kinds >= {"grad_norm", "clip_coef"} or set_up == "fp16"  # whose first steps all overflow
     assert "decoder.layers.3.mlp.linear_fc2.weight" in record.of_kind("weight")["name"].to_pylist()
@@ -87,9 +97,11 @@ def test_a_correct_run_has_everything_by_name_and_agrees_with_its_log(runs, set_
 @pytest.mark.parametrize("set_up", SET_UPS)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_each_fault_is_named_with_no_baseline(runs, set_up, fault):
-    assert [finding.code for finding in findings_of(record_of(runs, set_up, fault))] == [FAULTS[fault]]
+    record = record_of(runs, set_up, fault)
+    expected = {FAULTS[fault]} | own_faults(record, set_up)
+    assert codes_of(findings_of(record)) == expected
     against = judge(runs[set_up, fault][0], runs[set_up, "correct"][0])
-    assert [finding["code"] for finding in against["findings"]] == [FAULTS[fault]]
+    assert set(codes(against)) == expected
 
 
 @pytest.mark.parametrize("set_up", SET_UPS)
@@ -99,6 +111,9 @@ def test_accuracy_mode_needs_the_exact_norm(runs, set_up):
     record = record_of(runs, set_up, "exact norm")
     assert (findings_of(record), record.metadata.capabilities["reproducible_norm"]) == ([], True)
     assert max(record.of_kind("clip_coef")["value"].to_pylist()) < 1
+    unsharded = record_of(runs, "untied" if set_up == "fsdp 2" else "plain", "correct")
+    ours, megatrons = (side.of_kind("grad_norm")["value"][0].as_py() for side in (record, unsharded))
+    assert ours == pytest.approx(megatrons, rel=0.02)
 
 
 @pytest.mark.parametrize(("set_up", "other"), [("sharded", "plain"), ("fsdp 1", "plain"), ("fsdp 2", "untied")])

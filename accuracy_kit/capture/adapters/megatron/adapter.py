@@ -16,7 +16,7 @@ from accuracy_kit.capture import dtensors, exact_norm, launcher, patches
 from accuracy_kit.capture.adapters.base import Adapter, Events, Piece, Training, UnknownInsides, parameters_of
 from accuracy_kit.capture.adapters.megatron import norms
 from accuracy_kit.capture.adapters.megatron.placement import Cutter, Placement
-from accuracy_kit.capture.adapters.megatron.storage import Holding, fsdp_holdings_of, holdings_of, leaves_of
+from accuracy_kit.capture.adapters.megatron.storage import Holding, fsdp_holdings_of, holdings_of, is_a, leaves_of
 from accuracy_kit.capture.adapters.megatron.views import Views, cast
 from accuracy_kit.capture.tensors import tensors_in
 from accuracy_kit.errors import AccuracyKitError, CapabilityError
@@ -285,7 +285,7 @@ class Megatron(Adapter):
 
 def _find(training: Training) -> tuple[Any, list[nn.Module]] | None:
     """Megatron's outermost optimizer for the model that is about to run, and that model's chunks in their wrappers."""
-    optimizers = [item for item in training.optimizers if _is_a(item, "MegatronOptimizer")]
+    optimizers = [item for item in training.optimizers if is_a(item, "MegatronOptimizer")]
     wrappers = list(training.visible_models.values())
     if training.models is None:
         base = sys.modules["megatron.core.optimizer.optimizer"].MegatronOptimizer
@@ -294,7 +294,7 @@ def _find(training: Training) -> tuple[Any, list[nn.Module]] | None:
         optimizers = [item for item in live if isinstance(item, base)]
         links = {id(link) for item in optimizers for link in getattr(item, "chained_optimizers", ())}
         optimizers = [item for item in optimizers if id(item) not in links]
-        wrappers = [item for item in live if _is_a(item, "_BaseDataParallel")] or wrappers
+        wrappers = [item for item in live if is_a(item, "_BaseDataParallel")] or wrappers
     shown = {id(item) for model in training.visible_models.values() for item in model.parameters()}
     for optimizer in optimizers:
         trained = set(map(id, parameters_of(optimizer)))
@@ -323,12 +323,8 @@ def _training_loop() -> Any:
     return loop if is_running and hasattr(loop, "training_log") else None
 
 
-def _is_a(thing: object, class_name: str) -> bool:
-    return any(base.__name__ == class_name for base in type(thing).__mro__)
-
-
 def _unwrapped(module: Any) -> nn.Module:
-    return _unwrapped(module.module) if any(_is_a(module, name) for name in _WRAPPERS) else module
+    return _unwrapped(module.module) if any(is_a(module, name) for name in _WRAPPERS) else module
 
 
 def _gradient_of(parameter: torch.Tensor) -> Any:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from accuracy_kit.capture import dtensors, exact_norm, norm_probe, patches
 from accuracy_kit.capture.adapters.base import parameters_of, without_collectives
-from accuracy_kit.capture.adapters.megatron.storage import leaves_of
+from accuracy_kit.capture.adapters.megatron.storage import is_a, leaves_of
 from accuracy_kit_kernels.sum_squares import root
 
 _FORK_FUNCTION = "get_reproducible_grad_norm_bins"
@@ -38,7 +38,7 @@ def _getter_of(leaf: Any) -> str:
 
 
 def _counted_gradients(leaf: Any) -> list[torch.Tensor]:
-    if not getattr(leaf, "requires_individual_grad_stats", False):
+    if not is_a(leaf, "FullyShardedOptimizer"):
         return getattr(leaf, _getter_of(leaf))()
     # Version 2 of Megatron-FSDP sums over all ranks, so one replica of each shard must count.
     gradients: list[Any] = [item.grad for item in parameters_of(leaf) if item.grad is not None]

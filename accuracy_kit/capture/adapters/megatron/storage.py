@@ -21,6 +21,10 @@ class Holding(NamedTuple):
     compute_start: int = 0
 
 
+def is_a(thing: object, class_name: str) -> bool:
+    return any(base.__name__ == class_name for base in type(thing).__mro__)
+
+
 def leaves_of(optimizer: Any) -> list[Any]:
     """Dense and expert parameters have an optimizer each, and a chain holds them."""
     if not hasattr(optimizer, "chained_optimizers"):
@@ -42,7 +46,7 @@ def holdings_of(leaf: Any) -> Iterator[Holding]:
         pairs = zip(_flat(leaf.float16_groups), _flat(leaf.fp32_from_float16_groups), strict=True)
         yield from (Holding(parameter, main, 0) for parameter, main in pairs)
         yield from (Holding(parameter, parameter, 0) for parameter in _flat(leaf.fp32_from_fp32_groups))
-    elif any(base.__name__ == "FP32Optimizer" for base in type(leaf).__mro__):
+    elif is_a(leaf, "FP32Optimizer"):
         yield from (Holding(parameter, parameter, 0) for parameter in parameters_of(leaf))
 
 
@@ -52,7 +56,7 @@ def fsdp_holdings_of(wrapper: torch.nn.Module) -> Iterator[Holding]:
         # Version 1 has one object for all buffers, which its wrappers share. Version 2 has groups on each unit.
         if type(module).__name__ == "MegatronFSDP":
             yield from _of_version_1(module.param_and_grad_buffer)
-        elif any(base.__name__ == "FsdpModule" for base in type(module).__mro__):
+        elif is_a(module, "FsdpModule"):
             yield from (holding for group in module.parameter_groups for holding in _of_version_2(group))  # type: ignore[union-attr]
 
 
