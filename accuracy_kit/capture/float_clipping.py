@@ -4,20 +4,21 @@ Outside the model's forward pass, every call of torch is followed. A tensor is m
 and the run is refused if a mark reaches a gradient that an optimizer receives. Accumulating, averaging and unscaling
 involve no norm, and a norm that is only logged reaches no gradient.
 
-A mark is lost where the norm becomes a Python number. After that, scaling by a number is suspect, unless the number is
-a ratio of counts or comes again in other steps.
+A mark is lost where the norm becomes a Python number. So each tensor also carries the sources that it was computed
+from, and a number is suspect if it then scales a tensor that shares a source with that norm.
 """
 
 import contextlib
 import math
+import re
 import sys
 import traceback
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterable
-from fractions import Fraction
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeGuard
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -25,35 +26,46 @@ from torch.overrides import TorchFunctionMode
 
 from accuracy_kit.capture import dtensors, launcher, patches
 from accuracy_kit.capture.adapters.base import parameters_of
+from accuracy_kit.capture.factors import Factors, Rates
 from accuracy_kit.errors import CapabilityError
 from accuracy_kit_kernels.dispatch import is_in_memory
 
-_NORMS = {"norm", "linalg_norm", "linalg_vector_norm", "linalg_matrix_norm", "dot", "vdot", "inner", "std", "var"}
-_MAGNITUDES = {"square", "pow", "abs"}
-_SUMS = {"sum", "nansum", "mean"}
+_NORM = re.compile(r"(.*_)?((re)?norm|normalize|(v|vec)?dot|inner|std|var|c?dist|distance|similarity)(_mean)?")
+_MAGNITUDES = {"square", "pow", "ipow", "float_power", "abs", "absolute"}
+_CONTRACTIONS = {"matmul", "linalg_matmul", "mm", "bmm", "mv", "einsum", "tensordot"}
+_SUMS = {"sum", "nansum", "mean", "nanmean", "cumsum", "trace"}
 _SCALINGS = {"mul", "imul", "rmul", "multiply", "div", "idiv", "truediv", "itruediv", "divide", "true_divide"}
-_CONSTANTS = {"tensor", "as_tensor", "full", "fill"}
-_TO_PYTHON = {"item", "float", "tolist", "numpy"}
+_TO_PYTHON = {"item", "float", "tolist", "numpy", "array"}
 # Their results do not depend on their arguments' values, or are the gradients themselves.
-_UNRELATED = {"get", "set", "backward", "grad", "zeros_like", "empty_like", "ones_like", "new_zeros", "new_empty"}
-_LARGEST_COUNT = 1 << 20
+_UNRELATED = re.compile(r"get|set|backward|grad|.*_like|new_(zeros|ones|empty)")
+
+_Numbers = frozenset[tuple[float, str]]
+"""Unexplained numbers of Python's, each with the line that handed it to torch."""
 
 
 class _Mark(NamedTuple):
-    how: str
-    """One of "magnitude" (squares that are not yet summed), "norm" and "number"."""
-    place: str = ""
-    factor: float = 1.0
+    sources: frozenset[object] = frozenset()
+    """One token for each tensor that it was computed from, and that no followed call had written."""
+    is_magnitude: bool = False
+    """It holds squares that are not yet summed."""
+    norm: str | None = None
+    """The line that took a norm which it depends on."""
+    numbers: _Numbers = frozenset()
+    """Those that it was made from."""
+    factors: _Numbers = frozenset()
+    """Those that scaled it while its norm was in Python."""
 
 
 class FloatClipping(TorchFunctionMode, patches.Listener):
     def __init__(self) -> None:
         super().__init__()
         self._marks: weakref.WeakKeyDictionary[Any, _Mark] = weakref.WeakKeyDictionary()
-        self._has_gradients = self._has_stepped = self._norm_is_in_python = False
-        self._suspects: dict[float, str] = {}
-        self._step_factors: set[float] = set()
-        self._steps_with: Counter[float] = Counter()
+        self._has_gradients = self._has_stepped = False
+        self._sources_in_python: set[object] = set()
+        self._norms_in_python: list[float] = []
+        self._last_norm = ""
+        self._factors = Factors()
+        self._rates: defaultdict[tuple[int, int], Rates] = defaultdict(Rates)
 
     def start(self) -> None:
         """It lasts for the rest of the process."""
@@ -67,86 +79,116 @@ class FloatClipping(TorchFunctionMode, patches.Listener):
         self._has_gradients = True
         if self._has_stepped:
             self._marks.clear()
-            self._has_stepped = self._norm_is_in_python = False
-            self._end_step()
+            self._has_stepped, self._sources_in_python, self._norms_in_python = False, set(), []
+            _refuse(self._factors.end_step())
 
     def _on_step(self, optimizer: Optimizer, *_: Any) -> None:
         if torch.compiler.is_compiling():
             return
         self._has_stepped = True
+        rates = [group.get("lr") for group in optimizer.param_groups]
         with torch._C.DisableTorchFunction():
-            marks = self._marks_of(parameter.grad for parameter in parameters_of(optimizer))
-        for mark in marks:
-            if mark.how == "norm":
-                _refuse(mark.place)
-            if mark.how == "number":
-                self._suspects[mark.factor] = mark.place
-                self._step_factors.add(mark.factor)
-
-    def _end_step(self) -> None:
-        """A suspect number is cleared by coming again in the next step."""
-        self._steps_with.update(self._step_factors)
-        current, self._step_factors = self._step_factors, set()
-        self._refuse_lone_factors(but=current)
+            mark = self._mark_of([rates, [parameter.grad for parameter in parameters_of(optimizer)]])
+        _refuse(mark.norm)
+        self._factors.suspect(dict(mark.factors))
+        for group, rate in enumerate(rates if self._norms_in_python else ()):
+            if _is_number(rate) and self._rates[id(optimizer), group].mirrors(float(rate), self._norms_in_python):
+                _refuse(self._last_norm)
 
     def finish(self) -> None:
         """The process is ending, so only the launcher can still be told."""
         with contextlib.suppress(CapabilityError):
-            self._end_step()
-            self._refuse_lone_factors(but=set())
-
-    def _refuse_lone_factors(self, but: set[float]) -> None:
-        for factor, steps in self._steps_with.items():
-            if steps == 1 and factor not in but:
-                _refuse(self._suspects[factor])
+            _refuse(self._factors.end_step() or self._factors.end_step())
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if not torch.compiler.is_compiling() and self._has_gradients and not patches.is_clipping():
-            self._follow(func, args, kwargs, result)
+        if not torch.compiler.is_compiling() and not patches.is_clipping():
+            name = getattr(func, "__name__", "").removeprefix("_foreach_").strip("_")
+            if name in _TO_PYTHON and not isinstance(result, torch.Tensor):
+                self._follow_into_python(args[0], result)
+            elif self._has_gradients and not _UNRELATED.fullmatch(name):
+                self._follow(name, args, kwargs, result)
         return result
 
-    def _follow(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        name = getattr(func, "__name__", "").removeprefix("_foreach_").strip("_")
-        if name in _UNRELATED:
+    def _follow_into_python(self, tensor: torch.Tensor, result: Any) -> None:
+        if _is_own_call():
             return
-        operands = _flattened([*args, *kwargs.values()])
-        marks = self._marks_of(operands)
-        if name in _TO_PYTHON and not isinstance(result, torch.Tensor):
-            self._norm_is_in_python |= name == "numpy" or any(mark.how != "number" for mark in marks)
-            return
-        written = _flattened([result])
-        if result is None or isinstance(result, torch.distributed.Work):
-            written = _flattened(args[:1])  # in-place calls on lists, and collectives, return no tensor
+        mark = self._mark_of([tensor])
+        if mark.norm or tensor.numel() > 1:  # of many elements, NumPy or Python can take the norm
+            self._sources_in_python |= mark.sources
+        if tensor.numel() == 1 and tensor.is_floating_point():
+            value = float(np.asarray(result).item())
+            if mark.norm:
+                self._norms_in_python.append(value)
+                self._last_norm = mark.norm
+            elif not mark.numbers:
+                self._factors.note_plain(value)
+
+    def _follow(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        # In-place calls on lists, and collectives, return no tensor.
+        written = _flattened(args[:1] if result is None or isinstance(result, torch.distributed.Work) else [result])
         memories = [_memory_of(item) for item in written if not getattr(item, "requires_grad", False)]
-        if any(memory is not None for memory in memories) and (mark := self._mark_for(name, operands, marks)):
-            self._marks.update((memory, mark) for memory in memories if memory is not None)
+        if memories := [memory for memory in memories if memory is not None]:
+            operands = _flattened([args, list(kwargs.values())])
+            numbers = [float(item) for item in operands if _is_number(item)]
+            mark = self._mark_of(operands)
+            if not mark.norm:
+                mark = self._with_norm(mark, name, args, numbers, written)
+            if self._sources_in_python:
+                mark = self._with_numbers(mark, name, args, kwargs, numbers)
+            self._marks.update((memory, mark) for memory in memories)
 
-    def _mark_for(self, name: str, operands: list[Any], marks: list[_Mark]) -> _Mark | None:
-        by_how = {mark.how: mark for mark in marks}
-        numbers = [item for item in operands if isinstance(item, float)]
-        if "norm" in by_how:
-            return by_how["norm"]
+    def _with_norm(
+        self, mark: _Mark, name: str, args: tuple[Any, ...], numbers: list[float], written: list[Any]
+    ) -> _Mark:
+        is_square = False
+        if (name == "mul" or name in _CONTRACTIONS) and len(args) > 1:
+            is_square = not self._mark_of([args[-2]]).sources.isdisjoint(self._mark_of([args[-1]]).sources)
+        is_magnitude = mark.is_magnitude or is_square or name in _MAGNITUDES
+        is_sum = name in _SUMS or (name in _CONTRACTIONS and written[0].numel() == 1)
         # The largest magnitude is exact in any order.
-        if (name in _NORMS and math.inf not in numbers) or (name in _SUMS and "magnitude" in by_how):
-            return _new_mark("norm")
-        is_square = name == "mul" and _memory_of(operands[0]) is _memory_of(operands[-1])
-        if name in _MAGNITUDES or is_square:
-            return _Mark("magnitude")
-        if self._norm_is_in_python and name in _SCALINGS | _CONSTANTS:
-            for number in numbers:
-                if not _is_ratio_of_counts(number):
-                    return _new_mark("number", number)
-        return by_how.get("number") or by_how.get("magnitude")
+        is_norm = (is_sum and is_magnitude) or (_NORM.fullmatch(name) and math.inf not in numbers)
+        return mark._replace(is_magnitude=is_magnitude, norm=_place() if is_norm else None)
 
-    def _marks_of(self, items: Iterable[Any]) -> list[_Mark]:
-        memories = (memory for memory in map(_memory_of, items) if memory is not None) if self._marks else ()
-        return [self._marks[memory] for memory in memories if memory in self._marks]
+    def _with_numbers(
+        self, mark: _Mark, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], numbers: list[float]
+    ) -> _Mark:
+        unexplained = [number for number in numbers if not self._factors.is_explained(number)]
+        carried = mark.numbers
+        if unexplained and (place := _place()):
+            carried |= {(number, place) for number in unexplained}
+        if mark.sources.isdisjoint(self._sources_in_python):
+            return mark._replace(numbers=carried)
+        # `alpha` scales only what is added.
+        is_added = "alpha" in kwargs and not self._mark_of(args[1:]).sources.isdisjoint(self._sources_in_python)
+        factors = mark.factors | carried if name in _SCALINGS or is_added else mark.factors
+        return mark._replace(numbers=frozenset(), factors=factors)
+
+    def _mark_of(self, items: Sequence[Any]) -> _Mark:
+        """Of all the tensors together. Weights are no source: scaling them, as a decay does, clips nothing."""
+        marks = []
+        for item in _flattened(items):
+            if (memory := _memory_of(item)) is not None:
+                if memory not in self._marks:
+                    self._marks[memory] = _Mark(frozenset(() if isinstance(item, torch.nn.Parameter) else [object()]))
+                marks.append(self._marks[memory])
+        if len(marks) < 2:
+            return marks[0] if marks else _Mark()
+        # After a call on a list, all of its tensors share one mark.
+        sources, magnitudes, norms, numbers, factors = zip(*{id(mark): mark for mark in marks}.values(), strict=True)
+        union = frozenset[Any]().union
+        return _Mark(
+            union(*sources), any(magnitudes), next(filter(None, norms), None), union(*numbers), union(*factors)
+        )
 
 
 def _flattened(items: Iterable[Any]) -> list[Any]:
-    return [part for item in items for part in (item if isinstance(item, list | tuple) else [item])]
+    return [part for item in items for part in (_flattened(item) if isinstance(item, list | tuple) else [item])]
+
+
+def _is_number(item: Any) -> TypeGuard[float]:
+    return isinstance(item, float | np.floating)
 
 
 def _memory_of(item: Any) -> Any:
@@ -158,25 +200,24 @@ def _memory_of(item: Any) -> Any:
     return tensor.untyped_storage() if has_storage else None
 
 
-def _is_ratio_of_counts(number: float) -> bool:
-    """Such as one over the ranks, the ranks over the tokens, or a loss scale."""
-    if not 0 < abs(number) < math.inf:
-        return True
-    small = min(abs(number), 1 / abs(number))
-    candidates = (Fraction(small).limit_denominator(_LARGEST_COUNT), Fraction(1, round(1 / small)))
-    return any(math.isclose(ratio, small, rel_tol=4e-16) for ratio in candidates)
+def _is_own_call() -> bool:
+    """The recorder reads tensors too."""
+    callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+    outside = (name for name in callers if name != __name__ and name.partition(".")[0] != "torch")
+    return next(outside, "").startswith("accuracy_kit")
 
 
-def _new_mark(how: str, factor: float = 1.0) -> _Mark | None:
-    """With the line that called torch. What our own kernels compute is exact, and gets none."""
+def _place() -> str | None:
+    """The line that called torch. What our own kernels compute is exact, and has none."""
     for frame, line in traceback.walk_stack(sys._getframe()):
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         if package == "accuracy_kit_kernels":
             return None
         if package not in ("torch", "accuracy_kit"):
-            return _Mark(how, f"{frame.f_code.co_filename}:{line}", factor)
-    return _Mark(how, "torch's own code", factor)
+            return f"{frame.f_code.co_filename}:{line}"
+    return "torch's own code"
 
 
-def _refuse(place: str) -> None:
-    launcher.refuse_float_norm(f"the gradients are scaled by a factor that comes from a float norm (see {place})")
+def _refuse(place: str | None) -> None:
+    if place:
+        launcher.refuse_float_norm(f"the gradients are scaled by a factor that comes from a float norm (see {place})")

@@ -7,7 +7,7 @@ import pytest
 from program import free_port, kit, report, sets
 
 SCRIPT = """
-import math, torch
+import math, numpy, torch
 from torch import nn
 {setup}
 model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3))
@@ -30,13 +30,29 @@ REFUSED = {
     "new tensors": NORM + "[setattr(weight, 'grad', weight.grad / norm) for weight in model.parameters()]",
     "python numbers": PYTHON_NORM + "[grad.data.mul_(0.1 / (norm + 1e-6)) for grad in grads]",
     "in the last step alone": PYTHON_NORM + "[grad.div_(norm / 0.1) for grad in grads if step == 2]",
+    "then a constant": PYTHON_NORM + "[grad.mul_(0.1 / norm).mul_(math.pi) for grad in grads]",
+    "back in a tensor": PYTHON_NORM + "torch._foreach_mul_(grads, (0.1 / torch.tensor(norm)).clamp(max=1))",
+    "as alpha": PYTHON_NORM + "[grad.copy_(torch.zeros_like(grad).add_(grad, alpha=0.1 / norm)) for grad in grads]",
+    "numpy": "norm = numpy.sqrt(sum((g.numpy() ** 2).sum() for g in grads)); [g.mul_(0.1 / norm) for g in grads]",
+    "float32": NORM + "[grad.mul_(1 / norm.numpy()) for grad in grads]",
+    "a product": "flat = torch.cat([g.flatten() for g in grads]); torch._foreach_div_(grads, (flat @ flat).sqrt())",
+    "renorm": "grads[0].copy_(grads[0].renorm(2, 0, 0.01))",
+    "normalize": "model[0].weight.grad = nn.functional.normalize(grads[0])",
+    "in the rate": NORM + "optimizer.param_groups[0]['lr'] = 0.01 / (norm.item() + 1e-6)",
 }
 LEGAL = """
     print(loss.item(), math.sqrt(sum(grad.square().sum().item() for grad in grads)))
     tokens = torch.rand(50).gt(0.5).sum()
+    print(torch.randn(4).abs().mean().item())
+    sample_weights = torch.rand(4).sum().item()
     for grad in grads:
         torch.distributed.all_reduce(grad)
         grad.div_(2).mul_(2 / int(tokens)).div_(tokens.float()).mul_(math.pi)
+        grad.mul_(24 / (4_000_037 + 1242 * step)).div_(sample_weights).mul_(2 / sample_weights)
+        grad.add_(torch.randn_like(grad) * (0.01 / (2 + step) ** 0.55)).div_(2)
+        grad.add_(torch.randn_like(grad), alpha=0.01 / (2 + step) ** 0.55)
+    grads[0].add_(model[0].weight.detach() * math.cos(step + 1))
+    optimizer.param_groups[0]["lr"] = 0.01 * math.cos(step / 7)
     scaler.unscale_(optimizer)
     nn.utils.clip_grad_norm_(model.parameters(), math.inf)
     torch._foreach_div_(grads, max(grad.norm(math.inf) for grad in grads))
