@@ -80,6 +80,11 @@ def _live_modules() -> list[nn.Module]:
     return [module for module in modules if "_modules" in vars(module) and unwrapped(module) is module]
 
 
+def live_parameters() -> list[torch.Tensor]:
+    found = (item for module in _live_modules() for item in module._parameters.values() if item is not None)
+    return list({id(item): item for item in found}.values())
+
+
 def copies_of(models: Iterable[nn.Module], known: Iterable[int]) -> list[nn.Module]:
     """Live modules of the same class and parameter names, such as a moving average or a teacher."""
     forms = {(type(model).__name__, *parameters_of({"": model})) for model in models}

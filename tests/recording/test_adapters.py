@@ -94,8 +94,8 @@ def test_a_broken_adapter_is_named(tmp_path, monkeypatch):
         loops.plain(tmp_path / "run")
 
 
-def with_main_copies(out, refresh="after the step", holder="list", order=1):
-    wide = nn.Sequential(loops.network(), nn.LayerNorm(2), nn.LayerNorm(2))
+def with_main_copies(out, refresh="after the step", holder="list", order=1, micro_batches=1, noise=0):
+    wide = nn.Sequential(loops.network(), nn.Linear(2, 9), nn.LayerNorm(9), nn.Linear(9, 9), nn.LayerNorm(9))
     model = copy.deepcopy(wide).bfloat16()
     mains = list(wide.parameters())
     if holder == "list":
@@ -109,12 +109,15 @@ def with_main_copies(out, refresh="after the step", holder="list", order=1):
     model.register_forward_pre_hook(lambda *_: copy_back("in a hook"))
     with Recorder(model, optimizer, out):
         for _ in range(3):
-            inputs, labels = loops.batch()
-            loss = nn.functional.cross_entropy(model(inputs.bfloat16()).float(), labels)
-            copy_back("after the forward")
-            loss.backward()
-            for weight, main in zip(model.parameters(), mains, strict=True) if refresh != "no gradients" else ():
-                main.grad, weight.grad = weight.grad.float(), None
+            optimizer.zero_grad()
+            for _ in range(micro_batches):
+                inputs, labels = loops.batch()
+                loss = nn.functional.cross_entropy(model(inputs.bfloat16()).float(), labels)
+                copy_back("after the forward")
+                loss.backward()
+                for weight, main in zip(model.parameters(), mains, strict=True) if refresh != "no gradients" else ():
+                    gradient = weight.grad.float() + noise * torch.randn_like(main)
+                    main.grad, weight.grad = gradient if main.grad is None else main.grad + gradient, None
             optimizer.step()
             copy_back("after the step")
     names = [name for name, _ in model.named_parameters()]
@@ -128,6 +131,7 @@ def with_main_copies(out, refresh="after the step", holder="list", order=1):
         ({"refresh": "in a hook"}, []),
         ({"holder": "module"}, []),
         ({"order": -1}, []),
+        ({"order": -1, "micro_batches": 2}, []),
         ({"refresh": "never"}, ["stale-weights"]),
         ({"refresh": "after the forward"}, ["stale-weights"]),
         ({"refresh": "never", "holder": "module"}, ["stale-weights"]),
@@ -140,6 +144,41 @@ def test_main_copies_take_the_model_s_names_and_stale_weights_are_found(options,
     record = open_record(tmp_path)
     assert (digests(record, "weight", 3), codes(record)) == (final, expected)
     assert "names" not in dict(unseen_in(record))
+
+
+def test_a_pairing_in_doubt_gives_no_finding_and_is_said(tmp_path):
+    with_main_copies(tmp_path, order=-1, noise=10)
+    record = open_record(tmp_path)
+    assert (codes(record), "started equal" in dict(unseen_in(record))["names"]) == ([], True)
+
+
+TWO_MODULES = """
+import torch
+encoder, head, unrelated = (torch.nn.Linear(size, 4).bfloat16() for size in (3, 4, 5))
+for module in (encoder, head, unrelated):
+    torch.nn.init.zeros_(module.bias)
+weights = [*encoder.parameters(), *head.parameters()]
+mains = [weight.detach().float().requires_grad_() for weight in weights]
+optimizer = torch.optim.AdamW(mains, 0.1)
+for step in range(3):
+    head(encoder(torch.randn(5, 3).bfloat16())).square().sum().backward()
+    for weight, main in zip(weights, mains):
+        main.grad, weight.grad = weight.grad.float(), None
+    optimizer.step()
+    for weight, main in zip(weights, mains):
+        if weight is not head.weight:
+            weight.data.copy_(main)
+"""
+
+
+def test_main_copies_of_two_modules(tmp_path):
+    (tmp_path / "train.py").write_text(TWO_MODULES)
+    kit("run", "--out", "a", "--", sys.executable, "train.py", cwd=tmp_path)
+    record = open_record(tmp_path / "a")
+    assert sorted(digests(record, "weight", 3)) == ["model0.bias", "model0.weight", "model1.bias", "model1.weight"]
+    assert [(finding.code, "(model1.weight)" in str(finding)) for finding in findings_of(record)] == [
+        ("stale-weights", True)
+    ]
 
 
 def test_an_object_that_lists_its_shards_is_still_accepted(tmp_path):
