@@ -1,25 +1,27 @@
 """Notice work beside the training whose results no row holds: evaluation, and moving averages of the weights."""
 
 import gc
+from collections.abc import Iterator
 from itertools import compress
-from typing import Any
 
 import torch
 from torch import nn
 
-from accuracy_kit.capture import dtensors, modules
+from accuracy_kit.capture import modules
 from accuracy_kit.capture.adapters.base import parameters_of
+from accuracy_kit.capture.evaluations import Evaluations
 from accuracy_kit.capture.recording import Recording
-from accuracy_kit.capture.tensors import are_dense, digest, is_freed, likeness, tensors_in
+from accuracy_kit.capture.tensors import digest, likeness, local_floats, tensors_in
 from accuracy_kit_kernels.dispatch import unintercepted
 
 _EVALUATION = (
-    "the model also ran outside the training steps, as in an evaluation, and those outputs are not recorded. "
-    "Pass what matters of them to Recorder.record before an optimizer step"
+    "the model or a copy of it also ran outside the training steps, as in an evaluation, and those outputs are not "
+    "recorded by themselves. Pass what matters of them to Recorder.record before an optimizer step, and then set "
+    'allow_unseen = ["evaluation"]'
 )
 _COPY = (
     "the script keeps a copy of {name} that no recorded step has, such as a moving average. Make it a copy of the "
-    "whole module before the first step, or save it in the run's `checkpoint`"
+    "whole module before the first step, or save it weight by weight in the run's `checkpoint`"
 )
 _RESEMBLANCE = 0.5
 
@@ -27,36 +29,33 @@ _RESEMBLANCE = 0.5
 class BlindSpots:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
-        self._modes: dict[int, set[bool]] = {}
-        self._has_evaluated = self._awaits_update = False
+        self.evaluations = Evaluations(recording)
         self._copies: list[dict[str, str]] = []
         self._there_before = self._lookalikes()
-
-    def after_forward(self, module: nn.Module) -> None:
-        # Reentrant checkpointing also runs without gradients, within a function of autograd's.
-        is_checkpointed = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-        if torch.is_grad_enabled() or is_checkpointed:
-            self._awaits_update = True
-            modes = self._modes.setdefault(id(module), set())
-            modes.add(module.training)
-            self._has_evaluated |= len(modes) > 1
-        elif not self._has_evaluated:
-            # A frozen teacher's outputs show in the loss.
-            self._has_evaluated = any(parameter.requires_grad for parameter in module.parameters())
+        self._next_search = 2
+        self._was_stopped = False
 
     def after_update(self) -> None:
-        """A search takes some milliseconds, so it is made ever more rarely."""
-        self._awaits_update = False
+        """A search visits all of Python's objects, which can take 100 ms, so it is made ever more rarely."""
+        self.evaluations.after_update()
         steps = self._recording.steps - self._recording.first_step
-        if steps > 1 and (steps == 3 or steps.bit_count() == 1):
-            self.look_for_copies()
+        if steps >= self._next_search:
+            self._next_search = steps + 1 if steps < 4 else steps * 2
+            self._look_for_copies()
+
+    def before_stop(self) -> None:
+        """The last search, while the script's variables are still alive."""
+        if not self._was_stopped:
+            self._was_stopped = True
+            self._look_for_copies()
 
     def at_the_end(self) -> list[dict[str, str]]:
-        self.look_for_copies()
-        has_evaluated = self._has_evaluated or self._awaits_update
+        if not self._was_stopped:
+            self._look_for_copies()
+        has_evaluated = self.evaluations.has_any(self._was_stopped)
         return [*self._copies, *([{"kind": "evaluation", "reason": _EVALUATION}] if has_evaluated else [])]
 
-    def look_for_copies(self) -> None:
+    def _look_for_copies(self) -> None:
         """The merge excuses those whose digest it has, such as a snapshot of an earlier step."""
         found = [
             {"kind": "copy", "reason": _COPY.format(name=name), "unless_recorded": bits}
@@ -68,15 +67,18 @@ class BlindSpots:
     def _lookalikes(self) -> set[tuple[str, str]]:
         """The digests of the unrecorded tensors that resemble the largest weight, with its name."""
         parameters = modules.parameters_of(self._recording.adapter.models)
-        readable = ((name, _local(item)) for name, item in parameters.items() if item.requires_grad)
-        trained = {name: local for name, local in readable if local is not None}
+        unique = {id(item): (name, item) for name, item in reversed(parameters.items())}
+        in_order = [(name, item) for name, item in parameters.items() if unique[id(item)][0] == name]
+        readable = {name: local for name, item in in_order if (local := local_floats(item)) is not None}
+        trained = {name: local for name, local in readable.items() if parameters[name].requires_grad}
         if not trained:
             return set()
         name = max(trained, key=lambda name: trained[name].numel())
+        starts = dict(_place_in_vector(name, weights) for weights in (readable, trained))
         known = self._known_memory(list(parameters.values()))
         return {
             (name, digest(tensor))
-            for tensor in _live_tensors(trained[name].shape)
+            for tensor in _live_tensors(trained[name].shape, starts)
             if _memory_of(tensor) not in known and likeness(tensor, trained[name]) > _RESEMBLANCE
         }
 
@@ -86,20 +88,26 @@ class BlindSpots:
             known += parameters_of(optimizer)
             known += [tensor for _, tensor in tensors_in("", [state for _, state in optimizer.state.items()])]
         known += [item.grad for item in known if item.is_leaf and item.grad is not None]
-        return {_memory_of(local) for local in map(_local, known) if local is not None}
+        return {_memory_of(local) for local in map(local_floats, known) if local is not None}
 
 
-def _local(tensor: Any) -> torch.Tensor | None:
-    local = dtensors.local_of(tensor) if dtensors.is_dtensor(tensor) else tensor
-    is_readable = are_dense([local]) and not torch._C._functorch.is_functorch_wrapped_tensor(local)
-    return local if is_readable and local.is_floating_point() and not is_freed(local) else None
+def _place_in_vector(name: str, weights: dict[str, torch.Tensor]) -> tuple[int, int]:
+    """The length of all the weights laid end to end, and where this one starts."""
+    sizes = [weight.numel() for weight in weights.values()]
+    return sum(sizes), sum(sizes[: list(weights).index(name)])
 
 
 def _memory_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _live_tensors(shape: torch.Size) -> list[torch.Tensor]:
+def _live_tensors(shape: torch.Size, starts: dict[int, int]) -> Iterator[torch.Tensor]:
+    """Those of this shape, and the weight's stretch of each vector that has one of the lengths."""
     objects = gc.get_objects()
-    tensors = compress(objects, map({torch.Tensor, nn.Parameter}.__contains__, map(type, objects)))
-    return [tensor for tensor in tensors if _local(tensor) is not None and tensor.shape == shape]
+    for tensor in compress(objects, map({torch.Tensor, nn.Parameter}.__contains__, map(type, objects))):
+        if local_floats(tensor) is None:
+            continue
+        if tensor.shape == shape:
+            yield tensor
+        elif tensor.ndim == 1 and len(tensor) in starts:
+            yield tensor.detach().narrow(0, starts[len(tensor)], shape.numel()).view(shape)

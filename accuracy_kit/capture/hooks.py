@@ -80,7 +80,7 @@ class Hooks(patches.Listener):
         """Stop only as the next step begins, so that the script can still log and save the last one."""
         if self.recording.steps >= self._last_step:
             if self._blind_spots:
-                self._blind_spots.look_for_copies()  # while the script's variables are still alive
+                self._blind_spots.before_stop()
             launcher.mark_stopped(self.recording.rank)
             raise Stop(0)
 
@@ -158,13 +158,18 @@ class Hooks(patches.Listener):
     # torch's calls.
 
     def on_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._hears("forward") and self._adapter.holds(module):
+        if not self._hears("forward") or not self._adapter.holds(module):
+            return
+        # An evaluation after the last step does not begin the next, even with gradients on.
+        is_done = self.recording.steps >= self._last_step
+        if not (is_done and self._blind_spots and self._blind_spots.evaluations.is_switched_to_evaluation(module)):
             self.inputs({"args": args, **kwargs})
 
     def after_forward(self, module: nn.Module) -> None:
-        if self._hears("forward") and self._blind_spots and self._adapter.holds(module):
-            self._blind_spots.after_forward(module)
-            if torch.is_grad_enabled():
+        if self._hears("forward") and self._blind_spots:
+            is_held = self._adapter.holds(module)
+            self._blind_spots.evaluations.after_forward(module, is_held)
+            if is_held and torch.is_grad_enabled():
                 self._note_compute_weights(module)
 
     def _note_compute_weights(self, module: nn.Module | None) -> None:

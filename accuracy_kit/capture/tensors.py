@@ -67,6 +67,13 @@ def is_freed(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
 
 
+def local_floats(tensor: Any) -> torch.Tensor | None:
+    """This rank's part of a floating-point tensor, if it can be read."""
+    local = dtensors.local_of(tensor) if dtensors.is_dtensor(tensor) else tensor
+    is_readable = are_dense([local]) and not torch._C._functorch.is_functorch_wrapped_tensor(local)
+    return local if is_readable and local.is_floating_point() and not is_freed(local) else None
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import sys
 
 import pytest
 import torch
@@ -9,9 +10,10 @@ from torch import nn
 
 import loops
 from accuracy_kit import Recorder
+from accuracy_kit.capture import blind_spots
 from accuracy_kit.compare.unseen import unseen_in
 from accuracy_kit.readers.runs import open_record
-from program import SMOKE_BASELINE, status_of, variant
+from program import SMOKE_BASELINE, kit, sets, status_of, variant
 
 
 def unseen(folder):
@@ -32,6 +34,24 @@ def average_in_a_dictionary(kept):
         kept.update({name: kept.get(name, value) * 0.9 + value * 0.1 for name, value in model.state_dict().items()})
 
     return meddle
+
+
+def flat_average(kept):
+    def meddle(step, model):
+        vector = nn.utils.parameters_to_vector(model.parameters()).detach()
+        kept["average"] = kept.get("average", vector) * 0.9 + vector * 0.1
+
+    return meddle
+
+
+def evaluation_of(prepare, at):
+    def meddle(step, model):
+        if step == at:
+            with torch.no_grad():
+                prepare(model)(loops.batch()[0])
+            model.requires_grad_(True)
+
+    return lambda kept: meddle
 
 
 def snapshot(kept):
@@ -55,6 +75,11 @@ def evaluation(context, at):
         (snapshot, []),
         (late_average, ["copy"]),
         (average_in_a_dictionary, ["copy"]),
+        (flat_average, ["copy"]),
+        (evaluation_of(copy.deepcopy, 1), ["evaluation"]),
+        (evaluation_of(copy.deepcopy, 3), ["evaluation"]),
+        (evaluation_of(lambda model: model.requires_grad_(False), 1), ["evaluation"]),
+        (evaluation_of(lambda model: model.requires_grad_(False), 3), ["evaluation"]),
         (evaluation(torch.no_grad, 1), ["evaluation"]),
         (evaluation(torch.inference_mode, 3), ["evaluation"]),
         (evaluation(torch.enable_grad, 1), ["evaluation"]),
@@ -64,6 +89,68 @@ def evaluation(context, at):
 def test_work_beside_the_training(meddler, expected, tmp_path):
     loops.plain(tmp_path, meddle=meddler({}))
     assert unseen(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("runs_before", "moves", "expected"),
+    [
+        ((0, 1, 2, 3), False, []),
+        ((0, 1, 2, 3), True, []),
+        ((0, 2), False, []),
+        ((2,), True, ["evaluation"]),
+        ((4,), True, ["evaluation"]),
+    ],
+)
+def test_a_teacher_is_told_from_an_evaluated_average(runs_before, moves, expected, tmp_path):
+    model = loops.network()
+    other, optimizer = copy.deepcopy(model).requires_grad_(False), torch.optim.SGD(model.parameters(), lr=0.1)
+    with Recorder([model, other], optimizer, tmp_path):
+        for step in range(5):
+            inputs, _ = loops.batch()
+            with torch.no_grad():
+                target = other(inputs) if step in runs_before else 0
+            if step < 4:
+                (model(inputs) - target).square().mean().backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                other[0].bias.lerp_(model[0].bias.detach(), 0.1 * moves)
+    assert unseen(tmp_path) == expected
+
+
+EVALUATES = """
+import copy, torch
+model = torch.nn.Linear(3, 2)
+teacher, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters())
+for step in range(3):
+    with torch.no_grad():
+        target = teacher(torch.ones(3))
+    (model(torch.ones(3)) - target).sum().backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+print(model.eval()(torch.ones(3)))
+"""
+
+
+def test_an_evaluation_after_the_last_step_asked_for_and_its_remedy(tmp_path):
+    (tmp_path / "train.py").write_text(EVALUATES)
+    command = ("--strict", "--", sys.executable, "train.py")
+    kit("run", "--steps", 2, *command, cwd=tmp_path)
+    remedy = 'allow_unseen = ["evaluation"]'
+    assert remedy in " ".join(kit("run", "--steps", 3, *command, cwd=tmp_path, expect=2).stderr.split())
+    kit("run", "--steps", 3, *sets(remedy.replace(" ", "")), *command, cwd=tmp_path)
+
+
+def test_the_search_for_copies_grows_rare(tmp_path, monkeypatch):
+    model, searches = nn.Linear(2, 2), []
+    optimizers = [torch.optim.SGD([weight]) for weight in model.parameters()]
+    monkeypatch.setattr(blind_spots, "_live_tensors", lambda *_: searches.append(step) or ())
+    step = 0
+    with Recorder(model, optimizers, tmp_path):
+        while (step := step + 1) <= 40:
+            model(torch.ones(2)).sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    assert searches == [0, 2, 3, 4, 8, 16, 32, 41]
 
 
 def test_checkpointing_the_whole_model_is_no_evaluation(tmp_path):
