@@ -128,16 +128,16 @@ class FloatClipping(TorchFunctionMode, patches.Listener):
     def _follow(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         # In-place calls on lists, and collectives, return no tensor.
         written = _flattened(args[:1] if result is None or isinstance(result, torch.distributed.Work) else [result])
-        memories = [_memory_of(item) for item in written if not getattr(item, "requires_grad", False)]
-        if memories := [memory for memory in memories if memory is not None]:
+        written = [item for item in written if _memory_of(item) is not None and not item.requires_grad]
+        if written:
             operands = _flattened([args, list(kwargs.values())])
             numbers = [float(item) for item in operands if _is_number(item)]
             mark = self._mark_of(operands)
             if not mark.norm:
                 mark = self._with_norm(mark, name, args, numbers, written)
             if self._sources_in_python:
-                mark = self._with_numbers(mark, name, args, kwargs, numbers)
-            self._marks.update((memory, mark) for memory in memories)
+                mark = self._with_numbers(mark, name, args, kwargs, numbers, written)
+            self._marks.update((_memory_of(item), mark) for item in written)
 
     def _with_norm(
         self, mark: _Mark, name: str, args: tuple[Any, ...], numbers: list[float], written: list[Any]
@@ -152,7 +152,13 @@ class FloatClipping(TorchFunctionMode, patches.Listener):
         return mark._replace(is_magnitude=is_magnitude, norm=_place() if is_norm else None)
 
     def _with_numbers(
-        self, mark: _Mark, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], numbers: list[float]
+        self,
+        mark: _Mark,
+        name: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        numbers: list[float],
+        written: list[Any],
     ) -> _Mark:
         unexplained = [number for number in numbers if not self._factors.is_explained(number)]
         carried = mark.numbers
@@ -162,8 +168,10 @@ class FloatClipping(TorchFunctionMode, patches.Listener):
             return mark._replace(numbers=carried)
         # `alpha` scales only what is added.
         is_added = "alpha" in kwargs and not self._mark_of(args[1:]).sources.isdisjoint(self._sources_in_python)
-        factors = mark.factors | carried if name in _SCALINGS or is_added else mark.factors
-        return mark._replace(numbers=frozenset(), factors=factors)
+        if name in _SCALINGS or is_added:
+            return mark._replace(numbers=frozenset(), factors=mark.factors | carried)
+        # A scalar may still become a factor, as after `grad.new_tensor(number)`. Added noise does not.
+        return mark._replace(numbers=carried if written[0].numel() == 1 else frozenset())
 
     def _mark_of(self, items: Sequence[Any]) -> _Mark:
         """Of all the tensors together. Weights are no source: scaling them, as a decay does, clips nothing."""

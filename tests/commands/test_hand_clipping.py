@@ -31,7 +31,7 @@ REFUSED = {
     "python numbers": PYTHON_NORM + "[grad.data.mul_(0.1 / (norm + 1e-6)) for grad in grads]",
     "in the last step alone": PYTHON_NORM + "[grad.div_(norm / 0.1) for grad in grads if step == 2]",
     "then a constant": PYTHON_NORM + "[grad.mul_(0.1 / norm).mul_(math.pi) for grad in grads]",
-    "back in a tensor": PYTHON_NORM + "torch._foreach_mul_(grads, (0.1 / torch.tensor(norm)).clamp(max=1))",
+    "back in a tensor": PYTHON_NORM + "torch._foreach_mul_(grads, grads[0].new_tensor(0.1 / norm).clamp(max=1))",
     "as alpha": PYTHON_NORM + "[grad.copy_(torch.zeros_like(grad).add_(grad, alpha=0.1 / norm)) for grad in grads]",
     "numpy": "norm = numpy.sqrt(sum((g.numpy() ** 2).sum() for g in grads)); [g.mul_(0.1 / norm) for g in grads]",
     "float32": NORM + "[grad.mul_(1 / norm.numpy()) for grad in grads]",

@@ -154,7 +154,8 @@ def test_a_pairing_in_doubt_gives_no_finding_and_is_said(tmp_path):
 
 TWO_MODULES = """
 import torch
-encoder, head, unrelated = (torch.nn.Linear(size, 4).bfloat16() for size in (3, 4, 5))
+encoder, head = (torch.nn.Linear(size, 4).bfloat16() for size in (3, 4))
+unrelated = torch.nn.LayerNorm(4).bfloat16()
 for module in (encoder, head, unrelated):
     torch.nn.init.zeros_(module.bias)
 weights = [*encoder.parameters(), *head.parameters()]
