@@ -1,12 +1,13 @@
 """No secret of a command reaches a baseline or a report."""
 
 import sys
+import tomllib
 
 import pyarrow.parquet as pq
 import pytest
 
 from accuracy_kit.records import secrets
-from program import kit, report, status_of, variant
+from program import ROOT, kit, report, status_of, variant
 
 SECRET = "Tr0ub4dor"
 MARKED = [
@@ -21,6 +22,9 @@ MARKED = [
     ["--config", f'{{"client_secret": "{SECRET}"}}'],
     ["--header", f"Authorization: Bearer {SECRET}"],
     [f"hf_{SECRET * 4}"],
+    ["--api_keys", "one", SECRET, "--lr", "1"],
+    ["--config", f'{{"api_keys": ["one", "{SECRET}"]}}'],
+    ["sh", "-c", f"python train.py --password 'two {SECRET}' --tokens one {SECRET}"],
 ]
 UNMARKED = [[SECRET], ["-p", SECRET], [f"-p{SECRET}"], [f"--login={SECRET}"]]
 HARMLESS = [
@@ -68,6 +72,43 @@ def test_ordinary_arguments_stay_and_a_changed_hidden_one_still_shows():
     stored = secrets.for_baseline(["--model", "Qwen/Qwen3", "--token", SECRET])
     assert secrets.restored(stored, ["--token", "new", "Qwen/Qwen3"]) == ["--model", "Qwen/Qwen3", "--token", "new"]
     assert not secrets.is_whole(secrets.restored(stored, ["--model", "Qwen/Qwen2", "--token", "new"]))
+
+
+NAMES = "api_keys db-pw dbPw tokens pin simPin passwords passcode secret-value password2 creds otp hf-tokens max-key"
+
+
+@pytest.mark.parametrize("name", NAMES.split())
+@pytest.mark.parametrize("value", ["swordfish", "123456789", "adam"])
+def test_a_secret_may_look_like_a_setting(name, value):
+    for words in ([f"--{name}", value], [f"--{name}={value}"], [f"{name}={value}"]):
+        texts = [*secrets.for_baseline(words), *secrets.without_secrets(words)]
+        assert value not in " ".join([*texts, secrets.text_without_secrets(" ".join(words))])
+
+
+@pytest.mark.parametrize("value", ["swordfish", "correct-horse", "123456789", "481516"])
+def test_a_word_or_a_long_number_that_nothing_explains_is_in_no_baseline(value):
+    for words in ([value], ["-p", value], [f"--login={value}"], ["--model-type", "gpt", value]):
+        stored = secrets.for_baseline(["python", *words])
+        assert value not in " ".join(stored)
+        assert secrets.for_baseline(stored) == stored
+        assert secrets.restored(stored, ["python", *words]) == ["python", *words]
+
+
+def test_settings_that_are_named_like_secrets_stay_readable():
+    megatron = tomllib.loads((ROOT / "examples" / "megatron" / "pretrain_gpt.toml").read_text())["command"]
+    more = (
+        "--max-tokens 512 --tokens 4096 --train-tokens 146484375 --pin-memory --dataloader-pin True --seed 20240817 "
+        "--moe-token-dispatcher-type alltoall --eos-token-id 50256 --spin 3 --split 969,30,1 max_new_tokens=20"
+    )
+    command = [*megatron, *more.split()]
+    assert secrets.for_baseline(command) == secrets.without_secrets(command) == command
+    for text in (" ".join(command), "Missing keys: w", "--json-keys text label"):
+        assert secrets.text_without_secrets(text, command) == text
+
+
+def test_several_secrets_of_one_option_are_restored_in_order():
+    command = ["python", "--keys", "a", "b", "c", "--lr", "1"]
+    assert secrets.restored(secrets.for_baseline(command), command) == command
 
 
 def test_a_failing_command_s_output_is_quoted_without_it(tmp_path):

@@ -1,0 +1,56 @@
+"""Tell from an option's name and its value whether that is a secret, plainly a setting, or neither."""
+
+import re
+
+PROGRAM = "-m"
+"""The option that a command's first word counts as the value of, since that too names a program."""
+
+SECRET_NAME = (
+    r"[\w.-]{0,64}(?:token|secret|passw(?:or)?d|pass(?:phrase|code)?|pwd?|cred(?:ential)?|auth(?:orization)?|key|cookie"
+    r"|jwt|psk|(?:(?<![a-z])|(?-i:(?=[A-Z][a-z])))(?:pin|t?otp|pat|dsn|bearer))"
+    r"s?(?:[-_.]?(?:\d{1,2}|value|str|string|code|list|base|hex|b64|base64))?"
+)
+_SECRET_NAME = re.compile(SECRET_NAME, re.IGNORECASE)
+# Language models have tokens and keys of their own.
+_SETTING_NAME = re.compile(
+    r"(?:.*[-_.])?(?:(?:max|min|num|n|total|train|warmup|decay|batch)[-_](?:(?:new|input|output|batch)[-_])?tokens?"
+    r"|(?:per|eos|bos|eod|pad|unk|sep|cls|mask|stop|special)[-_]tokens?"
+    r"|(?:json|input|text|label|column|sort|metric)[-_]keys?|num[-_]keys)",
+    re.IGNORECASE,
+)
+_TRUTH = re.compile(r"true|false|none|null", re.IGNORECASE)
+_SHORT_NUMBER = re.compile(r"[-+]?(?:\d{1,5}0{0,12}|(?=.*[.,])[\d.,]{1,12})(?:[eE][-+]?\d{1,3})?")
+_QUANTITY = re.compile(
+    r"(?:.*[-_.])?(?:samples|tokens|iters|iterations|steps|epochs|size|len|length|interval|seed|base|embeddings)",
+    re.IGNORECASE,
+)
+_CHOICE = re.compile(
+    r"(?:.*[-_.])?(?:d?type|impl|implementation|style|backend|mode|method|format|strategy|policy|granularity|precision"
+    r"|device|optim|optimizer|schedule|scheduler|activation|normalization|arch|model|tokenizer|dataset|task)",
+    re.IGNORECASE,
+)
+_STRUCTURE = re.compile(
+    r"--[A-Za-z][\w.-]*|-\w?|--|[\w./-]+\.(?:py|sh|toml|ya?ml|json)|\{(?:command|checkpoint|step|node_rank|nodes)\}|"
+)
+_COMMON = re.compile(
+    r"python[\d.]*|torchrun|accelerate|deepspeed|launch|run|env|uv|bash|sh|srun|mpirun|fit|train|eval|test"
+    r"|b?f(?:loat|p)?\d{1,2}|cpu|cuda|gpu|gloo|nccl|ddp|fsdp|adamw?|sgd|cosine|linear|constant|relu|gelu|silu|swiglu"
+    r"|auto|default|all|full|yes|no|on|off|mean|sum|steps|epoch|local|localhost"
+)
+
+
+def is_secret(name: str, value: str) -> bool:
+    if not _SECRET_NAME.fullmatch(name) or _SETTING_NAME.fullmatch(name) or _TRUTH.fullmatch(value):
+        return False
+    return not (name.lower().endswith("tokens") and _SHORT_NUMBER.fullmatch(value))
+
+
+def is_plain(name: str, value: str) -> bool:
+    """Any word or long number could be a password, unless it is a common setting or its option says what it is."""
+    if any(form.fullmatch(value) for form in (_STRUCTURE, _COMMON, _TRUTH, _SHORT_NUMBER)):
+        return True
+    if value.isdecimal():
+        return len(value) <= 15 and bool(_QUANTITY.fullmatch(name))
+    if name == PROGRAM:
+        return bool(re.fullmatch(r"[a-z][a-z_.-]{0,31}", value))
+    return bool(_CHOICE.fullmatch(name) and re.fullmatch(r"[A-Za-z][\w-]{0,31}", value))
