@@ -65,7 +65,7 @@ def _require_sound(run: Record) -> None:
         raise RecordError(f"{run.path} was resumed after step {metadata.first_step}. Bless a run from the start.")
     for kind, name, first, last in metadata.traits.gaps or ():
         raise RecordError(
-            f"{run.path} lacks {name or kind} from step {first} to {last}, so no run could be checked against it. "
+            f"{run.path} lacks {name or kind} from step {first} to {last}, where it could check no run. "
             "Bless a complete file."
         )
     for finding in findings_of(run):

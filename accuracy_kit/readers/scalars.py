@@ -52,9 +52,11 @@ def scalar_record(
             raise RecordError(f"{path}: {curve.name} has the step {wrong[0]}. Number steps from 1 to {limits.STEPS:,}.")
     rows = [_row(curve, step, float(value)) for curve in curves for step, value in curve.values.items()]
     rows.sort(key=lambda row: (row["step"], KINDS.index(row["kind"])))
+    empty = [curve.name for curve in curves if not curve.values]
+    notes = [*notes, f"not compared, since no step has a value: {', '.join(empty)}"] if empty else list(notes)
     # A loss that stops ends the run, though its learning rate goes on.
     leading = [curve for curve in curves if (curve.kind, curve.name) == ("loss", "loss")] or curves
-    metadata = Metadata("", form=form, steps=max(map(_reach, leading), default=0), decimals=decimals, notes=list(notes))
+    metadata = Metadata("", form=form, steps=max(map(_reach, leading), default=0), decimals=decimals, notes=notes)
     traits = Traits(
         description,
         list(kinds),
@@ -93,12 +95,11 @@ def _reach(curve: Curve) -> int:
 
 def gaps_in(curves: Sequence[Curve]) -> Iterator[Gap]:
     """Yield the stretches in which a value was due. Steps before all curves begin are left to a resume to explain."""
-    curves = [curve for curve in curves if curve.values]
-    begin = min((min(curve.values) for curve in curves), default=0)
-    end = max((max(curve.values) for curve in curves), default=0)
+    begin = min((min(curve.values) for curve in curves if curve.values), default=1)
+    end = max((max(curve.values) for curve in curves if curve.values), default=0)
     for curve in curves:
         steps = sorted(curve.values)
-        interval = curve.interval or _even_interval(steps)
+        interval = (curve.interval or _even_interval(steps)) if steps else 1
         before = max(begin, curve.first_step or 0) - 1
         after = (curve.last_step or end) + 1
         for earlier, later in itertools.pairwise([before, *steps, after]):

@@ -184,6 +184,46 @@ def test_a_resume_starts_every_metric_and_a_gap_stays_in_a_baseline(tmp_path):
     assert status_of("compare", whole, stored.path) == 2
 
 
+def test_a_metric_without_any_value_is_named_and_is_a_gap(tmp_path):
+    empty = golden(tmp_path / "empty", **{"grad-norm": ["nan"] * 10})
+    for other in (empty, golden(tmp_path / "without"), SMOKE_BASELINE):
+        assert "not compared, since no step has a value: grad_norm" in judge(empty, other)["notes"]
+    whole = golden(tmp_path / "whole", **{"grad-norm": [1] * 10})
+    for sides in ((empty, whole), (whole, empty)):
+        with pytest.raises(AccuracyKitError, match="no grad_norm for steps 1 to 10"):
+            judge(*sides)
+    lossless = golden(tmp_path / "lossless", ["nan"] * 10, **{"grad-norm": [1] * 10})
+    with pytest.raises(AccuracyKitError, match="nothing to compare"):
+        judge(lossless, lossless)
+
+
+@pytest.mark.parametrize("norms", [["nan"] * 10, [1, "nan", *[1] * 8], [*[1] * 9, "nan"]])
+def test_a_file_with_a_gap_is_not_blessed(norms, tmp_path, capsys):
+    file, folder = golden(tmp_path / "gapped", **{"grad-norm": norms}), tmp_path / "baselines"
+    assert status_of("bless", file, "--name", "theirs", "--reason", "Theirs", "--baselines", folder) == 2
+    assert ("lacks grad_norm" in capsys.readouterr().err, folder.exists()) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("steps", "interval", "reasons"),
+    [
+        (range(5, 11), 1, ["starts at step 5"]),
+        ([6, 8, 10], 2, ["starts at step 6", "sampled"]),
+        ([5, 10], 5, ["sampled"]),
+        ([1, 4, 7], 4, ["sampled"]),
+        (range(1, 11), 1, []),
+    ],
+)
+def test_the_report_says_why_steps_were_left_out(steps, interval, reasons, tmp_path):
+    said = judge(only_at(tmp_path / "part", steps, interval), loss_file(tmp_path / "whole"))["approximations"][1:]
+    assert all(reason in line for reason, line in zip(reasons, said, strict=True))
+
+
+def test_a_shorter_reference_is_not_called_sampled(tmp_path):
+    said = judge(loss_file(tmp_path / "long"), golden(tmp_path / "short", steps=range(1, 8)))["approximations"][1:]
+    assert said == [f"{tmp_path / 'short'} ends at step 7, so later steps may differ"]
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

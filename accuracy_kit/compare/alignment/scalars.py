@@ -82,23 +82,40 @@ def in_common(run: Record, reference: Record, scope: Scope) -> Common:
         notes += remarks
         run, reference = _as_unrounded(run), _as_unrounded(reference)
     steps = np.unique(our_rows["step"].to_numpy())
-    span = steps[-1] - min(steps[0], scope.from_step or 1) + 1
-    if our_lone_steps or their_lone_steps or span > len(steps):
-        approximations.append("the steps are sampled, so those between may differ")
+    sides = [(run, ours), (reference, theirs)]
+    approximations += _steps_left_out(steps, np.union1d(our_lone_steps, their_lone_steps), sides, scope)
     last_step = scope.steps or int(steps[-1])
     return Common(
         _with_rows(run, our_rows, last_step),
         _with_rows(reference, their_rows, last_step),
         notes,
         list(dict.fromkeys(approximations)),
-        (our_lone_steps, their_lone_steps),
+        (len(our_lone_steps), len(their_lone_steps)),
     )
 
 
-def _at_common_steps(rows: pa.Table, other: pa.Table) -> tuple[pa.Table, int]:
-    """Also count the steps that are dropped. A metric that the other side lacks altogether stays, as a divergence."""
+def _steps_left_out(
+    steps: np.ndarray, lone: np.ndarray, sides: Sequence[tuple[Record, pa.Table]], scope: Scope
+) -> list[str]:
+    """Say why some steps are not among the compared `steps`. The `lone` ones have values on one side only."""
+    origin, strides = scope.from_step or 1, np.diff(steps)
+    reasons = []
+    for side, rows in sides:
+        first, last = (end.as_py() for end in pc.min_max(rows["step"]).values())
+        if first - origin >= min(strides, default=1):
+            reasons.append(f"{side.path} starts at step {first}, so earlier steps may differ")
+        if last < lone.max(initial=0) and side.metadata.steps < lone.max():
+            reasons.append(f"{side.path} ends at step {last}, so later steps may differ")
+    has_holes = (strides > 1).any() or ((lone >= steps[0]) & (lone <= steps[-1])).any()
+    if has_holes or (not reasons and (len(lone) or steps[0] > origin)):
+        reasons.append("the steps are sampled, so those between may differ")
+    return reasons
+
+
+def _at_common_steps(rows: pa.Table, other: pa.Table) -> tuple[pa.Table, np.ndarray]:
+    """Also give the steps that are dropped. A metric that the other side lacks altogether stays, as a divergence."""
     is_kept = _has_partner(rows, other, _POINT) | ~_has_partner(rows, other, _METRIC)
-    return rows.filter(is_kept), len(pc.unique(rows["step"].filter(~is_kept)))
+    return rows.filter(is_kept), np.unique(rows["step"].filter(~is_kept).to_numpy())
 
 
 def _as_unrounded(record: Record) -> Record:
