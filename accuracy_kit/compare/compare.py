@@ -40,6 +40,7 @@ def compare(run: Record, reference: Record, scope: Scope | None = None, whole: W
     preconditions.require_same(run, reference, scope.require_same)
 
     ours, theirs, release_notes = first_release.reconciled(run, reference)
+    readers_notes = dict.fromkeys([*ours.metadata.notes, *theirs.metadata.notes])
     aligned = align(ours, theirs, scope)
     first_step, last_step = preconditions.step_range(aligned.run, aligned.reference, scope)
     ours, theirs = narrowed(aligned.run, aligned.reference, scope)
@@ -56,11 +57,7 @@ def compare(run: Record, reference: Record, scope: Scope | None = None, whole: W
     # A cause is read off the first difference, which a narrowed view may hide.
     if not scope.only and run.metadata.traits.is_training and reference.metadata.traits.is_training:
         causes += causes_of(differences, run.metadata)
-    notes = [
-        *release_notes,
-        *aligned.notes,
-        *dict.fromkeys(note for side in (run, reference) for note in side.metadata.notes),
-    ]
+    notes = [*release_notes, *aligned.notes, *readers_notes]
     asked = [f"rtol = {scope.tolerance.rtol:g} and atol = {scope.tolerance.atol:g}"] if scope.tolerance else []
     of_run, of_reference = whole.findings if whole else (findings_of(run), findings_of(reference))
     return Comparison(

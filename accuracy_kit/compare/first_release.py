@@ -25,6 +25,10 @@ ADDED_SETTINGS: dict[str, Any] = {
 """What a profile that lacks these keys amounts to."""
 _ADAPTERS = ("torch", "reference", "sharded state")
 """The adapters that name tensors as the first release did."""
+_AS_SAVED = (
+    "read Megatron's checkpoints as they are saved, so padding and arguments, which can differ between equal runs, "
+    "are compared too"
+)
 _BLESS_AGAIN = "If it is a baseline, bless a new run to compare all"
 
 
@@ -33,7 +37,8 @@ def is_first_release(metadata: Metadata) -> bool:
 
 
 def needs_plain_record(new: Metadata, old: Metadata) -> bool:
-    return is_first_release(old) and new.adapter is not None and new.adapter not in _ADAPTERS
+    has_other_names = new.adapter not in _ADAPTERS or new.traits.is_rearranged
+    return is_first_release(old) and new.adapter is not None and has_other_names
 
 
 def reconciled(run: Record, reference: Record) -> tuple[Record, Record, list[str]]:
@@ -44,14 +49,43 @@ def reconciled(run: Record, reference: Record) -> tuple[Record, Record, list[str
     if is_first_release(run.metadata) and reference.metadata.adapter:
         theirs, notes = _as_it_was(reference, run)
         return run, theirs, notes
+    if _was_read_otherwise(run, reference):
+        return _as_saved(run, reference), reference, [_as_saved_note(reference)]
+    if _was_read_otherwise(reference, run):
+        return run, _as_saved(reference, run), [_as_saved_note(run)]
     return run, reference, []
+
+
+def _was_read_otherwise(new: Record, old: Record) -> bool:
+    return new.metadata.traits.is_rearranged and old.metadata.traits.may_lack_files and "checkpoint" in old.kinds
+
+
+def _as_saved(new: Record, old: Record) -> Record:
+    if new.as_saved:
+        return new.as_saved()
+    if new.metadata.traits.is_training:
+        return _plain_record(new, old)
+    raise IncomparableError(
+        f"{old.path} is from a release that read Megatron's checkpoints otherwise than {new.path} has them. "
+        "Compare it with the checkpoint's own folder."
+    )
+
+
+def _as_saved_note(old: Record) -> str:
+    return f"the release that made {old.path} {_AS_SAVED}. {_BLESS_AGAIN}"
 
 
 def _as_it_was(new: Record, old: Record) -> tuple[Record, list[str]]:
     limits, rows = [], new.rows
     if needs_plain_record(new.metadata, old.metadata):
-        rows = _plain_record(new, old).rows
-        limits.append(f"had no adapter for {new.metadata.adapter}, so the rows are compared as it named them")
+        plain = _plain_record(new, old)
+        rows = plain.rows
+        if new.metadata.adapter not in _ADAPTERS:
+            limits.append(f"had no adapter for {new.metadata.adapter}, so the rows are compared as it named them")
+        if new.metadata.traits.is_rearranged:
+            limits.append(_AS_SAVED)
+            read = dataclasses.replace(new.metadata, companions=plain.metadata.companions, notes=plain.metadata.notes)
+            new = dataclasses.replace(new, metadata=read)
     is_added = dataclasses.replace(new, rows=rows).is_of("compute_weight")
     if new.metadata.adapter != "reference" and is_added.any() and "compute_weight" not in old.kinds:
         rows = rows.filter(~is_added)
@@ -67,7 +101,7 @@ def _plain_record(new: Record, old: Record) -> Record:
     path = new.path.parent / parts.PLAIN_FOLDER / store.FILE_NAME
     if not path.is_file():
         raise IncomparableError(
-            f"{old.path} is from before the adapter for {new.metadata.adapter}, and names its tensors otherwise. "
+            f"{old.path} is from a release that names the tensors of this {new.metadata.adapter} run otherwise. "
             f"To check it as it was made, {path} is needed. Run again with --set keep_plain_record=true."
         )
     return store.read(path)

@@ -99,7 +99,11 @@ def _ending_with(run: Record, checkpoint: Record) -> Record:
     steps = pa.repeat(pa.scalar(run.metadata.steps, pa.int32()), len(tensors))
     rows = pa.concat_tables([run.rows, tensors.set_column(0, SCHEMA.field("step"), steps)])
     metadata = dataclasses.replace(
-        run.metadata, companions=found.companions, notes=found.notes, with_nan=found.with_nan
+        run.metadata,
+        companions=found.companions,
+        notes=found.notes,
+        with_nan=found.with_nan,
+        traits=dataclasses.replace(run.metadata.traits, is_rearranged=found.traits.is_rearranged),
     )
     return Record(rows, metadata, run.path)
 
@@ -138,7 +142,10 @@ def finish(run: Path, failure: str | None = None, checkpoint: Record | None = No
     record, plain = merge(run, failure, checkpoint), run / parts.PLAIN_FOLDER
     try:
         if parts.ranks_present(plain):
-            store.write(merge(plain, failure, checkpoint, parts.read_plan(run)))
+            store.write(merge(plain, failure, _as_saved(checkpoint), parts.read_plan(run)))
+        elif record.metadata.adapter == "torch" and record.metadata.traits.is_rearranged:
+            plain.mkdir(exist_ok=True)
+            store.write(dataclasses.replace(merge(run, failure, _as_saved(checkpoint)), path=plain / store.FILE_NAME))
         store.write(record)
     except OSError as error:
         earlier = f"{failure}\n" if failure else ""
@@ -150,6 +157,10 @@ def finish(run: Path, failure: str | None = None, checkpoint: Record | None = No
         for folder in (run, plain):
             shutil.rmtree(folder / parts.FOLDER, ignore_errors=True)
     return record
+
+
+def _as_saved(checkpoint: Record | None) -> Record | None:
+    return checkpoint.as_saved() if checkpoint and checkpoint.as_saved else checkpoint
 
 
 def finish_once(run: Path, failure: str | None = None) -> None:

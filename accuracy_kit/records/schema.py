@@ -1,6 +1,6 @@
 """The columns and metadata of a record."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -148,6 +148,8 @@ class Record:
     held: Mapping[str, Held] = field(default_factory=dict)
     """The tensors whose data is at hand, by name."""
     is_named_by_user: bool = False
+    as_saved: Callable[[], "Record"] | None = None
+    """It reads a rearranged checkpoint again, with the entries that the first release gave it."""
 
     def named(self, name: str | None) -> "Record":
         """For the baseline of that name, in place of its profile's."""

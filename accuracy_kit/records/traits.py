@@ -38,6 +38,8 @@ class Traits:
     """A file beside a checkpoint's shards that loaders take in their place."""
     may_lack_files: bool = False
     """Whether its checkpoint was read without subfolders, second copies, settings and pickled objects."""
+    is_rearranged: bool = False
+    """Whether its checkpoint's entries were renamed, split or cleared, which the first release never did."""
     has_model_names: bool = True
     """False if a checkpoint's weights are cut up or named otherwise than a run records them."""
     has_compute_weights: bool = False

@@ -69,6 +69,8 @@ FILES = {
     "two.pkl": lambda path, x: path.write_bytes(pickle.dumps(1) + pickle.dumps(x.numpy())),
     "model.gguf": lambda path, x: path.write_bytes(b"GGUF" + x.numpy().tobytes()),
     "raw.bin": lambda path, x: path.write_bytes(x.repeat(4).numpy().tobytes()),
+    "ema.dat": lambda path, x: x.numpy().tofile(path),
+    "state/rank0": lambda path, x: x.double().numpy().tofile(path),
     "fsdp/.metadata": lambda path, x: dcp.save({"w": x}, checkpoint_id=path.parent, no_dist=True),
 }
 
@@ -89,6 +91,17 @@ def test_every_tensor_file_counts(name, tmp_path):
     for other in (folder_with(tmp_path / "changed", [name], 3.0), folder_with(tmp_path / "without")):
         for result in (judge(other, good), judge(good, other)):
             assert (result["verdict"], result["first"]["name"].partition(":")[0]) == ("diverged", name)
+
+
+def test_text_and_logs_are_named_and_not_compared(tmp_path):
+    names = ["events.out.tfevents.1.host", "notes", "tokenizer.model", "train.log", "trainer_state.json"]
+    for side in "ab":
+        folder = folder_with(tmp_path / side)
+        for name in names:
+            (folder / name).write_bytes(side.encode() + (b"\xc3\xa9\n" if name == "notes" else b"\0\xff"))
+    result = judge(tmp_path / "a", tmp_path / "b")
+    assert result["verdict"] == "identical"
+    assert result["notes"] == [f"not compared, since they are text, logs or the like: {', '.join(names)}"]
 
 
 def test_linked_folders_count_and_a_broken_link_is_an_error(tmp_path):
@@ -183,11 +196,11 @@ def as_first_release(record, folder, companions, notes=()):
 
 
 def test_a_baseline_of_the_first_release_is_checked_as_it_was_made(tmp_path):
-    files = ["a/b/c/states.pt", "head.npy", "namespace.pt", "pytorch_model.bin"]
+    files = ["a/b/c/states.pt", "ema.dat", "head.npy", "namespace.pt", "pytorch_model.bin"]
     folder = folder_with(tmp_path / "a", files)
     baseline = as_first_release(open_one(folder), tmp_path / "old", {"namespace.pt": False})
     result = judge(folder, baseline)
-    assert (result["verdict"], result["not_compared"]["run"]) == ("identical", 5)
+    assert (result["verdict"], result["not_compared"]["run"]) == ("identical", 6)
     assert f"{', '.join(files)}. Bless again" in result["notes"][0]
     save_file({"w": torch.zeros(2)}, folder / "model.safetensors")
     assert judge(folder, baseline)["verdict"] == "diverged"

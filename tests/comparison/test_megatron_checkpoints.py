@@ -262,11 +262,13 @@ def test_a_profile_records_it_and_it_holds_the_final_weights_of_its_run(saved, t
     (tmp_path / "root" / TRACKER).write_text("1")
     (tmp_path / "gpt.toml").write_text(f'command = {script}\ncheckpoint = "root"\n')
     one_rank = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    kit("run", "gpt.toml", "--out", "run", cwd=tmp_path, env=one_rank)
+    kit("run", "gpt.toml", "--out", "run", "--set", "keep_plain_record=true", cwd=tmp_path, env=one_rank)
     assert report("compare", "run", "root", cwd=tmp_path)["verdict"] == "identical"
 
     run = open_one(tmp_path / "run")
     assert WEIGHT in run.of_kind("checkpoint")["name"].to_pylist()
+    as_saved = open_one(tmp_path / "run" / "plain").of_kind("checkpoint")
+    assert as_saved["digest"].equals(open_one(tmp_path / "root").as_saved().tensor_rows["digest"])
     unsaved = variant(run, tmp_path / "unsaved", lambda rows: [row for row in rows if row["kind"] != "checkpoint"])
     assert judge(unsaved.path, tmp_path / "root")["verdict"] == "identical"
     other = judge(unsaved.path, saved / "torch_dist" / "a")

@@ -6,15 +6,22 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import first_release
+import megatron_saves
+from accuracy_kit.readers.registry import open_one
 from accuracy_kit.records import store
+from accuracy_kit.records.traits import BY_FORM
 from accuracy_kit.workflows import check
-from program import ROOT, judge, kit, report, sets, status_of
+from program import ROOT, judge, kit, report, sets, status_of, variant
 
 STORED = Path(__file__).parent / "format_1"
 TOY = ROOT / "tests" / "toy_framework"
 SHA256 = {
+    "fsdp_dtensor": "8c30c2a62e46a578a16fbf473cb33423dcf7598562b22d513dfef160f739cff6",
+    "megatron_saves": "d75200771e77a0a05d5eeb9e4d9fd0e49cc3f1773a1021bab551cb77e8a07351",
+    "torch_dist": "db9adf656c540ef16fb3ab52ea388584cdfa87923609aac37d3c4d08714fa001",
     "flatland": "bf51ea39ce9d081a2935740f832967956efa714553d7cc0ada0c1bfd32c991fb",
     "main_copies": "f2a8076b19c61dec27d65a24b23207459e0cf74d35462402e23454af026455ee",
     "plain": "07aa9bee4c10a72f031d856365c09f9700e7ecfb71a1b20f564b88c453983e70",
@@ -22,7 +29,7 @@ SHA256 = {
 
 
 def stored(name):
-    path = STORED / name / "portable.parquet"
+    (path,) = (STORED / name).glob("*.parquet")
     assert hashlib.sha256(path.read_bytes()).hexdigest() == SHA256[name], "never make this file anew"
     return path
 
@@ -58,3 +65,40 @@ def test_a_framework_that_has_since_got_an_adapter_is_checked_as_it_was(tmp_path
     )
     shutil.rmtree(tmp_path / result["run"] / "plain")
     assert "keep_plain_record=true" in kit("compare", result["run"], stored("flatland"), cwd=tmp_path, expect=2).stderr
+
+
+@pytest.mark.parametrize("form", ["torch_dist", "fsdp_dtensor"])
+def test_a_megatron_checkpoint_is_read_as_it_was(form, tmp_path, capsys):
+    same = megatron_saves.save(tmp_path / "iter_0000001", form)
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("1")
+    for sides in ((same, stored(form)), (tmp_path, stored(form)), (stored(form), same)):
+        result = judge(*sides)
+        assert (result["verdict"], result["compared"]["records"]) == ("identical", len(store.read(stored(form)).rows))
+        assert "as they are saved" in result["notes"][0]
+    changed = judge(megatron_saves.save(tmp_path / "changed", form, 2.0), stored(form))
+    assert (changed["differing"]["records"], changed["first"]["name"].endswith(".weight")) == (1, True)
+
+    folder = shutil.copytree(STORED, tmp_path / "baselines")
+    assert status_of("bless", same, "--name", form, "--reason", "By layer", "--baselines", folder) == 0
+    blessed = folder / form / "checkpoint.parquet"
+    assert "as they are saved" not in " ".join(judge(same, blessed)["notes"])
+    assert status_of("compare", blessed, stored(form)) == 2
+    assert "own folder" in capsys.readouterr().err
+
+
+def test_so_is_one_that_a_run_recorded(tmp_path):
+    shutil.copy(megatron_saves.__file__, tmp_path)
+    command = (*sets("numerics=portable", "checkpoint=saves"), "--", sys.executable, "megatron_saves.py")
+    result = report("run", "--check", "--baselines", STORED, *command, cwd=tmp_path)
+    assert result["compared"]["records"] == len(store.read(stored("megatron_saves")).rows)
+    assert judge(tmp_path / "saves", stored("megatron_saves"))["verdict"] == "identical"
+    assert judge(tmp_path / result["run"], stored("torch_dist"))["verdict"] == "identical"
+
+
+def test_a_baseline_of_a_root_s_counters_says_that_it_has_no_weights(tmp_path):
+    megatron_saves.save(tmp_path / "iter_0000001", "torch_dist")
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("1")
+    torch.save({"step": torch.tensor(1)}, tmp_path / "latest_train_state.pt")
+    old = variant(open_one(tmp_path / "latest_train_state.pt"), tmp_path / "old", traits=BY_FORM["checkpoint"])
+    result = judge(tmp_path, old.path)
+    assert (result["passed"], "no weights are compared" in result["notes"][-1]) == (True, True)

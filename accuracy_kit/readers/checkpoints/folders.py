@@ -1,5 +1,6 @@
 """Find the files of a checkpoint, and tell what each of them holds."""
 
+import codecs
 import re
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,12 @@ _OTHER_TENSOR_SUFFIX = re.compile(
     r"\.(bin|np[yz]|pkl|pickle|joblib|gguf|ggml|onnx|onnx_data|data|h5|hdf5|keras|msgpack|pb|tflite|ot|pt2|pte|nemo"
     r"|mlmodel|engine|pdparams|pdopt|data-\d+-of-\d+|(pt|pth|ckpt|bin|safetensors)\.(gz|xz|bz2|zst|zip|tar))$"
 )
+# Logs and pictures differ between equal runs, and a vocabulary is often not copied with the weights.
+_NO_STATE = re.compile(
+    r".*\.(log|out|err|txt|md|csv|jsonl?|ya?ml|html|pdf|png|jpe?g|gif|mp4|wandb|pyc|swp|nsys-rep|trace\.json\.gz)"
+    r"|events\.out\.tfevents\..*|\.DS_Store|\._.*|\.nfs.*|Thumbs\.db|records\.parquet"
+    r"|(tokenizer|spiece|spm|sentencepiece).*\.model(\.v\d+)?|.*\.spm"
+)
 _TOOLS_FOLDERS = (".git", ".cache")
 
 
@@ -43,6 +50,8 @@ class CheckpointFiles(NamedTuple):
     folder: Path | None = None
     """Where the files are, if the path that was given only points there."""
     notes: Sequence[str] = ()
+    passed_over: Sequence[Path] = ()
+    """Text, logs and the like."""
 
 
 def is_safetensors(file: Path) -> bool:
@@ -130,7 +139,7 @@ def _weights_in(folder: Path) -> CheckpointFiles:
 
 def _with_the_rest(folder: Path, weights: CheckpointFiles) -> CheckpointFiles:
     has_model = any(MODEL_FILE.fullmatch(file.name) for file in weights.files)
-    companions, others = [], []
+    companions, others, passed_over = [], [], []
     for file in sorted({*_files_below(folder)} - {*weights.files}):
         if file.suffix == ".distcp":
             _require_metadata_beside(file)
@@ -144,13 +153,40 @@ def _with_the_rest(folder: Path, weights: CheckpointFiles) -> CheckpointFiles:
                 companions.append(file)
             else:
                 others.append(file)
-    return weights._replace(companions=companions, others=others)
+        elif not _describes_weights(file):
+            passed_over.append(file)
+    return weights._replace(companions=companions, others=others, passed_over=passed_over)
+
+
+def _describes_weights(file: Path) -> bool:
+    is_megatron_s = file.name == "metadata.json" and file.with_name(DCP_METADATA).is_file()
+    return is_megatron_s or file.name.endswith(".index.json")
 
 
 def _holds_other_tensors(file: Path) -> bool:
-    return bool(_OTHER_TENSOR_SUFFIX.search(file.name)) or start_of(file).startswith(
-        (b"\x93NUMPY", b"GGUF", b"\x89HDF")
-    )
+    """Raw data has no signature, so any file that is not text may."""
+    start = start_of(file, 1 << 16)
+    if _OTHER_TENSOR_SUFFIX.search(file.name) or start.startswith((b"\x93NUMPY", b"GGUF", b"\x89HDF")):
+        return True
+    return not _NO_STATE.fullmatch(file.name) and not _is_text(start)
+
+
+def _is_text(start: bytes) -> bool:
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(start)
+    except UnicodeDecodeError:
+        return False
+    return not re.search(rb"[\x00-\x06\x0e-\x1a]", start)
+
+
+def as_first_found(path: Path, found: CheckpointFiles) -> CheckpointFiles:
+    """Return the files of a Megatron checkpoint in the roles that the first release, which knew none, gave them."""
+    counters = sorted(filter(megatron_folders.is_bookkeeping, path.glob("*.pt")))
+    if counters and not (path / DCP_METADATA).is_file():
+        note = f"no weights are compared, since the first release took {counters[0].name} for the whole checkpoint"
+        return CheckpointFiles(counters, notes=[note])
+    common = [file for file in found.files if file.name == megatron_folders.COMMON_STATE]
+    return found._replace(companions=[*found.companions, *common])
 
 
 def _files_below(folder: Path, above: Sequence[Path] = ()) -> Iterator[Path]:

@@ -19,11 +19,12 @@ from accuracy_kit_kernels.digest import Shard
 Entries = list[tuple[str, Any]]
 
 MODEL_NAMES: dict[str, Any] = {
+    "is_rearranged": True,
     "has_compute_weights": True,
     "other_state": ["optimizer.*", "chained_*.optimizer.*", "*rng_state*", "rerun_state_machine*", "*._extra_state/*"],
 }
 """The traits of torch_dist, whose keys are the names that a run records."""
-OWN_NAMES: dict[str, Any] = {"has_model_names": False}
+OWN_NAMES: dict[str, Any] = {"is_rearranged": True, "has_model_names": False}
 """The traits of the other formats."""
 
 _COUNTERS = ("args.consumed_train_samples", "args.consumed_valid_samples", "args.skipped_train_samples")

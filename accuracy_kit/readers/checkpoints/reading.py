@@ -1,8 +1,9 @@
 """Turn a checkpoint into a record, with the digests that a live run would give."""
 
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 
 from accuracy_kit.capture.tensors import dtype_name
 from accuracy_kit.errors import RecordError, listed
-from accuracy_kit.readers.checkpoints import tensor_files
+from accuracy_kit.readers.checkpoints import folders, tensor_files
 from accuracy_kit.readers.checkpoints.differences import HeldTensor
 from accuracy_kit.readers.checkpoints.folders import CheckpointFiles
 from accuracy_kit.readers.checkpoints.stored import Opaque, RawFile, Stored, leaves
@@ -21,9 +22,20 @@ from accuracy_kit.records.schema import PLAIN, SCHEMA, Metadata, Record
 from accuracy_kit.records.traits import Traits
 from accuracy_kit_kernels.digest import lane_count, summarize
 
+_MOST_NAMED = 100
+
 
 def read(path: Path, found: CheckpointFiles) -> Record:
     """The weights keep their own names, and the entries of a folder's other files are named FILE:ENTRY."""
+    record = _read(path, found, tensor_files.read)
+    if not record.metadata.traits.is_rearranged:
+        return record
+    return replace(
+        record, as_saved=partial(_read, path, folders.as_first_found(path, found), tensor_files.read_as_saved)
+    )
+
+
+def _read(path: Path, found: CheckpointFiles, read_weights: Callable[[Path], tensor_files.Contents]) -> Record:
     entries: dict[str, Any] = {}
     foreign: set[str] = set()
     folder, notes = found.folder or path, list(found.notes)
@@ -32,7 +44,7 @@ def read(path: Path, found: CheckpointFiles) -> Record:
             weights = tensor_files.read_megatron_rank(file, len(found.files))
             _gather(entries, path, ((f"{file.parent.name}.{name}", entry) for name, entry in weights.entries))
         else:
-            weights = tensor_files.read(file)
+            weights = read_weights(file)
             _gather(entries, path, weights.entries)
         foreign |= weights.foreign
         notes += weights.notes
@@ -57,6 +69,9 @@ def read(path: Path, found: CheckpointFiles) -> Record:
         "the text in objects of these classes is not compared": sorted(map(_printable, foreign)),
     }
     notes = [*dict.fromkeys(notes), *(f"{remark}: {listed(names)}" for remark, names in remarks.items() if names)]
+    if names := [_printable(file.relative_to(folder).as_posix()) for file in found.passed_over]:
+        rest = f", and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+        notes.append(f"not compared, since they are text, logs or the like: {', '.join(names[:_MOST_NAMED])}{rest}")
     traits = Traits(
         "a checkpoint",
         ["checkpoint"],

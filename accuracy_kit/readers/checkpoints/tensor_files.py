@@ -59,6 +59,11 @@ def read(file: Path) -> Contents:
     return _by_bytes(file)
 
 
+def read_as_saved(file: Path) -> Contents:
+    """Read a file as if nothing were known of Megatron."""
+    return Contents(dcp.read(file.parent)) if file.name == folders.DCP_METADATA else read(file)
+
+
 def read_megatron_rank(file: Path, ranks: int) -> Contents:
     """Read one of the `ranks` files of a legacy Megatron checkpoint."""
     contents = _read_torch_save(file)
