@@ -6,6 +6,7 @@ Megatron's own files stay as they are. This is for trying the kit without a GPU,
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -57,7 +58,7 @@ def on_the_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tens
 
 def type_as_on_cuda(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     result = torch._C.TensorBase.type(tensor, *args, **kwargs)
-    return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+    return f"torch.cuda.{result.rpartition('.')[2]}" if isinstance(result, str) else result
 
 
 def itself(thing: Any, *_: Any, **__: Any) -> Any:
@@ -66,6 +67,10 @@ def itself(thing: Any, *_: Any, **__: Any) -> Any:
 
 def nothing(*_: Any, **__: Any) -> None:
     pass
+
+
+def with_idle_streams(context: Callable[..., Any], device: Any = None, **options: Any) -> Any:
+    return context(SimpleNamespace(type="cuda"), **options)
 
 
 def set_rng_state(state: torch.Tensor, *_: Any, **__: Any) -> None:
@@ -88,17 +93,17 @@ cuda.set_rng_state = set_rng_state
 mesh_of = DeviceMesh.from_group
 DeviceMesh.from_group = staticmethod(lambda group, device_type, *args, **kwargs: mesh_of(group, "cpu", *args, **kwargs))
 
-from megatron.core.distributed.fsdp import mcore_fsdp_adapter as fsdp  # noqa: E402
-from megatron.core.distributed.fsdp.src.megatron_fsdp import megatron_fsdp  # noqa: E402
+import megatron.core.distributed.fsdp.mcore_fsdp_adapter  # noqa: E402, F401
 from megatron.core.tensor_parallel import random as tracker  # noqa: E402
 from megatron.core.transformer.moe import moe_utils, token_dispatcher  # noqa: E402
 
-fsdp.torch = megatron_fsdp.torch = TorchWithOneDevice()
-if streams_on := getattr(fsdp, "fully_shard_context", None):  # version 2
-    from megatron.core.distributed.fsdp.src.megatron_fsdp.experimental.dbuffer import DBuffer
-
-    DBuffer.allocation_stream = property(Idle, nothing)
-    fsdp.fully_shard_context = lambda device, **options: streams_on(SimpleNamespace(type="cuda"), **options)
+for name, module in list(sys.modules.items()):
+    if name.startswith("megatron.core.distributed.fsdp.") and name.rpartition(".")[2].startswith(("mcore", "megatron")):
+        module.torch = TorchWithOneDevice()
+        if "fully_shard_context" in vars(module) and "mcore" in name:  # version 2
+            module.fully_shard_context = functools.partial(with_idle_streams, module.fully_shard_context)
+    elif name.endswith("megatron_fsdp.experimental.dbuffer"):
+        module.DBuffer.allocation_stream = property(Idle, nothing)
 tracker._set_cuda_rng_state = set_rng_state
 vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 forgets this name when Transformer Engine is absent
 token_dispatcher.maybe_move_tensor_to_cpu = lambda tensor, as_numpy=False, **_: (

@@ -27,9 +27,10 @@ SET_UPS = {
     "fsdp 1": f"{FSDP} --use-distributed-optimizer",
     "fsdp 2": f"{FSDP} --megatron-fsdp-version 2 --untie-embeddings-and-output-weights",
 }
-OTHERS = {"untied": "--untie-embeddings-and-output-weights", "fp16": "--fp16"} | (
-    {} if ON_GPU else {"tp": "--tensor-model-parallel-size 2", "pp": "--pipeline-model-parallel-size 2"}
-)
+OTHERS = {
+    "untied": "--untie-embeddings-and-output-weights",
+    "fp16": "--fp16 --initial-loss-scale 131072 --hysteresis 1",
+} | ({} if ON_GPU else {"tp": "--tensor-model-parallel-size 2", "pp": "--pipeline-model-parallel-size 2"})
 FAULTS = {"never_refreshed": "stale-weights", "clipping_off": "clipping-off", "wrong_parameter_norm": "norm-miscounted"}
 ACCURACY = ["--set", "accuracy_mode=true"]
 SETTINGS = {"correct": [], "float norm": ACCURACY, "exact norm": [*ACCURACY, "--set", "components.norm=exact"]}
@@ -88,7 +89,7 @@ def test_a_correct_run_has_everything_by_name_and_agrees_with_its_log(runs, set_
     record = record_of(runs, set_up, "correct")
     assert (codes_of(findings_of(record)), record.metadata.unseen) == (own_faults(record, set_up), [])
     assert record.kinds >= {"loss", "token_loss", "param_norm", "compute_weight", "cast_weight", "grad", "rng"}
-    assert record.kinds >= {"grad_norm", "clip_coef"} or set_up == "fp16"  # whose first steps all overflow
+    assert record.kinds >= {"grad_norm", "clip_coef"}
     assert "decoder.layers.3.mlp.linear_fc2.weight" in record.of_kind("weight")["name"].to_pylist()
     out = runs[set_up, "correct"][0]
     assert judge(out, out / "logs" / "command.log")["passed"]
