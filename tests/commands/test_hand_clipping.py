@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from accuracy_kit.readers.registry import open_one
 from program import free_port, kit, report, sets
 
 SCRIPT = """
@@ -90,3 +91,21 @@ def test_all_else_is_legal_and_keeps_its_bits(tmp_path):
             env={"GLOO_SOCKET_IFNAME": "lo"},
         )
     assert report("compare", "a", "b", cwd=tmp_path)["verdict"] == "identical"
+
+
+def test_the_exact_norm_replaces_torchs_and_keeps_the_threshold(tmp_path):
+    exact = sets("accuracy_mode=true", "components.norm=exact")
+    imported = "from torch.nn.utils import clip_grad_norm_"
+    for out, setup in (("torch", imported), ("ours", "from accuracy_kit import clip_grad_norm_")):
+        kit(
+            "run",
+            "--out",
+            out,
+            *exact,
+            *command(tmp_path, "clip_grad_norm_(model.parameters(), 0.1)", setup),
+            cwd=tmp_path,
+        )
+    assert report("compare", "torch", "ours", cwd=tmp_path)["verdict"] == "identical"
+    assert open_one(tmp_path / "torch").metadata.capabilities["reproducible_norm"]
+    by_hand = kit("run", *exact[2:], *command(tmp_path, REFUSED["in place"]), cwd=tmp_path, expect=2)
+    assert "cannot make reproducible" in by_hand.stderr

@@ -14,10 +14,12 @@ import pytest
 
 import warm
 from accuracy_kit.cli.app import dispatch
+from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit.launch import agreement, protocol
 from accuracy_kit.readers.runs import open_record
 from accuracy_kit.records import parts
-from program import COMMAND, free_port, judge, kit
+from accuracy_kit.workflows import replay
+from program import COMMAND, free_port, judge, kit, variant
 
 SCRIPT = """
 import os, sys, time, torch
@@ -265,3 +267,9 @@ def test_bad_flags_write_nothing(flags, expected, tmp_path, monkeypatch, capsys)
     assert dispatch(["run", *flags.split()], command) == 2
     assert expected in capsys.readouterr().err
     assert not any(tmp_path.iterdir())
+
+
+def test_a_run_of_several_hosts_is_not_replayed_on_one(smoke):
+    spread = variant(smoke, provenance=smoke.metadata.provenance | {"hosts": ["first", "second"]})
+    with pytest.raises(AccuracyKitError, match="was made on 2 hosts"):
+        replay.trial_of(spread, None, spread)

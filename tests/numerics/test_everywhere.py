@@ -43,7 +43,7 @@ def test_the_bits_are_the_committed_ones(machine, tmp_path):
         assert (record.metadata.steps, record.metadata.environment["key"]) == (20, "portable")
         if result.verdict != "identical" or result.findings:
             differing.append((name, describe(result)))
-    assert differing == []
+    assert differing == [], "the models' bits are those of the transformers that requirements.txt pins"
 
 
 @pytest.mark.parametrize(("autocast", "loss_error", "gradient_error"), [(False, 2e-7, 2e-5), (True, 1e-3, 2e-2)])

@@ -11,6 +11,7 @@ import torch
 import first_release
 import megatron_saves
 from accuracy_kit import Recorder
+from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit.readers.registry import open_one
 from accuracy_kit.records import store
 from accuracy_kit.records.traits import BY_FORM
@@ -104,10 +105,13 @@ def test_so_is_one_that_a_run_recorded(tmp_path):
     assert judge(tmp_path / result["run"], stored("torch_dist"))["verdict"] == "identical"
 
 
-def test_a_baseline_of_a_root_s_counters_says_that_it_has_no_weights(tmp_path):
+def test_a_baseline_of_a_root_s_counters_gives_no_verdict_and_can_be_replaced(tmp_path):
     megatron_saves.save(tmp_path / "iter_0000001", "torch_dist")
     (tmp_path / "latest_checkpointed_iteration.txt").write_text("1")
     torch.save({"step": torch.tensor(1)}, tmp_path / "latest_train_state.pt")
     old = variant(open_one(tmp_path / "latest_train_state.pt"), tmp_path / "old", traits=BY_FORM["checkpoint"])
-    result = judge(tmp_path, old.path)
-    assert (result["passed"], "no weights are compared" in result["notes"][-1]) == (True, True)
+    with pytest.raises(AccuracyKitError, match="has no weights"):
+        judge(tmp_path, old.path)
+    kept = variant(old, tmp_path / "baselines" / "root")
+    kept.path.rename(kept.path.with_name("checkpoint.parquet"))
+    assert status_of("bless", tmp_path, "--name", "root", "--reason", "All", "--baselines", tmp_path / "baselines") == 0

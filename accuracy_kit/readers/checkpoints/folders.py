@@ -183,8 +183,10 @@ def as_first_found(path: Path, found: CheckpointFiles) -> CheckpointFiles:
     """Return the files of a Megatron checkpoint in the roles that the first release, which knew none, gave them."""
     counters = sorted(filter(megatron_folders.is_bookkeeping, path.glob("*.pt")))
     if counters and not (path / DCP_METADATA).is_file():
-        note = f"no weights are compared, since the first release took {counters[0].name} for the whole checkpoint"
-        return CheckpointFiles(counters, notes=[note])
+        raise RecordError(
+            f"the baseline of {path} has no weights, since the first release took {counters[0].name} for the whole "
+            "checkpoint. Bless the checkpoint again."
+        )
     common = [file for file in found.files if file.name == megatron_folders.COMMON_STATE]
     return found._replace(companions=[*found.companions, *common])
 
