@@ -3,7 +3,6 @@
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +30,7 @@ def read(path: Path, found: CheckpointFiles) -> Record:
     if not record.metadata.traits.is_rearranged:
         return record
     return replace(
-        record, as_saved=partial(_read, path, folders.as_first_found(path, found), tensor_files.read_as_saved)
+        record, as_saved=lambda: _read(path, folders.as_first_found(path, found), tensor_files.read_as_saved)
     )
 
 
