@@ -12,6 +12,7 @@ from accuracy_kit.capture.adapters.base import parameters_of
 from accuracy_kit.capture.evaluations import Evaluations
 from accuracy_kit.capture.recording import Recording
 from accuracy_kit.capture.tensors import digest, likeness, local_floats, tensors_in
+from accuracy_kit_kernels.digest import Shard
 from accuracy_kit_kernels.dispatch import unintercepted
 
 _EVALUATION = (
@@ -83,7 +84,10 @@ class BlindSpots:
         }
 
     def _known_memory(self, parameters: list[torch.Tensor]) -> set[int]:
-        known = [*parameters, *(buffer for _, buffer in modules.buffers_of(self._recording.adapter.models))]
+        adapter = self._recording.adapter
+        known = [*parameters, *(buffer for _, buffer in modules.buffers_of(adapter.models))]
+        computing = (piece for model in adapter.models.values() for _, piece in adapter.compute_weights(model))
+        known += [piece.local if isinstance(piece, Shard) else piece for piece in computing]
         for optimizer in self._recording.optimizers:
             known += parameters_of(optimizer)
             known += [tensor for _, tensor in tensors_in("", [state for _, state in optimizer.state.items()])]

@@ -74,7 +74,7 @@ def main(device: torch.device, folder: Path) -> None:
         device,
         folder,
     )
-    report("Small model", small.seconds(contexts | {"recorded": small.recorder, "DebugMode": hashing}, 3, 10))
+    report("Small model", small.seconds(contexts | {"recorded": small.recorder, "DebugMode": hashing}, 2, 30))
     with small.recorder():
         for step in range(1, 301):
             small.step()
