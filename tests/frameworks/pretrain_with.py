@@ -48,6 +48,8 @@ def start_on_the_cpu():
     training.initialize_megatron = partial(initialize.initialize_megatron, allow_no_cuda=True)
     training.report_memory = training.set_jit_fusion_options = initialize._compile_dependencies = nothing
     sys.argv += ["--distributed-backend", "gloo", "--use-cpu-initialization"]
+    # Dropout would share the CPU's generator with the data loader, which only some ranks have and a resume makes anew.
+    sys.argv += ["--hidden-dropout", "0"]
 
 
 if not ON_GPU:

@@ -92,7 +92,8 @@ def test_a_correct_run_has_everything_by_name_and_agrees_with_its_log(runs, set_
     assert record.kinds >= {"grad_norm", "clip_coef"}
     assert "decoder.layers.3.mlp.linear_fc2.weight" in record.of_kind("weight")["name"].to_pylist()
     out = runs[set_up, "correct"][0]
-    assert judge(out, out / "logs" / "command.log")["passed"]
+    against_log = judge(out, out / "logs" / "command.log")
+    assert (against_log["compared"]["records"] > 12, against_log["first"]) == (True, None)
 
 
 @pytest.mark.parametrize("set_up", SET_UPS)
@@ -125,8 +126,7 @@ def test_sharding_leaves_the_initial_rows_as_they_are(runs, set_up, other):
 
 
 def test_it_repeats_and_resumes(tmp_path):
-    # Megatron draws from the CPU's generator after loading it, and without a GPU dropout depends on that.
-    command = json.dumps(command_for("" if ON_GPU else "--hidden-dropout 0"))
+    command = json.dumps(command_for(""))
     result = launch(
         ["verify", PROFILE, "--repeat", "--resume", 3, "--out", tmp_path / "runs", "--set", f"command={command}"]
     )
