@@ -1,7 +1,6 @@
 """Train the example on real Megatron-Core, in several layouts and with faults, within one launch of the ranks."""
 
 import contextlib
-import gc
 import importlib
 import os
 import sys
@@ -111,7 +110,6 @@ def unknown_in_accuracy_mode(chunks, optimizer):
 def train(arguments, out, change=None, **options):
     """Return all that the training computed, to show that recording changes none of it."""
     script = example()
-    gc.collect()  # or an earlier case's weights would pass for copies of this one's
     settings = script.parse(arguments)
     chunks = script.build_chunks(settings)
     models, optimizer = script.build_optimizer(chunks, settings)

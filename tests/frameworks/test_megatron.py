@@ -21,10 +21,10 @@ LATE_GATHER = f"{SHARDED} --overlap-param-gather"
 LAYOUTS = {
     1: {"one": "", "one again": "", "one moe": MOE, "one sharded": SHARDED, "one fp32": "--dtype float32"},
     2: {
+        "fsdp": "--fsdp",  # first, or earlier cases' weights, which stay alive, would be listed as copies
         "dp": "",
         "dp sharded": SHARDED,
         "dp late gather": LATE_GATHER,
-        "fsdp": "--fsdp",
         "tp": "--tp 2",
         "pp": "--pp 2",
         "vpp": "--pp 2 --virtual-pp 2",
