@@ -114,7 +114,7 @@ def start(seed: int | None) -> None:
             lasting.enter_context(patches.wrapped(owner, name, exact_norm.substitute.total_norm))
     atexit.register(lasting.close)
     _starter = _Starter()
-    if launcher.profile()["accuracy_mode"] or launcher.wants_exact_norm():
+    if launcher.demands_reproducible_norm():
         _float_clipping.start()
         atexit.register(_float_clipping.finish)
 

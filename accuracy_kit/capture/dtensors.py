@@ -27,6 +27,10 @@ def local_of(tensor: "DTensor") -> torch.Tensor:
     return awaited(tensor._local_tensor)
 
 
+def local_or_itself(item: Any) -> Any:
+    return local_of(item) if is_dtensor(item) else item
+
+
 def awaited(tensor: Any) -> torch.Tensor:
     """The result of a pending collective is a wrapper without memory of its own."""
     return tensor if type(tensor) is torch.Tensor or not hasattr(tensor, "wait") else tensor.wait()

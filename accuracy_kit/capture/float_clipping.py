@@ -201,7 +201,7 @@ def _is_number(item: Any) -> TypeGuard[float]:
 
 def _memory_of(item: Any) -> Any:
     """Views share their marks. Comparisons and counts have none, since they are not floats."""
-    tensor = dtensors.local_of(item) if dtensors.is_dtensor(item) else item
+    tensor = dtensors.local_or_itself(item)
     if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point() or not is_in_memory(tensor):
         return None
     has_storage = tensor.layout == torch.strided and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)

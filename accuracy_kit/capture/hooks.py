@@ -131,7 +131,7 @@ class Hooks(patches.Listener):
         recording.capabilities |= {"clips": True, "reproducible_norm": is_proven}
         is_whole = not dtensors.is_dtensor(norm) or all(placement.is_replicate() for placement in norm.placements)
         if coefficient is None and is_whole:
-            local = (dtensors.local_of(norm) if dtensors.is_dtensor(norm) else norm).detach()
+            local = dtensors.local_or_itself(norm).detach()
             coefficient = (threshold / (local + 1e-6)).clamp(max=1.0)
         if coefficient is not None:
             recording.add_values("clip_coef", "clip_coef", coefficient)

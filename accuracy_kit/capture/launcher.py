@@ -71,6 +71,10 @@ def wants_exact_norm() -> bool:
     return profile().get("components", {}).get("norm") == "exact"
 
 
+def demands_reproducible_norm() -> bool:
+    return bool(profile().get("accuracy_mode")) or wants_exact_norm()
+
+
 def refuse_float_norm(deed: str) -> None:
     """Refuse it if the profile demands a reproducible norm."""
     if wants_exact_norm():

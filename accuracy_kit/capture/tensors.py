@@ -69,7 +69,7 @@ def is_freed(tensor: torch.Tensor) -> bool:
 
 def local_floats(tensor: Any) -> torch.Tensor | None:
     """This rank's part of a floating-point tensor, if it can be read."""
-    local = dtensors.local_of(tensor) if dtensors.is_dtensor(tensor) else tensor
+    local = dtensors.local_or_itself(tensor)
     is_readable = are_dense([local]) and not torch._C._functorch.is_functorch_wrapped_tensor(local)
     return local if is_readable and local.is_floating_point() and not is_freed(local) else None
 

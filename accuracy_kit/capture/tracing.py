@@ -101,7 +101,7 @@ class _Tracer(TorchDispatchMode):
 
 
 def _readable(items: list[Any]) -> list[torch.Tensor]:
-    tensors = [dtensors.local_of(item) if dtensors.is_dtensor(item) else item for item in items]
+    tensors = [dtensors.local_or_itself(item) for item in items]
     return [item for item in tensors if are_dense([item]) and not is_freed(item)]
 
 

@@ -20,7 +20,7 @@ class ByRank(PlainTorch):
     name = "torch by rank"
 
     def __init__(self, training: Training, framework: str, problem: str) -> None:
-        if launcher.profile().get("accuracy_mode") or launcher.wants_exact_norm():
+        if launcher.demands_reproducible_norm():
             raise CapabilityError(
                 f"the profile demands a reproducible norm, but the adapter for {framework} cannot see or replace this "
                 f"training's: {problem}. Use a release that the docs list, or unset accuracy_mode and components.norm."
@@ -56,7 +56,7 @@ class ByRank(PlainTorch):
 
 
 def _readable(pieces: Iterable[Any]) -> list[Piece]:
-    local = ((name, dtensors.local_of(item) if dtensors.is_dtensor(item) else item) for name, item in pieces)
+    local = ((name, dtensors.local_or_itself(item)) for name, item in pieces)
     return [(name, tensor) for name, tensor in local if are_dense([tensor]) and not is_freed(tensor)]
 
 

@@ -65,7 +65,7 @@ class Megatron(Adapter):
             if buffer is not None and id(buffer) in self._placement.blocks
         ]
         for method in ("step", "prepare_grads", "step_with_ready_grads", "get_grad_norm"):
-            getattr(optimizer, method)
+            getattr(optimizer, method)  # a release that lacks one must fail here, where there is still a fallback
         self._loop = _training_loop()
         self._device = parameters_of(optimizer)[0].device
         self._has_begun_update = self._awaits_log = False
@@ -89,7 +89,7 @@ class Megatron(Adapter):
     # Which piece of which logical tensor is this?
 
     def _cutter(self, parameter: torch.Tensor, held: torch.Tensor, start: int) -> Cutter:
-        return Cutter(self._placement.blocks[id(parameter)], start, _local(held).numel())
+        return Cutter(self._placement.blocks[id(parameter)], start, dtensors.local_or_itself(held).numel())
 
     def _follow_parameters(self, chunks: Sequence[nn.Module], holdings: Sequence[Holding]) -> None:
         trained = set(map(id, parameters_of(self._optimizer)))
@@ -112,7 +112,8 @@ class Megatron(Adapter):
                 self._frozen.append((cutter, parameter))
 
     def split(self, parameter: torch.Tensor, tensor: torch.Tensor) -> Iterable[Piece]:
-        return self._mains[id(parameter)](_local(tensor))
+        """FSDP's DTensors are cut unevenly, which their placements do not say."""
+        return self._mains[id(parameter)](dtensors.local_or_itself(tensor))
 
     def pieces(self, kind: str, parameters: Sequence[torch.Tensor]) -> Iterator[Piece]:
         if kind == "cast_weight":
@@ -134,7 +135,7 @@ class Megatron(Adapter):
         return self._views.of("optimizer", values, chain.from_iterable(map(super().optimizer_state, inner)))
 
     def untrained(self, optimizers: Sequence[Any]) -> Sequence[Piece]:
-        return [piece for cutter, parameter in self._frozen for piece in cutter(_local(parameter))]
+        return [piece for cutter, parameter in self._frozen for piece in cutter(dtensors.local_or_itself(parameter))]
 
     def stranded_gradients(self, optimizers: Sequence[Any]) -> Iterable[Piece]:
         return ()
@@ -190,7 +191,7 @@ class Megatron(Adapter):
                 )
         elif not (problem := norms.why_not_reproducible(optimizer, self._device)):
             self._events.wrap(optimizer, "get_grad_norm", self._take_fork_norm)
-        if problem and asked > 0 and (launcher.profile().get("accuracy_mode") or launcher.wants_exact_norm()):
+        if problem and asked > 0 and launcher.demands_reproducible_norm():
             remedy = 'Set components.norm = "exact"' if has_one_norm else "Clip all by one norm"
             raise CapabilityError(
                 f"Megatron clips to {asked:g}, and the profile demands a reproducible norm, but {problem}. "
@@ -329,11 +330,6 @@ def _unwrapped(module: Any) -> nn.Module:
 
 def _gradient_of(parameter: torch.Tensor) -> Any:
     return vars(parameter).get("decoupled_grad", parameter.grad)
-
-
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    """FSDP's DTensors are cut unevenly, which their placements do not say."""
-    return dtensors.local_of(tensor) if dtensors.is_dtensor(tensor) else tensor
 
 
 def _arguments(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
