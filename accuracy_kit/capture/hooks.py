@@ -5,8 +5,8 @@ import math
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -89,6 +89,14 @@ class Hooks(patches.Listener):
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         self._undo.enter_context(patches.wrapped(owner, name, wrapper))
 
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        calls, self._calls = self._calls, frozenset()
+        try:
+            yield
+        finally:
+            self._calls = calls
+
     def inputs(self, inputs: Mapping[str, Any]) -> None:
         self._stop_if_done()
         self.recording.note_numerics()
@@ -104,6 +112,9 @@ class Hooks(patches.Listener):
             self.recording.add_values("token_loss", "loss", per_token, per_rank=True)
         if loss is not None:
             self.recording.add_values("loss", "loss", loss.detach().reshape(()), per_rank=True)
+
+    def loss_scale(self, scale: torch.Tensor | float) -> None:
+        self._loss_scale = scale
 
     def values(self, kind: str, name: str, values: Any, per_rank: bool = False) -> None:
         self.recording.add_values(kind, name, values, per_rank)
@@ -163,7 +174,7 @@ class Hooks(patches.Listener):
         # An evaluation after the last step does not begin the next, even with gradients on.
         is_done = self.recording.steps >= self._last_step
         if not (is_done and self._blind_spots and self._blind_spots.evaluations.is_switched_to_evaluation(module)):
-            self.inputs({"args": args, **kwargs})
+            self.inputs(self._adapter.data_among(module, {"args": args, **kwargs}))
 
     def after_forward(self, module: nn.Module) -> None:
         if self._hears("forward") and self._blind_spots:
@@ -179,7 +190,7 @@ class Hooks(patches.Listener):
             self.compute_weights(self._adapter.compute_weights(module))
 
     def _on_activation(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
-        if torch.compiler.is_compiling() or patches.is_recomputing():
+        if torch.compiler.is_compiling() or patches.is_recomputing() or self._calls != set(self._adapter.torch_calls):
             return
         if module.training and self.recording.is_due:
             outputs = [named for named in tensors_in(name, output) if _is_readable(named[1])]

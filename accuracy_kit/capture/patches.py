@@ -62,7 +62,7 @@ _thread = _Thread()
 
 def listen(listener: Listener) -> None:
     # Hearing it breaks the compiler's graph, which only accuracy mode's promise is worth.
-    _State.hears_compiled_clipping = bool(launcher.profile().get("accuracy_mode"))
+    _State.hears_compiled_clipping = launcher.demands_reproducible_norm()
     if not _State.listeners:
         for owner, name, wrap in _WRAPPERS:
             original = getattr(owner, name)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple, Protocol, Self
 
 import torch
@@ -15,6 +15,8 @@ from accuracy_kit_kernels.digest import Shard
 
 Piece = tuple[str, torch.Tensor | Shard]
 """A logical tensor's name, with all of it or with a box of it. Ranks that give the same box hold replicas."""
+GradientSource = tuple[torch.Tensor, Callable[[torch.Tensor], Iterable[Piece]]]
+"""A tensor that autograd delivers gradients to, and what cuts such a gradient into pieces."""
 
 
 class UnknownInsides(Exception):
@@ -41,6 +43,9 @@ class Events(Protocol):
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Until the recording ends, `owner.name(...)` calls `wrapper(original, ...)`."""
 
+    def muted(self) -> AbstractContextManager[None]:
+        """torch's calls within are no part of the training, as when a pipeline infers its shapes."""
+
     def inputs(self, inputs: Mapping[str, Any]) -> None:
         """A forward pass of the training begins, on this data."""
 
@@ -49,6 +54,9 @@ class Events(Protocol):
 
     def loss(self, loss: torch.Tensor | None, per_token: torch.Tensor | None = None) -> None:
         """This rank has the loss of a micro-batch."""
+
+    def loss_scale(self, scale: torch.Tensor | float) -> None:
+        """The losses that `backward` is called on in this step are multiplied by this."""
 
     def values(self, kind: str, name: str, values: Any, per_rank: bool = False) -> None:
         """Keep a number or a small tensor exactly."""
@@ -62,8 +70,13 @@ class Events(Protocol):
     def gradients_ready(self) -> None:
         """The gradients are summed and not yet clipped."""
 
-    def norm(self, norm: torch.Tensor, threshold: float, is_reproducible: bool) -> None:
-        """The gradients are about to be clipped. A threshold of infinity means that the norm is only measured."""
+    def norm(
+        self, norm: torch.Tensor, threshold: float, is_reproducible: bool, coefficient: torch.Tensor | None = None
+    ) -> None:
+        """The gradients are about to be clipped, by torch's formula unless a `coefficient` is given.
+
+        A threshold of infinity means that the norm is only measured.
+        """
 
     def before_update(self, optimizer: Optimizer) -> None:
         """The gradients are final."""
@@ -122,6 +135,14 @@ class Adapter:
     def compute_weights(self, module: nn.Module | None) -> Iterable[Piece]:
         """The weights that this module has just computed on, or with None those of the whole model."""
         return ()
+
+    def gradient_sources(self, module: nn.Module) -> Iterable[GradientSource]:
+        """Where this module's own gradients arrive. In a few steps, each module is asked as its forward pass begins."""
+        return ()
+
+    def data_among(self, module: nn.Module, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Those of an outermost module's inputs that are data, and not what an earlier stage computed."""
+        return inputs
 
     def pieces(self, kind: str, parameters: Sequence[torch.Tensor]) -> Iterator[Piece]:
         """The `weight`, `cast_weight` or `grad` pieces of some parameters."""
