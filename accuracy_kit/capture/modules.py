@@ -3,6 +3,7 @@
 import gc
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,6 +17,9 @@ _WRAPPERS = {
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
 }
 _inner_by_type: dict[type, str | None] = {}
+
+Slot = tuple[int, str]
+"""A module's identity, and the key of one of its parameters."""
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -52,6 +56,21 @@ def parameters_of(models: Mapping[str, nn.Module]) -> dict[str, torch.Tensor]:
         for name, parameter in module._parameters.items()
         if parameter is not None
     }
+
+
+def gatherers_of(models: Mapping[str, nn.Module]) -> dict[Slot, Any]:
+    """FSDP2's object for each parameter that it shards. It has both the shard and the gathered stand-in."""
+    found = {}
+    for _, module in modules_of(models):
+        state = module._get_fsdp_state() if hasattr(type(module), "_get_fsdp_state") else None  # type: ignore[operator]
+        groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+        for gatherer in (item for group in groups if group for item in group.fsdp_params):
+            place = gatherer._module_info
+            holders = zip(
+                [place.module, *place.shared_modules], [place.param_name, *place.shared_param_names], strict=True
+            )
+            found |= {(id(holder), key): gatherer for holder, key in holders}
+    return found
 
 
 def buffers_of(models: Mapping[str, nn.Module]) -> list[tuple[str, torch.Tensor]]:

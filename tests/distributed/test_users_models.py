@@ -12,6 +12,9 @@ from torch.distributed._functional_collectives import all_reduce
 
 import oracles
 from accuracy_kit import AccuracyKitError, clip_grad_norm_, digest, reproducible_norm
+from accuracy_kit.capture.adapters.base import Training
+from accuracy_kit.capture.adapters.plain_torch import PlainTorch
+from accuracy_kit_kernels.digest import Shard
 from ranks import on_ranks
 from samples import DEVICES, generator, spread_floats
 
@@ -47,6 +50,22 @@ def whole(tensor):
     return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().clone()
 
 
+def _delivered(model):
+    """The boxes that autograd delivers to the adapter's sources, when each module is asked as it begins."""
+    model[3].bias.requires_grad_(False)
+    adapter = PlainTorch(Training([torch.optim.SGD(model.parameters())], {"": model}))
+    pieces, hooks = [], []
+
+    def ask(module, _):
+        for source, cut in adapter.gradient_sources(module):
+            hooks.append(source.register_hook(lambda gradient, cut=cut: pieces.extend(cut(gradient.clone()))))
+
+    for module in model.modules():
+        module.register_forward_pre_hook(ask)
+    model(torch.randn(6, 5, generator=generator(0))).square().sum().backward()
+    return [(name, piece if isinstance(piece, Shard) else Shard.whole(piece)) for name, piece in pieces]
+
+
 def _clip_each():
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import DTensor, Partial
@@ -59,6 +78,7 @@ def _clip_each():
         norm = clip_grad_norm_(model.parameters(), 0.25)
         after = [whole(parameter.grad) for parameter in model.parameters()]
         results[how] = (norm, before, after, [digest(parameter) for parameter in model.parameters()])
+    results["delivered"] = {how: _delivered(spread(network(), how)) for how in PARALLELISMS if how != "ddp"}
     rank = dist.get_rank()
     results["pipeline"] = reproducible_norm([torch.full((rank,), rank + 0.1)][:rank], group=dist.group.WORLD)
     partial = DTensor.from_local(torch.tensor([0.75, 1.0]), init_device_mesh("cpu", (4,)), [Partial()])
@@ -89,6 +109,17 @@ def test_norm_clipping_and_digests_match_the_unsharded_model(by_rank, how):
         assert norm > 0.25
         check_clipping(norm, before, after, 0.25)
         assert digests == [oracles.digest(parameter.detach()) for parameter in network().parameters()]
+
+
+@pytest.mark.parametrize("how", [how for how in PARALLELISMS if how != "ddp"])
+def test_the_gradient_sources_receive_the_gradients_of_the_unsharded_model(by_rank, how):
+    model = network()
+    model(torch.randn(6, 5, generator=generator(0))).square().sum().backward()
+    expected = {name: weight.grad for name, weight in model.named_parameters() if name != "3.bias"}
+    found = {name: torch.full_like(gradient, math.nan) for name, gradient in expected.items()}
+    for name, (local, _, offset) in (piece for results in by_rank for piece in results["delivered"][how]):
+        found[name][tuple(map(slice, offset, np.add(offset, local.shape)))] = local
+    torch.testing.assert_close(found, expected)
 
 
 def test_pipeline_stages_and_partial_gradients(by_rank):

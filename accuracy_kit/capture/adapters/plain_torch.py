@@ -3,6 +3,7 @@
 import sys
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from operator import methodcaller
 from typing import Any, Self
@@ -12,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from accuracy_kit.capture import dtensors, modules
-from accuracy_kit.capture.adapters.base import Adapter, Piece, Training, parameters_of
+from accuracy_kit.capture.adapters.base import Adapter, GradientSource, Piece, Training, parameters_of
 from accuracy_kit.capture.tensors import tensors_in
 from accuracy_kit.errors import listed
 
@@ -43,6 +44,7 @@ class PlainTorch(Adapter):
         self._names: dict[int, str] = {}
         self._buffers: list[Named] = []
         self._modules: set[int] = set()
+        self._gatherers: dict[modules.Slot, Any] = {}
         self._nameless: dict[int, Named] = {}
         self._copy_prefixes: tuple[str, ...] = ()
         self._tables: list[Any] = []
@@ -80,6 +82,18 @@ class PlainTorch(Adapter):
     def compute_weights(self, module: nn.Module | None) -> Iterable[Piece]:
         return self._named(chain.from_iterable(map(parameters_of, self._optimizers)))
 
+    def gradient_sources(self, module: nn.Module) -> Iterable[GradientSource]:
+        """FSDP2 delivers to a gathered stand-in, which exists once the weight has been gathered for the first time."""
+        sources: list[GradientSource] = []
+        for key, parameter in module._parameters.items():
+            source: Any = parameter
+            if gatherer := self._gatherers.get((id(module), key)):
+                parameter, source = gatherer.sharded_param, getattr(gatherer, "_unsharded_param", None)
+            name = self._names.get(id(parameter))
+            if name and id(parameter) in self._trained and source is not None and source.requires_grad:
+                sources.append((source, partial(_delivered, name)))
+        return sources
+
     def optimizer_state(self, optimizer: Optimizer) -> Iterator[tuple[str, Piece]]:
         state = vars(optimizer).get("optim", optimizer).state  # ZeroRedundancyOptimizer keeps its share there
         for name, parameter in self._named(parameters_of(optimizer)):
@@ -113,6 +127,7 @@ class PlainTorch(Adapter):
 
     def refresh(self, optimizers: Sequence[Optimizer], called: nn.Module | None = None) -> None:
         self._optimizers = optimizers
+        self._trained = set(map(id, chain.from_iterable(map(parameters_of, optimizers))))
         if self._slots() != self._walked:
             self._walk()
         unknown = [item for optimizer in optimizers for item in parameters_of(optimizer) if id(item) not in self._names]
@@ -156,7 +171,7 @@ class PlainTorch(Adapter):
         return [*map(id, chain.from_iterable(map(_values, self._tables))), *map(id, self.models.values())]
 
     def _walk(self) -> None:
-        before = self._parameters
+        before, self._gatherers = self._parameters, modules.gatherers_of(self.models)
         self._parameters, self._names, self._modules, self._tables = {}, {}, set(), []
         for prefix, module in modules.modules_of(self.models):
             self._modules.add(id(module))
@@ -164,8 +179,12 @@ class PlainTorch(Adapter):
             for key, parameter in module._parameters.items():
                 if parameter is not None and not nn.parameter.is_lazy(parameter):
                     # While FSDP2 computes, a gathered copy stands in for the parameter that is trained.
-                    is_gathered = dtensors.is_dtensor(before.get(prefix + key)) and not dtensors.is_dtensor(parameter)
-                    self._add(prefix + key, before[prefix + key] if is_gathered else parameter)
+                    gatherer = self._gatherers.get((id(module), key))
+                    if gatherer and gatherer.sharded_state.name != "SHARDED":
+                        parameter = gatherer.sharded_param
+                    elif dtensors.is_dtensor(before.get(prefix + key)) and not dtensors.is_dtensor(parameter):
+                        parameter = before[prefix + key]
+                    self._add(prefix + key, parameter)
         for name, nameless in self._nameless.values():
             self._add(name, nameless)
         self._buffers = modules.buffers_of(self.models)
@@ -177,3 +196,11 @@ class PlainTorch(Adapter):
     def _add(self, name: str, parameter: torch.Tensor) -> None:
         if self._names.setdefault(id(parameter), name) == name:
             self._parameters[name] = parameter
+
+
+def _delivered(name: str, gradient: torch.Tensor) -> list[Piece]:
+    if not dtensors.is_dtensor(gradient):
+        return [(name, gradient)]
+    if any(placement.is_partial() for placement in gradient.placements):
+        return []
+    return [(name, shard) for shard in dtensors.shards_of(gradient)]
