@@ -8,6 +8,10 @@ from torch import nn
 
 import bugs_on_one_rank
 import bugs_on_two_ranks
+import correct_models
+import correct_objectives
+import correct_on_two_ranks
+import correct_updates
 
 
 def trainings_in(*modules):
@@ -20,8 +24,9 @@ def trainings_in(*modules):
 
 
 BUGS = trainings_in(bugs_on_one_rank, bugs_on_two_ranks)
-ON_TWO_RANKS = trainings_in(bugs_on_two_ranks)
-TRAININGS = BUGS
+CORRECT = trainings_in(correct_models, correct_objectives, correct_updates, correct_on_two_ranks)
+ON_TWO_RANKS = trainings_in(bugs_on_two_ranks, correct_on_two_ranks)
+TRAININGS = BUGS | CORRECT
 
 
 def run_training(name, options):
