@@ -16,11 +16,14 @@ from torch.optim import Optimizer
 from accuracy_kit.capture import dtensors, launcher, modules, patches
 from accuracy_kit.capture.adapters.base import Piece
 from accuracy_kit.capture.blind_spots import BlindSpots
-from accuracy_kit.capture.recording import Recording, matches
+from accuracy_kit.capture.evidence.clip_calls import ClipCalls
+from accuracy_kit.capture.evidence.deliveries import Deliveries
+from accuracy_kit.capture.evidence.windows import Windows
+from accuracy_kit.capture.recording import Recording, as_tensor, matches
 from accuracy_kit.capture.tensors import tensors_in
 from accuracy_kit.capture.use_order import UseOrder
-from accuracy_kit.records.schema import AMP_SKIPPED
-from accuracy_kit_kernels.dispatch import is_in_memory
+from accuracy_kit.records.schema import AMP_SCALE, AMP_SKIPPED
+from accuracy_kit_kernels.dispatch import is_in_memory, unintercepted
 
 
 class Stop(SystemExit):
@@ -39,6 +42,12 @@ class Hooks(patches.Listener):
         self._nested: list[Optimizer] = []
         self._awaits_gradients = False
         self._scaler: Any = None
+        self._scaling: Any = None
+        self._loss_scale: torch.Tensor | None = None
+        self._is_muted = False
+        self._deliveries = Deliveries(recording, self._hears_gradients)
+        self._undo.callback(self._deliveries.close)
+        self._clip_calls, self._windows = ClipCalls(recording), Windows(recording)
         self._computed: set[int] = set()
         self._blind_spots = BlindSpots(recording) if "forward" in self._calls else None
         self._use_order = UseOrder(self._adapter.models) if self._calls >= {"forward", "backward"} else None
@@ -74,7 +83,11 @@ class Hooks(patches.Listener):
 
     def _hears(self, call: str) -> bool:
         """A data loader's forked workers inherit the hooks."""
-        return call in self._calls and os.getpid() == self._trainer
+        return call in self._calls and not self._is_muted and os.getpid() == self._trainer
+
+    def _hears_gradients(self) -> bool:
+        """`autograd.grad` passes through a weight's hooks too, and delivers nothing to it."""
+        return not self._is_muted and (patches.is_recomputing() or "backward" not in self._calls)
 
     def _stop_if_done(self) -> None:
         """Stop only as the next step begins, so that the script can still log and save the last one."""
@@ -91,15 +104,16 @@ class Hooks(patches.Listener):
 
     @contextmanager
     def muted(self) -> Iterator[None]:
-        calls, self._calls = self._calls, frozenset()
+        was_muted, self._is_muted = self._is_muted, True
         try:
             yield
         finally:
-            self._calls = calls
+            self._is_muted = was_muted
 
     def inputs(self, inputs: Mapping[str, Any]) -> None:
         self._stop_if_done()
         self.recording.note_numerics()
+        self._deliveries.on_inputs(inputs)
         # What has a history is another module's output, not data.
         data = [named for named in tensors_in("", inputs) if named[1].grad_fn is None or not named[1].requires_grad]
         self.recording.add_tensors(["input"], [named for named in data if _is_readable(named[1])], per_rank=True)
@@ -114,7 +128,7 @@ class Hooks(patches.Listener):
             self.recording.add_values("loss", "loss", loss.detach().reshape(()), per_rank=True)
 
     def loss_scale(self, scale: torch.Tensor | float) -> None:
-        self._loss_scale = scale
+        self._loss_scale = as_tensor(scale).reshape(()).to(torch.float32, copy=True)
 
     def values(self, kind: str, name: str, values: Any, per_rank: bool = False) -> None:
         self.recording.add_values(kind, name, values, per_rank)
@@ -157,12 +171,17 @@ class Hooks(patches.Listener):
             found = list(scaler._per_optimizer_states[id(stepped)]["found_inf_per_device"].values())
             overflowed = torch.stack([flag.to(found[0].device) for flag in found]).sum()
             self.recording.add_values("optimizer", AMP_SKIPPED, overflowed)
+        if self._loss_scale is not None:
+            self.recording.add_values("optimizer", AMP_SCALE, self._loss_scale)
+            self._loss_scale = None
         if self._use_order:
             self.recording.journal.use_order = self._use_order.finish(self._adapter.names())
             self._use_order = None
         nested, self._nested = self._nested, []
         self.recording.after_update(optimizer, nested)
         self._computed.clear()
+        self._deliveries.after_update()
+        self._clip_calls.after_update()
         if self._blind_spots:
             self._blind_spots.after_update()
 
@@ -190,7 +209,7 @@ class Hooks(patches.Listener):
             self.compute_weights(self._adapter.compute_weights(module))
 
     def _on_activation(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
-        if torch.compiler.is_compiling() or patches.is_recomputing() or self._calls != set(self._adapter.torch_calls):
+        if torch.compiler.is_compiling() or patches.is_recomputing() or self._is_muted:
             return
         if module.training and self.recording.is_due:
             outputs = [named for named in tensors_in(name, output) if _is_readable(named[1])]
@@ -205,8 +224,10 @@ class Hooks(patches.Listener):
             self.recording.add_values("token_loss", "cross_entropy", losses, per_rank=True, is_fallback=True)
 
     def on_backward(self, losses: Any) -> None:
+        self._deliveries.on_backward()
         if not self._hears("backward"):
             return
+        self._clip_calls.on_backward()
         self._stop_if_done()
         self.recording.note_numerics()
         self._note_compute_weights(None)
@@ -214,7 +235,18 @@ class Hooks(patches.Listener):
             if self._use_order:
                 self._use_order.read_graph(loss)
             if loss.numel() == 1:
-                self.recording.add_values("loss", "loss", loss.detach().reshape(()), per_rank=True, is_fallback=True)
+                self._windows.on_backward(loss)
+                value = _unscaled(loss.detach().reshape(()), self._loss_scale)
+                self.recording.add_values("loss", "loss", value, per_rank=True, is_fallback=True)
+
+    def after_backward(self) -> None:
+        if self._hears("backward"):
+            self._windows.after_backward()
+
+    def on_scale(self, scaler: Any) -> None:
+        if self._hears("backward"):
+            self._scaling = scaler
+            self.loss_scale(scaler._scale)
 
     def on_clip(
         self,
@@ -227,6 +259,8 @@ class Hooks(patches.Listener):
         if "clip" in self._calls:
             self.recording.note_numerics()
             self.recording.add_gradients(parameters)
+            self._windows.gradients_ready()
+            self._clip_calls.on_clip(parameters, threshold, norm, self._scaling)
             if norm is not None:
                 self.norm(norm, threshold, is_reproducible, coefficient)
 
@@ -236,6 +270,7 @@ class Hooks(patches.Listener):
         if "step" not in self._calls or inner not in self.recording.optimizers:
             return step()
         self._scaler = (scaler, optimizer)
+        self._clip_calls.before_scaled_step(scaler, inner)
         try:
             result = step()
             if self._scaler:
@@ -283,6 +318,9 @@ class Hooks(patches.Listener):
         if self._awaits_gradients:
             self._awaits_gradients = False
             self.recording.before_update(optimizer)
+            self._deliveries.before_update(optimizer)
+            self._clip_calls.before_update(optimizer)
+            self._windows.before_update(optimizer)
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         if not _is_within_another_step():
@@ -313,6 +351,13 @@ def _is_within_another_step() -> bool:
     """Read off the stack: a counter would stay raised after a step that threw an exception."""
     names = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(sys._getframe()))
     return sum(name == "Optimizer.profile_hook_step.<locals>.wrapper" for name in names) > 1
+
+
+@unintercepted
+def _unscaled(loss: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+    if scale is None or dtensors.is_dtensor(loss):
+        return loss
+    return loss.to(torch.promote_types(loss.dtype, torch.float32)) / scale.to(loss.device, non_blocking=True)
 
 
 def _is_readable(tensor: torch.Tensor) -> bool:

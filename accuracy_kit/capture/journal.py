@@ -54,6 +54,7 @@ class Journal:
         self._written_orders: dict[str, object] = {"order": [], "use_order": []}
         self._layouts: dict[_Layout, int] = {}
         self._entries: list[_Entry] = []
+        self._evidence: dict[str, list[Any]] = defaultdict(list)
         self._settled = 0
         self._devices: set[torch.device] = set()
         self._pending: tuple[Callable[[], None], threading.Timer] | None = None
@@ -113,6 +114,11 @@ class Journal:
             _Entry(_layout([name], [values]), _checked([kind]), per_rank, is_fallback, counted, results)
         )
 
+    @unintercepted
+    def add_evidence(self, topic: str, entry: Any) -> None:
+        """For the audit of the step that is written next: plain values and FP32 tensors, in lists and dictionaries."""
+        self._evidence[topic].append(_with_tensors(entry, self._fetch))
+
     def settle(self) -> None:
         """What has been added so far belongs to the open step. What follows may belong to the next."""
         self._settled = len(self._entries)
@@ -126,6 +132,8 @@ class Journal:
         del self._entries[: self._settled]
         self._settled = 0
         line = {"step": step, **facts}
+        if self._evidence:
+            line["evidence"], self._evidence = self._evidence, defaultdict(list)
         for key, order in (("order", self.order), ("use_order", self.use_order)):
             if order != self._written_orders[key]:
                 line[key] = self._written_orders[key] = order
@@ -167,13 +175,25 @@ class Journal:
             count = len(known)
             if (key := known.setdefault(layout, count)) == count:
                 described[key] = _boxes(*layout)
-            texts = [
-                array.astype(array.dtype.newbyteorder("<")).tobytes().hex()
-                for array in map(torch.Tensor.numpy, results)
-            ]
-            readings.append(Reading(key, kinds, per_rank, is_fallback, counted, texts))
+            readings.append(Reading(key, kinds, per_rank, is_fallback, counted, list(map(_as_hex, results))))
+        if "evidence" in line:
+            line = line | {"evidence": _with_tensors(line["evidence"], _as_hex)}
         self._writer.write(line | {"layouts": described, "readings": readings})
         self._layouts = known
+
+
+def _as_hex(tensor: torch.Tensor) -> str:
+    array = tensor.numpy()
+    return array.astype(array.dtype.newbyteorder("<")).tobytes().hex()
+
+
+def _with_tensors(value: Any, convert: Callable[[torch.Tensor], Any]) -> Any:
+    """Tuples hold no tensor, and are passed over quickly."""
+    if isinstance(value, dict):
+        return {key: _with_tensors(item, convert) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_tensors(item, convert) for item in value]
+    return convert(value) if isinstance(value, torch.Tensor) else value
 
 
 def _layout(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> _Layout:

@@ -30,6 +30,11 @@ class Listener:
 
     def on_backward(self, losses: Any) -> None: ...
 
+    def after_backward(self) -> None: ...
+
+    def on_scale(self, scaler: Any) -> None:
+        """A gradient scaler has multiplied a loss."""
+
     def on_clip(
         self,
         parameters: list[torch.Tensor],
@@ -55,6 +60,7 @@ class _State:
 
 class _Thread(threading.local):
     in_module = in_cross_entropy = in_clipping = False
+    norm_type = 2.0
 
 
 _thread = _Thread()
@@ -64,6 +70,7 @@ def listen(listener: Listener) -> None:
     # Hearing it breaks the compiler's graph, which only accuracy mode's promise is worth.
     _State.hears_compiled_clipping = launcher.demands_reproducible_norm()
     if not _State.listeners:
+        _thread.norm_type = 2.0
         for owner, name, wrap in _WRAPPERS:
             original = getattr(owner, name)
             wrapper: Any = functools.wraps(original)(wrap(original))
@@ -90,6 +97,11 @@ def clipping() -> AbstractContextManager[None]:
 
 def is_clipping() -> bool:
     return _thread.in_clipping
+
+
+def last_norm_type() -> float:
+    """Of the norm that torch took last."""
+    return _thread.norm_type
 
 
 def keep_out_of_modules(mode: Any) -> None:
@@ -191,10 +203,21 @@ def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(tensors, *args, **kwargs)
         tell("on_backward", tensors)
         with _inside(_State, "in_backward"):
-            return original(tensors, *args, **kwargs)
+            result = original(tensors, *args, **kwargs)
+        tell("after_backward")
+        return result
 
     # The compiler cannot trace a backward anyway, so even a compiled step is heard here.
     return torch._disable_dynamo(backward, recursive=False)
+
+
+def _total_norm(original: Callable[..., Any]) -> Callable[..., Any]:
+    def total_norm(tensors: Any, norm_type: float = 2.0, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            _thread.norm_type = float(norm_type)
+        return original(tensors, norm_type, *args, **kwargs)
+
+    return total_norm
 
 
 def _clip_to_norm(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -217,6 +240,16 @@ def _clip_by_value(original: Callable[..., Any]) -> Callable[..., Any]:
         return original(parameters, clip_value, *args, **kwargs)
 
     return clip
+
+
+def _scale(original: Callable[..., Any]) -> Callable[..., Any]:
+    def scale(self: Any, outputs: Any) -> Any:
+        result = original(self, outputs)
+        if self._enabled and self._scale is not None:
+            tell("on_scale", self)
+        return result
+
+    return scale
 
 
 def _scaled_step(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -245,6 +278,9 @@ _WRAPPERS = [
     (clip_grad, "_clip_grads_with_norm_", _clip_to_norm),
     (nn.utils, "clip_grads_with_norm_", _clip_to_norm),
     (nn.utils, "clip_grad_value_", _clip_by_value),
+    (clip_grad, "_get_total_norm", _total_norm),
+    (nn.utils, "get_total_norm", _total_norm),
+    (torch.amp.GradScaler, "scale", _scale),
     (torch.amp.GradScaler, "step", _scaled_step),
     (torch.optim.Optimizer, "__init__", _optimizer_init),
 ]

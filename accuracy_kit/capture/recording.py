@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from accuracy_kit import portable
 from accuracy_kit.capture import dtensors, environment, launcher, modules, tracing
 from accuracy_kit.capture.adapters.base import Adapter, Piece, parameters_of
+from accuracy_kit.capture.evidence import initial_weights
 from accuracy_kit.capture.generators import Generators
 from accuracy_kit.capture.journal import Journal
 from accuracy_kit.capture.tensors import are_dense, shards_of
@@ -80,6 +81,7 @@ class Recording:
         self._expected, self._stepped = list(optimizers), list[Optimizer]()
         self._wanted: dict[str, bool] = {}
         self._per_rank: set[str] = set()
+        self._observed: set[str] = set()
         self._has_gradient: set[str] = set()
         self._has_compute_weight: set[str] = set()
         self._generators = Generators() if adapter.uses_global_generators else None
@@ -98,6 +100,7 @@ class Recording:
         }
         self.journal = Journal(out, self.rank, header)
         self._add_state(optimizers, with_optimizer_state=bool(first_step) or adapter.records_initial_optimizer_state)
+        initial_weights.describe(self.journal, adapter, self.optimizers)
         self.journal.settle()
         self._write()
 
@@ -121,11 +124,21 @@ class Recording:
                 self._per_rank.add(name)
         return self._wanted[name]
 
-    def _chosen(self, pieces: Iterable[Piece]) -> list[Piece]:
+    def chosen(self, pieces: Iterable[Piece]) -> list[Piece]:
         return [piece for piece in pieces if self._wanted.get(piece[0]) or self._is_wanted(piece[0])]
 
+    def is_own(self, name: str) -> bool:
+        """Whether each rank has a value of its own under a name that was chosen."""
+        return self.ranks > 1 and name in self._per_rank
+
+    def observe(self, code: str | None, message: str) -> None:
+        """Keep a fault that no row shows, or without a code a note. Only the first of a code counts."""
+        if (code or message) not in self._observed:
+            self._observed.add(code or message)
+            self.journal.add_evidence("observed", (code, message))
+
     def _new(self, pieces: Iterable[Piece], seen: set[str]) -> list[Piece]:
-        new = [piece for piece in self._chosen(pieces) if piece[0] not in seen]
+        new = [piece for piece in self.chosen(pieces) if piece[0] not in seen]
         seen.update(name for name, _ in new)
         return new
 
@@ -199,7 +212,7 @@ class Recording:
         if not self.is_due:
             return
         self.adapter.refresh(self.optimizers)
-        received = self._chosen(self.adapter.pieces("grad", parameters_of(optimizer)))
+        received = self.chosen(self.adapter.pieces("grad", parameters_of(optimizer)))
         self.add_tensors(["clipped_grad"], [piece for piece in received if piece[0] in self._has_gradient])
         # Those that no clipping came by count as both, from one read.
         self.add_tensors(["grad", "clipped_grad"], self._new(received, self._has_gradient))
@@ -225,10 +238,10 @@ class Recording:
         self.journal.order = adapter.positions() or adapter.names()
         parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
         untrained = adapter.untrained(self.optimizers) if with_the_rest else ()
-        self.add_tensors(["weight"], self._chosen([*adapter.pieces("weight", parameters), *untrained]))
-        self.add_tensors(["cast_weight"], self._chosen(_cast_weights(adapter, parameters)))
+        self.add_tensors(["weight"], self.chosen([*adapter.pieces("weight", parameters), *untrained]))
+        self.add_tensors(["cast_weight"], self.chosen(_cast_weights(adapter, parameters)))
         if with_the_rest:
-            self.add_tensors(["buffer"], self._chosen(adapter.buffers()), per_rank=adapter.buffers_are_per_rank())
+            self.add_tensors(["buffer"], self.chosen(adapter.buffers()), per_rank=adapter.buffers_are_per_rank())
         for optimizer in optimizers if with_optimizer_state else ():
             state = [
                 (f"{name}.{key}" if key != "" else name, value)

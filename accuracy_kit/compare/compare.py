@@ -9,7 +9,7 @@ import numpy as np
 from accuracy_kit.compare import first_release, preconditions
 from accuracy_kit.compare.alignment import align
 from accuracy_kit.compare.findings.checkpoints import examine, findings_of_tensors, match_renamed
-from accuracy_kit.compare.findings.one_run import findings_of, settle
+from accuracy_kit.compare.findings.one_run import findings_of, notes_on, settle
 from accuracy_kit.compare.findings.two_runs import causes_of
 from accuracy_kit.compare.pairing import Differences
 from accuracy_kit.compare.result import Comparison, Finding, Tally
@@ -57,7 +57,7 @@ def compare(run: Record, reference: Record, scope: Scope | None = None, whole: W
     # A cause is read off the first difference, which a narrowed view may hide.
     if not scope.only and run.metadata.traits.is_training and reference.metadata.traits.is_training:
         causes += causes_of(differences, run.metadata)
-    notes = [*release_notes, *aligned.notes, *readers_notes]
+    notes = [*release_notes, *aligned.notes, *readers_notes, *notes_on(run.metadata)]
     asked = [f"rtol = {scope.tolerance.rtol:g} and atol = {scope.tolerance.atol:g}"] if scope.tolerance else []
     of_run, of_reference = whole.findings if whole else (findings_of(run), findings_of(reference))
     return Comparison(

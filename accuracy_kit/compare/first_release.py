@@ -1,15 +1,17 @@
 """Hold a run against a record of the first release as that release would have, so that its baselines stay good."""
 
 import dataclasses
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from accuracy_kit.compare.pairing import partners
 from accuracy_kit.errors import IncomparableError
 from accuracy_kit.records import digests, parts, store
-from accuracy_kit.records.schema import SCHEMA, Metadata, Record
+from accuracy_kit.records.schema import AMP_SCALE, SCHEMA, Metadata, Record
 
 ADDED_SETTINGS: dict[str, Any] = {
     "allow_unseen": [],
@@ -90,6 +92,9 @@ def _as_it_was(new: Record, old: Record) -> tuple[Record, list[str]]:
     if new.metadata.adapter != "reference" and is_added.any() and "compute_weight" not in old.kinds:
         rows = rows.filter(~is_added)
         limits.append("did not record compute weights, so they are not compared")
+    if (scaled := _with_scaled_losses(rows, old.rows)) is not rows:
+        rows = scaled
+        limits.append("recorded losses with their loss scale, so they are compared and shown that way")
     if (narrowed := _in_fp32(rows, old.rows)) is not rows:
         rows = narrowed
         limits.append("kept values in FP32, so their further bits are not compared")
@@ -107,6 +112,31 @@ def _plain_record(new: Record, old: Record) -> Record:
     return store.read(path)
 
 
+def _with_scaled_losses(rows: pa.Table, old: pa.Table) -> pa.Table:
+    """Without the rows of the loss scale, and with it back in the losses that carried it."""
+    is_scale = pc.and_(pc.equal(rows["kind"], "optimizer"), pc.starts_with(rows["name"], AMP_SCALE))
+    if not pc.any(is_scale).as_py():
+        return rows
+    scales = defaultdict(list)
+    for row in rows.filter(is_scale).to_pylist():
+        scales[row["step"]].append(row["value"])
+    rows = rows.filter(pc.invert(is_scale))
+    places = np.flatnonzero(pc.equal(rows["kind"], "loss").to_numpy())
+    losses, old = rows.take(places), old.filter(pc.field("kind") == "loss")
+    before, scaled = old["value"].to_pylist(), []
+    for row, partner in zip(losses.to_pylist(), partners(losses, old), strict=True):
+        # A loss that the script recorded itself was never scaled, and is taken if it is the nearest.
+        forms = [_rounded(row | {"value": row["value"] * scale}) for scale in (*scales[row["step"]], 1.0)]
+        scaled.append(forms[0] if partner < 0 else min(forms, key=lambda form: abs(form["value"] - before[partner])))
+    return _replaced(rows, places, scaled)
+
+
+def _replaced(rows: pa.Table, places: np.ndarray, new: list[dict[str, Any]]) -> pa.Table:
+    order = np.arange(len(rows))
+    order[places] = len(rows) + np.arange(len(places))
+    return pa.concat_tables([rows, pa.Table.from_pylist(new, SCHEMA)]).take(order)
+
+
 def _in_fp32(rows: pa.Table, old: pa.Table) -> pa.Table:
     """With those exact values rounded which the old record has in FP32."""
     is_exact = rows["values"].is_valid().to_numpy() | rows["value"].is_valid().to_numpy()
@@ -117,10 +147,7 @@ def _in_fp32(rows: pa.Table, old: pa.Table) -> pa.Table:
     places = wide[partners(rows.take(wide), old) >= 0]
     if not len(places):
         return rows
-    rounded = pa.Table.from_pylist(list(map(_rounded, rows.take(places).to_pylist())), SCHEMA)
-    order = np.arange(len(rows))
-    order[places] = len(rows) + np.arange(len(places))
-    return pa.concat_tables([rows, rounded]).take(order)
+    return _replaced(rows, places, list(map(_rounded, rows.take(places).to_pylist())))
 
 
 @np.errstate(over="ignore")

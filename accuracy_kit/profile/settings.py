@@ -25,6 +25,14 @@ FindingCode = Literal[
     "non-finite",
     "stuck-weights",
     "tied-weights-differ",
+    "clipping-wrong",
+    "clipped-before-unscaling",
+    "gradient-lost",
+    "gradient-not-cleared",
+    "weights-start-equal",
+    "step-weight-differs",
+    "checkpoint-not-final",
+    "weight-changed",
 ]
 Gap = Literal["names", "framework", "evaluation", "copy"]
 """What can go unseen, beside the kinds of row."""

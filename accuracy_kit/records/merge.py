@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import gc_pause, parts, store
+from accuracy_kit.records.audit.audit import Audit
 from accuracy_kit.records.rows import Columns, Reader
 from accuracy_kit.records.schema import SCHEMA, Metadata, Record
 
@@ -53,6 +54,7 @@ def _merge(run: Path, metadata: Metadata, failure: str | None, checkpoint: Recor
     complete = len(headers) == metadata.ranks and list(files) == list(range(metadata.ranks))
     environments = {rank: header["environment"] for rank, header in enumerate(headers)}
     reader, table = Reader(), _Table()
+    audit = Audit(reader)
     step, finished, unseen = metadata.first_step, False, []
     for entries in zip(*files.values(), strict=False) if complete else ():
         if len({entry.get("step") for entry in entries}) > 1:
@@ -63,10 +65,12 @@ def _merge(run: Path, metadata: Metadata, failure: str | None, checkpoint: Recor
             unseen = [gap for entry in entries for gap in entry.get("unseen", ())]
             break
         try:
-            table.add(reader.columns(entries))
+            groups = reader.columns(entries)
         except RecordError as error:
             failure = failure or str(error)
             break
+        table.add(groups)
+        audit.add(entries, groups)
         step = entries[0]["step"]
         ties = dict.fromkeys(tuple(names) for entry in entries for names in entry["ties"])
         metadata = dataclasses.replace(metadata, capabilities=_capabilities(entries), ties=list(map(list, ties)))
@@ -83,7 +87,7 @@ def _merge(run: Path, metadata: Metadata, failure: str | None, checkpoint: Recor
         metadata, steps=step, finished=failure is None, failure=failure, environment=environment
     )
     record = Record(table.whole(), metadata, run / store.FILE_NAME)
-    return _with_unseen(_ending_with(record, checkpoint) if checkpoint else record, unseen)
+    return audit.concluded(_with_unseen(_ending_with(record, checkpoint) if checkpoint else record, unseen))
 
 
 def _with_unseen(record: Record, gaps: Sequence[dict[str, str]]) -> Record:

@@ -57,7 +57,7 @@ class Numbers(NamedTuple):
 
 class Join:
     def __init__(self, kind: str, pieces: Sequence[Piece]) -> None:
-        self._kind, self._pieces = kind, pieces
+        self._kind, self.pieces = kind, pieces
         self._by_name: dict[str, list[int]] = defaultdict(list)
         for index, piece in enumerate(pieces):
             self._by_name[piece.box.name].append(index)
@@ -77,20 +77,20 @@ class Join:
     def columns(self, step: int, numbers: Numbers) -> Columns:
         """In the order of execution."""
         odd = ((numbers.lanes != numbers.lanes[self._twins]) & self._is_used).any(axis=1)
-        disputed = self._unlike | {self._pieces[index].box.name for index in np.flatnonzero(odd).tolist()}
+        disputed = self._unlike | {self.pieces[index].box.name for index in np.flatnonzero(odd).tolist()}
         if self._latest is None or self._latest[0] != disputed:
-            self._latest = disputed, _Rows(self._kind, self._pieces, list(self._rows(step, disputed)))
+            self._latest = disputed, _Rows(self._kind, self.pieces, list(self._rows(step, disputed)))
         return self._latest[1].columns(step, numbers)
 
     def _rows(self, step: int, disputed: set[str]) -> Iterator["_Row"]:
-        for held in sorted(self._by_name.values(), key=lambda held: _place(self._pieces[held[0]])):
-            first = self._pieces[held[0]]
+        for held in sorted(self._by_name.values(), key=lambda held: _place(self.pieces[held[0]])):
+            first = self.pieces[held[0]]
             if first.per_rank or first.box.name in disputed:
-                for rank, own in itertools.groupby(held, lambda index: self._pieces[index].rank):
+                for rank, own in itertools.groupby(held, lambda index: self.pieces[index].rank):
                     yield _Row(list(own), rank, not first.per_rank)
             else:
                 distinct = [index for index in held if self._twins[index] == index]
-                self._require_cover(step, [self._pieces[index].box for index in distinct])
+                self._require_cover(step, [self.pieces[index].box for index in distinct])
                 yield _Row(distinct, None, False)
 
     def _require_cover(self, step: int, boxes: list[Box]) -> None:
@@ -230,6 +230,11 @@ class Reader:
         self._layouts: dict[tuple[int, int], list[Box]] = {}
         self._orders: dict[tuple[int, str], dict[str, int]] = defaultdict(dict)
         self._joins: dict[str, tuple[tuple[_Source, ...], Join]] = {}
+        self._numbers: dict[str, Numbers] = {}
+
+    def latest(self, kind: str) -> tuple[Sequence[Piece], Numbers]:
+        """What the last rows of a kind were made of."""
+        return self._joins[kind][1].pieces, self._numbers[kind]
 
     def columns(self, lines: Sequence[Mapping[str, Any]]) -> list[Columns]:
         """Of one step, by kind. `lines` has one for each rank."""
@@ -242,7 +247,8 @@ class Reader:
             sources, results = zip(*by_kind[kind], strict=True)
             if kind not in self._joins or self._joins[kind][0] != sources:
                 self._joins[kind] = sources, Join(kind, list(_pieces(kind, sources)))
-            found.append(self._joins[kind][1].columns(lines[0]["step"], _numbers(sources, results)))
+            self._numbers[kind] = _numbers(sources, results)
+            found.append(self._joins[kind][1].columns(lines[0]["step"], self._numbers[kind]))
         copies = {copy: weight for line in lines for copy, weight in line.get("copies", {}).items()}
         return [_without_equal_copies(columns, copies) for columns in found] if copies else found
 

@@ -45,6 +45,9 @@ KINDS: tuple[str, ...] = get_args(Kind)
 AMP_SKIPPED = "amp.skipped"
 """An `optimizer` row under a gradient scaler. Its value is above 0 if the step was skipped."""
 
+AMP_SCALE = "amp.scale"
+"""An `optimizer` row under a gradient scaler: what the step's losses were multiplied by for the backward pass."""
+
 LOGGED_RATE = "logged"
 """An `lr` row for the rate that a framework's log shows, which may be the next step's."""
 
@@ -91,6 +94,10 @@ class Metadata:
     """The adapter that recorded it. The first release had none."""
     unseen: list[dict[str, str]] = field(default_factory=list)
     """What the recorder noticed and could not record, each with a `kind` and a `reason`."""
+    observations: list[dict[str, Any]] = field(default_factory=list)
+    """What the audit found, each with a `message` and a `step`, and with a finding's `code` unless it is a note."""
+    masks: list[str] = field(default_factory=list)
+    """The frozen weights that hold infinities from the start, and no NaN."""
     reason: str | None = None
     """Why a baseline was blessed."""
     form: str = "run"
@@ -170,6 +177,13 @@ class Record:
     def kinds(self) -> set[str]:
         """Those that it has rows of."""
         return {kind for kind, rows in zip(KINDS, np.bincount(self.kind_codes), strict=False) if rows}
+
+    @cached_property
+    def skipped_steps(self) -> pa.ChunkedArray:
+        """Those that AMP's scaler skipped because the gradients overflowed, which is its normal work."""
+        marks = self.rows.select(["step", "kind", "name"]).filter(pc.greater(self.rows["value"], 0))
+        is_mark = pc.and_(pc.equal(marks["kind"], "optimizer"), pc.starts_with(marks["name"], AMP_SKIPPED))
+        return marks.filter(is_mark)["step"]
 
     def is_of(self, *kinds: str) -> np.ndarray:
         return np.array([*(kind in kinds for kind in KINDS), False])[self.kind_codes]

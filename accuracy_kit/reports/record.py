@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from accuracy_kit.compare.findings.one_run import findings_of
+from accuracy_kit.compare.findings.one_run import findings_of, notes_on
 from accuracy_kit.compare.unseen import unseen_in
 from accuracy_kit.records import secrets
 from accuracy_kit.records.schema import KINDS, Metadata, Record
@@ -19,6 +19,7 @@ def as_json(record: Record) -> dict[str, Any]:
         "run": place_of(record),
         **dataclasses.asdict(_without_secrets(record.metadata)),
         "unseen": [gap._asdict() for gap in unseen_in(record)],
+        "notes": [*record.metadata.notes, *notes_on(record.metadata)],
         "records": _kinds(record),
         "findings": [dataclasses.asdict(finding) for finding in findings_of(record)],
     }
@@ -46,6 +47,7 @@ def outcome(record: Record) -> list[Section]:
         ("Loss", [f"{losses[0].as_py():.6g} -> {losses[-1].as_py():.6g}"] if len(losses) else []),
         ("Injected", [metadata.injected] if metadata.injected else []),
         ("Findings", finding_lines(findings_of(record)) or ["none"]),
+        ("Note", notes_on(metadata)),
         ("Unseen", unseen_lines(unseen_in(record))),
     ]
 

@@ -95,6 +95,8 @@ class Adapter:
     """Whether to record torch's, NumPy's and Python's generators."""
     adopts_optimizers = False
     """Whether optimizers that the script makes later are its own too."""
+    accumulates_gradients = False
+    """Whether the framework adds up the backward passes itself, so that a script cannot discard one on purpose."""
     keeps_plain_record = False
     """Whether to record the training a second time as plain torch, for baselines from before this adapter."""
 

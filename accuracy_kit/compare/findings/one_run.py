@@ -1,7 +1,6 @@
 """Faults that one run shows by itself, worked out from its numbers alone."""
 
 import dataclasses
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,16 +9,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from accuracy_kit.compare.findings import clipping
 from accuracy_kit.compare.pairing import equal_digests, partners, row_at
 from accuracy_kit.compare.result import Finding
-from accuracy_kit.records.schema import AMP_SKIPPED, SCHEMA, Metadata, Record
+from accuracy_kit.records.schema import SCHEMA, Metadata, Record
 
 # Masks and running statistics may hold infinities by design, and a checkpoint holds those too.
 _MAY_BE_NON_FINITE = ("input", "activation", "buffer", "checkpoint")
 # Under AMP these are scaled until they overflow, and then the step is skipped.
 _MAY_OVERFLOW = ("loss", "grad", "grad_norm", "clip_coef", "clipped_grad")
-# Far above the rounding of any FP32 sum, and far below what one tensor counted twice adds.
-_NORM_TOLERANCE = 1e-4
 _IDENTITY = ("step", "name", "rank", "digest")
 
 
@@ -50,7 +48,14 @@ class Survey:
         self._movement.add(record)
 
     def findings(self) -> list[Finding]:
-        return settle([*self._found, *self._movement.stuck_weights(self._metadata.first_step + 1)], self._metadata)
+        metadata = self._metadata
+        observed = [Finding(**observation) for observation in metadata.observations if observation["code"]]
+        return settle([*self._found, *observed, *self._movement.stuck_weights(metadata.first_step + 1)], metadata)
+
+
+def notes_on(metadata: Metadata) -> list[str]:
+    """What would be a fault in some trainings, and is intended in others."""
+    return [observation["message"] for observation in metadata.observations if not observation["code"]]
 
 
 def settle(findings: Iterable[Finding], metadata: Metadata) -> list[Finding]:
@@ -65,8 +70,10 @@ def settle(findings: Iterable[Finding], metadata: Metadata) -> list[Finding]:
 def _non_finite(record: Record) -> Iterator[Finding]:
     suspect = record.rows["non_finite"].fill_null(0).to_numpy() > 0
     if suspect.any():
-        in_skipped_step = np.isin(record.rows["step"].to_numpy(), _skipped_steps(record).to_numpy())
+        in_skipped_step = np.isin(record.rows["step"].to_numpy(), record.skipped_steps.to_numpy())
         is_excused = record.is_of(*_MAY_BE_NON_FINITE) | (in_skipped_step & record.is_of(*_MAY_OVERFLOW))
+        is_mask = pc.is_in(record.rows["name"], pa.array(record.metadata.masks, pa.string())).to_numpy()
+        is_excused |= is_mask & record.is_of("weight", "compute_weight", "cast_weight")
         suspect &= ~is_excused | _is_broken_if_saved(record)
     if suspect.any():
         row = row_at(record.rows, int(suspect.argmax()))
@@ -79,7 +86,10 @@ def _is_broken_if_saved(record: Record) -> np.ndarray:
     """A checkpoint does not say which tensors are trained, but no mask holds a NaN or is called a weight."""
     names = record.rows["name"]
     has_nan = pc.is_in(names, pa.array(record.metadata.with_nan, pa.string()))
-    return record.is_of("checkpoint") & pc.or_(has_nan, pc.ends_with(names, "weight")).to_numpy()
+    is_weight = pc.ends_with(names, "weight")
+    for mask in record.metadata.masks:
+        is_weight = pc.and_not(is_weight, pc.ends_with(names, mask))
+    return record.is_of("checkpoint") & pc.or_(has_nan, is_weight).to_numpy()
 
 
 def _stale_weights(record: Record) -> Iterator[Finding]:
@@ -102,67 +112,6 @@ def _stale_weights(record: Record) -> Iterator[Finding]:
     else:
         cause = f"step {step} ran on compute weights that are not the main weights rounded to their dtype"
     yield Finding("stale-weights", f"{cause} ({which})", step)
-
-
-def _norm_miscounted(record: Record) -> Iterator[Finding]:
-    options = record.metadata.profile.get("record", {})
-    if options.get("exclude") or "*" not in options.get("include", "*"):
-        return  # the rows are not all of the model
-    for norm_kind, tensor_kind in (("grad_norm", "grad"), ("param_norm", "weight")):
-        is_of_all = norm_kind in record.metadata.capabilities.get("norms_of_all", ())
-        norms = [row for row in record.of_kind(norm_kind).to_pylist() if is_of_all or row["counted"] is not None]
-        if not norms:
-            continue
-        tensors = record.of_kind(tensor_kind, columns=("step", "name", "rank", "shape", "norm", "non_finite"))
-        copies = [name for _, *others in record.metadata.ties for name in others]
-        totals = _totals(tensors.filter(~pc.field("name").isin(copies)) if copies else tensors)
-        for row in (row for row in norms if row["step"] in totals):
-            size, expected = totals[row["step"]]
-            if row["counted"] not in (None, size):
-                error = "counts replicas more than once" if row["counted"] > size else "leaves shards out"
-                cause = f"covers {row['counted']:,} elements, but the model has {size:,}: it {error}"
-            # FP32 squares vanish below 1e-19 and overflow above 1e19, so only norms between can be judged.
-            elif 1e-15 < expected < 1e18 and not math.isclose(row["value"], expected, rel_tol=_NORM_TOLERANCE):
-                cause = f"is {row['value']:.7g}, but its tensors have the norm {expected:.7g}"
-            else:
-                continue
-            yield Finding("norm-miscounted", f"{norm_kind} at step {row['step']} {cause}", row["step"])
-            break
-
-
-def _totals(rows: pa.Table) -> dict[int, tuple[int, float]]:
-    """Each step's element count and norm, where its rows are all logical. The norm is NaN if a value is not finite."""
-    sizes, lengths = np.ones(len(rows)), pc.list_value_length(rows["shape"]).to_numpy()
-    starts = (np.cumsum(lengths) - lengths)[lengths > 0]
-    sizes[lengths > 0] = np.multiply.reduceat(pc.list_flatten(rows["shape"]).to_numpy(), starts) if len(starts) else 1
-    squares = np.where(rows["non_finite"].fill_null(0).to_numpy() > 0, np.nan, rows["norm"].to_numpy() ** 2)
-    steps, places = np.unique(rows["step"].to_numpy(), return_inverse=True)
-    totals = (np.bincount(places, values) for values in (sizes, squares, rows["rank"].is_valid().to_numpy()))
-    return {
-        int(step): (int(size), math.sqrt(sum_))
-        for step, size, sum_, split in zip(steps, *totals, strict=True)
-        if not split
-    }
-
-
-def _clipping_off(record: Record) -> Iterator[Finding]:
-    threshold = record.metadata.clip_grad
-    if not threshold:
-        return
-    before, after = (record.of_kind(kind, columns=_IDENTITY) for kind in ("grad", "clipped_grad"))
-    partner = partners(after, before, ("step", "name", "rank"))
-    steps = after["step"].to_numpy()
-    untouched = set(np.unique(steps)) - set(np.unique(steps[~equal_digests(after, before, partner)]))
-    untouched -= set(_skipped_steps(record).to_pylist())
-    for row in record.of_kind("grad_norm").to_pylist():
-        # Within 1% of the threshold, scaling may round back to the same BF16 gradients.
-        if row["step"] in untouched and 1.01 * threshold < row["value"] < math.inf:
-            message = (
-                f"the gradient norm at step {row['step']} is {row['value']:.6g}, above clip_grad = {threshold:g}, "
-                "but the optimizer received the gradients unscaled"
-            )
-            yield Finding("clipping-off", message, row["step"])
-            return
 
 
 def _replicas_differ(record: Record) -> Iterator[Finding]:
@@ -194,14 +143,6 @@ _WATCHED = {
 }
 
 
-def _skipped_steps(record: Record) -> pa.ChunkedArray:
-    """Those that AMP's scaler skipped because the gradients overflowed, which is its normal work."""
-    marks = record.rows.select(["step", "kind", "name"]).filter(pc.greater(record.rows["value"], 0))
-    return marks.filter(pc.and_(pc.equal(marks["kind"], "optimizer"), pc.starts_with(marks["name"], AMP_SKIPPED)))[
-        "step"
-    ]
-
-
 class Movement:
     """Each name's least and greatest values over the steps so far."""
 
@@ -211,7 +152,7 @@ class Movement:
 
     def add(self, record: Record) -> None:
         self._has_cast_weights |= bool(record.is_of("cast_weight").any())
-        skipped = _skipped_steps(record)
+        skipped = record.skipped_steps
         for kind, columns in _WATCHED.items():
             rows = record.of_kind(kind, columns={"name", "step", "max_abs", *columns})
             if kind != "weight" and len(skipped):
@@ -275,5 +216,12 @@ def _untied_weights(record: Record) -> Iterator[Finding]:
             yield Finding("tied-weights-differ", message, row["step"])
 
 
-_CHECKS = (_norm_miscounted, _clipping_off, _replicas_differ, _untied_weights)
+_CHECKS = (
+    clipping.norm_miscounted,
+    clipping.hidden_norm_miscounted,
+    clipping.clipping_off,
+    clipping.wrong_factor,
+    _replicas_differ,
+    _untied_weights,
+)
 """Those that need one step at a time. The survey adds those that look across steps."""

@@ -13,7 +13,15 @@ import torch
 from torch import nn
 
 from accuracy_kit.capture import dtensors, exact_norm, launcher, patches
-from accuracy_kit.capture.adapters.base import Adapter, Events, Piece, Training, UnknownInsides, parameters_of
+from accuracy_kit.capture.adapters.base import (
+    Adapter,
+    Events,
+    GradientSource,
+    Piece,
+    Training,
+    UnknownInsides,
+    parameters_of,
+)
 from accuracy_kit.capture.adapters.megatron import norms
 from accuracy_kit.capture.adapters.megatron.placement import Cutter, Placement
 from accuracy_kit.capture.adapters.megatron.storage import Holding, fsdp_holdings_of, holdings_of, is_a, leaves_of
@@ -34,6 +42,7 @@ class Megatron(Adapter):
     name = "megatron"
     torch_calls = ("forward",)
     records_initial_optimizer_state = False
+    accumulates_gradients = True
 
     def __init__(self, optimizer: Any, wrappers: Sequence[nn.Module]) -> None:
         chunks = sorted(map(_unwrapped, wrappers), key=lambda chunk: getattr(chunk, "vp_stage", None) or 0)
@@ -49,6 +58,7 @@ class Megatron(Adapter):
         if any(id(parameter) not in self._mains for parameter in parameters_of(optimizer)):
             raise UnknownInsides(f"its {type(self._leaves[0]).__name__} updates tensors that belong to no parameter")
         self._views = Views()
+        self._wholes: dict[int, Cutter] = {}
         self._compute_dtypes = {
             block.name: item.parameter.dtype
             for item in holdings
@@ -128,6 +138,13 @@ class Megatron(Adapter):
             if id(parameter) in self._computing and parameter.requires_grad:
                 cutter, read = self._computing[id(parameter)]
                 yield from cutter(read())
+
+    def gradient_sources(self, module: nn.Module) -> Iterator[GradientSource]:
+        for parameter in module._parameters.values():
+            if parameter is not None and id(parameter) in self._placement.blocks and not dtensors.is_dtensor(parameter):
+                if id(parameter) not in self._wholes:
+                    self._wholes[id(parameter)] = self._cutter(parameter, parameter, 0)
+                yield parameter, self._wholes[id(parameter)]
 
     def optimizer_state(self, optimizer: Any) -> Iterator[tuple[str, Piece]]:
         inner = [leaf.optimizer for leaf in self._leaves]

@@ -1,0 +1,52 @@
+"""Put each merged step before the checks, and gather what they observe."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from accuracy_kit.records.audit.deliveries import Deliveries
+from accuracy_kit.records.audit.final_weights import judge_checkpoint
+from accuracy_kit.records.audit.step import Observation, Step, floats
+from accuracy_kit.records.audit.twins import Twins
+from accuracy_kit.records.audit.weight_changes import WeightChanges
+from accuracy_kit.records.rows import Columns, Reader
+from accuracy_kit.records.schema import Record
+
+
+class Audit:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._deliveries, self._changes = Deliveries(), WeightChanges()
+        self._twins: Twins | None = None
+        self._of_ranks: dict[str, Observation] = {}
+        self._is_mask: dict[str, bool] = {}
+
+    def add(self, lines: Sequence[Mapping[str, Any]], groups: Sequence[Columns]) -> None:
+        """`lines` are the ranks' for one step, and `groups` the rows that the reader has just made of them."""
+        by_kind = {columns["kind"][0]: columns for columns in groups if columns["kind"]}
+        step = Step(lines[0]["step"], by_kind, [line.get("evidence", {}) for line in lines])
+        if step.number == 0 and "weight" in by_kind:
+            self._twins = Twins(step, *self._reader.latest("weight"), [tie for line in lines for tie in line["ties"]])
+        elif self._twins:
+            self._twins.add(step)
+        self._deliveries.add(step)
+        self._changes.add(step)
+        for _, (code, message) in step.on("observed"):
+            self._of_ranks.setdefault(code or message, Observation(code, message, step.number))
+        for _, (names, extremes) in step.on("frozen"):
+            for name, (least, most) in zip(names, floats(extremes).reshape(-1, 2).tolist(), strict=True):
+                if not (math.isfinite(least) and math.isfinite(most)):
+                    self._is_mask[name] = self._is_mask.get(name, True) and (most < math.inf or least == math.inf)
+
+    def concluded(self, record: Record) -> Record:
+        """The record with the observations in its metadata."""
+        found = [*self._of_ranks.values(), *self._deliveries.observations(), *self._changes.observations()]
+        found += self._twins.observations() if self._twins else ()
+        found += judge_checkpoint(record, self._changes.changed)
+        metadata = dataclasses.replace(
+            record.metadata,
+            observations=[observation._asdict() for observation in found],
+            masks=[name for name, is_mask in self._is_mask.items() if is_mask],
+        )
+        return dataclasses.replace(record, metadata=metadata)

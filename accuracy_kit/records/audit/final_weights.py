@@ -1,0 +1,111 @@
+"""Does the checkpoint that a run saved hold the weights that it ended with?"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import pyarrow.compute as pc
+
+from accuracy_kit.records.audit.step import Observation, and_more
+from accuracy_kit.records.schema import Record
+
+_CODE = "checkpoint-not-final"
+_COLUMNS = ("step", "kind", "name", "digest", "dtype", "shape", "norm", "max_abs")
+_ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-10}
+_Row = dict[str, Any]
+
+
+def judge_checkpoint(record: Record, changed_by_script: Collection[str]) -> Iterator[Observation]:
+    """Weights are found by their bits, so names matter only for those that are missing."""
+    if "checkpoint" not in record.kinds or not record.metadata.finished:
+        return
+    last, saved = record.metadata.steps, record.of_kind("checkpoint", columns=_COLUMNS)
+    weights = record.of_kind("weight", "cast_weight", columns=_COLUMNS)
+    trained = record.of_kind("clipped_grad", columns=["name"])["name"].unique()
+    weights = weights.filter(pc.is_in(weights["name"], trained))
+    final = {
+        row["name"]: row
+        for row in weights.filter(pc.field("kind") == "weight").filter(pc.field("step") == last).to_pylist()
+    }
+    found = weights.filter(pc.is_in(weights["digest"], saved["digest"].unique()))
+    latest = dict(zip(found["name"].to_pylist(), found["step"].to_pylist(), strict=True))
+    by_ending = _by_ending(saved.to_pylist())
+    problems: dict[str, list[str]] = defaultdict(list)
+    for name, weight in final.items():
+        if latest.get(name) != last and (problem := _problem(weight, _namesakes(name, by_ending), latest.get(name))):
+            problems[problem].append(name)
+    for problem, names in problems.items():
+        is_of_all = len(names) == len(final)
+        is_excused = problem == _MISSING or (problem == _RESHAPED and not is_of_all)
+        if problem == _OTHER_VALUES:
+            is_excused = set(names) <= set(changed_by_script) or _has_average(record)
+        elif problem.startswith(_EARLIER):
+            is_excused = is_of_all and _may_be_periodic(record, latest[names[0]])
+        told = f"the checkpoint is not the final weights, those of step {last}: {and_more(names)} {problem}"
+        if problem == _MISSING:
+            told = f"the checkpoint has no tensor with the name or the bits of the trained weight {and_more(names)}"
+        yield Observation(None if is_excused else _CODE, told, last)
+
+
+_MISSING = "is missing"
+_RESHAPED = "has another shape and other values in it"
+_OTHER_VALUES = "has values in it that no recorded step had"
+_EARLIER = "is in it as it was"
+
+
+def _problem(weight: _Row, namesakes: list[_Row], step: int | None) -> str | None:
+    """`step` is the last at which the weight had bits that the checkpoint holds."""
+    if any(_is_converted(weight, row) for row in namesakes):
+        return None
+    # A constant start, such as zero, may be any other tensor's too.
+    if step is not None and (step or namesakes):
+        return f"{_EARLIER} {f'at step {step}' if step else 'before training'}"
+    if not namesakes:
+        return _MISSING
+    if not math.prod(namesakes[0]["shape"]):
+        return "is empty in it"
+    if not namesakes[0]["max_abs"]:
+        return "is all zeros in it"
+    return _OTHER_VALUES if namesakes[0]["shape"] == weight["shape"] else _RESHAPED
+
+
+def _is_converted(weight: _Row, saved: _Row) -> bool:
+    """In another dtype or shape, such as transposed or padded, only the statistics can be compared."""
+    if (weight["dtype"], weight["shape"]) == (saved["dtype"], saved["shape"]):
+        return False
+    if not saved["dtype"].startswith(("float", "bfloat")) or saved["dtype"].startswith(("float8", "float4")):
+        return True  # quantised
+    rounding = _ROUNDING.get(saved["dtype"], 1e-6)
+    return all(
+        math.isclose(weight[key], saved[key] or 0, rel_tol=rounding, abs_tol=1e-7) for key in ("norm", "max_abs")
+    )
+
+
+def _by_ending(rows: list[_Row]) -> dict[str, list[_Row]]:
+    """A checkpoint's names may have more in front, such as `model.` or `state_dict.`."""
+    found = defaultdict(list)
+    for row in rows:
+        parts = row["name"].rpartition(":")[2].split(".")
+        for start in range(len(parts)):
+            found[".".join(parts[start:])].append(row)
+    return found
+
+
+def _namesakes(name: str, by_ending: dict[str, list[_Row]]) -> list[_Row]:
+    """The nearest first. The recorder's own prefix for one of several models is in no checkpoint."""
+    found = by_ending.get(name) or by_ending.get(re.sub(r"^model\d+\.", "", name), [])
+    return sorted(found, key=lambda row: len(row["name"]))
+
+
+def _has_average(record: Record) -> bool:
+    has_copy = pc.any(pc.starts_with(record.of_kind("weight", columns=["name"])["name"], "copy0.")).as_py()
+    return has_copy or any(gap["kind"] == "copy" for gap in record.metadata.unseen)
+
+
+def _may_be_periodic(record: Record, step: int) -> bool:
+    """A script that `steps` stopped never came to its last save, and a path may say which step it holds."""
+    profile = record.metadata.profile
+    numbers = re.findall(r"[0-9]{1,10}", str(profile.get("checkpoint")))
+    return step > 0 and (bool(profile.get("steps")) or step in map(int, numbers))
