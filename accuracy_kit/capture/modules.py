@@ -17,6 +17,7 @@ _WRAPPERS = {
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
 }
 _inner_by_type: dict[type, str | None] = {}
+_APART = "\0"
 
 Slot = tuple[int, str]
 """A module's identity, and the key of one of its parameters."""
@@ -33,10 +34,15 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module if inner is None else unwrapped(inner)
 
 
+def key_for(prefix: str, number: int) -> str:
+    """A key of its own for one of several models whose names have the same prefix, as a pipeline's stages do."""
+    return f"{prefix}{_APART}{number}"
+
+
 def modules_of(models: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:
     """Each module once, with the prefix of its parts' names, such as "layers.0."."""
     seen: set[int] = set()
-    pending = list(models.items())[::-1]
+    pending = [(key.partition(_APART)[0], model) for key, model in models.items()][::-1]
     while pending:
         prefix, module = pending.pop()
         module = unwrapped(module)
@@ -60,7 +66,7 @@ def parameters_of(models: Mapping[str, nn.Module]) -> dict[str, torch.Tensor]:
 
 def gatherers_of(models: Mapping[str, nn.Module]) -> dict[Slot, Any]:
     """FSDP2's object for each parameter that it shards. It has both the shard and the gathered stand-in."""
-    found = {}
+    found: dict[Slot, Any] = {}
     for _, module in modules_of(models):
         state = module._get_fsdp_state() if hasattr(type(module), "_get_fsdp_state") else None  # type: ignore[operator]
         groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
@@ -93,10 +99,15 @@ def ties_of(models: Mapping[str, nn.Module]) -> list[list[str]]:
     return [names for names in by_parameter.values() if len(names) > 1] + declared
 
 
+def live_instances(kind: type) -> list[Any]:
+    gc.collect()  # a dead one must not win by chance
+    return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
+
+
 def _live_modules() -> list[nn.Module]:
-    gc.collect()  # a dead module must not win by chance
-    modules = (thing for thing in gc.get_objects() if issubclass(type(thing), nn.Module))
-    return [module for module in modules if "_modules" in vars(module) and unwrapped(module) is module]
+    return [
+        module for module in live_instances(nn.Module) if "_modules" in vars(module) and unwrapped(module) is module
+    ]
 
 
 def live_parameters() -> list[torch.Tensor]:

@@ -46,6 +46,9 @@ class Events(Protocol):
     def muted(self) -> AbstractContextManager[None]:
         """torch's calls within are no part of the training, as when a pipeline infers its shapes."""
 
+    def own_backward(self, losses: Sequence[torch.Tensor] = ()) -> AbstractContextManager[None]:
+        """Around a backward pass that goes past `torch.autograd.backward`, with the losses that it starts from."""
+
     def inputs(self, inputs: Mapping[str, Any]) -> None:
         """A forward pass of the training begins, on this data."""
 
@@ -78,6 +81,19 @@ class Events(Protocol):
         A threshold of infinity means that the norm is only measured.
         """
 
+    def on_clip(
+        self,
+        parameters: list[torch.Tensor],
+        threshold: float,
+        norm: torch.Tensor | None,
+        is_reproducible: bool,
+        coefficient: torch.Tensor | None = None,
+    ) -> None:
+        """Where `torch_calls` has `clip`: the framework's own function clips, and counts as torch's would."""
+
+    def on_scale(self, scaler: Any) -> None:
+        """A subclass of torch's `GradScaler` has multiplied a loss by its own code."""
+
     def before_update(self, optimizer: Optimizer) -> None:
         """The gradients are final."""
 
@@ -97,6 +113,8 @@ class Adapter:
     """Whether optimizers that the script makes later are its own too."""
     accumulates_gradients = False
     """Whether the framework adds up the backward passes itself, so that a script cannot discard one on purpose."""
+    has_own_rates = False
+    """Whether ranks optimize different parts of the model, so that their learning rates may rightly differ."""
     keeps_plain_record = False
     """Whether to record the training a second time as plain torch, for baselines from before this adapter."""
 
@@ -146,6 +164,13 @@ class Adapter:
         """Those of an outermost module's inputs that are data, and not what an earlier stage computed."""
         return inputs
 
+    def token_losses_in(self, output: Any) -> torch.Tensor | None:
+        """Each token's loss, if an outermost module returns them and `cross_entropy` is never called."""
+        # TRL's trainers fuse the head with the loss.
+        if type(output).__name__ == "FusedCausalLMOutput" and getattr(output, "log_probs", None) is not None:
+            return 0 - output.log_probs.detach()  # unlike a negation, it leaves the ignored positions at +0
+        return None
+
     def pieces(self, kind: str, parameters: Sequence[torch.Tensor]) -> Iterator[Piece]:
         """The `weight`, `cast_weight` or `grad` pieces of some parameters."""
         for parameter in parameters:
@@ -187,6 +212,10 @@ class Adapter:
     def positions(self) -> Mapping[str, int] | None:
         """Where `names` has only this rank's stage: numbers that order each name within the whole model."""
         return None
+
+    def stages(self) -> Mapping[str, int]:
+        """The pipeline stage of each weight. A name that several stages use gets `stageN.` in front."""
+        return {}
 
     def is_per_rank(self, name: str) -> bool:
         """Whether each rank rightly has a value of its own under this name."""

@@ -178,13 +178,8 @@ class PlainTorch(Adapter):
             self._tables += [module._parameters, module._buffers, module._modules]
             for key, parameter in module._parameters.items():
                 if parameter is not None and not nn.parameter.is_lazy(parameter):
-                    # While FSDP2 computes, a gathered copy stands in for the parameter that is trained.
-                    gatherer = self._gatherers.get((id(module), key))
-                    if gatherer and gatherer.sharded_state.name != "SHARDED":
-                        parameter = gatherer.sharded_param
-                    elif dtensors.is_dtensor(before.get(prefix + key)) and not dtensors.is_dtensor(parameter):
-                        parameter = before[prefix + key]
-                    self._add(prefix + key, parameter)
+                    name = self._name_of(prefix, module, key)
+                    self._add(name, self._trained_for((id(module), key), parameter, before.get(name)))
         for name, nameless in self._nameless.values():
             self._add(name, nameless)
         self._buffers = modules.buffers_of(self.models)
@@ -192,6 +187,16 @@ class PlainTorch(Adapter):
         self._seen = list(chain.from_iterable(map(_values, self._tables)))
         has_lazy = any(map(nn.parameter.is_lazy, self._seen))
         self._walked = None if has_lazy else self._slots()
+
+    def _name_of(self, prefix: str, module: nn.Module, key: str) -> str:
+        return prefix + key
+
+    def _trained_for(self, slot: modules.Slot, held: torch.Tensor, earlier: torch.Tensor | None) -> torch.Tensor:
+        """While FSDP2 computes, a module holds a gathered copy in place of the parameter that is trained."""
+        gatherer = self._gatherers.get(slot)
+        if gatherer and gatherer.sharded_state.name != "SHARDED":
+            return gatherer.sharded_param
+        return earlier if dtensors.is_dtensor(earlier) and not dtensors.is_dtensor(held) else held
 
     def _add(self, name: str, parameter: torch.Tensor) -> None:
         if self._names.setdefault(id(parameter), name) == name:
