@@ -21,6 +21,9 @@ from accuracy_kit.records import digests, secrets, store
 from accuracy_kit.records.atomic import remove_leftovers, replacing
 from accuracy_kit.records.schema import Record
 
+_DECIDING = ("steps", "unseen", "companions", "observations", "masks", "ties", "with_nan", "capabilities")
+"""The metadata that a verdict or a finding rests on. With the same rows, a change in it still needs a new baseline."""
+
 
 class Blessing(NamedTuple):
     baseline: Record
@@ -104,9 +107,7 @@ def _prepare(run: Record, reason: str, target: Path, folder: Path) -> Blessing:
         and not change.is_limited_by_release
         and len(run.rows) == len(old.rows)
         and old.metadata.profile == secrets.with_commands(old.metadata.profile, secrets.for_baseline)
-        and run.metadata.unseen == old.metadata.unseen
-        and run.metadata.steps == old.metadata.steps
-        and run.metadata.companions == old.metadata.companions
+        and all(getattr(run.metadata, key) == getattr(old.metadata, key) for key in _DECIDING)
     )
     # A blessing that was killed between its two files left the old text.
     text = target.with_suffix(".txt")
@@ -122,6 +123,8 @@ def _review_text(baseline: Record) -> str:
         f"environment: {metadata.environment['key']}",
         f"reason: {_printable(metadata.reason or '')}",
         f"records: {len(baseline.rows)}",
+        *(f"mask: {_printable(name)}" for name in metadata.masks),
+        *(_printable(f"{seen['code'] or 'note'}: {seen['message']}") for seen in metadata.observations),
         "",
         f"{'step':>5}  {'loss':<12}  digest of the step's rows",
     ]

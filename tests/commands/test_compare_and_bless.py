@@ -7,6 +7,8 @@ import sys
 import numpy as np
 import pytest
 
+from accuracy_kit.baselines.bless import bless
+from accuracy_kit.compare.compare import compare
 from accuracy_kit.records import digests, store
 from program import SMOKE_BASELINE, find, kit, report, variant
 
@@ -92,6 +94,26 @@ def test_bless_shows_the_change_and_the_project_baseline_then_comes_first(smoke,
     assert SMOKE_BASELINE.read_bytes() == bundled
 
 
+def test_a_baseline_keeps_its_observations_and_masks_and_is_renewed_when_only_they_change(smoke, tmp_path):
+    def with_a_mask(rows):
+        find(rows, 0, "weight", "embedding.weight").update(non_finite=1)
+
+    def blessed(label, **metadata):
+        run = variant(smoke, tmp_path / label, with_a_mask, profile=profile, **metadata)
+        (blessing,) = bless([run], "Why", tmp_path / "baselines")
+        return blessing.written, compare(run, store.read(blessing.baseline.path)).passed
+
+    profile = smoke.metadata.profile | {"allow_findings": ["gradient-lost"]}
+    lost = [{"code": "gradient-lost", "message": "half of it is gone", "step": 2}]
+    masks = ["embedding.weight"]
+    assert blessed("faulty", masks=masks, observations=lost) == (True, True)
+    text = (tmp_path / "baselines" / "smoke" / "portable.txt").read_text()
+    assert "mask: embedding.weight\ngradient-lost: half of it is gone\n" in text
+    assert blessed("again", masks=masks, observations=lost) == (False, True)
+    assert blessed("mended", masks=masks) == (True, True)
+    assert blessed("one more mask", masks=[*masks, "bias"]) == (True, True)
+
+
 @pytest.mark.parametrize("download", ["artifact", "artifact.zip"])
 def test_bless_takes_what_ci_uploaded(smoke, tmp_path, download):
     for name in ("first", "second"):
@@ -109,6 +131,7 @@ def test_bless_takes_what_ci_uploaded(smoke, tmp_path, download):
         (None, {"capabilities": {"reproducible_norm": False}}, "reproducible norm"),
         (None, {"capabilities": {}, "profile": {"accuracy_mode": False}}, "the accuracy mode of"),
         (None, {"first_step": 2}, "resumed"),
+        (None, {"observations": [{"code": "gradient-lost", "message": "", "step": 1}]}, "gradient-lost"),
         (None, {"name": "good"}, "would both become"),
         (lambda rows: find(rows, 4, "grad").update(non_finite=1), {}, "non-finite"),
         (lambda rows: find(rows, 4, "compute_weight").update(digest="0"), {}, "stale-weights"),
