@@ -35,7 +35,7 @@ class _Tracer(TorchDispatchMode):
         super().__init__()
         self.step, self.is_on, self._keep = step, step <= 1, keep
         self._events: list[Event] = []
-        self._calls: list[tuple[str, list[str]]] = []
+        self._calls: list[tuple[str, list[str], int]] = []
         self._names: dict[int, str] = {}
         self._origins: dict[int, tuple[str, str]] = {}
         self._lock, self._process = threading.Lock(), os.getpid()
@@ -70,15 +70,19 @@ class _Tracer(TorchDispatchMode):
             if not self._calls and id(module) not in self._names:
                 self._names |= {id(part): prefix[:-1] for prefix, part in modules.modules_of({"": module})}
             name = self._names.get(id(module)) or type(modules.unwrapped(module)).__name__
-            self._calls.append((name, _digests([*tree_leaves(args), *module._parameters.values()])))
+            inputs = _digests([*tree_leaves(args), *module._parameters.values()])
+            self._calls.append((name, inputs, len(self._events)))
 
     def after_module(self, module: nn.Module, args: Any, output: Any) -> None:
         """A kernel that goes past the dispatcher shows only here."""
         if self._is_tracing() and self._calls:
-            self._add(f"{type(module).__name__}.forward", self._calls[-1][1], tree_leaves(output), "")
+            _, inputs, began = self._calls[-1]
+            self._add(f"{type(module).__name__}.forward", inputs, tree_leaves(output), "", began)
             self._calls.pop()
 
-    def _add(self, operator: str, inputs: list[str], outputs: list[Any], arguments: str) -> None:
+    def _add(
+        self, operator: str, inputs: list[str], outputs: list[Any], arguments: str, began: int | None = None
+    ) -> None:
         tensors, (place, is_beyond_engine) = _readable(outputs), _place()
         if not tensors or place is None:
             return
@@ -92,7 +96,10 @@ class _Tracer(TorchDispatchMode):
         with self._lock:
             if len(self._events) == self._keep:
                 _save(tensors)
-            self._events.append(Event(operator, module, place, node is not None, arguments, inputs, _digests(tensors)))
+            is_backward = node is not None
+            self._events.append(
+                Event(operator, module, place, is_backward, arguments, inputs, _digests(tensors), began)
+            )
 
     def write(self) -> None:
         self.is_on = False

@@ -15,6 +15,8 @@ class Event(NamedTuple):
     """Those that are no tensors."""
     inputs: list[str]
     outputs: list[str]
+    began: int | None = None
+    """For a module's forward, how many events came before its call. The first release did not say."""
 
 
 def trace_path(run: Path, rank: int) -> Path:

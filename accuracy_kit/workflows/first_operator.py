@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from accuracy_kit.compare.compare import compare
-from accuracy_kit.compare.operators import first_parting
+from accuracy_kit.compare.operators import first_parting, module_around
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import TrainingError
 from accuracy_kit.launch import protocol
@@ -39,6 +39,8 @@ class Culprit:
     reference: Site | None
     """None on a side whose step had ended."""
     elements: Elements | None
+    measured_at: str | None = None
+    """The module whose output `elements` describes, where the operators' own outputs are not counterparts."""
 
 
 def zoom(sides: tuple[Trial, Trial], step: int, folder: Path, say: Say) -> Culprit:
@@ -56,20 +58,25 @@ def zoom(sides: tuple[Trial, Trial], step: int, folder: Path, say: Say) -> Culpr
             side = "run" if ours is None else "reference"
             raise TrainingError(f"the {side}'s replay left no trace of step {step}: its accuracy-kit may be too old")
         if parting := first_parting(ours, theirs):
-            events = (ours[parting.run : parting.run + 1], theirs[parting.reference : parting.reference + 1])
-            found.append((parting, rank, events))
+            found.append((parting, rank, ours, theirs))
     if not found:
         raise TrainingError(
             f"all traced operators of step {step} agree, so the difference arises outside torch's dispatcher"
         )
     # A rank that only received the difference sees it later, or as an input.
-    parting, rank, events = min(found, key=lambda item: (item[0].how == "input", item[0].run))
+    parting, rank, ours, theirs = min(found, key=lambda item: (item[0].how == "input", item[0].run))
+    events = (ours[parting.run : parting.run + 1], theirs[parting.reference : parting.reference + 1])
     run, reference = (_site(event[0], side) if event else None for event, side in zip(events, sides, strict=True))
-    elements = None
-    if run and reference:
-        say("replaying again, to measure the difference")
-        elements = _measure(sides, step, parting[1:], rank, folder)
-    return Culprit(parting.how, step, rank, run, reference, elements)
+    if not run or not reference:
+        return Culprit(parting.how, step, rank, run, reference, None)
+    places, module = (parting.run, parting.reference), None
+    if parting.how == "sequence" or (parting.how == "input" and run.source != reference.source):
+        if (ends := module_around(ours, theirs, *places)) is None:
+            return Culprit(parting.how, step, rank, run, reference, None)
+        places, module = ends, ours[ends[0]].module
+    say("replaying again, to measure the difference")
+    elements = _measure(sides, step, places, rank, folder)
+    return Culprit(parting.how, step, rank, run, reference, elements, module if elements else None)
 
 
 def _replay(trial: Trial, step: int, keep: int | None, out: Path) -> Record:
@@ -79,7 +86,7 @@ def _replay(trial: Trial, step: int, keep: int | None, out: Path) -> Record:
 
 
 def _measure(
-    sides: tuple[Trial, Trial], step: int, places: tuple[Any, ...], rank: int, folder: Path
+    sides: tuple[Trial, Trial], step: int, places: tuple[int, int], rank: int, folder: Path
 ) -> Elements | None:
     runs = [_replay(side, step, places[index], folder / f"measured-{index}") for index, side in enumerate(sides)]
     files = [traces.kept_path(run.path.parent, rank) for run in runs]

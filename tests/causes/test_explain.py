@@ -8,9 +8,11 @@ import sys
 import pytest
 import torch
 
-from accuracy_kit.compare.operators import first_parting
+from accuracy_kit.compare.operators import first_parting, module_around
 from accuracy_kit.launch.protocol import TRACE_VARIABLE
 from accuracy_kit.records.traces import Event
+from accuracy_kit.workflows.first_operator import zoom
+from accuracy_kit.workflows.trials import Trial
 from program import kit, report, sets
 from project import MODEL, NUDGED, SCRIPT
 
@@ -115,6 +117,63 @@ START, END = event("mm", "ab", "c"), event("sum", "d", "e")
 )
 def test_where_two_traces_part(ours, expected):
     assert first_parting(ours, [START, event("gelu", "c", "d"), END]) == expected
+
+
+def forward(module, output, began):
+    return Event("Module.forward", module, "", False, "", [], [output], began)
+
+
+def test_a_module_that_comes_to_the_same_output_by_other_operators_is_passed_over():
+    ours = [event("exp", "c", "p"), event("div", "p", "d"), forward("act", "d", 0), event("sum", "d", "x")]
+    assert first_parting(ours, [event("softmax", "c", "d"), forward("act", "d", 0), END]) == ("output", 3, 2)
+
+
+def test_the_module_around_a_parting_is_the_same_call_on_both_sides():
+    first_call = [event("mm", "ab", "c"), forward("block", "c", 0)]
+    ours = [*first_call, event("exp", "c", "p"), forward("block.drop", "p", 2), forward("block", "q", 2)]
+    theirs = [*first_call, event("softmax", "c", "d"), forward("block", "d", 2)]
+    assert module_around(ours, theirs, 2, 2) == (4, 3)
+    assert module_around([*ours, END], [*theirs, END], 5, 4) is None
+
+
+ATTENTION = """\
+import sys
+
+import torch
+from torch import nn
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.out = nn.Linear(16, 48), nn.Linear(16, 16)
+
+    def forward(self, x):
+        q, k, v = (part.view(2, 8, 2, 8).transpose(1, 2) for part in self.qkv(x).split(16, dim=2))
+        if sys.argv[1] == "fused":
+            y = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        else:
+            scores = q @ k.transpose(-2, -1) * 8**-0.5
+            y = scores.masked_fill(torch.ones(8, 8).tril() == 0, -torch.inf).softmax(-1) @ v
+        return self.out(y.transpose(1, 2).reshape(2, 8, 16))
+
+
+model = nn.Sequential(nn.Linear(4, 16), Attention(), nn.Linear(16, 3))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+model(torch.randn(2, 8, 4)).square().mean().backward()
+optimizer.step()
+"""
+
+
+@pytest.mark.usefixtures("warm_subprocesses")
+def test_other_operators_are_measured_at_their_module_s_output(tmp_path, monkeypatch):
+    """The scores have the shape of the fused kernel's output, and nothing else in common with it."""
+    (tmp_path / "train.py").write_text(ATTENTION)
+    monkeypatch.chdir(tmp_path)
+    manual, fused = (Trial(None, {"command": [sys.executable, "train.py", way]}) for way in ("manual", "fused"))
+    culprit = zoom((manual, fused), 1, tmp_path, print)
+    assert (culprit.how, culprit.measured_at, culprit.elements.total) == ("sequence", "1", 2 * 8 * 16)
+    assert 0 < culprit.elements.max_absolute < 1e-6
 
 
 TRACED = """\
