@@ -8,6 +8,7 @@ import numpy as np
 
 from accuracy_kit.compare import first_release, preconditions
 from accuracy_kit.compare.alignment import align
+from accuracy_kit.compare.findings.changed_weights import changed_weights
 from accuracy_kit.compare.findings.checkpoints import examine, findings_of_tensors, match_renamed
 from accuracy_kit.compare.findings.one_run import findings_of, notes_on, settle
 from accuracy_kit.compare.findings.two_runs import causes_of
@@ -53,11 +54,14 @@ def compare(run: Record, reference: Record, scope: Scope | None = None, whole: W
             "nothing to compare: the rows that were asked for are all of the initial state. Widen --only or --steps."
         )
     examined = examine(differences, ours, theirs, scope.tolerance)
+    notes = [*release_notes, *aligned.notes, *readers_notes, *notes_on(run.metadata)]
     causes = list(findings_of_tensors(differences, examined, last_step))
     # A cause is read off the first difference, which a narrowed view may hide.
     if not scope.only and run.metadata.traits.is_training and reference.metadata.traits.is_training:
-        causes += causes_of(differences, run.metadata)
-    notes = [*release_notes, *aligned.notes, *readers_notes, *notes_on(run.metadata)]
+        changed = changed_weights(differences, run.metadata)
+        differences.lead_with(changed.causes)
+        causes += [*changed.findings, *causes_of(differences, run.metadata)]
+        notes += changed.notes
     asked = [f"rtol = {scope.tolerance.rtol:g} and atol = {scope.tolerance.atol:g}"] if scope.tolerance else []
     of_run, of_reference = whole.findings if whole else (findings_of(run), findings_of(reference))
     return Comparison(

@@ -49,6 +49,10 @@ def row_at(table: pa.Table, index: int) -> Row:
     return table.slice(index, 1).to_pylist()[0]
 
 
+def rows_of(table: pa.Table, step: int, kind: str) -> pa.Table:
+    return table.filter(pc.and_(pc.equal(table["step"], step), pc.equal(table["kind"], kind)))
+
+
 class Difference(NamedTuple):
     """A row that differs. It is None on a side that lacks it."""
 
@@ -89,13 +93,49 @@ class Differences:
         self._in_run = np.concatenate([changed, np.full(len(missing), -1)])[order]
         self._in_reference = np.concatenate([partner[changed], missing])[order]
         self._is_renamed = np.zeros(len(order), bool)
+        if self.only_in_run and self.only_in_reference:
+            copies, wholes = self._pair_copies(run, self._in_run, reference, self._in_reference)
+            self._count_as_paired(copies, copies, wholes)
+            copies, wholes = self._pair_copies(reference, self._in_reference, run, self._in_run)
+            self._count_as_paired(copies, wholes, copies)
+
+    def _pair_copies(self, split: pa.Table, here: np.ndarray, whole: pa.Table, there: np.ndarray) -> tuple[int, int]:
+        """Ranks that disagree have a row each. Hold those against the one row of the side whose ranks agree.
+
+        It returns how many rows of each side that pairs.
+        """
+        copies, wholes = np.flatnonzero(there < 0), np.flatnonzero(here < 0)
+        copies = copies[split["replica"].to_numpy()[here[copies]]]
+        wholes = wholes[whole["rank"].is_null().to_numpy()[there[wholes]]]
+        if not len(copies) or not len(wholes):
+            return 0, 0
+        ours, theirs = split.take(here[copies]), whole.take(there[wholes])
+        partner = partners(ours, theirs, ("step", "kind", "name"))
+        is_same = equal_digests(ours, theirs, partner)
+        is_same &= np.isin(partner, partner[~is_same])  # a disagreement always leaves a difference
+        copies, is_same, partner = (item[partner >= 0] for item in (copies, is_same, partner))
+        there[copies] = there[wholes[partner]]
+        self.drop(np.isin(np.arange(len(self)), [*copies[is_same], *wholes[partner]]))
+        return len(copies), len(np.unique(partner))
+
+    def _count_as_paired(self, pairs: int, of_run: int, of_reference: int) -> None:
+        self.paired += pairs
+        self.only_in_run -= of_run
+        self.only_in_reference -= of_reference
 
     def drop(self, unwanted: np.ndarray) -> None:
-        if not unwanted.any():
-            return
+        if unwanted.any():
+            self._keep(~unwanted)
+
+    def lead_with(self, indices: Sequence[int]) -> None:
+        """Put differences of the first step before its others."""
+        if indices:
+            self._keep(np.concatenate([indices, np.delete(np.arange(len(self)), indices)]))
+
+    def _keep(self, selection: np.ndarray) -> None:
         columns = (self.steps, self._kinds, self._in_run, self._in_reference, self._is_renamed)
         self.steps, self._kinds, self._in_run, self._in_reference, self._is_renamed = (
-            item[~unwanted] for item in columns
+            item[selection] for item in columns
         )
 
     def join(self, pairs: Sequence[tuple[int, int]]) -> None:
@@ -105,9 +145,7 @@ class Differences:
         ours, theirs = np.array(pairs, int).reshape(-1, 2).T
         self._in_reference[ours], self._is_renamed[ours] = self._in_reference[theirs], True
         self.drop(np.isin(np.arange(len(self)), theirs))
-        self.paired += len(pairs)
-        self.only_in_run -= len(pairs)
-        self.only_in_reference -= len(pairs)
+        self._count_as_paired(len(pairs), len(pairs), len(pairs))
 
     @property
     def places(self) -> tuple[np.ndarray, np.ndarray]:

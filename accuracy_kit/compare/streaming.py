@@ -9,6 +9,7 @@ import pyarrow as pa
 from accuracy_kit.compare import first_release
 from accuracy_kit.compare.alignment import align
 from accuracy_kit.compare.compare import Whole, compare, differences_of, narrowed
+from accuracy_kit.compare.findings.changed_weights import last_step_with_weights
 from accuracy_kit.compare.findings.one_run import Survey
 from accuracy_kit.compare.result import Comparison, Tally
 from accuracy_kit.compare.scope import Scope
@@ -32,7 +33,7 @@ def compare_streams(run: Stream, reference: Stream, scope: Scope) -> Comparison:
                 for _ in stream.tables():
                     pass
         raise
-    ours, theirs = (side.record(pa.concat_tables(side.kept)) for side in sides)
+    ours, theirs = (side.excerpt() for side in sides)
     return compare(ours, theirs, scope, Whole([side.survey.findings() for side in sides], tally))
 
 
@@ -54,9 +55,18 @@ def _sweep(sides: list["_Side"], scope: Scope, pool: ThreadPoolExecutor) -> Tall
         steps |= {"any": differences.steps[0]} if len(differences) else {}
         for step in sorted({step for label, step in steps.items() if label not in shown}):
             for side, window in zip(sides, windows, strict=True):
-                side.kept.append(window.rows.filter(window.rows["step"].to_numpy() == step))
+                side.kept[step] = _at(window, step)
+        # A weight that changed outside an update shows against the last weights that both sides share.
+        agreed = None if "any" in shown else last_step_with_weights(ours.rows, before=int(steps.get("any", _END - 1)))
+        if agreed is not None:
+            for side, window in zip(sides, windows, strict=True):
+                side.last_agreed = {agreed: _at(window, agreed)}
         shown.update(steps)
     return tally
+
+
+def _at(window: Record, step: int) -> pa.Table:
+    return window.rows.filter(window.rows["step"].to_numpy() == step)
 
 
 def _windows(sides: list["_Side"], pool: ThreadPoolExecutor) -> Iterator[list[Record]]:
@@ -73,7 +83,13 @@ class _Side:
         self._pending = SCHEMA.empty_table()
         self.open_step = -1
         """More rows of this step may follow."""
-        self.survey, self.kept = Survey(stream.metadata), [SCHEMA.empty_table()]
+        self.survey = Survey(stream.metadata)
+        self.kept: dict[int, pa.Table] = {}
+        self.last_agreed: dict[int, pa.Table] = {}
+
+    def excerpt(self) -> Record:
+        steps = self.kept | self.last_agreed
+        return self.record(pa.concat_tables([SCHEMA.empty_table(), *(steps[step] for step in sorted(steps))]))
 
     def record(self, rows: pa.Table) -> Record:
         return Record(rows, self._stream.metadata, self._stream.path)

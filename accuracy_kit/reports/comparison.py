@@ -72,7 +72,7 @@ def describe(comparison: Comparison) -> list[Section]:
     sections: list[Section] = []
     if len(comparison.differences):
         sections += [
-            ("First", [_first(comparison), *distances.of_row(comparison.differences[0])]),
+            ("First", [_first(comparison), *distances.of_first(comparison.differences)]),
             ("Tensors", _tensors(comparison)),
             ("Before", [_before(comparison)] if comparison.steps else []),
             ("Loss", _loss(comparison)),

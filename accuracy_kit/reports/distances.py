@@ -1,14 +1,60 @@
 """Say how far apart two rows, tensors or values are."""
 
+from collections import defaultdict
 from typing import Any
 
+import pyarrow.compute as pc
+
 from accuracy_kit.compare import distance
-from accuracy_kit.compare.pairing import Difference
+from accuracy_kit.compare.pairing import Difference, Differences, Row, rows_of
 from accuracy_kit.records.tensor_data import Elements
 from accuracy_kit.reports.layout import count
 
+_MOST_COPIES = 4
 
-def of_row(difference: Difference) -> list[str]:
+
+def of_first(differences: Differences) -> list[str]:
+    first = differences[0]
+    if not any(row and row["replica"] for row in first):
+        return _of_row(first)
+    sides = {"the reference": differences.reference, "the run": differences.run}
+    step, kind, name = (first.row[key] for key in ("step", "kind", "name"))
+    copies = {
+        label: rows_of(side, step, kind).filter(pc.field("name") == name).to_pylist() for label, side in sides.items()
+    }
+    whole = {row["digest"]: label for label, rows in copies.items() for row in rows if row["rank"] is None}
+    return [line for label, rows in copies.items() for line in _of_copies(label, rows, whole)]
+
+
+def _of_copies(side: str, rows: list[Row], whole: dict[str, str]) -> list[str]:
+    """A line for each group of ranks that hold the same bits. `whole` has the side whose ranks agree, by its digest."""
+    camps = defaultdict(list)
+    for row in rows:
+        camps[row["digest"]].append(row)
+    lines = []
+    for digest, camp in list(camps.items())[:_MOST_COPIES]:
+        row, ranks = camp[0], ", ".join(str(row["rank"]) for row in camp[:8]) + (", ..." if len(camp) > 8 else "")
+        if row["rank"] is None:
+            lines.append(f"{side}: {_figures(row)}")
+        else:
+            figures = f"as in {whole[digest]}" if digest in whole else _figures(row)
+            lines.append(f"{side}, {'ranks' if len(camp) > 1 else 'rank'} {ranks}: {figures}")
+    if len(camps) > _MOST_COPIES:
+        lines.append(f"and {count(len(camps) - _MOST_COPIES, 'other value')} in {side}")
+    # Shards that have replicas take more than two ranks, and none of them is the whole.
+    if len(rows) > 2 and rows[0]["value"] is None and not camps.keys() & whole.keys():
+        lines.append("where the tensor is sharded, a rank's figures are those of its shard")
+    return lines
+
+
+def _figures(row: Row) -> str:
+    if row["value"] is not None:
+        return f"{row['value']:.9g}" if row["dtype"] == "float32" else repr(row["value"])
+    sizes = "" if row["norm"] is None else f"norm {row['norm']:.7g}, largest {row['max_abs']:.7g}, "
+    return f"{sizes}digest {row['digest'][:8]}"
+
+
+def _of_row(difference: Difference) -> list[str]:
     run, reference = difference
     if not run or not reference:
         return [f"only in the {'run' if run else 'reference'}"]

@@ -4,14 +4,15 @@ import pytest
 
 from accuracy_kit.compare.compare import compare
 from accuracy_kit.compare.findings.one_run import findings_of
+from accuracy_kit.reports.comparison import describe
 from program import find, variant
 
 
 def scale_gradients(rows):
     for row in rows:
         if row["kind"] in ("grad", "grad_norm"):
-            column = "norm" if row["kind"] == "grad" else "value"
-            row.update({"digest": row["digest"][::-1], column: 4 * row[column]})
+            columns = ("norm", "max_abs") if row["kind"] == "grad" else ("value",)
+            row.update({"digest": row["digest"][::-1]} | {column: 4 * row[column] for column in columns})
 
 
 def split_replicas(rows):
@@ -67,6 +68,34 @@ def test_a_norm_below_a_higher_threshold_is_not_clipping_off(baseline, threshold
         baseline, change=lambda rows: find(rows, 3, "clip_coef").update(digest="0", value=1.0), profile=profile
     )
     assert [finding.code for finding in compare(run, baseline).findings] == expected
+
+
+@pytest.mark.parametrize("is_reversed", [False, True])
+def test_replicas_that_differ_show_their_values(baseline, is_reversed):
+    def split(rows):
+        row = find(rows, 3, "loss")
+        row.update(rank=0, replica=True)
+        rows += [row | {"rank": 1, "digest": "0", "value": 0.5}, row | {"rank": 2}]
+
+    sides = [variant(baseline, change=split), baseline][:: -1 if is_reversed else 1]
+    result = compare(*sides)
+    sections, value = dict(describe(result)), find(baseline.rows.to_pylist(), 3, "loss")["value"]
+    split_side, whole_side = ("the reference", "the run") if is_reversed else ("the run", "the reference")
+    assert set(sections["First"][1:]) == {
+        f"{whole_side}: {value:.9g}",
+        f"{split_side}, ranks 0, 2: as in {whole_side}",
+        f"{split_side}, rank 1: 0.5",
+    }
+    assert (len(result.differences), result.verdict, result.tally.paired) == (1, "diverged", len(baseline.rows) + 2)
+    assert {result.first_loss["run"], result.first_loss["reference"]} == {0.5, value}
+    assert "only in" not in sections["Compared"][0]
+
+
+def test_replica_rows_never_pass_for_the_one_row(baseline):
+    def split(rows):
+        find(rows, 3, "loss").update(rank=0, replica=True)
+
+    assert compare(baseline, variant(baseline, change=split)).verdict == "diverged"
 
 
 def test_an_unexplained_difference_gets_no_cause(baseline):
