@@ -1,6 +1,7 @@
 """Tell the calls of a model that are an evaluation from those that serve a training step."""
 
 import weakref
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -82,10 +83,15 @@ class Evaluations:
         )
 
     def _has_copy(self, module: nn.Module) -> bool:
-        models = list(map(modules.unwrapped, self._recording.adapter.models.values()))
-        parts = (part for _, part in modules.modules_of({"": module}))
-        pairs = ((part, model) for part in parts for model in models if type(part) is type(model))
-        return any(_shapes_of(part) == _shapes_of(model) for part, model in pairs)
+        return any(parts_like(module, self._recording.adapter.models.values()))
+
+
+def parts_like(module: nn.Module, originals: Iterable[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    """The prefixes of the parts that have a model's class and shapes, each with that model."""
+    models = list(map(modules.unwrapped, originals))
+    for prefix, part in modules.modules_of({"": module}):
+        alike = (model for model in models if type(part) is type(model) and _shapes_of(part) == _shapes_of(model))
+        yield from ((prefix, model) for model in alike)
 
 
 def _shapes_of(module: nn.Module) -> dict[str, torch.Size]:

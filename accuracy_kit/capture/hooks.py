@@ -18,6 +18,7 @@ from accuracy_kit.capture.adapters.base import Piece
 from accuracy_kit.capture.blind_spots import BlindSpots
 from accuracy_kit.capture.evidence.clip_calls import ClipCalls
 from accuracy_kit.capture.evidence.deliveries import Deliveries
+from accuracy_kit.capture.evidence.model_calls import ModelCalls
 from accuracy_kit.capture.evidence.windows import Windows
 from accuracy_kit.capture.recording import Recording, as_tensor, matches
 from accuracy_kit.capture.tensors import tensors_in
@@ -48,6 +49,7 @@ class Hooks(patches.Listener):
         self._deliveries = Deliveries(recording, self._hears_gradients)
         self._undo.callback(self._deliveries.close)
         self._clip_calls, self._windows = ClipCalls(recording), Windows(recording)
+        self._model_calls = ModelCalls(recording)
         self._computed: set[int] = set()
         self._blind_spots = BlindSpots(recording) if "forward" in self._calls else None
         self._use_order = UseOrder(self._adapter.models) if self._calls >= {"forward", "backward"} else None
@@ -199,6 +201,7 @@ class Hooks(patches.Listener):
         if self._hears("forward") and self._blind_spots:
             is_held = self._adapter.holds(module)
             self._blind_spots.evaluations.after_forward(module, is_held)
+            self._model_calls.after_forward(module, is_held)
             if is_held and torch.is_grad_enabled():
                 self._note_compute_weights(module)
 
@@ -321,6 +324,7 @@ class Hooks(patches.Listener):
             self._deliveries.before_update(optimizer)
             self._clip_calls.before_update(optimizer)
             self._windows.before_update(optimizer)
+            self._model_calls.before_update()
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         if not _is_within_another_step():

@@ -116,7 +116,7 @@ class Journal:
 
     @unintercepted
     def add_evidence(self, topic: str, entry: Any) -> None:
-        """For the audit of the step that is written next: plain values and FP32 tensors, in lists and dictionaries."""
+        """For the audit of the step that is written next: plain values and tensors, in lists and dictionaries."""
         self._evidence[topic].append(_with_tensors(entry, self._fetch))
 
     def settle(self) -> None:

@@ -286,8 +286,8 @@ def _pieces(kind: str, sources: Sequence[_Source]) -> Iterator[Piece]:
     arrivals: Counter[int] = Counter()
     for rank, boxes, order, per_rank, counted in sources:
         for box in boxes:
-            # As with micro-batches, a name may come up again within a step.
-            uses[key := (rank, box.name, *box.offset)] += 1
+            # As with micro-batches, a name may come up again within a step, even with other dimensions.
+            uses[key := (rank, box.name, *(box.offset if any(box.offset) else ()))] += 1
             numbered = box if uses[key] == 1 else box._replace(name=f"{box.name}#{uses[key]}")
             arrivals[rank] += 1
             place = arrivals[rank] if kind == "activation" else _order_of(kind, box.name, order)

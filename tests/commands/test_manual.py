@@ -36,6 +36,7 @@ def folder_for(page, folder):
         project.commit("Harmless")
         return project.root
     shutil.copytree(ROOT / "examples", folder / "examples")
+    shutil.copytree(ROOT / "tests" / "silent_bugs", folder / "tests" / "silent_bugs")
     shutil.copy(ROOT / "examples" / "own_kernel" / "my_combine.py", folder)
     shutil.copy(ROOT / "examples" / "plain_loop.py", folder / "train.py")
     (folder / "runs" / "ci" / "smoke").mkdir(parents=True)

@@ -130,3 +130,24 @@ def tied_stages(options):
             dist.all_reduce(tied.grad)
         update(optimizer)
     return stage
+
+
+def stages_from_one_seed(options):
+    """Each pipeline stage builds only its own layer, from the same seed, so the second copies the first."""
+    rank = dist.get_rank()
+    torch.manual_seed(0 if options.bug else rank)
+    stage = nn.Sequential(OrderedDict({f"layer{rank}": nn.Linear(FEATURES, FEATURES)}))
+    optimizer = adamw(stage)
+    for features, classes in batches():
+        received = torch.empty(BATCH, FEATURES)
+        if rank == 0:
+            hidden = stage(features).tanh()
+            dist.send(hidden.detach(), 1)
+            dist.recv(received, 1)
+            hidden.backward(received)
+        else:
+            dist.recv(received, 0)
+            loss_of(stage, (received.requires_grad_(), classes)).backward()
+            dist.send(received.grad, 0)
+        update(optimizer)
+    return stage

@@ -6,6 +6,7 @@ import inspect
 import torch
 from torch import nn
 
+import bugs_for_each_check
 import bugs_on_one_rank
 import bugs_on_two_ranks
 import correct_models
@@ -23,10 +24,15 @@ def trainings_in(*modules):
     }
 
 
-BUGS = trainings_in(bugs_on_one_rank, bugs_on_two_ranks)
+BUGS = trainings_in(bugs_on_one_rank, bugs_on_two_ranks, bugs_for_each_check)
 CORRECT = trainings_in(correct_models, correct_objectives, correct_updates, correct_on_two_ranks)
 ON_TWO_RANKS = trainings_in(bugs_on_two_ranks, correct_on_two_ranks)
 TRAININGS = BUGS | CORRECT
+CASES = [(name, False) for name in TRAININGS] + [(name, True) for name in BUGS]
+
+
+def ranks_of(name):
+    return 2 if name in ON_TWO_RANKS else 1
 
 
 def run_training(name, options):

@@ -13,6 +13,7 @@ from tiny_parts import (
     CLASSES,
     FEATURES,
     LENGTH,
+    STEPS,
     VOCABULARY,
     WIDTH,
     LanguageModel,
@@ -230,10 +231,14 @@ def saves_best_weights(options):
     """Early stopping keeps the weights of the step that validated best, which is not the last."""
     model = classifier()
     optimizer = adamw(model)
-    validation_errors = [0.9, 0.7, 0.5, 0.6, 0.7, 0.8]
-    for batch, error in zip(batches(), validation_errors, strict=True):
-        loss_of(model, batch).backward()
+    ((features, classes),) = batches(1)
+    least_error = torch.inf
+    for _ in range(STEPS):
+        loss_of(model, (features, classes)).backward()
         update(optimizer)
-        if options.save and error == min(validation_errors):
+        with torch.no_grad():
+            error = loss_of(model, (features, (classes + 1) % CLASSES))
+        if options.save and error < least_error:
+            least_error = error
             torch.save(model.state_dict(), options.save)
     return model

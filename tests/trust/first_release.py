@@ -41,3 +41,15 @@ def main_copies(out, lr=0.1):
                 optimizer.step()
                 for weight, main in zip(model.parameters(), mains, strict=True):
                     weight.data.copy_(main)
+
+
+def loss_scaling(out, lr=0.1):
+    with portable():
+        model = network()
+        optimizer = torch.optim.AdamW(model.parameters(), lr)
+        scaler = torch.amp.GradScaler("cpu", init_scale=1000.0, growth_interval=2)
+        with Recorder(model, optimizer, out):
+            for _ in range(3):
+                scaler.scale(loss_of(model)).backward()
+                scaler.step(optimizer)
+                scaler.update()

@@ -25,6 +25,7 @@ SHA256 = {
     "megatron_saves": "d75200771e77a0a05d5eeb9e4d9fd0e49cc3f1773a1021bab551cb77e8a07351",
     "torch_dist": "db9adf656c540ef16fb3ab52ea388584cdfa87923609aac37d3c4d08714fa001",
     "flatland": "bf51ea39ce9d081a2935740f832967956efa714553d7cc0ada0c1bfd32c991fb",
+    "loss_scaling": "e80f637e0d946b240f90289ca9cc5188941540aaa8c772552db69ab57be3fa41",
     "main_copies": "f2a8076b19c61dec27d65a24b23207459e0cf74d35462402e23454af026455ee",
     "plain": "07aa9bee4c10a72f031d856365c09f9700e7ecfb71a1b20f564b88c453983e70",
 }
@@ -36,7 +37,7 @@ def stored(name):
     return path
 
 
-@pytest.mark.parametrize("name", ["plain", "main_copies"])
+@pytest.mark.parametrize("name", ["plain", "main_copies", "loss_scaling"])
 def test_every_old_row_is_compared_and_newer_rows_are_counted(name, tmp_path, monkeypatch, capsys):
     run, rows = tmp_path / name, len(store.read(stored(name)).rows)
     getattr(first_release, name)(run)

@@ -88,10 +88,11 @@ class Deliveries:
                 self._undo.enter_context(leaf.register_hook(hook))
 
     @unintercepted
+    @torch.no_grad()
     def _take(self, leaf: torch.Tensor, cut: Callable[[torch.Tensor], Iterable[Piece]], gradient: Any) -> None:
         if gradient is None or local_floats(gradient) is None or not self._is_heard() or _is_capturing(gradient):
             return
-        for name, places, values in _sampled(self._recording.chosen(cut(gradient.detach()))):
+        for name, places, values in _sampled(self._recording.chosen(cut(gradient))):
             self._reached[self._count].add(name)
             _add(self._passes[name][places], self._count, values)
         if id(leaf) in self._weights or len(self._weights) < _WATCHED_WEIGHTS:

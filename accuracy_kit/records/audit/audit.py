@@ -2,11 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 from accuracy_kit.records.audit.deliveries import Deliveries
 from accuracy_kit.records.audit.final_weights import judge_checkpoint
+from accuracy_kit.records.audit.idle_weights import UnmovedCopies, UnreachedWeights
 from accuracy_kit.records.audit.step import Observation, Step, floats
 from accuracy_kit.records.audit.twins import Twins
 from accuracy_kit.records.audit.weight_changes import WeightChanges
@@ -14,11 +15,17 @@ from accuracy_kit.records.rows import Columns, Reader
 from accuracy_kit.records.schema import Record
 
 
+class _Check(Protocol):
+    def add(self, step: Step) -> None: ...
+
+    def observations(self) -> Iterator[Observation]: ...
+
+
 class Audit:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self._deliveries, self._changes = Deliveries(), WeightChanges()
-        self._twins: Twins | None = None
+        self._changes = WeightChanges()
+        self._checks: list[_Check] = [Deliveries(), self._changes, UnreachedWeights(), UnmovedCopies()]
         self._of_ranks: dict[str, Observation] = {}
         self._is_mask: dict[str, bool] = {}
 
@@ -27,11 +34,10 @@ class Audit:
         by_kind = {columns["kind"][0]: columns for columns in groups if columns["kind"]}
         step = Step(lines[0]["step"], by_kind, [line.get("evidence", {}) for line in lines])
         if step.number == 0 and "weight" in by_kind:
-            self._twins = Twins(step, *self._reader.latest("weight"), [tie for line in lines for tie in line["ties"]])
-        elif self._twins:
-            self._twins.add(step)
-        self._deliveries.add(step)
-        self._changes.add(step)
+            ties = [tie for line in lines for tie in line["ties"]]
+            self._checks.append(Twins(step, *self._reader.latest("weight"), ties))
+        for check in self._checks:
+            check.add(step)
         for _, (code, message) in step.on("observed"):
             self._of_ranks.setdefault(code or message, Observation(code, message, step.number))
         for _, (names, extremes) in step.on("frozen"):
@@ -41,8 +47,7 @@ class Audit:
 
     def concluded(self, record: Record) -> Record:
         """The record with the observations in its metadata."""
-        found = [*self._of_ranks.values(), *self._deliveries.observations(), *self._changes.observations()]
-        found += self._twins.observations() if self._twins else ()
+        found = [*self._of_ranks.values(), *(seen for check in self._checks for seen in check.observations())]
         found += judge_checkpoint(record, self._changes.changed)
         metadata = dataclasses.replace(
             record.metadata,

@@ -42,7 +42,7 @@ def judge_checkpoint(record: Record, changed_by_script: Collection[str]) -> Iter
         if problem == _OTHER_VALUES:
             is_excused = set(names) <= set(changed_by_script) or _has_average(record)
         elif problem.startswith(_EARLIER):
-            is_excused = is_of_all and _may_be_periodic(record, latest[names[0]])
+            is_excused = is_of_all and _may_be_chosen(record, latest[names[0]])
         told = f"the checkpoint is not the final weights, those of step {last}: {and_more(names)} {problem}"
         if problem == _MISSING:
             told = f"the checkpoint has no tensor with the name or the bits of the trained weight {and_more(names)}"
@@ -104,8 +104,9 @@ def _has_average(record: Record) -> bool:
     return has_copy or any(gap["kind"] == "copy" for gap in record.metadata.unseen)
 
 
-def _may_be_periodic(record: Record, step: int) -> bool:
-    """A script that `steps` stopped never came to its last save, and a path may say which step it holds."""
+def _may_be_chosen(record: Record, step: int) -> bool:
+    """`steps` may stop a script before its last save, a path may name its step, and evaluation may pick the best."""
     profile = record.metadata.profile
     numbers = re.findall(r"[0-9]{1,10}", str(profile.get("checkpoint")))
-    return step > 0 and (bool(profile.get("steps")) or step in map(int, numbers))
+    has_evaluated = any(gap["kind"] == "evaluation" for gap in record.metadata.unseen)
+    return step > 0 and (bool(profile.get("steps")) or step in map(int, numbers) or has_evaluated)

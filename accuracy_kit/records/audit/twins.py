@@ -60,7 +60,11 @@ class Twins:
                 f"{name} starts equal to {original}, as a tied embedding does, but they differ at step "
                 f"{self._parted[name]}: each copy is updated by its own gradient"
             )
-            yield Observation("tied-weights-differ", message, self._parted[name])
+            # Within a rank, a tie takes one assignment, so two tensors may well be meant.
+            if self._holders[original] & self._holders[name]:
+                yield Observation(None, f"{message}. That is right only if they were untied on purpose", 0)
+            else:
+                yield Observation("tied-weights-differ", message, self._parted[name])
         if pairs := [pair for pair in pairs if pair not in ties]:
             yield self._of_layers(pairs)
         yield from self._of_shards()
@@ -76,7 +80,7 @@ class Twins:
     def _of_layers(self, pairs: list[tuple[str, str]]) -> Observation:
         trained = [pair for pair in pairs if not set(pair) & self._unmoved]
         original, name = (trained or pairs)[0]
-        more = f" (and {len(pairs) - 1:,} more pairs)" if len(pairs) > 1 else ""
+        more = f" (and {len(pairs) - 1:,} more pair{'s' * (len(pairs) > 2)})" if len(pairs) > 1 else ""
         told = f"{name} starts as a copy of {original}{more}, and they differ at step {self._parted[name]}"
         if trained and self._repeats_a_stage(trained):
             return Observation("weights-start-equal", f"{told}: one rank's layers repeat another's, {_SAME_SEED}", 0)

@@ -45,7 +45,7 @@ class WeightChanges:
             step, names = self._undone[0]
             message = (
                 f"the optimizer moved the weights in step {step - 1}, but step {step} ran on the old ones again: "
-                f"something puts them back ({and_more(names)})"
+                f"something puts back {and_more(names)}"
             )
             yield Observation("stale-weights", message, step)
             return
