@@ -5,7 +5,7 @@ import math
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -45,14 +45,15 @@ class Hooks(patches.Listener):
         self._scaler: Any = None
         self._scaling: Any = None
         self._loss_scale: torch.Tensor | None = None
-        self._is_muted = False
+        self._is_muted = self._is_in_own_backward = False
         self._deliveries = Deliveries(recording, self._hears_gradients)
         self._undo.callback(self._deliveries.close)
         self._clip_calls, self._windows = ClipCalls(recording), Windows(recording)
         self._model_calls = ModelCalls(recording)
         self._computed: set[int] = set()
         self._blind_spots = BlindSpots(recording) if "forward" in self._calls else None
-        self._use_order = UseOrder(self._adapter.models) if self._calls >= {"forward", "backward"} else None
+        learns_order = self._calls >= {"forward", "backward"} and self._adapter.positions() is None
+        self._use_order = UseOrder(self._adapter.models) if learns_order else None
         if "clip" in self._calls:
             recording.capabilities.setdefault("clips", False)
         if self._calls - {"step"}:
@@ -89,6 +90,8 @@ class Hooks(patches.Listener):
 
     def _hears_gradients(self) -> bool:
         """`autograd.grad` passes through a weight's hooks too, and delivers nothing to it."""
+        if self._is_in_own_backward:
+            return True
         return not self._is_muted and (patches.is_recomputing() or "backward" not in self._calls)
 
     def _stop_if_done(self) -> None:
@@ -111,6 +114,17 @@ class Hooks(patches.Listener):
             yield
         finally:
             self._is_muted = was_muted
+
+    @contextmanager
+    def own_backward(self, losses: Sequence[torch.Tensor] = ()) -> Iterator[None]:
+        self.on_backward(losses)
+        self._is_in_own_backward = True
+        try:
+            with self.muted():  # checkpointing may run the forward pass again
+                yield
+        finally:
+            self._is_in_own_backward = False
+        self.after_backward()
 
     def inputs(self, inputs: Mapping[str, Any]) -> None:
         self._stop_if_done()
@@ -197,13 +211,15 @@ class Hooks(patches.Listener):
         if not (is_done and self._blind_spots and self._blind_spots.evaluations.is_switched_to_evaluation(module)):
             self.inputs(self._adapter.data_among(module, {"args": args, **kwargs}))
 
-    def after_forward(self, module: nn.Module) -> None:
+    def after_forward(self, module: nn.Module, output: Any) -> None:
         if self._hears("forward") and self._blind_spots:
             is_held = self._adapter.holds(module)
             self._blind_spots.evaluations.after_forward(module, is_held)
             self._model_calls.after_forward(module, is_held)
             if is_held and torch.is_grad_enabled():
                 self._note_compute_weights(module)
+                if (losses := self._adapter.token_losses_in(output)) is not None:
+                    self.recording.add_values("token_loss", "cross_entropy", losses, per_rank=True, is_fallback=True)
 
     def _note_compute_weights(self, module: nn.Module | None) -> None:
         """After the forward pass, since a framework may refresh the weights in a hook as that begins."""

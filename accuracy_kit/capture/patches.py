@@ -23,7 +23,7 @@ class Listener:
     def on_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """An outermost module is about to run, with gradients on."""
 
-    def after_forward(self, module: nn.Module) -> None:
+    def after_forward(self, module: nn.Module, output: Any) -> None:
         """An outermost module has run, with gradients on or off."""
 
     def on_cross_entropy(self, result: torch.Tensor, arguments: dict[str, Any]) -> None: ...
@@ -171,7 +171,7 @@ def _module_call(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(self, *args, **kwargs)
         with _inside(_thread, "in_module"), _without_function_mode():
             result = original(self, *args, **kwargs)
-        tell("after_forward", self)
+        tell("after_forward", self, result)
         return result
 
     return call

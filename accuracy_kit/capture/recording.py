@@ -94,6 +94,7 @@ class Recording:
             "ranks": self.ranks,
             "first_step": first_step,
             "adapter": adapter.name,
+            "stages": adapter.stages(),
             "environment": facts.get("environment") or environment.describe(self._device, portable.is_active()),
             "provenance": facts.get("provenance", {}),
             "profile": {"record": asdict(options)},
@@ -206,9 +207,9 @@ class Recording:
         prefix = f"optimizer{index}." if (index := self.optimizers.index(optimizer)) else ""
         for number, group in enumerate(optimizer.param_groups):
             if isinstance(rate := group.get("lr"), torch.Tensor):
-                self.add_values("lr", f"{prefix}group.{number}", rate.reshape(()))
+                self.add_values("lr", f"{prefix}group.{number}", rate.reshape(()), self.adapter.has_own_rates)
             elif isinstance(rate, int | float):
-                self.add_values("lr", f"{prefix}group.{number}", float(rate))
+                self.add_values("lr", f"{prefix}group.{number}", float(rate), self.adapter.has_own_rates)
         if not self.is_due:
             return
         self.adapter.refresh(self.optimizers)

@@ -13,6 +13,7 @@ from accuracy_kit.records import gc_pause, parts, store
 from accuracy_kit.records.audit.audit import Audit
 from accuracy_kit.records.rows import Columns, Reader
 from accuracy_kit.records.schema import SCHEMA, Metadata, Record
+from accuracy_kit.records.stage_names import StageNames
 
 _BATCH_ROWS = 1 << 16
 
@@ -53,7 +54,7 @@ def _merge(run: Path, metadata: Metadata, failure: str | None, checkpoint: Recor
         )
     complete = len(headers) == metadata.ranks and list(files) == list(range(metadata.ranks))
     environments = {rank: header["environment"] for rank, header in enumerate(headers)}
-    reader, table = Reader(), _Table()
+    reader, table, stage_names = Reader(), _Table(), StageNames(headers)
     audit = Audit(reader)
     step, finished, unseen = metadata.first_step, False, []
     for entries in zip(*files.values(), strict=False) if complete else ():
@@ -64,6 +65,7 @@ def _merge(run: Path, metadata: Metadata, failure: str | None, checkpoint: Recor
         if finished := "end" in entries[0]:
             unseen = [gap for entry in entries for gap in entry.get("unseen", ())]
             break
+        entries = stage_names.applied(entries)
         try:
             groups = reader.columns(entries)
         except RecordError as error:
