@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import torch
 from torch import nn
@@ -16,7 +16,7 @@ from accuracy_kit.capture.adapters.sharded_state import ListedShards, ShardedSta
 from accuracy_kit.capture.hooks import unwrapped_optimizer
 from accuracy_kit.capture.recording import Options, Recording, as_tensor
 from accuracy_kit.capture.session import Session
-from accuracy_kit.errors import RecordError
+from accuracy_kit.errors import RecordError, suggest
 from accuracy_kit.launch import provenance
 from accuracy_kit.records import merge, parts, store
 from accuracy_kit_kernels.digest import Shard
@@ -42,12 +42,13 @@ class Recorder:
         activations: Sequence[str] = (),
         first_step: int = 0,
         facts: Mapping[str, Any] | None = None,
+        allow_findings: Sequence[str] = (),
     ) -> None:
         """Tensors are recorded `every` so many steps, and losses at all of them.
 
         The globs pick parameters and buffers to `include` and `exclude`, parameters that rightly differ
         `per_rank`, and modules whose outputs are `activations`. `first_step` counts the steps taken
-        before. `facts` may give the `environment` and `capabilities`.
+        before. `facts` may give the `environment` and `capabilities`. `allow_findings` adds to a profile's.
         """
         self._options = Options(every, include, exclude, per_rank, activations)
         self._model = model
@@ -55,6 +56,8 @@ class Recorder:
         self._out = launcher.out() or (Path(out).resolve() if out else None)
         self._first_step = first_step or launcher.profile().get("first_step", 0)
         self._facts = dict(facts or {})
+        if allow_findings:
+            self._facts["settings"] = {"allow_findings": _allowed(allow_findings)}
         self._session: Session | None = None
 
     def __enter__(self) -> Self:
@@ -138,6 +141,16 @@ class Recorder:
             self.record_tensors("checkpoint", {name: tensor})
         for recording in self._recordings:
             recording.append_to_last_step()
+
+
+def _allowed(codes: Sequence[str]) -> list[str]:
+    from accuracy_kit.profile.settings import FindingCode  # pydantic is slow to load
+
+    codes = [codes] if isinstance(codes, str) else codes
+    for code in codes:
+        if code not in get_args(FindingCode):
+            raise RecordError(f"there is no finding {code!r} to allow. {suggest(str(code), get_args(FindingCode))}")
+    return list(dict.fromkeys([*launcher.profile().get("allow_findings", ()), *codes]))
 
 
 def _by_prefix(model: Any) -> Mapping[str, nn.Module]:

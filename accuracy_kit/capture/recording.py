@@ -97,7 +97,7 @@ class Recording:
             "stages": adapter.stages(),
             "environment": facts.get("environment") or environment.describe(self._device, portable.is_active()),
             "provenance": facts.get("provenance", {}),
-            "profile": {"record": asdict(options)},
+            "profile": {"record": asdict(options), **facts.get("settings", {})},
         }
         self.journal = Journal(out, self.rank, header)
         self._add_state(optimizers, with_optimizer_state=bool(first_step) or adapter.records_initial_optimizer_state)

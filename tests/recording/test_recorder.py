@@ -164,6 +164,7 @@ def test_cadence_and_filters(tmp_path):
         ({"every": 0}, "not a cadence"),
         ({"include": ["9.*"]}, "matches nothing"),
         ({"activations": ["x"]}, "matches nothing"),
+        ({"allow_findings": ["gradients-lost"]}, "Did you mean gradient-lost"),
     ],
 )
 def test_bad_options(options, message, tmp_path):

@@ -19,7 +19,7 @@ def plain(out, lr=0.1):
     with portable():
         model = network()
         optimizer = torch.optim.AdamW(model.parameters(), lr)
-        with Recorder(model, optimizer, out) as recorder:
+        with Recorder(model, optimizer, out, allow_findings=["gradient-not-cleared"]) as recorder:
             for _ in range(3):
                 loss = loss_of(model)
                 loss.backward()

@@ -42,7 +42,9 @@ def test_every_old_row_is_compared_and_newer_rows_are_counted(name, tmp_path, mo
     run, rows = tmp_path / name, len(store.read(stored(name)).rows)
     getattr(first_release, name)(run)
     result = judge(run, stored(name))
-    assert (result["verdict"], result["compared"]["records"], result["settings"]) == ("identical", rows, [])
+    assert (result["verdict"], result["compared"]["records"]) == ("identical", rows)
+    # That training never clears its gradients, which the first release did not notice.
+    assert len(result["settings"]) == len(result["findings"]) == (name == "plain")
     assert (result["not_compared"]["run"] > 0, "bless a new run" in result["notes"][0]) == (True, True)
     assert judge(stored(name), run)["passed"]
     getattr(first_release, name)(tmp_path / "changed", lr=0.2)
