@@ -8,18 +8,13 @@ import torch
 from torch import nn
 
 from accuracy_kit.capture import modules
-from accuracy_kit.capture.adapters.base import parameters_of
+from accuracy_kit.capture.adapters.base import EVALUATION, parameters_of
 from accuracy_kit.capture.evaluations import Evaluations
 from accuracy_kit.capture.recording import Recording
 from accuracy_kit.capture.tensors import digest, likeness, local_floats, tensors_in
 from accuracy_kit_kernels.digest import Shard
 from accuracy_kit_kernels.dispatch import unintercepted
 
-_EVALUATION = (
-    "the model or a copy of it also ran outside the training steps, as in an evaluation, and those outputs are not "
-    "recorded by themselves. Pass what matters of them to Recorder.record before an optimizer step, and then set "
-    'allow_unseen = ["evaluation"]'
-)
 _COPY = (
     "the script keeps a copy of {name} that no recorded step has, such as a moving average. Make it a copy of the "
     "whole module before the first step, or save it weight by weight in the run's `checkpoint`"
@@ -54,7 +49,7 @@ class BlindSpots:
         if not self._was_stopped:
             self._look_for_copies()
         has_evaluated = self.evaluations.has_any(self._was_stopped)
-        return [*self._copies, *([{"kind": "evaluation", "reason": _EVALUATION}] if has_evaluated else [])]
+        return [*self._copies, *([{"kind": "evaluation", "reason": EVALUATION}] if has_evaluated else [])]
 
     def _look_for_copies(self) -> None:
         """The merge excuses those whose digest it has, such as a snapshot of an earlier step."""

@@ -1,9 +1,10 @@
 """Where a DTensor's local elements lie in the logical tensor."""
 
 import itertools
+import math
 import sys
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import torch
 
@@ -15,6 +16,15 @@ if TYPE_CHECKING:
 
 Box = tuple[tuple[slice, ...], tuple[int, ...]]
 """A part of the local tensor, and its logical offset."""
+
+
+class _Cut(NamedTuple):
+    """Of one dimension, along one axis of the mesh."""
+
+    ranks: int
+    place: int
+    pieces: int
+    """A strided placement takes its slice from each of so many pieces."""
 
 
 def is_dtensor(tensor: object) -> TypeGuard["DTensor"]:
@@ -43,17 +53,34 @@ def sharding_groups(tensor: "DTensor") -> tuple[torch.distributed.ProcessGroup, 
     return tuple(mesh.get_group(axis) for axis in cutting if mesh.size(axis) > 1)
 
 
-def shards_of(tensor: "DTensor") -> list[Shard]:
+def has_two_layouts(tensor: "DTensor") -> bool:
+    """Whether a strided placement cuts a dimension unevenly, which FSDP2 and `distribute_tensor` each do their way."""
+    sizes = list(zip(tensor.placements, tensor.device_mesh.shape, strict=True))
+    return any(
+        tensor.shape[strided.dim] % math.prod(ranks for other, ranks in sizes if _cuts(other, strided.dim, tensor.ndim))
+        for strided, _ in sizes
+        if _split_factor(strided) > 1
+    )
+
+
+def is_cut_as_by_fsdp(tensor: "DTensor") -> bool:
+    """As far as this rank can tell. If all ranks' sizes fit both layouts, the two are the same."""
+    local, (sizes, boxes) = local_of(tensor), _layout(tensor, as_by_fsdp=True)
+    return local.shape == sizes or not (local.numel() or boxes)
+
+
+def shards_of(tensor: "DTensor", as_by_fsdp: bool = True) -> list[Shard]:
     if any(placement.is_partial() for placement in tensor.placements):
         raise RecordError(
             f"a DTensor placed as {tensor.placements} still awaits a reduction, so it has no digest. "
             "Redistribute it to Replicate or Shard first."
         )
-    coordinate = tensor.device_mesh.get_coordinate()
-    if coordinate is None:
+    if tensor.device_mesh.get_coordinate() is None:
         return []
     shape, local = tuple(tensor.shape), local_of(tensor).detach()
-    sizes, boxes = _boxes(shape, tuple(tensor.placements), tuple(tensor.device_mesh.shape), tuple(coordinate))
+    sizes, boxes = _layout(tensor, as_by_fsdp)
+    if local.shape != sizes and not is_cut_as_by_fsdp(tensor):
+        sizes, boxes = _layout(tensor, as_by_fsdp=False)
     if local.shape != sizes and (local.numel() or boxes):
         raise RecordError(
             f"a DTensor of shape {shape} placed as {tensor.placements} should hold {sizes} elements on this rank, "
@@ -62,19 +89,46 @@ def shards_of(tensor: "DTensor") -> list[Shard]:
     return [Shard(local if len(boxes) == 1 else local[box], shape, offset) for box, offset in boxes]
 
 
+def _layout(tensor: "DTensor", as_by_fsdp: bool) -> tuple[tuple[int, ...], list[Box]]:
+    mesh = tensor.device_mesh
+    coordinate = tuple(mesh.get_coordinate() or ())
+    return _boxes(tuple(tensor.shape), tuple(tensor.placements), tuple(mesh.shape), coordinate, as_by_fsdp)
+
+
+def _cuts(placement: Any, dim: int, ndim: int) -> bool:
+    return not placement.is_replicate() and placement.dim % ndim == dim % ndim
+
+
+def _split_factor(placement: Any) -> int:
+    return int(getattr(placement, "split_factor", 1))
+
+
+def _as_fsdp_cuts(cuts: list[_Cut]) -> list[_Cut]:
+    """FSDP2 cuts what TP has left on the rank, although its axis comes first in the mesh."""
+    if not cuts:
+        return []
+    first, later = cuts[0], _as_fsdp_cuts(cuts[1:])
+    if first.pieces > 1 and first.pieces == math.prod(cut.ranks for cut in later):
+        return [*later, first._replace(pieces=1)]
+    return [first, *later]
+
+
 @lru_cache(maxsize=4096)
 def _boxes(
-    shape: tuple[int, ...], placements: tuple[Any, ...], mesh: tuple[int, ...], coordinate: tuple[int, ...]
+    shape: tuple[int, ...],
+    placements: tuple[Any, ...],
+    mesh: tuple[int, ...],
+    coordinate: tuple[int, ...],
+    as_by_fsdp: bool,
 ) -> tuple[tuple[int, ...], list[Box]]:
-    held = [[range(size)] for size in shape]
-    for placement, ranks, index in zip(placements, mesh, coordinate, strict=True):
-        if not placement.is_replicate():
-            # FSDP2 over TP takes its slice from each of the pieces that TP will cut afterwards.
-            pieces = int(getattr(placement, "split_factor", 1))
-            runs = held[placement.dim]
-            held[placement.dim] = [
-                run for piece in range(pieces) for run in _chunk(_chunk(runs, pieces, piece), ranks, index)
-            ]
+    held = []
+    for dim, size in enumerate(shape):
+        axes = zip(placements, mesh, coordinate, strict=True)
+        cuts = [_Cut(ranks, place, _split_factor(way)) for way, ranks, place in axes if _cuts(way, dim, len(shape))]
+        runs = [range(size)]
+        for ranks, place, pieces in _as_fsdp_cuts(cuts) if as_by_fsdp else cuts:
+            runs = [run for piece in range(pieces) for run in _chunk(_chunk(runs, pieces, piece), ranks, place)]
+        held.append(runs)
     sides = [
         [
             (slice(end - len(run), end), run.start)

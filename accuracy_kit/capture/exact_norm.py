@@ -133,6 +133,11 @@ class Substitute:
             require_finite(self._latest)
         return self._latest
 
+    def offer(self, norm: torch.Tensor) -> torch.Tensor:
+        """An adapter has taken the reproducible norm in its framework's way, and is about to clip by it."""
+        self._latest = norm.clone()
+        return self._latest
+
     def gave(self, norm: torch.Tensor) -> bool:
         """A script may have gone on to sum it over pipeline stages, in floats and in place."""
         return norm is self._latest and not norm._version and own_failure() is None

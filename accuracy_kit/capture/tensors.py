@@ -24,10 +24,20 @@ def digest(tensor: torch.Tensor) -> str:
     """
     if dtensors.is_dtensor(tensor) and tensor.device_mesh.get_coordinate() is None:
         raise RecordError("this rank is outside the DTensor's mesh. Take the digest on the mesh's ranks.")
-    lanes = _lanes(
-        shards_of(tensor), dtensors.sharding_groups(tensor) if dtensors.is_dtensor(tensor) else (), tensor.device
-    )
+    shards, groups = shards_of(tensor), dtensors.sharding_groups(tensor) if dtensors.is_dtensor(tensor) else ()
+    if dtensors.is_dtensor(tensor) and dtensors.has_two_layouts(tensor):
+        is_of_fsdp = _holds_on_all(dtensors.is_cut_as_by_fsdp(tensor), groups, tensor.device)
+        shards = dtensors.shards_of(tensor, is_of_fsdp)
+    lanes = _lanes(shards, groups, tensor.device)
     return digests.of_lanes(dtype_name(tensor.dtype), tensor.shape, lanes[: lane_count(tensor.dtype)])
+
+
+@unintercepted
+def _holds_on_all(holds: bool, groups: Sequence[dist.ProcessGroup], device: torch.device) -> bool:
+    exceptions = torch.tensor([int(not holds)], device=device)
+    for group in groups:
+        dist.all_reduce(exceptions, group=group)
+    return not exceptions.item()
 
 
 @unintercepted

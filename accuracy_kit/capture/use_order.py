@@ -55,7 +55,12 @@ class UseOrder(ExitStack):
                 if moment:
                     first_uses[key] = min(moment, first_uses.get(key, moment))
         parameters = modules.parameters_of(self._models)
+        # FSDP1 takes the weights out of their modules.
+        calls = {prefix: self._calls.get(id(module)) for prefix, module in modules.modules_of(self._models)}
         moments, latest = {}, (-1, 0.0)
         for name in names:
-            moments[name] = latest = first_uses.get(id(parameters.get(name)), latest)
+            moment = (
+                first_uses.get(id(parameters[name])) if name in parameters else calls.get(name[: name.rfind(".") + 1])
+            )
+            moments[name] = latest = moment or latest
         return sorted(names, key=moments.__getitem__)

@@ -11,12 +11,20 @@ from torch.optim import Optimizer
 
 from accuracy_kit.capture import modules, patches
 from accuracy_kit.capture.tensors import tensors_in
+from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit_kernels.digest import Shard
 
 Piece = tuple[str, torch.Tensor | Shard]
 """A logical tensor's name, with all of it or with a box of it. Ranks that give the same box hold replicas."""
 GradientSource = tuple[torch.Tensor, Callable[[torch.Tensor], Iterable[Piece]]]
 """A tensor that autograd delivers gradients to, and what cuts such a gradient into pieces."""
+
+EVALUATION = (
+    "the model or a copy of it also ran outside the training steps, as in an evaluation, and those outputs are not "
+    "recorded by themselves. Pass what matters of them to Recorder.record before an optimizer step, and then set "
+    'allow_unseen = ["evaluation"]'
+)
+"""The reason for `unseen["evaluation"]`."""
 
 
 class UnknownInsides(Exception):
@@ -246,6 +254,17 @@ def without_collectives() -> Iterator[None]:
         for name in ("all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce", "broadcast"):
             undo.enter_context(patches.wrapped(torch.distributed, name, refuse))
         yield
+
+
+@contextmanager
+def reading_insides() -> Iterator[None]:
+    """Within `claim`: whatever goes wrong means that the release is not as the adapter knows it."""
+    try:
+        yield
+    except (AccuracyKitError, UnknownInsides):
+        raise
+    except Exception as error:
+        raise UnknownInsides(f"reading its parts failed with {error!r:.200}") from error
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:

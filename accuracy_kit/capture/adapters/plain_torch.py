@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from operator import methodcaller
@@ -36,9 +36,12 @@ Named = tuple[str, torch.Tensor]
 class PlainTorch(Adapter):
     name = "torch"
     adopts_optimizers = True
+    framework: str | None = None
+    """The one that a subclass knows."""
 
-    def __init__(self, training: Training) -> None:
-        super().__init__(training.models)
+    def __init__(self, training: Training, found: Mapping[str, nn.Module] | None = None) -> None:
+        """`found` are the models as a subclass names them."""
+        super().__init__(found or training.models)
         self._searches = training.models is None
         self._parameters: dict[str, torch.Tensor] = {}
         self._names: dict[int, str] = {}
@@ -51,22 +54,29 @@ class PlainTorch(Adapter):
         self._walked: list[int] | None = None
         self._optimizers = training.optimizers
         self.refresh(training.optimizers, training.called)
-        self._note_framework(training)
+        self._note_framework([*training.optimizers, *training.visible_models.values()])
+        self._has_run = False
 
     @classmethod
     def claim(cls, training: Training) -> Self | None:
         return cls(training)
 
-    def _note_framework(self, training: Training) -> None:
-        parts = [*training.optimizers, *training.visible_models.values()]
+    def _note_framework(self, parts: Sequence[object]) -> None:
         homes = [base.__module__ for part in parts for base in type(part).__mro__]
         homes += [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe())]
         for package, framework in _FRAMEWORKS.items():
-            if any(f"{home}.".startswith(f"{package}.") for home in homes):
+            if framework != self.framework and any(f"{home}.".startswith(f"{package}.") for home in homes):
                 self.unseen["framework"] = (
                     f"the training runs under {framework}, which no adapter knows in this form, so what it keeps in "
                     "buffers of its own is missing or in pieces. Write an accuracy_kit.Adapter for it"
                 )
+
+    def data_among(self, module: nn.Module, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        # A Recorder may be opened before the framework takes the model.
+        if not self._has_run and "framework" not in self.unseen:
+            self._has_run = True
+            self._note_framework([module])
+        return inputs
 
     def split(self, parameter: torch.Tensor, tensor: torch.Tensor) -> Iterable[Piece]:
         name = self._names.get(id(parameter))
@@ -130,7 +140,7 @@ class PlainTorch(Adapter):
         self._trained = set(map(id, chain.from_iterable(map(parameters_of, optimizers))))
         if self._slots() != self._walked:
             self._walk()
-        unknown = [item for optimizer in optimizers for item in parameters_of(optimizer) if id(item) not in self._names]
+        unknown = [item for optimizer in optimizers for item in parameters_of(optimizer) if self._is_unknown(item)]
         if not unknown:
             return
         if self._searches:
@@ -144,6 +154,9 @@ class PlainTorch(Adapter):
         self._number(item for item in unknown if id(item) not in self._names and not nn.parameter.is_lazy(item))
         self._walk()
 
+    def _is_unknown(self, parameter: torch.Tensor) -> bool:
+        return id(parameter) not in self._names
+
     def _adopt(self, models: list[nn.Module]) -> None:
         is_alone = len(models) == 1 and not self.models
         found = {"" if is_alone else f"model{len(self.models) + index}.": model for index, model in enumerate(models)}
@@ -151,10 +164,13 @@ class PlainTorch(Adapter):
         self.ties += modules.ties_of(found)
 
     def _adopt_copies(self) -> None:
-        for copy in modules.copies_of(list(self.models.values()), self._names):
+        for copy in self._copies_among_the_live():
             prefix = f"copy{len(self._copy_prefixes)}."
             self.models[prefix] = copy
             self._copy_prefixes += (prefix,)
+
+    def _copies_among_the_live(self) -> list[nn.Module]:
+        return modules.copies_of(list(self.models.values()), self._names)
 
     def _number(self, nameless: Iterable[torch.Tensor]) -> None:
         for parameter in nameless:
