@@ -123,6 +123,8 @@ class Adapter:
     """Whether the framework adds up the backward passes itself, so that a script cannot discard one on purpose."""
     has_own_rates = False
     """Whether ranks optimize different parts of the model, so that their learning rates may rightly differ."""
+    updates_together = False
+    """Whether all optimizers step on the gradients of the same backward passes, so that each has one `grad` row."""
     keeps_plain_record = False
     """Whether to record the training a second time as plain torch, for baselines from before this adapter."""
 

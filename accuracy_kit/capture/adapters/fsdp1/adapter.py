@@ -16,6 +16,7 @@ from accuracy_kit.capture.adapters.base import (
     GradientSource,
     Piece,
     Training,
+    UnknownInsides,
     parameters_of,
     reading_insides,
 )
@@ -76,6 +77,10 @@ class FSDP1(PlainTorch):
         }
         super()._walk()
         self._name_members({id(module): prefix for prefix, module in named})
+        if lost := [
+            name for name, item in self._parameters.items() if is_flattened(item) and id(item) not in self._cuts
+        ]:
+            raise UnknownInsides(f"the unit that holds {lost[0]} was not found, as after gc.freeze")
 
     def _find_units(self, parts: set[int]) -> None:
         """A model does not lead to the unit that wraps all of it, so the units are found among the live objects."""

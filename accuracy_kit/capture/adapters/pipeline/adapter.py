@@ -44,7 +44,7 @@ class Pipeline(PlainTorch):
 
     name = "pipeline"
     framework = "torch.distributed.pipelining"
-    has_own_rates = True
+    has_own_rates = updates_together = True
 
     def __init__(self, training: Training, stages: Sequence[Any]) -> None:
         self._stages = sorted(stages, key=lambda stage: stage.stage_index)
