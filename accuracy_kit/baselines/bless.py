@@ -21,7 +21,7 @@ from accuracy_kit.records import digests, secrets, store
 from accuracy_kit.records.atomic import remove_leftovers, replacing
 from accuracy_kit.records.schema import Record
 
-_DECIDING = ("steps", "unseen", "companions", "observations", "masks", "ties", "with_nan", "capabilities")
+_DECIDING = ("steps", "unseen", "companions", "observations", "masks", "spares", "ties", "with_nan", "capabilities")
 """The metadata that a verdict or a finding rests on. With the same rows, a change in it still needs a new baseline."""
 
 

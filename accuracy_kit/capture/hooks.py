@@ -155,6 +155,9 @@ class Hooks(patches.Listener):
     def declare(self, **capabilities: Any) -> None:
         self.recording.capabilities |= capabilities
 
+    def observe(self, code: str | None, told: str) -> None:
+        self.recording.observe(code, told.replace("{step}", str(self.recording.steps + 1)))
+
     def gradients_ready(self) -> None:
         self.recording.add_gradients()
 

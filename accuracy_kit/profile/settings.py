@@ -27,6 +27,7 @@ FindingCode = Literal[
     "tied-weights-differ",
     "clipping-wrong",
     "clipped-before-unscaling",
+    "loss-scale-wrong",
     "gradient-lost",
     "gradient-not-cleared",
     "weights-start-equal",

@@ -98,6 +98,8 @@ class Metadata:
     """What the audit found, each with a `message` and a `step`, and with a finding's `code` unless it is a note."""
     masks: list[str] = field(default_factory=list)
     """The frozen weights that hold infinities from the start, and no NaN."""
+    spares: list[str] = field(default_factory=list)
+    """The weights that some ranks train, and of which another holds a copy that it neither runs nor trains."""
     reason: str | None = None
     """Why a baseline was blessed."""
     form: str = "run"

@@ -78,6 +78,9 @@ class Events(Protocol):
     def declare(self, **capabilities: Any) -> None:
         """State facts for the findings, such as `clip_grad`, the threshold that was asked for."""
 
+    def observe(self, code: str | None, told: str) -> None:
+        """Report a finding that no row shows, or without a code a note. `{step}` in the text is the open step."""
+
     def gradients_ready(self) -> None:
         """The gradients are summed and not yet clipped."""
 

@@ -1,4 +1,4 @@
-"""Follow the mode that the model trains in, and the copies of it that run beside it."""
+"""Follow which parts of the model run, in which mode, and the copies of it that run beside it."""
 
 import weakref
 
@@ -23,10 +23,14 @@ class ModelCalls:
         """For a copy of a trained model: its number, the prefix within it, and the name of a trained weight."""
         self._count = 0
         self._ran: set[int] = set()
+        self._used: set[int] | None = set() if recording.ranks > 1 else None
+        """The parameters of the modules that run before the first update."""
 
     def after_forward(self, module: nn.Module, is_held: bool) -> None:
         if is_held and torch.is_grad_enabled():
             self._modes.add(module.training)
+        if is_held and self._used is not None:
+            self._used.update(map(id, module.parameters()))
         if (not module._modules and not module._parameters) or type(module).__hash__ is None:
             return
         if module not in self._witnesses:
@@ -55,6 +59,12 @@ class ModelCalls:
 
     def before_update(self) -> None:
         recording = self._recording
+        if self._used:
+            untrained = recording.adapter.untrained(recording.optimizers)
+            idle = (named for named in untrained if isinstance(named[1], nn.Parameter) and named[1].grad is None)
+            spares = [name for name, item in idle if item.requires_grad and id(item) not in self._used]
+            recording.journal.add_evidence("spares", spares)
+        self._used = None
         if recording.steps == recording.first_step:
             self._has_trained_in_mode |= True in self._modes
         elif self._has_trained_in_mode and self._modes == {False}:

@@ -115,8 +115,11 @@ def _stale_weights(record: Record) -> Iterator[Finding]:
 
 
 def _replicas_differ(record: Record) -> Iterator[Finding]:
-    if pc.any(record.rows["replica"]).as_py():
-        rows = record.rows.filter(record.rows["replica"])
+    rows = record.rows.filter(record.rows["replica"])
+    # The copies that are in use still have their compute weights and gradients held against each other.
+    spares = pa.array(record.metadata.spares, pa.string())
+    rows = rows.filter((pc.field("kind") != "weight") | ~pc.field("name").isin(spares))
+    if len(rows):
         first = row_at(rows, 0)
         twins = rows.filter(partners(rows, rows.slice(0, 1), ("step", "kind", "name")) == 0)
         ranks = defaultdict(list)

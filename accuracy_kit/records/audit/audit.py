@@ -28,6 +28,7 @@ class Audit:
         self._checks: list[_Check] = [Deliveries(), self._changes, UnreachedWeights(), UnmovedCopies()]
         self._of_ranks: dict[str, Observation] = {}
         self._is_mask: dict[str, bool] = {}
+        self._spares: list[str] = []
 
     def add(self, lines: Sequence[Mapping[str, Any]], groups: Sequence[Columns]) -> None:
         """`lines` are the ranks' for one step, and `groups` the rows that the reader has just made of them."""
@@ -40,6 +41,9 @@ class Audit:
             check.add(step)
         for _, (code, message) in step.on("observed"):
             self._of_ranks.setdefault(code or message, Observation(code, message, step.number))
+        if spares := dict.fromkeys(name for _, names in step.on("spares") for name in names):
+            trained = step.digests("compute_weight")
+            self._spares = [name for name in spares if name in trained]
         for _, (names, extremes) in step.on("frozen"):
             for name, (least, most) in zip(names, floats(extremes).reshape(-1, 2).tolist(), strict=True):
                 if not (math.isfinite(least) and math.isfinite(most)):
@@ -53,5 +57,6 @@ class Audit:
             record.metadata,
             observations=[observation._asdict() for observation in found],
             masks=[name for name, is_mask in self._is_mask.items() if is_mask],
+            spares=self._spares,
         )
         return dataclasses.replace(record, metadata=metadata)
