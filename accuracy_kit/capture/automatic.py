@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from accuracy_kit.capture import exact_norm, launcher, patches
 from accuracy_kit.capture.adapters.base import Training
+from accuracy_kit.capture.adapters.deepspeed.engines import is_initializing
 from accuracy_kit.capture.float_clipping import FloatClipping
 from accuracy_kit.capture.hooks import Hooks
 from accuracy_kit.capture.recording import Options
@@ -65,7 +66,7 @@ class _Starter(patches.Listener):
         # An optimizer that was copied or unpickled was never seen to be made.
         if not torch.compiler.is_compiling():
             self.on_optimizer(optimizer)
-            if not self._session:
+            if not self._session and not is_initializing():
                 self._start()
 
     def _start(self, called: nn.Module | None = None) -> list[Hooks]:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from accuracy_kit.capture import launcher
 from accuracy_kit.capture.adapters.base import Adapter, Training, UnknownInsides
 from accuracy_kit.capture.adapters.by_rank import ByRank
+from accuracy_kit.capture.adapters.deepspeed.adapter import DeepSpeed
 from accuracy_kit.capture.adapters.fsdp1.adapter import FSDP1
 from accuracy_kit.capture.adapters.main_copies import MainCopies
 from accuracy_kit.capture.adapters.megatron.adapter import Megatron
@@ -21,7 +22,7 @@ from accuracy_kit.errors import AccuracyKitError, CapabilityError, RecordError
 from accuracy_kit.records import parts
 
 _ENTRY_POINTS = "accuracy_kit.adapters"
-_BUILT_IN: list[type[Adapter]] = [Megatron, Pipeline, FSDP1, MainCopies]
+_BUILT_IN: list[type[Adapter]] = [DeepSpeed, Megatron, Pipeline, FSDP1, MainCopies]
 
 
 class Session:

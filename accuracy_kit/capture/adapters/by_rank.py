@@ -40,22 +40,22 @@ class ByRank(PlainTorch):
         return True
 
     def pieces(self, kind: str, parameters: Sequence[torch.Tensor]) -> Iterator[Piece]:
-        return iter(_readable(super().pieces(kind, parameters)))
+        return iter(readable(super().pieces(kind, parameters)))
 
     def compute_weights(self, module: nn.Module | None) -> Iterable[Piece]:
         return ()
 
     def optimizer_state(self, optimizer: Any) -> Iterator[tuple[str, Piece]]:
-        return ((key, local) for key, piece in super().optimizer_state(optimizer) for local in _readable([piece]))
+        return ((key, local) for key, piece in super().optimizer_state(optimizer) for local in readable([piece]))
 
     def untrained(self, optimizers: Sequence[Any]) -> Sequence[Any]:
-        return _readable(super().untrained(optimizers))
+        return readable(super().untrained(optimizers))
 
     def stranded_gradients(self, optimizers: Sequence[Any]) -> Iterable[Piece]:
         return ()
 
 
-def _readable(pieces: Iterable[Any]) -> list[Piece]:
+def readable(pieces: Iterable[Any]) -> list[Piece]:
     local = ((name, dtensors.local_or_itself(item)) for name, item in pieces)
     return [(name, tensor) for name, tensor in local if are_dense([tensor]) and not is_freed(tensor)]
 

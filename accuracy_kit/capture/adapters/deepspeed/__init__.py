@@ -1,0 +1,1 @@
+"""The adapter for DeepSpeed. It never imports DeepSpeed."""
