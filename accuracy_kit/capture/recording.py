@@ -225,7 +225,8 @@ class Recording:
             self._add_state([optimizer], with_the_rest=not self._stepped)
         if self._generators:
             self.add_tensors(["rng"], self._generators.drawn(), per_rank=True)
-        self._has_gradient.clear()
+        if not self.adapter.updates_together:
+            self._has_gradient.clear()
         self.journal.settle()
         self._stepped += [optimizer, *nested]
         if all(expected in self._stepped for expected in self._expected):
@@ -254,6 +255,7 @@ class Recording:
     def _complete_step(self, may_wait: bool = True) -> None:
         self.steps += 1
         self._expected, self._stepped = self._stepped, []
+        self._has_gradient.clear()
         self._has_compute_weight.clear()
         self._write(may_wait)
 
