@@ -34,6 +34,7 @@ else:
     model = torch.nn.Linear(3, 2)
 optimizer = torch.optim.SGD(model.parameters(), lr=float(os.environ.get("RATE", 0.1)))
 for step in range(1, 5):
+    optimizer.zero_grad()
     model(torch.randn(4, 3)).square().sum().backward()
     optimizer.step()
     if step == 2:

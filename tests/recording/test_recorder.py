@@ -87,7 +87,8 @@ def test_the_rows_hold_what_the_loop_really_used(tmp_path):
         == nn.functional.cross_entropy(logits, labels, reduction="none").tolist()
     )
     assert rows.loc["rng"].index.tolist() == ["torch"]
-    assert open_record(tmp_path).metadata.capabilities == {"clips": True, "reproducible_norm": True}
+    capabilities = {"clips": True, "reproducible_norm": True, "norms_of_all": ["grad_norm"]}
+    assert open_record(tmp_path).metadata.capabilities == capabilities
 
 
 @pytest.mark.parametrize("threshold", [0, 1e39, float("inf")])
