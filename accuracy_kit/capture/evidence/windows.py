@@ -103,6 +103,7 @@ def _divisors_of(node: Any) -> set[float]:
     return found
 
 
+@unintercepted
 def _operand_of(node: Any) -> float | None:
     # Unpacking through a hook could repeat a checkpointed forward pass.
     if node.next_functions[1][0] is not None or node._raw_saved_other.unpack_hook is not None:
