@@ -64,14 +64,15 @@ class BlindSpots:
         """The digests of the unrecorded tensors that resemble the largest weight, with its name."""
         parameters = modules.parameters_of(self._recording.adapter.models)
         unique = {id(item): (name, item) for name, item in reversed(parameters.items())}
-        in_order = [(name, item) for name, item in parameters.items() if unique[id(item)][0] == name]
+        elements_of = self._recording.adapter.elements_of
+        in_order = [(name, elements_of(item)) for name, item in parameters.items() if unique[id(item)][0] == name]
         readable = {name: local for name, item in in_order if (local := local_floats(item)) is not None}
         trained = {name: local for name, local in readable.items() if parameters[name].requires_grad}
         if not trained:
             return set()
         name = max(trained, key=lambda name: trained[name].numel())
         starts = dict(_place_in_vector(name, weights) for weights in (readable, trained))
-        known = self._known_memory(list(parameters.values()))
+        known = self._known_memory([*parameters.values(), *readable.values()])
         return {
             (name, digest(tensor))
             for tensor in _live_tensors(trained[name].shape, starts)

@@ -39,6 +39,8 @@ class Hooks(patches.Listener):
         self._calls = frozenset(recording.adapter.torch_calls)
         self._opener = self._trainer = os.getpid()
         self._last_step = launcher.profile().get("steps") or math.inf
+        self.peers: Sequence[Hooks] = [self]
+        """Those of all records of this training. A plain one may count the steps otherwise."""
         self._undo = ExitStack()
         self._nested: list[Optimizer] = []
         self._awaits_gradients = False
@@ -96,7 +98,7 @@ class Hooks(patches.Listener):
 
     def _stop_if_done(self) -> None:
         """Stop only as the next step begins, so that the script can still log and save the last one."""
-        if self.recording.steps >= self._last_step:
+        if all(peer.recording.steps >= self._last_step for peer in self.peers):
             if self._blind_spots:
                 self._blind_spots.before_stop()
             launcher.mark_stopped(self.recording.rank)

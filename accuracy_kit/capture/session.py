@@ -34,13 +34,14 @@ class Session:
         first_step: int,
         facts: Mapping[str, Any],
         adapter: Adapter | None = None,
+        plain: "Session | None" = None,
     ) -> None:
-        """Without an adapter, the first that claims the training is taken."""
+        """Without an adapter, the first that claims the training is taken. `plain` is a plain record begun earlier."""
         is_chosen = adapter is None
         adapter = adapter or _adapter_for(training)
         adapters = {out: adapter}
         is_needed = adapter.keeps_plain_record or launcher.needs_plain_record()
-        if is_chosen and is_needed and type(adapter) is not PlainTorch:
+        if is_chosen and is_needed and type(adapter) is not PlainTorch and not plain:
             adapters[out / parts.PLAIN_FOLDER] = PlainTorch(_of_torch(training))
         mistyped, *others = (unmatched(options, own, own.optimizers(training)) for own in adapters.values())
         mistyped = {pattern: names for pattern, names in mistyped.items() if all(pattern in other for other in others)}
@@ -55,6 +56,11 @@ class Session:
             for folder, own in adapters.items()
         ]
         self.hooks = list(map(Hooks, self.recordings))
+        if plain:
+            self.recordings += plain.recordings
+            self.hooks += plain.hooks
+        for hooks in self.hooks:
+            hooks.peers = self.hooks
 
     @property
     def has_steps(self) -> bool:

@@ -28,7 +28,7 @@ ADDED_SETTINGS: dict[str, Any] = {
 _ADAPTERS = ("torch", "reference", "sharded state")
 """The adapters that name tensors as the first release did."""
 _AS_SAVED = (
-    "read Megatron's checkpoints as they are saved, so padding and arguments, which can differ between equal runs, "
+    "read a framework's checkpoints as they are saved, so padding and arguments, which can differ between equal runs, "
     "are compared too"
 )
 _BLESS_AGAIN = "If it is a baseline, bless a new run to compare all"
@@ -68,7 +68,7 @@ def _as_saved(new: Record, old: Record) -> Record:
     if new.metadata.traits.is_training:
         return _plain_record(new, old)
     raise IncomparableError(
-        f"{old.path} is from a release that read Megatron's checkpoints otherwise than {new.path} has them. "
+        f"{old.path} is from a release that read this framework's checkpoints otherwise than {new.path} has them. "
         "Compare it with the checkpoint's own folder."
     )
 
@@ -82,6 +82,8 @@ def _as_it_was(new: Record, old: Record) -> tuple[Record, list[str]]:
     if needs_plain_record(new.metadata, old.metadata):
         plain = _plain_record(new, old)
         rows = plain.rows
+        # DeepSpeed steps torch's optimizer once for each group, and each of those counted as a step.
+        new = dataclasses.replace(new, metadata=dataclasses.replace(new.metadata, steps=plain.metadata.steps))
         if new.metadata.adapter not in _ADAPTERS:
             limits.append(f"had no adapter for {new.metadata.adapter}, so the rows are compared as it named them")
         if new.metadata.traits.is_rearranged:

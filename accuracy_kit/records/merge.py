@@ -1,6 +1,7 @@
 """Merge the ranks' parts into one record."""
 
 import dataclasses
+import math
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -66,6 +67,8 @@ def _merge(run: Path, metadata: Metadata, failure: str | None, checkpoint: Recor
             unseen = [gap for entry in entries for gap in entry.get("unseen", ())]
             break
         entries = stage_names.applied(entries)
+        if entries[0]["step"] > (metadata.profile.get("steps") or math.inf):
+            continue  # the training went on for its other record, which counts the steps otherwise
         try:
             groups = reader.columns(entries)
         except RecordError as error:

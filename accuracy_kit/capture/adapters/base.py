@@ -211,6 +211,10 @@ class Adapter:
         """The gradients that were computed, and that no optimizer receives."""
         return [(name, item.grad) for name, item in self.untrained(optimizers) if item.grad is not None]
 
+    def elements_of(self, parameter: torch.Tensor) -> torch.Tensor:
+        """The tensor in which this rank keeps a model's parameter, which may itself be empty while it is not in use."""
+        return parameter
+
     def buffers(self) -> Iterable[Piece]:
         return modules.buffers_of(self.models)
 
