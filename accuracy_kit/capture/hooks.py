@@ -120,7 +120,7 @@ class Hooks(patches.Listener):
     @contextmanager
     def own_backward(self, losses: Sequence[torch.Tensor] = ()) -> Iterator[None]:
         self.on_backward(losses)
-        self._is_in_own_backward = True
+        self._is_in_own_backward = not self._is_muted
         try:
             with self.muted():  # checkpointing may run the forward pass again
                 yield
