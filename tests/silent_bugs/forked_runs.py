@@ -46,7 +46,7 @@ def settings_of(name, ranks, bug, folder):
     return {"command": words}
 
 
-def recorded_run(name, ranks, bug, folder):
+def recorded_run(name, ranks, bug, folder, **settings):
     """Only the start of the processes is replaced. The plan, the merge and the checkpoint are the launcher's own."""
     checksums = []
 
@@ -55,7 +55,7 @@ def recorded_run(name, ranks, bug, folder):
         checksums.extend(_in_forks(ranks, _train_recorded, name, bug, export_of(name, folder), variables))
         return command.refusal(out) or command.shortfall(profile, out)
 
-    launch = prepare(Request(None, settings_of(name, ranks, bug, folder), out=folder / "run"))
+    launch = prepare(Request(None, settings_of(name, ranks, bug, folder) | settings, out=folder / "run"))
     with mock.patch.object(command, "supervise_command", run_in_forks):
         return Run(launch.run(on_step=lambda *_: None), checksums)
 

@@ -9,7 +9,7 @@ from accuracy_kit.compare.compare import compare
 from accuracy_kit.compare.findings.one_run import findings_of, notes_on
 from accuracy_kit.compare.scope import Scope
 from catalogue import BUGS, CASES, CORRECT, TRAININGS
-from forked_runs import command_of
+from forked_runs import command_of, recorded_run
 from program import ROOT, codes, kit, report
 from tiny_parts import BATCH, FEATURES
 
@@ -51,6 +51,12 @@ def test_one_run_names_it(name, recorded):
     (finding,) = findings_of(recorded(name, bug=True).record)
     assert CAUGHT[name] == f"One run: `{finding.code}`"
     assert NAMED.get(name, "") in finding.message
+
+
+@pytest.mark.parametrize("name", ["short_last_window", "reused_module"])
+def test_it_is_named_under_portable_numerics_too(name, tmp_path):
+    (finding,) = findings_of(recorded_run(name, 1, True, tmp_path, numerics="portable").record)
+    assert NAMED[name] in finding.message
 
 
 @caught_by("A baseline")
