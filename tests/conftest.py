@@ -1,4 +1,6 @@
+import compileall
 import os
+import tempfile
 from contextlib import ExitStack
 
 import pytest
@@ -7,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import warm
 from accuracy_kit.records import store
-from program import SMOKE_BASELINE, kit
+from program import ROOT, SMOKE_BASELINE, kit
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -16,6 +18,8 @@ settings.load_profile("seeded")
 # The tests run side by side, and torch's idle threads would spin on the other's core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+# torch would set this with a test's first optimizer, and the warm servers refuse programs whose variables differ.
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.join(tempfile.gettempdir(), f"torchinductor_{os.getuid()}"))
 
 
 def pytest_addoption(parser):
@@ -25,6 +29,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # xdist would hand out the files with few tests last, and those are the slow ones that launch programs.
     config.option.loadscopereorder = False
+    # Where Python writes no bytecode, each of the many launches would compile the kit again.
+    for package in () if hasattr(config, "workerinput") else ("accuracy_kit", "kernels/accuracy_kit_kernels"):
+        compileall.compile_dir(ROOT / package, quiet=2)
     if not config.getoption("cold") and not hasattr(config, "workerinput"):  # the workers share the servers
         stack = ExitStack()
         config.add_cleanup(stack.close)

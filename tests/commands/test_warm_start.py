@@ -8,6 +8,7 @@ import sys
 
 import psutil
 import pytest
+import torch
 
 import warm
 
@@ -48,6 +49,7 @@ def test_it_is_warm_unless_loading_would_differ(tmp_path):
             run(tmp_path, "import sys; print(int('torch' in sys.modules))", warm.environment(variables))[1]
         )
 
+    torch.optim.SGD(torch.nn.Linear(1, 1).parameters())  # this loads the compiler, which sets variables
     assert is_warm()
     assert is_warm(PYTHONHASHSEED="0")
     assert not is_warm(PYTHONHASHSEED="1")
