@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+import sweeps
 import warm
 from program import ROOT, SMOKE_BASELINE
 from project import NUDGED, Project
@@ -18,6 +19,8 @@ from project import NUDGED, Project
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These tests themselves, GitHub's client, and the shell's own state.
 NOT_RUN = ("pytest", "gh ", "source ")
+# The commands of the other pages are like the README's, or like those that other tests run.
+ALWAYS_RUN = ("README.md", "ci.md", "finding-a-cause.md", "other-files.md", "own-components.md")
 
 
 def commands_of(page):
@@ -47,7 +50,13 @@ def folder_for(page, folder):
     return folder
 
 
-@pytest.mark.parametrize("page", list(filter(commands_of, PAGES)), ids=lambda page: page.name)
+def pages_with_commands():
+    pages = list(filter(commands_of, PAGES))
+    default = [page for page in pages if page.name in ALWAYS_RUN]
+    return sweeps.cases(default, [page for page in pages if page not in default])
+
+
+@pytest.mark.parametrize("page", pages_with_commands(), ids=lambda page: page.name)
 def test_the_commands_run(page, tmp_path):
     folder, printed = folder_for(page, tmp_path), ""
     paths = {"PATH": str(Path(sys.executable).parent), "PYTHONPATH": str(folder / "src")}

@@ -12,6 +12,7 @@ import xxhash
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import oracles
+import sweeps
 from accuracy_kit.records.schema import KINDS
 from program import COMMAND, codes, kit, report, sets
 
@@ -33,7 +34,7 @@ def test_smoke_matches_the_committed_baseline(smoke, tmp_path):
     assert (smoke.metadata.ranks, smoke.metadata.environment["kernels"]) == (4, "numba")
 
 
-@pytest.mark.parametrize("machine", OTHER_MACHINES)
+@pytest.mark.parametrize("machine", sweeps.cases(["scalar"], ["avx2"]))
 def test_the_baseline_holds_on_other_instruction_sets(machine, tmp_path):
     assert "IDENTICAL" in kit("run", "smoke", "--check", cwd=tmp_path, env=OTHER_MACHINES[machine]).stdout
     used = report("show", "runs/smoke-1", cwd=tmp_path)["environment"]["cpu"]
@@ -107,7 +108,7 @@ def test_accuracy_mode_refuses_a_float_norm_before_step_one(tmp_path):
 
 
 def test_a_float_norm_runs_outside_accuracy_mode_but_gives_no_verdict(tmp_path):
-    kit("run", "smoke", *sets("components.norm=torch", "accuracy_mode=false"), cwd=tmp_path)
+    kit("run", "smoke", *sets("components.norm=torch", "accuracy_mode=false", "steps=1"), cwd=tmp_path)
     assert "reproducible norm" in kit("compare", "runs/smoke-1", cwd=tmp_path, expect=2).stderr
 
 
@@ -126,6 +127,7 @@ def test_native_numerics_have_a_baseline_for_each_environment(tmp_path):
     assert f"other environments: {fingerprint}" in elsewhere.stderr
 
 
+@pytest.mark.usefixtures("warm_subprocesses")
 def test_a_terminal_gets_a_progress_bar(tmp_path):
     ours, theirs = pty.openpty()
     command = [*COMMAND, "run", "invariant", "--steps", "2"]

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+import sweeps
 from accuracy_kit.compare.compare import Scope, compare
 from accuracy_kit.errors import IncomparableError, ProfileError
 from accuracy_kit.profile import files
@@ -11,7 +12,20 @@ from accuracy_kit.records import store
 from program import kit, sets
 from training import job_of, profile_of, train
 
-NAMED = [
+WHOLE, SAVED = "micro_batch=3", "ranks=4 tp=2 gtp=2 micro_batch=3"
+ALL_AT_ONCE = "ranks=8 tp=2 gtp=2 ep=2 nodes=2 etp=2 sharding=hfsdp replicas=2 micro_batch=2"
+# Between them, these have every way to cut and to shard.
+MIXED = [
+    WHOLE,
+    SAVED,
+    "ranks=3 sharding=zero1",
+    "ranks=4 ep=4 nodes=2 sharding=zero2 micro_batch=3",
+    "ranks=4 ep=2 etp=2 sharding=zero3 micro_batch=3",
+    "ranks=4 sharding=hsdp replicas=2 micro_batch=3",
+    "ranks=4 tp=4 etp=4 micro_batch=3",  # one TP peer gets no sequence
+    "ranks=5 gtp=5 egtp=5 micro_batch=2",  # G peers that hold only padding, and empty micro-batches
+]
+APART = [
     "ranks=2",
     "ranks=3",
     "ranks=4",
@@ -21,10 +35,6 @@ NAMED = [
     "ranks=4 ep=2 etp=2",
     *(f"ranks=4 sharding={sharding}" for sharding in ("zero1", "zero2", "zero3")),
     *(f"ranks=4 sharding={sharding} replicas=2" for sharding in ("hsdp", "hfsdp")),
-    "micro_batch=3",
-    "ranks=4 tp=4 etp=4 micro_batch=3",  # one TP peer gets no sequence
-    "ranks=5 gtp=5 egtp=5 micro_batch=2",  # G peers that hold only padding, and empty micro-batches
-    "ranks=8 tp=2 gtp=2 ep=2 nodes=2 etp=2 sharding=hfsdp replicas=2 micro_batch=2",
 ]
 
 
@@ -49,20 +59,23 @@ def drawn(count, seed):
             yield layout
 
 
-LAYOUTS = [*NAMED, *drawn(5, seed=0)]
+LAYOUTS = MIXED, [*APART, ALL_AT_ONCE, *drawn(5, seed=0)]
 # BF16's rounding hides most differences in the last bits of a sum.
-IN_FP32 = [*NAMED[1:7], *NAMED[-5:], *drawn(4, seed=1)]
+IN_FP32 = [ALL_AT_ONCE], [*APART[1:7], APART[-1], WHOLE, *MIXED[-2:], *drawn(4, seed=1)]
 
 
 @pytest.fixture(scope="module")
-def records(tmp_path_factory):
+def records(request, tmp_path_factory):
     def job(layout, *more):
         return job_of(tmp_path_factory.mktemp("run"), "invariant", *assignments(layout), *more)
 
-    jobs = {layout: job(layout, "steps=2") for layout in LAYOUTS}
-    jobs |= {(layout, "fp32"): job(layout, "steps=2", "model.dtype=float32") for layout in ["ranks=1", *IN_FP32]}
-    saved = jobs["ranks=4 tp=2 gtp=2"].out / "checkpoint"
-    jobs["resumed"] = job("ranks=6 gtp=3 ep=2 sharding=hfsdp replicas=2 micro_batch=2", f"resume={saved}")
+    jobs = {layout: job(layout, "steps=2") for layout in [WHOLE, *sweeps.needed(request, *LAYOUTS)]}
+    for layout in ["ranks=1", *sweeps.needed(request, *IN_FP32)]:
+        jobs[layout, "fp32"] = job(layout, "steps=2", "model.dtype=float32")
+    if SAVED not in jobs:
+        return train(jobs)
+    saved = jobs[SAVED].out / "checkpoint"
+    jobs["resumed"] = job("ranks=6 gtp=3 ep=2 sharding=hfsdp replicas=2 micro_batch=2", f"resume={saved}", "steps=4")
     jobs["native"] = job("ranks=1 micro_batch=12", "steps=1", "numerics=native", "model.dtype=float32")
     jobs["native, cut"] = job("ranks=3 micro_batch=4", "steps=1", "numerics=native", "model.dtype=float32")
     return train(jobs)
@@ -73,13 +86,13 @@ def one_rank():
     return store.read(files.BASELINES / "invariant" / "portable.parquet")
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", sweeps.cases(*LAYOUTS))
 def test_a_layout_matches_the_one_baseline(records, one_rank, layout):
     assert compare(records[layout], one_rank, Scope(steps=2)).passed
-    assert compare(records[layout], records["micro_batch=3"]).passed  # with the checkpoints
+    assert compare(records[layout], records[WHOLE]).passed  # with the checkpoints
 
 
-@pytest.mark.parametrize("layout", IN_FP32)
+@pytest.mark.parametrize("layout", sweeps.cases(*IN_FP32))
 def test_layouts_agree_in_fp32(records, layout):
     assert compare(records[layout, "fp32"], records["ranks=1", "fp32"]).passed
 
@@ -90,13 +103,13 @@ def test_native_numerics_do_depend_on_the_layout(records):
 
 def test_a_checkpoint_resumes_in_another_layout(records, one_rank):
     with pytest.raises(IncomparableError, match="--from-step 3"):
-        compare(records["resumed"], one_rank)
-    result = compare(records["resumed"], one_rank, Scope(from_step=3))
-    assert (result.passed, result.steps) == (True, 4)
+        compare(records["resumed"], one_rank, Scope(steps=4))
+    result = compare(records["resumed"], one_rank, Scope(from_step=3, steps=4))
+    assert (result.passed, result.steps) == (True, 2)
 
 
 def test_a_checkpoint_of_another_model_is_refused(records, tmp_path):
-    run = records["ranks=2"].path.parent
+    run = records[SAVED].path.parent
     assert (
         "the model needs"
         in kit("run", "invariant", *sets(f"resume={run}", "model.hidden=32"), cwd=tmp_path, expect=2).stderr

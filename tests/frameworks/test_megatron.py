@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import megatron_runs as runs
+import sweeps
 from accuracy_kit import digest
 from accuracy_kit.capture.adapters.megatron.placement import Cutter, Placement
 from accuracy_kit.compare.findings.one_run import findings_of
@@ -58,12 +59,26 @@ SPECIAL = {
     4: {"exact mix": (f"--pp 2 --ep 2 {MOE} {SHARDED}", runs.exact_norm)},
 }
 NAMES = [name for layouts in LAYOUTS.values() for name in layouts]
+ALONE = ["one", "one moe"]
+"""Every other layout is held against one of these."""
+# These put together, or take apart, what the others have.
+SWEPT = ["one sharded", "dp", "pp", "tp pp", "pp ep", "exact mix"]
+DEFAULT = [name for table in (LAYOUTS, SPECIAL) for cases in table.values() for name in cases if name not in SWEPT]
+
+
+def split(names):
+    return sweeps.cases([name for name in names if name in DEFAULT], [name for name in names if name in SWEPT])
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("megatron")
-    return folder, {count: on_ranks(count, runs.train_all, folder, LAYOUTS[count], SPECIAL[count]) for count in LAYOUTS}
+def trained(request, tmp_path_factory):
+    folder, results = tmp_path_factory.mktemp("megatron"), {}
+    names = [*ALONE, *sweeps.needed(request, DEFAULT, SWEPT)]
+    for count in LAYOUTS:
+        cases = [{name: case for name, case in table[count].items() if name in names} for table in (LAYOUTS, SPECIAL)]
+        if any(cases):
+            results[count] = on_ranks(count, runs.train_all, folder, *cases)
+    return folder, results
 
 
 @pytest.fixture
@@ -81,7 +96,7 @@ def saved_digests(path):
     return {(row["name"], None): row["digest"] for row in rows}
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "one fp32"])
+@pytest.mark.parametrize("name", split([name for name in NAMES if name != "one fp32"]))
 def test_every_layout_starts_with_the_same_rows(folder, name):
     record = open_one(folder / name)
     is_moe = "moe" in name or "ep" in name
@@ -92,12 +107,12 @@ def test_every_layout_starts_with_the_same_rows(folder, name):
     assert digests(record, "compute_weight", 1) == digests(alone, "cast_weight", 0)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("one fp32", "fsdp")])
+@pytest.mark.parametrize("name", split([name for name in NAMES if name not in ("one fp32", "fsdp")]))
 def test_the_last_weights_are_those_of_megatrons_own_checkpoint(folder, name):
     assert digests(open_one(folder / name), "cast_weight", STEPS) == saved_digests(folder / f"{name} saved")
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", split(NAMES))
 def test_a_correct_run_has_every_kind_and_no_finding(folder, name):
     record = open_one(folder / name)
     kinds = "input rng compute_weight token_loss loss grad grad_norm clip_coef clipped_grad lr weight optimizer"
@@ -110,11 +125,12 @@ def test_a_correct_run_has_every_kind_and_no_finding(folder, name):
     assert max(record.of_kind("clip_coef")["value"].to_pylist()) < 1
 
 
-def test_recording_changes_no_bit(trained):
-    for ranks in trained[1].values():
-        for results in ranks:
-            for name, (recorded, plain) in results.items():
-                assert recorded == plain, name
+@pytest.mark.parametrize("name", split(NAMES))
+def test_recording_changes_no_bit(trained, name):
+    (count,) = (count for count, layouts in LAYOUTS.items() if name in layouts)
+    for results in trained[1][count]:
+        recorded, plain = results[name]
+        assert recorded == plain
 
 
 def test_the_losses_and_norms_are_those_that_megatron_returned(trained):
@@ -180,7 +196,7 @@ def test_accuracy_mode_needs_no_norm_where_nothing_is_clipped(folder):
     assert (record.metadata.steps, record.metadata.clips, findings_of(record)) == (STEPS, False, [])
 
 
-@pytest.mark.parametrize("name", ["exact dp", "exact sharded", "exact fsdp", "exact mix", "fork"])
+@pytest.mark.parametrize("name", split(["exact dp", "exact sharded", "exact fsdp", "exact mix", "fork"]))
 def test_the_exact_norm_clips_to_the_same_threshold(folder, name):
     record = open_one(folder / name)
     assert (record.metadata.capabilities["reproducible_norm"], findings_of(record)) == (True, [])

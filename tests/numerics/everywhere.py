@@ -1,4 +1,4 @@
-"""Work out everything whose bits are committed under expected/: `python everywhere.py DEVICE FOLDER`.
+"""Work out everything whose bits are committed under expected/: `python everywhere.py DEVICE FOLDER [RUN...]`.
 
 After an intended change of arithmetic, copy FOLDER/rules.json there and bless the runs with `--baselines`.
 """
@@ -38,12 +38,12 @@ def record(name, device, out):
             EXAMPLE["train"](model, optimizer, device, precision == "autocast")
 
 
-def main(device, folder):
+def main(device, folder, runs):
     folder.mkdir(exist_ok=True)
     (folder / "rules.json").write_text(json.dumps(rule_digests(device), indent=1) + "\n")
-    for name in RUNS:
+    for name in runs:
         record(name, device, folder / name)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3:] or RUNS)

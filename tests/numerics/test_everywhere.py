@@ -26,18 +26,26 @@ MACHINES = {
 }
 
 
-@pytest.mark.parametrize("machine", [*list(MACHINES)[:3], pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_the_bits_are_the_committed_ones(machine, tmp_path):
+@pytest.mark.parametrize(
+    ("machine", "runs"),
+    [
+        ("this cpu", ["gpt2", "llama-autocast"]),
+        ("sse", ["mixtral-bfloat16"]),
+        *(pytest.param(machine, everywhere.RUNS, marks=pytest.mark.sweep) for machine in ("this cpu", "avx2", "sse")),
+        pytest.param("gpu", everywhere.RUNS, marks=pytest.mark.gpu),
+    ],
+)
+def test_the_bits_are_the_committed_ones(machine, runs, tmp_path):
     device, variables = MACHINES[machine]
     if variables:
         paths = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
         variables = os.environ | variables | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
-        subprocess.run([sys.executable, everywhere.__file__, device, tmp_path], env=variables, check=True)
+        subprocess.run([sys.executable, everywhere.__file__, device, tmp_path, *runs], env=variables, check=True)
     else:
-        everywhere.main(device, tmp_path)
+        everywhere.main(device, tmp_path, runs)
     made, expected = (json.loads((folder / "rules.json").read_text()) for folder in (tmp_path, EXPECTED))
     differing = [name for name in made | expected if made.get(name) != expected.get(name)]
-    for name in everywhere.RUNS:
+    for name in runs:
         record = open_record(tmp_path / name)
         result = compare(record, open_record(EXPECTED / name / "portable.parquet"))
         assert (record.metadata.steps, record.metadata.environment["key"]) == (20, "portable")

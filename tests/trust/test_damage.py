@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
+import sweeps
 from accuracy_kit import Recorder
 from accuracy_kit.compare import compare
 from accuracy_kit.errors import AccuracyKitError
@@ -156,9 +157,17 @@ PIECES = st.one_of(
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", FILES.split())
-@settings(max_examples=400)
-@given(data=st.data())
-def test_a_fuzzed_file_is_read_or_refused_clearly(good, samples, name, data):
+@pytest.mark.parametrize("examples", sweeps.cases([100], [400]))
+def test_a_fuzzed_file_is_read_or_refused_clearly(good, samples, name, examples):
+    @settings(max_examples=examples)
+    @given(data=st.data())
+    def fuzz(data):
+        open_damaged(good, samples, name, data)
+
+    fuzz()
+
+
+def open_damaged(good, samples, name, data):
     original = content = (samples / name).read_bytes()
     for _ in range(data.draw(st.integers(1, 3))):
         place, piece = data.draw(st.integers(0, len(content))), data.draw(PIECES)
