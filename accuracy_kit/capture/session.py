@@ -16,13 +16,14 @@ from accuracy_kit.capture.adapters.main_copies import MainCopies
 from accuracy_kit.capture.adapters.megatron.adapter import Megatron
 from accuracy_kit.capture.adapters.pipeline.adapter import Pipeline
 from accuracy_kit.capture.adapters.plain_torch import PlainTorch
+from accuracy_kit.capture.adapters.torchtitan import Torchtitan
 from accuracy_kit.capture.hooks import Hooks
 from accuracy_kit.capture.recording import Options, Recording, unmatched
 from accuracy_kit.errors import AccuracyKitError, CapabilityError, RecordError
 from accuracy_kit.records import parts
 
 _ENTRY_POINTS = "accuracy_kit.adapters"
-_BUILT_IN: list[type[Adapter]] = [DeepSpeed, Megatron, Pipeline, FSDP1, MainCopies]
+_BUILT_IN: list[type[Adapter]] = [DeepSpeed, Megatron, Torchtitan, Pipeline, FSDP1, MainCopies]
 
 
 class Session:

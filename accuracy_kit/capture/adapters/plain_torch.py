@@ -106,6 +106,11 @@ class PlainTorch(Adapter):
 
     def optimizer_state(self, optimizer: Optimizer) -> Iterator[tuple[str, Piece]]:
         state = vars(optimizer).get("optim", optimizer).state  # ZeroRedundancyOptimizer keeps its share there
+        if not state and any(inner.state for inner in optimizers_within(optimizer)):
+            self.unseen["optimizer"] = (
+                f"the optimizer, a {type(optimizer).__name__}, steps others, whose state and rates are not recorded. "
+                "Step them from the loop, or write an accuracy_kit.Adapter for it"
+            )
         for name, parameter in self._named(parameters_of(optimizer)):
             for key, value in state.get(parameter, {}).items():
                 if isinstance(value, torch.Tensor):
@@ -217,6 +222,12 @@ class PlainTorch(Adapter):
     def _add(self, name: str, parameter: torch.Tensor) -> None:
         if self._names.setdefault(id(parameter), name) == name:
             self._parameters[name] = parameter
+
+
+def optimizers_within(optimizer: Any) -> list[Optimizer]:
+    """Those that a container steps."""
+    inner = vars(optimizer).get("optimizers")
+    return [item for item in inner if isinstance(item, Optimizer)] if isinstance(inner, list | tuple) else []
 
 
 def _delivered(name: str, gradient: torch.Tensor) -> list[Piece]:

@@ -73,6 +73,10 @@ class Pipeline(PlainTorch):
 
     @classmethod
     def claim(cls, training: Training) -> Self | None:
+        return cls.claim_stages(training)
+
+    @classmethod
+    def claim_stages(cls, training: Training) -> Self | None:
         if _STAGES not in sys.modules or not all(isinstance(item, Optimizer) for item in training.optimizers):
             return None
         known = {id(item) for optimizer in training.optimizers for item in parameters_of(optimizer)}
