@@ -23,7 +23,7 @@ from accuracy_kit.capture.evidence.windows import Windows
 from accuracy_kit.capture.recording import Recording, as_tensor, matches
 from accuracy_kit.capture.tensors import tensors_in
 from accuracy_kit.capture.use_order import UseOrder
-from accuracy_kit.records.schema import AMP_SCALE, AMP_SKIPPED
+from accuracy_kit.records.schema import AMP_SCALE, AMP_SKIPPED, FUSED_HEAD
 from accuracy_kit_kernels.dispatch import is_in_memory, unintercepted
 
 
@@ -224,7 +224,7 @@ class Hooks(patches.Listener):
             if is_held and torch.is_grad_enabled():
                 self._note_compute_weights(module)
                 if (losses := self._adapter.token_losses_in(output)) is not None:
-                    self.recording.add_values("token_loss", "cross_entropy", losses, per_rank=True, is_fallback=True)
+                    self.recording.add_values("token_loss", FUSED_HEAD, losses, per_rank=True, is_fallback=True)
 
     def _note_compute_weights(self, module: nn.Module | None) -> None:
         """After the forward pass, since a framework may refresh the weights in a hook as that begins."""

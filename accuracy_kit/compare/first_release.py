@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from accuracy_kit.compare.pairing import partners
 from accuracy_kit.errors import IncomparableError
 from accuracy_kit.records import digests, parts, store
-from accuracy_kit.records.schema import AMP_SCALE, SCHEMA, Metadata, Record
+from accuracy_kit.records.schema import AMP_SCALE, FUSED_HEAD, SCHEMA, Metadata, Record
 
 ADDED_SETTINGS: dict[str, Any] = {
     "allow_unseen": [],
@@ -94,6 +94,10 @@ def _as_it_was(new: Record, old: Record) -> tuple[Record, list[str]]:
     if new.metadata.adapter != "reference" and is_added.any() and "compute_weight" not in old.kinds:
         rows = rows.filter(~is_added)
         limits.append("did not record compute weights, so they are not compared")
+    is_fused = pc.and_(pc.equal(rows["kind"], "token_loss"), pc.starts_with(rows["name"], FUSED_HEAD))
+    if pc.any(is_fused).as_py():
+        rows = rows.filter(pc.invert(is_fused))
+        limits.append("did not record the tokens' losses of a fused head, so they are not compared")
     if (scaled := _with_scaled_losses(rows, old.rows)) is not rows:
         rows = scaled
         limits.append("recorded losses with their loss scale, so they are compared and shown that way")

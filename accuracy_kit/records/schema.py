@@ -45,6 +45,8 @@ KINDS: tuple[str, ...] = get_args(Kind)
 AMP_SKIPPED = "amp.skipped"
 """An `optimizer` row under a gradient scaler. Its value is above 0 if the step was skipped."""
 
+FUSED_HEAD = "fused_head"
+"""The name of the tokens' losses where a model returns them and never calls cross_entropy."""
 AMP_SCALE = "amp.scale"
 """An `optimizer` row under a gradient scaler: what the step's losses were multiplied by for the backward pass."""
 
