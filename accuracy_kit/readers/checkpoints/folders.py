@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from accuracy_kit.errors import RecordError
-from accuracy_kit.readers.checkpoints import megatron_folders
+from accuracy_kit.readers.checkpoints import deepspeed_folders, megatron_folders
 from accuracy_kit.readers.text import parse_json
 from accuracy_kit.readers.text import start_of as start_of
 
@@ -47,6 +47,8 @@ class CheckpointFiles(NamedTuple):
     """The file beside an index that `from_pretrained` loads in place of the shards."""
     is_per_rank: bool = False
     """Whether each file of the weights is one rank's, in Megatron's legacy format."""
+    is_deepspeed: bool = False
+    """Whether the files are those of a DeepSpeed tag, which hold the weights in slices."""
     folder: Path | None = None
     """Where the files are, if the path that was given only points there."""
     notes: Sequence[str] = ()
@@ -89,7 +91,7 @@ def _is_torch_save(file: Path) -> bool:
 
 def checkpoint_at(path: Path) -> CheckpointFiles | None:
     """Return the files of the checkpoint at `path`. A folder is one if weights lie directly in it, or
-    if Megatron saved it.
+    if Megatron or DeepSpeed saved it.
     """
     if path.is_file():
         if path.name == DCP_METADATA:
@@ -98,6 +100,9 @@ def checkpoint_at(path: Path) -> CheckpointFiles | None:
     weights = _weights_in(path)
     if not weights.files and megatron_folders.is_root(path):
         return _latest_in(path)
+    if not weights.files and deepspeed_folders.is_root(path):
+        tag, note = deepspeed_folders.latest_in(path)
+        return _with_the_rest(tag, _of_deepspeed(tag))._replace(folder=tag, notes=[note])
     return _with_the_rest(path, weights) if weights.files else None
 
 
@@ -107,6 +112,13 @@ def _latest_in(root: Path) -> CheckpointFiles:
     if not weights.is_distributed and not weights.is_per_rank:
         raise RecordError(f"{folder} has neither a .metadata nor mp_rank folders. Copy it whole, or save it again.")
     return _with_the_rest(folder, weights)._replace(folder=folder, notes=[note])
+
+
+def _of_deepspeed(tag: Path) -> CheckpointFiles:
+    files = deepspeed_folders.files_of(tag)
+    for file in files:
+        _require_file(file)
+    return CheckpointFiles(files, is_deepspeed=True)
 
 
 def _weights_in(folder: Path) -> CheckpointFiles:
@@ -124,6 +136,10 @@ def _weights_in(folder: Path) -> CheckpointFiles:
             return CheckpointFiles(ranks, is_per_rank=True)
         if megatron_folders.is_root(folder):
             files = []
+    if all(file.suffix == ".pt" for file in files) and deepspeed_folders.is_tag(folder):
+        return _of_deepspeed(folder)
+    if files and all(map(deepspeed_folders.is_bookkeeping, files)) and deepspeed_folders.is_root(folder):
+        files = []
     indexes = sorted(folder.glob("*.index.json"), key=lambda index: "safetensors" not in index.name)
     weights = CheckpointFiles(files)
     if indexes and (not files or files[0].suffix in indexes[0].name):
@@ -180,7 +196,9 @@ def _is_text(start: bytes) -> bool:
 
 
 def as_first_found(path: Path, found: CheckpointFiles) -> CheckpointFiles:
-    """Return the files of a Megatron checkpoint in the roles that the first release, which knew none, gave them."""
+    """Return the files of a framework's checkpoint in the roles that the first release, which knew none, gave them."""
+    if found.is_deepspeed:
+        return found._replace(is_deepspeed=False)
     counters = sorted(filter(megatron_folders.is_bookkeeping, path.glob("*.pt")))
     if counters and not (path / DCP_METADATA).is_file():
         raise RecordError(

@@ -38,8 +38,11 @@ def _read(path: Path, found: CheckpointFiles, read_weights: Callable[[Path], ten
     entries: dict[str, Any] = {}
     foreign: set[str] = set()
     folder, notes = found.folder or path, list(found.notes)
-    for file in found.files[:1] if found.is_distributed else found.files:
-        if found.is_per_rank:
+    for file in found.files[:1] if found.is_distributed or found.is_deepspeed else found.files:
+        if found.is_deepspeed:
+            weights = tensor_files.read_deepspeed(found.files)
+            _gather(entries, path, weights.entries)
+        elif found.is_per_rank:
             weights = tensor_files.read_megatron_rank(file, len(found.files))
             _gather(entries, path, ((f"{file.parent.name}.{name}", entry) for name, entry in weights.entries))
         else:

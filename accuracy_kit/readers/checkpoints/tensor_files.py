@@ -4,7 +4,8 @@ import pickle
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,15 @@ import torch
 
 from accuracy_kit.errors import RecordError
 from accuracy_kit.readers import text
-from accuracy_kit.readers.checkpoints import dcp, folders, megatron, megatron_folders, pickles
+from accuracy_kit.readers.checkpoints import (
+    dcp,
+    deepspeed,
+    deepspeed_folders,
+    folders,
+    megatron,
+    megatron_folders,
+    pickles,
+)
 from accuracy_kit.readers.checkpoints.stored import RawFile, Stored, leaves
 
 # The format from before torch 1.6 starts with a pickled number.
@@ -60,7 +69,7 @@ def read(file: Path) -> Contents:
 
 
 def read_as_saved(file: Path) -> Contents:
-    """Read a file as if nothing were known of Megatron."""
+    """Read a file as if nothing were known of its framework."""
     return Contents(dcp.read(file.parent)) if file.name == folders.DCP_METADATA else read(file)
 
 
@@ -70,6 +79,25 @@ def read_megatron_rank(file: Path, ranks: int) -> Contents:
     megatron.require_all_ranks(file, contents.entries, ranks)
     entries, notes = megatron.without_arguments(contents.entries)
     return Contents(entries, contents.foreign, notes=notes, traits=megatron.OWN_NAMES)
+
+
+def read_deepspeed(files: Sequence[Path]) -> Contents:
+    """Read the files of one tag."""
+    models, optimizers = deepspeed_folders.models_among(files), deepspeed_folders.optimizers_among(files)
+    saved, objects = {}, dict[int, pickles.Foreign]()
+    for file in files:
+        with _loading(file):
+            saved[file] = pickles.load_torch_save(file, _can_map(_zip_members(file)))
+    of_models, of_optimizers = ([saved[file] for file in own] for own in (models, optimizers))
+    is_stage_3 = deepspeed_folders.is_of_stage_3(models[0])
+    entries = deepspeed.put_together(files[0].parent, of_models, of_optimizers, is_stage_3, objects)
+    notes = [deepspeed.NOTE]
+    if not optimizers and saved[models[0]].get("param_shapes"):
+        notes.append("the ranks' optim_states.pt are missing, so the main weights and the optimizer are not compared")
+    # The first release took a lone file for a plain one, and refused all other tags.
+    traits = {"is_rearranged": len(files) == 1, "has_compute_weights": not optimizers}
+    foreign = {found.origin for found in objects.values()}
+    return Contents(list(entries.items()), foreign, notes=notes, traits=traits | {"other_state": deepspeed.OTHER_STATE})
 
 
 def _read_dcp(folder: Path) -> Contents:
@@ -113,13 +141,22 @@ def _read_safetensors(file: Path) -> Contents:
 
 
 def _read_torch_save(file: Path) -> Contents:
-    try:
+    with _loading(file):
         members = _zip_members(file)
         if any(member.filename.partition("/")[2] == "constants.pkl" for member in members):  # TorchScript
             return _by_bytes(file)
-        can_map = bool(members) and all(member.compress_type == zipfile.ZIP_STORED for member in members)
+        return _unpacked(pickles.load_torch_save(file, _can_map(members)))
+
+
+def _can_map(members: Sequence[zipfile.ZipInfo]) -> bool:
+    return bool(members) and all(member.compress_type == zipfile.ZIP_STORED for member in members)
+
+
+@contextmanager
+def _loading(file: Path) -> Iterator[None]:
+    try:
         with warnings.catch_warnings(action="ignore"):
-            return _unpacked(pickles.load_torch_save(file, can_map))
+            yield
     except RecordError:
         raise
     except Exception as error:
