@@ -40,7 +40,7 @@ class Model(nn.Module):
         self.register_buffer("positions", torch.linspace(-1, 1, SEQUENCE)[:, None])
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        hidden = self.embedding(tokens)
+        hidden = nn.functional.dropout(self.embedding(tokens), 0.1, self.training)
         return self.head(self.blocks(hidden + self.positions.to(hidden.dtype)))
 
 

@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from accuracy_kit.capture import exact_norm, launcher, patches
 from accuracy_kit.capture.adapters.base import Training
 from accuracy_kit.capture.adapters.deepspeed.engines import is_initializing
+from accuracy_kit.capture.adapters.plain_torch import PlainTorch
 from accuracy_kit.capture.float_clipping import FloatClipping
 from accuracy_kit.capture.hooks import Hooks
 from accuracy_kit.capture.recording import Options
@@ -24,6 +25,7 @@ from accuracy_kit.capture.tracing import tracing
 from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit.portable.context import Portable
 from accuracy_kit.profile.imports import require
+from accuracy_kit.records import parts
 
 
 class _Starter(patches.Listener):
@@ -32,6 +34,8 @@ class _Starter(patches.Listener):
     def __init__(self) -> None:
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._session: Session | None = None
+        self._early: Session | None = None
+        """A plain record that began with the empty step of DeepSpeed's start, as the first release's did."""
         self._hook = register_optimizer_step_pre_hook(self._on_step)
         patches.listen(self)
 
@@ -44,6 +48,8 @@ class _Starter(patches.Listener):
         if self._session and not self._session.has_steps:
             session, self._session = self._session, None
             session.abandon()
+        elif self._early and not self._session:
+            self._early.abandon()
         self.retire()
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
@@ -51,6 +57,8 @@ class _Starter(patches.Listener):
             self._session.adopt(optimizer)
         else:
             self._optimizers.append(weakref.ref(optimizer))
+            if self._early:
+                self._early.adopt(optimizer)
 
     def on_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not self._session and any(parameter.requires_grad for parameter in module.parameters()):
@@ -66,23 +74,36 @@ class _Starter(patches.Listener):
         # An optimizer that was copied or unpickled was never seen to be made.
         if not torch.compiler.is_compiling():
             self.on_optimizer(optimizer)
-            if not self._session and not is_initializing():
+            if self._session:
+                return
+            if not is_initializing():
                 self._start()
+            elif launcher.needs_plain_record() and not self._early:
+                self._early = self._open(is_early=True)
 
     def _start(self, called: nn.Module | None = None) -> list[Hooks]:
+        """Return the hooks that have not yet heard of the call that started them."""
+        self._session = self._open(called)
+        if not self._session:
+            return []
+        atexit.register(self._close)
+        util.Finalize(None, self._close, exitpriority=0)  # a forked multiprocessing child skips atexit
+        return [hooks for hooks in self._session.hooks if not self._early or hooks not in self._early.hooks]
+
+    def _open(self, called: nn.Module | None = None, is_early: bool = False) -> Session | None:
         optimizers = list(dict.fromkeys(alive for reference in self._optimizers if (alive := reference())))
         out, profile = launcher.out(), launcher.profile()
         if not optimizers or out is None or torch.utils.data.get_worker_info():
-            return []
+            return None
         try:
             require(profile["requires"])
             training = Training(optimizers, called=called)
-            self._session = Session(out, training, Options(**profile["record"]), profile["first_step"], {})
+            options, first_step = Options(**profile["record"]), profile["first_step"]
+            if is_early:
+                return Session(out / parts.PLAIN_FOLDER, training, options, first_step, {}, PlainTorch(training))
+            return Session(out, training, options, first_step, {}, plain=self._early)
         except AccuracyKitError as error:
             launcher.refuse(error)
-        atexit.register(self._close)
-        util.Finalize(None, self._close, exitpriority=0)  # a forked multiprocessing child skips atexit
-        return self._session.hooks
 
     def _close(self) -> None:
         session, self._session, self._optimizers = self._session, None, []

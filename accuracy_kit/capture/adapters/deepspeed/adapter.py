@@ -205,6 +205,10 @@ class DeepSpeed(Adapter):
     def untrained(self, optimizers: Sequence[Any]) -> Sequence[Piece]:
         return [piece for name, item in self._untrained() for piece in _partition_or_whole(name, item)]
 
+    def elements_of(self, parameter: torch.Tensor) -> torch.Tensor:
+        partition = vars(parameter).get("ds_tensor")
+        return parameter if partition is None else partition
+
     # When do things happen?
 
     def watch(self, events: Events) -> None:
