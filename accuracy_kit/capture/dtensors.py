@@ -55,7 +55,7 @@ def sharding_groups(tensor: "DTensor") -> tuple[torch.distributed.ProcessGroup, 
 
 def has_two_layouts(tensor: "DTensor") -> bool:
     """Whether a strided placement cuts a dimension unevenly, which FSDP2 and `distribute_tensor` each do their way."""
-    sizes = list(zip(tensor.placements, tensor.device_mesh.shape, strict=True))
+    sizes: list[tuple[Any, int]] = list(zip(tensor.placements, tensor.device_mesh.shape, strict=True))
     return any(
         tensor.shape[strided.dim] % math.prod(ranks for other, ranks in sizes if _cuts(other, strided.dim, tensor.ndim))
         for strided, _ in sizes

@@ -11,9 +11,8 @@ import torch
 from torch.optim import Optimizer
 
 from accuracy_kit import portable
-from accuracy_kit.capture import dtensors, environment, launcher, modules, tracing
+from accuracy_kit.capture import dtensors, environment, initial_weights, launcher, modules, tracing
 from accuracy_kit.capture.adapters.base import Adapter, Piece, parameters_of
-from accuracy_kit.capture.evidence import initial_weights
 from accuracy_kit.capture.generators import Generators
 from accuracy_kit.capture.journal import Journal
 from accuracy_kit.capture.tensors import are_dense, shards_of
