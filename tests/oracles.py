@@ -75,3 +75,13 @@ def lanes(tensor):
 def digest(tensor):
     header = f"{str(tensor.dtype).removeprefix('torch.')}[{','.join(map(str, tensor.shape))}]"
     return xxhash.xxh3_128_hexdigest(header.encode() + b"".join(n.to_bytes(8, "little") for n in lanes(tensor)))
+
+
+def sketch(values, first=0):
+    """As docs/records.md defines it, for the elements from the logical index `first` on."""
+    terms = [[] for _ in range(32)]
+    for index, value in enumerate(values, first):
+        is_negative = (_keys(index % 1024)[0] ^ _keys(1024 + index // 1024)[0]) >> 31
+        place = index + _keys(index % 1024 // 32)[1] // 2 + _keys(1024 + index // 2**17)[1] // 2
+        terms[place % 32] += [-value if is_negative else value] if math.isfinite(value) else []
+    return list(map(math.fsum, terms))

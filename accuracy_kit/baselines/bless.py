@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from accuracy_kit.baselines import find
 from accuracy_kit.compare import preconditions
-from accuracy_kit.compare.compare import compare
+from accuracy_kit.compare.compare import compare, opinion_by_noise
 from accuracy_kit.compare.findings.one_run import findings_of
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope
@@ -30,6 +30,8 @@ class Blessing(NamedTuple):
     change: Comparison | str
     """The run against the baseline that it replaces, or why there is no such comparison."""
     written: bool
+    by_noise: Comparison | str | None = None
+    """What --noise says of the run, if a baseline of its name has a floor."""
 
 
 def bless(runs: Sequence[Record], reason: str, folder: Path) -> list[Blessing]:
@@ -44,7 +46,10 @@ def bless(runs: Sequence[Record], reason: str, folder: Path) -> list[Blessing]:
             raise RecordError(f"{targets[target].path} and {run.path} would both become {target}. Bless one of them.")
     # Two blessings at once could leave one's record beside the other's text.
     with FileLock(Path(tempfile.gettempdir(), f"accuracy-kit-{digests.of_bytes(bytes(folder.resolve()))}.lock")):
-        blessings = [_prepare(run, reason.strip(), target, folder) for target, run in targets.items()]
+        blessings = [
+            _prepare(run, reason.strip(), target, folder)._replace(by_noise=_opinion(run, folder))
+            for target, run in targets.items()
+        ]
         for baseline in (blessing.baseline for blessing in blessings if blessing.written):
             baseline.path.parent.mkdir(parents=True, exist_ok=True)
             remove_leftovers(baseline.path.parent)
@@ -53,6 +58,16 @@ def bless(runs: Sequence[Record], reason: str, folder: Path) -> list[Blessing]:
                 text.flush()
                 store.write(baseline)
     return blessings
+
+
+def _opinion(run: Record, folder: Path) -> Comparison | str | None:
+    try:
+        old = find.calibrated_baseline(run, folder)
+    except RecordError:  # blessing is the way to replace a damaged baseline
+        return None
+    if old is None:
+        return None
+    return opinion_by_noise(run, old, Scope(steps=min(run.metadata.steps, old.metadata.steps) or None))
 
 
 def _require_sound(run: Record) -> None:
@@ -106,6 +121,7 @@ def _prepare(run: Record, reason: str, target: Path, folder: Path) -> Blessing:
         and not change.settings
         and not change.is_limited_by_release
         and len(run.rows) == len(old.rows)
+        and (not run.metadata.reruns or run.rows["floor"].equals(old.rows["floor"]))
         and old.metadata.profile == secrets.with_commands(old.metadata.profile, secrets.for_baseline)
         and all(getattr(run.metadata, key) == getattr(old.metadata, key) for key in _DECIDING)
     )
@@ -123,6 +139,7 @@ def _review_text(baseline: Record) -> str:
         f"environment: {metadata.environment['key']}",
         f"reason: {_printable(metadata.reason or '')}",
         f"records: {len(baseline.rows)}",
+        *([f"noise floor: from {metadata.reruns} reruns"] if metadata.reruns else []),
         *(f"mask: {_printable(name)}" for name in metadata.masks),
         *(_printable(f"{seen['code'] or 'note'}: {seen['message']}") for seen in metadata.observations),
         "",

@@ -48,7 +48,8 @@ def baseline_of(run: Record, folder: Path) -> Record:
         note = ""
         if others:
             note = f" Its baselines are for other environments: {', '.join(others)}."
-            note += " `accuracy-kit explain` holds the run against the nearest."
+            note += " `accuracy-kit explain` holds the run against the nearest"
+            note += ", and so does --noise." if _calibrated(run, folder) else "."
         raise MissingBaselineError(
             f"{run.metadata.name} has no baseline for the environment {wanted.stem}: {folder / wanted} does not "
             f"exist.{note}",
@@ -60,11 +61,28 @@ def baseline_of(run: Record, folder: Path) -> Record:
 def nearest_baseline(run: Record, folder: Path) -> Record:
     """Failing its own, that of the most similar environment: a changed environment is one thing to explain."""
     others = [] if locate(run, folder) else list(filter(_is_training, _of_name(run.metadata.name, folder)))
-    if not others:
-        return baseline_of(run, folder)
+    return _nearest(run, others) if others else baseline_of(run, folder)
+
+
+def calibrated_baseline(run: Record, folder: Path) -> Record | None:
+    """Its own if that has a floor. Failing any of its own, that of the most similar environment which has one."""
+    own, paths = locate(run, folder), _calibrated(run, folder)
+    paths = [path for path in paths if own in (None, path)]
+    return _nearest(run, paths) if paths else None
+
+
+def _calibrated(run: Record, folder: Path) -> list[Path]:
+    found = []
+    for path in _of_name(run.metadata.name, folder):
+        with suppress(RecordError):  # a comparison with that one will say that it is damaged
+            found += [path] if store.Stream(path).metadata.reruns else []
+    return found
+
+
+def _nearest(run: Record, paths: list[Path]) -> Record:
     ours = preconditions.circumstances(run.metadata)
     return max(
-        map(store.read, others),
+        map(store.read, paths),
         key=lambda other: sum(
             ours.get(key) == value for key, value in preconditions.circumstances(other.metadata).items()
         ),

@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from accuracy_kit.capture import exact_norm, launcher, patches
+from accuracy_kit.capture import exact_norm, launcher, patches, rounding_noise
 from accuracy_kit.capture.adapters.base import Training
 from accuracy_kit.capture.adapters.deepspeed.engines import is_initializing
 from accuracy_kit.capture.adapters.plain_torch import PlainTorch
@@ -130,6 +130,7 @@ def start(seed: int | None) -> None:
         _make_portable()
     lasting = ExitStack()
     lasting.enter_context(tracing())
+    lasting.enter_context(rounding_noise.if_asked())
     if launcher.wants_exact_norm():
         # clip_grad_norm_ looks the first up at each call, so even a reference that was imported earlier gets it.
         for owner, name in ((nn.utils.clip_grad, "_get_total_norm"), (nn.utils, "get_total_norm")):

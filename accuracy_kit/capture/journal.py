@@ -15,7 +15,7 @@ from accuracy_kit.errors import RecordError, suggest
 from accuracy_kit.records.parts import PartWriter
 from accuracy_kit.records.rows import Box, Reading
 from accuracy_kit.records.schema import KINDS
-from accuracy_kit_kernels.digest import Shard, lane_count, summarize
+from accuracy_kit_kernels.digest import Shard, lane_count, pooled_lanes, summarize
 from accuracy_kit_kernels.dispatch import unintercepted
 
 # A step is written after this many seconds even if the next never ends.
@@ -45,8 +45,8 @@ class Journal:
     The GPU is busy then, which hides the work; a thread would hold Python's lock just when the loop needs it.
     """
 
-    def __init__(self, run: Path, rank: int, header: dict[str, Any]) -> None:
-        self._writer = PartWriter(run, rank, header)
+    def __init__(self, run: Path, rank: int, header: dict[str, Any], sketches: bool = False) -> None:
+        self._writer, self._sketches = PartWriter(run, rank, header), sketches
         self.order: Sequence[str] | Mapping[str, int] = []
         """Rows with these names are listed in this order, before the others of their kind."""
         self.use_order: Sequence[str] = []
@@ -95,7 +95,11 @@ class Journal:
         layout: _Layout,
         held: Sequence[Shard | torch.Tensor],
     ) -> None:
-        results = [self._fetch(result) for result in summarize(held) if result is not None]
+        # Data and generators are the same or not, so a distance would mean nothing.
+        found = [*summarize(held, sketch=self._sketches and kinds[0] not in ("input", "rng"))]
+        if self._sketches and kinds[0] == "input":
+            found.append(pooled_lanes([item.local if isinstance(item, Shard) else item for item in held]))
+        results = [self._fetch(result) for result in found if result is not None]
         self._entries.append(_Entry(layout, _checked(kinds), per_rank, is_fallback, None, results))
 
     @unintercepted

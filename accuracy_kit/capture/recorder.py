@@ -43,14 +43,16 @@ class Recorder:
         first_step: int = 0,
         facts: Mapping[str, Any] | None = None,
         allow_findings: Sequence[str] = (),
+        sketches: bool = True,
     ) -> None:
         """Tensors are recorded `every` so many steps, and losses at all of them.
 
         The globs pick parameters and buffers to `include` and `exclude`, parameters that rightly differ
         `per_rank`, and modules whose outputs are `activations`. `first_step` counts the steps taken
         before. `facts` may give the `environment` and `capabilities`. `allow_findings` adds to a profile's.
+        Without `sketches` the record is smaller, and cannot tell noise from a bug.
         """
-        self._options = Options(every, include, exclude, per_rank, activations)
+        self._options = Options(every, include, exclude, per_rank, activations, sketches)
         self._model = model
         self._optimizers: Any = [optimizer] if hasattr(optimizer, "param_groups") else optimizer
         self._out = launcher.out() or (Path(out).resolve() if out else None)

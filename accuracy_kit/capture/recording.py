@@ -31,6 +31,7 @@ class Options:
     exclude: Sequence[str] = ()
     per_rank: Sequence[str] = ()
     activations: Sequence[str] = ()
+    sketches: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.every, int) or self.every < 1:
@@ -98,7 +99,7 @@ class Recording:
             "provenance": facts.get("provenance", {}),
             "profile": {"record": asdict(options), **facts.get("settings", {})},
         }
-        self.journal = Journal(out, self.rank, header)
+        self.journal = Journal(out, self.rank, header, options.sketches)
         self._add_state(optimizers, with_optimizer_state=bool(first_step) or adapter.records_initial_optimizer_state)
         initial_weights.describe(self.journal, adapter, self.optimizers)
         self.journal.settle()

@@ -13,6 +13,7 @@ from accuracy_kit.compare.unseen import unseen_in
 from accuracy_kit.readers.registry import open_all
 from accuracy_kit.reports.comparison import describe, place_of, unseen_lines
 from accuracy_kit.reports.layout import Section, as_text, count
+from accuracy_kit.reports.noise import opinion_lines
 
 
 def bless(
@@ -28,7 +29,7 @@ def bless(
 
     Example: accuracy-kit bless runs/smoke-1 --reason "Clip at 0.25"
     """
-    for baseline, change, written in blessing.bless(
+    for baseline, change, written, by_noise in blessing.bless(
         [run for path in runs for run in open_all(path, name, micro_batches)], reason, baselines
     ):
         size = f"{count(baseline.metadata.steps, 'step')}, {count(len(baseline.rows), 'record')}"
@@ -36,6 +37,11 @@ def bless(
         # What the replaced baseline lacked no longer matters.
         sections = [section for section in sections if section[0] != "Unseen"]
         sections.append(("Unseen", unseen_lines(unseen_in(baseline))))
+        sections.append(("Noise", opinion_lines(by_noise)))
+        if written and by_noise and not baseline.metadata.reruns:
+            sections.append(
+                ("Floor", ["the new baseline has none. Calibrate the run and bless it again to give it one"])
+            )
         if not isinstance(change, str) and change.reference.metadata.steps != baseline.metadata.steps:
             sections.append(("Length", [f"{change.reference.metadata.steps} -> {baseline.metadata.steps} steps"]))
         title = f"{'BLESSED' if written else 'UNCHANGED'}  {place_of(baseline)} ({size})"

@@ -41,10 +41,13 @@ def compare(
     baselines: BaselinesOption = None,
     strict: options.StrictOption = False,
     format: FormatOption = Format.text,
+    noise: options.NoiseOption = False,
 ) -> None:
     """Compare a run, bit for bit, with its baseline or with another run.
 
     Example: accuracy-kit compare runs/smoke-1 --format json
+
+    Example: accuracy-kit compare runs/train-2 runs/train-1 --noise
 
     Example: accuracy-kit compare new.safetensors old.pt --rename '^module\\.='
     """
@@ -57,7 +60,10 @@ def compare(
         list(map(_rule, rename or ())),
         options.tolerance_of(rtol, atol),
         micro_batches,
+        noise,
     )
+    if noise and scope.tolerance:
+        raise IncomparableError("--noise measures what --rtol and --atol guess. Give one or the other.")
     check = Check(options.baselines_folder(baselines, strict), name, scope, strict, in_full=html is not None)
     comparison = check(run, reference)
     if html:

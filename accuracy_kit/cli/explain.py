@@ -1,18 +1,15 @@
 """accuracy-kit explain"""
 
 import dataclasses
-import json
 import shlex
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from accuracy_kit.baselines.find import nearest_baseline
 from accuracy_kit.cli import options, output
 from accuracy_kit.cli.options import BaselinesOption, Format, FormatOption
-from accuracy_kit.errors import ProfileError
 from accuracy_kit.readers.registry import open_one
 from accuracy_kit.records import secrets
 from accuracy_kit.records.schema import Metadata
@@ -36,9 +33,9 @@ def explain(
     reference: Annotated[
         Path | None, typer.Argument(metavar="[REFERENCE]", help="Another run. The default is RUN's baseline.")
     ] = None,
-    profile: Annotated[str | None, typer.Option(metavar="FILE", help="RUN's profile, if it has moved.")] = None,
+    profile: options.MovedProfileOption = None,
     build: options.BuildOption = None,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Run the stored commands without asking.")] = False,
+    yes: options.YesOption = False,
     baselines: BaselinesOption = None,
     format: FormatOption = Format.text,
 ) -> None:
@@ -50,7 +47,9 @@ def explain(
 
     record = open_one(run)
     other = open_one(reference) if reference else nearest_baseline(record, options.baselines_folder(baselines))
-    found = workflow.explain(record, other, profile, build, lambda settings: _ask(settings, yes), output.note)
+    found = workflow.explain(
+        record, other, profile, build, lambda settings: options.ask_to_run(settings, yes), output.note
+    )
     if format == Format.json:
         culprit = found.culprit and dataclasses.asdict(found.culprit)
         facts = {"cause": found.cause, "evidence": found.evidence, "not_reproduced": found.limits, "culprit": culprit}
@@ -61,17 +60,6 @@ def explain(
         title = f"{found.cause.upper()}  {place_of(record)} against {place_of(other)}"
         output.report(title, _sections(found), format, "yellow")
     raise typer.Exit({"unknown": 2, "none": 0 if found.comparison.passed else 1}.get(found.cause, 0))
-
-
-def _ask(settings: dict[str, Any], yes: bool) -> None:
-    output.note("The record asks for code that no profile of this project gives:")
-    for key, value in settings.items():
-        shown = secrets.without_secrets(value) if key == "command" else value
-        output.note(f"    {key} = {json.dumps(shown)}")
-    if not yes:
-        output.note("Run it? [y/N]")
-        if (sys.stdin.readline() if sys.stdin else "").strip().lower() not in ("y", "yes"):
-            raise ProfileError("the stored command was not run. If you trust it, answer y or pass --yes.")
 
 
 def _sections(found: "Explanation") -> list[Section]:

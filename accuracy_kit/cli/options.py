@@ -1,6 +1,8 @@
 """Options that several commands share."""
 
+import json
 import math
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,6 +14,7 @@ from accuracy_kit.cli import output
 from accuracy_kit.errors import IncomparableError, ProfileError
 from accuracy_kit.launch.protocol import FAULTS
 from accuracy_kit.profile import files
+from accuracy_kit.records import secrets
 from accuracy_kit.records.tensor_data import Tolerance
 
 if TYPE_CHECKING:
@@ -44,6 +47,9 @@ StrictOption = Annotated[
     bool,
     typer.Option("--strict", help="Exit 2 on anything unseen, a missing --baselines folder, or a file against itself."),
 ]
+NoiseOption = Annotated[
+    bool, typer.Option("--noise", help="Admit what rounding explains, by the floor that `calibrate` measured.")
+]
 ProfileArgument = Annotated[
     str | None,
     typer.Argument(
@@ -63,6 +69,8 @@ OnlyOption = Annotated[
 BuildOption = Annotated[
     str | None, typer.Option(metavar="COMMAND", help="A shell command to run first in each revision's checkout.")
 ]
+MovedProfileOption = Annotated[str | None, typer.Option(metavar="FILE", help="RUN's profile, if it has moved.")]
+YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Run the stored commands without asking.")]
 HtmlOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the comparison as one HTML page.")]
 NameOption = Annotated[
     str | None, typer.Option("--name", metavar="NAME", help="The baseline's name. A checkpoint or a log needs one.")
@@ -127,3 +135,14 @@ def tolerance_of(rtol: float | None, atol: float | None) -> Tolerance | None:
         if value is not None and not 0 <= value < math.inf:
             raise IncomparableError(f"{flag} {value} is not a tolerance. Give a finite number from 0, such as 1e-5.")
     return None if rtol is None and atol is None else Tolerance(rtol or 0.0, atol or 0.0)
+
+
+def ask_to_run(settings: dict[str, Any], yes: bool) -> None:
+    output.note("The record asks for code that no profile of this project gives:")
+    for key, value in settings.items():
+        shown = secrets.without_secrets(value) if key == "command" else value
+        output.note(f"    {key} = {json.dumps(shown)}")
+    if not yes:
+        output.note("Run it? [y/N]")
+        if (sys.stdin.readline() if sys.stdin else "").strip().lower() not in ("y", "yes"):
+            raise ProfileError("the stored command was not run. If you trust it, answer y or pass --yes.")

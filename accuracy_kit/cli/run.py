@@ -12,6 +12,7 @@ from accuracy_kit.cli import options, output
 from accuracy_kit.cli.compare import conclude
 from accuracy_kit.cli.exits import NO_VERDICT
 from accuracy_kit.cli.options import BaselinesOption, Device, Format, FormatOption
+from accuracy_kit.compare.scope import Scope
 from accuracy_kit.compare.unseen import unseen_in
 from accuracy_kit.errors import ProfileError
 from accuracy_kit.readers.alignment_log import lines_of
@@ -52,6 +53,7 @@ def run(
             metavar="SECONDS", help=f"A host that is silent this long is lost. The default is {_NODE_TIMEOUT:g}."
         ),
     ] = None,
+    noise: options.NoiseOption = False,
 ) -> None:
     """Train a profile on real ranks, or run your own script, and record every step.
 
@@ -66,10 +68,12 @@ def run(
     from accuracy_kit.workflows.run import HostLaunch, Request, prepare
 
     overrides = options.overrides_of(context, profile, steps, assignments)
+    if noise and not check:
+        raise ProfileError("--noise applies to --check. Add that, or drop it.")
     folder = options.baselines_folder(baselines, strict)
-    place = _place(nodes, node_rank, node_timeout, out, {"--check": check, "--strict": strict})
+    place = _place(nodes, node_rank, node_timeout, out, {"--check": check, "--strict": strict, "--noise": noise})
     launch = prepare(Request(profile, overrides, out, device.value, inject, folder, place))
-    gate = Check(folder, strict=strict) if check else None
+    gate = Check(folder, scope=Scope(noise=noise), strict=strict) if check else None
     if not isinstance(launch, HostLaunch):
         _record_and_report(launch, gate, alignment_log, strict, format)
     elif launch.is_main:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,12 @@ from accuracy_kit.compare.scope import Scope, tolerated
 from accuracy_kit.compare.unseen import unseen_between
 from accuracy_kit.errors import IncomparableError, suggest
 from accuracy_kit.records.schema import KINDS, Record
+
+if TYPE_CHECKING:
+    from accuracy_kit.compare.noise.judging import Noise
+
+# The other causes rest on all that came before being bit for bit the same.
+_CAUSES_AMID_NOISE = ("input-differs", "lr-differs", "gradient-scaled", "clipping-off")
 
 
 class Whole(NamedTuple):
@@ -41,23 +47,35 @@ def compare(run: Record, reference: Record, scope: Scope | None = None, whole: W
     preconditions.require_same(run, reference, scope.require_same)
 
     ours, theirs, release_notes = first_release.reconciled(run, reference)
+    if scope.noise:
+        from accuracy_kit.compare.noise import floors, judging  # pandas is slow to load
+
+        judging.require_floor(run, reference)
+        theirs = floors.widened(theirs)
+        last_narrow_step = floors.last_narrow_step(theirs)
     readers_notes = dict.fromkeys([*ours.metadata.notes, *theirs.metadata.notes])
     aligned = align(ours, theirs, scope)
     first_step, last_step = preconditions.step_range(aligned.run, aligned.reference, scope)
     ours, theirs = narrowed(aligned.run, aligned.reference, scope)
     preconditions.require_rows(ours, theirs, scope)
-    preconditions.require_pairable_ranks(ours, theirs)
+    if not scope.noise:
+        preconditions.require_pairable_ranks(ours, theirs)
     differences, near = differences_of(ours, theirs, scope)
     tally = whole.tally if whole else Tally.of(run, reference, differences, first_step, near, aligned.ignored)
     if not tally.steps and not tally.differing and first_step <= last_step:
         raise IncomparableError(
             "nothing to compare: the rows that were asked for are all of the initial state. Widen --only or --steps."
         )
+    noise = judging.judge(ours, theirs, last_narrow_step) if scope.noise and len(differences) else None
+    if noise:
+        differences, tally = noise.differences, _tally_of(noise, tally)
     examined = examine(differences, ours, theirs, scope.tolerance)
     notes = [*release_notes, *aligned.notes, *readers_notes, *notes_on(run.metadata)]
     causes = list(findings_of_tensors(differences, examined, last_step))
     # A cause is read off the first difference, which a narrowed view may hide.
-    if not scope.only and run.metadata.traits.is_training and reference.metadata.traits.is_training:
+    if noise and not scope.only:
+        causes += [cause for cause in causes_of(differences, run.metadata) if cause.code in _CAUSES_AMID_NOISE]
+    elif not scope.only and run.metadata.traits.is_training and reference.metadata.traits.is_training:
         changed = changed_weights(differences, run.metadata)
         differences.lead_with(changed.causes)
         causes += [*changed.findings, *causes_of(differences, run.metadata)]
@@ -80,6 +98,32 @@ def compare(run: Record, reference: Record, scope: Scope | None = None, whole: W
         unseen=unseen_between(run, reference),
         is_limited_by_release=bool(release_notes),
         micro_batches=ours.metadata.micro_batches,
+        noise=noise,
+    )
+
+
+def opinion_by_noise(run: Record, reference: Record, scope: Scope) -> Comparison | str | None:
+    """What --noise would give, or why it would give no verdict. None if the reference has no floor."""
+    if not reference.metadata.reruns or not run.metadata.traits.is_training:
+        return None
+    try:
+        return compare(run, reference, dataclasses.replace(scope, noise=True, tolerance=None))
+    except IncomparableError as error:
+        return str(error)
+
+
+def _tally_of(noise: "Noise", bitwise: Tally) -> Tally:
+    beyond = noise.differences
+    return Tally(
+        bitwise.steps - noise.wide_steps,
+        int((beyond.run["step"].to_numpy() <= noise.last_step).sum()),
+        len(beyond),
+        beyond.only_in_run,
+        beyond.only_in_reference,
+        len(noise.rows) - len(beyond),
+        sum(noise.left_out[0].values()),
+        sum(noise.left_out[1].values()),
+        bitwise.ignored,
     )
 
 

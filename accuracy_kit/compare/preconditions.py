@@ -140,7 +140,8 @@ def require_pairable_ranks(run: Record, reference: Record) -> None:
         others = [kind for kind in pc.unique(run.rows["kind"]).to_pylist() if kind not in kinds]
         raise IncomparableError(
             f"the runs have {run.metadata.ranks} and {reference.metadata.ranks} ranks, so their per-rank "
-            f"{', '.join(sorted(kinds))} rows cannot be paired. Leave those out with --only {','.join(others)}."
+            f"{', '.join(sorted(kinds))} rows cannot be paired. Leave those out with --only {','.join(others)}, "
+            "or compare with --noise, which pools them."
         )
 
 

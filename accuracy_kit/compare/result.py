@@ -4,7 +4,7 @@ import dataclasses
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow.compute as pc
 
@@ -15,6 +15,9 @@ from accuracy_kit.compare.unseen import Unseen
 from accuracy_kit.records import secrets
 from accuracy_kit.records.schema import Record, flattened
 from accuracy_kit.records.tensor_data import Elements
+
+if TYPE_CHECKING:
+    from accuracy_kit.compare.noise.judging import Noise
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,10 @@ class Comparison:
     unseen: Sequence[Unseen] = ()
     is_limited_by_release: bool = False
     """Whether one side is from a release that recorded less."""
+    noise: "Noise | None" = None
+    """Set if the bits differ and were judged against a floor. `differences` then has only what is beyond it."""
+    by_noise: "Comparison | str | None" = None
+    """For a red bitwise result whose reference has a floor: what --noise gives, or why it gives no verdict."""
 
     @property
     def is_one_file(self) -> bool:
@@ -110,7 +117,9 @@ class Comparison:
 
     @property
     def verdict(self) -> str:
-        return "diverged" if len(self.differences) else "within_tolerance" if self.approximations else "identical"
+        if len(self.differences):
+            return "diverged"
+        return "within_noise" if self.noise else "within_tolerance" if self.approximations else "identical"
 
     @property
     def passed(self) -> bool:
@@ -156,7 +165,9 @@ def _settings(profile: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str,
     def shown(command: Sequence[str]) -> list[str]:
         return secrets.without_secrets(secrets.restored(command, *secrets.commands_of(other)))
 
-    return ADDED_SETTINGS | flattened(secrets.with_commands(profile, shown))
+    settings = ADDED_SETTINGS | flattened(secrets.with_commands(profile, shown))
+    settings.pop("record.sketches", None)  # it changes no row's digest
+    return settings
 
 
 def _changes(reference: Mapping[str, Any], run: Mapping[str, Any]) -> list[Change]:

@@ -26,6 +26,8 @@ class Scope:
     """Regular expressions and their replacements, applied in turn to the names on both sides."""
     tolerance: Tolerance | None = None
     micro_batches: int | None = None
+    noise: bool = False
+    """Whether to admit what lies within the reference's noise floor."""
 
 
 def for_tolerance(scope: Scope, record: Record) -> Scope:

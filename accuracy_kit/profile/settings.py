@@ -110,6 +110,11 @@ class Record(Table):
     exclude: list[str] = []
     per_rank: list[str] = []
     activations: list[str] = []
+    sketches: bool = True
+
+
+class ReferenceRecord(Record):
+    sketches: bool = False
 
 
 class Common(Table):
@@ -156,6 +161,7 @@ class Profile(Common):
     numerics: Literal["portable", "native"] = "portable"
     kernels: Literal["auto", "reference", "numba", "triton"] = "auto"
     resume: str | None = None
+    record: ReferenceRecord = ReferenceRecord()
     model: Model = Model()
     data: Data = Data()
     optimizer: Optimizer = Optimizer()

@@ -17,7 +17,7 @@ import numpy as np
 
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import digests
-from accuracy_kit.records.schema import KINDS
+from accuracy_kit.records.schema import KINDS, SKETCH
 
 LANES = 8
 Columns = dict[str, list[Any]]
@@ -53,6 +53,10 @@ class Numbers(NamedTuple):
     statistics: np.ndarray
     values: Mapping[int, bytes] = {}
     """Little-endian, of those pieces that are kept exactly. Their lanes only tell replicas apart."""
+    sketches: np.ndarray | None = None
+    """NaN for a piece that has none."""
+    pooled: Mapping[int, int] = {}
+    """Of inputs: a hash that adds up over their samples."""
 
 
 class Join:
@@ -131,6 +135,8 @@ class _Rows:
         }
         self._members = np.array([index for row in rows for index in row.pieces], np.int64)
         self._starts = np.cumsum([0, *(len(row.pieces) for row in rows)])[:-1]
+        self._is_real = np.array([not first.box.dtype.startswith("complex") for first in firsts], bool)
+        self._rows = rows
         self._led_by = {row.pieces[0]: place for place, row in enumerate(rows)}
         self._hashed = [
             (digests.header(box.dtype, box.shape), slice(8 * LANES * place, 8 * (LANES * place + box.lanes)))
@@ -142,6 +148,7 @@ class _Rows:
         statistics = numbers.statistics[self._members]
         with np.errstate(all="ignore"):
             squares, _, others = np.add.reduceat(statistics, self._starts).T
+        nothing = [None] * len(squares)
         columns: Columns = {
             "step": [step] * len(squares),
             "digest": [digests.of_bytes(header + lanes[span]) for header, span in self._hashed],
@@ -150,6 +157,9 @@ class _Rows:
             "norm": _norms(squares).tolist(),
             "max_abs": np.maximum.reduceat(statistics[:, 1], self._starts).tolist(),
             "non_finite": list(map(int, others.tolist())),
+            "sketch": self._sketches(numbers.sketches),
+            "pooled": [_sum_of(row.pieces, numbers.pooled) for row in self._rows] if numbers.pooled else nothing,
+            "floor": nothing,
         }
         for index, data in numbers.values.items():
             if (place := self._led_by.get(index)) is not None:
@@ -157,6 +167,20 @@ class _Rows:
                 for name, value in exact.items():
                     columns[name][place] = value
         return self._fixed | columns
+
+    @np.errstate(all="ignore")
+    def _sketches(self, of_pieces: np.ndarray | None) -> list[Any]:
+        if of_pieces is None:
+            return [None] * len(self._starts)
+        sums = np.add.reduceat(of_pieces[self._members], self._starts).astype(np.float32)
+        are_whole = (np.isfinite(sums).all(axis=1) & self._is_real).tolist()
+        return [sketch if is_whole else None for sketch, is_whole in zip(sums, are_whole, strict=True)]
+
+
+def _sum_of(pieces: Sequence[int], pooled: Mapping[int, int]) -> int | None:
+    if not all(piece in pooled for piece in pieces):
+        return None
+    return (sum(pooled[piece] for piece in pieces) + 2**63) % 2**64 - 2**63
 
 
 @np.errstate(all="ignore")
@@ -210,7 +234,10 @@ class Reading(NamedTuple):
     """Whether to drop it if its step has other readings of the kind."""
     counted: int | None
     results: list[str]
-    """In hex: the int64 lanes and FP64 statistics of all boxes, or the exact values of one."""
+    """In hex: the exact values of one box, or the int64 lanes and FP64 statistics of all.
+
+    Each box's sketch may follow its statistics, and inputs may have their pooled lanes as a third result.
+    """
 
 
 class _Source(NamedTuple):
@@ -303,14 +330,21 @@ def _order_of(kind: str, name: str, order: Mapping[str, int]) -> int:
 
 
 def _numbers(sources: Sequence[_Source], results: Sequence[list[str]]) -> Numbers:
-    lanes, statistics, values, count = bytearray(), bytearray(), {}, 0
+    lanes, statistics, values, count = bytearray(), [], {}, 0
+    pooled: dict[int, int] = {}
     for source, texts in zip(sources, results, strict=True):
         if len(texts) == 1:
             values[count] = bytes.fromhex(texts[0])
             texts = [digests.of_bytes(values[count]).ljust(16 * LANES, "0"), "0" * 48]
         lanes += bytes.fromhex(texts[0])
-        statistics += bytes.fromhex(texts[1])
+        statistics.append(np.frombuffer(bytes.fromhex(texts[1]), "<f8").reshape(len(source.boxes), -1))
+        for text in texts[2:]:
+            pooled |= enumerate(np.frombuffer(bytes.fromhex(text), "<i8").reshape(-1, LANES).sum(1).tolist(), count)
         count += len(source.boxes)
-    return Numbers(
-        np.frombuffer(lanes, "<i8").reshape(count, LANES), np.frombuffer(statistics, "<f8").reshape(count, 3), values
-    )
+    sketches = None
+    if any(part.shape[1] > 3 for part in statistics):
+        sketches = np.concatenate(
+            [part[:, 3:] if part.shape[1] > 3 else np.full((len(part), SKETCH), np.nan) for part in statistics]
+        )
+    common = np.concatenate([part[:, :3] for part in statistics])
+    return Numbers(np.frombuffer(lanes, "<i8").reshape(count, LANES), common, values, sketches, pooled)

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from accuracy_kit.records.tensor_data import Held
 from accuracy_kit.records.traits import BY_FORM, Traits
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 PRINTED = "decimal"
 """The dtype of a value that was read from text, and so has no last place to count distances in."""
@@ -53,7 +53,7 @@ AMP_SCALE = "amp.scale"
 LOGGED_RATE = "logged"
 """An `lr` row for the rate that a framework's log shows, which may be the next step's."""
 
-SCHEMA = pa.schema(
+SCHEMA_1 = pa.schema(
     [
         pa.field("step", pa.int32(), nullable=False),
         pa.field("kind", pa.string(), nullable=False),
@@ -71,6 +71,17 @@ SCHEMA = pa.schema(
         pa.field("replica", pa.bool_(), nullable=False),
     ]
 )
+SCHEMA = pa.schema(
+    [
+        *SCHEMA_1,
+        pa.field("sketch", pa.list_(pa.field("element", pa.float32()))),
+        pa.field("pooled", pa.int64()),
+        pa.field("floor", pa.float32()),
+    ]
+)
+SCHEMAS = {1: SCHEMA_1, FORMAT_VERSION: SCHEMA}
+SKETCH = 32
+"""How many sums a sketch has."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +113,8 @@ class Metadata:
     """The frozen weights that hold infinities from the start, and no NaN."""
     spares: list[str] = field(default_factory=list)
     """The weights that some ranks train, and of which another holds a copy that it neither runs nor trains."""
+    reruns: int = 0
+    """How many runs with rounding-sized noise the rows' floors were measured from. 0 means that there are none."""
     reason: str | None = None
     """Why a baseline was blessed."""
     form: str = "run"

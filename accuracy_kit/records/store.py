@@ -21,7 +21,7 @@ import xxhash
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import limits
 from accuracy_kit.records.atomic import replacing
-from accuracy_kit.records.schema import FORMAT_VERSION, SCHEMA, Metadata, Record
+from accuracy_kit.records.schema import FORMAT_VERSION, SCHEMA, SCHEMAS, Metadata, Record
 
 FILE_NAME = "records.parquet"
 _METADATA, _SEAL = b"accuracy_kit", b"accuracy_kit.seal"
@@ -72,11 +72,12 @@ class Stream:
             raise RecordError(
                 f"{path} lacks accuracy-kit's metadata, so it is not a record, or another tool rewrote it. {_REMEDY}"
             ) from None
-        if version != FORMAT_VERSION:
+        if type(version) is not int or version not in SCHEMAS:
             raise RecordError(
-                f"{path} has format version {version!r}, and this accuracy-kit reads version {FORMAT_VERSION}. "
+                f"{path} has format version {version!r}, and this accuracy-kit reads up to version {FORMAT_VERSION}. "
                 "Upgrade accuracy-kit."
             )
+        self._schema = SCHEMAS[version]
         if self.size > limits.ROWS:
             raise RecordError(f"{path} has {self.size:,} rows, and the limit is {limits.ROWS:,}. Record fewer steps.")
         try:
@@ -93,10 +94,12 @@ class Stream:
             for group in range(file.num_row_groups):
                 rows = file.read_row_group(group)
                 try:
-                    rows = rows.cast(SCHEMA)
+                    rows = rows.cast(self._schema)
                 except (pa.ArrowException, ValueError):
                     raise RecordError(f"{self.path} does not have the columns of a record. {_REMEDY}") from None
                 sealer.add(rows)
+                for added in list(SCHEMA)[len(self._schema) :]:
+                    rows = rows.append_column(added, pa.nulls(len(rows), added.type))
                 yield rows
         if self._seal != sealer.seal(self._text).encode():
             raise self._broken_seal()

@@ -13,7 +13,7 @@ from accuracy_kit.compare.result import Change, Comparison, Finding
 from accuracy_kit.compare.unseen import Unseen
 from accuracy_kit.records import store
 from accuracy_kit.records.schema import Record
-from accuracy_kit.reports import distances
+from accuracy_kit.reports import distances, noise
 from accuracy_kit.reports.layout import Section, count
 
 _MOST_CHANGES, _MOST_TENSORS = 8, 4
@@ -56,6 +56,7 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
             "only_in_reference": comparison.tally.only_in_reference,
         },
         "first": first and {key: first.row[key] for key in ("step", "kind", "name", "rank")},
+        "noise": noise.as_json(comparison),
         "first_loss": comparison.first_loss,
         "first_token": comparison.first_token,
         "tensors": [
@@ -70,7 +71,9 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
 
 def describe(comparison: Comparison) -> list[Section]:
     sections: list[Section] = []
-    if len(comparison.differences):
+    if comparison.noise and len(comparison.differences):
+        sections.append(("First", [_first(comparison), *noise.of_first(comparison)]))
+    elif len(comparison.differences):
         sections += [
             ("First", [_first(comparison), *distances.of_first(comparison.differences)]),
             ("Tensors", _tensors(comparison)),
@@ -80,6 +83,8 @@ def describe(comparison: Comparison) -> list[Section]:
     return [
         *sections,
         ("Cause" if sections else "Finding", finding_lines(comparison.findings)),
+        ("Noise", noise.opinion_lines(comparison.by_noise)),
+        *noise.sections_of(comparison),
         ("Compared", [_compared(comparison)]),
         ("Not bitwise", comparison.approximations),
         ("Unseen", unseen_lines(comparison.unseen)),
@@ -92,6 +97,8 @@ def describe(comparison: Comparison) -> list[Section]:
 
 
 def _left_out(comparison: Comparison) -> list[str]:
+    if comparison.noise:
+        return noise.left_out(comparison)
     rows, lines = comparison.left_out, []
     if any(rows.values()):
         ignored = f", {comparison.tally.ignored:,} of them by --ignore" if comparison.tally.ignored else ""
@@ -119,8 +126,11 @@ def _compared(comparison: Comparison) -> str:
     one_sided = {"the run": comparison.tally.only_in_run, "the reference": comparison.tally.only_in_reference}
     changed = comparison.tally.differing - sum(one_sided.values())
     agreement = "all match" if comparison.approximations else "all bit for bit the same"
-    parts.append(f"{changed:,} differ" if comparison.tally.differing else agreement)
-    parts += [f"{comparison.tally.tolerated:,} only within the tolerance"] if comparison.tally.tolerated else []
+    if comparison.noise:
+        parts.append(f"{comparison.tally.tolerated:,} differ within noise, and {changed or 'none'} beyond it")
+    else:
+        parts.append(f"{changed:,} differ" if comparison.tally.differing else agreement)
+        parts += [f"{comparison.tally.tolerated:,} only within the tolerance"] if comparison.tally.tolerated else []
     parts += [f"{number:,} more are only in {side}" for side, number in one_sided.items() if number]
     return "; ".join(parts)
 
@@ -215,7 +225,9 @@ def _next_commands(comparison: Comparison, offers_blessing: bool) -> list[str]:
     )
     commands = [f"accuracy-kit show {run}{f' --step {step}' if traits.has_steps else ''}{grouping}"]
     has_baseline = comparison.reference.metadata.source == "baseline"
-    if len(differences) and has_baseline and comparison.run.metadata.was_launched:
+    if comparison.by_noise:
+        commands.insert(0, f"accuracy-kit compare {run} {shlex.quote(place_of(comparison.reference))} --noise")
+    if len(differences) and not comparison.noise and has_baseline and comparison.run.metadata.was_launched:
         commands.insert(0, f"accuracy-kit explain {run}")
     run += f" --name {shlex.quote(comparison.run.metadata.name)}" if comparison.run.is_named_by_user else ""
     is_sound = not comparison.run.metadata.injected and comparison.is_run_sound

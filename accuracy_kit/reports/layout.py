@@ -38,6 +38,13 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def share(fraction: float) -> str:
+    """As a percentage, unless that would be mostly zeros."""
+    if fraction < 1e-3 or not math.isfinite(fraction):
+        return f"{fraction:.1e}" if fraction else "0"
+    return f"{fraction:,.0%}" if fraction >= 0.095 else f"{fraction * 100:.2g}%"
+
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 

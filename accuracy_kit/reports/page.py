@@ -7,7 +7,7 @@ from typing import Any
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records.atomic import replacing
-from accuracy_kit.reports import pictures
+from accuracy_kit.reports import noise, pictures
 from accuracy_kit.reports.comparison import itemised, sections_of, title_of
 from accuracy_kit.reports.layout import strict
 
@@ -37,8 +37,10 @@ def write(path: Path, comparison: Comparison) -> None:
                 for key, before, after in found
             ],
             "curves": pictures.curves(comparison.differences),
-            "spread": pictures.spread(comparison.differences),
-            "tokens": pictures.token_distances(comparison.differences),
+            "noise": noise.points(comparison),
+            # With --noise the differences are only those beyond it, and the rest would be drawn as the same.
+            "spread": None if comparison.noise else pictures.spread(comparison.differences),
+            "tokens": None if comparison.noise else pictures.token_distances(comparison.differences),
         },
     )
 

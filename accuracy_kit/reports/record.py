@@ -59,6 +59,7 @@ def details(record: Record) -> list[Section]:
     return [
         ("Reason", (metadata.reason or "").splitlines()),
         ("Adapter", [metadata.adapter] if metadata.adapter else []),
+        ("Floor", [f"measured from {metadata.reruns} reruns"] if metadata.reruns else []),
         ("Records", _pairs(_kinds(record))),
         ("Settings", [*_pairs(top), *(f"[{name}] {line}" for name, table in tables.items() for line in _pairs(table))]),
         ("Environment", _pairs(metadata.environment) if metadata.traits.is_training else []),

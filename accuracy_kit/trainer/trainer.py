@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from accuracy_kit.capture import rounding_noise
 from accuracy_kit.capture.recorder import Recorder
 from accuracy_kit.capture.tracing import tracing
 from accuracy_kit.parallel.collectives import World
@@ -60,7 +61,7 @@ class Trainer:
         recorder, number = self._recorder, self.optimizer.steps + 1
         batch = self.corpus.batch(number)
         recorder.record_values("rng", "data", torch.tensor(self.corpus.draws(number)))
-        with self._arithmetic.context(), tracing():
+        with self._arithmetic.context(), tracing(), rounding_noise.if_asked():
             scored = batch.scored.sum().float()
             sums = []
             self._gathering.on_gather = self.state.on_gather

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from accuracy_kit.baselines import find
 from accuracy_kit.compare import first_release
-from accuracy_kit.compare.compare import compare
+from accuracy_kit.compare.compare import compare, opinion_by_noise
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.compare.streaming import compare_streams
@@ -36,8 +36,10 @@ class Check:
         comparison = self._streamed(run, reference) if isinstance(run, Path) else None
         if comparison is None:
             record = (open_one(run) if isinstance(run, Path) else run).named(self.name)
-            other = open_one(reference) if reference else find.baseline_of(record, self.baselines)
+            other = open_one(reference) if reference else self._baseline_of(record)
             comparison = compare(record, other, self.scope)
+            if len(comparison.differences) and not self.scope.noise:
+                comparison = dataclasses.replace(comparison, by_noise=opinion_by_noise(record, other, self.scope))
         if self.strict and comparison.is_one_file:
             raise IncomparableError(
                 f"both sides are {comparison.run.path}, which proves nothing, and --strict refuses that. "
@@ -47,15 +49,19 @@ class Check:
             require_all_seen(comparison.run, comparison.unseen, comparison.passed)
         return comparison
 
+    def _baseline_of(self, run: Record) -> Record:
+        calibrated = find.calibrated_baseline(run, self.baselines) if self.scope.noise else None
+        return calibrated or find.baseline_of(run, self.baselines)
+
     def _streamed(self, run: Path, reference: Path | None) -> Comparison | None:
-        ours = None if self.in_full else _stream(run)
+        ours = None if self.in_full or self.scope.noise else _stream(run)
         if not ours or ours.size <= _LARGE:
             return None
         if reference is None and ours.metadata.finished:
             outline = Record(SCHEMA.empty_table(), ours.metadata, ours.path).named(self.name)
             reference = find.locate(outline, self.baselines)
         theirs = _stream(reference) if reference else None
-        if not theirs:
+        if not theirs or theirs.metadata.reruns:
             return None
         sides = (ours.metadata, theirs.metadata)
         if first_release.needs_plain_record(*sides) or first_release.needs_plain_record(*reversed(sides)):

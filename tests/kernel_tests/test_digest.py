@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import oracles
-from accuracy_kit_kernels.digest import Shard, lane_count, summarize
+from accuracy_kit_kernels.digest import Shard, lane_count, pooled_lanes, summarize
 from samples import BACKENDS, random_bits, seeds, spread_floats, strided, with_specials
 
 pytestmark = [
@@ -87,3 +87,50 @@ def test_lazy_conjugates_are_resolved(backend, device):
 def test_refuses_a_shard_outside_its_tensor(backend, device):
     with pytest.raises(ValueError, match="does not lie inside"):
         summarize([Shard(torch.ones(3, device=device), (4,), (2,))], backend=backend)
+
+
+def sketch(shards, backend):
+    return summarize(shards, sketch=True, backend=backend).statistics[:, 3:].sum(0).tolist()
+
+
+@pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES if not dtype.is_complex], ids=str)
+def test_the_sketch_matches_the_definition_across_a_band(backend, device, dtype):
+    values = torch.randn(12_000, generator=torch.Generator().manual_seed(6)) * 20
+    tensor = (values if dtype.is_signed else values.abs()).to(dtype)
+    if dtype.is_floating_point and dtype.itemsize > 1:
+        tensor[[5, 7000]] = torch.tensor([torch.inf, torch.nan], dtype=dtype)
+    first = 3 * 2**17 - 5500
+    shard = Shard(tensor.to(device), (2**20,), (first,))
+    assert sketch([shard], backend) == pytest.approx(oracles.sketch(tensor.double().tolist(), first), abs=1e-9)
+    with_sketch, without = (summarize([shard], sketch=wanted, backend=backend) for wanted in (True, False))
+    assert with_sketch.lanes.equal(without.lanes)
+    torch.testing.assert_close(with_sketch.statistics[:, :3], without.statistics, rtol=1e-12, atol=0)
+
+
+def test_the_sketches_of_shards_add_up(backend, device):
+    whole = torch.randn(301, 1031, generator=torch.Generator().manual_seed(7))
+    boxes = [(slice(0, 150), slice(0, 1031)), (slice(150, 301), slice(0, 40)), (slice(150, 301), slice(40, 1031))]
+    shards = [Shard(whole.to(device)[box], (301, 1031), (box[0].start, box[1].start)) for box in boxes]
+    expected = pytest.approx(sketch([whole], "reference"), abs=1e-9)
+    assert sketch(shards, backend) == expected
+    assert sketch([whole.to(device)], backend) == expected
+
+
+def test_a_sketch_has_about_the_length_of_its_tensor_whatever_the_structure(backend, device):
+    noise, tensors = torch.randn(1024, 768, generator=torch.Generator().manual_seed(8)), []
+    for part in [(...,), (3,), (slice(None), 5), (slice(0, 4), slice(0, 4)), (9, 9)]:
+        for filling in (noise, torch.ones_like(noise)):
+            tensors.append(torch.zeros_like(noise))
+            tensors[-1][part] = filling[part]
+    lengths = (
+        summarize([item.to(device) for item in tensors], sketch=True, backend=backend).statistics[:, 3:].norm(dim=1)
+    )
+    assert all(0.5 < length / tensor.norm() < 1.6 for length, tensor in zip(lengths.cpu(), tensors, strict=True))
+
+
+@pytest.mark.parametrize("shape", [(6,), (6, 1), (6, 700), (6, 3, 5)], ids=str)
+def test_pooled_lanes_are_the_sum_over_the_samples(backend, device, shape):
+    batch = random_bits(shape, torch.int64, 9)
+    expected = [sum(lane) % 2**64 for lane in zip(*map(oracles.lanes, batch), strict=True)]
+    for row in pooled_lanes([batch.to(device), strided(batch.flip(0).to(device))], backend).tolist():
+        assert [lane % 2**64 for lane in row[:4]] == expected

@@ -68,7 +68,7 @@ def with_metadata(table, **changes):
         (lambda table: table.slice(0, len(table) - 1), "seal"),
         (lambda table: table.slice(0, 0), "seal"),
         (lambda table: with_metadata(table, injected="x"), "seal"),
-        (lambda table: with_metadata(table, format_version=2), "format version 2"),
+        (lambda table: with_metadata(table, format_version=3), "format version 3"),
         (lambda table: table.replace_schema_metadata(None), "lacks accuracy-kit's metadata"),
         (lambda table: table.drop_columns("digest"), "columns"),
     ],

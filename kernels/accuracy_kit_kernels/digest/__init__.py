@@ -1,15 +1,16 @@
-"""Integer lanes that identify a tensor's bits and add up over its shards, with its statistics."""
+"""Integer lanes that identify a tensor's bits and add up over its shards, with its statistics and its sketch."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 
 from accuracy_kit_kernels import backends, spans
-from accuracy_kit_kernels.digest.keys import lane_count
+from accuracy_kit_kernels.digest.keys import SKETCH, STATISTICS, lane_count
 
-__all__ = ["Shard", "Summary", "lane_count", "summarize"]
+__all__ = ["Shard", "Summary", "lane_count", "pooled_lanes", "summarize"]
 
 
 class Shard(NamedTuple):
@@ -30,11 +31,14 @@ class Summary(NamedTuple):
     lanes: torch.Tensor
     """int64, 8 columns, of which a dtype uses `lane_count`."""
     statistics: torch.Tensor | None
-    """FP64: the finite values' sum of squares and largest magnitude, and the count of the others."""
+    """FP64: the finite values' sum of squares and largest magnitude, and the count of the others.
+
+    If a sketch was asked for, its 32 sums follow. They add up over shards, and are 0 for a complex tensor.
+    """
 
 
 def summarize(
-    shards: Sequence[Shard | torch.Tensor], *, statistics: bool = True, backend: str | None = None
+    shards: Sequence[Shard | torch.Tensor], *, statistics: bool = True, sketch: bool = False, backend: str | None = None
 ) -> Summary:
     """Read shards or whole tensors on one device once. Without `statistics` that is faster."""
     tensors: list[Any] = [shard.local if type(shard) is Shard else shard for shard in shards]
@@ -47,7 +51,19 @@ def summarize(
         launches = spans.launches(span for owner, shard in enumerate(boxes) for span in _spans(shard, owner))
     else:
         launches = spans.launches_of_whole(tensors)
-    return Summary(*backends.load(__name__, device, backend).summarize(launches, len(shards), statistics, device))
+    width = STATISTICS + SKETCH if sketch else STATISTICS if statistics else 0
+    return Summary(*backends.load(__name__, device, backend).summarize(launches, len(shards), width, device))
+
+
+def pooled_lanes(batches: Sequence[torch.Tensor], backend: str | None = None) -> torch.Tensor:
+    """For each tensor on one device, the sum of the lanes of its slices along the first dimension.
+
+    So it does not depend on the samples' order, and adds up over the parts of a batch.
+    """
+    strides = ([0, *spans.row_major_strides(batch.shape[1:])] for batch in batches)
+    cut = (spans.cut(batch, owner, own, 0) for owner, (batch, own) in enumerate(zip(batches, strides, strict=True)))
+    device, launches = batches[0].device, spans.launches(chain.from_iterable(cut))
+    return backends.load(__name__, device, backend).summarize(launches, len(batches), 0, device)[0]
 
 
 def _spans(shard: Shard, owner: int) -> Iterator[spans.Span]:

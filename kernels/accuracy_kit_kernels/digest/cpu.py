@@ -1,4 +1,4 @@
-"""The digest in Numba. The statistics read each row again while it is in the first-level cache."""
+"""The digest in Numba. The statistics and the sketch read each row again while it is in the first-level cache."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from accuracy_kit_kernels import numba_tools as tools
 from accuracy_kit_kernels.digest import formats
 from accuracy_kit_kernels.digest.formats import BFLOAT16, BYTE, FLOAT16, FLOAT32, FLOAT64, SIGNED
-from accuracy_kit_kernels.digest.keys import COLUMNS, MAX_LANES, keys
+from accuracy_kit_kernels.digest.keys import BAND, COLUMNS, MAX_LANES, SKETCH, STATISTICS, keys, places, signs
 from accuracy_kit_kernels.numba_tools import array_at, helper, kernel
 from accuracy_kit_kernels.spans import Span
 from accuracy_kit_kernels.splitmix import INCREMENT, MULTIPLIERS
@@ -19,6 +19,11 @@ from accuracy_kit_kernels.splitmix import INCREMENT, MULTIPLIERS
 _TASK = 1 << 18
 _STRETCH = 256  # elements between prefetches
 _COLUMN_KEYS = keys(torch.arange(COLUMNS, device="cpu"))
+_COLUMN_SIGNS = signs(torch.arange(COLUMNS, device="cpu")).numpy()
+_COLUMN_PLACES = (
+    places(torch.arange(COLUMNS, device="cpu")) - keys(torch.tensor(COLUMNS, device="cpu"))[1] // 2
+).numpy()
+"""Without the band's part, which is added later."""
 _INCREMENT, _FIRST, _SECOND = np.uint64(INCREMENT), np.uint64(MULTIPLIERS[0]), np.uint64(MULTIPLIERS[1])
 
 # The statistics only size a change, so their sums may be reordered into vectors.
@@ -26,18 +31,16 @@ _reordering = numba.njit(nogil=True, error_model="numpy", fastmath={"reassoc"})
 
 
 def summarize(
-    launches: Iterable[list[Span]], count: int, statistics: bool, device: torch.device
+    launches: Iterable[list[Span]], count: int, width: int, device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    lanes, numbers = np.zeros((count, MAX_LANES), np.uint64), np.zeros((count, 3))
+    lanes, numbers = np.zeros((count, MAX_LANES), np.uint64), np.zeros((count, width))
     for launch in launches:
         table = np.array([row for span in launch for row in _tasks(span)])
-        task_lanes, task_numbers = np.zeros((len(table), MAX_LANES), np.uint64), np.zeros((len(table), 3))
+        task_lanes, task_numbers = np.zeros((len(table), MAX_LANES), np.uint64), np.zeros((len(table), width))
         elements = sum(span.data.numel() for span in launch)
-        tools.in_parallel(
-            _run, len(table), elements, table, _COLUMN_KEYS.data_ptr(), statistics, task_lanes, task_numbers
-        )
+        tools.in_parallel(_run, len(table), elements, table, _COLUMN_KEYS.data_ptr(), task_lanes, task_numbers)
         _collect(table, task_lanes, task_numbers, lanes, numbers)
-    return torch.from_numpy(lanes.view(np.int64)), torch.from_numpy(numbers) if statistics else None
+    return torch.from_numpy(lanes.view(np.int64)), torch.from_numpy(numbers) if width else None
 
 
 def _tasks(span: Span) -> list[tuple[int, ...]]:
@@ -56,20 +59,20 @@ def _collect(
         owner = table[task, 0]
         for lane in range(MAX_LANES):
             lanes[owner, lane] += task_lanes[task, lane]
-        numbers[owner, 0] += task_numbers[task, 0]
-        numbers[owner, 1] = max(numbers[owner, 1], task_numbers[task, 1])
-        numbers[owner, 2] += task_numbers[task, 2]
+        for place in range(numbers.shape[1]):
+            before, added = numbers[owner, place], task_numbers[task, place]
+            numbers[owner, place] = max(before, added) if place == 1 else before + added
 
 
 @kernel
-def _run(
-    first: int, last: int, table: np.ndarray, column_keys: int, statistics: bool, lanes: np.ndarray, numbers: np.ndarray
-) -> None:
+def _run(first: int, last: int, table: np.ndarray, column_keys: int, lanes: np.ndarray, numbers: np.ndarray) -> None:
+    by_column = np.zeros(COLUMNS)
     for task in range(first, last):
         _, base, run, pitch, address, size, form, number_size, values, position, stop = table[task]
         sums = array_at(np.int64(lanes.ctypes.data) + 8 * MAX_LANES * task, MAX_LANES, np.uint64)
         within = position % run
         index = base + position // run * pitch + within
+        is_sketched, band = numbers.shape[1] > STATISTICS and size == number_size, index // BAND
         while position < stop:
             count = min(stop - position, run - within, COLUMNS - index % COLUMNS)
             start = address + position * size
@@ -82,14 +85,21 @@ def _run(
             else:
                 for word in range(size // 4):
                     _add_row(array_at(start, count * size // 4, np.uint32), size // 4, word, index, column_keys, sums)
-            if statistics:
+            if numbers.shape[1]:
                 squares, largest, others = _measure(start, count * size // number_size, form, number_size, values)
                 numbers[task, 0] += squares
                 numbers[task, 1] = max(numbers[task, 1], largest)
                 numbers[task, 2] += others
+            if is_sketched:
+                columns = array_at(np.int64(by_column.ctypes.data) + 8 * (index % COLUMNS), count, np.float64)
+                sign = -1.0 if _row_keys(index // COLUMNS)[0] >> np.uint64(31) else 1.0
+                _add_signed(columns, sign, start, form, size, values)
             position, index, within = position + count, index + count, within + count
             if within == run:
                 index, within = index + pitch - run, 0
+            if is_sketched and (position == stop or index // BAND != band):
+                _move_to_sketch(by_column, band, numbers[task, STATISTICS:])
+                band = index // BAND
 
 
 @helper
@@ -150,6 +160,42 @@ def _measure_narrow(data: np.ndarray, widen: Any) -> tuple[float, float, Any]:
         value = np.float64(tools.float32_from_bits(bits))
         squares += value * value
     return squares, np.float64(tools.float32_from_bits(largest)), np.int64(others)
+
+
+@helper
+def _add_signed(columns: np.ndarray, sign: float, start: int, form: int, size: int, values: int) -> None:
+    count = len(columns)
+    if form == FLOAT32:
+        _add_narrow(columns, sign, array_at(start, count, np.float32), tools.as_stored)
+    elif form == BFLOAT16:
+        _add_narrow(columns, sign, array_at(start, count, np.uint16), tools.as_stored)
+    elif form == FLOAT16:
+        _add_narrow(columns, sign, array_at(start, count, np.uint16), _float16)
+    else:
+        for index in range(count):
+            value = _number(start + index * size, form, size, values)
+            columns[index] += sign * value if abs(value) < np.inf else 0.0
+
+
+@_reordering
+def _add_narrow(columns: np.ndarray, sign: float, data: np.ndarray, widen: Any) -> None:
+    for index in range(len(data)):
+        value = widen(data[index])
+        columns[index] += sign * np.float64(tools.select(abs(value) < np.float32(np.inf), value, np.float32(0)))
+
+
+@helper
+def _float16(bits: Any) -> Any:
+    magnitude = tools.float16_magnitude(bits)
+    return tools.select(bits >= 0x8000, -magnitude, magnitude)
+
+
+@helper
+def _move_to_sketch(by_column: np.ndarray, band: int, sketch: np.ndarray) -> None:
+    turn = np.int64(_row_keys(band)[1]) // 2
+    for column in range(COLUMNS):
+        sketch[(_COLUMN_PLACES[column] + turn) % SKETCH] += _COLUMN_SIGNS[column] * by_column[column]
+        by_column[column] = 0.0
 
 
 @helper

@@ -1,7 +1,8 @@
 """The digest in Triton.
 
 Down whole rows, each column's sum of word times row key stays in a register, and meets its column
-key once at the end. Ragged ends, cuts through rows and wide elements work out each element's keys.
+key once at the end. So does its sum for the sketch. Ragged ends, cuts through rows and wide
+elements work out each element's keys.
 """
 
 from collections import defaultdict
@@ -16,9 +17,10 @@ from accuracy_kit_kernels.digest import formats, keys
 from accuracy_kit_kernels.spans import Span
 from accuracy_kit_kernels.triton_tools import INFINITY, TYPES, Value, find_span, first_tasks, relaunch, upload, widen
 
-_ROWS, _UNROLL, _WARPS = 128, 4, 4
+_ROWS, _UNROLL, _WARPS = keys.BAND // keys.COLUMNS, 4, 4
 
 _COLUMNS, _LANES = tl.constexpr(keys.COLUMNS), tl.constexpr(keys.MAX_LANES)
+_STATISTICS, _SKETCH, _BAND = map(tl.constexpr, (keys.STATISTICS, keys.SKETCH, keys.BAND))
 _INCREMENT, _FIRST, _SECOND = map(tl.constexpr, (splitmix.INCREMENT, *splitmix.MULTIPLIERS))
 _UNSIGNED = {1: tl.uint8, 2: tl.uint16, 4: tl.uint32, 8: tl.uint64}
 _SIGNED = {2: tl.int16, 4: tl.int32, 8: tl.int64}
@@ -26,10 +28,10 @@ _byte_values: dict[tuple[torch.dtype, torch.device], torch.Tensor] = {}
 
 
 def summarize(
-    launches: Iterable[list[Span]], count: int, statistics: bool, device: torch.device
+    launches: Iterable[list[Span]], count: int, width: int, device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     lanes = torch.zeros(count, keys.MAX_LANES, dtype=torch.int64, device=device)
-    numbers = torch.zeros(count, 3, dtype=torch.float64, device=device) if statistics else None
+    numbers = torch.zeros(count, width, dtype=torch.float64, device=device) if width else None
     for spans in launches:
         by_dtype = defaultdict(list)
         for span in spans:
@@ -41,14 +43,16 @@ def summarize(
 
 def _launch(spans: list[Span], dtype: torch.dtype, results: torch.Tensor, numbers: torch.Tensor | None) -> None:
     device, size = results.device, dtype.itemsize
-    columns = list(zip(*_entries(spans, size), strict=True))
+    width = 0 if numbers is None else numbers.shape[1]
+    is_sketched = width > keys.STATISTICS
+    columns = list(zip(*_entries(spans, size, is_sketched), strict=True))
     starts, tasks = first_tasks(columns[0], _ROWS * keys.COLUMNS)
     table = upload([starts, *columns], device)
     form, number_size = formats.number_format(dtype)
     number = TYPES.get(dtype.to_real()) or (_SIGNED if form == formats.SIGNED else _UNSIGNED)[number_size]
     if form == formats.BYTE and (dtype, device) not in _byte_values:
         _byte_values[dtype, device] = formats.byte_values(dtype).to(device)
-    partials = None if numbers is None else numbers.new_empty(tasks, 3)
+    partials = None if numbers is None else (numbers.new_zeros if is_sketched else numbers.new_empty)(tasks, width)
     relaunch(
         _add_chunks,
         tasks,
@@ -59,21 +63,24 @@ def _launch(spans: list[Span], dtype: torch.dtype, results: torch.Tensor, number
         NUMBER=number,
         ROWS=_ROWS,
         UNROLL=_UNROLL,
+        WIDTH=width,
         num_warps=_WARPS,
     )
     if numbers is not None:
         ends = dict(zip(columns[2], [*starts[1:], tasks], strict=True))  # an owner's spans are neighbours
         ranges = upload([ends, [0, *ends.values()]], device)
-        relaunch(_collect, len(ends), device, ranges, len(ends), partials, numbers)
+        relaunch(_collect, len(ends), device, ranges, len(ends), partials, numbers, WIDTH=width)
 
 
-def _entries(spans: list[Span], size: int) -> Iterator[tuple[int, ...]]:
+def _entries(spans: list[Span], size: int, is_sketched: bool) -> Iterator[tuple[int, ...]]:
+    """A span's head is cut off, so that the rest starts a row and, for the sketch, no task crosses a band."""
+    units = (keys.COLUMNS, keys.BAND) if is_sketched else (keys.COLUMNS,)
     for data, owner, base, run, pitch in spans:
         address, count = data.data_ptr(), data.numel()
-        head = -base % keys.COLUMNS
-        if 0 < head < count == run:  # so that the rest starts a row
-            yield head, address, owner, base, run, pitch
-            address, count, base = address + head * size, count - head, base + head
+        for unit in units if base and count <= run else ():
+            if 0 < (head := -base % unit) < count:
+                yield head, address, owner, base, run, pitch
+                address, count, base = address + head * size, count - head, base + head
         yield count, address, owner, base, run, pitch
 
 
@@ -89,6 +96,7 @@ def _add_chunks(
     NUMBER: tl.constexpr,
     ROWS: tl.constexpr,
     UNROLL: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     WORDS: tl.constexpr = (SIZE + 3) // 4
     NUMBERS: tl.constexpr = SIZE * 8 // NUMBER.primitive_bitwidth
@@ -107,10 +115,12 @@ def _add_chunks(
         row = (base + start) // _COLUMNS
         if (done > 0) & (address % 16 == 0):
             aligned = tl.multiple_of((address // 16 * 16).to(tl.pointer_type(WORD)), 16)
-            squares, largest, others = _add_rows(aligned, row, done, lanes, partials, byte_values, NUMBER, UNROLL)
+            squares, largest, others = _add_rows(
+                aligned, row, done, lanes, partials, byte_values, NUMBER, UNROLL, WIDTH
+            )
         elif done > 0:
             data = address.to(tl.pointer_type(WORD))
-            squares, largest, others = _add_rows(data, row, done, lanes, partials, byte_values, NUMBER, UNROLL)
+            squares, largest, others = _add_rows(data, row, done, lanes, partials, byte_values, NUMBER, UNROLL, WIDTH)
 
     pitch = tl.load(entry + 6 * spans)
     for offset in range(done, count, 512):
@@ -125,16 +135,19 @@ def _add_chunks(
         if partials is not None:
             for part in tl.static_range(NUMBERS):
                 numbers = tl.load(address.to(tl.pointer_type(NUMBER)) + places * NUMBERS + part, places < count, 0)
-                magnitude, other = _magnitude(numbers, byte_values)
-                wide = tl.where(places < count, magnitude, 0.0).to(tl.float64)
+                value, other = _finite(numbers, byte_values)
+                wide = tl.where(places < count, value, 0.0).to(tl.float64)
                 squares += tl.sum(wide * wide)
-                largest = tl.maximum(largest, tl.max(wide))
+                largest = tl.maximum(largest, tl.max(tl.abs(wide)))
                 others += tl.sum(other)
+                if WIDTH > _STATISTICS and NUMBERS == 1:
+                    signed = wide * _sign(row_low ^ column_low)
+                    _add_to_sketch(partials + WIDTH * task, signed, index % _COLUMNS, index // _BAND)
 
     if partials is not None:
-        tl.store(partials + 3 * task, squares)
-        tl.store(partials + 3 * task + 1, largest)
-        tl.store(partials + 3 * task + 2, others.to(tl.float64))
+        tl.store(partials + WIDTH * task, squares)
+        tl.store(partials + WIDTH * task + 1, largest)
+        tl.store(partials + WIDTH * task + 2, others.to(tl.float64))
 
 
 @triton.jit
@@ -147,11 +160,12 @@ def _add_rows(
     byte_values: Value,
     NUMBER: tl.constexpr,
     UNROLL: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> Value:
     columns = tl.arange(0, _COLUMNS)
     low, high = tl.zeros([_COLUMNS], tl.uint64), tl.zeros([_COLUMNS], tl.uint64)
-    squares = tl.zeros([_COLUMNS], tl.float64)
-    largest, others = _magnitude(tl.zeros([_COLUMNS], NUMBER), None)
+    squares, by_column = tl.zeros([_COLUMNS], tl.float64), tl.zeros([_COLUMNS], tl.float64)
+    largest, others = _finite(tl.zeros([_COLUMNS], NUMBER), None)
     for rows in range(0, count // _COLUMNS, UNROLL):
         for row in tl.static_range(UNROLL):
             words = tl.load(data + (rows + row) * _COLUMNS + columns)
@@ -159,13 +173,31 @@ def _add_rows(
             low += _mixed(words) * row_low
             high += _mixed(words) * row_high
             if partials is not None:
-                magnitude, other = _magnitude(words.to(NUMBER, bitcast=True), byte_values)
-                squares = tl.fma(magnitude.to(tl.float64), magnitude.to(tl.float64), squares)
-                largest = tl.maximum(largest, magnitude)
+                value, other = _finite(words.to(NUMBER, bitcast=True), byte_values)
+                squares = tl.fma(value.to(tl.float64), value.to(tl.float64), squares)
+                largest = tl.maximum(largest, tl.abs(value))
                 others += other
+                if WIDTH > _STATISTICS:
+                    by_column = tl.fma(value.to(tl.float64), _sign(row_low), by_column)
     column_low, column_high = _keys(columns)
     _add_lanes(lanes, low * column_low, high * column_high)
+    if WIDTH > _STATISTICS:
+        own = partials + WIDTH * tl.program_id(0)
+        _add_to_sketch(own, by_column * _sign(column_low), columns, first_row * _COLUMNS // _BAND)
     return tl.sum(squares), tl.max(largest).to(tl.float64), tl.sum(others)
+
+
+@triton.jit
+def _sign(key: Value) -> Value:
+    return 1.0 - 2.0 * (key >> 31).to(tl.float64)
+
+
+@triton.jit
+def _add_to_sketch(partial: Value, signed: Value, columns: Value, bands: Value) -> None:
+    """Atomics take no registers. Their order shows only in FP64's last bits, and a sketch is kept in FP32."""
+    turns = (_keys(columns // _SKETCH)[1] >> 1) + (_keys(_COLUMNS + bands)[1] >> 1)
+    places = ((columns.to(tl.uint64) + turns) % _SKETCH).to(tl.int32)
+    tl.atomic_add(partial + _STATISTICS + places, signed, signed != 0, sem="relaxed")
 
 
 @triton.jit
@@ -190,8 +222,8 @@ def _add_lanes(lanes: Value, low: Value, high: Value) -> None:
 
 
 @triton.jit
-def _magnitude(numbers: Value, byte_values: Value) -> Value:
-    """The magnitude, or 0 where it is not finite, and a count of 1 there."""
+def _finite(numbers: Value, byte_values: Value) -> Value:
+    """The value, or 0 where it is not finite, and a count of 1 there."""
     if byte_values is not None:
         values = tl.load(byte_values + numbers.to(tl.int32))
     elif numbers.dtype.is_floating() and numbers.dtype != tl.float64:
@@ -199,23 +231,32 @@ def _magnitude(numbers: Value, byte_values: Value) -> Value:
     else:
         values = numbers.to(tl.float64)
     finite = tl.abs(values) < INFINITY
-    return tl.where(finite, tl.abs(values), 0.0), tl.where(finite, 0, 1)
+    return tl.where(finite, values, 0.0), tl.where(finite, 0, 1)
 
 
 @triton.jit(do_not_specialize=["owners"])
-def _collect(ranges: Value, owners: Value, partials: Value, results: Value) -> None:
+def _collect(ranges: Value, owners: Value, partials: Value, results: Value, WIDTH: tl.constexpr) -> None:
     """Add up one tensor's tasks in a fixed order, where float atomics would have none."""
     entry = ranges + tl.program_id(0)
     last = tl.load(entry + owners + 1)
     squares, largest, others = tl.zeros([256], tl.float64), tl.zeros([256], tl.float64), tl.zeros([256], tl.float64)
     for first in range(tl.load(entry + owners), last, 256):
         tasks = first + tl.arange(0, 256)
-        squares += tl.load(partials + 3 * tasks, tasks < last, 0.0)
-        largest = tl.maximum(largest, tl.load(partials + 3 * tasks + 1, tasks < last, 0.0))
-        others += tl.load(partials + 3 * tasks + 2, tasks < last, 0.0)
-    numbers = results + 3 * tl.load(entry)
+        squares += tl.load(partials + WIDTH * tasks, tasks < last, 0.0)
+        largest = tl.maximum(largest, tl.load(partials + WIDTH * tasks + 1, tasks < last, 0.0))
+        others += tl.load(partials + WIDTH * tasks + 2, tasks < last, 0.0)
+    numbers = results + WIDTH * tl.load(entry)
     before = tl.load(numbers), tl.load(numbers + 1), tl.load(numbers + 2)
     tl.debug_barrier()
     tl.store(numbers, before[0] + tl.sum(squares))
     tl.store(numbers + 1, tl.maximum(before[1], tl.max(largest)))
     tl.store(numbers + 2, before[2] + tl.sum(others))
+    if WIDTH > _STATISTICS:
+        places = _STATISTICS + tl.arange(0, _SKETCH)
+        sums = tl.zeros([32, _SKETCH], tl.float64)
+        for first in range(tl.load(entry + owners), last, 32):
+            rows = first + tl.arange(0, 32)[:, None]
+            sums += tl.load(partials + WIDTH * rows + places[None, :], rows < last, 0.0)
+        sketch = tl.load(numbers + places) + tl.sum(sums, 0)
+        tl.debug_barrier()
+        tl.store(numbers + places, sketch)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 
 from accuracy_kit_kernels.digest import formats
-from accuracy_kit_kernels.digest.keys import COLUMNS, MAX_LANES, keys
+from accuracy_kit_kernels.digest.keys import COLUMNS, MAX_LANES, STATISTICS, keys, places, signs
 from accuracy_kit_kernels.spans import Span
 
 _CHUNK = 1 << 16
@@ -13,20 +13,21 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def summarize(
-    launches: Iterable[list[Span]], count: int, statistics: bool, device: torch.device
+    launches: Iterable[list[Span]], count: int, width: int, device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     lanes = torch.zeros(count, MAX_LANES, dtype=torch.int64, device=device)
-    numbers = torch.zeros(count, 3, dtype=torch.float64, device=device)
+    numbers = torch.zeros(count, width, dtype=torch.float64, device=device)
     for span in (span for launch in launches for span in launch):
         flat = span.data.detach().as_strided((span.data.numel(),), (1,))
         for start in range(0, len(flat), _CHUNK):
             chunk = flat[start : start + _CHUNK]
             local = torch.arange(start, start + len(chunk), device=device)
-            added = _lanes(chunk, span.base + local // span.run * span.pitch + local % span.run)
+            indices = span.base + local // span.run * span.pitch + local % span.run
+            added = _lanes(chunk, indices)
             lanes[span.owner, : len(added)] += added
-            if statistics:
-                _add_statistics(numbers[span.owner], chunk)
-    return lanes, numbers if statistics else None
+            if width:
+                _add_statistics(numbers[span.owner], chunk, indices)
+    return lanes, numbers if width else None
 
 
 def _lanes(elements: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
@@ -37,7 +38,7 @@ def _lanes(elements: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
     return (words.T[:, None, :] * element_keys).sum(-1).flatten()
 
 
-def _add_statistics(into: torch.Tensor, elements: torch.Tensor) -> None:
+def _add_statistics(into: torch.Tensor, elements: torch.Tensor, indices: torch.Tensor) -> None:
     if elements.dtype.itemsize == 1:
         values = formats.byte_values(elements.dtype).to(into.device)[elements.view(torch.uint8).long()]
     else:
@@ -46,3 +47,6 @@ def _add_statistics(into: torch.Tensor, elements: torch.Tensor) -> None:
     into[0] += (finite * finite).sum()
     into[1] = torch.maximum(into[1], finite.abs().max())
     into[2] += (~values.isfinite()).sum()
+    if len(into) > STATISTICS and not elements.is_complex():
+        signed = finite * signs(indices % COLUMNS) * signs(COLUMNS + indices // COLUMNS)
+        into[STATISTICS:].index_add_(0, places(indices), signed)

@@ -1,0 +1,47 @@
+"""accuracy-kit calibrate"""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from accuracy_kit.cli import options, output
+from accuracy_kit.cli.options import Format, FormatOption
+from accuracy_kit.readers.registry import open_one
+from accuracy_kit.reports.comparison import place_of
+from accuracy_kit.reports.layout import count
+from accuracy_kit.reports.noise import sight_lines
+
+
+def calibrate(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run that you trust.")],
+    reruns: Annotated[int, typer.Option(min=2, max=64, metavar="N", help="How often to repeat it.")] = 4,
+    profile: options.MovedProfileOption = None,
+    yes: options.YesOption = False,
+    format: FormatOption = Format.text,
+) -> None:
+    """Repeat a run with rounding-sized noise, and keep the floor with it for --noise. Call it where the run was made.
+
+    The reruns write whatever your script writes, such as its checkpoints.
+
+    Example: accuracy-kit calibrate runs/train-1
+    """
+    from accuracy_kit.compare.noise import floors
+    from accuracy_kit.workflows import calibrate as workflow
+
+    record = workflow.calibrate(open_one(run), reruns, profile, lambda code: options.ask_to_run(code, yes), output.note)
+    widened = floors.widened(record)
+    last = floors.last_narrow_step(widened)
+    sights, wide, place = floors.sights(widened, last), record.metadata.steps - last, place_of(record)
+    if format == Format.json:
+        facts = {"last_step": last, "steps_left_out": wide, "sights": [sight._asdict() for sight in sights]}
+        output.result_json({"run": place, "reruns": reruns, **facts})
+        return
+    quoted = shlex.quote(place)
+    sections = [
+        ("Can see", sight_lines(sights)),
+        ("Too wide", [f"{count(wide, 'step')} after step {last}, which --noise will leave out"] if wide else []),
+        ("Next", [f"accuracy-kit compare OTHER_RUN {quoted} --noise", f'accuracy-kit bless {quoted} --reason "..."']),
+    ]
+    output.report(f"CALIBRATED  {place} ({count(reruns, 'rerun')})", sections, format, "green")

@@ -1,0 +1,75 @@
+"""Measure how far rounding alone moves each row of a run, and keep that with the run."""
+
+import dataclasses
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from accuracy_kit.compare import preconditions
+from accuracy_kit.compare.compare import compare
+from accuracy_kit.compare.noise import floors, judging
+from accuracy_kit.compare.scope import Scope
+from accuracy_kit.errors import IncomparableError, RecordError, TrainingError
+from accuracy_kit.launch.protocol import NOISE_VARIABLE
+from accuracy_kit.records import store
+from accuracy_kit.records.schema import Record
+from accuracy_kit.workflows import replay
+from accuracy_kit.workflows.trials import Say
+
+
+def calibrate(run: Record, count: int, profile: str | None, ask: Callable[[dict[str, Any]], None], say: Say) -> Record:
+    """The run's file is replaced only once all reruns have gone well."""
+    _require_run(run)
+    trial = replay.trial_of(run, replay.profile_of(run, profile), run)
+    if foreign := replay.foreign_code(trial):
+        ask(foreign)
+    reruns = []
+    with tempfile.TemporaryDirectory(prefix="calibrate-", dir=run.path.parent) as folder:
+        for number in range(count):
+            say(f"rerun {number + 1} of {count}")
+            noisy = dataclasses.replace(trial, variables={**trial.variables, NOISE_VARIABLE: str(number)})
+            try:
+                reruns.append(noisy.run(Path(folder, str(number))))
+            except TrainingError as error:
+                reason = str(error).partition(f"\n{Path(folder).absolute()}")[0]
+                raise TrainingError(f"rerun {number + 1} failed, so {run.path} has no new floor: {reason}") from None
+    calibrated = with_floor(run, reruns)
+    store.write(calibrated)
+    return calibrated
+
+
+def _require_run(run: Record) -> None:
+    preconditions.require_whole(run)
+    if run.metadata.source == "baseline":
+        raise RecordError(f"{run.path} is a baseline, which only `bless` writes. Calibrate a run, and then bless that.")
+    if run.metadata.traits.is_training:
+        if not run.path.is_file():
+            raise RecordError(f"{run.path} is no file that could keep a floor. Unpack the run, or make it again.")
+        judging.require_sketches(run)
+
+
+def with_floor(run: Record, reruns: Sequence[Record]) -> Record:
+    """A change since the run was made would pass for rounding. So the run must lie within the reruns' own spread."""
+    spread = floors.measured(reruns[0], reruns[1:])
+    gradients = spread.of_kind("grad", columns=["step", "floor"]).to_pandas()
+    if not (gradients["floor"] > 0).any():
+        raise IncomparableError(
+            f"the noise moved no gradient of {run.path}. It enters at the outputs of modules that hold weights, and "
+            "the training calls none. Compute through `torch.nn.Module`s, or compare with --rtol."
+        )
+    step = int(gradients["step"].min())
+    if floors.last_narrow_step(floors.widened(spread)) < step:
+        raise IncomparableError(
+            f"already at step {step}, the reruns of {run.path} are so far apart that their floor would admit an error "
+            f"of {floors.WIDEST:.0%}. Check with `verify --repeat` that the training is seeded. If it is, train in a "
+            "wider dtype or on more data in each step."
+        )
+    result = compare(run, spread, Scope(steps=step, noise=True))
+    if len(result.differences):
+        row = result.differences[0].row
+        raise IncomparableError(
+            f"the reruns do not repeat {run.path}: they are beyond their own noise at step {row['step']}, "
+            f"{row['kind']}, {row['name']}. Calibrate with the code and data that the run was made with."
+        )
+    return floors.measured(run, reruns)

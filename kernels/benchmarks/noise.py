@@ -1,0 +1,163 @@
+"""How often `compare --noise` is right: harmless changes and bugs, in three models and two dtypes, over ten seeds.
+
+The thresholds were chosen on the seeds from 100 on. Runs that are already in --runs are not made again.
+"""
+
+import argparse
+import gc
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from accuracy_kit.compare.compare import compare
+from accuracy_kit.compare.scope import Scope
+from accuracy_kit.readers.registry import open_one
+from accuracy_kit.workflows.calibrate import with_floor
+from noise_trainings import ALL, BUGS, HARMLESS, train
+
+DTYPES = ("float32", "bfloat16")
+RERUNS = [f"rerun {number}" for number in range(4)]
+OTHER_CPU = {"ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_CBWR": "COMPATIBLE"}
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+
+
+class Case(NamedTuple):
+    model: str
+    dtype: str
+    seed: int
+
+    def folder(self, runs: Path, change: str) -> Path:
+        return runs / "-".join(map(str, self)) / change
+
+
+class Outcome(NamedTuple):
+    is_red: bool
+    worst_ratio: float
+    is_loss_off: bool
+    """By more than 1%, at any step."""
+    smallest_error: float
+    steps: int
+
+
+def changes_of(model: str, skipped: list[str]) -> list[str]:
+    return [name for name, models in (HARMLESS | BUGS).items() if model in models and name not in skipped]
+
+
+def launch_of(change: str) -> str:
+    return "ranks" if "two ranks" in change else "other cpu" if change == "another instruction set" else "plain"
+
+
+def record(cases: list[Case], launch: str, options: argparse.Namespace) -> None:
+    import torch
+    import torch.distributed as dist
+
+    from accuracy_kit.capture.rounding_noise import rounding_noise
+
+    torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False  # TF32 is another precision, and no other rounding of FP32
+    if launch == "ranks":
+        dist.init_process_group("gloo")
+    for case in cases:
+        if case.seed == options.first_seed:
+            torch.compiler.reset()  # or the compiler would give up after a few models
+        for change in ("reference", *RERUNS, *changes_of(case.model, options.skip)):
+            out = case.folder(options.runs, change)
+            if launch_of(change) == launch and not (out / "losses.json").exists():
+                with rounding_noise(RERUNS.index(change)) if change in RERUNS else nullcontext():
+                    losses = torch.tensor(train(*case, change, out))
+                if launch == "ranks":
+                    dist.all_reduce(losses)
+                if launch != "ranks" or dist.get_rank() == 0:
+                    (out / "losses.json").write_text(json.dumps(losses.tolist()))
+                gc.collect()
+                gc.freeze()  # the recorder searches all objects, and most are of the imports
+
+
+def judge(case: Case, runs: Path, skipped: list[str]) -> dict[str, Outcome]:
+    reference, *reruns = (open_one(case.folder(runs, name)) for name in ("reference", *RERUNS))
+    reference, outcomes = with_floor(reference, reruns), {}
+    for change in changes_of(case.model, skipped):
+        result = compare(open_one(case.folder(runs, change)), reference, Scope(noise=True))
+        noise = result.noise
+        ours, theirs = (
+            json.loads((case.folder(runs, name) / "losses.json").read_text()) for name in (change, "reference")
+        )
+        outcomes[change] = Outcome(
+            not result.passed,
+            noise.worst["ratio"] if noise and noise.worst is not None else 0.0,
+            not np.allclose(ours, theirs, rtol=0.01, atol=0),
+            noise.sights[0].typical if noise else np.nan,
+            result.steps,
+        )
+    return outcomes
+
+
+def table(cases: list[Case], judged: list[dict[str, Outcome]]) -> Iterator[str]:
+    found: dict[tuple[str, str], list[Outcome]] = defaultdict(list)
+    for case, outcomes in zip(cases, judged, strict=True):
+        for change, outcome in outcomes.items():
+            for row in (change, "All harmless" if change in HARMLESS else "All bugs", case.model):
+                found[row, case.dtype].append(outcome)
+    for title, rows, pick in (("Harmless change", [*HARMLESS, "All harmless"], max), ("Bug", [*BUGS, "All bugs"], min)):
+        floors = f"{'Most' if pick is max else 'Fewest'} floors"
+        yield f"\n| {title} | Runs | Red in FP32 | {floors} | Red in BF16 | {floors} | Loss off by 1%, FP32 | BF16 |"
+        yield "|---" * 8 + "|"
+        for row in (row for row in rows if (row, DTYPES[0]) in found):
+            sides = [found[row, dtype] for dtype in DTYPES]
+            cells = [row, len(sides[0])]
+            for side in sides:
+                ratio = pick(item.worst_ratio for item in side)
+                cells += [sum(item.is_red for item in side), f"{ratio:.1f}" if ratio < 100 else f"{ratio:,.0f}"]
+            cells += [sum(item.is_loss_off for item in side) for side in sides]
+            yield f"| {' | '.join(map(str, cells))} |"
+    yield ""
+    for model, dtype in itertools.product(ALL, DTYPES):
+        errors, steps = ([getattr(item, key) for item in found[model, dtype]] for key in ("smallest_error", "steps"))
+        yield f"{model}, {dtype}: sees {np.nanmedian(errors):.2g} of a gradient, in {min(steps)} to {max(steps)} steps"
+
+
+def main() -> None:
+    import torch
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--runs", type=Path, help="a folder to keep the runs in")
+    parser.add_argument("--skip", action="append", default=[] if torch.cuda.is_available() else ["GPU"])
+    parser.add_argument("--record", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    seeds = range(options.first_seed, options.first_seed + options.seeds)
+    cases = [Case(*case) for case in itertools.product(ALL, DTYPES, seeds)]
+    if options.record:
+        launch, dtype = options.record
+        record([case for case in cases if dtype in (case.dtype, "both")], launch, options)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        runs = options.runs or Path(scratch)
+        again = [__file__, *sys.argv[1:], "--runs", str(runs), "--record"]
+        for launch, variables in (("plain", {}), ("other cpu", OTHER_CPU)):
+            workers = [
+                subprocess.Popen([sys.executable, *again, launch, dtype], env=os.environ | variables)
+                for dtype in DTYPES
+            ]
+            if any([worker.wait() for worker in workers]):  # noqa: C419 - all are awaited
+                sys.exit("a training failed")
+        subprocess.run([sys.executable, *TORCHRUN, *again, "ranks", "both"], check=True)
+        with ProcessPoolExecutor(2) as pool:
+            judged = list(pool.map(judge, cases, itertools.repeat(runs), itertools.repeat(options.skip)))
+    print("\n".join(table(cases, judged)))
+
+
+if __name__ == "__main__":
+    main()
