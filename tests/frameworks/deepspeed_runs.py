@@ -179,7 +179,20 @@ def _whole(engine):
             found["weight", name] = digest(utils.safe_get_full_fp32_param(parameter))
             for key in {"exp_avg", "momentum_buffer"} & {*next(iter(engine.optimizer.state.values()))}:
                 found["optimizer", f"{name}.{key}"] = digest(utils.safe_get_full_optimizer_state(parameter, key))
+    if not engine.zero_optimization():
+        names = {parameter: name for name, parameter in engine.module.named_parameters()}
+        found |= {("weight", names[parameter]): digest(main) for parameter, main in _main_copies(engine.optimizer)}
     return found
+
+
+def _main_copies(optimizer):
+    """Without ZeRO, each weight in half precision with its FP32 copy, which may be a piece of a flat one."""
+    for index, group in enumerate(getattr(optimizer, "fp16_groups", [])):
+        if hasattr(optimizer, "fp32_groups_flat"):
+            mains = optimizer.fp32_groups_flat[index].split([parameter.numel() for parameter in group])
+        else:
+            mains = optimizer.fp32_groups[index]
+        yield from ((parameter, main.view(parameter.shape)) for parameter, main in zip(group, mains, strict=True))
 
 
 def _gradients(engine):

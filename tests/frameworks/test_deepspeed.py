@@ -68,6 +68,9 @@ SPECIAL = {
     "torch's clipping without zero": Case(0, between=runs.clip_by_hand),
     "unknown": Case(3, build=runs.two_groups, fault=runs.another_optimizer_class),
     "unknown ulp": Case(3, build=runs.two_groups, fault=runs.unknown_with_one_ulp),
+    # DeepSpeed's own gathering fails on this order of the parameters, so the usual order is the oracle.
+    "round robin": Case(2, "bfloat16", UNCLIPPED | zero(round_robin_gradients=True), runs.two_groups),
+    "in order": Case(2, "bfloat16", UNCLIPPED, runs.two_groups),
     "stray": Case(2, between=runs.step_another_optimizer),
     "average": Case(3, fault=runs.moving_average),
     "sparse": Case(2, build=runs.two_groups, options={"every": 2, "include": "blocks.1.*"}),
@@ -79,7 +82,6 @@ MORE = {
     "unused 0": Case(0, build=runs.with_an_unused_layer),
     "unused 2": Case(2, build=runs.with_an_unused_layer),
     "unused 3": Case(3, build=runs.with_an_unused_layer),
-    "round robin": Case(2, "bfloat16", zero(round_robin_gradients=True), runs.two_groups),
     "overlapped": Case(2, settings=zero(overlap_comm=True, contiguous_gradients=False, reduce_scatter=False)),
     "elastic": Case(1, settings=zero(elastic_checkpoint=True)),
     "all persistent": Case(3, "bfloat16", zero(stage3_param_persistence_threshold=10**5)),
@@ -135,7 +137,9 @@ def check_correct(folder, ranks, name):
         for key in ("losses", "norms", "state", "collectives"):
             assert recorded[key] == unrecorded[key], key
         assert values(record, "loss", rank) == unrecorded["losses"]
-    assert (values(record, "grad_norm"), plain["collectives"] > 0) == (plain["norms"], True)
+    assert plain["collectives"] > 0
+    if any(plain["norms"]):  # without ZeRO the engine does not keep its norm
+        assert values(record, "grad_norm") == plain["norms"]
 
     rows = {(kind, key): bits for kind in ("weight", "optimizer") for key, bits in column(record, kind, STEPS).items()}
     held = column(record, "weight", STEPS) | column(record, "cast_weight", STEPS)
@@ -144,6 +148,8 @@ def check_correct(folder, ranks, name):
     scale = column(record, "optimizer", STEPS, "value").get(AMP_SCALE, 1.0)
     gradients = {key: digest(gradient.float() / scale) for key, gradient in plain["gradients"].items()}
     assert len(gradients) >= 12
+    norm = math.hypot(*(gradient.double().norm() / scale for gradient in plain["gradients"].values()))
+    assert values(record, "grad_norm")[-1] == pytest.approx(norm, rel=0.01)
     assert gradients.items() <= column(record, "grad", STEPS).items()
     assert math.hypot(*column(record, "clipped_grad", STEPS, "norm").values()) == pytest.approx(0.1, rel=0.01)
 
@@ -165,6 +171,12 @@ def test_so_are_these(cases, tmp_path):
     ranks = on_ranks(2, runs.train_all, tmp_path, cases, {}, timeout=900)
     for name in cases:
         check_correct(tmp_path, ranks, name)
+
+
+@pytest.mark.parametrize("kind", ["grad", "weight", "cast_weight", "optimizer"])
+def test_the_order_of_the_parameters_in_a_partition_changes_no_row(folder, kind):
+    dealt, in_order = (column(open_one(folder / name), kind, STEPS) for name in ("round robin", "in order"))
+    assert (dealt, len(dealt) >= 12) == (in_order, True)
 
 
 @pytest.mark.parametrize("name", STAGES)
