@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from accuracy_kit.capture.adapters.base import Adapter, Shard, UnknownInsides, flat_shards
     from accuracy_kit.capture.exact_norm import reproducible_norm
     from accuracy_kit.capture.recorder import Recorder
+    from accuracy_kit.capture.tapping import tap
     from accuracy_kit.capture.tensors import digest
     from accuracy_kit.parallel.clipping import clip_grad_norm_
 
@@ -25,6 +26,7 @@ __all__ = [
     "flat_shards",
     "portable",
     "reproducible_norm",
+    "tap",
 ]
 
 # Imported on first use, so that the command line starts without torch.
@@ -37,6 +39,7 @@ _HOMES = {
     "clip_grad_norm_": "parallel.clipping",
     "digest": "capture.tensors",
     "reproducible_norm": "capture.exact_norm",
+    "tap": "capture.tapping",
 }
 
 

@@ -1,6 +1,8 @@
 """Run the real program, and make variants of its records."""
 
+import contextlib
 import dataclasses
+import io
 import json
 import os
 import socket
@@ -48,6 +50,15 @@ def kit(*arguments, cwd, expect=0, env=None, quoting=False, unexpected=False, st
 def status_of(*arguments):
     """The program's exit status, without starting a process."""
     return dispatch(list(map(str, arguments)), [])
+
+
+def answer(*arguments, expect=0):
+    """What the program prints as JSON, without starting a process."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        status = status_of(*arguments, "--format", "json")
+    assert status == expect, printed.getvalue()[:2000]
+    assert '"unexpected' not in printed.getvalue()
+    return json.loads(printed.getvalue())
 
 
 def report(command, *arguments, **options):

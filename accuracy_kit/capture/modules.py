@@ -34,6 +34,12 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module if inner is None else unwrapped(inner)
 
 
+def has_weights(module: nn.Module) -> bool:
+    """Under FSDP1 a weight is a plain attribute."""
+    is_own = any(item is not None for item in module._parameters.values())
+    return is_own or isinstance(vars(module).get("weight"), torch.Tensor)
+
+
 def key_for(prefix: str, number: int) -> str:
     """A key of its own for one of several models whose names have the same prefix, as a pipeline's stages do."""
     return f"{prefix}{_APART}{number}"

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from accuracy_kit.capture import dtensors
+from accuracy_kit.capture.modules import has_weights
 from accuracy_kit.launch.protocol import NOISE_VARIABLE
 from accuracy_kit_kernels import splitmix
 from accuracy_kit_kernels.dispatch import is_faking, unintercepted
@@ -38,21 +39,15 @@ def rounding_noise(rerun: int) -> Iterator[None]:
         yield
 
 
-def _has_weights(module: nn.Module) -> bool:
-    """Under FSDP1 a weight is a plain attribute."""
-    is_own = any(item is not None for item in module._parameters.values())
-    return is_own or isinstance(vars(module).get("weight"), torch.Tensor)
-
-
 def _before(rerun: int, module: nn.Module, args: tuple[Any, ...]) -> Any:
     """Data have passed no module, and the first one's sums would have no noise in their terms."""
-    if args and not module._modules and _has_weights(module) and not getattr(args[0], "requires_grad", True):
+    if args and not module._modules and has_weights(module) and not getattr(args[0], "requires_grad", True):
         return _moved(args[0], rerun), *args[1:]
     return None
 
 
 def _after(rerun: int, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-    if not _has_weights(module):
+    if not has_weights(module):
         return None
     return tuple(_moved(item, rerun) for item in output) if type(output) is tuple else _moved(output, rerun)
 

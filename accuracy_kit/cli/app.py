@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from accuracy_kit import __version__
-from accuracy_kit.cli import bisect, bless, calibrate, compare, doctor, explain, output, run, show, verify
+from accuracy_kit.cli import bisect, bless, calibrate, compare, doctor, explain, output, parity, run, show, tap, verify
 from accuracy_kit.cli.exits import NO_VERDICT, unexpected
 from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit.reports import page
@@ -74,6 +74,8 @@ for _command in (
     compare.compare,
     bless.bless,
     calibrate.calibrate,
+    tap.tap,
+    parity.parity,
     verify.verify,
     explain.explain,
     bisect.bisect,

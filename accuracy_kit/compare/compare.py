@@ -9,7 +9,7 @@ import numpy as np
 from accuracy_kit.compare import first_release, preconditions
 from accuracy_kit.compare.alignment import align
 from accuracy_kit.compare.findings.changed_weights import changed_weights
-from accuracy_kit.compare.findings.checkpoints import examine, findings_of_tensors, match_renamed
+from accuracy_kit.compare.findings.checkpoints import examine, findings_of_tensors, fusions, match_renamed
 from accuracy_kit.compare.findings.one_run import findings_of, notes_on, settle
 from accuracy_kit.compare.findings.two_runs import causes_of
 from accuracy_kit.compare.pairing import Differences
@@ -71,7 +71,7 @@ def compare(run: Record, reference: Record, scope: Scope | None = None, whole: W
         differences, tally = noise.differences, _tally_of(noise, tally)
     examined = examine(differences, ours, theirs, scope.tolerance)
     notes = [*release_notes, *aligned.notes, *readers_notes, *notes_on(run.metadata)]
-    causes = list(findings_of_tensors(differences, examined, last_step))
+    causes = [*findings_of_tensors(differences, examined, last_step), *fusions(differences, ours, theirs, last_step)]
     # A cause is read off the first difference, which a narrowed view may hide.
     if noise and not scope.only:
         causes += [cause for cause in causes_of(differences, run.metadata) if cause.code in _CAUSES_AMID_NOISE]

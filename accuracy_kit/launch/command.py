@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from accuracy_kit.errors import TrainingError
 from accuracy_kit.launch import protocol
 from accuracy_kit.launch.processes import guarding
 from accuracy_kit.launch.reference import Failure, OnStep
@@ -65,7 +66,7 @@ def supervise_node(profile: CommandProfile, out: Path, on_step: OnStep, node: No
     if failure := _run(profile, out, on_step, node):
         return failure
     if not protocol.trainers(out, node.rank):
-        return _quoting("the command ended without training, so this node has no rank", profile, out, node.rank)
+        return quoting("the command ended without training, so this node has no rank", profile, out, node.rank)
     return _failed_trainer(profile, out, node.rank, protocol.any_stopped(out))
 
 
@@ -84,7 +85,7 @@ def shortfall(profile: CommandProfile, out: Path) -> Failure | None:
         )
     else:
         return None
-    return _quoting(problem, profile, out, 0)
+    return quoting(problem, profile, out, 0)
 
 
 def _failed_trainer(profile: CommandProfile, out: Path, node: int, was_stopped: bool) -> Failure | None:
@@ -92,15 +93,15 @@ def _failed_trainer(profile: CommandProfile, out: Path, node: int, was_stopped: 
     if not failed or was_stopped:
         return None
     problem = f"the process {failed[0]} trained and then failed, although the command itself did not"
-    return _quoting(problem, profile, out, node)
+    return quoting(problem, profile, out, node)
 
 
-def _run(profile: CommandProfile, out: Path, on_step: OnStep, node: Node) -> Failure | None:
-    with _log(out, node.rank).open("wb") as output:
+def start(profile: CommandProfile, out: Path, node: int, variables: dict[str, str]) -> subprocess.Popen[bytes]:
+    with _log(out, node).open("wb") as output:
         try:
-            process = subprocess.Popen(
+            return subprocess.Popen(
                 profile.command,
-                env=_environment(profile, out, node.rank),
+                env=_environment(profile, out, node) | variables,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -108,7 +109,14 @@ def _run(profile: CommandProfile, out: Path, on_step: OnStep, node: Node) -> Fai
             )
         except (OSError, ValueError) as error:
             program, cause = secrets.without_secrets(profile.command)[0], getattr(error, "strerror", error)
-            return Failure(f"cannot start {program!r}: {cause}. Check the command.", refused=True)
+            raise TrainingError(f"cannot start {program!r}: {cause}. Check the command.") from None
+
+
+def _run(profile: CommandProfile, out: Path, on_step: OnStep, node: Node) -> Failure | None:
+    try:
+        process = start(profile, out, node.rank, {})
+    except TrainingError as error:
+        return Failure(str(error), refused=True)
     try:
         with guarding(process, out, node.rank):
             failure = _watch(process, profile, out, on_step, node)
@@ -116,14 +124,14 @@ def _run(profile: CommandProfile, out: Path, on_step: OnStep, node: Node) -> Fai
         return Failure("the run was interrupted", refused=True)
     if failure is None or failure is CALLED_OFF:
         return failure
-    return _quoting(failure.message, profile, out, node.rank)
+    return quoting(failure.message, profile, out, node.rank)
 
 
 def _log(out: Path, node: int) -> Path:
     return out / "logs" / (f"command-{node}.log" if node else "command.log")
 
 
-def _quoting(problem: str, profile: CommandProfile, out: Path, node: int) -> Failure:
+def quoting(problem: str, profile: CommandProfile, out: Path, node: int) -> Failure:
     return Failure(f"{problem}. {secrets.text_without_secrets(_end_of(_log(out, node)), profile.command)}")
 
 
@@ -186,9 +194,12 @@ def _last_words(process: subprocess.Popen[bytes], out: Path, node: Node) -> Fail
     return Failure(f"the process {failed[0]} trained and then failed") if failed else CALLED_OFF
 
 
+def ending(status: int) -> str:
+    return f"exited with status {status}" if status > 0 else f"was killed by signal {-status}"
+
+
 def _exit_failure(status: int, out: Path) -> Failure:
-    end = f"exited with status {status}" if status > 0 else f"was killed by signal {-status}"
-    return Failure(f"the command {end}{_laggards(out)}")
+    return Failure(f"the command {ending(status)}{_laggards(out)}")
 
 
 def _laggards(out: Path) -> str:

@@ -1,5 +1,6 @@
 """What a source that holds its tensors' data can tell, beyond their digests."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -37,3 +38,6 @@ class Held(Protocol):
 
     def transformation(self, reference: Any) -> tuple[str, str] | None:
         """A finding's code, and what was done to the reference to give this."""
+
+    def joining(self, parts: Mapping[str, Any]) -> str | None:
+        """Which of the parts this is made of, and how."""

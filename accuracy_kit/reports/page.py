@@ -9,7 +9,7 @@ from accuracy_kit.errors import RecordError
 from accuracy_kit.records.atomic import replacing
 from accuracy_kit.reports import noise, pictures
 from accuracy_kit.reports.comparison import itemised, sections_of, title_of
-from accuracy_kit.reports.layout import strict
+from accuracy_kit.reports.layout import Section, strict
 
 _TEMPLATE = Path(__file__).with_name("page.html")
 
@@ -43,6 +43,10 @@ def write(path: Path, comparison: Comparison) -> None:
             "tokens": None if comparison.noise else pictures.token_distances(comparison.differences),
         },
     )
+
+
+def write_parity(path: Path, title: str, passed: bool, sections: list[Section], errors: list[list[Any]] | None) -> None:
+    _write(path, {"title": title, "passed": passed, "sections": [it for it in sections if it[1]], "errors": errors})
 
 
 def write_no_verdict(path: Path, reason: str) -> None:

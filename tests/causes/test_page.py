@@ -9,9 +9,9 @@ import pytest
 
 from accuracy_kit.compare.compare import compare
 from accuracy_kit.reports import pictures
+from browser import rendered
 from program import SMOKE_BASELINE, find, kit, variant
 
-BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 HOSTILE = "</script><img src=x onerror=document.title='ran'>\x1b[2J|**x**"
 # What a user does: filter the map, and point at a cell.
 PROBE = """<script>
@@ -22,22 +22,6 @@ const zoom = canvas.clientWidth / canvas.width;
 canvas.onmousemove({ offsetX: 1000 * zoom, offsetY: 14 * zoom });
 document.body.dataset.pixel = canvas.getContext("2d").getImageData(1000, 14, 1, 1).data.join();
 </script>"""
-
-
-def rendered(page, extra=""):
-    if not BROWSER:
-        pytest.skip("needs Chromium")
-    page.write_text(page.read_text() + extra)
-    flags = [
-        "--headless",
-        "--no-sandbox",
-        "--disable-background-networking",
-        f"--user-data-dir={page.parent / 'browser'}",
-    ]
-    result = subprocess.run(
-        [BROWSER, *flags, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=120, check=True
-    )
-    return re.sub(r"(?s)<script.*?</script>", "", result.stdout)
 
 
 def nudge(rows):

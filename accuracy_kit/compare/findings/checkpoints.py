@@ -1,6 +1,7 @@
 """Say what happened to a checkpoint's tensors."""
 
 import math
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -51,6 +52,28 @@ def findings_of_tensors(differences: Differences, tensors: Sequence[TensorDiffer
         yield Finding(code, f"{messages[0]}{_more(len(messages) - 1)}", step)
     if moved := [differences[index] for index in differences.renamed]:
         yield Finding("renamed", _renaming(moved), step)
+
+
+def fusions(differences: Differences, run: Record, reference: Record, step: int) -> Iterator[Finding]:
+    """Among the tensors that have no partner of their shape, find those that are several of the other side's."""
+    if not (run.held and reference.held):
+        return
+    changed = [differences[index] for index in differences.indices("checkpoint")]
+    lone = [pair for pair in changed if not (pair[0] and pair[1]) or pair[0]["shape"] != pair[1]["shape"]]
+    sides = [
+        {row["name"]: (row, held[row["name"]]) for pair in lone if (row := pair[place]) and row["name"] in held}
+        for place, held in enumerate((run.held, reference.held))
+    ]
+    for wording, own, others in (("{} is the reference's {}", *sides), ("the reference's {} is {}", *sides[::-1])):
+        parts, by_role, size = {name: held for name, (_, held) in others.items()}, defaultdict(list), 0
+        for place, (name, (row, held)) in enumerate(own.items()):
+            size += math.prod(row["shape"])
+            if place >= _LEAST_TENSORS and size > _MOST_ELEMENTS:
+                break
+            if how := held.joining(parts):
+                by_role[re.sub(r"\d+|weight|bias", "", name)].append((len(row["shape"]) < 2, wording.format(name, how)))
+        for found in by_role.values():
+            yield Finding("fused", min(found, key=lambda item: item[0])[1] + _more(len(found) - 1), step)
 
 
 def _renaming(moved: list[Difference]) -> str:

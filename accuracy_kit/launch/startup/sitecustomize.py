@@ -21,8 +21,9 @@ def _seed() -> "int | None":
 
 
 def _on_torch(module: ModuleType) -> None:
+    observer = "tapping" if "ACCURACY_KIT_TAP" in os.environ else "automatic"
     try:
-        importlib.import_module("accuracy_kit.capture.automatic").start(_seed())
+        importlib.import_module(f"accuracy_kit.capture.{observer}").start(_seed())
     except (ImportError, SyntaxError) as error:
         sys.exit(f"accuracy-kit cannot record in {sys.executable}: {error}. Install it in that environment too.")
 

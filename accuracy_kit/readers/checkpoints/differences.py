@@ -1,11 +1,13 @@
 """How two stored tensors differ, element by element."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
 
-from accuracy_kit.readers.checkpoints import transformations
+from accuracy_kit.readers.checkpoints import fusion, transformations
 from accuracy_kit.readers.checkpoints.stored import Box, Stored, bits_of, ordinals_of, values_of
 from accuracy_kit.records.tensor_data import Elements, Tolerance
 
@@ -28,6 +30,15 @@ class HeldTensor:
 
     def transformation(self, reference: "HeldTensor") -> tuple[str, str] | None:
         return transformations.recognise(self.stored, reference.stored, self._changed(reference))
+
+    @cached_property
+    def _rows(self) -> list[fusion.Rows]:
+        has_rows = self.stored.size and self.stored.shape and not self.stored.dtype.is_complex
+        return [fusion.Rows(self.stored, turn) for turn in (False, True)[: len(self.stored.shape)] if has_rows]
+
+    def joining(self, parts: Mapping[str, "HeldTensor"]) -> str | None:
+        alike = {name: part._rows for name, part in parts.items() if part.stored.dtype == self.stored.dtype}
+        return fusion.joining(self._rows, alike)
 
     @np.errstate(all="ignore")
     def elements(self, reference: "HeldTensor", tolerance: Tolerance | None) -> Elements | None:
