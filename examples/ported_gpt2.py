@@ -58,7 +58,9 @@ class Port(nn.Module):
     def __init__(self, original: Any, slip: str | None = None) -> None:
         super().__init__()
         config, source = original.config, original.transformer
-        self.words, self.places = (nn.Embedding(size, config.n_embd) for size in (config.vocab_size, config.n_positions))
+        self.words, self.places = (
+            nn.Embedding(size, config.n_embd) for size in (config.vocab_size, config.n_positions)
+        )
         self.stages = nn.Sequential(
             *(Stage(config.n_embd, config.n_head, slip if at == 1 else None) for at in range(config.n_layer))
         )

@@ -90,7 +90,9 @@ class _Pass:
             if entry := self._keep("input", self._names[id(maker)], tensor, dtypes, name):
                 entry.enters_weights |= has_weights(module)
         self._calls.append((module, [item.dtype for item in (*given, *module.parameters(recurse=False))]))
-        self.contents.is_random |= isinstance(module, nn.modules.dropout._DropoutNd) and module.training and module.p > 0
+        self.contents.is_random |= (
+            isinstance(module, nn.modules.dropout._DropoutNd) and module.training and module.p > 0
+        )
 
     def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if not self._is_ours(module):

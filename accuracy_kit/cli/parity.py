@@ -27,7 +27,9 @@ def parity(
     reference: Annotated[Path, typer.Argument(metavar="B", help="Another of the same sort, as the reference.")],
     mapping: Annotated[
         list[str] | None,
-        typer.Option("--map", metavar="PATTERN=REPLACEMENT", help="Pair A's modules with B's. Or a JSON file of names."),
+        typer.Option(
+            "--map", metavar="PATTERN=REPLACEMENT", help="Pair A's modules with B's. Or a JSON file of names."
+        ),
     ] = None,
     ignore: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Leave these modules out.")] = None,
     precision: Annotated[

@@ -28,7 +28,9 @@ def tap(context: typer.Context, out: options.OutOption = None, format: FormatOpt
         counts = {"outputs": kinds["output"], "inputs": kinds["input"], "gradients": kinds["grad"]}
         output.result_json({"tap": str(made.path), "model": model, **counts})
         return
-    kept = f"{count(kinds['output'], 'output')}, {count(kinds['input'], 'input')} and {count(kinds['grad'], 'gradient')}"
+    kept = (
+        f"{count(kinds['output'], 'output')}, {count(kinds['input'], 'input')} and {count(kinds['grad'], 'gradient')}"
+    )
     sections = [
         ("Kept", [f"{kept} of a {model}"]),
         ("Doubt", ["the pass drew random numbers, as dropout does. Call model.eval()"] * made.contents.is_random),

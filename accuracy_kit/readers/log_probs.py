@@ -48,7 +48,9 @@ def _of_json(path: Path) -> _Leaves:
     try:
         content = path.read_bytes()
         is_in_lines = path.suffix.lower() == ".jsonl"
-        document = list(map(json.loads, filter(bytes.strip, content.splitlines()))) if is_in_lines else json.loads(content)
+        document = (
+            list(map(json.loads, filter(bytes.strip, content.splitlines()))) if is_in_lines else json.loads(content)
+        )
         return _flattened("", document)
     except (ValueError, RecursionError) as error:
         raise RecordError(f"{path} is not valid JSON, or is cut short: {error}. Save it again, whole.") from None
@@ -97,7 +99,9 @@ def _arrays(path: Path, leaves: _Leaves) -> dict[str, np.ma.MaskedArray]:
         if len(set(map(len, extents))) == 1 and all(value.dtype.kind in "biuf" for _, value in found):
             shape = tuple(map(max, zip(*extents, strict=True)))
             if np.prod(shape, dtype=float) > limits.ROWS:
-                raise RecordError(f"{name} in {path} has the shape {list(shape)}, and the limit is {limits.ROWS:,} values.")
+                raise RecordError(
+                    f"{name} in {path} has the shape {list(shape)}, and the limit is {limits.ROWS:,} values."
+                )
             array = np.ma.masked_all(shape, np.result_type(*{value.dtype for _, value in found}))
             for place, value in found:
                 array[(*place, *map(slice, value.shape))] = value
@@ -106,7 +110,9 @@ def _arrays(path: Path, leaves: _Leaves) -> dict[str, np.ma.MaskedArray]:
 
 
 def _chosen(path: Path, arrays: dict[str, np.ma.MaskedArray], key: str | None) -> str:
-    floats = [name for name, array in arrays.items() if array.dtype.kind == "f" and array.ndim and not _MASK.search(name)]
+    floats = [
+        name for name, array in arrays.items() if array.dtype.kind == "f" and array.ndim and not _MASK.search(name)
+    ]
     if not floats:
         raise RecordError(
             f"{path} holds no array of floating-point numbers, or is damaged. Give log-probabilities as .npy, .npz, "

@@ -54,7 +54,11 @@ def of_taps(result: Parity) -> Report:
     }
     sound = len(result.up_to_first)
     errors = [
-        [it.distance.error, it.limit if place < sound else None, f"{_pair_label(result, it)}: {share(it.distance.error)}"]
+        [
+            it.distance.error,
+            it.limit if place < sound else None,
+            f"{_pair_label(result, it)}: {share(it.distance.error)}",
+        ]
         for place, it in enumerate(result.judged)
     ]
     return Report(_title(result.verdict, ours.tap.path, theirs.tap.path), sections, facts, errors)

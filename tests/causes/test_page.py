@@ -1,11 +1,6 @@
 """`compare --html`, as a real browser shows it."""
 
 import html
-import re
-import shutil
-import subprocess
-
-import pytest
 
 from accuracy_kit.compare.compare import compare
 from accuracy_kit.reports import pictures

@@ -52,7 +52,9 @@ def test_the_figures_are_those_of_the_definitions(parity):
     ours[0, 3] -= 0.25
     document = parity({"log_probs": ours, "tokens": TOKENS}, TRUE, expect=1)
     kl = sum(math.exp(gap) - 1 - gap for gap in (-1.5, -0.25)) / 256
-    assert [document[key] for key in ("max_difference", "mean_difference", "kl")] == pytest.approx([1.5, 1.75 / 256, kl])
+    assert [document[key] for key in ("max_difference", "mean_difference", "kl")] == pytest.approx(
+        [1.5, 1.75 / 256, kl]
+    )
     assert [(it["place"], it["token"]) for it in document["worst"]] == [([2, 7], TOKENS[2, 7]), ([0, 3], TOKENS[0, 3])]
     assert codes(document) == []
 

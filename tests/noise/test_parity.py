@@ -100,7 +100,9 @@ def test_what_the_model_does_to_its_result_counts(gpt2, original, tmp_path, chan
 def test_other_weights_other_tokens_and_half_a_model_give_no_verdict(gpt2, original, tmp_path):
     other = gpt2.original_gpt2()
     other = type(other)(other.config).eval()
-    assert "too few pairs" in answer("parity", tapped(other, tmp_path / "a", gpt2.one_pass), original, expect=2)["reason"]
+    assert (
+        "too few pairs" in answer("parity", tapped(other, tmp_path / "a", gpt2.one_pass), original, expect=2)["reason"]
+    )
     fed = tapped(gpt2.original_gpt2(), tmp_path / "b", lambda model: gpt2.one_pass(model, seed=2))
     assert "other tokens" in answer("parity", fed, original, expect=2)["reason"]
     half = gpt2.Port(gpt2.original_gpt2())
@@ -127,7 +129,9 @@ def test_the_first_rank_stands_for_a_tensor_parallel_model(tmp_path):
     llama = llama_ports.tapped_llama(tmp_path / "llama")
     on_ranks(2, llama_ports.tap_megatron, tmp_path, llama, [None, "rope"])
     assert "first of 2 ranks" in str(answer("parity", tmp_path / "None on 2", tmp_path / "llama")["notes"])
-    assert names(answer("parity", tmp_path / "rope on 2", tmp_path / "llama", expect=1))[1] == "model.layers.0.self_attn"
+    assert (
+        names(answer("parity", tmp_path / "rope on 2", tmp_path / "llama", expect=1))[1] == "model.layers.0.self_attn"
+    )
 
 
 def chain():
@@ -170,12 +174,16 @@ def test_a_scale_that_the_next_module_undoes_is_no_bug_unless_a_map_insists(tmp_
         parameter.data *= 4
     moved[3].register_forward_hook(lambda module, args, output: output / 4)
     with torch.no_grad():
-        sides = [tapped(it, tmp_path / name, lambda it: it(torch.eye(24))) for it, name in ((moved, "a"), (chain(), "b"))]
+        sides = [
+            tapped(it, tmp_path / name, lambda it: it(torch.eye(24))) for it, name in ((moved, "a"), (chain(), "b"))
+        ]
     assert "what follows agrees" in str(answer("parity", *sides)["notes"])
     (tmp_path / "map.json").write_text(json.dumps({"2": "2"}))
     for given in (r"(\d)=\1", tmp_path / "map.json"):
         assert names(answer("parity", *sides, "--map", given, expect=1)) == ("2", "2")
-    assert answer("parity", *sides, "--map", "2=2", "--ignore", "2", expect=2)["reason"].startswith("--map 2=2 gives no")
+    assert answer("parity", *sides, "--map", "2=2", "--ignore", "2", expect=2)["reason"].startswith(
+        "--map 2=2 gives no"
+    )
 
 
 def test_a_bare_kernel_is_compared_with_the_gradient_of_its_input(tmp_path):
