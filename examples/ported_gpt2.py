@@ -85,7 +85,7 @@ class Port(nn.Module):
 
 def original_gpt2(pretrained: str | None = None) -> Any:
     torch.manual_seed(0)
-    config = GPT2Config(256, 64, n_embd=64, n_layer=3, n_head=4, bos_token_id=0, eos_token_id=0)
+    config = GPT2Config(vocab_size=256, n_positions=64, n_embd=64, n_layer=3, n_head=4, bos_token_id=0, eos_token_id=0)
     return (GPT2LMHeadModel.from_pretrained(pretrained) if pretrained else GPT2LMHeadModel(config)).eval()
 
 

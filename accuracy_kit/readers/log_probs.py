@@ -4,7 +4,7 @@ import json
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -40,7 +40,7 @@ def _precision(values: np.ma.MaskedArray, stored: str) -> Precision:
     if len(np.unique(narrow)) >= 32 and not (narrow.view(np.uint32) & 0xFFFF).any():
         return "bfloat16"
     # Python's floats are FP64, whatever computed them.
-    return cast(Precision, stored) if stored in PRECISIONS[1:] else "float32"
+    return stored if stored in PRECISIONS[1:] else "float32"
 
 
 def _of_json(path: Path) -> _Leaves:
@@ -89,12 +89,11 @@ def _arrays(path: Path, leaves: _Leaves) -> dict[str, np.ma.MaskedArray]:
     """Lists, also of unequal lengths or of one object for each sequence, become padded arrays."""
     pieces = defaultdict(list)
     for name, value in leaves:
-        if value is None or isinstance(value, int | float | np.ndarray):
+        if isinstance(value, int | float | np.ndarray):
             words, place = _split(name)
-            pieces[words].append((place, value))
+            pieces[words].append((place, np.asarray(value)))
     arrays = {}
     for name, found in pieces.items():
-        found = [(place, np.asarray(value)) for place, value in found if value is not None]
         extents = {(*(at + 1 for at in place), *value.shape) for place, value in found}
         if len(set(map(len, extents))) == 1 and all(value.dtype.kind in "biuf" for _, value in found):
             shape = tuple(map(max, zip(*extents, strict=True)))

@@ -89,17 +89,22 @@ def _first_lines(result: Parity, first: Judged) -> Iterator[str]:
     yield _pair_label(result, first)
     error = first.distance.error
     amount = f"off by {share(error)}" if math.isfinite(error) else "not finite on one side, or zero in the reference"
-    yield f"{amount}, where {first.precision} and the error before it ({share(first.before)}) explain {share(first.limit)}"
+    excuses = f"{first.precision} and the error before it ({share(first.before)})"
+    yield f"{amount}, where {excuses} explain {share(first.limit)}"
     if first.is_scaled:
         yield f"it is the reference's times {first.distance.factor:.4g}"
     elif first.is_reordered:
         yield "it has the reference's values in another order"
     elif first.pair.ground == Ground.PLACE:
         yield "their contents are unrelated, so they were paired by their place and size"
+    reached = max((it.pair.ours for it in result.up_to_first[:-1]), default=-1)
+    if not result.is_gradient(first) and (lone := [at for at in result.unmatched[0] if reached < at < first.pair.ours]):
+        yield f"the error may begin earlier, in what has no partner: {listed([_label(result.ours, at) for at in lone])}"
     if result.is_gradient(first):
         earlier = [item for item in result.up_to_first[:-1] if result.is_gradient(item)]
         if earlier:
-            yield f"the outputs agree, and so does the backward pass as far as {result.ours.tap.name_of(earlier[-1].pair.ours)}"
+            last = result.ours.tap.name_of(earlier[-1].pair.ours)
+            yield f"the outputs agree, and so does the backward pass as far as {last}"
         else:
             yield "the outputs agree, and this is the first gradient: check that both sides compute the same loss"
 

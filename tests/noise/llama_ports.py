@@ -30,7 +30,9 @@ def tapped_llama(out):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(VOCABULARY, WIDTH, 96, LAYERS, HEADS, GROUPS, rms_norm_eps=1e-5)).eval()
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "intermediate_size": 96, "num_hidden_layers": LAYERS}
+    config = LlamaConfig(**sizes, num_attention_heads=HEADS, num_key_value_heads=GROUPS, rms_norm_eps=1e-5)
+    model = LlamaForCausalLM(config).eval()
     with tap(model, out):
         backward(model(tokens()[:, :-1]).logits)
     return model.state_dict()

@@ -79,12 +79,15 @@ def test_a_slip_is_named_in_bfloat16_too(gpt2, original, tmp_path):
     assert document["first"]["name"] == "stages.1.mixer"
 
 
-@pytest.mark.parametrize("change", [torch.zeros_like, torch.t, lambda gradient: gradient / 2])
-def test_one_wrong_gradient_is_named_although_nothing_follows_from_it(gpt2, original, tmp_path, change):
+@pytest.mark.parametrize("change", [torch.zeros_like, lambda it: it.flip(0), lambda it: it / 2])
+@pytest.mark.parametrize("name", ["merge.weight", "value.weight", "query.bias"])
+def test_one_wrong_gradient_is_named_although_nothing_follows_from_it(gpt2, original, tmp_path, name, change):
     port = gpt2.Port(gpt2.original_gpt2())
-    port.stages[1].mixer.merge.weight.register_hook(lambda gradient: change(gradient).flip(0))
-    document = answer("parity", tapped(port, tmp_path / "port", gpt2.one_pass), original, expect=1)
-    assert (document["first"]["name"], document["first"]["kind"]) == ("stages.1.mixer.merge.weight", "grad")
+    port.stages[1].mixer.get_parameter(name).register_hook(change)
+    port = tapped(port, tmp_path / "port", gpt2.one_pass)
+    first = answer("parity", port, original, expect=1)["first"]
+    assert (first["name"], first["kind"]) == (f"stages.1.mixer.{name}", "grad")
+    assert answer("parity", original, port, expect=1)["first"]["reference_name"] == first["name"]
 
 
 @pytest.mark.parametrize("change", [lambda x: x.flip(-1), lambda x: x * 1.001, lambda x: x * torch.nan])
@@ -129,9 +132,9 @@ def test_the_first_rank_stands_for_a_tensor_parallel_model(tmp_path):
     llama = llama_ports.tapped_llama(tmp_path / "llama")
     on_ranks(2, llama_ports.tap_megatron, tmp_path, llama, [None, "rope"])
     assert "first of 2 ranks" in str(answer("parity", tmp_path / "None on 2", tmp_path / "llama")["notes"])
-    assert (
-        names(answer("parity", tmp_path / "rope on 2", tmp_path / "llama", expect=1))[1] == "model.layers.0.self_attn"
-    )
+    text = kit("parity", "rope on 2", "llama", cwd=tmp_path, expect=1).stdout
+    assert "against model.layers.0.self_attn.o_proj" in text
+    assert "decoder.layers.0.self_attention.core_attention" in text.partition("By layer")[0]
 
 
 def chain():

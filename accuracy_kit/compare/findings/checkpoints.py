@@ -60,11 +60,12 @@ def fusions(differences: Differences, run: Record, reference: Record, step: int)
         return
     changed = [differences[index] for index in differences.indices("checkpoint")]
     lone = [pair for pair in changed if not (pair[0] and pair[1]) or pair[0]["shape"] != pair[1]["shape"]]
-    sides = [
+    ours, theirs = (
         {row["name"]: (row, held[row["name"]]) for pair in lone if (row := pair[place]) and row["name"] in held}
         for place, held in enumerate((run.held, reference.held))
-    ]
-    for wording, own, others in (("{} is the reference's {}", *sides), ("the reference's {} is {}", *sides[::-1])):
+    )
+    directions = ("{} is the reference's {}", ours, theirs), ("the reference's {} is {}", theirs, ours)
+    for wording, own, others in directions:
         parts, by_role, size = {name: held for name, (_, held) in others.items()}, defaultdict(list), 0
         for place, (name, (row, held)) in enumerate(own.items()):
             size += math.prod(row["shape"])

@@ -77,8 +77,11 @@ def pairs_of(ours: Side, theirs: Side, mapping: Sequence[tuple[str, str]]) -> li
         taken = {pair.ours for pair in near}, {pair.theirs for pair in near}
         found += near + [pair for pair in far if pair.ours not in taken[0] and pair.theirs not in taken[1]]
     found += demanded
-    found += _by_place(ours, theirs, found)
+    if max(side.tap.contents.ranks for side in (ours, theirs)) == 1:  # a shard may have another tensor's size
+        found += _by_place(ours, theirs, found)
+    found = [pair for pair in found if not _is_shuffled_gradient(ours, theirs, pair, found)]
     found += _of_the_same_weights(ours, theirs, found)
+    found += _of_fused_weights(ours, theirs, found)
     results = list(_of_results(ours, theirs))
     found = [pair for pair in found if not any((pair.ours, pair.theirs) == (it.ours, it.theirs) for it in results)]
     return sorted(found + results, key=lambda pair: (pair.ours, pair.theirs))
@@ -130,7 +133,8 @@ def _fits_among(one: int, other: int, anchors: Sequence[Pair]) -> bool:
 def _by_parts(ours: Side, theirs: Side, anchors: Sequence[Pair], own: list[int], others: list[int]) -> list[Pair]:
     own, others = list(filter(ours.has_content, own)), list(filter(theirs.has_content, others))
     found = []
-    for is_ours, narrow, wide, indices, candidates in ((True, ours, theirs, own, others), (False, theirs, ours, others, own)):  # fmt: skip
+    directions = (True, ours, theirs, own, others), (False, theirs, ours, others, own)
+    for is_ours, narrow, wide, indices, candidates in directions:
         places = sorted((pair.ours, pair.theirs) if is_ours else (pair.theirs, pair.ours) for pair in anchors)
         xs, ys = zip((-1, -1), *places, (len(narrow.entries), len(wide.entries)), strict=True)
         for index in indices:
@@ -172,7 +176,8 @@ def have_one_role(one: Entry, other: Entry) -> bool:
 def _of_the_same_weights(ours: Side, theirs: Side, pairs: Sequence[Pair]) -> Iterator[Pair]:
     """Where two modules give the same output, their gradients belong together, however far apart they are."""
     own, others = (defaultdict[str, list[int]](list) for _ in range(2))
-    for side, free, by_module in zip((ours, theirs), _without(pairs, ours.gradients, theirs.gradients), (own, others), strict=True):  # fmt: skip
+    unpaired = _without(pairs, ours.gradients, theirs.gradients)
+    for side, free, by_module in zip((ours, theirs), unpaired, (own, others), strict=True):
         for index in free:
             by_module[owner_of(side.entries[index])].append(index)
     modules = [
@@ -188,6 +193,41 @@ def _of_the_same_weights(ours: Side, theirs: Side, pairs: Sequence[Pair]) -> Ite
                 other = next((at for at in fitting if theirs.entries[at].name.endswith(last)), fitting[0])
                 others[other_name].remove(other)
                 yield _whole(ours, theirs, one, other, Ground.DEMANDED)
+
+
+def _reads_a_part(ours: Side, output: int, pairs: Sequence[Pair]) -> bool:
+    return any(
+        pair.is_partial and ours.entries[pair.ours].enters_weights and 0 < output - pair.ours <= REORDERED
+        for pair in pairs
+    )
+
+
+def _is_shuffled_gradient(ours: Side, theirs: Side, pair: Pair, pairs: Sequence[Pair]) -> bool:
+    """Only a module whose input or output is in another order may have its gradient so."""
+    entry = ours.entries[pair.ours]
+    if entry.kind != "grad" or not pair.is_partial or ours.size(pair.ours) != theirs.size(pair.theirs):
+        return False
+    own = [it for it in pairs if ours.entries[it.ours].name == owner_of(entry)]
+    return bool(own) and not any(it.is_partial or _reads_a_part(ours, it.ours, pairs) for it in own)
+
+
+def _of_fused_weights(ours: Side, theirs: Side, pairs: Sequence[Pair]) -> list[Pair]:
+    """A module that gives some columns of another's output has the same columns of its gradients."""
+    found, sides, unpaired = [], (ours, theirs), _without(pairs, ours.gradients, theirs.gradients)
+    for pair in pairs:
+        if not pair.is_partial or _reads_a_part(ours, pair.ours, pairs):
+            continue
+        wide = int(bool(pair.views[1].part))
+        whole, part = (sides[at].entries[(pair.ours, pair.theirs)[at]] for at in (wide, 1 - wide))
+        if not (whole.kind == part.kind == "output"):
+            continue
+        for one in (at for at in unpaired[1 - wide] if owner_of(sides[1 - wide].entries[at]) == part.name):
+            for other in (at for at in sides[wide].gradients if owner_of(sides[wide].entries[at]) == whole.name):
+                tensors = sides[1 - wide].tap.values(one), sides[wide].tap.values(other)
+                if both := views.same_columns(*tensors, whole.shape[-1], pair.views[wide].part[-1]):
+                    places = (one, other, both) if wide else (other, one, (both[1], both[0]))
+                    found.append(Pair(*places, Ground.DEMANDED))
+    return found
 
 
 def owner_of(gradient: Entry) -> str:
@@ -216,7 +256,7 @@ def _mapped(ours: Side, theirs: Side, mapping: Sequence[tuple[str, str]]) -> Ite
         for name in _names(theirs.entries[other]):
             by_name[name].append(other)
     for pattern, replacement in mapping:
-        found = []
+        found: list[Pair] = []
         for one in ours.kept:
             for name in _names(ours.entries[one]):
                 try:

@@ -73,6 +73,16 @@ def nearest_parts(narrow: np.ndarray, wide: np.ndarray, by_any_axis: bool, is_cu
     return best if best and best[0] < NEAR else None
 
 
+def same_columns(narrow: np.ndarray, wide: np.ndarray, width: int, columns: np.ndarray | slice) -> Views | None:
+    """Take the columns along whichever axis of `width` elements fits best."""
+    found = []
+    for one, other in itertools.product(whole_views(narrow.shape), whole_views(wide.shape)):
+        view = View(other.axes, (..., columns))
+        if other.of(wide).shape[-1:] == (width,) and (ours := one.of(narrow)).shape == (theirs := view.of(wide)).shape:
+            found.append((distance(ours, theirs).error, (one, view)))
+    return min(found, key=lambda item: item[0])[1] if found else None
+
+
 def _column_views(shape: tuple[int, ...], by_any_axis: bool) -> list[View]:
     if not 1 < len(shape) <= 4:
         return []

@@ -1,4 +1,4 @@
-"""Recognise a tensor that is others joined, as a fused QKV projection or a stack of experts is. Every row is checked."""
+"""Recognise a tensor that is others joined, such as a fused QKV or a stack of experts. Every row is checked."""
 
 import itertools
 import math
