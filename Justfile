@@ -57,6 +57,10 @@ bench-checkpoints *arguments:
 bench-scale *arguments:
     {{venv}} python kernels/benchmarks/scale.py {{arguments}}
 
+# Count how often `compare --noise` is right about harmless changes and bugs
+bench-noise *arguments:
+    {{venv}} python kernels/benchmarks/noise.py {{arguments}}
+
 # Time the commands against `import torch`
 bench-commands:
     {{venv}} python kernels/benchmarks/commands.py

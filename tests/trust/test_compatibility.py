@@ -42,7 +42,9 @@ def test_a_record_of_format_1_opens_whole():
     assert hashlib.sha256(FROZEN.read_bytes()).hexdigest() == FROZEN_SHA256, "never make this file anew"
     record = store.read(FROZEN)
     assert (record.metadata.name, record.metadata.steps, record.metadata.ranks, len(record.rows)) == ("gtp", 6, 4, 2318)
-    assert record.rows.to_pandas().equals(pd.read_parquet(FROZEN)[record.rows.column_names])
+    stored = pd.read_parquet(FROZEN)
+    assert record.rows.to_pandas()[list(stored)].equals(stored)
+    assert record.rows.to_pandas().drop(columns=list(stored)).isna().all(axis=None)
     assert compare(record, record).passed
 
 
