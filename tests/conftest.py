@@ -20,6 +20,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 # torch would set this with a test's first optimizer, and the warm servers refuse programs whose variables differ.
 os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.join(tempfile.gettempdir(), f"torchinductor_{os.getuid()}"))
+os.environ["XDG_STATE_HOME"] = os.path.join(tempfile.gettempdir(), f"accuracy_kit_tests_{os.getuid()}")
 
 
 def pytest_addoption(parser):

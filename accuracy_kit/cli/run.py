@@ -19,6 +19,7 @@ from accuracy_kit.readers.alignment_log import lines_of
 from accuracy_kit.records.atomic import replacing
 from accuracy_kit.reports.comparison import place_of
 from accuracy_kit.reports.record import as_json, outcome
+from accuracy_kit.workflows import own_commands
 from accuracy_kit.workflows.check import Check, require_all_seen
 
 if TYPE_CHECKING:
@@ -126,6 +127,7 @@ def _record_and_report(
     with output.progress(launch.label, launch.profile.steps) as on_step:
         record = launch.run(on_step)
     assert record is not None
+    own_commands.remember(record)
     if alignment_log:
         with replacing(record.path.with_name("alignment.log")) as file:
             file.writelines(line.encode() for line in lines_of(record))

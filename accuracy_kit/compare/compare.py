@@ -99,6 +99,7 @@ def compare(run: Record, reference: Record, scope: Scope | None = None, whole: W
         is_limited_by_release=bool(release_notes),
         micro_batches=ours.metadata.micro_batches,
         noise=noise,
+        admits_noise=scope.noise,
     )
 
 

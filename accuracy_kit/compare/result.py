@@ -103,6 +103,7 @@ class Comparison:
     """Whether one side is from a release that recorded less."""
     noise: "Noise | None" = None
     """Set if the bits differ and were judged against a floor. `differences` then has only what is beyond it."""
+    admits_noise: bool = False
     by_noise: "Comparison | str | None" = None
     """For a red bitwise result whose reference has a floor: what --noise gives, or why it gives no verdict."""
 

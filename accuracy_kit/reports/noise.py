@@ -31,7 +31,9 @@ def as_json(comparison: Comparison) -> dict[str, Any] | None:
     """The place is that of the worst row. A red bitwise result has this too, if there is a floor."""
     judged = _judged(comparison)
     if not judged or not (noise := judged.noise):
-        return None
+        unused = dict.fromkeys(("limit", "first", "smallest_visible_error", "sights", "last_step", "left_out"))
+        same = {"verdict": comparison.verdict, "worst_ratio": 0.0, **_key(None), "steps_left_out": 0, **unused}
+        return same if comparison.admits_noise else None
     return {
         "verdict": judged.verdict,
         "worst_ratio": 0.0 if noise.worst is None else float(noise.worst["ratio"]),

@@ -14,7 +14,7 @@ from accuracy_kit.errors import IncomparableError, RecordError, TrainingError
 from accuracy_kit.launch.protocol import NOISE_VARIABLE
 from accuracy_kit.records import store
 from accuracy_kit.records.schema import Record
-from accuracy_kit.workflows import replay
+from accuracy_kit.workflows import own_commands, replay
 from accuracy_kit.workflows.trials import Say
 
 
@@ -22,7 +22,7 @@ def calibrate(run: Record, count: int, profile: str | None, ask: Callable[[dict[
     """The run's file is replaced only once all reruns have gone well."""
     _require_run(run)
     trial = replay.trial_of(run, replay.profile_of(run, profile), run)
-    if foreign := replay.foreign_code(trial):
+    if (foreign := replay.foreign_code(trial)) and not own_commands.is_own(run):
         ask(foreign)
     reruns = []
     with tempfile.TemporaryDirectory(prefix="calibrate-", dir=run.path.parent) as folder:

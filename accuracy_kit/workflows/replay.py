@@ -10,9 +10,8 @@ from accuracy_kit.profile import files, loading
 from accuracy_kit.records import secrets
 from accuracy_kit.records.schema import Record, flattened
 from accuracy_kit.workflows import revisions
+from accuracy_kit.workflows.own_commands import CODE_KEYS
 from accuracy_kit.workflows.trials import Trial
-
-_CODE = ("command", "requires", "components.")
 
 
 def profile_of(run: Record, given: str | None) -> Path | None:
@@ -73,7 +72,7 @@ def foreign_code(trial: Trial) -> dict[str, Any]:
     return {
         key: value
         for key, value in trial.overrides.items()
-        if key.startswith(_CODE) and value and value != local.get(key)
+        if key.startswith(CODE_KEYS) and value and value != local.get(key)
     }
 
 

@@ -53,7 +53,7 @@ def other_frameworks(folder):
     with_reruns(functools.partial(deepspeed_runs.train, script, deepspeed_runs.Case(0)), folder / "zero 0")
     for stage in (2, 3):
         deepspeed_runs.train(script, deepspeed_runs.Case(stage), folder / f"zero {stage}")
-    with_reruns(functools.partial(torch_runs.alone, ddp=True), folder / "ddp")
+    with_reruns(functools.partial(torch_runs.alone, ddp=True, micro_batches=2), folder / "ddp")
     torch_runs.fsdp1(folder / "fsdp1")
     with_reruns(torch_runs.alone, folder / "alone")
     torch_runs.pipeline(folder / "pipeline")

@@ -20,7 +20,7 @@ def runs(tmp_path_factory):
     for name, flags in RUNS.items():
         kit("run", "--out", name, "--", sys.executable, EXAMPLE.name, *flags.split(), cwd=folder)
     shutil.copytree(folder / "manual", folder / "bare")
-    assert "at step 1, an error of" in kit("calibrate", "manual", cwd=folder).stdout
+    assert "in a typical gradient" in kit("calibrate", "manual", cwd=folder).stdout
     return folder
 
 
@@ -33,7 +33,9 @@ def test_calibrating_adds_floors_and_changes_nothing_else(runs):
     assert after.rows.drop_columns("floor").equals(before.rows.drop_columns("floor"))
     assert (before.metadata.reruns, after.metadata.reruns) == (0, 4)
     assert min(after.of_kind("grad")["floor"].to_pylist()) > 0
-    assert by_noise(runs / "bare", runs / "manual")["verdict"] == "identical"
+    same, other = (by_noise(runs / name, runs / "manual") for name in ("bare", "fused"))
+    assert (same["verdict"], same["noise"]["worst_ratio"]) == ("identical", 0)
+    assert same["noise"].keys() == other["noise"].keys()
     assert not list((runs / "manual").glob("calibrate-*"))
 
 
@@ -73,7 +75,7 @@ def test_a_baseline_carries_the_floor_and_bless_gives_the_opinion(runs, tmp_path
     assert checked("fused", 0)["verdict"] == "within_noise"
     assert checked("wrong", 1)["verdict"] == "diverged"
     flags = "--check", "--noise", "--baselines", tmp_path
-    assert "WITHIN NOISE" in kit("run", *flags, "--", sys.executable, EXAMPLE, "--fused", cwd=tmp_path).stdout
+    assert "WITHIN_NOISE" in kit("run", *flags, "--", sys.executable, EXAMPLE, "--fused", cwd=tmp_path).stdout
     text = blessed("wrong")
     assert "beyond noise from step 1" in text
     assert "the new baseline has none" in text
@@ -174,6 +176,13 @@ def test_a_change_since_the_run_never_passes_for_noise(runs, tmp_path, old, new,
     (tmp_path / EXAMPLE.name).write_text(EXAMPLE.read_text().replace(old, new))
     assert reason in kit("calibrate", "run", "--reruns", 2, "--yes", cwd=tmp_path, expect=2).stderr
     assert (tmp_path / "run" / "records.parquet").read_bytes() == (runs / "bare" / "records.parquet").read_bytes()
+
+
+def test_a_command_that_was_not_run_in_this_folder_needs_consent(runs, tmp_path):
+    shutil.copytree(runs / "bare", tmp_path / "run")
+    (tmp_path / EXAMPLE.name).write_text("open('started', 'w')")
+    assert "pass --yes" in kit("calibrate", "run", cwd=tmp_path, expect=2).stderr
+    assert not (tmp_path / "started").exists()
 
 
 def test_the_page_draws_each_tensor_against_its_floor(runs, tmp_path):

@@ -45,14 +45,15 @@ def others(tmp_path_factory):
     return folder
 
 
-def assert_within_noise(result):
-    assert (result.verdict, result.passed, result.noise.wide_steps) == ("within_noise", True, 0), result.noise.first
+def assert_within_noise(result, least_steps=3):
+    assert (result.verdict, result.passed) == ("within_noise", True), result.noise and result.noise.first
+    assert result.noise.last_step >= least_steps
     assert not any(kinds.keys() & {"grad", "weight"} for kinds in result.noise.left_out)
 
 
 @pytest.mark.parametrize("name", CORRECT)
 def test_megatron_on_two_ranks_is_within_noise_of_one(megatron, name):
-    assert_within_noise(by_noise(megatron, name, name.split()[0]))
+    assert_within_noise(by_noise(megatron, name, name.split()[0]), 1 if "bf16" in name else 3)
 
 
 @pytest.mark.parametrize("name", FAULTY)

@@ -81,10 +81,15 @@ def pairs_of(ours: Side, theirs: Side, mapping: Sequence[tuple[str, str]]) -> li
         found += _by_place(ours, theirs, found)
     found = [pair for pair in found if not _is_shuffled_gradient(ours, theirs, pair, found)]
     found += _of_the_same_weights(ours, theirs, found)
-    found += _of_fused_weights(ours, theirs, found)
-    results = list(_of_results(ours, theirs))
-    found = [pair for pair in found if not any((pair.ours, pair.theirs) == (it.ours, it.theirs) for it in results)]
-    return sorted(found + results, key=lambda pair: (pair.ours, pair.theirs))
+    # By content alone, a gradient whose rows are in a wrong order would pass for other columns of the fused one.
+    fused = _of_fused_weights(ours, theirs, [it for it in found if not (it.is_partial and it.ours in ours.gradients)])
+    found = _replaced(found, fused)
+    return sorted(_replaced(found, list(_of_results(ours, theirs))), key=lambda pair: (pair.ours, pair.theirs))
+
+
+def _replaced(pairs: Sequence[Pair], better: list[Pair]) -> list[Pair]:
+    taken = {(pair.ours, pair.theirs) for pair in better}
+    return [pair for pair in pairs if (pair.ours, pair.theirs) not in taken] + better
 
 
 def _without(pairs: Sequence[Pair], ours: Sequence[int], theirs: Sequence[int]) -> tuple[list[int], list[int]]:
