@@ -20,7 +20,7 @@ from accuracy_kit_kernels import splitmix
 from accuracy_kit_kernels.dispatch import is_faking, unintercepted
 
 # Half precision is rounded once, from wider sums. FP32 and FP64 also round each term of a sum.
-_AMPLITUDES = {torch.bfloat16: 2.0**-7, torch.float16: 2.0**-10, torch.float32: 2.0**-19, torch.float64: 2.0**-48}
+_AMPLITUDES = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11, torch.float32: 2.0**-19, torch.float64: 2.0**-48}
 
 
 def if_asked() -> contextlib.AbstractContextManager[None]:
@@ -58,9 +58,9 @@ def _moved(value: Any, rerun: int) -> Any:
     if dtensors.is_dtensor(value) and not any(placement.is_partial() for placement in value.placements):
         factors = _factors(dtensors.local_of(value), rerun)
         place: dict[str, Any] = {"shape": value.shape, "stride": value.stride(), "run_check": False}
-        return value * type(value).from_local(factors, value.device_mesh, value.placements, **place)
+        return (value * type(value).from_local(factors, value.device_mesh, value.placements, **place)).to(value.dtype)
     is_plain = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested
-    return value * _factors(value, rerun) if is_plain else value
+    return (value * _factors(value, rerun)).to(value.dtype) if is_plain else value
 
 
 @unintercepted
@@ -73,4 +73,4 @@ def _factors(tensor: torch.Tensor, rerun: int) -> torch.Tensor:
 @cache
 def _table(rerun: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     uniform = splitmix.outputs(rerun // 2, torch.arange(1 << 16, device="cpu")).double() * 2.0**-63
-    return (1 + (-1) ** rerun * _AMPLITUDES[dtype] * uniform).to(device, dtype)
+    return (1 + (-1) ** rerun * _AMPLITUDES[dtype] * uniform).to(device, torch.promote_types(dtype, torch.float32))

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from accuracy_kit.compare.noise.floors import Sight
 
 _MOST_POINTS = 3000
+_BLUNT = 0.1
 _ROUTING = (
     "rounding sends tokens that are near a tie to another expert. The floor includes the tokens that changed in the "
     "reruns, so it hides a routing bug that moves no more of them"
@@ -105,6 +106,8 @@ def sections_of(comparison: Comparison) -> list[Section]:
         )
     if noise.has_experts and (first is None or is_sized):
         doubts.append(_ROUTING if first is None else _MAYBE_ROUTING)
+    if first is None and noise.sights[0].typical > _BLUNT:
+        doubts.append("the floor is wide, so this rules out only gross errors. Repeat both runs in FP32 if you can")
     lines = []
     if worst is not None and worst["ratio"] < math.inf:
         lines.append(f"{_place(worst)}: {_floors(worst['ratio'])}; the limit is {noise.limit:g}")

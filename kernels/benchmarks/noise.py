@@ -22,6 +22,7 @@ import numpy as np
 
 from accuracy_kit.compare.compare import compare
 from accuracy_kit.compare.scope import Scope
+from accuracy_kit.errors import IncomparableError
 from accuracy_kit.readers.registry import open_one
 from accuracy_kit.workflows.calibrate import with_floor
 from noise_trainings import ALL, BUGS, HARMLESS, train
@@ -48,6 +49,7 @@ class Outcome(NamedTuple):
     """By more than 1%, at any step."""
     smallest_error: float
     steps: int
+    """How many were judged. None is no verdict, and a bug then counts as missed."""
 
 
 def changes_of(model: str, skipped: list[str]) -> list[str]:
@@ -85,18 +87,25 @@ def record(cases: list[Case], launch: str, options: argparse.Namespace) -> None:
 
 
 def judge(case: Case, runs: Path, skipped: list[str]) -> dict[str, Outcome]:
+    def losses(name: str) -> list[float]:
+        return json.loads((case.folder(runs, name) / "losses.json").read_text())
+
+    def is_loss_off(change: str) -> bool:
+        return not np.allclose(losses(change), losses("reference"), rtol=0.01, atol=0)
+
+    changes = changes_of(case.model, skipped)
     reference, *reruns = (open_one(case.folder(runs, name)) for name in ("reference", *RERUNS))
-    reference, outcomes = with_floor(reference, reruns), {}
-    for change in changes_of(case.model, skipped):
+    try:
+        reference, outcomes = with_floor(reference, reruns), {}
+    except IncomparableError:
+        return {change: Outcome(False, np.nan, is_loss_off(change), np.nan, 0) for change in changes}
+    for change in changes:
         result = compare(open_one(case.folder(runs, change)), reference, Scope(noise=True))
         noise = result.noise
-        ours, theirs = (
-            json.loads((case.folder(runs, name) / "losses.json").read_text()) for name in (change, "reference")
-        )
         outcomes[change] = Outcome(
             not result.passed,
             noise.worst["ratio"] if noise and noise.worst is not None else 0.0,
-            not np.allclose(ours, theirs, rtol=0.01, atol=0),
+            is_loss_off(change),
             noise.sights[0].typical if noise else np.nan,
             result.steps,
         )
@@ -117,14 +126,15 @@ def table(cases: list[Case], judged: list[dict[str, Outcome]]) -> Iterator[str]:
             sides = [found[row, dtype] for dtype in DTYPES]
             cells = [row, len(sides[0])]
             for side in sides:
-                ratio = pick(item.worst_ratio for item in side)
+                ratio = pick((item.worst_ratio for item in side if item.steps), default=np.nan)
                 cells += [sum(item.is_red for item in side), f"{ratio:.1f}" if ratio < 100 else f"{ratio:,.0f}"]
             cells += [sum(item.is_loss_off for item in side) for side in sides]
             yield f"| {' | '.join(map(str, cells))} |"
     yield ""
     for model, dtype in itertools.product(ALL, DTYPES):
         errors, steps = ([getattr(item, key) for item in found[model, dtype]] for key in ("smallest_error", "steps"))
-        yield f"{model}, {dtype}: sees {np.nanmedian(errors):.2g} of a gradient, in {min(steps)} to {max(steps)} steps"
+        extent = f"in {min(steps)} to {max(steps)} steps; no verdict in {steps.count(0)} of {len(steps)} runs"
+        yield f"{model}, {dtype}: sees {np.nanmedian(errors):.2g} of a gradient, {extent}"
 
 
 def main() -> None:

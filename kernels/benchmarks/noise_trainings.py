@@ -136,7 +136,7 @@ class Transformer(nn.Module):
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         head = self.embedding.weight.detach() if self.is_head_detached else self.embedding.weight
-        return functional.linear(self.norm(self.blocks(self.embedding(tokens))), head).flatten(0, 1)
+        return functional.linear(self.norm(self.blocks(self.embedding(tokens))), head).flatten(0, 1).clone()
 
 
 class Stage(nn.Module):

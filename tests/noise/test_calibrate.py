@@ -96,6 +96,22 @@ def test_the_stated_error_would_have_been_seen(runs, tmp_path):
     assert by_noise(enlarged(1 + 0.3 * sight["noisiest"]), runs / "manual")["verdict"] == "within_noise"
 
 
+@pytest.mark.parametrize(("elements", "rates", "status"), [(2, 1.9, 0), (3, 1.9, 1), (1, 2.5, 1)])
+def test_adam_may_tip_two_elements_of_a_weight_by_twice_the_rate(runs, tmp_path, elements, rates, status):
+    def noisy_as_in_bfloat16(rows):
+        row = find(rows, 1, "grad", "1.out.bias")
+        row["floor"] = row["norm"] / 100
+
+    def tipped(rows):
+        row = find(rows, 1, "weight", "1.out.bias")
+        row.update(digest="0" * 32, sketch=[it + rates * 1e-3 * (at < elements) for at, it in enumerate(row["sketch"])])
+
+    run = variant(open_one(runs / "bare"), tmp_path / "run", tipped).path
+    reference = variant(open_one(runs / "manual"), tmp_path / "noisy", noisy_as_in_bfloat16).path
+    assert by_noise(run, reference, expect=status)["passed"] == (status == 0)
+    assert by_noise(run, runs / "manual", expect=1)["first"]["name"] == "1.out.bias"
+
+
 def another_input(rows):
     row = find(rows, 4, "input")
     row.update(digest="0" * 32, pooled=row["pooled"] + 1)
@@ -110,7 +126,7 @@ def widened_from(step):
     def change(rows):
         for row in rows:
             if row["step"] >= step and row["kind"] == "grad":
-                row["floor"] = row["norm"] / 4
+                row["floor"] = row["norm"] / 3
 
     return change
 

@@ -8,17 +8,23 @@ from accuracy_kit.records.schema import SKETCH
 
 
 @np.errstate(all="ignore")
-def distances(ours: pa.Table, theirs: pa.Table) -> np.ndarray:
-    """The 2-norm of each pair's difference. It is infinite where the rows differ in a way that has no size."""
+def distances(ours: pa.Table, theirs: pa.Table, slack: np.ndarray | None = None) -> np.ndarray:
+    """The 2-norm of each pair's difference. It is infinite where the rows differ in a way that has no size.
+
+    An element enters one sum of a sketch. So `slack`, taken off the two sums that differ most, excuses two elements.
+    """
     found = np.full(len(ours), np.inf)
     is_alike = pc.equal(_shapes(ours), _shapes(theirs)).fill_null(False).to_numpy()
     is_alike &= numbers(ours["non_finite"]) == numbers(theirs["non_finite"])
 
     sketched = np.flatnonzero(_both_have("sketch", ours, theirs) & is_alike)
     one, other = (_flat(side["sketch"].take(sketched)).reshape(-1, SKETCH) for side in (ours, theirs))
+    gaps = np.sort(np.abs(one - other))
+    excused = np.minimum(gaps[:, -2:], 0 if slack is None else slack[sketched, None])
+    gaps[:, -2:] -= excused
     # The norms' difference is a bound that no collision in the sketch can hide.
-    bound = np.abs(sizes(ours) - sizes(theirs))[sketched]
-    found[sketched] = np.maximum(np.linalg.norm(one - other, axis=1), bound)
+    bound = np.abs(sizes(ours) - sizes(theirs))[sketched] - np.linalg.norm(excused, axis=1)
+    found[sketched] = np.maximum(np.linalg.norm(gaps, axis=1), bound)
 
     for index in np.flatnonzero(_both_have("values", ours, theirs) & is_alike):
         one, other = (_flat(side["values"].slice(index, 1)) for side in (ours, theirs))

@@ -17,12 +17,13 @@ from accuracy_kit.records.schema import SCHEMA, Record
 
 LIMIT = 3.0
 """A distance of more floors than this is beyond noise."""
-WIDEST = 0.5
+WIDEST = 0.75
 """A step says nothing once a typical gradient could be off by this share, and still be within the limit."""
 
 # A sketch is stored in FP32, so that is the finest that a wider dtype is seen in.
 _LAST_PLACES = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-22, "float64": 2.0**-22}
 _ALL_NOISE = 0.5
+_ADAMS_EPSILON = 1e-8
 _EXACT = ("input", "rng", "lr", "checkpoint")
 
 
@@ -75,6 +76,25 @@ def widened(record: Record) -> Record:
     share = np.fmax(share * np.where(is_all_noise, 10, 1), rows["dtype"].map(_LAST_PLACES).fillna(0).to_numpy())
     wide = np.where(np.isnan(floor), np.nan, np.fmax(floor, share * size))
     return dataclasses.replace(record, rows=_with_floors(record.rows, wide))
+
+
+@np.errstate(all="ignore")
+def tipped_updates(record: Record) -> np.ndarray:
+    """For each row of a weight, how far one element may be off. It is 0 for the other rows.
+
+    Adam moves an element by the whole rate, and where the gradient is near zero, rounding chooses the direction. In a
+    small tensor that is too rare for the reruns to meet it.
+    """
+    rows = record.rows.select(["step", "name"]).to_pandas()
+    if not rows.loc[record.is_of("optimizer"), "name"].str.contains("exp_avg|square_avg").any():
+        return np.zeros(len(rows))
+    rows["rate"] = sizes(record.rows)
+    rows["noise"] = numbers(record.rows["floor"]) / np.sqrt(element_counts(record.rows))
+    rates = rows[record.is_of("lr")].groupby("step")["rate"].max()
+    noise = rows[record.is_of("grad")].groupby(["step", "name"])["noise"].max()
+    moves = np.minimum(LIMIT * noise / _ADAMS_EPSILON, 2).mul(rates, level="step").groupby("name").cumsum()
+    found = moves.reindex(pd.MultiIndex.from_frame(rows[["step", "name"]])).fillna(0).to_numpy()
+    return found * record.is_of("weight", "compute_weight", "cast_weight")
 
 
 @np.errstate(all="ignore")

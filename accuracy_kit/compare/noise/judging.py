@@ -75,7 +75,7 @@ def judge(run: Record, reference: Record, last_narrow_step: int) -> Noise:
         raise IncomparableError(_nothing_to_judge(reference, last_narrow_step))
     ours, theirs = regrouped(run, reference)
     differences = Differences(ours.rows, theirs.rows)
-    rows = _measured(differences)
+    rows = _measured(differences, floors.tipped_updates(theirs))
     is_exact = rows["kind"].isin(_EXACT)
     is_narrow = rows["step"] <= last_narrow_step
     skipped = set(run.skipped_steps.to_pylist()) & set(reference.skipped_steps.to_pylist())
@@ -108,7 +108,7 @@ def _nothing_to_judge(reference: Record, last_narrow_step: int) -> str:
 
 
 @np.errstate(all="ignore")
-def _measured(differences: Differences) -> pd.DataFrame:
+def _measured(differences: Differences, slack: np.ndarray) -> pd.DataFrame:
     in_run, in_reference = differences.places
     is_paired = (in_run >= 0) & (in_reference >= 0)
     ours, theirs = differences.run.take(in_run[is_paired]), differences.reference.take(in_reference[is_paired])
@@ -116,7 +116,7 @@ def _measured(differences: Differences) -> pd.DataFrame:
     both = pd.concat([side.select(keys).to_pandas() for side in (differences.run, differences.reference)])
     rows = both.iloc[np.where(in_run >= 0, in_run, len(differences.run) + in_reference)].reset_index(drop=True)
     rows = rows.assign(size=np.nan, distance=np.inf, floor=0.0)
-    measures = [sizes(theirs), distances(ours, theirs), numbers(theirs["floor"])]
+    measures = [sizes(theirs), distances(ours, theirs, slack[in_reference[is_paired]]), numbers(theirs["floor"])]
     rows.loc[is_paired, ["size", "distance", "floor"]] = np.column_stack(measures)
     rows.loc[rows["kind"].isin(_EXACT), "floor"] = 0.0
     # Integers that differ are never near, even if their sketches collide.
