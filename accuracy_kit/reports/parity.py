@@ -24,7 +24,7 @@ class Report(NamedTuple):
 
 
 def _title(verdict: str, run: object, reference: object) -> str:
-    return f"{verdict.upper().replace('_', '-')}  {run} against {reference}"
+    return f"{verdict.upper()}  {run} against {reference}"
 
 
 def of_taps(result: Parity) -> Report:

@@ -11,29 +11,39 @@ import typer.main
 import accuracy_kit
 from accuracy_kit.cli.app import app
 from accuracy_kit.compare.compare import compare
+from accuracy_kit.compare.scope import Scope
 from accuracy_kit.profile.settings import CommandProfile, Profile
 from accuracy_kit.records import store
 from program import ROOT
 
 FROZEN = Path(__file__).parent / "format_1" / "record.parquet"
 FROZEN_SHA256 = "7e012597be9a627a85f2b5ca8a220d888836a6dd9397c96de14a84302fdb0061"
+FORMAT_2_SHA256 = {
+    "calibrated.parquet": "27e3913c81c1c46fd1639ad7792b19d8ac08c6324b81057f62b15e2224e2729e",
+    "rounded_otherwise.parquet": "e174050f35c4c89118f56031d0d230515ba3622999b7c3caec17ba9701cc9ccb",
+}
 SIGNATURES = {
-    "Recorder": "model optimizer out every include exclude per_rank activations first_step facts",
+    "Recorder": "model optimizer out every include exclude per_rank activations first_step facts allow_findings "
+    "sketches",
     "clip_grad_norm_": "parameters max_norm norm_type error_if_nonfinite foreach group",
     "digest": "tensor",
     "reproducible_norm": "tensors group",
+    "tap": "model out",
 }
 METHODS = "record record_checkpoint record_gradients record_loss record_tensors record_values"
 FLAGS = {
-    "run": "out steps set device inject alignment-log check strict baselines format nodes node-rank node-timeout",
+    "run": "out steps set device inject alignment-log check strict baselines format nodes node-rank node-timeout noise",
     "compare": "only steps from-step require-same ignore rename rtol atol micro-batches html name strict baselines "
-    "format",
+    "format noise",
     "bless": "reason name micro-batches baselines",
     "verify": "repeat resume vary against build only rtol atol out steps set device inject format",
     "explain": "profile build yes baselines format",
     "bisect": "good bad build only rtol atol steps set device format",
     "show": "step micro-batches baselines format",
     "doctor": "format",
+    "calibrate": "reruns profile yes format",
+    "tap": "out format",
+    "parity": "map ignore precision key html format",
 }
 COMMON_KEYS = "steps seed accuracy_mode numerics timeout requires allow_findings resume"
 
@@ -46,6 +56,19 @@ def test_a_record_of_format_1_opens_whole():
     assert record.rows.to_pandas()[list(stored)].equals(stored)
     assert record.rows.to_pandas().drop(columns=list(stored)).isna().all(axis=None)
     assert compare(record, record).passed
+
+
+def test_records_of_format_2_open_whole_and_keep_their_floor():
+    records = []
+    for name, sha256 in FORMAT_2_SHA256.items():
+        path = Path(__file__).parent / "format_2" / name
+        assert hashlib.sha256(path.read_bytes()).hexdigest() == sha256, "never make this file anew"
+        records.append(store.read(path))
+        stored = pd.read_parquet(path)
+        assert records[-1].rows.to_pandas()[list(stored)].equals(stored)
+    calibrated, other = records
+    assert not compare(other, calibrated).passed
+    assert compare(other, calibrated, Scope(noise=True)).verdict == "within_noise"
 
 
 def test_the_python_names():
