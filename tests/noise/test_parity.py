@@ -142,8 +142,8 @@ def chain():
     return nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(24, 24), nn.ReLU(inplace=True))))
 
 
-def feed(model):
-    model(torch.randn(16, 24, generator=torch.Generator().manual_seed(1))).square().sum().backward()
+def feed(model, rows=16):
+    model(torch.randn(rows, 24, generator=torch.Generator().manual_seed(1))).square().sum().backward()
 
 
 def test_a_tap_holds_the_true_values_of_the_first_pass_and_changes_no_bit(tmp_path):
@@ -161,6 +161,39 @@ def test_a_tap_holds_the_true_values_of_the_first_pass_and_changes_no_bit(tmp_pa
     untapped(inputs + 1).sum().backward()
     assert [digest(it.grad) for it in model.parameters()] == [digest(it.grad) for it in untapped.parameters()]
     assert not model[0].weight._backward_hooks
+
+
+def test_a_relu_that_rounding_tips_is_no_bug_in_the_gradients(tmp_path):
+    def with_ties_at(value, rows):
+        def tie(_module, _inputs, output):
+            output.data[3, :2] = value
+
+        model = chain()
+        model[4].register_forward_hook(tie)
+        return tapped(model, tmp_path / f"{value} of {rows}", lambda it: feed(it, rows))
+
+    assert "from a bug" in answer("parity", with_ties_at(1e-8, 8), with_ties_at(-1e-8, 8), expect=2)["reason"]
+    sides = with_ties_at(1e-8, 512), with_ties_at(-1e-8, 512)
+    errors = [pair["error"] for pair in answer("parity", *sides)["pairs"] if pair["kind"] == "grad"]
+    assert max(errors) > 1e-4
+
+
+def test_a_gelu_that_saturates_at_zero_excuses_no_gradient(tmp_path):
+    class ByHand(nn.Module):
+        def forward(self, x):
+            return x * torch.sigmoid(2 * (2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))
+
+    def model(activation, factor):
+        torch.manual_seed(0)
+        layers = nn.Sequential(nn.Linear(24, 256), activation, nn.Linear(256, 24))
+        layers[0].weight.data *= 4
+        layers[0].weight.register_hook(lambda gradient: gradient * factor)
+        return layers
+
+    reference = tapped(model(nn.GELU("tanh"), 1), tmp_path / "torch", feed)
+    assert answer("parity", tapped(model(ByHand(), 1), tmp_path / "a", feed), reference)["verdict"] == "within_noise"
+    first = answer("parity", tapped(model(ByHand(), 1.001), tmp_path / "b", feed), reference, expect=1)["first"]
+    assert (first["name"], first["kind"]) == ("0.weight", "grad")
 
 
 def test_a_layer_that_leaves_nothing_of_the_content_is_found_by_its_place(tmp_path):

@@ -208,8 +208,8 @@ def _require_both_ends(result: Parity, paired: tuple[set[int], set[int]]) -> Non
         )
     if wide := next((item for item in result.judged if item.limit > _WIDEST), None):
         raise IncomparableError(
-            f"by {result.ours.tap.name_of(wide.pair.ours)}, the error has grown to {wide.before:.0%} without a jump, "
-            "so rounding and a bug cannot be told apart. Tap both models in float32."
+            f"by {result.ours.tap.name_of(wide.pair.ours)}, rounding could explain an error of {wide.limit:.0%}, "
+            "so it cannot be told from a bug. Tap both models in a finer precision, or with another batch."
         )
 
 

@@ -12,6 +12,8 @@ _SAMPLE, _ROWS, _PROBES, _CHUNK = 512, 64, 16, 1 << 22
 _MOST_AXES, _MOST_COLUMN_PAIRS = 5, 1 << 30
 _LEAST_ROWS = 8  # with fewer, some column would be near any other by chance
 _MASKED = 1e30  # masks are -inf in one implementation, and the lowest float in another
+_UNDERFLOW = 1e-30  # where one softmax gives zero, another may give less than this
+_ZEROS_OF_A_RELU = 0.05  # a GELU gives a few too, where it saturates, but its slope has no jump there
 NEAR = 0.3
 
 
@@ -125,25 +127,26 @@ class Distance(NamedTuple):
     rest: float
     """The error that is left after that factor."""
     tipped: float
-    """The share of the elements that are zero on one side alone, as after a ReLU."""
+    """After a ReLU, the share of the elements that are zero on one side alone."""
 
 
 @np.errstate(all="ignore")
 def distance(ours: np.ndarray, theirs: np.ndarray, least_size: float = 0.0) -> Distance:
     """`least_size` is a root mean square below which the reference counts as rounding."""
-    sums = np.zeros(4)
+    sums = np.zeros(5)
     for one, other in _chunks(ours, theirs):
         is_masked = (np.abs(one) >= _MASKED) & (np.abs(other) >= _MASKED) & (one * other > 0)
         one, other = np.where(is_masked, 0, one), np.where(is_masked, 0, other)
         gap = one - other
-        sums += gap @ gap, gap @ other, other @ other, np.count_nonzero((one == 0) != (other == 0))
-    squares, along, size, tipped = sums
+        is_tipped = ((one == 0) | (other == 0)) & (np.abs(gap) > _UNDERFLOW)
+        sums += gap @ gap, gap @ other, other @ other, is_tipped.sum(), ((one == 0) & (other == 0)).sum()
+    squares, along, size, tipped, zeros = sums
     if not squares:
         return Distance(0.0, 1.0, 0.0, 0.0)
     slope = along / size
     error, rest = np.sqrt(np.array([squares, max(squares - along * slope, 0)]) / max(size, least_size**2 * ours.size))
     error, rest = (math.inf if math.isnan(item) else float(item) for item in (error, rest / abs(1 + slope)))
-    return Distance(error, float(1 + slope), rest, float(tipped / ours.size))
+    return Distance(error, float(1 + slope), rest, float(tipped / ours.size * (zeros >= _ZEROS_OF_A_RELU * ours.size)))
 
 
 def root_mean_square(values: np.ndarray) -> float:
