@@ -169,9 +169,15 @@ def test_a_gradient_that_cannot_be_measured_is_not_within_noise(runs, tmp_path, 
     assert (first["step"], first["kind"]) == (2, "grad")
 
 
+def another_loss(rows):
+    row = find(rows, 2, "loss")
+    row.update(digest="0" * 32, value=row["value"] * 2)
+
+
 def test_there_is_no_verdict_without_a_floor_or_sketches(runs, tmp_path):
     assert "Or exchange the two" in by_noise(runs / "manual", runs / "fused", expect=2)["reason"]
-    assert "needs gradients" in by_noise(runs / "fused", runs / "manual", "--only", "loss", expect=2)["reason"]
+    other = variant(open_one(runs / "bare"), tmp_path / "other", another_loss)
+    assert "needs gradients" in by_noise(other.path, runs / "manual", "--only", "loss", expect=2)["reason"]
     assert "--rtol" in by_noise(runs / "fused", runs / "manual", "--rtol", 1, expect=2)["reason"]
     kit("run", "--out", "plain", *sets("record.sketches=false"), "--", sys.executable, EXAMPLE, cwd=tmp_path)
     assert answer("compare", tmp_path / "plain", runs / "manual")["verdict"] == "identical"

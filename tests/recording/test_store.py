@@ -11,9 +11,9 @@ from accuracy_kit.capture.journal import Journal
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import merge, store
 from accuracy_kit.records.rows import Box, Join, Numbers, Piece
-from accuracy_kit.records.schema import SCHEMA
+from accuracy_kit.records.schema import SCHEMAS
 from accuracy_kit_kernels.digest import Shard
-from program import SMOKE_BASELINE, find
+from program import ROOT, SMOKE_BASELINE, find
 
 EDITS = {
     "step": 9,
@@ -30,6 +30,9 @@ EDITS = {
     "non_finite": 1,
     "counted": 0,
     "replica": True,
+    "sketch": [1.0] * 32,
+    "pooled": 1,
+    "floor": 1.0,
 }
 
 
@@ -47,10 +50,13 @@ def test_the_seal_ignores_how_parquet_stores_the_rows(table, baseline, tmp_path)
     assert reread(table, tmp_path, row_group_size=97, compression="snappy").rows.equals(baseline.rows)
 
 
-@pytest.mark.parametrize("column", SCHEMA.names)
-def test_an_edit_in_any_column_breaks_the_seal(table, column, tmp_path):
+@pytest.mark.parametrize(("version", "column"), [(at, name) for at, it in SCHEMAS.items() for name in it.names])
+def test_an_edit_in_any_column_breaks_the_seal(table, version, column, tmp_path):
+    if version == 2:
+        table = pq.read_table(ROOT / "tests" / "trust" / "format_2" / "calibrated.parquet")
     rows = table.to_pylist()
-    find(rows, 2, "token_loss")[column] = EDITS[column]
+    assert len(reread(pa.Table.from_pylist(rows, table.schema), tmp_path).rows) == len(rows)
+    find(rows, 2, "token_loss" if version == 1 else "grad")[column] = EDITS[column]
     with pytest.raises(RecordError, match="seal"):
         reread(pa.Table.from_pylist(rows, table.schema), tmp_path)
 

@@ -24,6 +24,7 @@ WIDEST = 0.75
 _LAST_PLACES = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-22, "float64": 2.0**-22}
 _ALL_NOISE = 0.5
 _ADAMS_EPSILON = 1e-8
+_FEWEST_TIES = 0.1
 _EXACT = ("input", "rng", "lr", "checkpoint")
 
 
@@ -83,13 +84,15 @@ def tipped_updates(record: Record) -> np.ndarray:
     """For each row of a weight, how far one element may be off. It is 0 for the other rows.
 
     Adam moves an element by the whole rate, and where the gradient is near zero, rounding chooses the direction. In a
-    small tensor that is too rare for the reruns to meet it.
+    small tensor that is too rare for the reruns to meet it. A gradient that is unlikely to have such an element, as a
+    small one in FP32, excuses nothing.
     """
     rows = record.rows.select(["step", "name"]).to_pandas()
     if not rows.loc[record.is_of("optimizer"), "name"].str.contains("exp_avg|square_avg").any():
         return np.zeros(len(rows))
-    rows["rate"] = sizes(record.rows)
-    rows["noise"] = numbers(record.rows["floor"]) / np.sqrt(element_counts(record.rows))
+    size, floor, counts = sizes(record.rows), numbers(record.rows["floor"]), element_counts(record.rows)
+    expected_ties = counts * LIMIT * floor / size
+    rows = rows.assign(rate=size, noise=np.where(expected_ties < _FEWEST_TIES, 0, floor / np.sqrt(counts)))
     rates = rows[record.is_of("lr")].groupby("step")["rate"].max()
     noise = rows[record.is_of("grad")].groupby(["step", "name"])["noise"].max()
     moves = np.minimum(LIMIT * noise / _ADAMS_EPSILON, 2).mul(rates, level="step").groupby("name").cumsum()
