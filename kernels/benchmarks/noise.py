@@ -120,14 +120,16 @@ def table(cases: list[Case], judged: list[dict[str, Outcome]]) -> Iterator[str]:
                 found[row, case.dtype].append(outcome)
     for title, rows, pick in (("Harmless change", [*HARMLESS, "All harmless"], max), ("Bug", [*BUGS, "All bugs"], min)):
         floors = f"{'Most' if pick is max else 'Fewest'} floors"
-        yield f"\n| {title} | Runs | Red in FP32 | {floors} | Red in BF16 | {floors} | Loss off by 1%, FP32 | BF16 |"
-        yield "|---" * 8 + "|"
+        columns = [title, "Runs", "Red in FP32", floors, "Red in BF16", floors, "No verdict", "1% loss, FP32", "BF16"]
+        yield f"\n| {' | '.join(columns)} |"
+        yield "|---" * len(columns) + "|"
         for row in (row for row in rows if (row, DTYPES[0]) in found):
             sides = [found[row, dtype] for dtype in DTYPES]
             cells = [row, len(sides[0])]
             for side in sides:
                 ratio = pick((item.worst_ratio for item in side if item.steps), default=np.nan)
                 cells += [sum(item.is_red for item in side), f"{ratio:.1f}" if ratio < 100 else f"{ratio:,.0f}"]
+            cells.append(sum(not item.steps for side in sides for item in side))
             cells += [sum(item.is_loss_off for item in side) for side in sides]
             yield f"| {' | '.join(map(str, cells))} |"
     yield ""
