@@ -1,6 +1,7 @@
 """`compare --html`, as a real browser shows it."""
 
 import html
+import re
 
 from accuracy_kit.compare.compare import compare
 from accuracy_kit.reports import pictures
@@ -37,7 +38,8 @@ def test_the_page_has_its_parts_and_names_stay_text(baseline, tmp_path):
     page = rendered(tmp_path / "page.html")
     assert "<title>DIVERGED" in page
     assert ("<img" in page, page.count(html.escape(HOSTILE[:20], quote=False))) == (False, 3)
-    assert (page.count("<svg"), 'hidden=""' in page, "://" in page) == (6, False, False)
+    assert (page.count("<svg"), "://" in page) == (6, False)
+    assert re.findall(r'(\w+)" hidden=""', page) == ["noise", "errors"]
 
 
 def test_it_stays_usable_with_ten_thousand_tensors(baseline, tmp_path):

@@ -125,7 +125,10 @@ def test_a_sketch_has_about_the_length_of_its_tensor_whatever_the_structure(back
     lengths = (
         summarize([item.to(device) for item in tensors], sketch=True, backend=backend).statistics[:, 3:].norm(dim=1)
     )
-    assert all(0.5 < length / tensor.norm() < 1.6 for length, tensor in zip(lengths.cpu(), tensors, strict=True))
+    shares = [float(length / tensor.norm()) for length, tensor in zip(lengths.cpu(), tensors, strict=True)]
+    assert all(0.5 < share < 1.6 for share in shares[::2]), shares
+    # Equal rows cancel as their signs do, so a constant is measured more roughly.
+    assert all(1 / 3 < share < 1.6 for share in shares[1::2]), shares
 
 
 @pytest.mark.parametrize("shape", [(6,), (6, 1), (6, 700), (6, 3, 5)], ids=str)

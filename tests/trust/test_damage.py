@@ -22,7 +22,7 @@ from accuracy_kit.profile import loading
 from accuracy_kit.readers import alignment_log
 from accuracy_kit.readers.registry import open_one
 from accuracy_kit.records import limits, merge, store
-from accuracy_kit.records.schema import SCHEMA
+from accuracy_kit.records.schema import FORMAT_VERSION, SCHEMA
 from program import ROOT, SMOKE_BASELINE, kit, status_of, variant
 
 
@@ -88,7 +88,7 @@ def test_nor_does_one_pass_that_was_sealed_after_its_damage(good, data, swap):
 
 
 @pytest.mark.parametrize("key", [None, "format_version", "name", "finished", "steps", "profile"])
-@pytest.mark.parametrize("value", [None, 2])
+@pytest.mark.parametrize("value", [None, FORMAT_VERSION + 1])
 def test_missing_metadata_and_a_newer_format_give_no_verdict(good, key, value, tmp_path, capsys):
     table = pq.read_table(good.path)
     fields = {name: item for name, item in json.loads(table.schema.metadata[b"accuracy_kit"]).items() if name != key}
@@ -99,7 +99,7 @@ def test_missing_metadata_and_a_newer_format_give_no_verdict(good, key, value, t
     assert status_of("compare", tmp_path / "bad", good.path) == 2
     message = capsys.readouterr().err
     assert "unexpected" not in message
-    assert ("Upgrade" in message) == ((key, value) == ("format_version", 2))
+    assert ("Upgrade" in message) == ((key, value) == ("format_version", FORMAT_VERSION + 1))
 
 
 @pytest.fixture(scope="module")
