@@ -166,7 +166,7 @@ def test_a_correct_run_is_silent_unchanged_and_recorded_as_deepspeed_gathers_it(
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("cases", [MORE, COMPILED], ids=["more", "compiled"])
+@pytest.mark.parametrize("cases", [MORE, pytest.param(COMPILED, marks=pytest.mark.long)], ids=["more", "compiled"])
 def test_so_are_these(cases, tmp_path):
     ranks = on_ranks(2, runs.train_all, tmp_path, cases, {}, timeout=900)
     for name in cases:

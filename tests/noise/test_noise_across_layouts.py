@@ -9,6 +9,8 @@ from accuracy_kit.readers.registry import open_one
 from accuracy_kit.workflows.calibrate import with_floor
 from ranks import on_ranks
 
+pytestmark = pytest.mark.sweep
+
 FP32, MOE = "--dtype float32", "--dtype float32 --experts 4"
 REFERENCES = {"bf16": "", "fp32": FP32, "moe": MOE}
 CORRECT = {

@@ -132,9 +132,8 @@ def test_the_first_rank_stands_for_a_tensor_parallel_model(tmp_path):
     llama = llama_ports.tapped_llama(tmp_path / "llama")
     on_ranks(2, llama_ports.tap_megatron, tmp_path, llama, [None, "rope"])
     assert "first of 2 ranks" in str(answer("parity", tmp_path / "None on 2", tmp_path / "llama")["notes"])
-    text = kit("parity", "rope on 2", "llama", cwd=tmp_path, expect=1).stdout
-    assert "against model.layers.0.self_attn.o_proj" in text
-    assert "decoder.layers.0.self_attention.core_attention" in text.partition("By layer")[0]
+    document = answer("parity", tmp_path / "rope on 2", tmp_path / "llama", expect=1)
+    assert names(document) == ("decoder.layers.0.self_attention.core_attention", "model.layers.0.self_attn")
 
 
 def chain():
