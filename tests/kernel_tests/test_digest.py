@@ -126,9 +126,9 @@ def test_a_sketch_has_about_the_length_of_its_tensor_whatever_the_structure(back
         summarize([item.to(device) for item in tensors], sketch=True, backend=backend).statistics[:, 3:].norm(dim=1)
     )
     shares = [float(length / tensor.norm()) for length, tensor in zip(lengths.cpu(), tensors, strict=True)]
-    assert all(0.5 < share < 1.6 for share in shares[::2]), shares
-    # Equal rows cancel as their signs do, so a constant is measured more roughly.
-    assert all(1 / 3 < share < 1.6 for share in shares[1::2]), shares
+    # Equal rows cancel as their signs do, so a tensor that is one constant is measured more roughly.
+    assert 0.4 < shares.pop(1) < 1.6
+    assert all(0.5 < share < 1.6 for share in shares), shares
 
 
 @pytest.mark.parametrize("shape", [(6,), (6, 1), (6, 700), (6, 3, 5)], ids=str)

@@ -134,6 +134,8 @@ def test_the_first_rank_stands_for_a_tensor_parallel_model(tmp_path):
     assert "first of 2 ranks" in str(answer("parity", tmp_path / "None on 2", tmp_path / "llama")["notes"])
     document = answer("parity", tmp_path / "rope on 2", tmp_path / "llama", expect=1)
     assert names(document) == ("decoder.layers.0.self_attention.core_attention", "model.layers.0.self_attn")
+    text = " ".join(kit("parity", "rope on 2", "llama", cwd=tmp_path, expect=1).stdout.split())
+    assert "(what it gives to model.layers.0.self_attn.o_proj)" in text.partition("By layer")[0]
 
 
 def chain():

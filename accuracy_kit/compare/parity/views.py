@@ -138,15 +138,17 @@ def distance(ours: np.ndarray, theirs: np.ndarray, least_size: float = 0.0) -> D
         is_masked = (np.abs(one) >= _MASKED) & (np.abs(other) >= _MASKED) & (one * other > 0)
         one, other = np.where(is_masked, 0, one), np.where(is_masked, 0, other)
         gap = one - other
-        is_tipped = ((one == 0) | (other == 0)) & (np.abs(gap) > _UNDERFLOW)
-        sums += gap @ gap, gap @ other, other @ other, is_tipped.sum(), ((one == 0) & (other == 0)).sum()
+        has_zero = (one == 0) | (other == 0)
+        at_zeros = np.abs(gap[has_zero])
+        sums += gap @ gap, gap @ other, other @ other, (at_zeros > _UNDERFLOW).sum(), (at_zeros == 0).sum()
     squares, along, size, tipped, zeros = sums
     if not squares:
         return Distance(0.0, 1.0, 0.0, 0.0)
     slope = along / size
     error, rest = np.sqrt(np.array([squares, max(squares - along * slope, 0)]) / max(size, least_size**2 * ours.size))
     error, rest = (math.inf if math.isnan(item) else float(item) for item in (error, rest / abs(1 + slope)))
-    return Distance(error, float(1 + slope), rest, float(tipped / ours.size * (zeros >= _ZEROS_OF_A_RELU * ours.size)))
+    is_after_relu = zeros >= _ZEROS_OF_A_RELU * ours.size
+    return Distance(error, float(1 + slope), rest, float(tipped / ours.size) if is_after_relu else 0.0)
 
 
 def root_mean_square(values: np.ndarray) -> float:
