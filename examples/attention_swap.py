@@ -18,6 +18,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--fused", action="store_true", help="use torch's kernel, which rounds otherwise")
 parser.add_argument("--scale", type=float, default=(WIDTH // HEADS) ** -0.5, help="0.25 is right")
 parser.add_argument("--micro-batches", type=int, default=1)
+parser.add_argument("--device", default="cpu")
 options = parser.parse_args()
 
 
@@ -31,15 +32,15 @@ class Block(nn.Module):
         if options.fused:
             mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True, scale=options.scale)
         else:
-            future = torch.ones(SEQUENCE, SEQUENCE, dtype=torch.bool).triu(1)
+            future = torch.ones(SEQUENCE, SEQUENCE, dtype=torch.bool, device=x.device).triu(1)
             mixed = (query @ key.mT * options.scale).masked_fill(future, -torch.inf).softmax(-1) @ value
         return x + self.out(mixed.transpose(1, 2).flatten(2))
 
 
 torch.manual_seed(0)
 model = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), Block(), Block(), nn.Linear(WIDTH, VOCABULARY))
-optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-for batch in torch.randint(VOCABULARY, (4, BATCH, SEQUENCE + 1)):
+optimizer = torch.optim.AdamW(model.to(options.device).parameters(), lr=1e-3)
+for batch in torch.randint(VOCABULARY, (4, BATCH, SEQUENCE + 1)).to(options.device):
     for tokens in batch.chunk(options.micro_batches):
         loss = functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
         (loss / options.micro_batches).backward()

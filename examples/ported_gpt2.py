@@ -91,6 +91,7 @@ def original_gpt2(pretrained: str | None = None) -> Any:
 
 def one_pass(model: nn.Module, seed: int = 1) -> None:
     tokens = torch.randint(256, (2, 33), generator=torch.Generator().manual_seed(seed))
+    tokens = tokens.to(next(model.parameters()).device)
     output = model(tokens[:, :-1])
     logits = getattr(output, "logits", output)
     if logits.requires_grad:

@@ -464,3 +464,14 @@ def test_a_baseline_of_the_first_release_still_holds(name, rate, tmp_path):
     assert result["compared"]["records"] == len(store.read(FIRST_RELEASE / name / "portable.parquet").rows)
     record = open_one(tmp_path / result["run"])
     assert (record.metadata.adapter, "0.weight" in column(record, "grad", 1)) == ("deepspeed", True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stage", [2, 3])
+def test_on_a_gpu_it_repeats_with_no_finding(stage, tmp_path):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    command = [*launcher, ROOT / "examples" / "deepspeed_zero.py", "--stage", stage, "--dtype", "bfloat16"]
+    kit("run", "--out", "first", "--", *command, cwd=tmp_path)
+    kit("bless", "first", "--reason", "No finding", cwd=tmp_path)
+    kit("run", "--check", "--strict", "--", *command, cwd=tmp_path)
+    assert "blocks.0.up.weight" in open_one(tmp_path / "first").of_kind("grad")["name"].to_pylist()
