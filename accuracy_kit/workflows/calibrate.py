@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from accuracy_kit.compare import preconditions
-from accuracy_kit.compare.compare import compare
+from accuracy_kit.compare.compare import narrowed
 from accuracy_kit.compare.noise import floors, judging
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError, RecordError, TrainingError
@@ -59,17 +59,20 @@ def with_floor(run: Record, reruns: Sequence[Record]) -> Record:
             "the training calls none. Compute through `torch.nn.Module`s, or compare with --rtol."
         )
     step = int(gradients["step"].min())
-    if floors.last_narrow_step(floors.widened(spread)) < step:
+    calibrated = floors.measured(run, reruns)
+    # Reruns with opposite noise are twice as far from each other as from the run, so their spread alone may be wide.
+    beyond = judging.judge(*narrowed(run, floors.widened(spread), Scope(steps=step)), step).differences
+    is_too_wide, is_scattered = (floors.last_narrow_step(floors.widened(side)) < step for side in (calibrated, spread))
+    if is_too_wide and (is_scattered or not len(beyond)):
         raise IncomparableError(
             f"already at step {step}, the reruns of {run.path} are so far apart that their floor would admit an error "
             f"of {floors.WIDEST:.0%}. Check with `verify --repeat` that the training is seeded. If it is, train in a "
             "wider dtype or on more data in each step."
         )
-    result = compare(run, spread, Scope(steps=step, noise=True))
-    if len(result.differences):
-        row = result.differences[0].row
+    if len(beyond):
+        row = beyond[0].row
         raise IncomparableError(
             f"the reruns do not repeat {run.path}: they are beyond their own noise at step {row['step']}, "
             f"{row['kind']}, {row['name']}. Calibrate with the code and data that the run was made with."
         )
-    return floors.measured(run, reruns)
+    return calibrated

@@ -1,11 +1,15 @@
 """`calibrate`, `--noise` and `bless`, as a user meets them."""
 
+import dataclasses
 import shutil
 import sys
 
+import pyarrow as pa
 import pytest
 
+from accuracy_kit.errors import IncomparableError
 from accuracy_kit.readers.registry import open_one
+from accuracy_kit.workflows.calibrate import with_floor
 from browser import rendered
 from program import ROOT, answer, codes, find, kit, sets, status_of, variant
 
@@ -198,6 +202,20 @@ def test_a_change_since_the_run_never_passes_for_noise(runs, tmp_path, old, new,
     (tmp_path / EXAMPLE.name).write_text(EXAMPLE.read_text().replace(old, new))
     assert reason in kit("calibrate", "run", "--reruns", 2, "--yes", cwd=tmp_path, expect=2).stderr
     assert (tmp_path / "run" / "records.parquet").read_bytes() == (runs / "bare" / "records.parquet").read_bytes()
+
+
+def test_the_floor_decides_what_is_too_wide_and_not_the_reruns_own_spread(runs):
+    run = open_one(runs / "bare")
+
+    def scaled(factor):
+        rows = run.rows.to_pylist()
+        for row in (row for row in rows if row["kind"] == "grad"):
+            row.update(sketch=[value * factor for value in row["sketch"]], digest=str(factor))
+        return dataclasses.replace(run, rows=pa.Table.from_pylist(rows, run.rows.schema))
+
+    assert with_floor(run, [scaled(1.15), scaled(0.85)]).metadata.reruns == 2
+    with pytest.raises(IncomparableError, match="so far apart"):
+        with_floor(run, [scaled(1.4), scaled(0.6)])
 
 
 def test_a_command_that_was_not_run_in_this_folder_needs_consent(runs, tmp_path):
