@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from accuracy_kit.portable import generators
-from accuracy_kit.portable.exact import product
+from accuracy_kit.portable.exact import product, rounded_product
 from accuracy_kit.portable.rules.registry import aten, result_dtype, unsupported
 from accuracy_kit_kernels import activations, pointwise
 from accuracy_kit_kernels.dispatch import is_wrapper, unintercepted
@@ -15,7 +15,7 @@ from accuracy_kit_kernels.pointwise import Value
 from accuracy_kit_kernels.pointwise.tracing import where
 
 # How many scores are worked on at a time, in whole heads. It changes no bit.
-_SCORES = {"cpu": 1 << 20, "cuda": 1 << 26}
+_SCORES = {"cpu": 1 << 20, "cuda": 1 << 27}
 
 
 class _Settings(NamedTuple):
@@ -97,7 +97,7 @@ def _forward(
 ) -> torch.Tensor:
     result = query.new_empty(*query.shape[:2], value.shape[2])
     for block in _blocks(query, key, mask, settings):
-        result[block.heads] = _rounded(product(block.weights(), value[block.heads]), 1.0, result.dtype)
+        result[block.heads] = rounded_product(block.weights(), value[block.heads], result.dtype)
     return result
 
 
@@ -115,11 +115,11 @@ def _backward(
     of_mask = mask.new_empty(mask.shape, dtype=torch.float32) if is_mask_trained else None
     for block in _blocks(query, key, mask, settings):
         heads = block.heads
-        of_value[heads] = _rounded(product(block.weights().mT, gradient[heads]), 1.0, value.dtype)
-        of_probabilities = block.dropped(product(gradient[heads], value[heads].mT))
+        of_value[heads] = rounded_product(block.weights().mT, gradient[heads], value.dtype)
+        of_probabilities = block.dropped_product(gradient[heads], value[heads].mT)
         of_scores = activations.softmax_backward(of_probabilities, block.probabilities, False)
-        of_query[heads] = _rounded(product(of_scores, key[heads]), settings.scale, query.dtype)
-        of_key[heads] = _rounded(product(of_scores.mT, query[heads]), settings.scale, key.dtype)
+        of_query[heads] = rounded_product(of_scores, key[heads], query.dtype, settings.scale)
+        of_key[heads] = rounded_product(of_scores.mT, query[heads], key.dtype, settings.scale)
         if of_mask is not None:
             of_mask[heads] = of_scores
     return of_query, of_key, of_value, of_mask
@@ -132,14 +132,20 @@ class _Block(NamedTuple):
     """0 for a query that may see no key. Its result is 0, as in torch."""
     settings: _Settings
 
+    @property
+    def keeps_all(self) -> bool:
+        return not self.settings.dropout and isinstance(self.attends, float)
+
     def weights(self) -> torch.Tensor:
-        is_plain = not self.settings.dropout and isinstance(self.attends, float)
-        return self.probabilities if is_plain else self.dropped(self.probabilities)
+        return self.probabilities if self.keeps_all else self.dropped(self.probabilities)
+
+    def dropped_product(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        return rounded_product(left, right, torch.float32) if self.keeps_all else self.dropped(product(left, right))
 
     def dropped(self, values: torch.Tensor) -> torch.Tensor:
         keep = 1.0 - self.settings.dropout
         if keep == 1:
-            return _rounded(values, self.attends, torch.float32)
+            return pointwise.compute(_attended, [values, self.attends], torch.float32)
         noise = generators.noise(self.settings.key, self.heads.start * values.shape[1:].numel())
         return pointwise.compute(_dropped, [values, self.attends, noise, keep, keep and 1 / keep], torch.float32)
 
@@ -163,18 +169,13 @@ def _blocks(query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None, s
             item if isinstance(item, float) or settings.mask_of_head is None else item[settings.mask_of_head[chosen]]
             for item in (biases, attends)
         )
-        scores = pointwise.compute(
-            _scores, [product(query[chosen], key[chosen].mT), settings.scale, bias], torch.float32
-        )
+        added = None if isinstance(bias, float) else bias
+        scores = rounded_product(query[chosen], key[chosen].mT, torch.float32, settings.scale, added)
         yield _Block(chosen, activations.softmax(scores, False), sees, settings)
 
 
-def _rounded(values: torch.Tensor, factor: torch.Tensor | float, dtype: torch.dtype) -> torch.Tensor:
-    return pointwise.compute(_scores, [values, factor, 0.0], dtype)
-
-
-def _scores(products: Value, scale: Value, bias: Value) -> Value:
-    return products * scale + (bias + 0.0)  # the sign of a zero product is up to the BLAS
+def _attended(values: Value, attends: Value) -> Value:
+    return values * attends + 0.0  # the sign of a zero product is up to the BLAS
 
 
 def _dropped(values: Value, attends: Value, noise: Value, keep: Value, gain: Value) -> Value:

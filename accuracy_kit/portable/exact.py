@@ -9,9 +9,11 @@ from typing import Protocol
 
 import torch
 
-from accuracy_kit_kernels import grid
+from accuracy_kit_kernels import grid, pointwise
+from accuracy_kit_kernels.pointwise import Value
+from accuracy_kit_kernels.product import BITS, Affine, fused, is_fused
 
-PRODUCT_BITS = grid.SUM_BITS // 2
+PRODUCT_BITS = BITS
 
 
 class Split(Protocol):
@@ -31,6 +33,8 @@ def product(left: torch.Tensor, right: torch.Tensor, split: Split | None = None,
     The sign of a zero is up to the BLAS. `grid.narrow` with a bias settles it.
     """
     ranks = split.size if split else 1
+    if ranks == 1 and is_fused(left, right):
+        return fused(left, right, torch.float64, Affine())
     is_deep = left.shape[-1] * ranks > grid.PIECE
     if ranks == 1 and not is_deep:
         return grid.snap(left, -1, PRODUCT_BITS) @ grid.snap(right, -2, PRODUCT_BITS)
@@ -45,6 +49,26 @@ def product(left: torch.Tensor, right: torch.Tensor, split: Split | None = None,
     halves = torch.stack(grid.add_pieces(pieces, 2 * rows * columns))
     high, low = split.sum(halves, label) if split else halves
     return high + low
+
+
+def rounded_product(
+    left: torch.Tensor,
+    right: torch.Tensor,
+    dtype: torch.dtype,
+    alpha: float = 1.0,
+    bias: torch.Tensor | None = None,
+    beta: float = 1.0,
+) -> torch.Tensor:
+    """Compute `left @ right * alpha + bias * beta` in FP64, and round it once. A zero is positive."""
+    if is_fused(left, right) and (bias is None or bias.device == left.device):
+        return fused(left, right, dtype, Affine(alpha, bias, beta))
+    if alpha == 1 and bias is None:
+        return grid.narrow(product(left, right), dtype, bias=0.0)
+    return pointwise.compute(_affine, [product(left, right), alpha, 0.0 if bias is None else bias, beta], dtype)
+
+
+def _affine(product: Value, alpha: Value, bias: Value, beta: Value) -> Value:
+    return product * alpha + bias * beta + 0.0
 
 
 def grouped_total(terms: torch.Tensor, groups: torch.Tensor, count: int) -> torch.Tensor:

@@ -17,29 +17,36 @@ INFINITY = tl.constexpr(float("inf"))
 TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float64: tl.float64}
 
 
-def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **options: Any) -> Any:
-    """Run on `device`, whichever is current. Fused multiply-adds stay off: the other back ends have none."""
-    if device.index != torch._C._cuda_getDevice():
+_compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
+
+
+def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **options: Any) -> None:
+    """Run on `device`, whichever is current. Fused multiply-adds stay off: the other back ends have none.
+
+    Triton's own search for the compiled variant takes longer than a small kernel, so its answer is kept. The arguments
+    are tensors, integers or None, and all compile-time constants are in `options`.
+    """
+    if not programs:
+        return
+    index = device.index
+    if index != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
             return launch(kernel, programs, device, *arguments, **options)
-    return kernel[(programs,)](*arguments, enable_fp_fusion=False, **options) if programs else None
-
-
-_compiled: dict[tuple[Any, ...], Any] = {}
-
-
-def relaunch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **options: Any) -> None:
-    """`launch` without Triton's search for the compiled variant, which takes longer than a small kernel.
-
-    For kernels whose arguments are whole allocations of fixed dtypes, None, or integers marked
-    `do_not_specialize`, and whose compile-time constants are all in `options`.
-    """
-    key = (id(kernel), device.index, *(argument is None for argument in arguments), *map(str, options.values()))
-    compiled = _compiled.get(key)
-    if compiled is None or not programs or device.index != torch._C._cuda_getDevice():
-        _compiled[key] = launch(kernel, programs, device, *arguments, **options) or compiled
+    # All that Triton specialises a kernel on.
+    forms = [
+        (item == 1, item % 16 == 0, -(2**31) <= item < 2**31)
+        if type(item) is int
+        else None
+        if item is None
+        else (item.dtype, item.data_ptr() % 16 == 0)
+        for item in arguments
+    ]
+    key = (id(kernel), index, *forms, *options.values())
+    if known := _compiled.get(key):
+        known[0][programs, 1, 1](*arguments, *known[1], stream=torch._C._cuda_getCurrentRawStream(index))
     else:
-        compiled[(programs, 1, 1)](*arguments, *(options[name] for name in kernel.arg_names[len(arguments) :]))
+        compiled = kernel[(programs,)](*arguments, enable_fp_fusion=False, **options)
+        _compiled[key] = compiled, [options[name] for name in kernel.arg_names[len(arguments) :]]
 
 
 def upload(columns: Iterable[Iterable[int]], device: torch.device) -> torch.Tensor:

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import oracles
-from accuracy_kit_kernels.sum_squares import DTYPES, ELEMENTS, root, rounded, sum_squares
+from accuracy_kit_kernels.sum_squares import DTYPES, ELEMENTS, root, roots, rounded, sum_squares
 from samples import BACKENDS, seeds, spread_floats, strided, with_specials
 
 pytestmark = pytest.mark.parametrize(("backend", "device"), BACKENDS)
@@ -72,3 +72,9 @@ def test_large_input_whose_scale_jumps(backend, device, threads, set_threads):
 def test_refuses_float64(backend, device):
     with pytest.raises(TypeError, match="float64"):
         sum_squares([torch.ones(2, dtype=torch.float64, device=device)], backend=backend)
+
+
+def test_each_of_several_tensors_has_the_root_that_it_has_alone(backend, device):
+    tensors = [spread_floats((size,), size, -70, high).to(device) for size, high in ((5, 0), (0, 0), (70_000, 40))]
+    alone = [root(sum_squares([tensor.cpu()], backend="reference"), backend="reference") for tensor in tensors]
+    assert roots(tensors, backend=backend).cpu().equal(torch.stack(alone))

@@ -6,9 +6,6 @@ import torch
 
 from accuracy_kit.portable import exact
 from accuracy_kit.portable.rules.registry import aten, is_integral, result_dtype, rule, unsupported
-from accuracy_kit_kernels import pointwise
-from accuracy_kit_kernels.grid import narrow
-from accuracy_kit_kernels.pointwise import Value
 
 
 def _dtype(left: torch.Tensor, right: torch.Tensor) -> torch.dtype:
@@ -23,12 +20,7 @@ def _dtype(left: torch.Tensor, right: torch.Tensor) -> torch.dtype:
 def matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     if is_integral([left]):
         return left @ right
-    dtype = _dtype(left, right)
-    return narrow(exact.product(left, right), dtype, bias=0.0)
-
-
-def _affine(product: Value, alpha: Value, bias: Value, beta: Value) -> Value:
-    return product * alpha + bias * beta + 0.0
+    return exact.rounded_product(left, right, _dtype(left, right))
 
 
 @rule(aten.addmm.default, aten.baddbmm.default)
@@ -37,12 +29,10 @@ def add_matmul(
 ) -> torch.Tensor:
     if is_integral([left]):
         return bias * beta + (left @ right) * alpha
-    dtype, product = _dtype(left, right), exact.product(left, right)
-    if bias.dtype != dtype or torch._C._infer_size(bias.shape, product.shape) != product.shape:
-        raise RuntimeError(
-            f"a bias {bias.dtype} {list(bias.shape)} does not fit a product {dtype} {list(product.shape)}"
-        )
-    return pointwise.compute(_affine, [product, alpha, bias if beta else 0.0, beta], dtype)
+    dtype, shape = _dtype(left, right), left.shape[:-1] + right.shape[-1:]
+    if bias.dtype != dtype or torch._C._infer_size(bias.shape, shape) != shape:
+        raise RuntimeError(f"a bias {bias.dtype} {list(bias.shape)} does not fit a product {dtype} {list(shape)}")
+    return exact.rounded_product(left, right, dtype, alpha, bias if beta else None, beta)
 
 
 @rule(aten.mv.default)

@@ -145,6 +145,16 @@ def vector_norm(
     return pointwise.compute(elementary.power, [sums, 1 / order], x.dtype)
 
 
+@rule(aten._foreach_norm.Scalar)
+def norm_of_each(tensors: Sequence[torch.Tensor], order: float = 2, dtype: torch.dtype | None = None) -> Any:
+    """Clipping takes hundreds of norms, and one by one their launches would outlast them."""
+    first = tensors[0]
+    are_alike = all(item.dtype == (dtype or first.dtype) and item.device == first.device for item in tensors)
+    if order == 2 and are_alike and first.dtype in sum_squares.DTYPES:
+        return list(narrow(sum_squares.roots(tensors), first.dtype).unbind())
+    return [vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+
+
 @rule(aten.norm.Scalar, aten.norm.ScalarOpt_dim)
 def older_norm(x: torch.Tensor, order: float | None = 2, dims: Dims = None, keepdim: bool = False) -> torch.Tensor:
     """Distances and weight norm still call this one."""

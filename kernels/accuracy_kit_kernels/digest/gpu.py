@@ -15,7 +15,7 @@ import triton.language as tl
 from accuracy_kit_kernels import splitmix
 from accuracy_kit_kernels.digest import formats, keys
 from accuracy_kit_kernels.spans import Span
-from accuracy_kit_kernels.triton_tools import INFINITY, TYPES, Value, find_span, first_tasks, relaunch, upload, widen
+from accuracy_kit_kernels.triton_tools import INFINITY, TYPES, Value, find_span, first_tasks, launch, upload, widen
 
 _ROWS, _UNROLL, _WARPS = keys.BAND // keys.COLUMNS, 4, 4
 
@@ -53,7 +53,7 @@ def _launch(spans: list[Span], dtype: torch.dtype, results: torch.Tensor, number
     if form == formats.BYTE and (dtype, device) not in _byte_values:
         _byte_values[dtype, device] = formats.byte_values(dtype).to(device)
     partials = None if numbers is None else (numbers.new_zeros if is_sketched else numbers.new_empty)(tasks, width)
-    relaunch(
+    launch(
         _add_chunks,
         tasks,
         device,
@@ -69,7 +69,7 @@ def _launch(spans: list[Span], dtype: torch.dtype, results: torch.Tensor, number
     if numbers is not None:
         ends = dict(zip(columns[2], [*starts[1:], tasks], strict=True))  # an owner's spans are neighbours
         ranges = upload([ends, [0, *ends.values()]], device)
-        relaunch(_collect, len(ends), device, ranges, len(ends), partials, numbers, WIDTH=width)
+        launch(_collect, len(ends), device, ranges, len(ends), partials, numbers, WIDTH=width)
 
 
 def _entries(spans: list[Span], size: int, is_sketched: bool) -> Iterator[tuple[int, ...]]:
@@ -113,14 +113,18 @@ def _add_chunks(
     if WORDS == 1 and NUMBERS == 1:
         done = tl.where((run >= length) & (base % _COLUMNS == 0), count // (UNROLL * _COLUMNS), 0) * (UNROLL * _COLUMNS)
         row = (base + start) // _COLUMNS
-        if (done > 0) & (address % 16 == 0):
+        is_left = done > 0
+        if is_left & (address % 16 == 0):
             aligned = tl.multiple_of((address // 16 * 16).to(tl.pointer_type(WORD)), 16)
             squares, largest, others = _add_rows(
-                aligned, row, done, lanes, partials, byte_values, NUMBER, UNROLL, WIDTH
+                aligned, row, done, lanes, partials, byte_values, NUMBER, UNROLL, WIDTH, HOPES=True
             )
-        elif done > 0:
+            is_left = not squares < INFINITY
+        if is_left:
             data = address.to(tl.pointer_type(WORD))
-            squares, largest, others = _add_rows(data, row, done, lanes, partials, byte_values, NUMBER, UNROLL, WIDTH)
+            squares, largest, others = _add_rows(
+                data, row, done, lanes, partials, byte_values, NUMBER, UNROLL, WIDTH, HOPES=False
+            )
 
     pitch = tl.load(entry + 6 * spans)
     for offset in range(done, count, 512):
@@ -161,7 +165,9 @@ def _add_rows(
     NUMBER: tl.constexpr,
     UNROLL: tl.constexpr,
     WIDTH: tl.constexpr,
+    HOPES: tl.constexpr,
 ) -> Value:
+    """If it `HOPES` that all values are finite and one is not, nothing is added, and the sum of squares shows it."""
     columns = tl.arange(0, _COLUMNS)
     low, high = tl.zeros([_COLUMNS], tl.uint64), tl.zeros([_COLUMNS], tl.uint64)
     squares, by_column = tl.zeros([_COLUMNS], tl.float64), tl.zeros([_COLUMNS], tl.float64)
@@ -173,18 +179,23 @@ def _add_rows(
             low += _mixed(words) * row_low
             high += _mixed(words) * row_high
             if partials is not None:
-                value, other = _finite(words.to(NUMBER, bitcast=True), byte_values)
+                if HOPES:
+                    value = _value(words.to(NUMBER, bitcast=True), byte_values)
+                else:
+                    value, other = _finite(words.to(NUMBER, bitcast=True), byte_values)
+                    others += other
                 squares = tl.fma(value.to(tl.float64), value.to(tl.float64), squares)
                 largest = tl.maximum(largest, tl.abs(value))
-                others += other
                 if WIDTH > _STATISTICS:
                     by_column = tl.fma(value.to(tl.float64), _sign(row_low), by_column)
-    column_low, column_high = _keys(columns)
-    _add_lanes(lanes, low * column_low, high * column_high)
-    if WIDTH > _STATISTICS:
-        own = partials + WIDTH * tl.program_id(0)
-        _add_to_sketch(own, by_column * _sign(column_low), columns, first_row * _COLUMNS // _BAND)
-    return tl.sum(squares), tl.max(largest).to(tl.float64), tl.sum(others)
+    total = tl.sum(squares) if WIDTH > 0 else tl.zeros([], tl.float64)
+    if total < INFINITY:
+        column_low, column_high = _keys(columns)
+        _add_lanes(lanes, low * column_low, high * column_high)
+        if WIDTH > _STATISTICS:
+            own = partials + WIDTH * tl.program_id(0)
+            _add_to_sketch(own, by_column * _sign(column_low), columns, first_row * _COLUMNS // _BAND)
+    return total, tl.max(largest).to(tl.float64), tl.sum(others)
 
 
 @triton.jit
@@ -222,14 +233,20 @@ def _add_lanes(lanes: Value, low: Value, high: Value) -> None:
 
 
 @triton.jit
-def _finite(numbers: Value, byte_values: Value) -> Value:
-    """The value, or 0 where it is not finite, and a count of 1 there."""
+def _value(numbers: Value, byte_values: Value) -> Value:
     if byte_values is not None:
         values = tl.load(byte_values + numbers.to(tl.int32))
     elif numbers.dtype.is_floating() and numbers.dtype != tl.float64:
         values = widen(numbers)
     else:
         values = numbers.to(tl.float64)
+    return values
+
+
+@triton.jit
+def _finite(numbers: Value, byte_values: Value) -> Value:
+    """The value, or 0 where it is not finite, and a count of 1 there."""
+    values = _value(numbers, byte_values)
     finite = tl.abs(values) < INFINITY
     return tl.where(finite, values, 0.0), tl.where(finite, 0, 1)
 

@@ -8,7 +8,7 @@ import torch
 from accuracy_kit_kernels import backends, spans, subnormals
 from accuracy_kit_kernels.sum_squares.layout import ELEMENTS, SIZE
 
-__all__ = ["DTYPES", "ELEMENTS", "SIZE", "root", "rounded", "sum_squares"]
+__all__ = ["DTYPES", "ELEMENTS", "SIZE", "root", "roots", "rounded", "sum_squares"]
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -38,6 +38,15 @@ def rounded(accumulator: torch.Tensor, *, backend: str | None = None) -> torch.T
 def root(accumulator: torch.Tensor, *, backend: str | None = None) -> torch.Tensor:
     """The correctly rounded FP32 square root of `rounded(accumulator)`."""
     return backends.load(__name__, accumulator.device, backend).finish(accumulator)[1]
+
+
+def roots(tensors: Sequence[torch.Tensor], *, backend: str | None = None) -> torch.Tensor:
+    """`root(sum_squares([tensor]))` for each of some tensors on one device. A GPU takes them all in one launch."""
+    device, dtype = tensors[0].device, tensors[0].dtype
+    are_alike = all(item.is_contiguous() and item.dtype == dtype and item.device == device for item in tensors)
+    if are_alike and dtype in DTYPES and backends.resolve(device, backend) == "triton":
+        return backends.load(__name__, device, backend).roots(tensors)
+    return torch.stack([root(sum_squares([tensor], backend=backend), backend=backend) for tensor in tensors])
 
 
 def _contiguous(tensors: Sequence[torch.Tensor]) -> Iterator[Sequence[torch.Tensor]]:

@@ -2,8 +2,10 @@
 
 Each program takes a chunk. Every lane keeps its sum in two FP64 numbers, which is exact while the
 squares lie in a window of 90 bits. The window is guessed from a sample of the chunk. A chunk that
-does not fit is read again, one window after another from its largest square down.
+does not fit is read again, with sums that span the whole range.
 """
+
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -11,38 +13,52 @@ import triton.language as tl
 
 from accuracy_kit_kernels.sum_squares import layout
 from accuracy_kit_kernels.triton_tools import (
-    INFINITY,
     TYPES,
     Value,
     find_span,
     first_tasks,
     launch,
     power_of_two,
-    relaunch,
     upload,
     widen,
 )
 
 # For the sums to stay exact, no lane may add more than 128 squares, and no block be wider than 1024.
-_BLOCK, _BLOCKS, _UNROLL, _WARPS, _REGISTERS = 1024, 64, 4, 8, 64
+_BLOCK, _BLOCKS, _UNROLL, _WARPS = 1024, 64, 4, 8
+_REGISTER_LIMIT = {} if torch.version.hip else {"maxnreg": 64}  # Triton refuses one for AMD's GPUs
 
 _UPPER_BITS, _LOWER_BITS = tl.constexpr(44), tl.constexpr(46)
 _HEADROOM = tl.constexpr(8)
+_LEVELS, _TOP_PLACE, _LEVEL_BITS = map(tl.constexpr, (6, 233, 45))
 _INFINITE = tl.constexpr(0x7F800000)
-_DIGITS, _UNIT = tl.constexpr(layout.DIGITS), tl.constexpr(layout.UNIT_EXPONENT)
+_SIZE, _DIGITS, _UNIT = map(tl.constexpr, (layout.SIZE, layout.DIGITS, layout.UNIT_EXPONENT))
 _NANS, _INFINITIES, _ELEMENTS = map(tl.constexpr, (layout.NANS, layout.INFINITIES, layout.ELEMENTS))
 
 
 def sum_squares(launches: layout.Launches, device: torch.device) -> torch.Tensor:
     total = torch.zeros(layout.SIZE, dtype=torch.int64, device=device)
     for dtype, tensors in launches:
-        counts = list(map(torch.Tensor.numel, tensors))
-        starts, tasks = first_tasks(counts, _BLOCK * _BLOCKS)
-        table = upload([starts, counts, list(map(torch.Tensor.data_ptr, tensors))], device)
-        options = {"DTYPE": TYPES[dtype], "BLOCK": _BLOCK, "BLOCKS": _BLOCKS, "UNROLL": _UNROLL, "num_warps": _WARPS}
-        relaunch(_add_chunks, tasks, device, table, len(tensors), total, maxnreg=_REGISTERS, **options)
-    relaunch(_carry, 1, device, total, num_warps=1)
+        _launch(tensors, dtype, total, 0)
+    launch(_carry, 1, device, total, num_warps=1)
     return total
+
+
+def roots(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Each one's norm. They are contiguous, and of one dtype."""
+    device = tensors[0].device
+    totals = torch.zeros(len(tensors), layout.SIZE, dtype=torch.int64, device=device)
+    results = torch.empty(len(tensors), 2, dtype=torch.float32, device=device)
+    _launch(tensors, tensors[0].dtype, totals, layout.SIZE)
+    launch(_finish, len(tensors), device, totals, results, num_warps=1)
+    return results[:, 1].contiguous()
+
+
+def _launch(tensors: Sequence[torch.Tensor], dtype: torch.dtype, totals: torch.Tensor, stride: int) -> None:
+    counts = list(map(torch.Tensor.numel, tensors))
+    starts, tasks = first_tasks(counts, _BLOCK * _BLOCKS)
+    table = upload([starts, counts, list(map(torch.Tensor.data_ptr, tensors))], totals.device)
+    options = {"DTYPE": TYPES[dtype], "BLOCK": _BLOCK, "BLOCKS": _BLOCKS, "UNROLL": _UNROLL, "num_warps": _WARPS}
+    launch(_add_chunks, tasks, totals.device, table, len(tensors), totals, stride, **options, **_REGISTER_LIMIT)
 
 
 def finish(accumulator: torch.Tensor) -> torch.Tensor:
@@ -51,11 +67,12 @@ def finish(accumulator: torch.Tensor) -> torch.Tensor:
     return results
 
 
-@triton.jit(do_not_specialize=["spans"])
+@triton.jit(do_not_specialize=["spans", "stride"])
 def _add_chunks(
     table: Value,
     spans: Value,
     total: Value,
+    stride: Value,
     DTYPE: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
@@ -63,73 +80,95 @@ def _add_chunks(
 ) -> None:
     task = tl.program_id(0)
     span = find_span(table, spans, task)
+    total += span * stride
     start = (task - tl.load(table + span)) * (BLOCK * BLOCKS)
     count = tl.minimum(tl.load(table + spans + span) - start, BLOCK * BLOCKS).to(tl.int32)
     address = tl.load(table + 2 * spans + span) + start * (DTYPE.primitive_bitwidth // 8)
     tl.atomic_add(total + _ELEMENTS, count.to(tl.int64), sem="relaxed")
 
-    samples = tl.load(address.to(tl.pointer_type(DTYPE)) + tl.arange(0, 32) * count // 32)
-    grid = _grid_below(tl.max(_square_bits(samples)), _HEADROOM)
-    upper, lower, smallest = _read(address, count, grid, None, DTYPE, BLOCK, UNROLL)
-    # The sums only grow, so a square that was too large for the window shows in them.
-    largest = tl.max((upper - _magic(grid)).to(tl.uint64, bitcast=True)).to(tl.float64, bitcast=True)
-    if (largest < _magic(grid) * 0.25) & (_last_place(tl.min(smallest)) >= grid):
-        _flush(total, upper, lower, grid)
-    else:
-        if not (largest < INFINITY):
-            _count_non_finite(total, address.to(tl.pointer_type(DTYPE)), count, BLOCK)
-        bound = (largest * 2.0 + power_of_two(grid + _LOWER_BITS + _UNIT)).to(tl.float32)
-        top = tl.minimum(bound.to(tl.uint32, bitcast=True), _INFINITE - 1)
-        while top > 0:
-            window = _grid_below(top, 0)
-            window_upper, window_lower, below = _read(address, count, window, top, DTYPE, BLOCK, UNROLL)
-            _flush(total, window_upper, window_lower, window)
-            top = tl.max(below)
+    samples = _square_bits(tl.load(address.to(tl.pointer_type(DTYPE)) + tl.arange(0, 32) * count // 32))
+    grid = _grid_below(tl.max(samples))
+    fits = _fits(tl.min(samples - 1), grid)
+    if fits:
+        fits = _add_window(total, address, count, grid, DTYPE, BLOCK, UNROLL)
+    if not fits:
+        _add_any(total, address.to(tl.pointer_type(DTYPE)), count, BLOCK // 2, UNROLL * 2)
 
 
 @triton.jit
-def _read(
+def _fits(below_smallest: Value, grid: Value) -> Value:
+    """Subtracting 1 from the squares' bits makes zero wrap around, so that it is never the smallest."""
+    return _last_place(below_smallest) >= grid
+
+
+@triton.jit
+def _add_window(
+    total: Value,
     address: Value,
     count: Value,
     grid: Value,
-    top: Value,
     DTYPE: tl.constexpr,
     BLOCK: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> Value:
-    """Each lane's two sums, and a witness.
-
-    With no `top`, all squares are added, and the witness is just below the smallest that is not zero.
-    Otherwise only those in the window are, and the witness is the largest below it.
-    """
-    lanes = tl.arange(0, BLOCK)
+    """Add the chunk if all its squares lie in the window, and tell whether they do."""
+    lanes, magic = tl.arange(0, BLOCK), _magic(grid + _LOWER_BITS)
     lower = tl.zeros([BLOCK], tl.float64)
-    upper = lower + _magic(grid)
-    witness = tl.full([BLOCK], 0x7FFFFFFF if top is None else 0, tl.uint32)
+    upper, smallest = lower + magic, tl.full([BLOCK], 0x7FFFFFFF, tl.uint32)
     aligned = tl.multiple_of((address // 16 * 16).to(tl.pointer_type(DTYPE)), 16)
     whole = tl.where(address % 16 == 0, count // (BLOCK * UNROLL), 0) * (BLOCK * UNROLL)
     for offset in range(0, whole, BLOCK * UNROLL):
         for block in tl.static_range(UNROLL):
-            values = tl.load(aligned + offset + block * BLOCK + lanes)
-            upper, lower, witness = _add(upper, lower, witness, values, grid, top)
+            upper, lower, smallest = _add(upper, lower, smallest, tl.load(aligned + offset + block * BLOCK + lanes))
     for offset in range(whole, count, BLOCK):
         values = tl.load(address.to(tl.pointer_type(DTYPE)) + offset + lanes, offset + lanes < count, 0.0)
-        upper, lower, witness = _add(upper, lower, witness, values, grid, top)
-    return upper, lower, witness
+        upper, lower, smallest = _add(upper, lower, smallest, values)
+    # The sums only grow, so a square that was too large for the window shows in them.
+    largest = tl.max((upper - magic).to(tl.uint64, bitcast=True)).to(tl.float64, bitcast=True)
+    fits = (largest < magic * 0.25) & _fits(tl.min(smallest), grid)
+    if fits:
+        _flush(total, upper, grid + _LOWER_BITS)
+        _add_shifted(total, tl.sum((lower * power_of_two(-_UNIT - grid)).to(tl.int64)), grid)
+    return fits
 
 
 @triton.jit
-def _add(upper: Value, lower: Value, witness: Value, values: Value, grid: Value, top: Value) -> Value:
+def _add(upper: Value, lower: Value, smallest: Value, values: Value) -> Value:
     bits = _square_bits(values)
-    if top is None:
-        witness = tl.minimum(witness, bits - 1)  # zero wraps around, and so drops out
-    else:
-        is_below = bits < tl.where(grid > 0, (grid + 1) << 23, 0).to(tl.uint32)
-        witness = tl.maximum(witness, tl.where(is_below, bits, 0))
-        bits = tl.where(is_below | (bits > top), 0, bits)
-    square = bits.to(tl.float32, bitcast=True).to(tl.float64)
-    raised = upper + square
-    return raised, lower + (square - (raised - upper)), witness
+    upper, rest = _split(upper, bits.to(tl.float32, bitcast=True).to(tl.float64))
+    return upper, lower + rest, tl.minimum(smallest, bits - 1)
+
+
+@triton.jit
+def _split(sums: Value, terms: Value) -> Value:
+    """The sums take what lies on their grid. The rest is handed on."""
+    raised = sums + terms
+    return raised, terms - (raised - sums)
+
+
+@triton.jit
+def _add_any(total: Value, data: Value, count: Value, BLOCK: tl.constexpr, UNROLL: tl.constexpr) -> None:
+    """Six sums in each lane, 45 bits apart, and one for what they leave, span every finite square."""
+    lanes, zeros, largest = tl.arange(0, BLOCK), tl.zeros([BLOCK], tl.float64), tl.zeros([BLOCK], tl.uint32)
+    sums, lowest = (), zeros
+    for level in tl.static_range(_LEVELS):
+        sums += (zeros + _magic(_TOP_PLACE - level * _LEVEL_BITS),)
+    for offset in range(0, count, BLOCK * UNROLL):
+        for block in tl.static_range(UNROLL):
+            places = offset + block * BLOCK + lanes
+            bits = _square_bits(tl.load(data + places, places < count, 0.0))
+            largest = tl.maximum(largest, bits)
+            rest = tl.where(bits < _INFINITE, bits, 0).to(tl.float32, bitcast=True).to(tl.float64)
+            raised = ()
+            for level in tl.static_range(_LEVELS):
+                own, rest = _split(sums[level], rest)
+                raised += (own,)
+            sums, lowest = raised, lowest + rest
+    for level in tl.static_range(_LEVELS):
+        _flush(total, sums[level], _TOP_PLACE - level * _LEVEL_BITS)
+    _add_shifted(total, tl.sum((lowest * 2.0**-_UNIT).to(tl.int64)), 0)
+    if tl.max(largest) >= _INFINITE:
+        _count_non_finite(total, data, count, BLOCK)
 
 
 @triton.jit
@@ -157,22 +196,20 @@ def _last_place(bits: Value) -> Value:
 
 
 @triton.jit
-def _grid_below(bits: Value, headroom: Value) -> Value:
+def _grid_below(bits: Value) -> Value:
     """The lowest place of a window that has room for this square."""
-    return tl.maximum(_last_place(bits) + 24 + headroom - _UPPER_BITS - _LOWER_BITS, 0)
+    return tl.maximum(_last_place(bits) + 24 + _HEADROOM - _UPPER_BITS - _LOWER_BITS, 0)
 
 
 @triton.jit
-def _magic(grid: Value) -> Value:
-    """Sums that start from this number round to the upper part's grid."""
-    return power_of_two(grid + _LOWER_BITS + _UNIT + 52) * 1.5
+def _magic(place: Value) -> Value:
+    """Sums that start from this number round to that place."""
+    return power_of_two(tl.zeros([], tl.int32) + place + _UNIT + 52) * 1.5
 
 
 @triton.jit
-def _flush(total: Value, upper: Value, lower: Value, grid: Value) -> None:
-    steps = upper.to(tl.int64, bitcast=True) - _magic(grid).to(tl.int64, bitcast=True)
-    _add_shifted(total, tl.sum(steps), grid + _LOWER_BITS)
-    _add_shifted(total, tl.sum((lower * power_of_two(-_UNIT - grid)).to(tl.int64)), grid)
+def _flush(total: Value, sums: Value, place: Value) -> None:
+    _add_shifted(total, tl.sum(sums.to(tl.int64, bitcast=True) - _magic(place).to(tl.int64, bitcast=True)), place)
 
 
 @triton.jit
@@ -195,6 +232,7 @@ def _carry(total: Value) -> None:
 
 @triton.jit
 def _finish(total: Value, results: Value) -> None:
+    total, results = total + tl.program_id(0) * _SIZE, results + tl.program_id(0) * 2
     carried = tl.zeros([], tl.int64)
     before, sticky, leading, exponent = carried, carried, carried, carried
     for place in tl.static_range(_DIGITS):
