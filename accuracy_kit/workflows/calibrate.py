@@ -1,10 +1,13 @@
 """Measure how far rounding alone moves each row of a run, and keep that with the run."""
 
 import dataclasses
+import math
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+
+import pandas as pd
 
 from accuracy_kit.compare import preconditions
 from accuracy_kit.compare.compare import compare
@@ -16,6 +19,9 @@ from accuracy_kit.records import store
 from accuracy_kit.records.schema import Record
 from accuracy_kit.workflows import own_commands, replay
 from accuracy_kit.workflows.trials import Say
+
+_LATER_LIMIT = 10 * floors.LIMIT
+"""After the first step, a near tie may have sent the run another way than all of a few reruns."""
 
 
 def calibrate(run: Record, count: int, profile: str | None, ask: Callable[[dict[str, Any]], None], say: Say) -> Record:
@@ -65,11 +71,23 @@ def with_floor(run: Record, reruns: Sequence[Record]) -> Record:
             f"of {floors.WIDEST:.0%}. Check with `verify --repeat` that the training is seeded. If it is, train in a "
             "wider dtype or on more data in each step."
         )
-    result = compare(run, spread, Scope(steps=step, noise=True))
-    if len(result.differences):
-        row = result.differences[0].row
+    if (row := _first_unrepeated(run, spread, step)) is not None:
         raise IncomparableError(
             f"the reruns do not repeat {run.path}: they are beyond their own noise at step {row['step']}, "
             f"{row['kind']}, {row['name']}. Calibrate with the code and data that the run was made with."
         )
     return floors.measured(run, reruns)
+
+
+def _first_unrepeated(run: Record, spread: Record, first_step: int) -> pd.Series | None:
+    noise = compare(run, spread, Scope(steps=min(run.metadata.steps, spread.metadata.steps), noise=True)).noise
+    if not noise:
+        return None
+    rows = noise.rows
+    # Opposite noise has the same square. Where a gradient is nothing else, two reruns agree in Adam's second moment.
+    all_noise = rows.loc[(rows["kind"] == "grad") & (rows["floor"] > rows["size"]), "name"]
+    is_moot = (rows["kind"] == "optimizer") & rows["name"].str.rsplit(".", n=1).str[0].isin(all_noise)
+    is_early = (rows["step"] <= first_step) & rows["is_beyond"] & ~is_moot
+    is_far = rows["kind"].isin(["grad", "weight"]) & rows["ratio"].between(_LATER_LIMIT, math.inf, inclusive="neither")
+    found = rows[is_early | is_far]
+    return found.iloc[0] if len(found) else None

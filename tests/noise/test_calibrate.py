@@ -5,7 +5,9 @@ import sys
 
 import pytest
 
+from accuracy_kit import AccuracyKitError
 from accuracy_kit.readers.registry import open_one
+from accuracy_kit.workflows.calibrate import with_floor
 from browser import rendered
 from program import ROOT, answer, codes, find, kit, sets, status_of, variant
 
@@ -198,6 +200,29 @@ def test_a_change_since_the_run_never_passes_for_noise(runs, tmp_path, old, new,
     (tmp_path / EXAMPLE.name).write_text(EXAMPLE.read_text().replace(old, new))
     assert reason in kit("calibrate", "run", "--reruns", 2, "--yes", cwd=tmp_path, expect=2).stderr
     assert (tmp_path / "run" / "records.parquet").read_bytes() == (runs / "bare" / "records.parquet").read_bytes()
+
+
+def scaled(record, factor, *keys):
+    def change(rows):
+        for row in (find(rows, *key) for key in keys):
+            row.update(digest="0" * 32, norm=row["norm"] * factor, sketch=[it * factor for it in row["sketch"]])
+
+    return variant(record, change=change)
+
+
+def test_nor_does_a_change_that_begins_at_a_later_step(runs):
+    run, *reruns = (open_one(runs / name) for name in ("bare", "fused", "bare"))
+    assert with_floor(run, reruns).metadata.reruns == 2
+    with pytest.raises(AccuracyKitError, match=r"at step 3, grad, 1\.out\.bias"):
+        with_floor(scaled(run, 1.01, (3, "grad", "1.out.bias")), reruns)
+
+
+def test_the_second_moment_of_a_gradient_that_is_all_noise_is_no_change(runs):
+    run, other = (open_one(runs / name) for name in ("bare", "fused"))
+    smaller = scaled(run, 0.1, (1, "optimizer", "1.out.bias.exp_avg_sq"))
+    assert with_floor(smaller, [other, scaled(run, -1, (1, "grad", "1.out.bias"))]).metadata.reruns == 2
+    with pytest.raises(AccuracyKitError, match="exp_avg_sq"):
+        with_floor(smaller, [other, run])
 
 
 def test_a_command_that_was_not_run_in_this_folder_needs_consent(runs, tmp_path):
