@@ -1,6 +1,7 @@
 """Read per-token log-probabilities, with their mask and their tokens, from .npy, .npz, safetensors, .pt or JSON."""
 
 import json
+import math
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -14,6 +15,7 @@ from accuracy_kit.records.log_probs import LogProbs
 from accuracy_kit.records.taps import PRECISIONS, Precision
 
 _VALUES, _MASK, _TOKENS = (re.compile(text, re.I) for text in (r"log_?p", r"mask$", r"(^|[._])(tokens|ids|labels)$"))
+_UNNAMED, _MOST_AXES = "tensor", 32
 _Leaves = list[tuple[str, Any]]
 
 
@@ -21,6 +23,8 @@ def read(path: Path, key: str | None = None) -> LogProbs:
     leaves, precisions = (_of_json(path), {}) if path.suffix.lower() in (".json", ".jsonl") else _of_tensors(path)
     arrays = _arrays(path, leaves)
     name = _chosen(path, arrays, key)
+    if name != key and not _VALUES.search(name):
+        _require_no_better(path, name, key, leaves)
     values = np.ma.atleast_1d(arrays.pop(name).astype(np.float64))
     if (values > 1e-3).any():
         raise RecordError(
@@ -28,10 +32,30 @@ def read(path: Path, key: str | None = None) -> LogProbs:
             "probabilities or losses."
         )
     fitting = {other: array for other, array in arrays.items() if array.shape == values.shape}
-    for mask in (array for other, array in fitting.items() if _MASK.search(other)):
-        values = np.ma.masked_where(mask.filled(0) == 0, values)
-    tokens = next((array.filled(-1) for other, array in fitting.items() if _TOKENS.search(other)), None)
-    return LogProbs(path, values, _precision(values, precisions.get(name, "float32")), tokens)
+    for other in filter(_MASK.search, fitting):
+        values = np.ma.masked_where(_hidden(path, other, fitting[other].filled(0)), values)
+    known = (np.ma.masked_invalid(array).filled(-1) for other, array in fitting.items() if _TOKENS.search(other))
+    return LogProbs(path, values, _precision(values, precisions.get(name, "float32")), next(known, None))
+
+
+def _hidden(path: Path, name: str, mask: np.ndarray) -> np.ndarray:
+    """Read the wrong way round, a mask would leave only the padding, which always agrees."""
+    if "pad" in name.lower() or (mask < 0).any():
+        raise RecordError(
+            f"{name} in {path} may mark the tokens that count or those that do not. Save it as `mask`, with 1 for "
+            "each token that counts and 0 for the others."
+        )
+    return mask == 0
+
+
+def _require_no_better(path: Path, name: str, key: str | None, leaves: _Leaves) -> None:
+    """A file's only array of floats may be its rewards."""
+    if key and name != _UNNAMED:
+        raise RecordError(f"--key {key}: {path} has no such array, and only {name}. Give both arrays one name.")
+    if meant := next(filter(_VALUES.search, (_split(other)[0] for other, _ in leaves)), None):
+        raise RecordError(
+            f"{meant} in {path} is no array of floating-point numbers. Save it as one, or take {name} with --key."
+        )
 
 
 def _precision(values: np.ma.MaskedArray, stored: str) -> Precision:
@@ -82,7 +106,7 @@ def _split(name: str) -> tuple[str, tuple[int, ...]]:
     """A name's words say which array it is of, and its numbers where in it."""
     parts = name.split(".")
     words = ".".join(part for part in parts if part and not part.isdecimal())
-    return words or "tensor", tuple(int(part) for part in parts if part.isdecimal())
+    return words or _UNNAMED, tuple(int(part) for part in parts if part.isdecimal())
 
 
 def _arrays(path: Path, leaves: _Leaves) -> dict[str, np.ma.MaskedArray]:
@@ -97,9 +121,10 @@ def _arrays(path: Path, leaves: _Leaves) -> dict[str, np.ma.MaskedArray]:
         extents = {(*(at + 1 for at in place), *value.shape) for place, value in found}
         if len(set(map(len, extents))) == 1 and all(value.dtype.kind in "biuf" for _, value in found):
             shape = tuple(map(max, zip(*extents, strict=True)))
-            if np.prod(shape, dtype=float) > limits.ROWS:
+            if math.prod(shape) > limits.ROWS or len(shape) > _MOST_AXES:
                 raise RecordError(
-                    f"{name} in {path} has the shape {list(shape)}, and the limit is {limits.ROWS:,} values."
+                    f"{name} in {path} has the shape {list(shape)}, and the limit is {limits.ROWS:,} values along "
+                    f"{_MOST_AXES} axes. Save fewer, as one list for each sequence."
                 )
             array = np.ma.masked_all(shape, np.result_type(*{value.dtype for _, value in found}))
             for place, value in found:

@@ -67,9 +67,9 @@ def test_rounding_is_admitted_by_the_precision_that_it_was_made_in(parity):
     assert parity(coarse.bfloat16().float(), TRUE)["precision"] == "bfloat16"
 
 
-@pytest.mark.parametrize(("ours", "theirs"), [(TRUE.roll(1, -1), TRUE), (TRUE.roll(-1, -1), TRUE), (TRUE[:, 1:], TRUE)])
-def test_a_shift_by_one_token(parity, ours, theirs):
-    assert codes(parity(ours - 0.01 * torch.rand(ours.shape, generator=GENERATOR), theirs, expect=1)) == ["shifted"]
+@pytest.mark.parametrize("ours", [TRUE.roll(1, -1), TRUE.roll(-1, -1), TRUE[:, 1:], TRUE.roll(1, -1)[..., None]])
+def test_a_shift_by_one_token(parity, ours):
+    assert codes(parity(ours - 0.01 * torch.rand(ours.shape, generator=GENERATOR), TRUE, expect=1)) == ["shifted"]
 
 
 def test_a_temperature_is_exact_in_whole_distributions_and_a_guess_in_chosen_tokens(parity):
@@ -94,6 +94,25 @@ def test_padding_is_left_out_and_counted_but_a_nan_is_not(parity):
     assert parity(TRUE.where(mask, torch.nan), TRUE, expect=1)["max_difference"] == "inf"
 
 
+def test_zeros_that_pad_both_sides_do_not_dilute_the_mean(parity):
+    mask = (torch.arange(64) - 30).abs() < 8
+    document = parity((TRUE - 0.2) * mask, TRUE * mask, "--precision", "bfloat16", expect=1)
+    assert (document["matched"], document["unmatched"], codes(document)) == (60, 0, [])
+    assert "too few pairs" in parity(TRUE * 0, TRUE * 0, expect=2)["reason"]
+
+
+@pytest.mark.parametrize("hidden", [-100, torch.nan])
+def test_a_hidden_label_is_no_other_token(parity, hidden):
+    labels = TOKENS.where(TOKENS > 150, hidden)
+    assert parity({"logps": TRUE - 1, "labels": labels}, {"logps": TRUE, "ids": TOKENS}, expect=1)["matched"] == 256
+
+
+def test_a_key_takes_no_other_array_for_it(parity):
+    assert "only rewards" in parity({"rewards": TRUE}, TRUE, "--key", "old", expect=2)["reason"]
+    for other in (TRUE, {"logprobs": TRUE}):
+        assert parity({"old": TRUE, "new": TRUE - 1}, other, "--key", "old")["verdict"] == "identical"
+
+
 @pytest.mark.parametrize(
     ("ours", "reason"),
     [
@@ -104,6 +123,9 @@ def test_padding_is_left_out_and_counted_but_a_nan_is_not(parity):
         ({"old_log_probs": TRUE, "ref_log_probs": TRUE}, "Choose one with --key"),
         ({"log_probs": TRUE, "tokens": TOKENS + 1}, "differ in 256 of their tokens"),
         ({"log_probs": TRUE, "mask": TOKENS < 0}, "too few pairs"),
+        ({"log_probs": TRUE, "padding_mask": TOKENS > 150}, "Save it as `mask`"),
+        ({"log_probs": TRUE, "attention_mask": (TOKENS > 150) * -1e9}, "Save it as `mask`"),
+        ({"log_probs": None, "rewards": TRUE}, "take rewards with --key"),
     ],
 )
 def test_what_cannot_be_compared_gives_no_verdict(parity, ours, reason):

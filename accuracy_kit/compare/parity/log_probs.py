@@ -67,6 +67,11 @@ class Agreement:
 def agreement(run: LogProbs, reference: LogProbs, precision: Precision = "float64") -> Agreement:
     """Raises IncomparableError when there can be no verdict."""
     ours, theirs = _of_one_shape(run, reference)
+    is_whole = run.is_distribution and reference.is_distribution
+    # `gather` leaves a last axis of one element.
+    axis = -2 if is_whole else max((at for at, size in enumerate(ours.shape) if size > 1), default=-1)
+    if not is_whole:
+        ours, theirs = _without_padding(ours, theirs, axis)
     has_both = ~np.ma.getmaskarray(ours) & ~np.ma.getmaskarray(theirs)
     matched, unmatched = int(has_both.sum()), int((np.ma.getmaskarray(ours) != np.ma.getmaskarray(theirs)).sum())
     if not matched or unmatched > matched:
@@ -77,8 +82,7 @@ def agreement(run: LogProbs, reference: LogProbs, precision: Precision = "float6
     one, other = ours.data[has_both], theirs.data[has_both]
     gaps = np.where(one == other, 0, one - other)
     sizes = np.where(np.isnan(gaps), np.inf, np.abs(gaps))
-    is_whole = run.is_distribution and reference.is_distribution
-    findings = _shift(ours, theirs, axis=-2 if is_whole else -1)
+    findings = _shift(ours, theirs, axis)
     if not findings:
         if run.values.size != reference.values.size:
             raise _other_shapes(run, reference)
@@ -108,6 +112,16 @@ def _of_one_shape(run: LogProbs, reference: LogProbs) -> tuple[np.ma.MaskedArray
     return ours[..., :length], theirs[..., :length]
 
 
+def _without_padding(
+    ours: np.ma.MaskedArray, theirs: np.ma.MaskedArray, axis: int
+) -> tuple[np.ma.MaskedArray, np.ma.MaskedArray]:
+    """Zeros that both sides have at the ends of a row would dilute the mean, and look like a temperature."""
+    is_empty = (ours.filled(0) == 0) & (theirs.filled(0) == 0)
+    leading, trailing = (np.logical_and.accumulate(side, axis) for side in (is_empty, np.flip(is_empty, axis)))
+    is_padding = (leading | np.flip(trailing, axis)) & ~np.ma.getmaskarray(ours) & ~np.ma.getmaskarray(theirs)
+    return np.ma.masked_where(is_padding, ours), np.ma.masked_where(is_padding, theirs)
+
+
 def _other_shapes(run: LogProbs, reference: LogProbs) -> IncomparableError:
     return IncomparableError(
         f"{run.path} has the shape {list(run.values.shape)}, and {reference.path} has {list(reference.values.shape)}. "
@@ -124,6 +138,7 @@ def _require_same_tokens(run: LogProbs, reference: LogProbs) -> None:
     if run.tokens is None or reference.tokens is None or run.tokens.size != reference.tokens.size:
         return
     counted = ~(np.ma.getmaskarray(run.values).ravel() | np.ma.getmaskarray(reference.values).ravel())
+    counted &= (run.tokens.ravel() >= 0) & (reference.tokens.ravel() >= 0)  # labels hide a token as -100
     if other := int(((run.tokens.ravel() != reference.tokens.ravel()) & counted).sum()):
         raise IncomparableError(
             f"{run.path} and {reference.path} differ in {other:,} of their tokens. Score the same tokens on both sides."
