@@ -100,6 +100,11 @@ def _first_lines(result: Parity, first: Judged) -> Iterator[str]:
     reached = max((it.pair.ours for it in result.up_to_first[:-1]), default=-1)
     if not result.is_gradient(first) and (lone := [at for at in result.unmatched[0] if reached < at < first.pair.ours]):
         yield f"the error may begin earlier, in what has no partner: {listed([_label(result.ours, at) for at in lone])}"
+    reached = max((it.pair.theirs for it in result.up_to_first[:-1]), default=-1)
+    passed = [at for at in result.theirs.landmarks if reached < at < first.pair.theirs and at in result.unmatched[1]]
+    if passed and not result.is_gradient(first):
+        labels = listed([_label(result.theirs, at) for at in passed])
+        yield f"a layer may be missing: before this, the reference has modules with weights and no partner: {labels}"
     if result.is_gradient(first):
         earlier = [item for item in result.up_to_first[:-1] if result.is_gradient(item)]
         if earlier:
@@ -151,7 +156,9 @@ def _doubts(result: Parity) -> Iterator[str]:
     if result.healed:
         roles = _roles(result.ours, [item.pair.ours for item in result.healed])
         yield f"these differ from their likely partners, but what follows agrees, so they count as unmatched: {roles}"
-    for side, other in (sides, sides[::-1]):
+    for (side, other), lone in zip((sides, sides[::-1]), result.unmatched, strict=True):
+        if not first and side.results and set(side.results) <= set(lone):
+            yield f"what the model of {side.tap.path} returns has no partner, so its last operations were not compared"
         if side.gradients and not other.gradients:
             yield f"only {side.tap.path} has gradients, so the backward pass was not compared"
         if side.tap.contents.ranks > 1:

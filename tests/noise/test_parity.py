@@ -15,7 +15,7 @@ import llama_ports
 from accuracy_kit import AccuracyKitError, digest, tap
 from accuracy_kit.records import taps
 from browser import rendered
-from program import ROOT, answer, kit
+from program import ROOT, answer, kit, status_of
 from ranks import on_ranks
 
 
@@ -143,8 +143,12 @@ def chain():
     return nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(24, 24), nn.ReLU(inplace=True))))
 
 
+def batch(rows=16):
+    return torch.randn(rows, 24, generator=torch.Generator().manual_seed(1))
+
+
 def feed(model, rows=16):
-    model(torch.randn(rows, 24, generator=torch.Generator().manual_seed(1))).square().sum().backward()
+    model(batch(rows)).square().sum().backward()
 
 
 def test_a_tap_holds_the_true_values_of_the_first_pass_and_changes_no_bit(tmp_path):
@@ -203,6 +207,41 @@ def test_a_layer_that_leaves_nothing_of_the_content_is_found_by_its_place(tmp_pa
     sides = [tapped(model, tmp_path / name, feed) for model, name in ((wrong, "a"), (chain(), "b"), (chain(), "c"))]
     assert names(answer("parity", *sides[:2], expect=1)) == ("4", "4")
     assert answer("parity", *sides[1:])["verdict"] == "identical"
+
+
+def test_a_gradient_that_one_side_lacks_gives_no_verdict(tmp_path):
+    frozen, cut = chain(), chain()
+    frozen[2].weight.requires_grad_(False)
+    cut[2].register_forward_pre_hook(lambda module, args: args[0].detach())
+    reference = tapped(chain(), tmp_path / "reference", feed)
+    for model, name in ((frozen, "2.weight"), (cut, "0.*")):
+        port = tapped(model, tmp_path / name[0], feed)
+        for sides in ((port, reference), (reference, port)):
+            assert f"{port} has no gradient for" in answer("parity", *sides, expect=2)["reason"]
+        assert answer("parity", port, reference, "--ignore", name)["passed"]
+
+
+def test_what_belongs_to_the_model_itself_is_not_passed_over(tmp_path):
+    class Scaled(nn.Module):
+        def __init__(self, sign=1, width=24):
+            super().__init__()
+            self.scale, self.layers, self.width = nn.Parameter(torch.tensor(2.0)), chain(), width
+            self.scale.register_hook(lambda gradient: gradient * sign)
+
+        def forward(self, x):
+            return self.layers(x * self.scale)[:, -self.width :]
+
+    sides = [tapped(Scaled(sign), tmp_path / str(sign), feed) for sign in (1, -1)]
+    assert names(answer("parity", *sides, expect=1)) == ("scale", "scale")
+    narrow = tapped(Scaled(width=5), tmp_path / "narrow", lambda model: model(batch()))
+    assert "returns has no partner" in str(answer("parity", narrow, sides[0])["notes"])
+
+
+def test_a_dropped_layer_is_named(gpt2, original, tmp_path, capsys):
+    port = gpt2.Port(gpt2.original_gpt2())
+    del port.stages[-1]
+    assert status_of("parity", tapped(port, tmp_path / "port", gpt2.one_pass), original) == 1
+    assert "transformer.h.2." in capsys.readouterr().out.partition("a layer may be missing")[2].partition("By layer")[0]
 
 
 def test_a_scale_that_the_next_module_undoes_is_no_bug_unless_a_map_insists(tmp_path):
@@ -265,6 +304,7 @@ def test_bad_input_is_refused(tmp_path):
         ([sides[0], tmp_path / "c"], "does not exist"),
         ([sides[0], sides[1] / "tap.json"], "one is a folder"),
         ([*sides, "--map", "(=x"], "no valid pattern"),
+        ([*sides, "--map", r"0=\g<x>"], "no valid pattern"),
         ([*sides, "--key", "x"], "means nothing"),
         ([*sides, "--ignore", "*"], "too few pairs"),
     ):

@@ -10,7 +10,7 @@ import numpy as np
 
 from accuracy_kit.compare.parity import views
 from accuracy_kit.compare.parity.pairing import REORDERED, Ground, Pair, Side, have_one_role, owner_of, pairs_of
-from accuracy_kit.errors import IncomparableError
+from accuracy_kit.errors import IncomparableError, listed
 from accuracy_kit.records.taps import Precision, Tap, coarsest
 
 
@@ -194,6 +194,7 @@ def _require_enough(result: Parity) -> None:
         )
     if not first:
         _require_both_ends(result, paired)
+        _require_the_same_gradients(result)
 
 
 def _require_both_ends(result: Parity, paired: tuple[set[int], set[int]]) -> None:
@@ -211,6 +212,29 @@ def _require_both_ends(result: Parity, paired: tuple[set[int], set[int]]) -> Non
             f"by {result.ours.tap.name_of(wide.pair.ours)}, rounding could explain an error of {wide.limit:.0%}, "
             "so it cannot be told from a bug. Tap both models in a finer precision, or with another batch."
         )
+
+
+def _require_the_same_gradients(result: Parity) -> None:
+    """A frozen weight, or a backward pass that is cut off, leaves all the other gradients as they were."""
+    sides = result.ours, result.theirs
+    if not all(side.gradients and side.tap.contents.ranks == 1 for side in sides):
+        return
+    outputs = [(result.ours.entries[it.pair.ours], result.theirs.entries[it.pair.theirs]) for it in result.judged]
+    modules = [("", ""), *((one.name, other.name) for one, other in outputs if one.kind == other.kind == "output")]
+    lone = [
+        [side.entries[at] for at in unmatched if side.entries[at].kind == "grad"]
+        for side, unmatched in zip(sides, result.unmatched, strict=True)
+    ]
+    for place, (side, other) in enumerate((sides, sides[::-1])):
+        # Where both modules have a gradient left over, it may be the same one in an arrangement that is not known.
+        others = set(map(owner_of, lone[1 - place]))
+        owners = {names[place] for names in modules} - {names[place] for names in modules if names[1 - place] in others}
+        if names := [entry.name for entry in lone[place] if owner_of(entry) in owners]:
+            raise IncomparableError(
+                f"the outputs agree, but {other.tap.path} has no gradient for what {side.tap.path} calls "
+                f"{listed(names)}. Look there for a frozen or missing weight, or for a `detach` after it. If that is "
+                "intended, leave these out with --ignore."
+            )
 
 
 def _require_same_inputs(ours: Side, theirs: Side) -> None:

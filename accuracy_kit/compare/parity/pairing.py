@@ -190,7 +190,7 @@ def _of_the_same_weights(ours: Side, theirs: Side, pairs: Sequence[Pair]) -> Ite
         for pair in pairs
         if pair.ground != Ground.PLACE and not pair.is_partial and ours.entries[pair.ours].kind == "output"
     ]
-    for name, other_name in dict.fromkeys([*modules, ("input", "input")]):
+    for name, other_name in dict.fromkeys([*modules, ("input", "input"), ("", "")]):
         for one in own.pop(name, []):
             fitting = [other for other in others[other_name] if theirs.size(other) == ours.size(one)]
             if fitting:
@@ -267,7 +267,7 @@ def _mapped(ours: Side, theirs: Side, mapping: Sequence[tuple[str, str]]) -> Ite
                 try:
                     match = re.fullmatch(pattern, name)
                     others = by_name.get(match.expand(replacement), []) if match else []
-                except re.error as error:
+                except (re.error, IndexError) as error:
                     raise IncomparableError(f"--map {pattern}={replacement} is no valid pattern: {error}.") from None
                 taken = {pair.theirs for pair in found}
                 fitting = (other for other in others if other not in taken and theirs.size(other) == ours.size(one))
