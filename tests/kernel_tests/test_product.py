@@ -41,15 +41,15 @@ def samples(shape, seed):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_it_has_the_bits_of_the_cpu(name, device="cuda"):
+def test_it_has_the_bits_of_the_cpu(name):
     rows, depth, columns, dtype, result, is_transposed = CASES[name]
     shapes = (*rows, depth), (*rows[:-1], depth, columns)
     bias = with_specials(torch.randn(columns, generator=generator(2)), 2, 0.02).to(dtype)
     for number, factors in enumerate(zip(samples(shapes[0], 0), samples(shapes[1], 1), strict=True)):
         factors = [(item.mT.contiguous().mT if is_transposed else item).to(dtype) for item in factors]
         alpha, added, beta = (0.3, bias, -1.7) if number % 2 and len(rows) > 1 else (1.0, None, 1.0)
-        affine = product.Affine(alpha, None if added is None else added.to(device), beta)
-        ours = product.fused(*(item.to(device) for item in factors), result, affine)
+        affine = product.Affine(alpha, None if added is None else added.cuda(), beta)
+        ours = product.fused(*(item.cuda() for item in factors), result, affine)
         same(ours, rounded_product(*factors, result, alpha, added, beta))
 
 

@@ -1,13 +1,11 @@
 """`calibrate`, `--noise` and `bless`, as a user meets them."""
 
-import dataclasses
 import shutil
 import sys
 
-import pyarrow as pa
 import pytest
 
-from accuracy_kit.errors import IncomparableError
+from accuracy_kit import AccuracyKitError
 from accuracy_kit.readers.registry import open_one
 from accuracy_kit.workflows.calibrate import with_floor
 from browser import rendered
@@ -91,7 +89,7 @@ def test_the_stated_error_would_have_been_seen(runs, tmp_path):
     def enlarged(factor):
         def change(rows):
             row = find(rows, sight["step"], "grad", sight["noisiest_name"])
-            row.update(digest="0" * 32, norm=row["norm"] * factor, sketch=[it * factor for it in row["sketch"]])
+            row.update(digest=f"{factor:032}", norm=row["norm"] * factor, sketch=[it * factor for it in row["sketch"]])
 
         return variant(open_one(runs / "bare"), tmp_path / str(factor), change).path
 
@@ -108,7 +106,7 @@ def test_adam_may_tip_two_elements_of_a_weight_by_twice_the_rate(runs, tmp_path,
 
     def tipped(rows):
         row = find(rows, 1, "weight", "1.out.bias")
-        row.update(digest="0" * 32, sketch=[it + rates * 1e-3 * (at < elements) for at, it in enumerate(row["sketch"])])
+        row.update(digest=f"{factor:032}", sketch=[it + rates * 1e-3 * (at < elements) for at, it in enumerate(row["sketch"])])
 
     run = variant(open_one(runs / "bare"), tmp_path / "run", tipped).path
     reference = variant(open_one(runs / "manual"), tmp_path / "noisy", noisy_as_in_bfloat16).path
@@ -118,12 +116,12 @@ def test_adam_may_tip_two_elements_of_a_weight_by_twice_the_rate(runs, tmp_path,
 
 def another_input(rows):
     row = find(rows, 4, "input")
-    row.update(digest="0" * 32, pooled=row["pooled"] + 1)
+    row.update(digest=f"{factor:032}", pooled=row["pooled"] + 1)
 
 
 def another_rate(rows):
     row = find(rows, 4, "lr")
-    row.update(digest="0" * 32, value=row["value"] * (1 + 2**-50))
+    row.update(digest=f"{factor:032}", value=row["value"] * (1 + 2**-50))
 
 
 def widened_from(step):
@@ -175,7 +173,7 @@ def test_a_gradient_that_cannot_be_measured_is_not_within_noise(runs, tmp_path, 
 
 def another_loss(rows):
     row = find(rows, 2, "loss")
-    row.update(digest="0" * 32, value=row["value"] * 2)
+    row.update(digest=f"{factor:032}", value=row["value"] * 2)
 
 
 def test_there_is_no_verdict_without_a_floor_or_sketches(runs, tmp_path):
@@ -204,18 +202,36 @@ def test_a_change_since_the_run_never_passes_for_noise(runs, tmp_path, old, new,
     assert (tmp_path / "run" / "records.parquet").read_bytes() == (runs / "bare" / "records.parquet").read_bytes()
 
 
-def test_the_floor_decides_what_is_too_wide_and_not_the_reruns_own_spread(runs):
+def scaled(record, factor, *keys):
+    def change(rows):
+        for row in (find(rows, *key) for key in keys):
+            row.update(digest=f"{factor:032}", norm=row["norm"] * factor, sketch=[it * factor for it in row["sketch"]])
+
+    return variant(record, change=change)
+
+
+def test_the_floor_decides_what_is_too_wide_and_not_the_spread_of_the_reruns(runs):
     run = open_one(runs / "bare")
+    gradients = [(row["step"], "grad", row["name"]) for row in run.of_kind("grad").to_pylist()]
+    near, far = ([scaled(run, 1 + gap, *gradients), scaled(run, 1 - gap, *gradients)] for gap in (0.15, 0.4))
+    assert with_floor(run, near).metadata.reruns == 2
+    with pytest.raises(AccuracyKitError, match="so far apart"):
+        with_floor(run, far)
 
-    def scaled(factor):
-        rows = run.rows.to_pylist()
-        for row in (row for row in rows if row["kind"] == "grad"):
-            row.update(sketch=[value * factor for value in row["sketch"]], digest=str(factor))
-        return dataclasses.replace(run, rows=pa.Table.from_pylist(rows, run.rows.schema))
 
-    assert with_floor(run, [scaled(1.15), scaled(0.85)]).metadata.reruns == 2
-    with pytest.raises(IncomparableError, match="so far apart"):
-        with_floor(run, [scaled(1.4), scaled(0.6)])
+def test_a_change_that_begins_at_a_later_step_is_no_noise(runs):
+    run, *reruns = (open_one(runs / name) for name in ("bare", "fused", "bare"))
+    assert with_floor(run, reruns).metadata.reruns == 2
+    with pytest.raises(AccuracyKitError, match=r"at step 3, grad, 1\.out\.bias"):
+        with_floor(scaled(run, 1.01, (3, "grad", "1.out.bias")), reruns)
+
+
+def test_the_second_moment_of_a_gradient_that_is_all_noise_is_no_change(runs):
+    run, other = (open_one(runs / name) for name in ("bare", "fused"))
+    smaller = scaled(run, 0.1, (1, "optimizer", "1.out.bias.exp_avg_sq"))
+    assert with_floor(smaller, [other, scaled(run, -1, (1, "grad", "1.out.bias"))]).metadata.reruns == 2
+    with pytest.raises(AccuracyKitError, match="exp_avg_sq"):
+        with_floor(smaller, [other, run])
 
 
 def test_a_command_that_was_not_run_in_this_folder_needs_consent(runs, tmp_path):
