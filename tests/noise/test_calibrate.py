@@ -106,7 +106,7 @@ def test_adam_may_tip_two_elements_of_a_weight_by_twice_the_rate(runs, tmp_path,
 
     def tipped(rows):
         row = find(rows, 1, "weight", "1.out.bias")
-        row.update(digest=f"{factor:032}", sketch=[it + rates * 1e-3 * (at < elements) for at, it in enumerate(row["sketch"])])
+        row.update(digest="0" * 32, sketch=[it + rates * 1e-3 * (at < elements) for at, it in enumerate(row["sketch"])])
 
     run = variant(open_one(runs / "bare"), tmp_path / "run", tipped).path
     reference = variant(open_one(runs / "manual"), tmp_path / "noisy", noisy_as_in_bfloat16).path
@@ -116,12 +116,12 @@ def test_adam_may_tip_two_elements_of_a_weight_by_twice_the_rate(runs, tmp_path,
 
 def another_input(rows):
     row = find(rows, 4, "input")
-    row.update(digest=f"{factor:032}", pooled=row["pooled"] + 1)
+    row.update(digest="0" * 32, pooled=row["pooled"] + 1)
 
 
 def another_rate(rows):
     row = find(rows, 4, "lr")
-    row.update(digest=f"{factor:032}", value=row["value"] * (1 + 2**-50))
+    row.update(digest="0" * 32, value=row["value"] * (1 + 2**-50))
 
 
 def widened_from(step):
@@ -173,7 +173,7 @@ def test_a_gradient_that_cannot_be_measured_is_not_within_noise(runs, tmp_path, 
 
 def another_loss(rows):
     row = find(rows, 2, "loss")
-    row.update(digest=f"{factor:032}", value=row["value"] * 2)
+    row.update(digest="0" * 32, value=row["value"] * 2)
 
 
 def test_there_is_no_verdict_without_a_floor_or_sketches(runs, tmp_path):
