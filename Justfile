@@ -37,6 +37,10 @@ bench *arguments:
 bench-gpu *arguments:
     {{venv}} python kernels/benchmarks/bench.py --device cuda {{arguments}}
 
+# Print the figures that matter most beside their targets; it needs a GPU
+bench-summary:
+    {{venv}} python kernels/benchmarks/summary.py
+
 # Time what recording costs a training step
 bench-recording *arguments:
     {{venv}} python kernels/benchmarks/recording.py {{arguments}}
@@ -45,7 +49,7 @@ bench-recording *arguments:
 bench-megatron:
     {{venv}} python kernels/benchmarks/megatron_recording.py
 
-# Time a portable step of GPT-2 against a native one
+# Time a portable step of GPT-2 or Llama against a native one
 bench-portable *arguments:
     {{venv}} python kernels/benchmarks/portable_step.py {{arguments}}
 

@@ -15,6 +15,8 @@ Value: TypeAlias = tl.tensor
 
 INFINITY = tl.constexpr(float("inf"))
 TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float64: tl.float64}
+FEW_REGISTERS = {} if torch.version.hip else {"maxnreg": 64}
+"""Options that keep more loads in flight. Triton refuses a limit on registers for AMD's GPUs."""
 
 
 _compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}

@@ -11,7 +11,7 @@ import xxhash
 from accuracy_kit import digest, reproducible_norm
 from accuracy_kit_kernels import backends
 from accuracy_kit_kernels.combine import combine, spread
-from accuracy_kit_kernels.digest import Shard, summarize
+from accuracy_kit_kernels.digest import summarize
 from steps import real_gradients
 from timing import Peer, Result, race
 
@@ -26,8 +26,12 @@ def norms(device: torch.device) -> Iterator[Result]:
     cases = {
         "FP32": (random, 0.9 if gpu else 0.33, 5),
         "BF16": (random.bfloat16(), 0.7 if gpu else 0.33, None),
-        "FP32, all exponents": (random * scales.view(torch.float32), 0.1 if gpu else None, 1),
-        "real gradients, FP32": (torch.cat([tensor.flatten() for tensor in _gradients(device)]), None, None),
+        "FP32, all exponents": (random * scales.view(torch.float32), 0.5 if gpu else None, 1),
+        "real gradients, FP32": (
+            torch.cat([tensor.flatten() for tensor in _gradients(device)]),
+            1 if gpu else None,
+            None,
+        ),
     }
     for name, (tensor, target, against_xsum) in cases.items():
         peers = {"vector_norm": Peer(partial(torch.linalg.vector_norm, tensor), target)}
@@ -53,14 +57,15 @@ def digests(device: torch.device) -> Iterator[Result]:
         else:
             label, peer = "xxh3", Peer(partial(xxhash.xxh3_128, tensor.view(torch.uint8).numpy()), 0.7)
         untargeted = {label: peer._replace(target=None)}
-        peers = untargeted if tensor is real else {label: peer}
-        yield from race(f"Digest, {name}", _checked(partial(digest, tensor)), tensor.nbytes, peers, device)
+        yield from race(f"Digest, {name}", _checked(partial(digest, tensor)), tensor.nbytes, {label: peer}, device)
+        ours = partial(summarize, [tensor])
+        if device.type == "cuda":
+            lanes = partial(ours, statistics=False)
+            yield from race(f"Lanes, left on the GPU, {name}", lanes, tensor.nbytes, untargeted, device)
         if tensor is not real:
-            ours = partial(summarize, [Shard.whole(tensor)])
-            if device.type == "cuda":
-                lanes = partial(ours, statistics=False)
-                yield from race(f"Lanes, left on the GPU, {name}", lanes, tensor.nbytes, untargeted, device)
-            yield from race(f"Lanes and statistics, {name}", ours, tensor.nbytes, untargeted, device)
+            peers = {label: peer} if device.type == "cuda" else untargeted
+            yield from race(f"Lanes and statistics, {name}", ours, tensor.nbytes, peers, device)
+            yield from race(f"With a sketch too, {name}", partial(ours, sketch=True), tensor.nbytes, untargeted, device)
 
 
 def combines(device: torch.device) -> Iterator[Result]:

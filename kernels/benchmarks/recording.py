@@ -63,17 +63,17 @@ def report(label: str, seconds: dict[str, float]) -> None:
     print(f"{label}: plain {plain * 1e3:.1f} ms, {costs}", flush=True)
 
 
+def small_training(device: torch.device, folder: Path) -> Training:
+    config = GPT2Config(vocab_size=512, n_embd=64, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+    return Training(config, (4, 64), device, folder)
+
+
 def main(device: torch.device, folder: Path) -> None:
     gpu = device.type == "cuda"
     large = Training(GPT2Config(), (16, 1024) if gpu else (4, 256), device, folder)
     contexts: dict[str, Context] = {"plain": contextlib.nullcontext, "recorded": large.recorder}
     report("GPT-2", large.seconds(contexts, *((3, 15) if gpu else (2, 2))))
-    small = Training(
-        GPT2Config(vocab_size=512, n_embd=64, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0),
-        (4, 64),
-        device,
-        folder,
-    )
+    small = small_training(device, folder)
     report("Small model", small.seconds(contexts | {"recorded": small.recorder, "DebugMode": hashing}, 2, 30))
     with small.recorder():
         for step in range(1, 301):

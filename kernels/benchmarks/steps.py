@@ -41,7 +41,7 @@ def real_gradients(device: torch.device) -> list[torch.Tensor]:
     trainer = trainer_of(LARGE | batch | {"numerics": "native"}, device)
     for _ in range(3):
         trainer.step()
-    return [shard.local.clone() for _, shard in trainer.state.shards("grad")]
+    return [shard.local.clone() for group in trainer.model.groups for _, shard in group.shards(group.flat.main.grad)]
 
 
 def steps(device: torch.device) -> Iterator[Result]:

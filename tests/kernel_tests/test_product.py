@@ -18,6 +18,7 @@ CASES = {
     "in FP64, transposed": ((3, 128), 512, 64, BF16, BF16, True),
     "in digits": ((2, 144), 272, 400, BF16, BF16, False),
     "in digits, ragged": ((131,), 301, 1100, F32, torch.float64, True),
+    "in digits, large": ((2048,), 256, 2064, BF16, BF16, False),
     "in digits, FP16": ((144,), 272, 144, torch.float16, torch.float16, False),
     "deeper than int32 holds": ((64,), 70_001, 65, F32, torch.float64, False),
 }
@@ -38,6 +39,9 @@ def samples(shape, seed):
     yield torch.full(shape, 2 - 2**-23)
     yield torch.full(shape, -2 + 2**-23)
     yield torch.zeros(shape).neg()
+    banded = torch.randn(shape, generator=generator(seed)).triu(150).tril(200)
+    yield banded
+    yield with_specials(banded, seed, 0.5 / max(shape)) if seed else banded
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -53,13 +57,14 @@ def test_it_has_the_bits_of_the_cpu(name):
         same(ours, rounded_product(*factors, result, alpha, added, beta))
 
 
-@pytest.mark.parametrize("dropout", [0.0, 0.1])
-def test_attention_that_is_large_enough_to_be_fused(dropout):
+@pytest.mark.parametrize(("dropout", "last_key"), [(0.0, 1.0), (0.1, 1.0), (0.0, math.inf)])
+def test_attention_that_is_large_enough_to_be_fused(dropout, last_key):
     results = []
     for device in ("cpu", "cuda"):
         with portable():
             torch.manual_seed(0)
-            *inputs, upstream = torch.randn(4, 2, 2, 144, 64, device=device).bfloat16()
+            *inputs, upstream = torch.randn(4, 1, 2, 400, 64, device=device).bfloat16()
+            inputs[1][0, 0, -1, 0] = last_key
             inputs = [item.requires_grad_() for item in inputs]
             mixed = torch.nn.functional.scaled_dot_product_attention(*inputs, dropout_p=dropout, is_causal=True)
             results.append(torch.stack([mixed, *torch.autograd.grad(mixed, inputs, upstream)]))

@@ -97,12 +97,16 @@ def _softmax(
     largest = tl.where(largest == 0, 0.0, largest)
     one = tl.full([ROWS, 1], 1.0, tl.float64)
     steps, specials = tl.zeros([ROWS, LENGTH], tl.int64), tl.zeros([ROWS, LENGTH], tl.float64)
+    powers = specials
     for start in range(0, width, LENGTH):
-        centred = _load(x + first + start, inside & (start + places < width), -INFINITY) - largest
-        steps, specials = add_steps(steps, specials, _exp(centred), one)
+        powers = _exp(_load(x + first + start, inside & (start + places < width), -INFINITY) - largest)
+        steps, specials = add_steps(steps, specials, powers, one)
     total = total_of(steps, specials, one)
     shift, factor = _log_of_sum(total), one / total
-    for start in range(0, width, LENGTH):
+    last = width if LOG else (width - 1) // LENGTH * LENGTH
+    if not LOG:  # the last tile's powers are still at hand
+        store_narrowed(out + first + last, powers * factor, inside & (last + places < width))
+    for start in range(0, last, LENGTH):
         present = inside & (start + places < width)
         centred = _load(x + first + start, present, 0.0) - largest
         store_narrowed(out + first + start, centred - shift if LOG else _exp(centred) * factor, present)

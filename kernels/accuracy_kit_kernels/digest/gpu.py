@@ -15,9 +15,19 @@ import triton.language as tl
 from accuracy_kit_kernels import splitmix
 from accuracy_kit_kernels.digest import formats, keys
 from accuracy_kit_kernels.spans import Span
-from accuracy_kit_kernels.triton_tools import INFINITY, TYPES, Value, find_span, first_tasks, launch, upload, widen
+from accuracy_kit_kernels.triton_tools import (
+    FEW_REGISTERS,
+    INFINITY,
+    TYPES,
+    Value,
+    find_span,
+    first_tasks,
+    launch,
+    upload,
+    widen,
+)
 
-_ROWS, _UNROLL, _WARPS = keys.BAND // keys.COLUMNS, 4, 4
+_ROWS, _UNROLL, _WARPS = keys.BAND // keys.COLUMNS, 8, 8
 
 _COLUMNS, _LANES = tl.constexpr(keys.COLUMNS), tl.constexpr(keys.MAX_LANES)
 _STATISTICS, _SKETCH, _BAND = map(tl.constexpr, (keys.STATISTICS, keys.SKETCH, keys.BAND))
@@ -65,6 +75,7 @@ def _launch(spans: list[Span], dtype: torch.dtype, results: torch.Tensor, number
         UNROLL=_UNROLL,
         WIDTH=width,
         num_warps=_WARPS,
+        **FEW_REGISTERS,
     )
     if numbers is not None:
         ends = dict(zip(columns[2], [*starts[1:], tasks], strict=True))  # an owner's spans are neighbours

@@ -40,8 +40,11 @@ def tile_for_rows(along: int) -> tuple[int, int]:
 def _walk(values: torch.Tensor, dim: int, bits: int, tensors: tuple[torch.Tensor | None, ...]) -> None:
     before, along, after = lines(values, dim)
     rows, length, width = (*tile_for_rows(along), 1) if after == 1 else (1, _TILE // 32, 32)
+    warps = 4
+    if after > 1 and along >= 1024 and before * after < 2**14:  # as for a bias: wide strips would be too few
+        length, width, warps = 1024, 8, 16
     programs = -(-before // rows) * -(-after // width)
-    options = {"BITS": bits, "ROWS": rows, "LENGTH": length, "WIDTH": width}
+    options = {"BITS": bits, "ROWS": rows, "LENGTH": length, "WIDTH": width, "num_warps": warps}
     launch(_walk_lines, programs, values.device, values, before, along, after, *tensors, **options)
 
 

@@ -17,14 +17,17 @@ from accuracy_kit_kernels.grid.gpu import scale_of
 from accuracy_kit_kernels.product import BITS, NARROWEST_IN_DIGITS, PIECE, Affine
 from accuracy_kit_kernels.triton_tools import INFINITY, Value, launch, power_of_two, store_narrowed, widen
 
-_BITS, _PLANES, _BASE, _PADDING = map(tl.constexpr, (BITS, 6, 128, 256))
+_BITS, _PLANES, _BASE, _PADDING = map(tl.constexpr, (BITS, 6, 128, 128))
 # All six products over this depth add up within an int32.
 _CHUNK = tl.constexpr(32768)
 _SHALLOWEST_IN_DIGITS = 256
-_DIGIT_TILES = {"ROWS": 128, "COLUMNS": 128, "DEPTH": 256, "num_warps": 8, "num_stages": 3}
-_WIDE_TILES = {"ROWS": 64, "COLUMNS": 64, "DEPTH": 32, "num_warps": 4, "num_stages": 3}
-_PEAK_TILES = {True: {"LINES": 8, "DEPTH": 256}, False: {"LINES": 64, "DEPTH": 32}}
-_CUT_TILES = {True: {"LINES": 16, "DEPTH": 128}, False: {"LINES": 32, "DEPTH": 64}}
+_LARGE_DIGIT_TILES = {"ROWS": 128, "COLUMNS": 128, "DEPTH": 128, "num_warps": 8, "num_stages": 5}
+_SMALL_DIGIT_TILES = {"ROWS": 64, "COLUMNS": 128, "DEPTH": 128, "num_warps": 4, "num_stages": 4}
+_DEEP_WIDE_TILES = {"ROWS": 128, "COLUMNS": 64, "DEPTH": 16, "num_warps": 4, "num_stages": 3}
+_SHALLOW_WIDE_TILES = {"ROWS": 64, "COLUMNS": 64, "DEPTH": 32, "num_warps": 4, "num_stages": 3}
+# By whether the depth is contiguous.
+_PEAK_TILES = {True: {"LINES": 16, "DEPTH": 128}, False: {"LINES": 32, "DEPTH": 64}}
+_CUT_TILES = {True: {"LINES": 16, "DEPTH": 128}, False: {"LINES": 64, "DEPTH": 64}}
 _PEAK_STRETCH = tl.constexpr(1024)
 
 
@@ -48,39 +51,43 @@ def is_supported(device: torch.device) -> bool:
 
 
 @cache
-def _digit_tiles(device: torch.device) -> dict[str, int]:
-    has_room = torch.cuda.get_device_properties(device).shared_memory_per_block_optin > 200_000
-    return _DIGIT_TILES if has_room else _DIGIT_TILES | {"DEPTH": 128}
+def _has_room_for_large_tiles(device: torch.device) -> bool:
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin >= 160 * 1024
 
 
 def product(left: torch.Tensor, right: torch.Tensor, dtype: torch.dtype, affine: Affine) -> torch.Tensor:
     device, (*batch, rows, depth), columns = left.device, left.shape, right.shape[-1]
     count = batch[0] if batch else 1
-    notes = torch.zeros(count * (rows + columns) + 1, dtype=torch.int32, device=device)
-    of_rows, of_columns, is_special = notes.split_with_sizes([count * rows, count * columns, 1])
+    is_in_digits = depth > PIECE or (depth >= _SHALLOWEST_IN_DIGITS and min(rows, columns) > 2 * NARROWEST_IN_DIGITS)
+    is_trimmed = depth >= _SHALLOWEST_IN_DIGITS and not is_in_digits
+    sizes = [count * rows, count * columns, 2 * count * rows * is_trimmed, 1]
+    notes = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
+    of_rows, of_columns, ends, is_special = notes.split_with_sizes(sizes)
+    reaches = ends if is_trimmed else None
     factors = (
         _Factor(left, of_rows, rows, left.stride(0) if batch else 0, left.stride(-2), left.stride(-1)),
         _Factor(right, of_columns, columns, right.stride(0) if batch else 0, right.stride(-1), right.stride(-2)),
     )
-    for factor in factors:
+    for factor, wanted in zip(factors, (reaches, None), strict=True):
         tiles = _PEAK_TILES[factor.depth_stride == 1]
         programs = count * -(-factor.lines // tiles["LINES"]) * -(-depth // _PEAK_STRETCH.value)
-        launch(_find_peaks, programs, device, *factor, depth, is_special, **tiles)
+        launch(_find_peaks, programs, device, *factor, depth, wanted, is_special, **tiles)
 
     out = torch.empty((*batch, rows, columns), dtype=dtype, device=device)
     bias = None if affine.bias is None else affine.bias.expand(count, rows, columns)
     numbers = struct.unpack("2q", struct.pack("2d", affine.alpha, affine.beta))
     result = (out, *numbers, bias, *((0, 0, 0) if bias is None else bias.stride()))
-    wide_tiles = programs = count * -(-rows // _WIDE_TILES["ROWS"]) * -(-columns // _WIDE_TILES["COLUMNS"])
-    is_in_digits = depth > PIECE or (depth >= _SHALLOWEST_IN_DIGITS and min(rows, columns) > 2 * NARROWEST_IN_DIGITS)
     if is_in_digits:
-        steps, tiles = -(-depth // _PADDING.value), _digit_tiles(device)
+        is_large = count * rows * columns >= 2**22 and _has_room_for_large_tiles(device)
+        tiles = _LARGE_DIGIT_TILES if is_large else _SMALL_DIGIT_TILES
         planes = [item for factor in factors for item in (_planes(factor, count, depth), factor.peaks, factor.lines)]
         programs = count * -(-rows // tiles["ROWS"]) * -(-columns // tiles["COLUMNS"])
-        launch(_multiply_digits, programs, device, *planes, steps, *result, **tiles)
-        programs = min(wide_tiles, 256)  # they only mend what is not finite, and mostly end at once
-    gate = is_special if is_in_digits else None
-    launch(_multiply_wide, programs, device, *factors[0], *factors[1], depth, wide_tiles, gate, *result, **_WIDE_TILES)
+        launch(_multiply_digits, programs, device, *planes, -(-depth // _PADDING.value), *result, **tiles)
+    tiles = _DEEP_WIDE_TILES if is_trimmed else _SHALLOW_WIDE_TILES
+    tasks = count * -(-rows // tiles["ROWS"]) * -(-columns // tiles["COLUMNS"])
+    programs = min(tasks, 256) if is_in_digits else tasks  # with nothing to mend, each ends at once
+    arguments = (*factors[0], *factors[1], depth, tasks, reaches, is_special, *result)
+    launch(_multiply_wide, programs, device, *arguments, MENDS=is_in_digits, **tiles)
     return out
 
 
@@ -122,7 +129,7 @@ def _scale(peaks: Value, matrix: Value, line: Value, lines: Value) -> Value:
     return scale_of(tl.load(peaks + matrix * lines + line, line < lines, 0).to(tl.float32, bitcast=True))
 
 
-@triton.jit(do_not_specialize_on_alignment=["peaks", "is_special"])
+@triton.jit(do_not_specialize_on_alignment=["peaks", "reaches", "is_special"])
 def _find_peaks(
     data: Value,
     peaks: Value,
@@ -131,20 +138,28 @@ def _find_peaks(
     line_stride: Value,
     depth_stride: Value,
     depth: Value,
+    reaches: Value,
     is_special: Value,
     LINES: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    """`reaches` gets how far each line's values that are not zero reach, from its start and from its end."""
     matrix, line, start = _stretch(lines, depth, LINES, _PEAK_STRETCH)
     data += matrix * batch_stride
     # With 1 added to its exponent, a magnitude is a positive integer if it is finite, and a negative one if not.
     largest = tl.full([LINES, DEPTH], 1 << 23, tl.int32)
-    smallest = largest
+    smallest, forward, backward = largest, largest * 0, largest * 0
     for first in range(start, tl.minimum(start + _PEAK_STRETCH, depth), DEPTH):
         at = first + tl.arange(0, DEPTH)
         values = _load(data, line[:, None], lines, line_stride, at[None, :], depth, depth_stride)
         raised = (values.to(tl.int32, bitcast=True) & 0x7FFFFFFF) + (1 << 23)
         largest, smallest = tl.maximum(largest, raised), tl.minimum(smallest, raised)
+        if reaches is not None:
+            forward = tl.where(raised > 1 << 23, first + DEPTH, forward)
+            backward = tl.maximum(backward, tl.where(raised > 1 << 23, depth - first, 0))
+    if reaches is not None:
+        tl.atomic_max(reaches + 2 * (matrix * lines + line), tl.max(forward, 1), line < lines, sem="relaxed")
+        tl.atomic_max(reaches + 2 * (matrix * lines + line) + 1, tl.max(backward, 1), line < lines, sem="relaxed")
     tl.atomic_max(peaks + matrix * lines + line, tl.max(largest, 1) - (1 << 23), line < lines, sem="relaxed")
     tl.store(is_special + line * 0, 1, tl.min(smallest, 1) < 0)
 
@@ -236,7 +251,7 @@ def _multiply_digits(
 
 @triton.jit(
     do_not_specialize=["tiles", "alpha", "beta", "bias_batch", "bias_row"],
-    do_not_specialize_on_alignment=["row_peaks", "column_peaks", "gate", "bias"],
+    do_not_specialize_on_alignment=["row_peaks", "column_peaks", "reaches", "is_special", "bias"],
 )
 def _multiply_wide(
     left: Value,
@@ -253,7 +268,8 @@ def _multiply_wide(
     right_depth: Value,
     depth: Value,
     tiles: Value,
-    gate: Value,
+    reaches: Value,
+    is_special: Value,
     out: Value,
     alpha: tl.int64,
     beta: tl.int64,
@@ -264,22 +280,37 @@ def _multiply_wide(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    MENDS: tl.constexpr,
 ) -> None:
-    """With a `gate`, nothing is done unless it is set, and then only results that are not finite are stored."""
-    if gate is not None:
-        tiles = tl.where(tl.load(gate) != 0, tiles, 0)
+    """If it only `MENDS`, it stores the results that are not finite.
+
+    Otherwise, while all factors are finite, it skips the zeros and infinite biases that attention's masks make.
+    """
+    is_finite = tl.load(is_special) == 0
+    if MENDS:
+        tiles = tl.where(is_finite, 0, tiles)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         matrix, top, start = _place(tile, rows, columns, ROWS, COLUMNS)
         row, column = top + tl.arange(0, ROWS)[:, None], start + tl.arange(0, COLUMNS)[None, :]
         of_rows = _scale(row_peaks, matrix, row, rows) * (3.0 * 2.0 ** (52 - _BITS))
         of_columns = _scale(column_peaks, matrix, column, columns) * (3.0 * 2.0 ** (52 - _BITS))
         exact = tl.zeros([ROWS, COLUMNS], tl.float64)
-        for first in range(0, depth, DEPTH):
+        begin, end = 0, tl.cast(depth, tl.int32)
+        if reaches is not None:
+            forward = tl.max(tl.load(reaches + 2 * (matrix * rows + row), row < rows, 0))
+            backward = tl.max(tl.load(reaches + 2 * (matrix * rows + row) + 1, row < rows, 0))
+            begin = tl.where(is_finite, (depth - backward) // DEPTH * DEPTH, 0)
+            end = tl.where(is_finite, tl.minimum(forward, depth), depth)
+        elif bias is not None and not MENDS:
+            biases = _load(bias + matrix * bias_batch, row, rows, bias_row, column, columns, bias_column)
+            is_tame = tl.abs(alpha.to(tl.float64, bitcast=True)) < 2.0**100
+            end = tl.where(is_finite & is_tame & (tl.min((biases == -INFINITY).to(tl.int32)) == 1), 0, end)
+        for first in range(begin, end, DEPTH):
             at = first + tl.arange(0, DEPTH)
             a = _load(left + matrix * left_batch, row, rows, row_stride, at[None, :], depth, left_depth)
             b = _load(right + matrix * right_batch, column, columns, column_stride, at[:, None], depth, right_depth)
             exact = tl.dot(_snapped(a, of_rows), _snapped(b, of_columns), exact, out_dtype=tl.float64)
-        is_wanted = True if gate is None else ~(tl.abs(exact) < INFINITY)
+        is_wanted = ~(tl.abs(exact) < INFINITY) if MENDS else True
         strides = (bias_batch, bias_row, bias_column)
         _finish(exact, is_wanted, matrix, row, rows, column, columns, out, alpha, beta, bias, strides)
 

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from accuracy_kit_kernels.sum_squares import layout
 from accuracy_kit_kernels.triton_tools import (
+    FEW_REGISTERS,
     TYPES,
     Value,
     find_span,
@@ -25,7 +26,6 @@ from accuracy_kit_kernels.triton_tools import (
 
 # For the sums to stay exact, no lane may add more than 128 squares, and no block be wider than 1024.
 _BLOCK, _BLOCKS, _UNROLL, _WARPS = 1024, 64, 4, 8
-_REGISTER_LIMIT = {} if torch.version.hip else {"maxnreg": 64}  # Triton refuses one for AMD's GPUs
 
 _UPPER_BITS, _LOWER_BITS = tl.constexpr(44), tl.constexpr(46)
 _HEADROOM = tl.constexpr(8)
@@ -58,7 +58,7 @@ def _launch(tensors: Sequence[torch.Tensor], dtype: torch.dtype, totals: torch.T
     starts, tasks = first_tasks(counts, _BLOCK * _BLOCKS)
     table = upload([starts, counts, list(map(torch.Tensor.data_ptr, tensors))], totals.device)
     options = {"DTYPE": TYPES[dtype], "BLOCK": _BLOCK, "BLOCKS": _BLOCKS, "UNROLL": _UNROLL, "num_warps": _WARPS}
-    launch(_add_chunks, tasks, totals.device, table, len(tensors), totals, stride, **options, **_REGISTER_LIMIT)
+    launch(_add_chunks, tasks, totals.device, table, len(tensors), totals, stride, **options, **FEW_REGISTERS)
 
 
 def finish(accumulator: torch.Tensor) -> torch.Tensor:
