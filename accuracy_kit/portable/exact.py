@@ -81,6 +81,7 @@ def grouped_total(terms: torch.Tensor, groups: torch.Tensor, count: int) -> torc
     step = (peaks.double().view(torch.int64) & (0x7FF << 52)).view(torch.float64) * 2.0 ** (1 - bits)
     steps = (terms / step[groups]).round_().nan_to_num_(0.0, 0.0, 0.0).long()
     sums = steps.new_zeros(shape).index_add_(0, groups, steps) * step
-    if not (is_finite := terms.isfinite()).all():
+    is_finite = terms.isfinite()
+    if terms.is_cuda or not is_finite.all():  # asking a GPU takes longer than adding zeros
         sums.index_add_(0, groups, terms.double().masked_fill_(is_finite, 0.0))
     return sums

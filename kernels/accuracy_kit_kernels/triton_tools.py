@@ -34,21 +34,23 @@ def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **
     if index != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
             return launch(kernel, programs, device, *arguments, **options)
-    # All that Triton specialises a kernel on.
-    forms = [
-        (item == 1, item % 16 == 0, -(2**31) <= item < 2**31)
-        if type(item) is int
-        else None
-        if item is None
-        else (item.dtype, item.data_ptr() % 16 == 0)
-        for item in arguments
-    ]
-    key = (id(kernel), index, *forms, *options.values())
-    if known := _compiled.get(key):
-        known[0][programs, 1, 1](*arguments, *known[1], stream=torch._C._cuda_getCurrentRawStream(index))
+    key, values = [id(kernel), index, *options.values()], []
+    for item in arguments:  # the key has all that Triton specialises a kernel on
+        if type(item) is int:
+            key.append((item == 1, item % 16 == 0, -(2**31) <= item < 2**31))
+        elif item is None:
+            key.append(None)
+        else:
+            dtype, place, item = item.dtype, item.get_device(), item.data_ptr()
+            key.append((dtype, place, item % 16 == 0))
+        values.append(item)
+    if known := _compiled.get(tuple(key)):
+        compiled, constants = known
+        stream, hooks = torch._C._cuda_getCurrentRawStream(index), (None, None, None)
+        compiled.run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, *hooks, *values, *constants)
     else:
         compiled = kernel[(programs,)](*arguments, enable_fp_fusion=False, **options)
-        _compiled[key] = compiled, [options[name] for name in kernel.arg_names[len(arguments) :]]
+        _compiled[tuple(key)] = compiled, [options[name] for name in kernel.arg_names[len(arguments) :]]
 
 
 def upload(columns: Iterable[Iterable[int]], device: torch.device) -> torch.Tensor:

@@ -21,8 +21,12 @@ def _add_at(base: torch.Tensor, places: torch.Tensor, terms: torch.Tensor) -> to
     if is_integral([base]):
         return base.index_add_(0, places, terms)
     dtype = result_dtype("a sum at indices", base.dtype)
-    touched, groups = places.unique(return_inverse=True)
-    sums = exact.grouped_total(terms, groups, len(touched))
+    if base.is_cuda:  # `unique` would wait for the GPU, so every use of a place writes its sum
+        touched, groups = places, torch.searchsorted(places.sort().values, places.contiguous())
+        sums = exact.grouped_total(terms, groups, len(places))[groups]
+    else:
+        touched, groups = places.unique(return_inverse=True)
+        sums = exact.grouped_total(terms, groups, len(touched))
     return base.index_copy_(0, touched, narrow(sums.add_(base.index_select(0, touched)), dtype))
 
 

@@ -21,8 +21,9 @@ def _total(x: torch.Tensor, dims: Dims, keepdim: bool) -> tuple[torch.Tensor, in
     reduced = sorted({dim % x.ndim for dim in dims} if dims and x.ndim else range(x.ndim))
     kept = [dim for dim in range(x.ndim) if dim not in reduced]
     shape = [1 if dim in reduced else size for dim, size in enumerate(x.shape) if keepdim or dim in kept]
-    if len(reduced) == 1:
-        return grid.total(x, reduced[0]).reshape(shape), x.shape[reduced[0]]
+    if reduced and reduced[-1] - reduced[0] == len(reduced) - 1:
+        terms = x.flatten(reduced[0], reduced[-1])
+        return grid.total(terms, reduced[0]).reshape(shape), terms.shape[reduced[0]]
     terms = x.permute(kept + reduced).unsqueeze(-1).flatten(len(kept))
     return grid.total(terms, -1).reshape(shape), terms.shape[-1]
 

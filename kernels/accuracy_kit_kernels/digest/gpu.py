@@ -27,7 +27,8 @@ from accuracy_kit_kernels.triton_tools import (
     widen,
 )
 
-_ROWS, _UNROLL, _WARPS = keys.BAND // keys.COLUMNS, 8, 8
+_ROWS = keys.BAND // keys.COLUMNS
+_FOR_LANES, _FOR_STATISTICS = {"UNROLL": 4, "num_warps": 4}, {"UNROLL": 8, "num_warps": 8, **FEW_REGISTERS}
 
 _COLUMNS, _LANES = tl.constexpr(keys.COLUMNS), tl.constexpr(keys.MAX_LANES)
 _STATISTICS, _SKETCH, _BAND = map(tl.constexpr, (keys.STATISTICS, keys.SKETCH, keys.BAND))
@@ -72,10 +73,8 @@ def _launch(spans: list[Span], dtype: torch.dtype, results: torch.Tensor, number
         WORD=_UNSIGNED[min(size, 4)],
         NUMBER=number,
         ROWS=_ROWS,
-        UNROLL=_UNROLL,
         WIDTH=width,
-        num_warps=_WARPS,
-        **FEW_REGISTERS,
+        **(_FOR_STATISTICS if width else _FOR_LANES),
     )
     if numbers is not None:
         ends = dict(zip(columns[2], [*starts[1:], tasks], strict=True))  # an owner's spans are neighbours

@@ -41,7 +41,9 @@ def _walk(values: torch.Tensor, dim: int, bits: int, tensors: tuple[torch.Tensor
     before, along, after = lines(values, dim)
     rows, length, width = (*tile_for_rows(along), 1) if after == 1 else (1, _TILE // 32, 32)
     warps = 4
-    if after > 1 and along >= 1024 and before * after < 2**14:  # as for a bias: wide strips would be too few
+    if after >= 256 and along <= 8:  # as for the heads that share a key
+        length, width = 4, 256
+    elif after > 1 and along >= 1024 and before * after < 2**14:  # as for a bias: wide strips would be too few
         length, width, warps = 1024, 8, 16
     programs = -(-before // rows) * -(-after // width)
     options = {"BITS": bits, "ROWS": rows, "LENGTH": length, "WIDTH": width, "num_warps": warps}
