@@ -25,20 +25,7 @@ def softmax_backward(gradient: torch.Tensor, output: torch.Tensor, log: bool) ->
 def _by_rows(kernel: Value, log: bool, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
     out, width = torch.empty_like(x), x.shape[-1]
     count, (rows, length) = x.numel() // width, tile_for_rows(width)
-    launch(
-        kernel,
-        -(-count // rows),
-        x.device,
-        x,
-        *others,
-        out,
-        count,
-        width,
-        LOG=log,
-        ROWS=rows,
-        LENGTH=length,
-        num_warps=8,
-    )
+    launch(kernel, -(-count // rows), x.device, x, *others, out, count, width, LOG=log, ROWS=rows, LENGTH=length)
     return out
 
 

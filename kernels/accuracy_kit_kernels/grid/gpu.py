@@ -8,7 +8,6 @@ from accuracy_kit_kernels.grid import reference
 from accuracy_kit_kernels.grid.reference import lines, one_for_each_line
 from accuracy_kit_kernels.triton_tools import INFINITY, Value, launch, store_narrowed, widen
 
-_TILE = 2048
 _SUM_BITS, _FRACTION_BITS = tl.constexpr(reference.SUM_BITS), tl.constexpr(reference.FRACTION_BITS)
 _EXPONENT = tl.constexpr(0x7FF << 52)
 
@@ -33,13 +32,12 @@ def total(values: torch.Tensor, dim: int) -> torch.Tensor:
 
 def tile_for_rows(along: int) -> tuple[int, int]:
     """How many rows a program takes, and how much of each at a time. There are few choices, as each is compiled."""
-    length = 64 if along <= 128 else 1024
-    return _TILE // length, length
+    return (8, 64) if along <= 128 else (1, 512)
 
 
 def _walk(values: torch.Tensor, dim: int, bits: int, tensors: tuple[torch.Tensor | None, ...]) -> None:
     before, along, after = lines(values, dim)
-    rows, length, width = (*tile_for_rows(along), 1) if after == 1 else (1, _TILE // 32, 32)
+    rows, length, width = (*tile_for_rows(along), 1) if after == 1 else (1, 64, 32)
     warps = 4
     if after >= 256 and along <= 8:  # as for the heads that share a key
         length, width = 4, 256

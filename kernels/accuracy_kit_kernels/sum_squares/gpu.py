@@ -25,7 +25,7 @@ from accuracy_kit_kernels.triton_tools import (
 )
 
 # For the sums to stay exact, no lane may add more than 128 squares, and no block be wider than 1024.
-_BLOCK, _BLOCKS, _UNROLL, _WARPS = 1024, 64, 4, 8
+_BLOCK, _CHUNK_BYTES, _UNROLL, _WARPS = 1024, 1 << 17, 4, 8
 
 _UPPER_BITS, _LOWER_BITS = tl.constexpr(44), tl.constexpr(46)
 _HEADROOM = tl.constexpr(8)
@@ -55,9 +55,10 @@ def roots(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 
 def _launch(tensors: Sequence[torch.Tensor], dtype: torch.dtype, totals: torch.Tensor, stride: int) -> None:
     counts = list(map(torch.Tensor.numel, tensors))
-    starts, tasks = first_tasks(counts, _BLOCK * _BLOCKS)
+    blocks = _CHUNK_BYTES // dtype.itemsize // _BLOCK
+    starts, tasks = first_tasks(counts, _BLOCK * blocks)
     table = upload([starts, counts, list(map(torch.Tensor.data_ptr, tensors))], totals.device)
-    options = {"DTYPE": TYPES[dtype], "BLOCK": _BLOCK, "BLOCKS": _BLOCKS, "UNROLL": _UNROLL, "num_warps": _WARPS}
+    options = {"DTYPE": TYPES[dtype], "BLOCK": _BLOCK, "BLOCKS": blocks, "UNROLL": _UNROLL, "num_warps": _WARPS}
     launch(_add_chunks, tasks, totals.device, table, len(tensors), totals, stride, **options, **FEW_REGISTERS)
 
 
