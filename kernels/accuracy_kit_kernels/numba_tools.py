@@ -12,6 +12,7 @@ import numba
 import numpy as np
 import torch
 from llvmlite import ir
+from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
 from accuracy_kit_kernels import subnormals
@@ -49,16 +50,33 @@ def _pointer(context: Any, address: Any) -> Any:
     return numba.types.voidptr(numba.types.int64), generate
 
 
+def emit_prefetch(builder: Any, address: Any) -> None:
+    """In an intrinsic: start loading a cache line. Any address is safe."""
+    pointer, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
+    function = builder.module.declare_intrinsic(
+        "llvm.prefetch", [pointer], ir.FunctionType(ir.VoidType(), [pointer, *[flag] * 3])
+    )
+    builder.call(function, [builder.inttoptr(address, pointer), flag(0), flag(3), flag(1)])
+
+
+def emit_load(builder: Any, address: Any, offset: int, vector: Any) -> Any:
+    """In an intrinsic: the vector that lies `offset` bytes after an address of any alignment."""
+    pointer = builder.inttoptr(builder.add(address, address.type(offset)), vector.as_pointer())
+    return builder.load(pointer, align=1)
+
+
+def emit_sum(builder: Any, vector: Any) -> Any:
+    """In an intrinsic: the sum of a vector's integers, which wraps around."""
+    kind = vector.type
+    name = f"llvm.vector.reduce.add.v{kind.count}{kind.element}"
+    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind.element, [kind]), name)
+    return builder.call(function, [vector])
+
+
 @intrinsic
 def _prefetch(context: Any, address: Any) -> Any:
-    """Start loading a cache line. Any address is safe."""
-
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer, flag = context.get_value_type(numba.types.voidptr), ir.IntType(32)
-        function = builder.module.declare_intrinsic(
-            "llvm.prefetch", [pointer], ir.FunctionType(ir.VoidType(), [pointer, *[flag] * 3])
-        )
-        builder.call(function, [builder.inttoptr(arguments[0], pointer), flag(0), flag(3), flag(1)])
+        emit_prefetch(builder, arguments[0])
         return context.get_dummy_value()
 
     return numba.types.none(numba.types.int64), generate

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import oracles
 from accuracy_kit import AccuracyKitError, digest
+from accuracy_kit_kernels.digest import Shard, cpu, summarize
 from program import ROOT
 from samples import DEVICES, generator, random_bits, seeds, spread_floats, strided
 
@@ -61,3 +62,14 @@ def test_things_without_elements_are_refused():
     for thing in ([1.0], torch.empty(3, device="meta"), freed):
         with pytest.raises(AccuracyKitError, match="no digest"):
             digest(thing)
+
+
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int32])
+@pytest.mark.parametrize("first", [0, 1, 1000])
+def test_the_vector_loops_hold_the_largest_sums(dtype, first):
+    """Extreme words whose signs follow a digit of the keys drive a narrow sum as far as it can go."""
+    least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    signs = [*(cpu._KEY_THIRDS.flatten(0, 1) > 0), torch.ones(1024, dtype=torch.bool)]
+    rows = [torch.where(sign, *words).to(dtype) for sign in signs for words in ((0, -1), (-1, 0), (least, most))]
+    shards = [Shard(row[first:], (1024,), (first,)) for row in rows]
+    assert summarize(shards, backend="numba").lanes.equal(summarize(shards, backend="reference").lanes)

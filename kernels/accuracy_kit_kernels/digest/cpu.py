@@ -6,6 +6,9 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from accuracy_kit_kernels import numba_tools as tools
 from accuracy_kit_kernels.digest import formats
@@ -17,8 +20,25 @@ from accuracy_kit_kernels.splitmix import INCREMENT, MULTIPLIERS
 
 # Tasks have a fixed size, so that the statistics do not depend on the thread count.
 _TASK = 1 << 18
-_STRETCH = 256  # elements between prefetches
-_COLUMN_KEYS = keys(torch.arange(COLUMNS, device="cpu"))
+_LINE = 64  # bytes in a cache line
+_AHEAD = 2048  # bytes to prefetch ahead, since the processor's own prefetching stops at page ends
+_THIRD = 11  # bits in a third of a key
+
+
+def _in_thirds(whole: torch.Tensor) -> torch.Tensor:
+    """Each row of keys as three rows of digits from -1024 to 1024, the lowest first."""
+    half, digits = 1 << _THIRD - 1, []
+    for _ in range(3):
+        digits.append((whole + half) % (2 * half) - half)
+        whole = (whole - digits[-1]) >> _THIRD
+    return torch.stack(digits, dim=1).short()
+
+
+_KEYS = keys(torch.arange(COLUMNS, device="cpu"))
+_COLUMN_KEYS, _KEY_THIRDS = _KEYS.to(torch.uint32), _in_thirds(_KEYS)
+_KEY_TABLES = (_COLUMN_KEYS.data_ptr(), _KEY_THIRDS.data_ptr())
+_KEYS_BEFORE = np.pad(_KEYS.numpy().cumsum(axis=1), ((0, 0), (1, 0))).astype(np.uint64)
+"""For each column, the sum of the keys of those before it."""
 _COLUMN_SIGNS = signs(torch.arange(COLUMNS, device="cpu")).numpy()
 _COLUMN_PLACES = (
     places(torch.arange(COLUMNS, device="cpu")) - keys(torch.tensor(COLUMNS, device="cpu"))[1] // 2
@@ -38,7 +58,7 @@ def summarize(
         table = np.array([row for span in launch for row in _tasks(span)])
         task_lanes, task_numbers = np.zeros((len(table), MAX_LANES), np.uint64), np.zeros((len(table), width))
         elements = sum(span.data.numel() for span in launch)
-        tools.in_parallel(_run, len(table), elements, table, _COLUMN_KEYS.data_ptr(), task_lanes, task_numbers)
+        tools.in_parallel(_run, len(table), elements, table, _KEY_TABLES, task_lanes, task_numbers)
         _collect(table, task_lanes, task_numbers, lanes, numbers)
     return torch.from_numpy(lanes.view(np.int64)), torch.from_numpy(numbers) if width else None
 
@@ -65,7 +85,7 @@ def _collect(
 
 
 @kernel
-def _run(first: int, last: int, table: np.ndarray, column_keys: int, lanes: np.ndarray, numbers: np.ndarray) -> None:
+def _run(first: int, last: int, table: np.ndarray, key_tables: Any, lanes: np.ndarray, numbers: np.ndarray) -> None:
     by_column = np.zeros(COLUMNS)
     for task in range(first, last):
         _, base, run, pitch, address, size, form, number_size, values, position, stop = table[task]
@@ -76,15 +96,7 @@ def _run(first: int, last: int, table: np.ndarray, column_keys: int, lanes: np.n
         while position < stop:
             count = min(stop - position, run - within, COLUMNS - index % COLUMNS)
             start = address + position * size
-            if size == 1:
-                _add_row(array_at(start, count, np.uint8), 1, 0, index, column_keys, sums)
-            elif size == 2:
-                _add_row(array_at(start, count, np.uint16), 1, 0, index, column_keys, sums)
-            elif size == 4:
-                _add_row(array_at(start, count, np.uint32), 1, 0, index, column_keys, sums)
-            else:
-                for word in range(size // 4):
-                    _add_row(array_at(start, count * size // 4, np.uint32), size // 4, word, index, column_keys, sums)
+            _add_row(start, count, size, index, key_tables, sums)
             if numbers.shape[1]:
                 squares, largest, others = _measure(start, count * size // number_size, form, number_size, values)
                 numbers[task, 0] += squares
@@ -112,22 +124,120 @@ def _row_keys(row: int) -> tuple[Any, Any]:
 
 
 @helper
-def _add_row(words: np.ndarray, step: int, word: int, first: int, column_keys: int, lanes: np.ndarray) -> None:
+def _add_row(start: int, count: int, size: int, first: int, key_tables: Any, lanes: np.ndarray) -> None:
+    """Add elements that lie within one row: whole cache lines of the usual sizes in vectors, and then the rest."""
+    column, row_keys = first % COLUMNS, _row_keys(first // COLUMNS)
+    lines = count * size // _LINE if size == 2 or size == 4 else 0
+    done = lines * _LINE // size
+    if lines:
+        if size == 4:
+            low, high = _lines_of_32_bits(start, key_tables[0] + 4 * column, lines)
+        else:
+            low, high = _lines_of_16_bits(start, key_tables[1] + 2 * column, lines)
+            low += (_KEYS_BEFORE[0, column + done] - _KEYS_BEFORE[0, column]) << np.uint64(15)
+            high += (_KEYS_BEFORE[1, column + done] - _KEYS_BEFORE[1, column]) << np.uint64(15)
+        lanes[0] += low * row_keys[0]
+        lanes[1] += high * row_keys[1]
+    start, count, column_keys = start + done * size, count - done, key_tables[0] + 4 * (column + done)
+    for word in range(max(size // 4, 1) if count else 0):
+        if size == 1:
+            low, high = _words(array_at(start, count, np.uint8), 1, 0, column_keys)
+        elif size == 2:
+            low, high = _words(array_at(start, count, np.uint16), 1, 0, column_keys)
+        else:
+            low, high = _words(array_at(start, count * size // 4, np.uint32), size // 4, word, column_keys)
+        lanes[2 * word] += low * row_keys[0]
+        lanes[2 * word + 1] += high * row_keys[1]
+
+
+@helper
+def _words(words: np.ndarray, step: int, word: int, column_keys: int) -> tuple[Any, Any]:
+    """The sums of one word of each element times its column's two keys."""
     count = len(words) // step
-    low = tools.slice_at(column_keys, first % COLUMNS, count, np.uint64(0))
-    high = tools.slice_at(column_keys, COLUMNS + first % COLUMNS, count, np.uint64(0))
+    low, high = array_at(column_keys, count, np.uint32), array_at(column_keys + 4 * COLUMNS, count, np.uint32)
     low_sum = high_sum = np.uint64(0)
-    for start in range(0, count, _STRETCH):
-        tools.prefetch_after(words, start * step, _STRETCH * step)
-        for index in range(np.uint64(start), np.uint64(min(start + _STRETCH, count))):
-            bits = np.uint32(words[index * np.uint64(step) + np.uint64(word)])
-            mixed = np.uint64(np.uint32(bits ^ np.uint32(bits >> 16)))
-            # The casts tell the compiler that a 32-bit multiply will do.
-            low_sum += mixed * np.uint64(np.uint32(low[index]))
-            high_sum += mixed * np.uint64(np.uint32(high[index]))
-    row_keys = _row_keys(first // COLUMNS)
-    lanes[2 * word] += low_sum * row_keys[0]
-    lanes[2 * word + 1] += high_sum * row_keys[1]
+    for index in range(np.uint64(count)):
+        bits = np.uint32(words[index * np.uint64(step) + np.uint64(word)])
+        # The casts tell the compiler that a 32-bit multiply will do.
+        mixed = np.uint64(np.uint32(bits ^ np.uint32(bits >> 16)))
+        low_sum += mixed * np.uint64(low[index])
+        high_sum += mixed * np.uint64(high[index])
+    return low_sum, high_sum
+
+
+# These two give the sums of `_words`. They are written in LLVM's vectors, which fit any processor, because the
+# compiler does not vectorize a loop that prefetches.
+
+_TWO_SUMS = numba.types.UniTuple(numba.uint64, 2)(numba.int64, numba.int64, numba.int64)
+
+
+def _vector(bits: int, count: int, value: int = 0) -> Any:
+    return ir.Constant(ir.VectorType(ir.IntType(bits), count), [value] * count)
+
+
+def _line(builder: Any, arguments: Any, number: Any) -> tuple[Any, Any]:
+    """The addresses of a cache line of elements and of its keys."""
+    offset = builder.mul(number, number.type(_LINE))
+    address = builder.add(arguments[0], offset)
+    tools.emit_prefetch(builder, builder.add(address, address.type(_AHEAD)))
+    return address, builder.add(arguments[1], offset)
+
+
+@intrinsic
+def _lines_of_32_bits(context: Any, start: Any, column_keys: Any, lines: Any) -> Any:
+    """Neighbours are read as the halves of a 64-bit number, so that no word has to be widened."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        words, pairs = _vector(32, 16).type, _vector(64, 8).type
+
+        def halves(vector: Any) -> tuple[Any, Any]:
+            paired = builder.bitcast(vector, pairs)
+            return builder.and_(paired, _vector(64, 8, 0xFFFFFFFF)), builder.lshr(paired, _vector(64, 8, 32))
+
+        sums = [cgutils.alloca_once_value(builder, _vector(64, 8)) for _ in range(2)]
+        with cgutils.for_range(builder, arguments[2]) as loop:
+            address, keys_address = _line(builder, arguments, loop.index)
+            bits = tools.emit_load(builder, address, 0, words)
+            mixed = halves(builder.xor(bits, builder.lshr(bits, _vector(32, 16, 16))))
+            for lane, total in enumerate(sums):
+                own = halves(tools.emit_load(builder, keys_address, 4 * COLUMNS * lane, words))
+                builder.store(builder.add(builder.load(total), builder.add(*map(builder.mul, mixed, own))), total)
+        results = [tools.emit_sum(builder, builder.load(total)) for total in sums]
+        return context.make_tuple(builder, signature.return_type, results)
+
+    return _TWO_SUMS, generate
+
+
+@intrinsic
+def _lines_of_16_bits(context: Any, start: Any, key_thirds: Any, lines: Any) -> Any:
+    """Each word counts as 2^15 less than it is, since the quickest multiply is that of signed 16-bit numbers.
+
+    Within a row a 32-bit sum takes 64 products of at most 2^25. It could overflow only if all 64 digits were 1024 in
+    magnitude, and the keys have no such run.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        words, products, wide = _vector(16, 32).type, _vector(32, 32).type, _vector(64, 16).type
+        neighbours = [ir.Constant(_vector(32, 16).type, list(range(first, 32, 2))) for first in (0, 1)]
+        sums = [cgutils.alloca_once_value(builder, _vector(32, 16)) for _ in range(6)]
+        with cgutils.for_range(builder, arguments[2]) as loop:
+            address, keys_address = _line(builder, arguments, loop.index)
+            signed = builder.xor(tools.emit_load(builder, address, 0, words), _vector(16, 32, -(1 << 15)))
+            for row, total in enumerate(sums):
+                digits = tools.emit_load(builder, keys_address, 2 * COLUMNS * row, words)
+                product = builder.mul(builder.sext(signed, products), builder.sext(digits, products))
+                paired = builder.add(*(builder.shuffle_vector(product, product, places) for places in neighbours))
+                builder.store(builder.add(builder.load(total), paired), total)
+        results = []
+        for thirds in (sums[:3], sums[3:]):
+            whole = _vector(64, 16)
+            for total in reversed(thirds):
+                shifted = builder.shl(whole, _vector(64, 16, _THIRD))
+                whole = builder.add(shifted, builder.sext(builder.load(total), wide))
+            results.append(tools.emit_sum(builder, whole))
+        return context.make_tuple(builder, signature.return_type, results)
+
+    return _TWO_SUMS, generate
 
 
 @helper
