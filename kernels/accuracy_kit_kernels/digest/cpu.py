@@ -1,6 +1,8 @@
 """The digest in Numba. The statistics and the sketch read each row again while it is in the first-level cache."""
 
 from collections.abc import Iterable
+from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import numba
@@ -55,20 +57,41 @@ def summarize(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     lanes, numbers = np.zeros((count, MAX_LANES), np.uint64), np.zeros((count, width))
     for launch in launches:
-        table = np.array([row for span in launch for row in _tasks(span)])
-        task_lanes, task_numbers = np.zeros((len(table), MAX_LANES), np.uint64), np.zeros((len(table), width))
-        elements = sum(span.data.numel() for span in launch)
-        tools.in_parallel(_run, len(table), elements, table, _KEY_TABLES, task_lanes, task_numbers)
-        _collect(table, task_lanes, task_numbers, lanes, numbers)
+        if launch:
+            table, task_lanes, task_numbers, elements = _tasks(_columns(launch), width)
+            tools.in_parallel(_run, len(table), elements, table, _KEY_TABLES, task_lanes, task_numbers)
+            _collect(table, task_lanes, task_numbers, lanes, numbers)
     return torch.from_numpy(lanes.view(np.int64)), torch.from_numpy(numbers) if width else None
 
 
-def _tasks(span: Span) -> list[tuple[int, ...]]:
-    data, dtype = span.data, span.data.dtype
+def _columns(launch: list[Span]) -> np.ndarray:
+    """A column for each span, ending in its count. With small tensors Python's time for each counts."""
+    data, *positions = zip(*launch, strict=True)
+    forms = zip(*map(_form, map(attrgetter("dtype"), data)), strict=True)
+    addresses, counts = tuple(map(torch.Tensor.data_ptr, data)), tuple(map(torch.Tensor.numel, data))
+    return np.array([*positions, addresses, *forms, counts], np.int64)
+
+
+@cache
+def _form(dtype: torch.dtype) -> tuple[int, ...]:
     values = formats.byte_values(dtype).data_ptr() if dtype.itemsize == 1 else 0
-    shared = (*span[1:], data.data_ptr(), dtype.itemsize, *formats.number_format(dtype), values)
-    count = data.numel()
-    return [(*shared, start, min(start + _TASK, count)) for start in range(0, count, _TASK)]
+    return dtype.itemsize, *formats.number_format(dtype), values
+
+
+@kernel
+def _tasks(columns: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+    """A row for each task, ending in its start and stop; zeros for the tasks' results; and the count of elements."""
+    shared, tasks, elements = len(columns) - 1, 0, 0
+    for count in columns[shared]:
+        tasks, elements = tasks + (count + _TASK - 1) // _TASK, elements + count
+    table, task = np.empty((tasks, shared + 2), np.int64), 0
+    for span, count in enumerate(columns[shared]):
+        for start in range(0, count, _TASK):
+            for field in range(shared):
+                table[task, field] = columns[field, span]
+            table[task, shared], table[task, shared + 1] = start, min(start + _TASK, count)
+            task += 1
+    return table, np.zeros((tasks, MAX_LANES), np.uint64), np.zeros((tasks, width)), elements
 
 
 @kernel
@@ -86,7 +109,7 @@ def _collect(
 
 @kernel
 def _run(first: int, last: int, table: np.ndarray, key_tables: Any, lanes: np.ndarray, numbers: np.ndarray) -> None:
-    by_column = np.zeros(COLUMNS)
+    by_column, used = np.zeros(COLUMNS), 0
     for task in range(first, last):
         _, base, run, pitch, address, size, form, number_size, values, position, stop = table[task]
         sums = array_at(np.int64(lanes.ctypes.data) + 8 * MAX_LANES * task, MAX_LANES, np.uint64)
@@ -106,12 +129,13 @@ def _run(first: int, last: int, table: np.ndarray, key_tables: Any, lanes: np.nd
                 columns = array_at(np.int64(by_column.ctypes.data) + 8 * (index % COLUMNS), count, np.float64)
                 sign = -1.0 if _row_keys(index // COLUMNS)[0] >> np.uint64(31) else 1.0
                 _add_signed(columns, sign, start, form, size, values)
+                used = max(used, index % COLUMNS + count)
             position, index, within = position + count, index + count, within + count
             if within == run:
                 index, within = index + pitch - run, 0
             if is_sketched and (position == stop or index // BAND != band):
-                _move_to_sketch(by_column, band, numbers[task, STATISTICS:])
-                band = index // BAND
+                _move_to_sketch(by_column, used, band, numbers[task, STATISTICS:])
+                band, used = index // BAND, 0
 
 
 @helper
@@ -301,9 +325,10 @@ def _float16(bits: Any) -> Any:
 
 
 @helper
-def _move_to_sketch(by_column: np.ndarray, band: int, sketch: np.ndarray) -> None:
+def _move_to_sketch(by_column: np.ndarray, used: int, band: int, sketch: np.ndarray) -> None:
+    """The columns from `used` on are zero, as most are for a bias."""
     turn = np.int64(_row_keys(band)[1]) // 2
-    for column in range(COLUMNS):
+    for column in range(used):
         sketch[(_COLUMN_PLACES[column] + turn) % SKETCH] += _COLUMN_SIGNS[column] * by_column[column]
         by_column[column] = 0.0
 
