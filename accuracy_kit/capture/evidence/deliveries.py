@@ -162,7 +162,12 @@ def _sampled(pieces: Iterable[Piece]) -> Iterator[tuple[str, tuple[int, ...], to
         for local, shape, offset in [piece] if isinstance(piece, Shard) else shards_of(piece):
             places, indices = _positions(tuple(shape), tuple(offset), tuple(local.shape), local.device)
             if places and local.is_floating_point() and local.element_size() > 1:
-                yield name, places, local.detach().take(indices).float()
+                yield name, places, _taken(local.detach(), indices).float()
+
+
+def _taken(tensor: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    """Apple's MPS has no `take`, which elsewhere spares a strided tensor the copy."""
+    return tensor.reshape(-1)[indices] if tensor.is_mps else tensor.take(indices)
 
 
 @lru_cache(maxsize=4096)

@@ -1,6 +1,7 @@
 """The specification of the digest's lanes, in plain int64 operations, which wrap around."""
 
 from collections.abc import Iterable
+from functools import cache
 
 import torch
 
@@ -15,12 +16,14 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 def summarize(
     launches: Iterable[list[Span]], count: int, width: int, device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """A device without FP64, such as Apple's MPS, has its elements copied to the host, where the results stay."""
+    device = device if _has_float64(device) else torch.device("cpu")
     lanes = torch.zeros(count, MAX_LANES, dtype=torch.int64, device=device)
     numbers = torch.zeros(count, width, dtype=torch.float64, device=device)
     for span in (span for launch in launches for span in launch):
         flat = span.data.detach().as_strided((span.data.numel(),), (1,))
         for start in range(0, len(flat), _CHUNK):
-            chunk = flat[start : start + _CHUNK]
+            chunk = flat[start : start + _CHUNK].to(device)
             local = torch.arange(start, start + len(chunk), device=device)
             indices = span.base + local // span.run * span.pitch + local % span.run
             added = _lanes(chunk, indices)
@@ -28,6 +31,15 @@ def summarize(
             if width:
                 _add_statistics(numbers[span.owner], chunk, indices)
     return lanes, numbers if width else None
+
+
+@cache
+def _has_float64(device: torch.device) -> bool:
+    try:
+        torch.ones(1, dtype=torch.float64, device=device).square()
+    except (TypeError, RuntimeError):  # MPS refuses the tensor, and others only the arithmetic
+        return False
+    return True
 
 
 def _lanes(elements: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
