@@ -1,10 +1,9 @@
 """Turn what a training does into calls on its recording. The events come from torch's calls or from the adapter."""
 
 import functools
+import inspect
 import math
 import os
-import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -374,8 +373,11 @@ def unwrapped_optimizer(optimizer: Any) -> Optimizer:
 
 def _is_within_another_step() -> bool:
     """Read off the stack: a counter would stay raised after a step that threw an exception."""
-    names = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(sys._getframe()))
-    return sum(name == "Optimizer.profile_hook_step.<locals>.wrapper" for name in names) > 1
+    steps, frame = 0, inspect.currentframe()
+    while frame:  # `traceback.walk_stack` would also work out each frame's line
+        steps += frame.f_code.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper"
+        frame = frame.f_back
+    return steps > 1
 
 
 @unintercepted

@@ -1,13 +1,15 @@
 """One rank's share of a record: digest what it is shown, and write it out step by step."""
 
 import threading
+import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from accuracy_kit.capture.tensors import dtype_name
@@ -15,6 +17,7 @@ from accuracy_kit.errors import RecordError, suggest
 from accuracy_kit.records.parts import PartWriter
 from accuracy_kit.records.rows import Box, Reading
 from accuracy_kit.records.schema import KINDS
+from accuracy_kit_kernels import backends
 from accuracy_kit_kernels.digest import Shard, lane_count, pooled_lanes, summarize
 from accuracy_kit_kernels.dispatch import unintercepted
 
@@ -22,6 +25,11 @@ from accuracy_kit_kernels.dispatch import unintercepted
 _PATIENCE = 1.0
 # Inputs may have a new shape at every step.
 _MOST_LAYOUTS = 1024
+# Data and generators are the same or not, so a distance would mean nothing.
+_UNSKETCHED = ("input", "rng")
+# A step's tokens, masks and generator states are cheaper to copy than to digest one by one, up to this many bytes.
+_MOST_COPIED = 1 << 18
+_INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 
 _Layout = tuple[tuple[Any, ...], ...]
 """Names, dtypes and local shapes, and for shards their logical shapes and offsets."""
@@ -37,6 +45,8 @@ class _Entry(NamedTuple):
     counted: int | None
     results: list[torch.Tensor]
     """On the host, though perhaps still on their way."""
+    are_copies: bool = False
+    """Whether the results are still copies of the tensors, to be digested when the step is written."""
 
 
 class Journal:
@@ -55,9 +65,12 @@ class Journal:
         self._layouts: dict[_Layout, int] = {}
         self._entries: list[_Entry] = []
         self._evidence: dict[str, list[Any]] = defaultdict(list)
-        self._settled = 0
+        self._settled = self._copied = 0
         self._devices: set[torch.device] = set()
-        self._pending: tuple[Callable[[], None], threading.Timer] | None = None
+        self._pending: Callable[[], None] | None = None
+        self._deadline: float | None = None
+        """When the watching thread will write what is pending. There is no such thread while this is None."""
+        self._closed = threading.Event()
         self._lock = threading.Lock()
 
     @unintercepted
@@ -66,6 +79,9 @@ class Journal:
     ) -> None:
         """The fast way for whole, dense tensors. One read gives a row of each of the kinds."""
         devices = list(map(attrgetter("device"), tensors))
+        if devices and devices.count(devices[0]) == len(devices):
+            self._add_summary(kinds, False, is_fallback, _layout(names, tensors), tensors)
+            return
         for device in dict.fromkeys(devices):
             places = [place for place, other in enumerate(devices) if other == device]
             alike = [tensors[place] for place in places]
@@ -95,12 +111,21 @@ class Journal:
         layout: _Layout,
         held: Sequence[Shard | torch.Tensor],
     ) -> None:
-        # Data and generators are the same or not, so a distance would mean nothing.
-        found = [*summarize(held, sketch=self._sketches and kinds[0] not in ("input", "rng"))]
-        if self._sketches and kinds[0] == "input":
-            found.append(pooled_lanes([item.local if isinstance(item, Shard) else item for item in held]))
-        results = [self._fetch(result) for result in found if result is not None]
-        self._entries.append(_Entry(layout, _checked(kinds), per_rank, is_fallback, None, results))
+        are_copies = False
+        if kinds[0] in _UNSKETCHED and all(map(_is_whole_and_integer, held)):
+            self._copied += sum(_local(item).nbytes for item in held)
+            are_copies = self._copied <= _MOST_COPIED
+        if are_copies:
+            results = self._fetch(list(map(_local, held)), copy=True)
+        else:
+            found = [*summarize(held, sketch=self._sketches and kinds[0] not in _UNSKETCHED)]
+            if self._is_pooled(kinds):
+                found.append(pooled_lanes(list(map(_local, held))))
+            results = self._fetch([result for result in found if result is not None])
+        self._entries.append(_Entry(layout, _checked(kinds), per_rank, is_fallback, None, results, are_copies))
+
+    def _is_pooled(self, kinds: Sequence[str]) -> bool:
+        return self._sketches and kinds[0] == "input"
 
     @unintercepted
     def add_values(
@@ -113,7 +138,7 @@ class Journal:
         is_fallback: bool = False,
     ) -> None:
         """Keep exact values, not only their digest. A fallback is dropped if its step has other rows of the kind."""
-        results = [self._fetch(values.detach().clone())]
+        results = self._fetch([values.detach()], copy=True)
         self._entries.append(
             _Entry(_layout([name], [values]), _checked([kind]), per_rank, is_fallback, counted, results)
         )
@@ -121,7 +146,7 @@ class Journal:
     @unintercepted
     def add_evidence(self, topic: str, entry: Any) -> None:
         """For the audit of the step that is written next: plain values and tensors, in lists and dictionaries."""
-        self._evidence[topic].append(_with_tensors(entry, self._fetch))
+        self._evidence[topic].append(_with_tensors(entry, lambda tensor: self._fetch([tensor])[0]))
 
     def settle(self) -> None:
         """What has been added so far belongs to the open step. What follows may belong to the next."""
@@ -134,7 +159,7 @@ class Journal:
         """Write the settled entries. `facts` are fields of the metadata that can change as the training goes on."""
         entries = self._entries[: self._settled]
         del self._entries[: self._settled]
-        self._settled = 0
+        self._settled = self._copied = 0
         line = {"step": step, **facts}
         if self._evidence:
             line["evidence"], self._evidence = self._evidence, defaultdict(list)
@@ -144,30 +169,51 @@ class Journal:
         self._flush()
         if self._devices and may_wait:
             events = [torch.cuda.default_stream(device).record_event() for device in self._devices]
-            timer = threading.Timer(_PATIENCE, self._flush)
-            timer.daemon = True
-            self._pending = (partial(self._write, line, entries, events), timer)
-            timer.start()
+            self._postpone(partial(self._write, line, entries, events))
         else:
             self._write(line, entries, [torch.cuda.default_stream(device) for device in self._devices])
 
     def close(self, finished: bool, unseen: Sequence[Mapping[str, str]] = ()) -> None:
         self._flush()
+        self._closed.set()
         self._writer.close(finished, unseen)
+
+    def _postpone(self, write: Callable[[], None]) -> None:
+        """Quick steps only move one thread's deadline, since starting a thread would make the loop wait for it."""
+        with self._lock:
+            if self._deadline is None:
+                threading.Thread(target=self._watch, name="accuracy-kit-journal", daemon=True).start()
+            self._pending, self._deadline = write, time.monotonic() + _PATIENCE
+
+    def _watch(self) -> None:
+        left = _PATIENCE
+        while not self._closed.wait(left):
+            with self._lock:
+                left = (self._deadline or 0.0) - time.monotonic()
+                if left <= 0:
+                    self._deadline = None
+                    self._write_pending()
+                    return
 
     def _flush(self) -> None:
         with self._lock:
-            if self._pending:
-                write, timer = self._pending
-                timer.cancel()
-                write()  # if this fails on the timer's thread, the loop's next call tries again and hears of it
-                self._pending = None
+            self._write_pending()
 
-    def _fetch(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_cuda and torch.cuda.current_stream(tensor.device) == torch.cuda.default_stream(tensor.device):
-            self._devices.add(tensor.device)
-            return tensor.to("cpu", non_blocking=True)
-        return tensor.cpu()
+    def _write_pending(self) -> None:
+        if self._pending:
+            self._pending()  # if this fails on the watching thread, the loop's next call tries again and hears of it
+            self._pending = None
+
+    def _fetch(self, tensors: Sequence[torch.Tensor], copy: bool = False) -> list[torch.Tensor]:
+        """Bring tensors of one device to the host. With `copy`, later changes to them do not show."""
+        device = tensors[0].device
+        is_queued = device.type == "cuda" and torch.cuda.current_stream(device) == torch.cuda.default_stream(device)
+        if is_queued:
+            self._devices.add(device)
+        elif device.type == "cpu" and not copy:
+            return list(tensors)
+        # A copy into strided memory can go through an unpinned buffer, which would wait for the GPU.
+        return [tensor.contiguous().to("cpu", non_blocking=is_queued, copy=True) for tensor in tensors]
 
     @unintercepted
     def _write(self, line: dict[str, Any], entries: list[_Entry], awaited: Sequence[Any]) -> None:
@@ -175,20 +221,52 @@ class Journal:
             work.synchronize()
         known = dict(self._layouts) if len(self._layouts) < _MOST_LAYOUTS else {}
         described, readings = {}, []
-        for layout, kinds, per_rank, is_fallback, counted, results in entries:
+        for entry, arrays in zip(entries, self._arrays(entries), strict=True):
             count = len(known)
-            if (key := known.setdefault(layout, count)) == count:
-                described[key] = _boxes(*layout)
-            readings.append(Reading(key, kinds, per_rank, is_fallback, counted, list(map(_as_hex, results))))
+            if (key := known.setdefault(entry.layout, count)) == count:
+                described[key] = _boxes(*entry.layout)
+            results = list(map(_as_hex, arrays))
+            readings.append(Reading(key, entry.kinds, entry.per_rank, entry.is_fallback, entry.counted, results))
         if "evidence" in line:
-            line = line | {"evidence": _with_tensors(line["evidence"], _as_hex)}
-        self._writer.write(line | {"layouts": described, "readings": readings})
+            line = line | {"evidence": _with_tensors(line["evidence"], lambda tensor: _as_hex(tensor.numpy()))}
+        self._writer.write_step(line | {"layouts": described}, readings)
         self._layouts = known
 
+    def _arrays(self, entries: list[_Entry]) -> Iterator[list[np.ndarray]]:
+        """Each entry's results. The copies that they hold are digested here, all together."""
+        copies = [copy for entry in entries if entry.are_copies for copy in entry.results]
+        columns = _digested(copies, is_pooled=self._sketches) if copies else []
+        end = 0
+        for entry in entries:
+            if entry.are_copies:
+                start, end = end, end + len(entry.results)
+                yield [column[start:end] for column in (columns if self._is_pooled(entry.kinds) else columns[:2])]
+            else:
+                yield [result.numpy() for result in entry.results]
 
-def _as_hex(tensor: torch.Tensor) -> str:
-    array = tensor.numpy()
-    return array.astype(array.dtype.newbyteorder("<")).tobytes().hex()
+
+def _local(item: Shard | torch.Tensor) -> torch.Tensor:
+    return item.local if isinstance(item, Shard) else item
+
+
+def _is_whole_and_integer(item: Shard | torch.Tensor) -> bool:
+    """A float's statistics could change in their last places if the host took them over from a GPU."""
+    is_whole = not isinstance(item, Shard) or (item.local.shape == item.shape and not any(item.offset))
+    return is_whole and _local(item).dtype in _INTEGERS
+
+
+def _digested(copies: list[torch.Tensor], is_pooled: bool) -> list[np.ndarray]:
+    """The lanes, the statistics and perhaps the pooled lanes."""
+    try:
+        backend = backends.resolve(torch.device("cpu"))
+    except backends.BackendError:  # the one that was chosen is for the GPU
+        backend = "auto"
+    found = [*summarize(copies, backend=backend), pooled_lanes(copies, backend) if is_pooled else None]
+    return [column.numpy() for column in found if column is not None]
+
+
+def _as_hex(array: np.ndarray) -> str:
+    return array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes().hex()
 
 
 def _with_tensors(value: Any, convert: Callable[[torch.Tensor], Any]) -> Any:

@@ -14,6 +14,7 @@ from typing import Any
 
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records.atomic import replacing
+from accuracy_kit.records.rows import Reading
 from accuracy_kit.records.schema import Metadata
 
 FOLDER = "parts"
@@ -43,8 +44,22 @@ class PartWriter:
                 self._file.write(json.dumps({"unseen": unseen, "end": True}).encode() + b"\n")
 
     def write(self, entry: dict[str, Any]) -> None:
+        self._append(json.dumps(entry))
+
+    def write_step(self, entry: dict[str, Any], readings: Sequence[Reading]) -> None:
+        """The same as `write` with the readings as the last field.
+
+        Their hex is most of the line and needs no escapes, for which JSON's encoder would search it twice.
+        """
+        texts = []
+        for *fields, results in readings:
+            quoted = '", "'.join(results)
+            texts.append(f'{json.dumps(fields)[:-1]}, ["{quoted}"]]')
+        self._append(f'{json.dumps(entry)[:-1]}, "readings": [{", ".join(texts)}]}}')
+
+    def _append(self, line: str) -> None:
         try:
-            self._file.write(json.dumps(entry).encode() + b"\n")
+            self._file.write(f"{line}\n".encode())
             self._file.flush()
         except OSError as error:
             raise RecordError(

@@ -1,0 +1,120 @@
+"""What the journal puts off until a step is written, and devices that it cannot use as they are."""
+
+import json
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import oracles
+from accuracy_kit import digest
+from accuracy_kit.capture import journal as journal_module
+from accuracy_kit.capture.journal import Journal
+from accuracy_kit.records import merge, parts
+from accuracy_kit_kernels import backends
+from accuracy_kit_kernels.digest import Shard
+from samples import DEVICES, spread_floats
+
+HEADER = {"ranks": 1, "first_step": 0, "environment": {}, "provenance": {}, "profile": {}}
+FACTS = {"capabilities": {}, "ties": []}
+
+
+def end_step(journal, step):
+    journal.settle()
+    journal.write(step, FACTS)
+
+
+def record_inputs(folder, device, sketches):
+    """As a loader does, the loop writes the next batch over the last."""
+    journal = Journal(folder, 0, HEADER, sketches)
+    tokens = torch.arange(24, device=device).view(4, 6)
+    for step in (1, 2):
+        for _ in range(2):
+            inputs = [tokens[:, 1:], tokens.T, tokens % 3 == 0, tokens[:0], tokens[0, 0]]
+            journal.add_tensors(["input"], ["cut", "turned", "mask", "empty", "scalar"], inputs)
+            journal.add_tensors(["input"], ["pixels"], [tokens / 7])
+            journal.add_shards(["rng"], [("torch", Shard.whole(tokens.byte()))], per_rank=True)
+            journal.add_values("token_loss", "loss", tokens.T)
+            tokens += 5
+        end_step(journal, step)
+    journal.close(finished=True)
+    return parts.path_of(folder, 0).read_text()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("sketches", [False, True])
+@pytest.mark.parametrize("limit", [600, 1 << 18])
+def test_copied_inputs_give_the_lines_of_those_read_at_once(tmp_path, monkeypatch, device, sketches, limit):
+    monkeypatch.setattr(journal_module, "_MOST_COPIED", limit)
+    copied = record_inputs(tmp_path / "copied", device, sketches)
+    monkeypatch.setattr(journal_module, "_MOST_COPIED", -1)
+    assert copied == record_inputs(tmp_path / "at once", device, sketches)
+    assert all(line == json.dumps(json.loads(line)) for line in copied.splitlines())
+    rows = merge.merge(tmp_path / "copied").of_kind("input").to_pylist()
+    assert next(row["digest"] for row in rows if row["name"] == "cut") == digest(torch.arange(24).view(4, 6)[:, 1:])
+
+
+def test_copies_are_digested_when_triton_was_chosen(tmp_path, monkeypatch):
+    monkeypatch.setattr(backends, "_preferred", "triton")
+    journal = Journal(tmp_path, 0, HEADER)
+    journal.add_tensors(["input"], ["tokens"], [torch.arange(5)])
+    end_step(journal, 1)
+    journal.close(finished=True)
+    assert merge.merge(tmp_path).of_kind("input")["digest"].to_pylist() == [oracles.digest(torch.arange(5))]
+
+
+def test_one_thread_writes_a_gpu_s_step_if_the_next_never_ends(tmp_path, monkeypatch):
+    event = SimpleNamespace(synchronize=lambda: None)
+    monkeypatch.setattr(torch.cuda, "default_stream", lambda device: SimpleNamespace(record_event=lambda: event))
+    journal, before = Journal(tmp_path, 0, HEADER), set(threading.enumerate())
+    journal._devices.add(torch.device("cuda", 0))
+
+    monkeypatch.setattr(journal_module, "_PATIENCE", 0.01)
+    for step in (1, 2):  # the thread ends when it has written, and the next step starts another
+        end_step(journal, step)
+        for thread in set(threading.enumerate()) - before:
+            thread.join()
+        assert parts.last_step(tmp_path) == step
+
+    monkeypatch.setattr(journal_module, "_PATIENCE", 3600)
+    for step in (3, 4, 5):
+        end_step(journal, step)
+        assert parts.last_step(tmp_path) == step - 1
+    (thread,) = set(threading.enumerate()) - before
+    journal.close(finished=True)
+    thread.join()
+    assert [line["step"] for line in parts.entries(tmp_path, 0) if "step" in line] == [1, 2, 3, 4, 5]
+
+
+class OnMps(torch.Tensor):
+    """A stand-in for a tensor on Apple's GPU: it names that device, and refuses FP64 until it is moved."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if function == torch.Tensor.device.__get__:
+            return torch.device("mps", 0)
+        if function is torch.Tensor.to and str(args[1]) == "cpu":
+            return args[0].as_subclass(torch.Tensor).clone()
+        result = super().__torch_function__(function, types, args, kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            if isinstance(result, torch.Tensor) and result.dtype == torch.float64:
+                raise TypeError("the MPS framework doesn't support float64")
+        return result
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64], ids=str)
+def test_a_device_without_float64_gives_the_same_rows(tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr(backends, "_preferred", "reference")
+    tensor = spread_floats((300, 301), 0).clamp(-1e9, 1e9).to(dtype)
+    assert digest(tensor.as_subclass(OnMps)) == digest(tensor)
+    lines = []
+    for kind in (torch.Tensor, OnMps):
+        journal, held = Journal(tmp_path / kind.__name__, 0, HEADER, sketches=True), tensor.as_subclass(kind)
+        journal.add_tensors(["weight"], ["whole", "turned"], [held, held.T])
+        journal.add_tensors(["input"], ["data"], [held[:3]])
+        journal.add_values("loss", "loss", held[0, 0].float())
+        end_step(journal, 1)
+        journal.close(finished=True)
+        lines.append(list(parts.entries(tmp_path / kind.__name__, 0)))
+    assert lines[0] == lines[1]
