@@ -23,7 +23,7 @@ from accuracy_kit_kernels.splitmix import INCREMENT, MULTIPLIERS
 # Tasks have a fixed size, so that the statistics do not depend on the thread count.
 _TASK = 1 << 18
 _LINE = 64  # bytes in a cache line
-_AHEAD = 2048  # bytes to prefetch ahead, since the processor's own prefetching stops at page ends
+_AHEAD = 4096  # bytes to prefetch ahead, since the processor's own prefetching stops at page ends
 _THIRD = 11  # bits in a third of a key
 
 
