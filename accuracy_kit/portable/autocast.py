@@ -10,13 +10,18 @@ from accuracy_kit.portable.rules.registry import operator_named
 
 LOWERED = """
     linear matmul mm bmm mv addmm addmv baddbmm einsum linalg_vecdot linalg_multi_dot scaled_dot_product_attention
-    prelu
+    prelu convolution conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding conv_transpose1d
+    conv_transpose2d.input conv_transpose3d.input lstm.input lstm.data lstm_cell gru.input gru.data gru_cell
+    rnn_tanh.input rnn_tanh.data rnn_tanh_cell rnn_relu.input rnn_relu.data rnn_relu_cell
 """
 WIDENED = """
     exp expm1 log log2 log10 log1p erfinv reciprocal rsqrt pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor softplus
     softmax.int log_softmax.int logsumexp sum sum.dim_IntList cumsum linalg_vector_norm norm.Scalar norm.ScalarOpt_dim
     layer_norm native_layer_norm rms_norm cosine_similarity cross_entropy_loss nll_loss nll_loss2d mse_loss l1_loss
-    smooth_l1_loss huber_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits
+    smooth_l1_loss huber_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits group_norm cumprod
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
+    _upsample_bilinear2d_aa _upsample_bicubic2d_aa
 """
 PROMOTED = "addcdiv addcmul dot tensordot index_copy index_put scatter_add"
 

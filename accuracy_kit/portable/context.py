@@ -12,7 +12,7 @@ import torch
 
 from accuracy_kit.errors import PortabilityError
 from accuracy_kit.portable import autocast, mode, optimizers
-from accuracy_kit.portable.composites import COMPOSITES
+from accuracy_kit.portable.composites import COMPOSITES, linear_interpolation, replication_padding
 from accuracy_kit.portable.rules.random import truncated_normal_
 
 
@@ -87,6 +87,10 @@ def _install(undo: ExitStack) -> None:
     undo.enter_context(torch.compiler.set_stance("force_eager"))  # compiled kernels would go past the rules
     replace(torch.nn.init, "_no_grad_trunc_normal_", truncated_normal_)
     replace(torch.backends.mha, "_is_fastpath_enabled", False)
+    replace(torch.nn.RNNBase, "flatten_parameters", lambda _: None)  # on a GPU it hands the weights to cuDNN
+    decompositions = importlib.import_module("torch._decomp.decompositions")
+    replace(decompositions, "_upsample_linear_vec", linear_interpolation)
+    replace(decompositions, "_replication_pad", replication_padding)
     # Whether that package is installed would decide the order of an einsum's products.
     replace(torch.backends.opt_einsum, "enabled", False)
     if torch.backends.cuda.is_built() and importlib.util.find_spec("triton"):

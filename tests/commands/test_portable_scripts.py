@@ -22,7 +22,7 @@ for (x,) in torch.utils.data.DataLoader(data, batch_size=4, shuffle=True, num_wo
 
 def probe():
     try:
-        torch.nn.functional.conv1d(x[None], x[None])
+        torch.fft.rfft(x)
     except Exception:
         pass
 
@@ -45,7 +45,7 @@ def test_an_unchanged_script_gives_the_committed_record(tmp_path):
 def test_a_refusal_fails_the_run_even_if_another_thread_swallows_it(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     result = kit("run", *PORTABLE, "--out", "run", "--", sys.executable, "train.py", cwd=tmp_path, expect=2)
-    assert "aten.convolution.default has no portable rule" in result.stderr
+    assert "aten._fft_r2c.default has no portable rule" in result.stderr
     assert "train.py:15" in result.stderr
     metadata = open_record(tmp_path / "run").metadata
     assert (metadata.finished, metadata.steps) == (False, 2)

@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 from accuracy_kit import portable
+from layer_cases import LAYERS, RANDOM_LAYERS, cut
 from samples import generator, with_specials
 
 aten = torch.ops.aten
@@ -72,7 +73,7 @@ def gradient_of(function):
     def differentiate(x, upstream):
         x = x.detach().requires_grad_()
         result = function(x, upstream) if function.__code__.co_argcount == 2 else function(x)
-        return torch.autograd.grad(result, x, upstream.flatten()[: result.numel()].view(result.shape))[0]
+        return torch.autograd.grad(result, x, cut(upstream, *result.shape))[0]
 
     return differentiate
 
@@ -212,6 +213,7 @@ SMOOTH = {
     "attention: grouped": lambda x, y: functional.scaled_dot_product_attention(
         y.view(1, 4, 6, 6) / 4, x[:6].view(1, 2, 6, 6), x[6:].view(1, 2, 6, 6), enable_gqa=True
     ),
+    **LAYERS,
 }
 SMOOTH |= {f"{name}, backward": gradient_of(case) for name, case in SMOOTH.items()}
 CASES = POINTWISE | CANCELLING | SMOOTH
@@ -271,6 +273,7 @@ RANDOM = {
     "attention with dropout, backward": gradient_of(lambda x, y: attend(x, y, dropout_p=0.25)),
     "gradient scaler": lambda x, y: scaled(x),
     "the last write wins": lambda x, y: x.index_put((rows(x),), y).index_copy(1, rows(x), y),
+    **RANDOM_LAYERS,
 }
 
 
@@ -280,6 +283,12 @@ def run(case, tensors, device="cpu"):
         torch.default_generator.manual_seed(1)
         result = case(*moved)
     return result.detach().cpu()
+
+
+def run_on_each(case, samples, device="cpu"):
+    """Opening the outermost block costs more than most cases do."""
+    with portable():
+        return [run(case, tensors, device) for tensors in samples]
 
 
 def inputs(seed, dtype, special):

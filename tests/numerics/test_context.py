@@ -35,8 +35,8 @@ def doubled(x: torch.Tensor) -> torch.Tensor:
 @pytest.mark.parametrize(
     ("call", "named"),
     [
-        (lambda x: nn.Conv1d(3, 3, 1)(x), "aten.convolution.default"),
-        (lambda x: nn.BatchNorm1d(3)(x), "aten.native_batch_norm.default"),
+        (lambda x: torch.fft.rfft(x), "aten._fft_r2c.default"),
+        (lambda x: torch.linalg.qr(x), "aten.linalg_qr.default"),
         (lambda x: x.cfloat().reciprocal(), "aten.reciprocal.default on torch.complex64"),
         (lambda x: doubled(x), "tests.doubled.default"),
         (lambda x: x.lgamma_(), "aten.lgamma_.default"),

@@ -1,4 +1,4 @@
-"""Hugging Face's models and every rule give the committed bits, on any instruction set and device."""
+"""The examples' models and every rule give the committed bits, on any instruction set and device."""
 
 import copy
 import json
@@ -18,6 +18,7 @@ from accuracy_kit.reports.comparison import describe
 from program import ROOT
 
 EXPECTED = Path(__file__).parent / "expected"
+ALL_RUNS = everywhere.RUNS + everywhere.VISION_RUNS
 MACHINES = {
     "this cpu": ("cpu", {}),
     "avx2": ("cpu", {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_CBWR": "AVX2"}),
@@ -29,10 +30,10 @@ MACHINES = {
 @pytest.mark.parametrize(
     ("machine", "runs"),
     [
-        ("this cpu", ["gpt2", "llama-autocast"]),
-        ("sse", ["mixtral-bfloat16"]),
-        *(pytest.param(machine, everywhere.RUNS, marks=pytest.mark.sweep) for machine in ("this cpu", "avx2", "sse")),
-        pytest.param("gpu", everywhere.RUNS, marks=pytest.mark.gpu),
+        ("this cpu", ["gpt2", "llama-autocast", "resnet-autocast", "unet"]),
+        ("sse", ["mixtral-bfloat16", "resnet", "vit"]),
+        *(pytest.param(machine, ALL_RUNS, marks=pytest.mark.sweep) for machine in ("this cpu", "avx2", "sse")),
+        pytest.param("gpu", ALL_RUNS, marks=pytest.mark.gpu),
     ],
 )
 def test_the_bits_are_the_committed_ones(machine, runs, tmp_path):
@@ -48,7 +49,8 @@ def test_the_bits_are_the_committed_ones(machine, runs, tmp_path):
     for name in runs:
         record = open_record(tmp_path / name)
         result = compare(record, open_record(EXPECTED / name / "portable.parquet"))
-        assert (record.metadata.steps, record.metadata.environment["key"]) == (20, "portable")
+        steps = everywhere.VISION["STEPS"] if name in everywhere.VISION_RUNS else 20
+        assert (record.metadata.steps, record.metadata.environment["key"]) == (steps, "portable")
         if result.verdict != "identical" or result.findings:
             differing.append((name, describe(result)))
     assert differing == [], "the models' bits are those of the transformers that requirements.txt pins"

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from accuracy_kit import portable
 from accuracy_kit.portable.rules import RULES, unchanged
-from cases import CASES, POINTWISE, RANDOM, SHAPE, SMOOTH, inputs, run, scaled
+from cases import CASES, POINTWISE, RANDOM, SHAPE, SMOOTH, inputs, run, run_on_each, scaled
 from oracles import bits
 from samples import DEVICES, spread_floats, with_specials
 
@@ -27,16 +27,17 @@ def tolerance(name, tensors, expected):
         bound += 2**-20 * SHAPE[0] * (x.max() * y.mean() + y.max() * x.mean())
     if name in SMOOTH:
         # Several roundings. A product's factors also move by 2^-20 of their row's largest, which is 8 eps in FP32.
-        bound = (4 * limits.eps + 2**-17 * name.startswith(("product", "attention"))) * result.max()
+        has_products = name.startswith(("product", "attention", "convolution", "recurrent"))
+        bound = (4 * limits.eps + 2**-17 * has_products) * result.max()
     return {"rtol": 0, "atol": bound.item()}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", CASES)
 def test_agrees_with_float64(name, dtype):
-    for seed in range(6):
-        tensors = inputs(seed, dtype, special=seed % 2 and name not in SMOOTH)
-        result, expected = run(CASES[name], tensors), CASES[name](*(tensor.double() for tensor in tensors))
+    samples = [inputs(seed, dtype, special=seed % 2 and name not in SMOOTH) for seed in range(6)]
+    for tensors, result in zip(samples, run_on_each(CASES[name], samples), strict=True):
+        expected = CASES[name](*(tensor.double() for tensor in tensors))
         assert result.dtype == dtype
         torch.testing.assert_close(
             result.double(), expected.to(dtype).double(), equal_nan=True, **tolerance(name, tensors, expected)
@@ -51,8 +52,9 @@ def test_agrees_with_float64(name, dtype):
 def test_a_gpu_gives_the_same_bits(name, dtype):
     for seed in range(2):
         wide = [with_specials(spread_floats(SHAPE, seed + offset, -140, 60), seed).to(dtype) for offset in (0, 9)]
-        for tensors in (inputs(seed, dtype, False), inputs(seed, dtype, True), wide):
-            here, there = (run((CASES | RANDOM)[name], tensors, device) for device in ("cpu", "cuda"))
+        samples = [inputs(seed, dtype, False), inputs(seed, dtype, True), wide]
+        results = [run_on_each((CASES | RANDOM)[name], samples, device) for device in ("cpu", "cuda")]
+        for here, there in zip(*results, strict=True):
             assert here.isnan().equal(there.isnan())
             assert bits(here[~here.isnan()]) == bits(there[~there.isnan()])
 

@@ -64,12 +64,12 @@ def test_one_that_could_carry_floats_or_tensors_is_refused(schema, arguments):
 
 def test_the_tensors_that_it_keeps_to_itself_still_follow_the_rules():
     draw = define("draw() -> ()", lambda: STATE.update(drawn=torch.randn(8)))
-    convolve = define("convolve() -> int", lambda: torch.conv1d(torch.ones(1, 1), torch.ones(1, 1, 1)).numel())
+    transform = define("transform() -> int", lambda: torch.fft.rfft(torch.ones(2)).numel())
     with portable():
         torch.manual_seed(0)
         expected = torch.randn(8)
         torch.manual_seed(0)
         draw()
-        with pytest.raises(PortabilityError, match=r"aten\.convolution"):
-            convolve()
+        with pytest.raises(PortabilityError, match=r"aten\._fft_r2c"):
+            transform()
     assert bits(STATE["drawn"]) == bits(expected)

@@ -60,6 +60,7 @@ CALLS = {
     remainder.Scalar""": lambda x, y: [rows(x) - 5, 3],
     """bitwise_and.Tensor bitwise_or.Tensor bitwise_xor.Tensor floor_divide remainder.Tensor
     div.Tensor_mode""": lambda x, y: [rows(x) - 5, rows(x).flip(0) + 1],
+    "_pack_padded_sequence": lambda x, y: [x.view(4, 3, 12), torch.tensor([4, 2, 1]), False],
     "cumprod": lambda x, y: [rows(x) + 1, 0],
 }
 FACTORIES = {
@@ -92,3 +93,4 @@ UNCHANGED = {name: _case(name, arguments) for names, arguments in CALLS.items() 
 UNCHANGED |= {name: _case(name, None) for name in FACTORIES}
 ON_A_GPU = {name: _case(name, arguments) for name, arguments in NEED_A_GPU.items()}
 LISTED = {*unchanged.OPERATORS, *unchanged.INTEGER_OPERATORS}
+LISTED.add(operator_named("cumprod"))  # its rule lets integers through

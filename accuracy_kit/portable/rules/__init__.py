@@ -3,19 +3,26 @@
 from accuracy_kit.portable.rules import (  # noqa: F401
     activations,
     arithmetic,
+    channel_norms,
     collectives,
+    convolutions,
     indexing,
+    interpolation,
     linear,
     losses,
     norms,
     ordering,
     pointwise,
+    pooling,
     random,
     ranges,
+    rearranging,
     reductions,
+    running_product,
     scaling,
     softmax,
     unchanged,
+    windows,
 )
 from accuracy_kit.portable.rules.registry import RULES
 

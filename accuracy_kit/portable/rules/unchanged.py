@@ -19,7 +19,7 @@ STORAGE = """
 """
 COPIES = """
     diagonal_copy cat clone constant_pad_nd diag_embed embedding flip gather index.Tensor index_fill.int_Scalar
-    index_select
+    index_select _pack_padded_sequence
     masked_fill.Scalar masked_fill.Tensor masked_scatter masked_scatter_backward masked_select nan_to_num repeat roll
     scatter.value diagonal_backward select_backward slice_backward stack threshold_backward tril triu where.self
 """
@@ -38,7 +38,7 @@ EXACT = """
 """
 ON_REALS = "abs reciprocal sgn"
 ON_INTEGERS = """
-    bincount div.Tensor_mode floor_divide fmod.Scalar remainder.Scalar remainder.Tensor prod cumprod _unique2
+    bincount div.Tensor_mode floor_divide fmod.Scalar remainder.Scalar remainder.Tensor prod _unique2
     unique_consecutive
 """
 
