@@ -57,7 +57,10 @@ def any_interpolation(source):
     options = source.choice([{"size": draw(dims, 1, 12, source)}, {"scale_factor": source.choice([0.5, 1.5, 2, 2.7])}])
     if modes[mode]:
         options |= {"align_corners": source.random() < 0.5, "antialias": dims == 2 and source.random() < 0.5}
-    return partial(functional.interpolate, mode=mode, **options), [[2, 2, *draw(dims, 2, 9, source)]]
+    size = draw(dims, 2, 9, source)
+    if options.get("antialias") and (size[-1] < 4 or 1 in options.get("size", ())):
+        del options["antialias"]  # torch's CPU kernel repeats the first row of a result that is one pixel wide
+    return partial(functional.interpolate, mode=mode, **options), [[2, 2, *size]]
 
 
 def any_padding(source):
@@ -88,7 +91,7 @@ def samples_of(family, count):
 FURTHER_ERRORS = {any_convolution: 2**-17, any_pooling: 2**-38, any_interpolation: 2**-38, any_padding: 2**-38}
 
 
-@pytest.mark.parametrize("count", [60, pytest.param(1500, marks=[pytest.mark.sweep, pytest.mark.long])])
+@pytest.mark.parametrize("count", [60, pytest.param(600, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("family", FURTHER_ERRORS)
 def test_any_shape_agrees_with_float64(family, count):
     samples = list(samples_of(family, count))

@@ -18,6 +18,7 @@ from accuracy_kit.portable.rules.planes import (
     piece_elements,
     pieces,
     require,
+    within,
 )
 from accuracy_kit.portable.rules.registry import aten, rule
 from accuracy_kit.portable.rules.windows import Sizes, Windows, slides
@@ -102,7 +103,7 @@ def _windows(
         grown.append((count - 1) * step + (taps - 1) * spacing + 1 - 2 * margin + extra)
     require(min(grown) > 0, f"a transposed convolution cannot have an output of size {grown}")
     axes = slides(grown, kernel, stride, padding, dilation)
-    return Windows([axis._replace(count=count) for axis, count in zip(axes, size, strict=True)])
+    return Windows([axis._replace(windows=count) for axis, count in zip(axes, size, strict=True)])
 
 
 def _by_group(x: torch.Tensor, groups: int, dims: int) -> torch.Tensor:
@@ -117,10 +118,10 @@ def _collect(x: torch.Tensor, weight: torch.Tensor, bias: Optional, windows: Win
     filters = weight.reshape(groups, len(weight) // groups, -1)
     sources, targets = _by_group(windows.over(x), groups, dims), _by_group(result, groups, dims)
     for piece in pieces(targets.shape[2:], piece_elements(x.device) // (groups * max(filters.shape[1:]))):
-        sums = exact.product(filters, sources[..., *piece].reshape(groups, filters.shape[2], -1))
+        sums = exact.product(filters, within(sources, piece).reshape(groups, filters.shape[2], -1))
         if bias is not None:
             sums += bias.reshape(groups, -1, 1)
-        target = targets[..., *piece]
+        target = within(targets, piece)
         target.copy_(grid.narrow(sums, x.dtype, bias=0.0).reshape(target.shape))
     return result
 

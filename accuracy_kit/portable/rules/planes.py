@@ -66,3 +66,8 @@ def boxes(shape: Sequence[int], lengths: Sequence[int]) -> Iterator[tuple[slice,
         for size, length in zip(shape, lengths, strict=True)
     ]
     return itertools.product(*cuts)
+
+
+def within(x: torch.Tensor, box: Sequence[slice]) -> torch.Tensor:
+    """View a box of the last axes."""
+    return x[(slice(None),) * (x.ndim - len(box)) + tuple(box)]

@@ -24,7 +24,7 @@ from accuracy_kit_kernels.grid import narrow
 
 
 def _sliding_taps(axis: Slide, counts_padding: bool, divisor: int | None) -> Taps:
-    sources = whole_numbers(axis.kernel)[:, None] * axis.dilation + whole_numbers(axis.count) * axis.stride
+    sources = whole_numbers(axis.kernel)[:, None] * axis.dilation + whole_numbers(axis.windows) * axis.stride
     sources -= axis.padding
     is_inside = (sources >= 0) & (sources < axis.size)
     divisors = (sources < axis.size + axis.padding if counts_padding else is_inside).sum(0).clamp_(min=1)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from accuracy_kit.portable.rules.planes import boxes, float_dtype, per_axis, require, require_planes
+from accuracy_kit.portable.rules.planes import boxes, float_dtype, per_axis, require, require_planes, within
 from accuracy_kit.portable.rules.registry import aten, rule
 from accuracy_kit_kernels.grid import narrow
 
@@ -14,18 +14,18 @@ Sizes = Sequence[int]
 
 
 class Slide(NamedTuple):
-    """How `count` windows of `kernel` taps lie along an axis of `size` elements."""
+    """How some windows of `kernel` taps lie along an axis of `size` elements."""
 
     size: int
     kernel: int
     stride: int
     padding: int
     dilation: int
-    count: int
+    windows: int
 
     @property
     def padded_size(self) -> int:
-        reach = (self.count - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
+        reach = (self.windows - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
         return max(reach, self.padding + self.size)
 
 
@@ -53,7 +53,7 @@ class Windows:
     def __init__(self, axes: Sequence[Slide]) -> None:
         self.axes = axes
         self.kernel = tuple(axis.kernel for axis in axes)
-        self.counts = tuple(axis.count for axis in axes)
+        self.counts = tuple(axis.windows for axis in axes)
 
     def over(self, x: torch.Tensor) -> torch.Tensor:
         margins = [
@@ -64,7 +64,8 @@ class Windows:
     def new_sums(self, leading: Sizes, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
         """Return FP64 zeros, and the windows over them."""
         padded = torch.zeros(*leading, *(axis.padded_size for axis in self.axes), dtype=torch.float64, device=device)
-        return padded[..., *(slice(axis.padding, axis.padding + axis.size) for axis in self.axes)], self._view(padded)
+        inside = [slice(axis.padding, axis.padding + axis.size) for axis in self.axes]
+        return within(padded, inside), self._view(padded)
 
     def add(self, windows: torch.Tensor, terms: torch.Tensor) -> None:
         """`windows += terms`. Each element gets its terms in the order of the taps, so every device rounds alike."""
@@ -72,8 +73,8 @@ class Windows:
         # So many neighbouring taps never meet on one element.
         apart = [axis.stride // math.gcd(axis.stride, axis.dilation) for axis in self.axes]
         for taps in boxes(terms.shape[-2 * dims : -dims], apart):
-            chosen = (..., *taps, *[slice(None)] * dims)
-            windows[chosen].add_(terms[chosen])
+            chosen = (*taps, *[slice(None)] * dims)
+            within(windows, chosen).add_(within(terms, chosen))
 
     def fold(self, terms: torch.Tensor) -> torch.Tensor:
         dtype = float_dtype("a sum of windows", terms)
