@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from accuracy_kit.capture import dtensors, norm_probe
+from accuracy_kit.capture.groups import sum_over
 from accuracy_kit.capture.norm_probe import AllReduce
 from accuracy_kit.errors import CapabilityError
 from accuracy_kit_kernels.dispatch import is_in_memory, unintercepted
@@ -71,17 +72,10 @@ def _sum(
     for (groups, _), local in buckets.items():
         partial = sum_squares(local)
         for sharding in groups:
-            partial = _all_reduce(partial, sharding)
+            partial = sum_over(partial, sharding)
         total = partial if total is None else total + partial.to(total.device)
     assert total is not None
-    return total if group is None else _all_reduce(total, group)
-
-
-def _all_reduce(partial: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-    # Offloaded gradients are on the CPU, which NCCL cannot read.
-    carried = partial.cuda() if partial.is_cpu and dist.get_backend(group) == "nccl" else partial
-    dist.all_reduce(carried, group=group)
-    return carried.to(partial.device)
+    return total if group is None else sum_over(total, group)
 
 
 def _without_partials(tensor: "dtensors.DTensor") -> "dtensors.DTensor":

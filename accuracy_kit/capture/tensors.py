@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from accuracy_kit.capture import dtensors
+from accuracy_kit.capture.groups import sum_over
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import digests
 from accuracy_kit_kernels.digest import Shard, lane_count, summarize
@@ -36,7 +37,7 @@ def digest(tensor: torch.Tensor) -> str:
 def _holds_on_all(holds: bool, groups: Sequence[dist.ProcessGroup], device: torch.device) -> bool:
     exceptions = torch.tensor([int(not holds)], device=device)
     for group in groups:
-        dist.all_reduce(exceptions, group=group)
+        exceptions = sum_over(exceptions, group)
     return not exceptions.item()
 
 
@@ -46,7 +47,7 @@ def _lanes(shards: list[Shard], groups: Sequence[dist.ProcessGroup], device: tor
     if len(shards) != 1:
         lanes = lanes.sum(0, keepdim=True).to(device)
     for group in groups:
-        dist.all_reduce(lanes, group=group)
+        lanes = sum_over(lanes, group)
     return lanes.tolist()[0]
 
 

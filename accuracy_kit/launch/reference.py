@@ -37,7 +37,6 @@ class Join(BaseModel):
 
     rank: int
     local_rank: int
-    local_ranks: int
     data_digest: str
 
 

@@ -8,12 +8,14 @@ takes one round on gloo where its all-reduce takes one for each rank, twice.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from functools import reduce
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from accuracy_kit.capture.groups import carrying_device
 from accuracy_kit.errors import CollectiveError
 from accuracy_kit.parallel.grid import Grid
 from accuracy_kit_kernels.dispatch import unintercepted
@@ -24,22 +26,37 @@ _HEADER = np.dtype([("label", "S120"), ("size", "<i8")])
 class World:
     """This process's place among all ranks. They must all make the same calls, in the same order."""
 
-    def __init__(self, on_wait: Callable[[str], None] = lambda label: None) -> None:
-        """`on_wait` is told the label of each collective as it starts, and "" as it ends."""
+    def __init__(
+        self,
+        on_wait: Callable[[str], None] = lambda label: None,
+        timeout: timedelta | None = None,
+        backend: str | None = None,
+    ) -> None:
+        """`on_wait` is told the label of each collective as it starts, and "" as it ends.
+
+        New groups get `timeout`, since they do not inherit the default group's. `backend` carries the data, if the
+        default group's is not to.
+        """
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.on_wait = on_wait
-        self.on_host = dist.get_backend() == "gloo"
-        self.control = dist.group.WORLD if self.on_host else dist.new_group(backend="gloo")
+        self._timeout, self._backend = timeout, backend
+        self.on_host = (backend or dist.get_backend()) == "gloo"
+        self.control = self._group_of_all("gloo")
         everyone = tuple(range(self.size))
-        self._process_groups = {everyone: dist.group.WORLD}
-        self.everyone = Group(self, everyone, dist.group.WORLD)
+        self._process_groups = {everyone: self.control if self.on_host else self._group_of_all(backend)}
+        self.everyone = Group(self, everyone, self._process_groups[everyone])
+
+    def _group_of_all(self, backend: str | None) -> dist.ProcessGroup | None:
+        if backend in (None, dist.get_backend()):
+            return dist.group.WORLD
+        return dist.new_group(timeout=self._timeout, backend=backend)
 
     def group(self, grid: Grid, *axes: str) -> "Group":
         """This rank's group along the axes."""
         partition = grid.groups(*axes)
         for ranks in partition:
             if len(ranks) > 1 and ranks not in self._process_groups:
-                self._process_groups[ranks] = dist.new_group(list(ranks))
+                self._process_groups[ranks] = dist.new_group(list(ranks), self._timeout, self._backend)
         mine = next(ranks for ranks in partition if self.rank in ranks)
         return Group(self, mine, self._process_groups.get(mine))
 
@@ -117,7 +134,8 @@ class Group:
         return [sizes[rank] for rank in self._ranks]
 
     def _all_to_all(self, rows: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> torch.Tensor:
-        source = as_bytes(rows.cpu() if self._world.on_host else rows)
+        assert self._process_group
+        source = as_bytes(rows.to("cpu" if self._world.on_host else carrying_device(self._process_group, rows.device)))
         target = source.new_empty(sum(received), source.shape[1])
         dist.all_to_all_single(target, source, list(received), list(sent), group=self._process_group)
         self._world.on_wait("")

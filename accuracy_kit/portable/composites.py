@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from accuracy_kit.portable.attention import attention
 from accuracy_kit.portable.bags import embedding_bag
+from accuracy_kit.portable.dtensors import any_attention
 from accuracy_kit.portable.recurrent import RECURRENT
 from accuracy_kit.portable.rules.norms import require_normalized_shape
 from accuracy_kit.portable.rules.registry import aten
@@ -98,7 +98,7 @@ COMPOSITES: dict[Any, Callable[..., Any]] = {
     aten.dropout.default: dropout,
     aten.rms_norm.default: rms_norm,
     aten._weight_norm.default: weight_norm,
-    aten.scaled_dot_product_attention.default: attention,
+    aten.scaled_dot_product_attention.default: any_attention,
     aten.batch_norm.default: batch_norm,
     aten.instance_norm.default: instance_norm,
     aten.max_pool1d.default: max_pool1d,

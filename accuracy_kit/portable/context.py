@@ -11,9 +11,8 @@ from typing import Any, NoReturn, Self
 import torch
 
 from accuracy_kit.errors import PortabilityError
-from accuracy_kit.portable import autocast, mode, optimizers
+from accuracy_kit.portable import autocast, dtensors, late_imports, megatron, mode, optimizers, process_groups
 from accuracy_kit.portable.composites import COMPOSITES, linear_interpolation, replication_padding
-from accuracy_kit.portable.rules.random import truncated_normal_
 
 
 class _Overrides:
@@ -83,9 +82,17 @@ def _install(undo: ExitStack) -> None:
                 library.impl(operator, kernel, f"Autocast{device}")
     for name, step in (("adam", optimizers.adam), ("sgd", optimizers.sgd)):
         for form in ("single_tensor", "multi_tensor", "fused"):
-            replace(importlib.import_module(f"torch.optim.{name}"), f"_{form}_{name}", step)
+            module, function = importlib.import_module(f"torch.optim.{name}"), f"_{form}_{name}"
+            theirs = getattr(module, function)
+            ours: Any = dtensors.with_placed_gradients(step)
+            # Importing torch.distributed.optim compiles these with TorchScript, which can read only torch's own.
+            ours.__prepare_scriptable__ = lambda theirs=theirs: theirs
+            replace(module, function, ours)
     undo.enter_context(torch.compiler.set_stance("force_eager"))  # compiled kernels would go past the rules
-    replace(torch.nn.init, "_no_grad_trunc_normal_", truncated_normal_)
+    replace(torch.nn.init, "_no_grad_trunc_normal_", dtensors.any_truncated_normal_)
+    process_groups.install(replace)
+    undo.enter_context(late_imports.once_imported(dtensors.MODULE, lambda: dtensors.install(replace)))
+    undo.enter_context(late_imports.once_imported(megatron.MODULE, lambda: megatron.install(replace)))
     replace(torch.backends.mha, "_is_fastpath_enabled", False)
     replace(torch.nn.RNNBase, "flatten_parameters", lambda _: None)  # on a GPU it hands the weights to cuDNN
     decompositions = importlib.import_module("torch._decomp.decompositions")

@@ -1,13 +1,27 @@
-"""Under torchrun every rank has a launcher of its own. Check that they mean the same run."""
+"""Under torchrun every rank has a launcher of its own. Check that they mean the same run, on one back end."""
 
 import json
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from accuracy_kit.errors import ProfileError
 from accuracy_kit.launch.reference import Job
 from accuracy_kit.parallel.collectives import World
+
+
+def common_backend(device: torch.device) -> str:
+    """Choose the back end from all ranks' devices. Hosts that chose by their own would wait for each other in vain."""
+    gpu = None
+    if device.type == "cuda" and dist.is_nccl_available():
+        gpu = str(torch.cuda.get_device_properties(device).uuid)
+    return backend_for(_gather(gpu))
+
+
+def backend_for(gpus: list[str | None]) -> str:
+    """NCCL needs a GPU for each rank, which no other rank shares."""
+    return "nccl" if all(gpus) and len(set(gpus)) == len(gpus) else "gloo"
 
 
 def agree_on(job: Job, world: World) -> Job:
@@ -19,7 +33,7 @@ def agree_on(job: Job, world: World) -> Job:
         "--inject": job.inject,
         "the data": job.join.data_digest,
     }
-    everyone = _gather(world, {"settings": settings, "out": str(job.out)})
+    everyone = _gather({"settings": settings, "out": str(job.out)})
     for rank, theirs in enumerate(everyone):
         for key, value in everyone[0]["settings"].items():
             if theirs["settings"].get(key) != value:
@@ -28,12 +42,12 @@ def agree_on(job: Job, world: World) -> Job:
                     "Give every host the same profile, flags and data."
                 )
     job = job.model_copy(update={"out": type(job.out)(everyone[0]["out"])})
-    if blind := [rank for rank, sees in enumerate(_gather(world, (job.out / "logs").is_dir())) if not sees]:
+    if blind := [rank for rank, sees in enumerate(_gather((job.out / "logs").is_dir())) if not sees]:
         raise ProfileError(f"ranks {blind} cannot see {job.out}. Put --out on a file system that all hosts share.")
     return job
 
 
-def _gather(world: World, value: Any) -> list[Any]:
-    texts: list[Any] = [None] * world.size
-    dist.all_gather_object(texts, json.dumps(value), group=world.control)
+def _gather(value: Any) -> list[Any]:
+    texts: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(texts, json.dumps(value))
     return [json.loads(text) for text in texts]

@@ -66,23 +66,28 @@ def _report_ends(children: dict[int, Reporter]) -> None:
 def _be_rank(job: Job, index: int, store: Path, reporter: Reporter) -> NoReturn:
     def work() -> None:
         ranks = job.profile.parallel.ranks
-        device, backend = _choose_device(job, index, ranks)
+        device = _choose_device(job, index)
         meeting = dist.FileStore(str(store), ranks)
-        dist.init_process_group(backend, store=meeting, rank=index, world_size=ranks, timeout=_patience(job))
-        _train(job, World(reporter.waiting_for), device, reporter)
+        dist.init_process_group("gloo", store=meeting, rank=index, world_size=ranks, timeout=_patience(job))
+        _train(job, _world(job, device, reporter), device, reporter)
 
     _run_and_exit(reporter, work)
 
 
 def _join(job: Job, reporter: Reporter) -> None:
     assert job.join
-    device, backend = _choose_device(job, job.join.local_rank, job.join.local_ranks)
+    device = _choose_device(job, job.join.local_rank)
     reporter.waiting_for("the other ranks to start")
-    dist.init_process_group(backend, timeout=_patience(job))
-    world = World(reporter.waiting_for)
+    dist.init_process_group("gloo", timeout=_patience(job))
+    world = _world(job, device, reporter)
     shared = joining.agree_on(job, world)
     _train(shared, world, device, reporter)
     world.agree("the end")
+
+
+def _world(job: Job, device: torch.device, reporter: Reporter) -> World:
+    """The ranks have met over gloo, which every host has, and now choose one back end for their data."""
+    return World(reporter.waiting_for, _patience(job), joining.common_backend(device))
 
 
 def _train(job: Job, world: World, device: torch.device, reporter: Reporter) -> None:
@@ -94,9 +99,9 @@ def _train(job: Job, world: World, device: torch.device, reporter: Reporter) -> 
     rank.train(job, world, device, lambda step, loss: reporter.send("step", step=step, loss=loss))
 
 
-def _choose_device(job: Job, local_rank: int, local_ranks: int) -> tuple[torch.device, str]:
+def _choose_device(job: Job, local_rank: int) -> torch.device:
     if job.device == "cpu":
-        return torch.device("cpu"), "gloo"
+        return torch.device("cpu")
     if not torch.cuda.is_available():
         raise CapabilityError(
             f"--device cuda was asked for, but torch {torch.__version__} sees no GPU. "
@@ -104,7 +109,7 @@ def _choose_device(job: Job, local_rank: int, local_ranks: int) -> tuple[torch.d
         )
     device = torch.device("cuda", local_rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
-    return device, "nccl" if torch.cuda.device_count() >= local_ranks else "gloo"
+    return device
 
 
 def _patience(job: Job) -> timedelta:

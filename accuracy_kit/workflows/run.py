@@ -256,5 +256,5 @@ def _with_torchrun_ranks(overrides: Mapping[str, Any]) -> Mapping[str, Any]:
 def _torchrun_place(data_digest: str) -> Join | None:
     if not _under_torchrun():
         return None
-    rank, local_rank, local_ranks = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"))
-    return Join(rank=rank, local_rank=local_rank, local_ranks=local_ranks, data_digest=data_digest)
+    rank, local_rank = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK"))
+    return Join(rank=rank, local_rank=local_rank, data_digest=data_digest)

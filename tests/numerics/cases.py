@@ -183,6 +183,7 @@ SMOOTH = {
     "variance": lambda x, y: torch.cat([x.var(0), x.std(1, correction=0)]),
     "moments": lambda x, y: torch.cat([*torch.var_mean(x, 0), *(z[:, 0] for z in torch.std_mean(x, 1, keepdim=True))]),
     "distance": lambda x, y: functional.pairwise_distance(x, y),
+    "norms of a list": lambda x, y: torch.stack([n for p in (2, 1) for n in torch._foreach_norm([x, y, x[1:3]], p)]),
     "weight norm": lambda x, y: torch._weight_norm(x, x[:, :1]) + torch._weight_norm(x, y[0, 0], -1),
     "logaddexp": lambda x, y: x.logaddexp(y),
     "logsumexp": lambda x, y: x.logsumexp(1),

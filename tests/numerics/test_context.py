@@ -161,30 +161,25 @@ def test_autocast_has_one_policy(device):
 
 
 def use_collectives():
-    functional_ops, group = torch.ops._c10d_functional, dist.group.WORLD
     mine = torch.full((3,), dist.get_rank() + 0.1)
-    refused = []
+    unfit = [mine.to_sparse(), mine.to(torch.float8_e4m3fn)]
     with portable():
         gathered, count = torch.empty(9), torch.ones(1, dtype=torch.int64)
         dist.all_gather_into_tensor(gathered, mine)
         dist.all_reduce(count)
         dist.barrier()
-        model = nn.parallel.DistributedDataParallel(nn.Linear(3, 1))
-        for reduce in (
-            lambda: dist.all_reduce(mine),
-            lambda: dist.reduce_scatter_tensor(mine, gathered),
-            lambda: functional_ops.all_reduce(mine, "sum", group.group_name),
-            lambda: model(mine).backward(),
-        ):
-            with pytest.raises((PortabilityError, RuntimeError)) as refusal:
-                reduce()
-            refused.append("on torch.float32 has no portable rule" in str(refusal.value))
-    return gathered.tolist(), count.item(), refused
+        for tensor in unfit:
+            with pytest.raises(PortabilityError, match=r"the sum across ranks of .* has no portable rule"):
+                dist.all_reduce(tensor)
+        with pytest.raises(RuntimeError, match=r"needs 9 of them, not 3 of torch\.float32"):
+            dist.reduce_scatter_tensor(mine, mine)
+    dist.all_reduce(count)  # torch's own methods are back
+    return gathered.tolist(), count.item()
 
 
-def test_collectives_may_move_floats_but_not_add_them():
+def test_collectives_move_floats_add_integers_and_refuse_what_they_cannot_add_exactly():
     expected = torch.tensor([0.1, 1.1, 2.1]).repeat_interleave(3).tolist()
-    assert on_ranks(3, use_collectives) == [(expected, 3, [True] * 4)] * 3
+    assert on_ranks(3, use_collectives) == [(expected, 9)] * 3
 
 
 @pytest.mark.parametrize("native_part", [None, "forward", "backward", "clip", "update"])

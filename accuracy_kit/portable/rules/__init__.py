@@ -6,6 +6,7 @@ from accuracy_kit.portable.rules import (  # noqa: F401
     channel_norms,
     collectives,
     convolutions,
+    fsdp,
     indexing,
     interpolation,
     linear,

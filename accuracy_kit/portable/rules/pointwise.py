@@ -43,6 +43,8 @@ def log_add_exp(x: Value, y: Value) -> Value:
 
 @rule(aten.sqrt.default)
 def sqrt(x: torch.Tensor) -> torch.Tensor:
+    if x.dtype == torch.float64:
+        return power(x, 0.5)
     # No root of an FP32 value lies near enough to a tie for FP64's last bit to matter.
     return narrow(x.double().sqrt(), result_dtype("sqrt", x.dtype))
 
@@ -56,6 +58,9 @@ def rsqrt(x: torch.Tensor) -> torch.Tensor:
 def power(base: torch.Tensor | float, exponent: torch.Tensor | float) -> torch.Tensor:
     if is_integral([base, exponent]):
         return aten.pow(base, exponent)
+    is_wide = promoted([base, exponent]) == torch.float64
+    if is_wide and not isinstance(exponent, torch.Tensor) and exponent in _WIDE_POWERS:
+        return pointwise.compute(_WIDE_POWERS[exponent], [base], torch.float64)
     dtype = result_dtype("pow", promoted([base, exponent]))
     if not isinstance(exponent, torch.Tensor) and exponent in _QUICK_POWERS:
         return pointwise.compute(_QUICK_POWERS[exponent], [base], dtype)
@@ -67,6 +72,14 @@ def _whole_power(count: int, x: Value) -> Value:
     return result if count > 0 else 1.0 / result
 
 
+def _wide_root(x: Value) -> Value:
+    """`elementary.sqrt` reads the exponent's bits, so a subnormal is scaled up first."""
+    is_tiny = x < 2.0**-1000
+    return elementary.sqrt(x * where(is_tiny, 2.0**200, 1.0)) * where(is_tiny, 2.0**-100, 1.0)
+
+
+_WIDE_POWERS: dict[float, pointwise.Formula] = {0.5: _wide_root, 2: functools.partial(_whole_power, 2)}
+"""The powers of FP64, in which DeepSpeed takes its gradients' norm."""
 _QUICK_POWERS: dict[float, pointwise.Formula] = {
     0.5: elementary.sqrt,
     -0.5: lambda x: 1.0 / elementary.sqrt(x),

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from accuracy_kit.portable.rules.pointwise import power
 from accuracy_kit.portable.rules.registry import RULES, aten, is_integral, result_dtype, rule
 from accuracy_kit_kernels import grid, pointwise, sum_squares
 from accuracy_kit_kernels.grid import narrow
@@ -131,6 +132,8 @@ def vector_norm(
     x: torch.Tensor, order: float = 2, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
     """The 2-norm of a whole tensor is the reproducible norm."""
+    if order == 2 and (dtype or x.dtype) == torch.float64 and x.is_floating_point():
+        return power(total(power(x.double(), 2), dims, keepdim), 0.5)
     x = x.to(result_dtype("norm", dtype or x.dtype))
     if order == 2 and not dims:
         norm = sum_squares.root(sum_squares.sum_squares([x]))

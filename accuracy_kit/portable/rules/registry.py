@@ -11,6 +11,8 @@ from accuracy_kit_kernels import pointwise
 
 aten = torch.ops.aten
 RULES: dict[Any, Callable[..., Any]] = {}
+BY_NAME: dict[str, Callable[..., Any]] = {}
+"""For operators that only some versions of torch define, or only on a later import. These get the operator first."""
 NARROW_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from accuracy_kit.portable.rules.arithmetic import store
-from accuracy_kit.portable.rules.registry import RULES
+from accuracy_kit.portable.rules.registry import BY_NAME, RULES
 
 _FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 _PER_TENSOR = {
@@ -26,6 +26,8 @@ Mode = Callable[[], TorchDispatchMode]
 @functools.cache
 def derive(operator: Any, mode: Mode) -> Rule | None:
     """Return the rule that follows for an operator, if one does. A foreach form loops over its tensors in `mode`."""
+    if operator.name() in BY_NAME:
+        return functools.partial(BY_NAME[operator.name()], operator)
     name = operator._schema.name.partition("::")[2]
     if outputs(operator):
         twin = _twin(operator, name, mode)
