@@ -32,8 +32,12 @@ MACHINES = {
     [
         ("this cpu", ["gpt2", "llama-autocast", "resnet-autocast", "unet"]),
         ("sse", ["mixtral-bfloat16", "resnet", "vit"]),
-        *(pytest.param(machine, ALL_RUNS, marks=pytest.mark.sweep) for machine in ("this cpu", "avx2", "sse")),
-        pytest.param("gpu", ALL_RUNS, marks=pytest.mark.gpu),
+        pytest.param("avx2", everywhere.RUNS, marks=pytest.mark.sweep),
+        *(
+            pytest.param(machine, ALL_RUNS, marks=[pytest.mark.sweep, pytest.mark.long])
+            for machine in ("this cpu", "avx2", "sse")
+        ),
+        *(pytest.param("gpu", ALL_RUNS[start::3], marks=pytest.mark.gpu) for start in range(3)),
     ],
 )
 def test_the_bits_are_the_committed_ones(machine, runs, tmp_path):
