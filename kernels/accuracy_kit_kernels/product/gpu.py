@@ -52,7 +52,8 @@ def is_supported(device: torch.device) -> bool:
 
 @cache
 def _has_room_for_large_tiles(device: torch.device) -> bool:
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin >= 160 * 1024
+    properties = torch.cuda.get_device_properties(device)
+    return properties.shared_memory_per_block_optin >= 160 * 1024  # type: ignore[attr-defined]
 
 
 def product(left: torch.Tensor, right: torch.Tensor, dtype: torch.dtype, affine: Affine) -> torch.Tensor:

@@ -153,7 +153,7 @@ def _add_any(total: Value, data: Value, count: Value, BLOCK: tl.constexpr, UNROL
     lanes, zeros, largest = tl.arange(0, BLOCK), tl.zeros([BLOCK], tl.float64), tl.zeros([BLOCK], tl.uint32)
     sums, lowest = (), zeros
     for level in tl.static_range(_LEVELS):
-        sums += (zeros + _magic(_TOP_PLACE - level * _LEVEL_BITS),)
+        sums += (zeros + _magic(_TOP_PLACE - level * _LEVEL_BITS),)  # type: ignore[assignment]
     for offset in range(0, count, BLOCK * UNROLL):
         for block in tl.static_range(UNROLL):
             places = offset + block * BLOCK + lanes
@@ -163,7 +163,7 @@ def _add_any(total: Value, data: Value, count: Value, BLOCK: tl.constexpr, UNROL
             raised = ()
             for level in tl.static_range(_LEVELS):
                 own, rest = _split(sums[level], rest)
-                raised += (own,)
+                raised += (own,)  # type: ignore[assignment]
             sums, lowest = raised, lowest + rest
     for level in tl.static_range(_LEVELS):
         _flush(total, sums[level], _TOP_PLACE - level * _LEVEL_BITS)
