@@ -1,4 +1,4 @@
-"""Draw the results that have targets: plot.py IMAGE RESULTS.json..."""
+"""Draw the main results of bench.py: plot.py IMAGE RESULTS.json..."""
 
 import json
 import sys
@@ -13,14 +13,10 @@ def main(image: str, *files: str) -> None:
         run = json.loads(Path(file).read_text())
         results = [result for result in run["results"] if result["target"]][::-1]
         labels = [f"{result['work']} / {result['peer']}" for result in results]
-        colours = ["#3b7dbf" if result["ratio"] >= result["target"] else "#d9822b" for result in results]
-        axes.barh(labels, [result["ratio"] for result in results], color=colours)
-        axes.plot(
-            [result["target"] for result in results], labels, "k|", markersize=16, markeredgewidth=2, label="target"
-        )
-        axes.set(xscale="log", xlim=(0.07, 20), title=run["hardware"], xlabel="our speed / the peer's (orange: missed)")
+        axes.barh(labels, [result["ratio"] for result in results], color="#3b7dbf")
+        axes.axvline(1, color="black", linewidth=1)
+        axes.set(xscale="log", xlim=(0.1, 25), title=run["hardware"], xlabel="our speed / the peer's")
         axes.set_xticks([0.1, 0.3, 1, 3, 10], ["0.1", "0.3", "1", "3", "10"])
-        axes.legend(loc="lower right")
     figure.savefig(image, dpi=100)
 
 
