@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 import threading
 import warnings
 from collections.abc import Callable
@@ -69,7 +70,9 @@ def _release() -> None:
 
 def _install(undo: ExitStack) -> None:
     def replace(owner: Any, name: str, value: Any) -> None:
-        undo.callback(setattr, owner, name, getattr(owner, name))
+        # Read through its class, a method written in C++ loses what binds it to an instance.
+        original = inspect.getattr_static(owner, name) if isinstance(owner, type) else getattr(owner, name)
+        undo.callback(setattr, owner, name, original)
         setattr(owner, name, value)
 
     library = torch.library.Library("aten", "IMPL")
