@@ -20,7 +20,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These tests themselves, GitHub's client, and the shell's own state.
 NOT_RUN = ("pytest", "gh ", "source ")
 # The commands of the other pages are like the README's, or like those that other tests run.
-ALWAYS_RUN = ("README.md", "ci.md", "finding-a-cause.md", "other-files.md", "own-components.md")
+ALWAYS_RUN = ("README.md", "ci.md", "finding-a-cause.md", "checkpoints.md", "own-components.md")
 
 
 def commands_of(page):
