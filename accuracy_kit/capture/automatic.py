@@ -23,7 +23,6 @@ from accuracy_kit.capture.recording import Options
 from accuracy_kit.capture.session import Session
 from accuracy_kit.capture.tracing import tracing
 from accuracy_kit.errors import AccuracyKitError
-from accuracy_kit.portable.context import Portable
 from accuracy_kit.profile.imports import require
 from accuracy_kit.records import parts
 
@@ -165,6 +164,8 @@ def _make_deterministic(seed: int) -> None:
 
 def _make_portable() -> None:
     """For the rest of the process. A dispatch mode holds for one thread, so each new one enters it too."""
+    from accuracy_kit.portable.context import Portable  # a native recording must not load the rules
+
     atexit.register(Portable(launcher.refuse).__enter__().__exit__)
     run_thread = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
 

@@ -1,21 +1,41 @@
-"""The same bits on any CPU or GPU: `with portable(): ...`. `@portable.rule(operator)` adds a rule."""
+"""The same bits on any CPU or GPU: `with portable(): ...`. `@portable.rule(operator)` adds a rule.
 
+The rules name many of torch's insides, so they load on first use: a native recording must work on a torch that has
+changed one of those.
+"""
+
+import importlib
 import sys
 from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import torch  # noqa: F401 - first, for the reason given in accuracy_kit.__getattr__
 
-from accuracy_kit.portable.context import Portable
-from accuracy_kit.portable.mode import is_active, rule
+if TYPE_CHECKING:
+    from accuracy_kit.portable.context import Portable
+    from accuracy_kit.portable.mode import rule
 
 __all__ = ["is_active", "rule"]
+
+
+def is_active() -> bool:
+    """Tell whether this thread's operators are portable."""
+    # Another thread may be half way through importing the module.
+    current = getattr(sys.modules.get(f"{__name__}.mode"), "current", None)
+    return current is not None and current() is not None
+
+
+def __getattr__(name: str) -> Any:
+    if name != "rule":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.mode").rule
 
 
 class _Callable(ModuleType):
     """`accuracy_kit.portable` names both this package and the context manager."""
 
-    def __call__(self) -> Portable:
-        return Portable()
+    def __call__(self) -> "Portable":
+        return importlib.import_module(f"{__name__}.context").Portable()
 
 
 sys.modules[__name__].__class__ = _Callable

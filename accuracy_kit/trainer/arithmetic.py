@@ -15,7 +15,6 @@ from accuracy_kit.errors import PortabilityError
 from accuracy_kit.parallel.collectives import Group
 from accuracy_kit.parallel.weight_group import WeightGroup
 from accuracy_kit.portable import exact
-from accuracy_kit.portable.mode import PortableMode
 from accuracy_kit.trainer.parameter import Parameter
 from accuracy_kit_kernels import grid
 from accuracy_kit_kernels.dispatch import unintercepted
@@ -79,6 +78,8 @@ class PortableArithmetic:
         self._everyone = everyone
 
     def context(self) -> AbstractContextManager[Any]:
+        from accuracy_kit.portable.mode import PortableMode  # a native training must not load the rules
+
         return PortableMode()
 
     @unintercepted

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import importlib
 import os
 import signal
 import sys
@@ -36,6 +37,8 @@ def run(job: Job, events: int, waits: int) -> NoReturn:
     with gc_pause.loading():  # the collector would touch, and so copy, every page in every rank
         if job.device == "cpu" and job.profile.kernels in ("auto", "numba"):
             warmup.load_cpu_kernels()
+        if job.profile.numerics == "portable":
+            importlib.import_module("accuracy_kit.portable.mode")  # once, and not in each rank
     _report_ends(_fork_ranks(job, events, waits))
     os._exit(0)
 

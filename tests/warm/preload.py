@@ -10,6 +10,7 @@ with gc_pause.loading():  # the collector would touch, and so copy, every page i
     import torch._dynamo  # every optimizer imports it
     import torch.distributed.run  # noqa: F401
 
+    from accuracy_kit.portable import context  # noqa: F401
     from accuracy_kit.trainer import processes, warmup  # noqa: F401
 
     warmup.load_cpu_kernels()
