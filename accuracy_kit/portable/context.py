@@ -102,7 +102,7 @@ def _install(undo: ExitStack) -> None:
     replace(decompositions, "_upsample_linear_vec", linear_interpolation)
     replace(decompositions, "_replication_pad", replication_padding)
     # Whether that package is installed would decide the order of an einsum's products.
-    replace(torch.backends.opt_einsum, "enabled", False)
+    replace(importlib.import_module("torch.backends.opt_einsum"), "enabled", False)
     if torch.backends.cuda.is_built() and importlib.util.find_spec("triton"):
         kernel = importlib.import_module("triton").JITFunction
         replace(kernel, "run", _refusing(kernel.run))

@@ -14,6 +14,8 @@ from accuracy_kit_kernels.dispatch import unintercepted
 _PASSED_THROUGH = ("ToCopyBackward0", "ViewBackward0", "CloneBackward0", "AddBackward0", "MeanBackward0")
 _MOST_NODES = 8
 _SAMPLES = 16
+READS_DIVISORS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+"""An older torch does not tell whether reading a saved operand is harmless, so this check is off there."""
 
 
 class _Window(NamedTuple):
@@ -39,7 +41,7 @@ class Windows:
         self._ready: torch.Tensor | None = None
 
     def on_backward(self, loss: torch.Tensor) -> None:
-        found = _divisors_of(loss.grad_fn)
+        found = _divisors_of(loss.grad_fn) if READS_DIVISORS else set()
         self._divisors = self._divisors & found if self._count else found
         self._count += 1
 
