@@ -4,14 +4,15 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
 from accuracy_kit import __version__
 from accuracy_kit.cli import bisect, bless, calibrate, compare, doctor, explain, output, parity, run, show, tap, verify
-from accuracy_kit.cli.exits import NO_VERDICT, unexpected
+from accuracy_kit.cli.exits import NO_VERDICT, reason_for
+from accuracy_kit.cli.suite import ReportFiles
 from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit.reports import page
 
@@ -43,27 +44,21 @@ def _failing_closed(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def guarded(**options: Any) -> None:
-        results: Mapping[str, object] = {}
         try:
             return command(**options)
         except typer.Exit:
             raise
-        except AccuracyKitError as error:
-            reason, results = str(error), error.results
         except BrokenPipeError:
             os._exit(NO_VERDICT)
-        except OSError as error:
-            cause = f"{error.filename or 'a file'}: {error.strerror or error}"
-            reason = f"{cause}. Check the path, its permissions and the free space."
-        except KeyboardInterrupt:
-            reason = "interrupted"
-        except Exception as error:
-            reason = unexpected(error)
+        except (Exception, KeyboardInterrupt) as error:
+            reason, results = reason_for(error), error.results if isinstance(error, AccuracyKitError) else {}
         output.note(f"error: {reason}")
         output.print_no_verdict(reason, options.get("format"), results)
         if options.get("html"):
             with contextlib.suppress(AccuracyKitError, OSError):
                 page.write_no_verdict(options["html"], reason)
+        with contextlib.suppress(AccuracyKitError, OSError):
+            ReportFiles(options.get("junit"), options.get("summary")).write_no_verdict(reason)
         raise typer.Exit(NO_VERDICT)
 
     return guarded

@@ -3,7 +3,21 @@
 import os
 import traceback
 
+from accuracy_kit.errors import AccuracyKitError
+
 NO_VERDICT = 2
+
+stop_signals: list[int] = []
+"""Those that have arrived. A launch takes one for a failure of its training, and does not pass it on."""
+
+
+def reason_for(error: BaseException) -> str:
+    if isinstance(error, AccuracyKitError):
+        return str(error)
+    if isinstance(error, OSError):
+        cause = f"{error.filename or 'a file'}: {error.strerror or error}"
+        return f"{cause}. Check the path, its permissions and the free space."
+    return "interrupted" if isinstance(error, KeyboardInterrupt) else unexpected(error)
 
 
 def unexpected(error: BaseException) -> str:

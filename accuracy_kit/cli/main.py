@@ -3,7 +3,7 @@
 import signal
 import sys
 
-from accuracy_kit.cli.exits import NO_VERDICT, unexpected
+from accuracy_kit.cli.exits import NO_VERDICT, stop_signals, unexpected
 
 _GIT_BISECT = "--git-bisect"
 # `git bisect run` skips a commit at the first status, and gives up at the second.
@@ -12,30 +12,28 @@ _TAKING_A_COMMAND = ("run", "verify", "bisect", "tap")
 
 
 def main() -> None:
-    stops = _stop_on_signals()
+    _stop_on_signals()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     arguments, command = _split(sys.argv[1:])
     status = _status([word for word in arguments if word != _GIT_BISECT], command)
     if _GIT_BISECT in arguments and status == NO_VERDICT:
-        status = _ABORT if stops else _SKIP
+        status = _ABORT if stop_signals else _SKIP
     sys.exit(status)
 
 
-def _stop_on_signals() -> list[int]:
-    """Stop as on Ctrl-C, which ends the ranks and keeps the finished steps. The list fills as signals arrive."""
-    stops: list[int] = []
+def _stop_on_signals() -> None:
+    """Stop as on Ctrl-C, which ends the ranks and keeps the finished steps."""
 
     def stop(number: int, _: object) -> None:
-        stops.append(number)
+        stop_signals.append(number)
         raise KeyboardInterrupt
 
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGTERM, stop)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup has asked us to carry on
         signal.signal(signal.SIGHUP, stop)
-    return stops
 
 
 def _split(words: list[str]) -> tuple[list[str], list[str]]:

@@ -9,7 +9,7 @@ from typing import Any
 import typer
 
 from accuracy_kit.compare.result import Comparison
-from accuracy_kit.reports.comparison import as_json, sections_of, title_of
+from accuracy_kit.reports.comparison import as_json, no_verdict_as_json, sections_of, title_of
 from accuracy_kit.reports.layout import Section, as_markdown, as_text, inert, strict
 
 
@@ -71,7 +71,6 @@ def print_comparison(comparison: Comparison, form: str, label: str = "") -> None
 def print_no_verdict(reason: str, form: str | None, results: Mapping[str, object] = {}) -> None:
     """A program or a CI summary that reads stdout must learn of it too."""
     if form == "json":
-        nothing: dict[str, Any] = {"compared": {"steps": 0, "records": 0}, "first": None, "findings": [], "unseen": []}
-        result_json({"verdict": "incomparable", "passed": False, "reason": reason, **nothing, **results})
+        result_json(no_verdict_as_json(reason, results))
     elif form == "markdown":
         result(as_markdown("NO VERDICT", [("Reason", reason.splitlines())]))

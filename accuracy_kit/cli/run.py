@@ -12,11 +12,13 @@ from accuracy_kit.cli import options, output
 from accuracy_kit.cli.compare import conclude
 from accuracy_kit.cli.exits import NO_VERDICT
 from accuracy_kit.cli.options import BaselinesOption, Device, Format, FormatOption
+from accuracy_kit.cli.suite import ReportFiles, run_suite
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.compare.unseen import unseen_in
 from accuracy_kit.errors import ProfileError
 from accuracy_kit.readers.alignment_log import lines_of
 from accuracy_kit.records.atomic import replacing
+from accuracy_kit.records.schema import Record
 from accuracy_kit.reports.comparison import place_of
 from accuracy_kit.reports.record import as_json, outcome
 from accuracy_kit.workflows import own_commands
@@ -31,7 +33,12 @@ _NODE_TIMEOUT = 30.0
 
 def run(
     context: typer.Context,
-    profile: options.ProfileArgument = None,
+    profiles: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="PROFILE... | -- COMMAND...", help="TOML files or names that `show` lists, or your own command."
+        ),
+    ] = None,
     out: options.OutOption = None,
     steps: options.StepsOption = None,
     assignments: options.SetOption = None,
@@ -55,6 +62,9 @@ def run(
         ),
     ] = None,
     noise: options.NoiseOption = False,
+    runs_all: Annotated[bool, typer.Option("--all", help="Run every profile in ./profiles.")] = False,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the verdicts as JUnit XML.")] = None,
+    summary: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write them as Markdown.")] = None,
 ) -> None:
     """Train a profile on real ranks, or run your own script, and record every step.
 
@@ -62,19 +72,35 @@ def run(
 
     Example: accuracy-kit run --steps 10 -- python train.py
 
+    Example: accuracy-kit run --all --check --junit junit.xml --summary summary.md
+
     Example: accuracy-kit run train.toml --nodes 2 --node-rank 0 --out /shared/runs/a --check
 
     Example: git bisect run accuracy-kit run train.toml --check --baselines ../good --git-bisect
     """
     from accuracy_kit.workflows.run import HostLaunch, Request, prepare
 
-    overrides = options.overrides_of(context, profile, steps, assignments)
-    if noise and not check:
-        raise ProfileError("--noise applies to --check. Add that, or drop it.")
+    if runs_all and (profiles or context.obj):
+        raise ProfileError("--all runs every profile in ./profiles. Drop it, or else the profiles or the command.")
+    profile = next(iter(profiles or ()), None)
+    overrides = options.overrides_of(context, "--all" if runs_all else profile, steps, assignments)
+    for flag, is_given in {"--noise": noise, "--junit": junit, "--summary": summary}.items():
+        if is_given and not check:
+            raise ProfileError(f"{flag} applies to --check. Add that, or drop it.")
     folder = options.baselines_folder(baselines, strict)
     place = _place(nodes, node_rank, node_timeout, out, {"--check": check, "--strict": strict, "--noise": noise})
-    launch = prepare(Request(profile, overrides, out, device.value, inject, folder, place))
+    request = Request(profile, overrides, out, device.value, inject, folder, place)
     gate = Check(folder, scope=Scope(noise=noise), strict=strict) if check else None
+    if runs_all or len(profiles or ()) > 1 or junit or summary:
+        if place:
+            raise ProfileError("--nodes takes one profile, and no --all, --junit or --summary. Run each by itself.")
+
+        def record(request: Request) -> Record:
+            return _recorded(prepare(request), alignment_log, strict and not check)
+
+        chosen = None if runs_all else profiles or []
+        raise typer.Exit(run_suite(request, chosen, record, gate, ReportFiles(junit, summary), format))
+    launch = prepare(request)
     if not isinstance(launch, HostLaunch):
         _record_and_report(launch, gate, alignment_log, strict, format)
     elif launch.is_main:
@@ -118,12 +144,7 @@ def _sharing_status(launch: "HostLaunch") -> Iterator[None]:
     launch.conclude(0)
 
 
-def _record_and_report(
-    launch: "Launch | CommandLaunch", check: Check | None, alignment_log: bool, strict: bool, format: Format
-) -> None:
-    if not launch.is_main:
-        launch.run(lambda step, loss: None)
-        return
+def _recorded(launch: "Launch | CommandLaunch", alignment_log: bool, refuses_unseen: bool) -> Record:
     with output.progress(launch.label, launch.profile.steps) as on_step:
         record = launch.run(on_step)
     assert record is not None
@@ -131,11 +152,21 @@ def _record_and_report(
     if alignment_log:
         with replacing(record.path.with_name("alignment.log")) as file:
             file.writelines(line.encode() for line in lines_of(record))
+    if refuses_unseen:
+        require_all_seen(record, unseen_in(record))
+    return record
+
+
+def _record_and_report(
+    launch: "Launch | CommandLaunch", check: Check | None, alignment_log: bool, strict: bool, format: Format
+) -> None:
+    if not launch.is_main:
+        launch.run(lambda step, loss: None)
+        return
+    record = _recorded(launch, alignment_log, strict and not check)
     if check:
         output.note(f"recorded {place_of(record)}")
         conclude(check(record), format)
-    if strict:
-        require_all_seen(record, unseen_in(record))
     if format == Format.json:
         output.result_json(as_json(record))
     else:

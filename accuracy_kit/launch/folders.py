@@ -33,12 +33,18 @@ def claim(out: Path | None, name: str) -> Path:
     return out
 
 
-@contextmanager
-def workspace(out: Path | None, name: str) -> Iterator[Path]:
-    """A new folder for runs, which git does not see. It goes again if nothing was put into it."""
+def claim_empty(out: Path | None, name: str) -> Path:
+    """The same for a folder of runs."""
     folder = claim(out, name)
     for unneeded in list(folder.iterdir()):
         unneeded.rmdir()
+    return folder
+
+
+@contextmanager
+def workspace(out: Path | None, name: str) -> Iterator[Path]:
+    """A new folder for runs, which git does not see. It goes again if nothing was put into it."""
+    folder = claim_empty(out, name)
     (folder / ".gitignore").write_text("*\n")
     try:
         yield folder

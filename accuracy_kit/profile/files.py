@@ -12,18 +12,38 @@ STARTUP = PACKAGE / "launch" / "startup"
 _BUNDLED = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent
 PROFILES = _BUNDLED / "profiles"
 BASELINES = _BUNDLED / "baselines"
+PROJECT = Path("profiles")
 
 
 def available() -> dict[str, Path]:
     """Profiles by name. Those in ./profiles hide bundled ones of the same name."""
-    found = [*PROFILES.glob("*.toml"), *Path("profiles").glob("*.toml")]
+    found = [*PROFILES.glob("*.toml"), *PROJECT.glob("*.toml")]
     return dict(sorted({path.stem: path for path in found}.items()))
+
+
+def of_project() -> list[Path]:
+    """What `run --all` runs. The bundled profiles say nothing about a project, so they are not among them."""
+    found = sorted(PROJECT.glob("*.[tT][oO][mM][lL]"))
+    if not found:
+        raise ProfileError(
+            f"--all found no profile in {PROJECT.absolute()}. Put the project's .toml files there, or name them."
+        )
+    return found
+
+
+def name_of(profile: str) -> str:
+    """What a PROFILE argument's baseline is kept under."""
+    return Path(profile).stem if _is_path(profile) else profile
+
+
+def _is_path(profile: str) -> bool:
+    return Path(profile).suffix == ".toml" or len(Path(profile).parts) > 1
 
 
 def find(profile: str) -> Path:
     """The file of a PROFILE argument: a TOML path, or a name."""
     path = Path(profile)
-    if path.suffix == ".toml" or len(path.parts) > 1:
+    if _is_path(profile):
         if not path.is_file():
             raise ProfileError(f"the profile {profile} is not a file. Check the path, or give a profile's name.")
         return path

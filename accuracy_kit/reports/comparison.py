@@ -5,7 +5,7 @@ import json
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,11 @@ _MOST_CHANGES, _MOST_TENSORS = 8, 4
 
 
 def title_of(comparison: Comparison, label: str = "") -> str:
-    word = "FAULTY" if comparison.verdict != "diverged" and not comparison.passed else comparison.verdict.upper()
-    return f"{word}  {label}{place_of(comparison.run)} against {place_of(comparison.reference)}"
+    return f"{verdict_word(comparison)}  {label}{place_of(comparison.run)} against {place_of(comparison.reference)}"
+
+
+def verdict_word(comparison: Comparison) -> str:
+    return "FAULTY" if comparison.verdict != "diverged" and not comparison.passed else comparison.verdict.upper()
 
 
 def sections_of(comparison: Comparison, offers_blessing: bool = True) -> list[Section]:
@@ -67,6 +70,11 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
         "settings": [change._asdict() for change in comparison.settings],
         "environment": [change._asdict() for change in comparison.environment],
     }
+
+
+def no_verdict_as_json(reason: str, results: Mapping[str, object]) -> dict[str, Any]:
+    nothing: dict[str, Any] = {"compared": {"steps": 0, "records": 0}, "first": None, "findings": [], "unseen": []}
+    return {"verdict": "incomparable", "passed": False, "reason": reason, **nothing, **results}
 
 
 def describe(comparison: Comparison) -> list[Section]:

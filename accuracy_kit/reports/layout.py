@@ -1,4 +1,4 @@
-"""Labelled lines, laid out as text or as Markdown."""
+"""Labelled lines and tables, laid out as text or as Markdown."""
 
 import math
 import re
@@ -26,11 +26,22 @@ def _wrap(line: str, width: int) -> list[str]:
 
 
 def as_markdown(title: str, sections: Iterable[Section]) -> str:
-    rows = [f"| **{label}** | {'<br>'.join(map(_escape, lines))} |" for label, lines in sections if lines]
-    return "\n".join([f"### {_escape(title)}", "", "| | |", "|---|---|", *rows, ""])
+    rows = [f"| **{label}** | {'<br>'.join(map(escaped, lines))} |" for label, lines in sections if lines]
+    return "\n".join([f"### {escaped(title)}", "", "| | |", "|---|---|", *rows, ""])
 
 
-def _escape(text: str) -> str:
+def table_as_text(rows: Sequence[Sequence[str]]) -> str:
+    rows = [[inert(cell).replace("\n", "\\n") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(f"  {'  '.join(map(str.ljust, row, widths))}".rstrip() for row in rows)
+
+
+def table_as_markdown(rows: Sequence[Sequence[str]]) -> str:
+    header, *body = (f"| {' | '.join(map(escaped, row))} |" for row in rows)
+    return "\n".join([header, "|---" * len(rows[0]) + "|", *body, ""])
+
+
+def escaped(text: str) -> str:
     return re.sub(r"([\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.split()))
 
 

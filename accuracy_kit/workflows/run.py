@@ -237,12 +237,12 @@ def _digest_data(path: Path, profile: Profile) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-def _under_torchrun() -> bool:
+def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
 def _with_torchrun_ranks(overrides: Mapping[str, Any]) -> Mapping[str, Any]:
-    if not _under_torchrun():
+    if not under_torchrun():
         return overrides
     started = int(os.environ["WORLD_SIZE"])
     if overrides.get("parallel.ranks", started) != started:
@@ -254,7 +254,7 @@ def _with_torchrun_ranks(overrides: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _torchrun_place(data_digest: str) -> Join | None:
-    if not _under_torchrun():
+    if not under_torchrun():
         return None
     rank, local_rank = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK"))
     return Join(rank=rank, local_rank=local_rank, data_digest=data_digest)
