@@ -9,18 +9,19 @@ import functools
 import sys
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from accuracy_kit.portable.attention import attention
 from accuracy_kit.portable.rules.random import truncated_normal_
-from accuracy_kit.portable.rules.registry import aten, unsupported
+from accuracy_kit.portable.rules.registry import aten, operator_named, unsupported
 
 MODULE = "torch.distributed.tensor"
 _DEVICES_PER_HOST = 8
-_FILLING = (aten.normal_.default, aten.uniform_.default, aten.bernoulli_.float)
+_FILLING = (aten.normal_.default, aten.uniform_.default, aten.exponential_.default, aten.bernoulli_.float)
 _MAKING = (aten.rand_like.default, aten.randn_like.default, aten.randint_like.default, aten.randint_like.low_dtype)
+_INTO_OUTPUTS = "bernoulli.out bernoulli.float_out multinomial.out native_dropout.out randint_like.low_dtype_out"
 
 
 def install(replace: Callable[[Any, str, Any], None]) -> None:
@@ -28,6 +29,8 @@ def install(replace: Callable[[Any, str, Any], None]) -> None:
     api, random, costs = (sys.modules[f"{MODULE}.{name}"] for name in ("_api", "_random", "_collective_utils"))
     handlers = dict.fromkeys(_FILLING, _fill) | dict.fromkeys(_MAKING, _make)
     handlers |= {aten.bernoulli.default: _bernoulli, aten.native_dropout.default: _dropout}
+    handlers |= {aten.multinomial.default: _multinomial}
+    handlers |= dict.fromkeys(map(operator_named, _INTO_OUTPUTS.split()), _refuse_output)
     dispatcher = api.DTensor._op_dispatcher
     replace(dispatcher, "_custom_op_handlers", dispatcher._custom_op_handlers | handlers)
     replace(api, "_dtensor_init_helper", functools.partial(_new, api._dtensor_init_helper))
@@ -134,6 +137,20 @@ def _make(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _bernoulli(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return _cut_as(args[0], operator(args[0].detach().full_tensor(), **kwargs))
+
+
+def _multinomial(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The samples keep the cuts between the rows."""
+    module, weights = sys.modules[MODULE], args[0]
+    placements = [
+        place if weights.ndim == 2 and place.is_shard(0) else module.Replicate() for place in weights.placements
+    ]
+    samples = operator(weights.detach().full_tensor(), *args[1:], **kwargs)
+    return module.distribute_tensor(samples, weights.device_mesh, placements, src_data_rank=None)
+
+
+def _refuse_output(operator: Any, *_: Any) -> NoReturn:
+    raise unsupported(f"the operator {operator} on a DTensor", "Leave `out=` out")
 
 
 def _dropout(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

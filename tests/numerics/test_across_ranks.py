@@ -16,6 +16,7 @@ import rank_runs
 import reduction_cases as cases
 from accuracy_kit import portable
 from accuracy_kit.compare.compare import compare
+from accuracy_kit.errors import PortabilityError
 from accuracy_kit.portable import rank_sums
 from accuracy_kit.readers.runs import open_record
 from accuracy_kit.reports.comparison import describe
@@ -103,6 +104,7 @@ def draw(new):
     dropped = nn.functional.dropout(x, 0.5)
     dropped.sum().backward()
     filled = [fill(new(torch.empty(7, 5))) for fill in (nn.init.normal_, nn.init.uniform_, nn.init.trunc_normal_)]
+    filled += [new(torch.empty(7, 5)).exponential_(), torch.multinomial(x, 2), torch.multinomial(x, 3, True)]
     return [dropped, x.grad, *filled, torch.randn_like(x), torch.bernoulli(x.detach()), torch.randint_like(x, 9)]
 
 
@@ -125,6 +127,8 @@ def use_dtensors():
             cut = functools.partial(dtensor.distribute_tensor, device_mesh=mesh, placements=placements)
             drawn = [*draw(cut), *attend(cut), dtensor.rand(3, 5, device_mesh=mesh, placements=placements)]
             results[str(placements)] = [bits(item.full_tensor()) for item in drawn]
+        with pytest.raises(PortabilityError, match=r"bernoulli\.out on a DTensor"):
+            torch.bernoulli(drawn[-1], out=drawn[-1])
 
         # As under sequence parallelism, the gradient of a replicated weight still awaits its sum.
         weight = nn.Parameter(dtensor.zeros(2, device_mesh=mesh))
