@@ -38,7 +38,8 @@ def install(replace: Callable[[Any, str, Any], None]) -> None:
     replace(random, "is_rng_supported_mesh", lambda mesh: True)
     replace(random, "_rng_tracker", SimpleNamespace(distribute_region_enabled=False))
     # It reduces before or after an operator, whichever it thinks cheaper on a host with so many devices.
-    replace(costs._mesh_resources, "num_devices_per_host", lambda device_type: _DEVICES_PER_HOST)
+    # The object is local to a thread, and a GPU's backward has a thread of its own.
+    replace(type(costs._mesh_resources), "num_devices_per_host", staticmethod(lambda device_type: _DEVICES_PER_HOST))
     costs.MeshTopoInfo.build_from_mesh.cache_clear()
 
 

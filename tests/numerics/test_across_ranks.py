@@ -6,6 +6,7 @@ import operator
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -157,6 +158,17 @@ def test_a_dtensor_gets_the_random_numbers_and_the_attention_of_a_plain_tensor(f
     for results in four[1]:
         drawn = results["dtensors"][0]
         assert drawn == dict.fromkeys(drawn, drawn["plain"])
+
+
+def test_dtensor_assumes_the_same_host_on_every_thread():
+    from torch.distributed.tensor._collective_utils import _mesh_resources
+
+    def count():
+        return _mesh_resources.num_devices_per_host("cpu")
+
+    with portable(), ThreadPoolExecutor(1) as pool:
+        assert count() == pool.submit(count).result() == 8
+    assert count() == 1
 
 
 def test_an_optimizer_gets_the_sum_of_a_partial_gradient(four):
