@@ -150,6 +150,15 @@ def test_an_infinity_reaches_only_its_own_windows():
     assert [result.flatten().tolist()[:2] for result in results] == [[math.inf, 2]] * 2
 
 
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+def test_a_scale_factor_that_leaves_an_axis_its_size_picks_torch_s_neighbours(mode):
+    x = torch.arange(28.0).view(1, 1, 4, 7)
+    resize = partial(functional.interpolate, x, scale_factor=(2, 1.1), mode=mode)
+    with portable():
+        result = resize()
+    assert result.tolist() == resize().tolist()
+
+
 def image_layers():
     return [
         nn.Conv2d(4, 4, 3),

@@ -30,7 +30,7 @@ def _cubic(slope: float, distance: torch.Tensor) -> torch.Tensor:
 
 
 def _nearest(shift: float, size: int, count: int, step: float, _: bool) -> Taps:
-    step = 1.0 if size == count else step
+    step = 1.0 if size == count and not shift else step  # torch's exact method keeps to the scale factor
     places = (whole_numbers(count).float() + shift) * torch.tensor(step, dtype=torch.float32, device="cpu")
     sources = places.long().clamp_(max=size - 1)[None]
     return Taps(sources, torch.ones_like(sources, dtype=torch.float64))
