@@ -13,7 +13,7 @@ from accuracy_kit.reports.layout import Section, as_text
 
 
 def doctor(format: PlainFormatOption = PlainFormat.text) -> None:
-    """Show the devices, kernel back ends, reproducible-norm support and the environment's fingerprint.
+    """Show the devices, kernel back ends, reproducible-norm support, fingerprint and this torch's limits.
 
     Example: accuracy-kit doctor
     """
@@ -23,6 +23,8 @@ def doctor(format: PlainFormatOption = PlainFormat.text) -> None:
         ("Software", [f"Python {host['python']}, torch {host['torch']}"]),
         ("Collectives", [", ".join(report["collectives"]) or "none: this torch cannot run the profiles"]),
     ]
+    if report["limits"]:
+        sections.append(("Limits", report["limits"]))
     for name, device in report["devices"].items():
         norms = (
             f"reproducible norm ({provider}): {f'no, {failure}' if failure else 'yes'}"

@@ -8,7 +8,8 @@ import pytest
 from packaging.requirements import Requirement
 
 from accuracy_kit.readers.runs import open_record
-from program import ROOT, kit
+from program import ROOT, kit, report, sets
+from versions import has_torch
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 RANGES = {requirement.name: requirement.specifier for requirement in map(Requirement, PROJECT["dependencies"])}
@@ -63,3 +64,17 @@ def test_a_native_recording_does_not_import_the_portable_rules(tmp_path):
     native, portable = json.loads((tmp_path / "modules.json").read_text())
     assert native == ["accuracy_kit.portable.generators"]  # it only tells where the random stream stands
     assert "accuracy_kit.portable.rules" in portable
+
+
+@pytest.mark.skipif(has_torch("2.11"), reason="needs a torch older than 2.11")
+@pytest.mark.parametrize(("layout", "refused"), [("ddp", "a float reduction"), ("fsdp", "FSDP2")])
+def test_an_older_torch_refuses_portable_ranks_by_name(layout, refused, tmp_path):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command = [*launcher, ROOT / "examples" / "portable_ranks.py", layout]
+    printed = kit("run", *sets("numerics=portable"), "--", *command, cwd=tmp_path, expect=2).stderr
+    assert f"need torch 2.11 or newer for {refused}" in " ".join(printed.split())
+
+
+def test_doctor_names_the_limits_of_an_older_torch_alone(tmp_path):
+    limits = report("doctor", cwd=tmp_path)["limits"]
+    assert bool(limits) == any("several ranks need torch 2.11" in limit for limit in limits) != has_torch("2.11")

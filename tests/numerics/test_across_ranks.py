@@ -26,6 +26,9 @@ from program import ROOT
 from ranks import on_ranks
 from samples import DEVICES
 from test_everywhere import EXPECTED, MACHINES
+from versions import needs_torch
+
+pytestmark = needs_torch("2.11")
 
 
 def assert_committed(folder, layout):

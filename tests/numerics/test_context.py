@@ -16,6 +16,7 @@ from accuracy_kit.readers.runs import open_record
 from oracles import bits
 from ranks import on_ranks
 from samples import DEVICES, generator
+from versions import needs_torch
 
 
 @pytest.fixture
@@ -177,6 +178,7 @@ def use_collectives():
     return gathered.tolist(), count.item()
 
 
+@needs_torch("2.11")
 def test_collectives_move_floats_add_integers_and_refuse_what_they_cannot_add_exactly():
     expected = torch.tensor([0.1, 1.1, 2.1]).repeat_interleave(3).tolist()
     assert on_ranks(3, use_collectives) == [(expected, 9)] * 3

@@ -14,6 +14,9 @@ from program import ROOT, free_port, judge, kit, sets
 from ranks import on_ranks
 from samples import DEVICES, spread_floats
 from test_everywhere import EXPECTED, MACHINES
+from versions import needs_torch
+
+pytestmark = needs_torch("2.11")
 
 VARIABLES = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "1"}
 

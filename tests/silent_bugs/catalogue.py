@@ -28,6 +28,8 @@ BUGS = trainings_in(bugs_on_one_rank, bugs_on_two_ranks, bugs_for_each_check)
 CORRECT = trainings_in(correct_models, correct_objectives, correct_updates, correct_on_two_ranks)
 ON_TWO_RANKS = trainings_in(bugs_on_two_ranks, correct_on_two_ranks)
 TRAININGS = BUGS | CORRECT
+if not hasattr(torch.optim, "Muon"):  # torch 2.8
+    del TRAININGS["two_optimizers"]
 CASES = [(name, False) for name in TRAININGS] + [(name, True) for name in BUGS]
 
 

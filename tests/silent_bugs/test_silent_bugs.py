@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from accuracy_kit.capture.evidence.windows import READS_DIVISORS
 from accuracy_kit.compare.compare import compare
 from accuracy_kit.compare.findings.one_run import findings_of, notes_on
 from accuracy_kit.compare.scope import Scope
@@ -12,6 +13,7 @@ from catalogue import BUGS, CASES, CORRECT, TRAININGS
 from forked_runs import command_of, recorded_run
 from program import ROOT, codes, kit, report
 from tiny_parts import BATCH, FEATURES
+from versions import has_torch
 
 PAGE = (ROOT / "docs" / "silent-bugs.md").read_text()
 CAUGHT = dict(re.findall(r"^\| `(\w+)`[ *]*\|[^|]*\| (.*) \|$", PAGE, re.MULTILINE))
@@ -39,6 +41,11 @@ def caught_by(way):
     return pytest.mark.parametrize("name", [name for name, caught in CAUGHT.items() if caught.startswith(way)])
 
 
+def skip_if_unreadable(name):
+    if name == "short_last_window" and not READS_DIVISORS and not has_torch("2.11"):
+        pytest.skip("this torch does not let the check read a loss's divisor")
+
+
 def test_the_table_is_complete():
     assert CAUGHT.keys() == BUGS.keys() >= NAMED.keys()
     assert all(caught.startswith(("One run", "`verify", "A baseline")) for caught in CAUGHT.values())
@@ -48,6 +55,7 @@ def test_the_table_is_complete():
 
 @caught_by("One run")
 def test_one_run_names_it(name, recorded):
+    skip_if_unreadable(name)
     (finding,) = findings_of(recorded(name, bug=True).record)
     assert CAUGHT[name] == f"One run: `{finding.code}`"
     assert NAMED.get(name, "") in finding.message
@@ -55,6 +63,7 @@ def test_one_run_names_it(name, recorded):
 
 @pytest.mark.parametrize("name", ["short_last_window", "reused_module"])
 def test_it_is_named_under_portable_numerics_too(name, tmp_path):
+    skip_if_unreadable(name)
     (finding,) = findings_of(recorded_run(name, 1, True, tmp_path, numerics="portable").record)
     assert NAMED[name] in finding.message
 

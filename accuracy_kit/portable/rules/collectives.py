@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from accuracy_kit.portable import process_groups, rank_sums
+from accuracy_kit.portable import process_groups, rank_sums, torch_support
 from accuracy_kit.portable.process_groups import finished_work
 from accuracy_kit.portable.rules.arithmetic import multiply
 from accuracy_kit.portable.rules.registry import BY_NAME, NARROW_FLOATS, arguments_of, is_integral, unsupported
@@ -48,11 +48,8 @@ class _Reducer:
     """One call's group, operation and timeout."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:
-        group: Any = arguments.get("process_group", arguments.get("group_name"))
         operation = arguments["reduce_op"]
-        if isinstance(group, str):
-            group = torch._C._distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
-        self.group: Any = group if isinstance(group, dist.ProcessGroup) else dist.ProcessGroup.unbox(group)
+        self.group = _group_of(arguments)
         self.ranks: int = self.group.size()
         self.operation: str = operation.lower() if isinstance(operation, str) else _OPERATIONS[operation.op()]
         self._timeout = timedelta(milliseconds=arguments.get("timeout", -1))
@@ -138,6 +135,13 @@ class _Reducer:
         getattr(self.group, method)(*arguments, options).wait()
 
 
+def _group_of(arguments: dict[str, Any]) -> Any:
+    group: Any = arguments.get("process_group", arguments.get("group_name"))
+    if isinstance(group, str):
+        group = torch._C._distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+    return group if isinstance(group, dist.ProcessGroup) else dist.ProcessGroup.unbox(group)
+
+
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     """Every back end carries bytes. Of a contiguous tensor they are a view."""
     return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
@@ -201,7 +205,11 @@ def _reduce(operator: Any, *args: Any, **kwargs: Any) -> Any:
     if is_integral(leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)):
         return operator(*args, **kwargs)
     values = arguments_of(operator, args, kwargs)
-    reducer = _Reducer({item.name: value for item, value in zip(operator._schema.arguments, values, strict=True)})
+    arguments = {item.name: value for item, value in zip(operator._schema.arguments, values, strict=True)}
+    if not torch_support.SUPPORTS_RANKS and _group_of(arguments).size() == 1:  # there is nothing to add
+        return operator(*args, **kwargs)
+    torch_support.require_support_for_ranks("a float reduction across ranks")
+    reducer = _Reducer(arguments)
     if reducer.ranks == 1 and reducer.operation not in ("avg", "premul_sum"):  # which not every back end has
         return operator(*args, **kwargs)
     if process_groups.call.is_batched:

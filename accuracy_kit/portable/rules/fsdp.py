@@ -6,6 +6,7 @@ import torch
 
 from accuracy_kit.portable.rules.arithmetic import cast
 from accuracy_kit.portable.rules.registry import BY_NAME
+from accuracy_kit.portable.torch_support import require_support_for_ranks
 
 
 def _as(tensors: list[torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor]:
@@ -14,6 +15,7 @@ def _as(tensors: list[torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor]:
 
 
 def _copy_in(operator: Any, tensors: list[torch.Tensor], buffer: torch.Tensor, *args: Any) -> Any:
+    require_support_for_ranks("FSDP2")
     return operator(_as(tensors, buffer.dtype), buffer, *args)
 
 
