@@ -3,9 +3,13 @@
 import pytest
 
 
-def cases(default, swept):
+def cases(default, swept=(), long=()):
     """For `parametrize`."""
-    return [*default, *(pytest.param(case, marks=pytest.mark.sweep) for case in swept)]
+    return [
+        *default,
+        *(pytest.param(case, marks=pytest.mark.sweep) for case in swept),
+        *(pytest.param(case, marks=[pytest.mark.sweep, pytest.mark.long]) for case in long),
+    ]
 
 
 def needed(request, default, swept):

@@ -32,7 +32,6 @@ MACHINES = {
     [
         ("this cpu", ["gpt2", "llama-autocast", "resnet-autocast", "unet"]),
         ("sse", ["mixtral-bfloat16", "resnet", "vit"]),
-        pytest.param("avx2", everywhere.RUNS, marks=pytest.mark.sweep),
         *(
             pytest.param(machine, ALL_RUNS, marks=[pytest.mark.sweep, pytest.mark.long])
             for machine in ("this cpu", "avx2", "sse")

@@ -157,7 +157,7 @@ PIECES = st.one_of(
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", FILES.split())
-@pytest.mark.parametrize("examples", sweeps.cases([100], [400]))
+@pytest.mark.parametrize("examples", sweeps.cases([100], long=[400]))
 def test_a_fuzzed_file_is_read_or_refused_clearly(good, samples, name, examples):
     @settings(max_examples=examples)
     @given(data=st.data())
