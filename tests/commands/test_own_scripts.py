@@ -213,7 +213,8 @@ def whole_step(inputs):
     model(inputs).sum().backward()
     optimizer.step()
 
-clip = torch.compile(nn.utils.clip_grad_norm_, backend="eager", fullgraph=True)
+# torch 2.8 cannot make one graph of it even without the kit.
+clip = torch.compile(nn.utils.clip_grad_norm_, backend="eager", fullgraph=torch.__version__ >= "2.11.0.dev0")
 for step in range(4):
     if "compiled" in sys.argv:
         torch.compile(whole_step, backend="aot_eager")(torch.ones(1, 4))
