@@ -24,11 +24,11 @@ def require_whole(record: Record) -> None:
             f"{record.path} is unfinished, with {metadata.steps} whole steps: {metadata.failure}\n"
             "Make the run again. `accuracy-kit show` prints what it holds."
         )
-    if not metadata.traits.is_training and not len(record.rows):
+    if not metadata.traits.is_training and not record.size:
         raise IncomparableError(
             f"{record.path} is empty: it holds no value, so there is nothing to compare. Check the file."
         )
-    if not len(record.rows) or (metadata.steps <= metadata.first_step and metadata.traits.has_steps):
+    if not record.size or (metadata.steps <= metadata.first_step and metadata.traits.has_steps):
         raise IncomparableError(
             f"{record.path} is empty: it holds no training step, so there is nothing to compare. "
             "Record at least one optimizer step."

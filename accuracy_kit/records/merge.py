@@ -3,106 +3,157 @@
 import dataclasses
 import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from accuracy_kit.errors import RecordError
-from accuracy_kit.records import gc_pause, parts, store
+from accuracy_kit.records import gc_pause, large, parts, store
 from accuracy_kit.records.audit.audit import Audit
 from accuracy_kit.records.rows import Columns, Reader
-from accuracy_kit.records.schema import SCHEMA, Metadata, Record
+from accuracy_kit.records.schema import SCHEMA, Metadata, Record, Scan
 from accuracy_kit.records.stage_names import StageNames
 
 _BATCH_ROWS = 1 << 16
+_BATCH_VALUES = 1 << 22
 
 
 def merge(
     run: Path, failure: str | None = None, checkpoint: Record | None = None, plan: Metadata | None = None
 ) -> Record:
     """The steps that every rank finished. Without a `failure`, the record is finished if every part is."""
-    try:
-        with gc_pause.paused():
-            return _merge(run, plan or parts.read_plan(run), failure, checkpoint)
-    except (
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        OverflowError,
-        RecursionError,
-        pa.ArrowException,
-    ) as error:
-        raise RecordError(
-            f"the files in {run / parts.FOLDER} are damaged ({error!r:.100}). Make the run again."
-        ) from error
+    merger = _Merger(run, failure, checkpoint, plan)
+    with gc_pause.paused():
+        rows = pa.concat_tables(merger.tables)
+        return Record(rows, merger.concluded(lambda _: [rows]), run / store.FILE_NAME)
 
 
-def _merge(run: Path, metadata: Metadata, failure: str | None, checkpoint: Record | None) -> Record:
-    files = {rank: parts.entries(run, rank) for rank in parts.ranks_present(run)}
-    headers = [header for file in files.values() if (header := next(file, None))]
-    if headers:
-        first = headers[0]
-        metadata = dataclasses.replace(
-            metadata,
-            ranks=first["ranks"],
-            first_step=first["first_step"],
-            adapter=first.get("adapter"),
-            provenance=first["provenance"] | metadata.provenance,
-            profile=metadata.profile | first["profile"],
-        )
-    complete = len(headers) == metadata.ranks and list(files) == list(range(metadata.ranks))
-    environments = {rank: header["environment"] for rank, header in enumerate(headers)}
-    reader, table, stage_names = Reader(), _Table(), StageNames(headers)
-    audit = Audit(reader)
-    step, finished, unseen = metadata.first_step, False, []
-    for entries in zip(*files.values(), strict=False) if complete else ():
-        if len({entry.get("step") for entry in entries}) > 1:
-            at = ", ".join(f"rank {rank}: {entry.get('step', 'the end')}" for rank, entry in enumerate(entries[:8]))
-            failure = failure or f"the ranks recorded different steps after step {step} ({at})"
-            break
-        if finished := "end" in entries[0]:
-            unseen = [gap for entry in entries for gap in entry.get("unseen", ())]
-            break
-        entries = stage_names.applied(entries)
-        if entries[0]["step"] > (metadata.profile.get("steps") or math.inf):
-            continue  # the training went on for its other record, which counts the steps otherwise
+class _Merger:
+    """It gives the rows a few steps at a time, and knows the metadata once they have ended."""
+
+    def __init__(self, run: Path, failure: str | None, checkpoint: Record | None, plan: Metadata | None = None) -> None:
+        self._run, self._reader = run, Reader()
+        self._audit = Audit(self._reader)
+        self._gaps: list[dict[str, str]] = []
+        self._saved = [SCHEMA.empty_table()]
+        with self._reading():
+            self.metadata = plan or parts.read_plan(run)
+        self.tables = self._tables(failure, checkpoint)
+
+    def concluded(self, scan: Scan) -> Metadata:
+        """Some conclusions need another look at the rows."""
+        with self._reading():
+            metadata = dataclasses.replace(self.metadata, unseen=_unseen(self._gaps, scan))
+            return self._audit.concluded(metadata, scan, pa.concat_tables(self._saved))
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            groups = reader.columns(entries)
-        except RecordError as error:
-            failure = failure or str(error)
-            break
-        table.add(groups)
-        audit.add(entries, groups)
-        step = entries[0]["step"]
-        ties = dict.fromkeys(tuple(names) for entry in entries for names in entry["ties"])
-        metadata = dataclasses.replace(metadata, capabilities=_capabilities(entries), ties=list(map(list, ties)))
-        environments |= {rank: entry["environment"] for rank, entry in enumerate(entries) if "environment" in entry}
-    if unmatched := [key for key in metadata.capabilities if key.startswith(parts.UNMATCHED)]:
-        failure = failure or f"{unmatched[0].removeprefix(parts.UNMATCHED)} matches nothing on any rank. Correct it"
-    if headers and not complete:
-        failure = failure or f"only ranks {list(files)[:16]} of {metadata.ranks} recorded anything"
-    if not finished:
-        failure = failure or "it was stopped, or is still running"
-    # One rank on torch's own kernels ties the whole run to its environment.
-    environment = min(environments.values(), key=lambda own: own.get("key") == "portable", default=metadata.environment)
-    metadata = dataclasses.replace(
-        metadata, steps=step, finished=failure is None, failure=failure, environment=environment
-    )
-    record = Record(table.whole(), metadata, run / store.FILE_NAME)
-    return audit.concluded(_with_unseen(_ending_with(record, checkpoint) if checkpoint else record, unseen))
+            yield
+        except (
+            LookupError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            OverflowError,
+            RecursionError,
+            pa.ArrowException,
+        ) as error:
+            raise RecordError(
+                f"the files in {self._run / parts.FOLDER} are damaged ({error!r:.100}). Make the run again."
+            ) from error
+        except OSError as error:
+            raise RecordError(
+                f"cannot read {error.filename or self._run / parts.FOLDER}: {error.strerror}. Make it readable."
+            ) from None
+
+    def _tables(self, failure: str | None, checkpoint: Record | None) -> Iterator[pa.Table]:
+        batch = _Batch()
+        with self._reading():
+            for groups in self._steps(failure):
+                batch.add(groups)
+                if batch.is_full:
+                    yield self._noted(batch.take())
+            rest = Record(batch.take(), self.metadata, self._run)
+            rest = _ending_with(rest, checkpoint) if checkpoint else rest
+            self.metadata = rest.metadata
+            yield self._noted(rest.rows)
+
+    def _noted(self, rows: pa.Table) -> pa.Table:
+        if pc.any(is_saved := pc.equal(rows["kind"], "checkpoint")).as_py():
+            self._saved.append(rows.filter(is_saved))
+        return rows
+
+    def _steps(self, failure: str | None) -> Iterator[list[Columns]]:
+        metadata = self.metadata
+        files = {rank: parts.entries(self._run, rank) for rank in parts.ranks_present(self._run)}
+        headers = [header for file in files.values() if (header := next(file, None))]
+        if headers:
+            first = headers[0]
+            metadata = dataclasses.replace(
+                metadata,
+                ranks=first["ranks"],
+                first_step=first["first_step"],
+                adapter=first.get("adapter"),
+                provenance=first["provenance"] | metadata.provenance,
+                profile=metadata.profile | first["profile"],
+            )
+        complete = len(headers) == metadata.ranks and list(files) == list(range(metadata.ranks))
+        environments = {rank: header["environment"] for rank, header in enumerate(headers)}
+        stage_names = StageNames(headers)
+        step, finished = metadata.first_step, False
+        for entries in zip(*files.values(), strict=False) if complete else ():
+            if len({entry.get("step") for entry in entries}) > 1:
+                at = ", ".join(f"rank {rank}: {entry.get('step', 'the end')}" for rank, entry in enumerate(entries[:8]))
+                failure = failure or f"the ranks recorded different steps after step {step} ({at})"
+                break
+            if finished := "end" in entries[0]:
+                self._gaps = [gap for entry in entries for gap in entry.get("unseen", ())]
+                break
+            entries = stage_names.applied(entries)
+            if entries[0]["step"] > (metadata.profile.get("steps") or math.inf):
+                continue  # the training went on for its other record, which counts the steps otherwise
+            try:
+                groups = self._reader.columns(entries)
+            except RecordError as error:
+                failure = failure or str(error)
+                break
+            self._audit.add(entries, groups)
+            step = entries[0]["step"]
+            yield groups
+            ties = dict.fromkeys(tuple(names) for entry in entries for names in entry["ties"])
+            metadata = dataclasses.replace(metadata, capabilities=_capabilities(entries), ties=list(map(list, ties)))
+            environments |= {rank: entry["environment"] for rank, entry in enumerate(entries) if "environment" in entry}
+        if unmatched := [key for key in metadata.capabilities if key.startswith(parts.UNMATCHED)]:
+            failure = failure or f"{unmatched[0].removeprefix(parts.UNMATCHED)} matches nothing on any rank. Correct it"
+        if headers and not complete:
+            failure = failure or f"only ranks {list(files)[:16]} of {metadata.ranks} recorded anything"
+        if not finished:
+            failure = failure or "it was stopped, or is still running"
+        # One rank on torch's own kernels ties the whole run to its environment.
+        environment = min(
+            environments.values(), key=lambda own: own.get("key") == "portable", default=metadata.environment
+        )
+        self.metadata = dataclasses.replace(
+            metadata, steps=step, finished=failure is None, failure=failure, environment=environment
+        )
 
 
-def _with_unseen(record: Record, gaps: Sequence[dict[str, str]]) -> Record:
+def _unseen(gaps: Sequence[dict[str, str]], scan: Scan) -> list[dict[str, str]]:
     """One entry of each kind. A tensor that seemed to be missing may have its digest in the record after all."""
+    sought = pa.array({gap["unless_recorded"] for gap in gaps if "unless_recorded" in gap}, pa.string())
+    recorded: set[str] = set()
+    for rows in scan(["digest"]) if len(sought) else ():
+        recorded.update(rows["digest"].filter(pc.is_in(rows["digest"], sought)).unique().to_pylist())
     reasons: dict[str, str] = {}
     for gap in gaps:
-        if "unless_recorded" not in gap or record.rows["digest"].index(gap["unless_recorded"]).as_py() < 0:
+        if gap.get("unless_recorded") not in recorded:
             reasons.setdefault(gap["kind"], gap["reason"])
-    unseen = [{"kind": kind, "reason": reason} for kind, reason in reasons.items()]
-    return dataclasses.replace(record, metadata=dataclasses.replace(record.metadata, unseen=unseen))
+    return [{"kind": kind, "reason": reason} for kind, reason in reasons.items()]
 
 
 def _ending_with(run: Record, checkpoint: Record) -> Record:
@@ -119,27 +170,27 @@ def _ending_with(run: Record, checkpoint: Record) -> Record:
     return Record(rows, metadata, run.path)
 
 
-class _Table:
+class _Batch:
     """Arrow is slow with many small batches, and Python's lists are large."""
 
     def __init__(self) -> None:
-        self._batches: list[pa.RecordBatch] = []
-        self._pending: Columns = {name: [] for name in SCHEMA.names}
+        self._columns: Columns = {name: [] for name in SCHEMA.names}
+        self._values = 0
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._columns["step"]) >= _BATCH_ROWS or self._values >= _BATCH_VALUES
 
     def add(self, groups: Sequence[Columns]) -> None:
         for columns in groups:
-            for name, pending in self._pending.items():
+            for name, pending in self._columns.items():
                 pending += columns[name]
-        if len(self._pending["step"]) >= _BATCH_ROWS:
-            self._flush()
+            self._values += sum(len(values) for values in columns["values"] if values is not None)
 
-    def _flush(self) -> None:
-        self._batches.append(pa.RecordBatch.from_pydict(self._pending, SCHEMA))
-        self._pending = {name: [] for name in SCHEMA.names}
-
-    def whole(self) -> pa.Table:
-        self._flush()
-        return pa.Table.from_batches(self._batches)
+    def take(self) -> pa.Table:
+        rows = pa.Table.from_batches([pa.RecordBatch.from_pydict(self._columns, SCHEMA)])
+        self._columns, self._values = {name: [] for name in SCHEMA.names}, 0
+        return rows
 
 
 def _capabilities(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -149,25 +200,44 @@ def _capabilities(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 def finish(run: Path, failure: str | None = None, checkpoint: Record | None = None) -> Record:
-    """Write the merged record, and remove the parts if it holds all that they did."""
-    record, plain = merge(run, failure, checkpoint), run / parts.PLAIN_FOLDER
+    """Write the merged record, and remove the parts if it holds all that they did. A large one is never held whole."""
+    _finish(run, failure, checkpoint)
+    return large.opened(run / store.FILE_NAME)
+
+
+def _finish(run: Path, failure: str | None, checkpoint: Record | None) -> Metadata:
+    merger, plain = _Merger(run, failure, checkpoint), run / parts.PLAIN_FOLDER
     try:
-        if parts.ranks_present(plain):
-            store.write(merge(plain, failure, _as_saved(checkpoint), parts.read_plan(run)))
-        elif record.metadata.adapter == "torch" and record.metadata.traits.is_rearranged:
-            plain.mkdir(exist_ok=True)
-            store.write(dataclasses.replace(merge(run, failure, _as_saved(checkpoint)), path=plain / store.FILE_NAME))
-        store.write(record)
+        # The main record comes into place last, since a run counts as merged by it.
+        with store.drafting(run / store.FILE_NAME) as draft:
+            metadata = _fill(draft, merger)
+            has_plain_parts = bool(parts.ranks_present(plain))
+            if has_plain_parts or (metadata.adapter == "torch" and metadata.traits.is_rearranged):
+                plain.mkdir(exist_ok=True)
+                source = plain if has_plain_parts else run
+                with store.drafting(plain / store.FILE_NAME) as second:
+                    _fill(second, _Merger(source, failure, _as_saved(checkpoint), parts.read_plan(run)))
     except OSError as error:
+        for _ in merger.tables:  # to count the steps
+            pass
         earlier = f"{failure}\n" if failure else ""
         raise RecordError(
-            f"{earlier}cannot write {record.path}: {error.strerror}. Free some space. "
-            f"The {record.metadata.steps} finished steps stay readable in {run}."
+            f"{earlier}cannot write {run / store.FILE_NAME}: {error.strerror}. Free some space. "
+            f"The {merger.metadata.steps} finished steps stay readable in {run}."
         ) from None
-    if record.metadata.finished:
+    if metadata.finished:
         for folder in (run, plain):
             shutil.rmtree(folder / parts.FOLDER, ignore_errors=True)
-    return record
+    return metadata
+
+
+def _fill(draft: store.Draft, merger: _Merger) -> Metadata:
+    with gc_pause.paused():
+        for rows in merger.tables:
+            draft.add(rows)
+        metadata = merger.concluded(draft.scan)
+    draft.seal(metadata)
+    return metadata
 
 
 def _as_saved(checkpoint: Record | None) -> Record | None:
@@ -181,6 +251,6 @@ def finish_once(run: Path, failure: str | None = None) -> None:
     except (FileExistsError, FileNotFoundError):
         return
     if not (run / store.FILE_NAME).exists():
-        record = finish(run, failure)
-        if failure is None and not record.metadata.finished:
-            raise RecordError(f"{run} is unfinished: {record.metadata.failure}")
+        metadata = _finish(run, failure, None)
+        if failure is None and not metadata.finished:
+            raise RecordError(f"{run} is unfinished: {metadata.failure}")

@@ -1,6 +1,7 @@
 """The columns and metadata of a record."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -82,6 +83,9 @@ SCHEMA = pa.schema(
 SCHEMAS = {1: SCHEMA_1, FORMAT_VERSION: SCHEMA}
 SKETCH = 32
 """How many sums a sketch has."""
+
+Scan = Callable[[Collection[str]], Iterable[pa.Table]]
+"""Goes through all rows of a record in tables of bounded size, which have at least the columns that are named."""
 
 
 @dataclass(frozen=True)
@@ -182,6 +186,18 @@ class Record:
         )
 
     @property
+    def size(self) -> int:
+        """How many rows it has. Unlike `rows`, this and what counts or scans never load a large record."""
+        return len(self.rows)
+
+    def scan(self, columns: Collection[str]) -> Iterator[pa.Table]:
+        yield self.rows.select([name for name in SCHEMA.names if name in columns])
+
+    def windows(self) -> Iterator["Record"]:
+        """The record in parts that fit in memory, and that each hold whole steps."""
+        yield self
+
+    @property
     def tensor_rows(self) -> pa.Table:
         """Of a checkpoint: without its numbers and text."""
         return self.rows.filter(~pc.starts_with(pc.field("dtype"), PLAIN))
@@ -191,9 +207,16 @@ class Record:
         return codes_of(self.rows["kind"])
 
     @cached_property
+    def kind_counts(self) -> Counter[str]:
+        counts = Counter[str]()
+        for rows in self.scan(["kind"]):
+            counts.update({entry["values"]: entry["counts"] for entry in rows["kind"].value_counts().to_pylist()})
+        return counts
+
+    @cached_property
     def kinds(self) -> set[str]:
         """Those that it has rows of."""
-        return {kind for kind, rows in zip(KINDS, np.bincount(self.kind_codes), strict=False) if rows}
+        return self.kind_counts.keys() & KINDS
 
     @cached_property
     def skipped_steps(self) -> pa.ChunkedArray:

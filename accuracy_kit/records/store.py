@@ -8,9 +8,10 @@ import dataclasses
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -25,31 +26,91 @@ from accuracy_kit.records.schema import FORMAT_VERSION, SCHEMA, SCHEMAS, Metadat
 
 FILE_NAME = "records.parquet"
 _METADATA, _SEAL = b"accuracy_kit", b"accuracy_kit.seal"
-_STATISTICS = ["norm", "max_abs"]
+_MAGIC = b"PAR1"
+_ENCODING: dict[str, Any] = {
+    "compression": "zstd",
+    "use_dictionary": ["kind", "name", "dtype"],
+    "use_byte_stream_split": ["norm", "max_abs"],
+    "write_statistics": False,
+}
 _GROUP_ROWS = 1 << 18
+# A row of tokens' losses can have megabytes, so a count of rows alone does not bound the memory.
+_GROUP_BYTES = 1 << 27
 _REMEDY = "Make the run again, or restore the file from its source."
 
 
 def write(record: Record) -> None:
-    metadata = json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(record.metadata)})
-    rows = record.rows.replace_schema_metadata({_METADATA: metadata, _SEAL: seal(record.rows, metadata)})
-    with replacing(record.path) as file:
-        pq.write_table(
-            rows,
-            file,
-            row_group_size=_GROUP_ROWS,
-            compression="zstd",
-            use_dictionary=["kind", "name", "dtype"],
-            use_byte_stream_split=_STATISTICS,
-            write_statistics=False,
-        )
+    with drafting(record.path, record.rows.schema) as draft:
+        draft.add(record.rows)
+        draft.seal(record.metadata)
+
+
+@contextmanager
+def drafting(path: Path, schema: pa.Schema = SCHEMA) -> Iterator["Draft"]:
+    """The draft takes the place of `path` when the block ends well. It must have been sealed by then."""
+    schema = schema.remove_metadata()
+    with replacing(path) as file, pq.ParquetWriter(file, schema, **_ENCODING) as writer:
+        yield Draft(file, writer, schema)
+
+
+class Draft:
+    """A record that is written as its rows come. Its metadata follows last, and may depend on those rows."""
+
+    def __init__(self, file: BinaryIO, writer: pq.ParquetWriter, schema: pa.Schema) -> None:
+        self._file, self._writer, self._schema, self._sealer = file, writer, schema, Sealer()
+        self._pending = schema.empty_table()
+
+    def add(self, rows: pa.Table) -> None:
+        self._sealer.add(rows)
+        self._pending = pa.concat_tables([self._pending, rows]) if len(self._pending) else rows
+        while len(self._pending) >= _GROUP_ROWS or self._pending.nbytes >= _GROUP_BYTES:
+            self._write_group()
+
+    def scan(self, columns: Collection[str]) -> Iterator[pa.Table]:
+        """Read the rows back. No more can be added then."""
+        self._end_rows()
+        return scan(Path(self._file.name), columns)
+
+    def seal(self, metadata: Metadata) -> None:
+        """Parquet keeps metadata in its footer, and pyarrow wants it at the start. So the footer is written anew."""
+        self._end_rows()
+        text = json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(metadata)})
+        schema = self._schema.with_metadata({_METADATA: text, _SEAL: self._sealer.seal(text)})
+        without_rows, encoded = pa.BufferOutputStream(), pa.BufferOutputStream()
+        pq.ParquetWriter(without_rows, schema, **_ENCODING).close()
+        footer = pq.read_metadata(pa.BufferReader(without_rows.getvalue()))
+        with _parquet(Path(self._file.name)) as file:
+            drafted = file.metadata
+        footer.append_row_groups(drafted)
+        footer.write_metadata_file(encoded)
+        # A footer is followed by its length in four bytes, and by the magic.
+        self._file.seek(-(drafted.serialized_size + 4 + len(_MAGIC)), os.SEEK_END)
+        self._file.write(encoded.getvalue()[len(_MAGIC) :])
+        self._file.truncate()
+
+    def _write_group(self) -> None:
+        self._writer.write_table(self._pending.slice(0, _GROUP_ROWS), _GROUP_ROWS)
+        self._pending = self._pending.slice(min(_GROUP_ROWS, len(self._pending)))
+
+    def _end_rows(self) -> None:
+        if len(self._pending):
+            self._write_group()
+        self._writer.close()
+        self._file.flush()
+
+
+def scan(path: Path, columns: Collection[str]) -> Iterator[pa.Table]:
+    """Some columns of a file that this process has written. The seal covers all columns, so it is not checked."""
+    with _parquet(path) as file:
+        for group in range(file.num_row_groups):
+            yield file.read_row_group(group, [name for name in SCHEMA.names if name in columns])
 
 
 def is_parquet(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(4) == b"PAR1"
+        return file.read(4) == _MAGIC
 
 
 def read(path: Path, content: bytes | None = None) -> Record:
@@ -62,7 +123,7 @@ class Stream:
 
     def __init__(self, path: Path, content: bytes | None = None) -> None:
         self.path, self._content = path, content
-        with self._opened() as file:
+        with _parquet(path, content) as file:
             stored, self.size = file.schema_arrow.metadata or {}, file.metadata.num_rows
         try:
             self._text, self._seal = stored[_METADATA].decode(), stored.get(_SEAL)
@@ -90,7 +151,7 @@ class Stream:
 
     def tables(self) -> Iterator[pa.Table]:
         sealer = Sealer()
-        with self._opened() as file:
+        with _parquet(self.path, self._content) as file:
             for group in range(file.num_row_groups):
                 rows = file.read_row_group(group)
                 try:
@@ -107,15 +168,16 @@ class Stream:
     def _broken_seal(self) -> RecordError:
         return RecordError(f"{self.path} does not match its seal: it was cut or edited after it was written. {_REMEDY}")
 
-    @contextmanager
-    def _opened(self) -> Iterator[pq.ParquetFile]:
-        try:
-            # Arrow's own files only: its threads abort the process if they still hold a Python object at exit.
-            with pa.OSFile(os.fsencode(self.path)) if self._content is None else _in_memory(self._content) as file:
-                yield pq.ParquetFile(file)
-        except (pa.ArrowException, OSError, ValueError) as error:
-            cause = " ".join(str(error).split()).rstrip(".")
-            raise RecordError(f"{self.path} is not a readable Parquet record: {cause}. {_REMEDY}") from None
+
+@contextmanager
+def _parquet(path: Path, content: bytes | None = None) -> Iterator[pq.ParquetFile]:
+    try:
+        # Arrow's own files only: its threads abort the process if they still hold a Python object at exit.
+        with pa.OSFile(os.fsencode(path)) if content is None else _in_memory(content) as file:
+            yield pq.ParquetFile(file)
+    except (pa.ArrowException, OSError, ValueError) as error:
+        cause = " ".join(str(error).split()).rstrip(".")
+        raise RecordError(f"{path} is not a readable Parquet record: {cause}. {_REMEDY}") from None
 
 
 def _in_memory(content: bytes) -> pa.BufferReader:
@@ -138,12 +200,6 @@ class Sealer:
     def seal(self, metadata: str) -> str:
         streams = "".join(f"{stream}={self._hashers[stream].hexdigest()}\n" for stream in sorted(self._hashers))
         return xxhash.xxh3_128_hexdigest(f"{streams}{metadata}".encode())
-
-
-def seal(rows: pa.Table, metadata: str) -> str:
-    sealer = Sealer()
-    sealer.add(rows)
-    return sealer.seal(metadata)
 
 
 def _streams(name: str, array: pa.Array) -> Iterator[tuple[str, pa.Buffer]]:

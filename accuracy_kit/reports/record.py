@@ -1,7 +1,6 @@
 """Describe one record."""
 
 import dataclasses
-from collections import Counter
 from typing import Any
 
 import pyarrow.compute as pc
@@ -26,11 +25,11 @@ def as_json(record: Record) -> dict[str, Any]:
 
 
 def outcome(record: Record) -> list[Section]:
-    metadata, losses = _without_secrets(record.metadata), record.of_kind("loss")
+    metadata, losses = _without_secrets(record.metadata), record.of_kind("loss", columns=["name", "value"])
     losses = (losses.filter(pc.field("name") == "loss") if metadata.traits.is_printed else losses)["value"].drop_null()
     size = f"{count(metadata.steps - metadata.first_step, 'step')} on {count(metadata.ranks, 'rank')}"
     resumed = f", resumed after step {metadata.first_step}" if metadata.first_step else ""
-    records = count(len(record.rows), "record")
+    records = count(record.size, "record")
     if metadata.traits.is_training:
         first = ("Profile", [f"{metadata.name}: {size}{resumed}, {records}"])
     else:
@@ -82,7 +81,7 @@ def _without_secrets(metadata: Metadata) -> Metadata:
 
 
 def _kinds(record: Record) -> dict[str, int]:
-    found = Counter({entry["values"]: entry["counts"] for entry in record.rows["kind"].value_counts().to_pylist()})
+    found = record.kind_counts
     return {kind: found[kind] for kind in dict.fromkeys([*KINDS, *found]) if found[kind]}
 
 

@@ -14,10 +14,8 @@ from accuracy_kit.compare.streaming import compare_streams
 from accuracy_kit.compare.unseen import Unseen
 from accuracy_kit.errors import IncomparableError
 from accuracy_kit.readers.registry import open_one
-from accuracy_kit.records import store
+from accuracy_kit.records import large, store
 from accuracy_kit.records.schema import SCHEMA, Record
-
-_LARGE = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,8 @@ class Check:
 
     def __call__(self, run: Record | Path, reference: Path | None = None) -> Comparison:
         """Raises IncomparableError when there can be no verdict."""
-        comparison = self._streamed(run, reference) if isinstance(run, Path) else None
+        path = run if isinstance(run, Path) else large.path_if_unread(run)
+        comparison = self._streamed(path, reference) if path else None
         if comparison is None:
             record = (open_one(run) if isinstance(run, Path) else run).named(self.name)
             other = open_one(reference) if reference else self._baseline_of(record)
@@ -55,18 +54,20 @@ class Check:
 
     def _streamed(self, run: Path, reference: Path | None) -> Comparison | None:
         ours = None if self.in_full or self.scope.noise else _stream(run)
-        if not ours or ours.size <= _LARGE:
+        if not ours or not large.is_large(ours):
             return None
         if reference is None and ours.metadata.finished:
             outline = Record(SCHEMA.empty_table(), ours.metadata, ours.path).named(self.name)
             reference = find.locate(outline, self.baselines)
         theirs = _stream(reference) if reference else None
-        if not theirs or theirs.metadata.reruns:
+        if not theirs:
             return None
         sides = (ours.metadata, theirs.metadata)
         if first_release.needs_plain_record(*sides) or first_release.needs_plain_record(*reversed(sides)):
             return None
         comparison = compare_streams(ours, theirs, self.scope)
+        if len(comparison.differences) and theirs.metadata.reruns:
+            return None  # what --noise would say takes both records whole
         return dataclasses.replace(comparison, run=comparison.run.named(self.name))
 
 

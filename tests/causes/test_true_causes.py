@@ -7,7 +7,7 @@ from torch import nn
 from accuracy_kit import Recorder
 from accuracy_kit.compare.compare import compare
 from accuracy_kit.readers.runs import open_record
-from accuracy_kit.records import store
+from accuracy_kit.records import large, store
 from accuracy_kit.reports.comparison import as_json
 from accuracy_kit.workflows import check
 
@@ -165,7 +165,7 @@ def test_a_weight_that_follows_the_data_is_no_cause(compared):
 
 def test_a_large_run_names_the_weight_too(compared, monkeypatch):
     monkeypatch.setattr(store, "_GROUP_ROWS", 20)
-    monkeypatch.setattr(check, "_LARGE", 0)
+    monkeypatch.setattr(large, "ROWS", 0)
     whole = compared({"between": lambda model: model.head.bias.zero_(), "at": (4,)})
     streamed = check.Check()(whole.run.path, whole.reference.path)
     assert len(streamed.run.rows) < len(whole.run.rows)

@@ -13,7 +13,7 @@ import megatron_saves
 from accuracy_kit import Recorder
 from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit.readers.registry import open_one
-from accuracy_kit.records import store
+from accuracy_kit.records import large, store
 from accuracy_kit.records.traits import BY_FORM
 from accuracy_kit.workflows import check
 from program import ROOT, judge, kit, report, sets, status_of, variant
@@ -50,7 +50,7 @@ def test_every_old_row_is_compared_and_newer_rows_are_counted(name, tmp_path, mo
     getattr(first_release, name)(tmp_path / "changed", lr=0.2)
     assert judge(tmp_path / "changed", stored(name))["first"]["kind"] == "lr"
 
-    monkeypatch.setattr(check, "_LARGE", 0)
+    monkeypatch.setattr(large, "ROWS", 0)
     assert check.Check()(run, stored(name)).tally.paired == rows
 
     folder = ("--baselines", shutil.copytree(STORED, tmp_path / "baselines"))

@@ -7,7 +7,7 @@ from accuracy_kit.compare import streaming
 from accuracy_kit.compare.compare import compare
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import RecordError
-from accuracy_kit.records import store
+from accuracy_kit.records import large, store
 from accuracy_kit.records.tensor_data import Tolerance
 from accuracy_kit.reports.comparison import as_json, sections_of
 from accuracy_kit.workflows import check
@@ -49,7 +49,7 @@ def test_it_gives_what_the_whole_gives(change, baseline, tmp_path, monkeypatch):
     for name, edit, group in (("run", change, 700), ("reference", None, 1500)):
         monkeypatch.setattr(store, "_GROUP_ROWS", group)
         sides.append(variant(baseline, tmp_path / name, edit))
-    monkeypatch.setattr(check, "_LARGE", 0)
+    monkeypatch.setattr(large, "ROWS", 0)
     for scope in SCOPES:
         for run, reference in (sides, sides[::-1]):
             streamed = check.Check(scope=scope)(run.path, reference.path)

@@ -24,7 +24,8 @@ _IDENTITY = ("step", "name", "rank", "digest")
 def findings_of(record: Record) -> list[Finding]:
     """The first sign of each fault, earliest first."""
     survey = Survey(record.metadata)
-    survey.add(record)
+    for window in record.windows():
+        survey.add(window)
     return survey.findings()
 
 

@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
+import pyarrow as pa
+
 from accuracy_kit.records.audit.deliveries import Deliveries
 from accuracy_kit.records.audit.final_weights import judge_checkpoint
 from accuracy_kit.records.audit.idle_weights import UnmovedCopies, UnreachedWeights
@@ -12,7 +14,7 @@ from accuracy_kit.records.audit.step import Observation, Step, floats
 from accuracy_kit.records.audit.twins import Twins
 from accuracy_kit.records.audit.weight_changes import WeightChanges
 from accuracy_kit.records.rows import Columns, Reader
-from accuracy_kit.records.schema import Record
+from accuracy_kit.records.schema import Metadata, Scan
 
 
 class _Check(Protocol):
@@ -49,14 +51,13 @@ class Audit:
                 if not (math.isfinite(least) and math.isfinite(most)):
                     self._is_mask[name] = self._is_mask.get(name, True) and (most < math.inf or least == math.inf)
 
-    def concluded(self, record: Record) -> Record:
-        """The record with the observations in its metadata."""
+    def concluded(self, metadata: Metadata, scan: Scan, saved: pa.Table) -> Metadata:
+        """The metadata with the observations. `saved` has the record's checkpoint rows."""
         found = [*self._of_ranks.values(), *(seen for check in self._checks for seen in check.observations())]
-        found += judge_checkpoint(record, self._changes.changed)
-        metadata = dataclasses.replace(
-            record.metadata,
+        found += judge_checkpoint(metadata, scan, saved, self._changes.changed)
+        return dataclasses.replace(
+            metadata,
             observations=[observation._asdict() for observation in found],
             masks=[name for name, is_mask in self._is_mask.items() if is_mask],
             spares=self._spares,
         )
-        return dataclasses.replace(record, metadata=metadata)

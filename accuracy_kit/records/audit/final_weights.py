@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from accuracy_kit.records.audit.step import Observation, and_more
-from accuracy_kit.records.schema import Record
+from accuracy_kit.records.schema import Metadata, Scan
 
 _CODE = "checkpoint-not-final"
 _COLUMNS = ("step", "kind", "name", "digest", "dtype", "shape", "norm", "max_abs")
@@ -17,20 +18,35 @@ _ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-10}
 _Row = dict[str, Any]
 
 
-def judge_checkpoint(record: Record, changed_by_script: Collection[str]) -> Iterator[Observation]:
+class _History:
+    """What a pass over the record shows of its weights."""
+
+    def __init__(self, scan: Scan, last: int, saved_digests: pa.Array) -> None:
+        self.latest: dict[str, int] = {}
+        """For each weight, the last step at which it had bits that the checkpoint holds."""
+        self.has_copy = False
+        trained, final = set[str](), dict[str, _Row]()
+        for rows in scan(_COLUMNS):
+            trained.update(rows["name"].filter(pc.equal(rows["kind"], "clipped_grad")).unique().to_pylist())
+            weights = rows.select(_COLUMNS).filter(pc.is_in(rows["kind"], pa.array(["weight", "cast_weight"])))
+            found = weights.filter(pc.is_in(weights["digest"], saved_digests))
+            self.latest.update(zip(found["name"].to_pylist(), found["step"].to_pylist(), strict=True))
+            main = weights.filter(pc.equal(weights["kind"], "weight"))
+            final |= {row["name"]: row for row in main.filter(pc.equal(main["step"], last)).to_pylist()}
+            self.has_copy |= pc.any(pc.starts_with(main["name"], "copy0."), min_count=0).as_py()
+        self.final = {name: row for name, row in final.items() if name in trained}
+
+
+def judge_checkpoint(
+    metadata: Metadata, scan: Scan, saved: pa.Table, changed_by_script: Collection[str]
+) -> Iterator[Observation]:
     """Weights are found by their bits, so names matter only for those that are missing."""
-    if "checkpoint" not in record.kinds or not record.metadata.finished:
+    if not len(saved) or not metadata.finished:
         return
-    last, saved = record.metadata.steps, record.of_kind("checkpoint", columns=_COLUMNS)
-    weights = record.of_kind("weight", "cast_weight", columns=_COLUMNS)
-    trained = record.of_kind("clipped_grad", columns=["name"])["name"].unique()
-    weights = weights.filter(pc.is_in(weights["name"], trained))
-    final = {
-        row["name"]: row
-        for row in weights.filter(pc.field("kind") == "weight").filter(pc.field("step") == last).to_pylist()
-    }
-    found = weights.filter(pc.is_in(weights["digest"], saved["digest"].unique()))
-    latest = dict(zip(found["name"].to_pylist(), found["step"].to_pylist(), strict=True))
+    last, saved = metadata.steps, saved.select(_COLUMNS)
+    history = _History(scan, last, saved["digest"].unique())
+    final, latest = history.final, history.latest
+    has_average = history.has_copy or any(gap["kind"] == "copy" for gap in metadata.unseen)
     by_ending = _by_ending(saved.to_pylist())
     problems: dict[str, list[str]] = defaultdict(list)
     for name, weight in final.items():
@@ -40,9 +56,9 @@ def judge_checkpoint(record: Record, changed_by_script: Collection[str]) -> Iter
         is_of_all = len(names) == len(final)
         is_excused = problem == _MISSING or (problem == _RESHAPED and not is_of_all)
         if problem == _OTHER_VALUES:
-            is_excused = set(names) <= set(changed_by_script) or _has_average(record)
+            is_excused = set(names) <= set(changed_by_script) or has_average
         elif problem.startswith(_EARLIER):
-            is_excused = is_of_all and _may_be_chosen(record, latest[names[0]])
+            is_excused = is_of_all and _may_be_chosen(metadata, latest[names[0]])
         told = f"the checkpoint is not the final weights, those of step {last}: {and_more(names)} {problem}"
         if problem == _MISSING:
             told = f"the checkpoint has no tensor with the name or the bits of the trained weight {and_more(names)}"
@@ -99,14 +115,9 @@ def _namesakes(name: str, by_ending: dict[str, list[_Row]]) -> list[_Row]:
     return sorted(found, key=lambda row: len(row["name"]))
 
 
-def _has_average(record: Record) -> bool:
-    has_copy = pc.any(pc.starts_with(record.of_kind("weight", columns=["name"])["name"], "copy0.")).as_py()
-    return has_copy or any(gap["kind"] == "copy" for gap in record.metadata.unseen)
-
-
-def _may_be_chosen(record: Record, step: int) -> bool:
+def _may_be_chosen(metadata: Metadata, step: int) -> bool:
     """`steps` may stop a script before its last save, a path may name its step, and evaluation may pick the best."""
-    profile = record.metadata.profile
+    profile = metadata.profile
     numbers = re.findall(r"[0-9]{1,10}", str(profile.get("checkpoint")))
-    has_evaluated = any(gap["kind"] == "evaluation" for gap in record.metadata.unseen)
+    has_evaluated = any(gap["kind"] == "evaluation" for gap in metadata.unseen)
     return step > 0 and (bool(profile.get("steps")) or step in map(int, numbers) or has_evaluated)
