@@ -23,6 +23,8 @@ from accuracy_kit.records.schema import Record
 
 _DECIDING = ("steps", "unseen", "companions", "observations", "masks", "spares", "ties", "with_nan", "capabilities")
 """The metadata that a verdict or a finding rests on. With the same rows, a change in it still needs a new baseline."""
+_OPTIONAL = ("values", "sketch")
+"""The columns that a profile can leave empty. They change no digest, but a baseline's size and what it can tell."""
 
 
 class Blessing(NamedTuple):
@@ -121,6 +123,7 @@ def _prepare(run: Record, reason: str, target: Path, folder: Path) -> Blessing:
         and not change.settings
         and not change.is_limited_by_release
         and len(run.rows) == len(old.rows)
+        and all(run.rows[column].is_valid().equals(old.rows[column].is_valid()) for column in _OPTIONAL)
         and (not run.metadata.reruns or run.rows["floor"].equals(old.rows["floor"]))
         and old.metadata.profile == secrets.with_commands(old.metadata.profile, secrets.for_baseline)
         and all(getattr(run.metadata, key) == getattr(old.metadata, key) for key in _DECIDING)

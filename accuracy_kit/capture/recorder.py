@@ -19,6 +19,7 @@ from accuracy_kit.capture.session import Session
 from accuracy_kit.errors import RecordError, suggest
 from accuracy_kit.launch import provenance
 from accuracy_kit.records import merge, parts, store
+from accuracy_kit.records.token_steps import Choice
 from accuracy_kit_kernels.digest import Shard
 
 
@@ -44,15 +45,17 @@ class Recorder:
         facts: Mapping[str, Any] | None = None,
         allow_findings: Sequence[str] = (),
         sketches: bool = True,
+        token_steps: Choice = "all",
     ) -> None:
         """Tensors are recorded `every` so many steps, and losses at all of them.
 
         The globs pick parameters and buffers to `include` and `exclude`, parameters that rightly differ
         `per_rank`, and modules whose outputs are `activations`. `first_step` counts the steps taken
         before. `facts` may give the `environment` and `capabilities`. `allow_findings` adds to a profile's.
-        Without `sketches` the record is smaller, and cannot tell noise from a bug.
+        Without `sketches` the record is smaller, and cannot tell noise from a bug. With a list of
+        `token_steps`, which adds to a profile's, the other steps keep only hashes of their tokens' losses.
         """
-        self._options = Options(every, include, exclude, per_rank, activations, sketches)
+        self._options = Options(every, include, exclude, per_rank, activations, sketches, token_steps)
         self._model = model
         self._optimizers: Any = [optimizer] if hasattr(optimizer, "param_groups") else optimizer
         self._out = launcher.out() or (Path(out).resolve() if out else None)

@@ -18,6 +18,7 @@ from accuracy_kit.capture.journal import Journal
 from accuracy_kit.capture.tensors import are_dense, shards_of
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import limits
+from accuracy_kit.records.token_steps import EXPECTED, Choice, is_choice, joined
 from accuracy_kit_kernels.digest import Shard
 from accuracy_kit_kernels.dispatch import unintercepted
 
@@ -32,10 +33,16 @@ class Options:
     per_rank: Sequence[str] = ()
     activations: Sequence[str] = ()
     sketches: bool = True
+    token_steps: Choice = "all"
 
     def __post_init__(self) -> None:
         if not isinstance(self.every, int) or self.every < 1:
             raise RecordError(f"every = {self.every!r} is not a cadence. Give a whole number of steps, from 1.")
+        if not is_choice(self.token_steps):
+            raise RecordError(f"token_steps = {self.token_steps!r:.60} is not valid: {EXPECTED}.")
+        # A report says to name a step with --set, and that must reach a script's own Recorder too.
+        of_profile = launcher.profile().get("record", {}).get("token_steps", "all")
+        object.__setattr__(self, "token_steps", joined(self.token_steps, of_profile))
         for key in ("include", "exclude", "per_rank", "activations"):
             if isinstance(patterns := getattr(self, key), str):
                 object.__setattr__(self, key, [patterns])

@@ -7,6 +7,7 @@ import typer
 
 from accuracy_kit.baselines import bless as blessing
 from accuracy_kit.baselines.find import DEFAULT_FOLDER
+from accuracy_kit.baselines.size import warning_of
 from accuracy_kit.cli import output
 from accuracy_kit.cli.options import MicroBatchesOption, NameOption
 from accuracy_kit.compare.unseen import unseen_in
@@ -44,5 +45,6 @@ def bless(
             )
         if not isinstance(change, str) and change.reference.metadata.steps != baseline.metadata.steps:
             sections.append(("Length", [f"{change.reference.metadata.steps} -> {baseline.metadata.steps} steps"]))
+        sections.append(("Warning", warning_of(baseline)))
         title = f"{'BLESSED' if written else 'UNCHANGED'}  {place_of(baseline)} ({size})"
         output.result(as_text(title, sections), "green")

@@ -18,12 +18,14 @@ from accuracy_kit.compare.scope import Scope, tolerated
 from accuracy_kit.compare.unseen import unseen_between
 from accuracy_kit.errors import IncomparableError, suggest
 from accuracy_kit.records.schema import KINDS, Record
+from accuracy_kit.records.token_steps import are_hashed
 
 if TYPE_CHECKING:
     from accuracy_kit.compare.noise.judging import Noise
 
 # The other causes rest on all that came before being bit for bit the same.
 _CAUSES_AMID_NOISE = ("input-differs", "lr-differs", "gradient-scaled", "clipping-off")
+_HASHED_AMID_NOISE = "tokens' losses that are hashed (record.token_steps) are judged by their norm alone"
 
 
 class Whole(NamedTuple):
@@ -71,6 +73,8 @@ def compare(run: Record, reference: Record, scope: Scope | None = None, whole: W
         differences, tally = noise.differences, _tally_of(noise, tally)
     examined = examine(differences, ours, theirs, scope.tolerance)
     notes = [*release_notes, *aligned.notes, *readers_notes, *notes_on(run.metadata)]
+    if noise and any(are_hashed(side.rows).any() for side in (ours, theirs)):
+        notes.append(_HASHED_AMID_NOISE)
     causes = [*findings_of_tensors(differences, examined, last_step), *fusions(differences, ours, theirs, last_step)]
     # A cause is read off the first difference, which a narrowed view may hide.
     if noise and not scope.only:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from accuracy_kit.compare.pairing import partners
 from accuracy_kit.errors import IncomparableError
-from accuracy_kit.records import digests, parts, store
+from accuracy_kit.records import digests, parts, store, token_steps
 from accuracy_kit.records.schema import AMP_SCALE, FUSED_HEAD, SCHEMA, Metadata, Record
 
 ADDED_SETTINGS: dict[str, Any] = {
@@ -101,6 +101,7 @@ def _as_it_was(new: Record, old: Record) -> tuple[Record, list[str]]:
     if (scaled := _with_scaled_losses(rows, old.rows)) is not rows:
         rows = scaled
         limits.append("recorded losses with their loss scale, so they are compared and shown that way")
+    _require_wide_tokens(dataclasses.replace(new, rows=rows), old)
     if (narrowed := _in_fp32(rows, old.rows)) is not rows:
         rows = narrowed
         limits.append("kept values in FP32, so their further bits are not compared")
@@ -141,6 +142,16 @@ def _replaced(rows: pa.Table, places: np.ndarray, new: list[dict[str, Any]]) -> 
     order = np.arange(len(rows))
     order[places] = len(rows) + np.arange(len(places))
     return pa.concat_tables([rows, pa.Table.from_pylist(new, SCHEMA)]).take(order)
+
+
+def _require_wide_tokens(new: Record, old: Record) -> None:
+    """A hash cannot be rounded to FP32 afterwards."""
+    hashed = new.rows.filter(token_steps.are_hashed(new.rows))
+    if set(pc.unique(hashed["dtype"]).to_pylist()) - {"float32"} and "token_loss" in old.kinds:
+        raise IncomparableError(
+            f"{old.path} is from a release that kept the tokens' losses in FP32, and {new.path} has only hashes of "
+            f"wider ones. Make that run again with --set {token_steps.KEY}=all."
+        )
 
 
 def _in_fp32(rows: pa.Table, old: pa.Table) -> pa.Table:

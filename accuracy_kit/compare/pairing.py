@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from accuracy_kit.errors import IncomparableError
 from accuracy_kit.records.schema import KINDS, codes_of
+from accuracy_kit.records.token_steps import are_hashed
 
 Row = dict[str, Any]
 _FEW = 1 << 14
@@ -72,7 +73,7 @@ class Differences:
         partner = partners(run, reference)
         same = equal_digests(run, reference, partner)
         # The hash of exact values, or a log's, covers their bytes alone, unlike a tensor's digest.
-        exact = np.flatnonzero(same & (_has_values(run) | run["norm"].is_null().to_numpy()))
+        exact = np.flatnonzero(same & (_has_values(run) | run["norm"].is_null().to_numpy() | are_hashed(run)))
         same[exact] = pc.equal(_forms(run, exact), _forms(reference, partner[exact])).to_numpy()
         # A log's printed value could disagree with its hash.
         ours, theirs = run["value"].to_numpy()[exact], reference["value"].to_numpy()[partner[exact]]

@@ -12,7 +12,7 @@ from accuracy_kit.compare import distance, preconditions
 from accuracy_kit.compare.first_release import ADDED_SETTINGS
 from accuracy_kit.compare.pairing import Differences
 from accuracy_kit.compare.unseen import Unseen
-from accuracy_kit.records import secrets
+from accuracy_kit.records import secrets, token_steps
 from accuracy_kit.records.schema import Record, flattened
 from accuracy_kit.records.tensor_data import Elements
 
@@ -159,6 +159,16 @@ class Comparison:
         found = self.differences.first("token_loss")
         return distance.of_first_token(found) if found else None
 
+    @property
+    def unnamed_token(self) -> dict[str, Any] | None:
+        """In place of `first_token`, if a side has only a hash of the first tokens' losses that differ."""
+        run, reference = self.differences.first("token_loss") or (None, None)
+        if not run or not reference or run["shape"] != reference["shape"] or not run["shape"]:
+            return None
+        sides = {"run": self.run, "reference": self.reference}
+        hashed_in = [label for label, side in sides.items() if not token_steps.keeps(side.metadata, run["step"])]
+        return {key: run[key] for key in ("step", "name", "rank")} | {"hashed_in": hashed_in} if hashed_in else None
+
 
 def _settings(profile: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
     """Words that a baseline hides are no change if the other side has them."""
@@ -167,7 +177,8 @@ def _settings(profile: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str,
         return secrets.without_secrets(secrets.restored(command, *secrets.commands_of(other)))
 
     settings = ADDED_SETTINGS | flattened(secrets.with_commands(profile, shown))
-    settings.pop("record.sketches", None)  # it changes no row's digest
+    for key in ("record.sketches", token_steps.KEY):  # they change no row's digest
+        settings.pop(key, None)
     return settings
 
 

@@ -2,10 +2,11 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic_core import PydanticCustomError
 
 from accuracy_kit.errors import ProfileError
-from accuracy_kit.records import limits
+from accuracy_kit.records import limits, token_steps
 from accuracy_kit.records.schema import Kind
 
 Count = Annotated[int, Field(ge=1, le=2**20)]
@@ -111,6 +112,15 @@ class Record(Table):
     per_rank: list[str] = []
     activations: list[str] = []
     sketches: bool = True
+    token_steps: Literal["all"] | list[int] = "all"
+
+    @field_validator("token_steps", mode="before")
+    @classmethod
+    def _check_token_steps(cls, given: object) -> object:
+        """pydantic would complain once for each half of the type."""
+        if not token_steps.is_choice(given):
+            raise PydanticCustomError("token_steps", token_steps.EXPECTED)
+        return given
 
 
 class ReferenceRecord(Record):

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from accuracy_kit.errors import RecordError
 from accuracy_kit.readers import text
+from accuracy_kit.records import token_steps
 from accuracy_kit.records.schema import SCHEMA, Metadata, Record
 from accuracy_kit.records.traits import Traits
 
@@ -163,8 +164,14 @@ def lines_of(run: Record) -> Iterator[str]:
 
 def _entries(run: Record) -> Iterator[tuple[int, str, Entry]]:
     """The reference training has one logical batch for each step, whatever its layout: that is rank 0's."""
-    sequences = []
-    for row in run.of_kind("token_loss", "loss").to_pylist():
+    sequences, rows = [], run.of_kind("token_loss", "loss")
+    if (hashed := token_steps.are_hashed(rows)).any():
+        raise RecordError(
+            f"{run.path} has only hashes of the tokens' losses at step {rows['step'][hashed.argmax()]}, and an "
+            f"alignment log's MD5 needs their values. Make the run again with --set {token_steps.KEY}=all, and with no "
+            "token_steps in a Recorder."
+        )
+    for row in rows.to_pylist():
         values = np.array(row["value"] if row["values"] is None else row["values"], "<f4").reshape(row["shape"])
         if row["kind"] == "token_loss" and row["name"].startswith("sequence."):
             sequences.append(values)

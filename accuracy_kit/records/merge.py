@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from accuracy_kit.errors import RecordError
-from accuracy_kit.records import gc_pause, large, parts, store
+from accuracy_kit.records import gc_pause, large, parts, store, token_steps
 from accuracy_kit.records.audit.audit import Audit
 from accuracy_kit.records.rows import Columns, Reader
 from accuracy_kit.records.schema import SCHEMA, Metadata, Record, Scan
@@ -124,7 +124,7 @@ class _Merger:
                 break
             self._audit.add(entries, groups)
             step = entries[0]["step"]
-            yield groups
+            yield groups if token_steps.keeps(metadata, step) else list(map(_with_tokens_hashed, groups))
             ties = dict.fromkeys(tuple(names) for entry in entries for names in entry["ties"])
             metadata = dataclasses.replace(metadata, capabilities=_capabilities(entries), ties=list(map(list, ties)))
             environments |= {rank: entry["environment"] for rank, entry in enumerate(entries) if "environment" in entry}
@@ -141,6 +141,13 @@ class _Merger:
         self.metadata = dataclasses.replace(
             metadata, steps=step, finished=failure is None, failure=failure, environment=environment
         )
+
+
+def _with_tokens_hashed(columns: Columns) -> Columns:
+    """The digests were made of the values, so they are the same whichever steps keep those."""
+    if "token_loss" not in columns["kind"][:1]:
+        return columns
+    return columns | {"values": [None] * len(columns["values"])}
 
 
 def _unseen(gaps: Sequence[dict[str, str]], scan: Scan) -> list[dict[str, str]]:

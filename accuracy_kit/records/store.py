@@ -7,7 +7,7 @@ values alone, not on how Parquet or Arrow lay them out, and guards against accid
 import dataclasses
 import json
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -104,6 +104,16 @@ def scan(path: Path, columns: Collection[str]) -> Iterator[pa.Table]:
     with _parquet(path) as file:
         for group in range(file.num_row_groups):
             yield file.read_row_group(group, [name for name in SCHEMA.names if name in columns])
+
+
+def column_bytes(path: Path) -> Counter[str]:
+    """How much of the file each column takes."""
+    sizes = Counter[str]()
+    with _parquet(path) as file:
+        for group in map(file.metadata.row_group, range(file.num_row_groups)):
+            for column in map(group.column, range(group.num_columns)):
+                sizes[column.path_in_schema.partition(".")[0]] += column.total_compressed_size
+    return sizes
 
 
 def is_parquet(path: Path) -> bool:

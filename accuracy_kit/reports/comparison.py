@@ -11,7 +11,7 @@ from typing import Any
 
 from accuracy_kit.compare.result import Change, Comparison, Finding
 from accuracy_kit.compare.unseen import Unseen
-from accuracy_kit.records import store
+from accuracy_kit.records import store, token_steps
 from accuracy_kit.records.schema import Record
 from accuracy_kit.reports import distances, noise
 from accuracy_kit.reports.layout import Section, count
@@ -59,6 +59,7 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
         "noise": noise.as_json(comparison),
         "first_loss": comparison.first_loss,
         "first_token": comparison.first_token,
+        "unnamed_token": comparison.unnamed_token,
         "tensors": [
             {"name": name, **(dataclasses.asdict(elements) if elements else {}), "finding": how and how[0]}
             for name, elements, how in comparison.tensors
@@ -162,11 +163,27 @@ def _loss(comparison: Comparison) -> list[str]:
     if loss := comparison.first_loss:
         lines.append(f"step {loss['step']}: {distances.of_values(loss)}")
     if token := comparison.first_token:
-        rank = "" if token["rank"] is None else f"rank {token['rank']}, "
         index = ", ".join(map(str, token["index"]))
-        place = f"step {token['step']}, {rank}{token['name']}, token {index}"
-        lines.append(f"first at {place}: {distances.of_values(token)}")
+        lines.append(f"first at {_row_of(token)}, token {index}: {distances.of_values(token)}")
+    if token := comparison.unnamed_token:
+        lines += _why_unnamed(token)
+        lines += ["no tolerance admits a hash that differs"] if comparison.approximations else []
     return lines
+
+
+def _row_of(token: dict[str, Any]) -> str:
+    rank = "" if token["rank"] is None else f"rank {token['rank']}, "
+    return f"step {token['step']}, {rank}{token['name']}"
+
+
+def _why_unnamed(token: dict[str, Any]) -> list[str]:
+    sides = " and ".join(f"the {side}" for side in token["hashed_in"])
+    setting = f"--set '{token_steps.KEY}=[{token['step']}]'"
+    code = " (the reference from the code that first made it)" if "reference" in token["hashed_in"] else ""
+    return [
+        f"first at {_row_of(token)}; the token cannot be named, as that step is only hashed in {sides}",
+        f"to name it, make {sides} again with {setting}{code}",
+    ]
 
 
 def _changes(changes: Sequence[Change]) -> list[str]:

@@ -83,11 +83,14 @@ def _digits(levels: np.ndarray) -> str:
 
 
 def token_distances(differences: Differences) -> dict[str, Any] | None:
-    """At the first steps whose tokens differ."""
+    """At the first steps whose tokens differ, among those at which both sides keep their values."""
+    is_kept = (pc.field("kind") == "token_loss") & pc.field("values").is_valid()
+    sides = [side.filter(is_kept) for side in (differences.run, differences.reference)]
+    differing = differences.steps[differences.indices("token_loss")]
+    kept = np.intersect1d(*(side["step"].to_numpy() for side in sides))
     steps = {}
-    for step in np.unique(differences.steps[differences.indices("token_loss")])[:_TOKEN_STEPS]:
-        wanted = (pc.field("step") == int(step)) & (pc.field("kind") == "token_loss") & pc.field("values").is_valid()
-        ours, theirs = differences.run.filter(wanted), differences.reference.filter(wanted)
+    for step in np.intersect1d(differing, kept)[:_TOKEN_STEPS]:
+        ours, theirs = (side.filter(pc.field("step") == int(step)) for side in sides)
         lines = []
         for row, partner in zip(ours.to_pylist(), partners(ours, theirs), strict=True):
             if partner >= 0 and row["values"] and theirs["shape"][partner].as_py() == row["shape"]:

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from accuracy_kit.compare.findings.one_run import findings_of, notes_on
 from accuracy_kit.compare.unseen import unseen_in
-from accuracy_kit.records import secrets
+from accuracy_kit.records import secrets, token_steps
 from accuracy_kit.records.schema import KINDS, Metadata, Record
 from accuracy_kit.reports.comparison import finding_lines, place_of, unseen_lines
 from accuracy_kit.reports.layout import Section, count
@@ -59,12 +59,23 @@ def details(record: Record) -> list[Section]:
         ("Reason", (metadata.reason or "").splitlines()),
         ("Adapter", [metadata.adapter] if metadata.adapter else []),
         ("Floor", [f"measured from {metadata.reruns} reruns"] if metadata.reruns else []),
+        ("Tokens", _kept_tokens(metadata)),
         ("Records", _pairs(_kinds(record))),
         ("Settings", [*_pairs(top), *(f"[{name}] {line}" for name, table in tables.items() for line in _pairs(table))]),
         ("Environment", _pairs(metadata.environment) if metadata.traits.is_training else []),
         ("Provenance", _pairs(metadata.provenance)),
         ("Capabilities", _pairs(metadata.capabilities)),
     ]
+
+
+def _kept_tokens(metadata: Metadata) -> list[str]:
+    choice = token_steps.choice_of(metadata)
+    if choice == "all":
+        return []
+    kept = [str(step) for step in choice if metadata.first_step < int(step) <= metadata.steps]
+    if not kept:
+        return ["their losses are hashed at every step"]
+    return [f"their losses are kept at step{'s' * (len(kept) > 1)} {', '.join(kept)}, and hashed at any other"]
 
 
 def _without_secrets(metadata: Metadata) -> Metadata:

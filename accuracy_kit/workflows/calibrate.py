@@ -15,7 +15,7 @@ from accuracy_kit.compare.noise import floors, judging
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError, RecordError, TrainingError
 from accuracy_kit.launch.protocol import NOISE_VARIABLE
-from accuracy_kit.records import store
+from accuracy_kit.records import store, token_steps
 from accuracy_kit.records.schema import Record
 from accuracy_kit.workflows import own_commands, replay
 from accuracy_kit.workflows.trials import Say
@@ -30,6 +30,8 @@ def calibrate(run: Record, count: int, profile: str | None, ask: Callable[[dict[
     trial = replay.trial_of(run, replay.profile_of(run, profile), run)
     if (foreign := replay.foreign_code(trial)) and not own_commands.is_own(run):
         ask(foreign)
+    # A run from before this key would take it from today's profile, and floors need the values that the run has.
+    trial = trial.with_settings(**{token_steps.KEY: token_steps.choice_of(run.metadata)})
     reruns = []
     with tempfile.TemporaryDirectory(prefix="calibrate-", dir=run.path.parent) as folder:
         for number in range(count):

@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from accuracy_kit.records.schema import SKETCH
+from accuracy_kit.records.token_steps import are_hashed
 
 
 @np.errstate(all="ignore")
@@ -17,13 +18,18 @@ def distances(ours: pa.Table, theirs: pa.Table, slack: np.ndarray | None = None)
     is_alike = pc.equal(_shapes(ours), _shapes(theirs)).fill_null(False).to_numpy()
     is_alike &= numbers(ours["non_finite"]) == numbers(theirs["non_finite"])
 
+    # The norms' difference is a lower bound. It is all that is known of tokens' losses that are hashed.
+    norms_apart = np.abs(sizes(ours) - sizes(theirs))
+    hashed = (are_hashed(ours) | are_hashed(theirs)) & is_alike
+    found[hashed] = norms_apart[hashed]
+
     sketched = np.flatnonzero(_both_have("sketch", ours, theirs) & is_alike)
     one, other = (_flat(side["sketch"].take(sketched)).reshape(-1, SKETCH) for side in (ours, theirs))
     gaps = np.sort(np.abs(one - other))
     excused = np.minimum(gaps[:, -2:], 0 if slack is None else slack[sketched, None])
     gaps[:, -2:] -= excused
-    # The norms' difference is a bound that no collision in the sketch can hide.
-    bound = np.abs(sizes(ours) - sizes(theirs))[sketched] - np.linalg.norm(excused, axis=1)
+    # No collision in the sketch can hide that bound.
+    bound = norms_apart[sketched] - np.linalg.norm(excused, axis=1)
     found[sketched] = np.maximum(np.linalg.norm(gaps, axis=1), bound)
 
     for index in np.flatnonzero(_both_have("values", ours, theirs) & is_alike):

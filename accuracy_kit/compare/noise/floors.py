@@ -14,6 +14,7 @@ import pyarrow as pa
 from accuracy_kit.compare.noise.distances import distances, element_counts, numbers, sizes
 from accuracy_kit.compare.pairing import partners
 from accuracy_kit.records.schema import SCHEMA, Record
+from accuracy_kit.records.token_steps import are_hashed
 
 LIMIT = 3.0
 """A distance of more floors than this is beyond noise."""
@@ -71,7 +72,7 @@ def widened(record: Record) -> Record:
     # One number's distance may be small by chance in every rerun.
     typical = rows["step"].map(rows[rows["kind"] == "grad"].groupby("step")["share"].median()).to_numpy()
     counts = element_counts(record.rows)
-    is_summary = record.is_of("loss", "grad_norm", "clip_coef", "param_norm")
+    is_summary = record.is_of("loss", "grad_norm", "clip_coef", "param_norm") | are_hashed(record.rows)
     share = np.where(is_summary, np.fmax(share, typical), share * (1 + 8 / np.maximum(counts, 1)))
 
     share = np.fmax(share * np.where(is_all_noise, 10, 1), rows["dtype"].map(_LAST_PLACES).fillna(0).to_numpy())

@@ -15,6 +15,7 @@ from accuracy_kit.errors import IncomparableError
 from accuracy_kit.records.schema import Record
 
 _EXACT = ("input", "lr")
+_SUFFIX = r"#\d+$| \((?:mean|root mean square)\)$"
 _EXPERT = re.compile(r"(?:^|[._])experts?(?:[._]|$)")
 
 
@@ -132,7 +133,7 @@ def _left_out(run: Record, kept: Record, unjudged: pd.DataFrame, last_step: int)
     """Inputs, rates and tokens' losses that were pooled count as compared."""
     before, after = (side.rows.select(["step", "kind", "name"]).to_pandas() for side in (run, kept))
     for rows in (before, after):
-        rows["name"] = rows["name"].str.replace(r"#\d+$| \(mean\)$", "", regex=True).where(rows["kind"] != "lr", "")
+        rows["name"] = rows["name"].str.replace(_SUFFIX, "", regex=True).where(rows["kind"] != "lr", "")
     is_kept = pd.MultiIndex.from_frame(before).isin(pd.MultiIndex.from_frame(after))
     kinds = pd.concat([before.loc[~is_kept & (before["step"] <= last_step), "kind"], unjudged["kind"]])
     return {str(kind): int(count) for kind, count in kinds.value_counts(sort=False).items()}

@@ -72,7 +72,9 @@ def _of_step(kinds: dict[str, _Sides]) -> Iterator[_Sides]:
             if _forms(ours) == _forms(theirs) and (is_alike or is_of_the_step):
                 yield ours, theirs
             elif kind == "token_loss":
-                yield [_mean_of(ours)], [_mean_of(theirs)]
+                has_values = all(row["values"] is not None or row["value"] is not None for row in (*ours, *theirs))
+                pooled = _mean_of if has_values else _root_mean_square_of
+                yield [pooled(ours)], [pooled(theirs)]
     ours, theirs = kinds["lr"]
     yield (ours, theirs) if _forms(ours) == _forms(theirs) else (_distinct_rates(ours), _distinct_rates(theirs))
 
@@ -110,10 +112,21 @@ def _pooled_inputs(ours: list[Row], theirs: list[Row]) -> _Sides:
 def _mean_of(rows: list[Row]) -> Row:
     """The tokens' mean can move by no more than their root mean square does."""
     values = np.concatenate([np.ravel(row["value"] if row["values"] is None else row["values"]) for row in rows])
-    mean, count = float(values.sum()) / max(len(values), 1), max(len(values), 1)
+    count = max(len(values), 1)
+    return _pooled_tokens(rows, "mean", float(values.sum()) / count, count)
+
+
+def _root_mean_square_of(rows: list[Row]) -> Row:
+    """Hashed rows have no mean, but their norms give this."""
+    count = max(sum(math.prod(row["shape"]) for row in rows), 1)
+    norm = math.hypot(*(row["value"] if row["norm"] is None else row["norm"] for row in rows))
+    return _pooled_tokens(rows, "root mean square", norm / math.sqrt(count), count)
+
+
+def _pooled_tokens(rows: list[Row], label: str, value: float, count: int) -> Row:
     floors = [row["floor"] for row in rows]
     floor = None if None in floors else math.hypot(*floors) / math.sqrt(count)
-    return _whole(rows[0], repr(mean), name=f"{_name_of(rows[0])} (mean)", value=mean, floor=floor)
+    return _whole(rows[0], repr(value), name=f"{_name_of(rows[0])} ({label})", value=value, floor=floor)
 
 
 def _distinct_rates(rows: list[Row]) -> list[Row]:
