@@ -1,8 +1,9 @@
 """How recording, merging and comparing grow with the rows and the ranks."""
 
 import argparse
-import dataclasses
+import os
 import resource
+import shutil
 import statistics
 import subprocess
 import sys
@@ -15,7 +16,8 @@ import pyarrow.compute as pc
 import torch
 
 from accuracy_kit.capture.journal import Journal
-from accuracy_kit.records import merge, store
+from accuracy_kit.launch.protocol import OUT_VARIABLE
+from accuracy_kit.records import merge, parts, store
 from accuracy_kit_kernels.digest import Shard
 
 TENSORS, KINDS = 2500, ("grad", "clipped_grad", "weight", "optimizer")
@@ -25,7 +27,8 @@ READ = "import sys, pyarrow.parquet as pq; [pq.read_table(path) for path in sys.
 
 
 def journal(run: Path, rank: int, ranks: int) -> Journal:
-    return Journal(run, rank, {"ranks": ranks, "first_step": 0, "environment": {}, "provenance": {}, "profile": {}})
+    header = {"ranks": ranks, "first_step": 0, "adapter": "torch", "environment": {"key": "portable"}}
+    return Journal(run, rank, header | {"provenance": {}, "profile": {}})
 
 
 def record(run: Path, rows: int) -> None:
@@ -38,25 +41,29 @@ def record(run: Path, rows: int) -> None:
         writer.settle()
         writer.write(step, FACTS)
     writer.close(finished=True)
+    shutil.copytree(run / parts.FOLDER, run / "kept", copy_function=os.link)
     middle = time.perf_counter()
-    whole = merge.finish(run)
+    metadata = merge.finish(run).metadata
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     print(
         f"{rows:,} rows: recording {middle - start:.1f} s, merging {time.perf_counter() - middle:.1f} s, {peak:.2f} GB"
     )
-    digests = pc.if_else(pc.greater(whole.rows["step"], 2), pc.utf8_reverse(whole.rows["digest"]), whole.rows["digest"])
-    changed = whole.rows.set_column(4, whole.rows.field("digest"), digests)
-    store.write(dataclasses.replace(whole, rows=changed, path=run / "diverged.parquet"))
+    with store.drafting(run / "diverged.parquet") as draft:
+        for table in store.Stream(run / store.FILE_NAME).tables():
+            digests = pc.if_else(pc.greater(table["step"], 2), pc.utf8_reverse(table["digest"]), table["digest"])
+            draft.add(table.set_column(4, table.field("digest"), digests))
+        draft.seal(metadata)
 
 
 def measure(*arguments: object) -> tuple[float, float]:
     """A new Python's seconds, and its peak of resident GB."""
     start, peak = time.perf_counter(), 0
-    with psutil.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL) as process:
+    command = [sys.executable, *map(str, arguments)]
+    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
         while process.poll() is None:
             peak = max(peak, process.memory_info().rss)
             time.sleep(0.01)
-    assert process.returncode in (0, 1)
+        assert process.returncode in (0, 1), process.stderr.read()
     return time.perf_counter() - start, peak / 1e9
 
 
@@ -66,6 +73,18 @@ def compare(run: Path) -> None:
         rounds = [[measure(*command, run / store.FILE_NAME, other) for command in commands] for _ in range(3)]
         theirs, ours = (statistics.median(results[side][0] for results in rounds) for side in (0, 1))
         print(f"  {label}: pyarrow {theirs:.2f} s, ours {ours:.2f} s, {ours / theirs:.1f} x, {rounds[-1][1][1]:.2f} GB")
+
+
+def launch(run: Path) -> None:
+    """The whole of `accuracy-kit run`, on a command that only puts the recorded parts in place."""
+    baseline = run / "baselines" / "command" / "portable.parquet"
+    baseline.parent.mkdir(parents=True)
+    baseline.hardlink_to(run / store.FILE_NAME)
+    command = ("--", "sh", "-c", f'ln "$0"/* "${OUT_VARIABLE}/{parts.FOLDER}"', run / "kept")
+    for label, flags in (("run", ()), ("run --check", ("--check", "--baselines", run / "baselines"))):
+        seconds, peak = measure("-m", "accuracy_kit", "run", "--out", run / "launched", *flags, *command)
+        print(f"  {label}: {seconds:.1f} s, {peak:.2f} GB")
+        shutil.rmtree(run / "launched")
 
 
 def merge_ranks(run: Path, ranks: int) -> None:
@@ -94,3 +113,4 @@ if __name__ == "__main__":
         for count in options.rows:
             record(Path(scratch, f"rows-{count}"), count)
             compare(Path(scratch, f"rows-{count}"))
+            launch(Path(scratch, f"rows-{count}"))

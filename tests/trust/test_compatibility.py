@@ -24,7 +24,7 @@ FORMAT_2_SHA256 = {
 }
 SIGNATURES = {
     "Recorder": "model optimizer out every include exclude per_rank activations first_step facts allow_findings "
-    "sketches",
+    "sketches token_steps",
     "clip_grad_norm_": "parameters max_norm norm_type error_if_nonfinite foreach group",
     "digest": "tensor",
     "reproducible_norm": "tensors group",
