@@ -1,14 +1,13 @@
 """Describe one record."""
 
 import dataclasses
-from collections import Counter
 from typing import Any
 
 import pyarrow.compute as pc
 
 from accuracy_kit.compare.findings.one_run import findings_of, notes_on
 from accuracy_kit.compare.unseen import unseen_in
-from accuracy_kit.records import secrets
+from accuracy_kit.records import secrets, token_steps
 from accuracy_kit.records.schema import KINDS, Metadata, Record
 from accuracy_kit.reports.comparison import finding_lines, place_of, unseen_lines
 from accuracy_kit.reports.layout import Section, count
@@ -26,11 +25,11 @@ def as_json(record: Record) -> dict[str, Any]:
 
 
 def outcome(record: Record) -> list[Section]:
-    metadata, losses = _without_secrets(record.metadata), record.of_kind("loss")
+    metadata, losses = _without_secrets(record.metadata), record.of_kind("loss", columns=["name", "value"])
     losses = (losses.filter(pc.field("name") == "loss") if metadata.traits.is_printed else losses)["value"].drop_null()
     size = f"{count(metadata.steps - metadata.first_step, 'step')} on {count(metadata.ranks, 'rank')}"
     resumed = f", resumed after step {metadata.first_step}" if metadata.first_step else ""
-    records = count(len(record.rows), "record")
+    records = count(record.size, "record")
     if metadata.traits.is_training:
         first = ("Profile", [f"{metadata.name}: {size}{resumed}, {records}"])
     else:
@@ -60,12 +59,23 @@ def details(record: Record) -> list[Section]:
         ("Reason", (metadata.reason or "").splitlines()),
         ("Adapter", [metadata.adapter] if metadata.adapter else []),
         ("Floor", [f"measured from {metadata.reruns} reruns"] if metadata.reruns else []),
+        ("Tokens", _kept_tokens(metadata)),
         ("Records", _pairs(_kinds(record))),
         ("Settings", [*_pairs(top), *(f"[{name}] {line}" for name, table in tables.items() for line in _pairs(table))]),
         ("Environment", _pairs(metadata.environment) if metadata.traits.is_training else []),
         ("Provenance", _pairs(metadata.provenance)),
         ("Capabilities", _pairs(metadata.capabilities)),
     ]
+
+
+def _kept_tokens(metadata: Metadata) -> list[str]:
+    choice = token_steps.choice_of(metadata)
+    if choice == "all":
+        return []
+    kept = [str(step) for step in choice if metadata.first_step < int(step) <= metadata.steps]
+    if not kept:
+        return ["their losses are hashed at every step"]
+    return [f"their losses are kept at step{'s' * (len(kept) > 1)} {', '.join(kept)}, and hashed at any other"]
 
 
 def _without_secrets(metadata: Metadata) -> Metadata:
@@ -82,7 +92,7 @@ def _without_secrets(metadata: Metadata) -> Metadata:
 
 
 def _kinds(record: Record) -> dict[str, int]:
-    found = Counter({entry["values"]: entry["counts"] for entry in record.rows["kind"].value_counts().to_pylist()})
+    found = record.kind_counts
     return {kind: found[kind] for kind in dict.fromkeys([*KINDS, *found]) if found[kind]}
 
 
