@@ -58,5 +58,11 @@ def suggest(wrong: str, choices: Iterable[str]) -> str:
     return f"{f'Did you mean {close[0]}? ' if close else ''}Choose from: {', '.join(choices)}."
 
 
-def listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:8]) + (f", and {len(names) - 8:,} more" if len(names) > 8 else "")
+def listed(names: Sequence[str], most: int = 8) -> str:
+    return ", ".join(names[:most]) + (f", and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def gist(error: Exception) -> str:
+    """Return the first sentence of a library's error."""
+    message = str(error).strip() or type(error).__name__
+    return message.split("\n")[0].split(". ")[0][:200]

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from accuracy_kit.errors import IncomparableError
-from accuracy_kit.records.schema import KINDS, codes_of
+from accuracy_kit.records.schema import KINDS, PLAIN, codes_of
 
 Row = dict[str, Any]
 _FEW = 1 << 14
@@ -163,6 +163,14 @@ class Differences:
         """Those whose row in the run holds its values, or has one of the names."""
         is_named = pc.is_in(self.run["name"], pa.array(names, pa.string())).to_numpy()
         return np.flatnonzero(np.append(_has_values(self.run) | is_named, False)[self._in_run])
+
+    def plain(self) -> np.ndarray:
+        """Those of a checkpoint's entries that are no tensor on either side."""
+        found = self.indices("checkpoint")
+        for table, places in ((self.run, self._in_run), (self.reference, self._in_reference)) if len(found) else ():
+            is_plain = pc.starts_with(table["dtype"], PLAIN).fill_null(False).to_numpy()
+            found = found[np.append(is_plain, True)[places[found]]]
+        return found
 
     def __len__(self) -> int:
         return len(self.steps)

@@ -25,8 +25,9 @@ def require_whole(record: Record) -> None:
             "Make the run again. `accuracy-kit show` prints what it holds."
         )
     if not metadata.traits.is_training and not len(record.rows):
+        why = "".join(f" ({note})" for note in metadata.notes)
         raise IncomparableError(
-            f"{record.path} is empty: it holds no value, so there is nothing to compare. Check the file."
+            f"{record.path} is empty: it holds no value{why}, so there is nothing to compare. Check the file."
         )
     if not len(record.rows) or (metadata.steps <= metadata.first_step and metadata.traits.has_steps):
         raise IncomparableError(

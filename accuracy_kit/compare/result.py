@@ -4,15 +4,16 @@ import dataclasses
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow.compute as pc
 
-from accuracy_kit.compare import distance, preconditions
+from accuracy_kit.compare import distance, plain_entries, preconditions
 from accuracy_kit.compare.first_release import ADDED_SETTINGS
 from accuracy_kit.compare.pairing import Differences
 from accuracy_kit.compare.unseen import Unseen
-from accuracy_kit.records import secrets
+from accuracy_kit.records import entry_names, secrets
 from accuracy_kit.records.schema import Record, flattened
 from accuracy_kit.records.tensor_data import Elements
 
@@ -133,9 +134,19 @@ class Comparison:
     @property
     def settings(self) -> list[Change]:
         if not self._are_runs:
-            return []
+            changes = [Change(*found[1:]) for found in self.plain_changes if entry_names.is_setting(found.name)]
+            return sorted(changes, key=lambda change: change.key.count("/"))  # subfolders often repeat them
         ours, theirs = self.run.metadata.profile, self.reference.metadata.profile
         return _changes(_settings(theirs, ours), _settings(ours, theirs))
+
+    @property
+    def values(self) -> list[Change]:
+        """A checkpoint's other numbers and text that differ, such as its epoch or its optimizer's rate."""
+        return [Change(*found[1:]) for found in self.plain_changes if not entry_names.is_setting(found.name)]
+
+    @cached_property
+    def plain_changes(self) -> list[plain_entries.PlainChange]:
+        return list(plain_entries.changes(self.differences, self.run, self.reference))
 
     @property
     def environment(self) -> list[Change]:

@@ -1,12 +1,13 @@
 """Read Megatron's golden values: a JSON object of metrics, each with its values by step."""
 
+import dataclasses
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from accuracy_kit.errors import RecordError
-from accuracy_kit.readers import text
+from accuracy_kit.readers import golden_generations, text
 from accuracy_kit.readers.scalars import Curve, scalar_record
 from accuracy_kit.records import limits
 from accuracy_kit.records.schema import Record
@@ -19,16 +20,22 @@ _KNOWN_METRICS = {
     "params-norm": ("param_norm", "param_norm"),
     "num-zeros": ("grad", "num-zeros"),
 }
-_NOT_NUMERICS = re.compile(r"(^|[-_ ])(time|mem|memory|throughput|t?flops|latency|bytes)($|[-_ ])", re.IGNORECASE)
+_NOT_NUMERICS = re.compile(r"(^|[-_ ])(time|timing_avg|mem|memory|throughput|t?flops|latency|bytes)($|[-_ ])", re.I)
+_LOSS, _ZEROS = "lm loss", "num-zeros"
+_SKIPPED = -1.0
+"""It stands for the count of zeros in a skipped step, so that a step which only one side skipped is a divergence."""
 _REMEDY = "Golden values look like {metric: {start_step, end_step, step_interval, values}}."
 
 
 def read(path: Path) -> Record | None:
     if not text.is_json(path):
         return None
+    document = text.parse_json(path)
+    if golden_generations.holds_generations(document):
+        return golden_generations.record_of(path, document)
     curves: dict[tuple[str, str], Curve] = {}
     skipped = []
-    for metric, entry in text.parse_json(path).items():
+    for metric, entry in document.items():
         if _NOT_NUMERICS.search(metric):
             skipped.append(metric)
             continue
@@ -37,9 +44,29 @@ def read(path: Path) -> Record | None:
             name = metric
         curves[kind, name] = _curve(f"{path}: {metric!r}", kind, name, entry)
     notes = [f"timing and memory are not numerics: {', '.join(skipped)}"] if skipped else []
+    if _LOSS in document and _ZEROS in document:
+        loss, zeros = (curves[_KNOWN_METRICS[metric]] for metric in (_LOSS, _ZEROS))
+        curves[zeros.kind, zeros.name], remarks = _with_skipped_steps(zeros, loss, document[_ZEROS]["values"])
+        notes += remarks
     return scalar_record(
         path, [*curves.values()], form="golden", description="a file of golden values", decimals=_DECIMALS, notes=notes
     )
+
+
+def _with_skipped_steps(zeros: Curve, loss: Curve, listed: Any) -> tuple[Curve, list[str]]:
+    """In a step that FP16's loss scaling skips, Megatron logs the loss and counts no zeros."""
+    if isinstance(listed, list):
+        is_short = len(zeros.values) < len(loss.values)
+        return zeros, [f"{_ZEROS} lists fewer values than the loss and no steps, so its steps may be later"] * is_short
+    if not zeros.values or zeros.interval != loss.interval:
+        return zeros, []
+    first, last = min(map(int, listed)), max(zeros.values)
+    steps = [step for step in loss.values if first <= step < last and step not in zeros.values]
+    note = (
+        f"{_ZEROS} is taken as {_SKIPPED:g} where a step has a loss and no count, as when loss scaling skips it: "
+        f"{len(steps):,} of {len(loss.values):,} steps"
+    )
+    return dataclasses.replace(zeros, values={**zeros.values, **dict.fromkeys(steps, _SKIPPED)}), [note] * bool(steps)
 
 
 def _curve(place: str, kind: str, name: str, entry: Any) -> Curve:

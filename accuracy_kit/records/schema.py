@@ -19,6 +19,8 @@ PRINTED = "decimal"
 """The dtype of a value that was read from text, and so has no last place to count distances in."""
 PLAIN = "python "
 """How the dtype starts for a checkpoint's entry that is no tensor."""
+ADDED_TEXT = f"{PLAIN}Text"
+"""The dtype of a checkpoint's text that a record has only with the trait `has_all_settings`."""
 
 # In the order of a step.
 Kind = Literal[
@@ -130,6 +132,8 @@ class Metadata:
     """The files beside a checkpoint's weights, and whether each could be loaded. Their rows are named FILE:ENTRY."""
     with_nan: list[str] = field(default_factory=list)
     """A checkpoint's tensors that hold a NaN. The rows count NaNs and infinities together."""
+    texts: dict[str, str] = field(default_factory=dict)
+    """Those of a checkpoint's texts that are plainly no secret, by name. The rows have only their digests."""
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Metadata":
@@ -174,6 +178,10 @@ class Record:
     is_named_by_user: bool = False
     as_saved: Callable[[], "Record"] | None = None
     """It reads a rearranged checkpoint again, with the entries that the first release gave it."""
+    plain: Mapping[str, Any] = field(default_factory=dict)
+    """A checkpoint's entries that are no tensors, by name. They may be secrets, and are never stored."""
+    uncounted: Mapping[str, str] = field(default_factory=dict)
+    """The paths and versions in a checkpoint's configs, which have no rows."""
 
     def named(self, name: str | None) -> "Record":
         """For the baseline of that name, in place of its profile's."""
@@ -185,6 +193,11 @@ class Record:
     def tensor_rows(self) -> pa.Table:
         """Of a checkpoint: without its numbers and text."""
         return self.rows.filter(~pc.starts_with(pc.field("dtype"), PLAIN))
+
+    @property
+    def plain_rows(self) -> pa.Table:
+        """Of a checkpoint: its numbers and text."""
+        return self.rows.filter(pc.starts_with(pc.field("dtype"), PLAIN))
 
     @cached_property
     def kind_codes(self) -> np.ndarray:

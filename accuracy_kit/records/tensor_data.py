@@ -41,3 +41,11 @@ class Held(Protocol):
 
     def joining(self, parts: Mapping[str, Any]) -> str | None:
         """Which of the parts this is made of, and how."""
+
+
+@dataclass(frozen=True)
+class History:
+    """What a checkpoint's log holds of one metric."""
+
+    points: tuple[tuple[Any, Any], ...]
+    """Each step with its value."""

@@ -38,6 +38,10 @@ class Traits:
     """A file beside a checkpoint's shards that loaders take in their place."""
     may_lack_files: bool = False
     """Whether its checkpoint was read without subfolders, second copies, settings and pickled objects."""
+    has_all_settings: bool = False
+    """Whether its checkpoint was read with a Trainer's own files, and with the text that hyperparameters hold."""
+    has_names: bool = True
+    """False for a file that holds one array and no name for it."""
     is_rearranged: bool = False
     """Whether its checkpoint's entries were renamed, split or cleared, which the first release never did."""
     has_model_names: bool = True

@@ -6,17 +6,20 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
+
+import pyarrow.compute as pc
 
 from accuracy_kit.compare.result import Change, Comparison, Finding
 from accuracy_kit.compare.unseen import Unseen
 from accuracy_kit.records import store
-from accuracy_kit.records.schema import Record
+from accuracy_kit.records.schema import PLAIN, Record
 from accuracy_kit.reports import distances, noise
 from accuracy_kit.reports.layout import Section, count
 
-_MOST_CHANGES, _MOST_TENSORS = 8, 4
+_MOST_CHANGES, _MOST_TENSORS, _LONGEST_VALUE = 8, 4, 200
 
 
 def title_of(comparison: Comparison, label: str = "") -> str:
@@ -65,6 +68,7 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
         ],
         "findings": [dataclasses.asdict(finding) for finding in comparison.findings],
         "settings": [change._asdict() for change in comparison.settings],
+        "values": [change._asdict() for change in comparison.values],
         "environment": [change._asdict() for change in comparison.environment],
     }
 
@@ -75,8 +79,9 @@ def describe(comparison: Comparison) -> list[Section]:
         sections.append(("First", [_first(comparison), *noise.of_first(comparison)]))
     elif len(comparison.differences):
         sections += [
-            ("First", [_first(comparison), *distances.of_first(comparison.differences)]),
+            ("First", [_first(comparison), *_first_distance(comparison)]),
             ("Tensors", _tensors(comparison)),
+            ("Values", _changes(comparison.values, _MOST_TENSORS)),
             ("Before", [_before(comparison)] if comparison.steps else []),
             ("Loss", _loss(comparison)),
         ]
@@ -108,7 +113,17 @@ def _left_out(comparison: Comparison) -> list[str]:
     return lines
 
 
+def _first_distance(comparison: Comparison) -> list[str]:
+    changes, first = comparison.plain_changes, comparison.differences[0]
+    if changes and all(row is None or row["name"] == changes[0].name for row in first):
+        return [_from_to(changes[0].reference, changes[0].run)]
+    return distances.of_first(comparison.differences)
+
+
 def _tensors(comparison: Comparison) -> list[str]:
+    if len(comparison.plain_changes) == len(comparison.differences):
+        tensors = len(comparison.differences.run.filter(~pc.starts_with(pc.field("dtype"), PLAIN)))
+        return [f"no tensor differs ({tensors:,} compared), only settings, numbers or text"] * bool(tensors)
     return [f"{name}: {distances.of_elements(found)}" for name, found, _ in comparison.tensors[:_MOST_TENSORS] if found]
 
 
@@ -169,11 +184,24 @@ def _loss(comparison: Comparison) -> list[str]:
     return lines
 
 
-def _changes(changes: Sequence[Change]) -> list[str]:
-    lines = [f"{key}: {_setting(reference)} -> {_setting(run)}" for key, reference, run in itemised(changes)]
-    if len(lines) > _MOST_CHANGES:
-        lines[_MOST_CHANGES:] = [f"and {len(lines) - _MOST_CHANGES} more (--format json)"]
+def _changes(changes: Sequence[Change], most: int = _MOST_CHANGES) -> list[str]:
+    lines = [f"{key}: {_from_to(reference, run)}" for key, reference, run in itemised(changes)]
+    if len(lines) > most:
+        lines[most:] = [f"and {len(lines) - most} more (--format json)"]
     return lines
+
+
+def _from_to(reference: Any, run: Any) -> str:
+    """Of a long text, such as a chat template, only the stretch where the two part is shown."""
+    texts = [_setting(reference), _setting(run)]
+    if texts[0] == texts[1] and reference != run:  # such as a number and its digits
+        texts = [json.dumps(reference), json.dumps(run)]
+    if max(map(len, texts)) > _LONGEST_VALUE:
+        shared = next((index for index, pair in enumerate(zip_longest(*texts)) if pair[0] != pair[1]), 0)
+        start = max(shared - 20, 0)
+        end = start + _LONGEST_VALUE
+        texts = [f"{'...' * bool(start)}{text[start:end]}{'...' * (len(text) > end)}" for text in texts]
+    return " -> ".join(texts)
 
 
 def itemised(changes: Sequence[Change]) -> Iterator[Change]:

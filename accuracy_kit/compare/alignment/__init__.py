@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pyarrow.compute as pc
 
 from accuracy_kit.compare import naming
-from accuracy_kit.compare.alignment import checkpoints, scalars
+from accuracy_kit.compare.alignment import checkpoints, incidentals, scalars
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
 from accuracy_kit.readers import alignment_log
@@ -44,6 +44,8 @@ def align(run: Record, reference: Record, scope: Scope) -> Aligned:
         # A log's names come from its lines' positions, so they are settled first.
         return _named(_as_logs(run, reference, scope), scope)
     named = _named(Aligned(*checkpoints.files_in_common(run, reference, scope)), scope)
+    ours, theirs, notes = incidentals.without_incidentals(named.run, named.reference)
+    named = Aligned(ours, theirs, [*notes, *named.notes], ignored=named.ignored)
     if all(traits.has_steps for traits in foreign):
         return named
     ours, theirs, notes = checkpoints.tensors_in_common(named.run, named.reference, scope)

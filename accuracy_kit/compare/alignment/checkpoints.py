@@ -2,9 +2,11 @@
 
 import dataclasses
 import re
+import shlex
 from collections import Counter
 from collections.abc import Collection
 from fnmatch import fnmatchcase
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -23,9 +25,14 @@ _TRAINING_STATE = re.compile(r"[^/]*(optim|sched|scaler|rng|random_state|sampler
 
 def files_in_common(run: Record, reference: Record, scope: Scope) -> Sides:
     """Leave out the files that the other side cannot be expected to have. Any other lone file is a divergence."""
-    kept, notes = [], []
+    kept, notes = [], list[str]()
+    if not (run.metadata.traits.is_training and reference.metadata.traits.is_training):
+        run, reference, notes = _without_regrouped_pieces(run, reference)
     for role, side, other in (("run", run, reference), ("reference", reference, run)):
         unread = _unread_by(other, side)
+        # A run keeps only a checkpoint's tensors, and a Trainer's own files have none.
+        tensorless = _trainer_files_unread_by(other, side) if other.metadata.traits.is_training else []
+        unread = [file for file in unread if file not in tensorless]
         if unread:
             notes.append(
                 f"not compared, since {other.path} was made by a release that did not read them: {listed(unread)}. "
@@ -34,12 +41,13 @@ def files_in_common(run: Record, reference: Record, scope: Scope) -> Sides:
         spare = []
         if not (side.metadata.traits.is_training and other.metadata.traits.is_training):
             _require_one_model(side, other)
-            lone = [file for file in _files(side) if not other.metadata.companions.get(file) and file not in unread]
+            lone = [file for file in _files(side) if not other.metadata.companions.get(file)]
+            lone = [file for file in lone if file not in unread + tensorless]
             _require_readable_in(other, side, lone, scope)
             spare = _spare(lone, other, is_blessed=role == "reference" and side.metadata.source == "baseline")
         if spare:
             notes.append(f"only the {role} has files beside its weights: {listed(spare)}")
-        kept.append(_without_files(side, [*unread, *spare]))
+        kept.append(_without_files(side, [*unread, *tensorless, *spare]))
     return kept[0], kept[1], notes
 
 
@@ -57,13 +65,46 @@ def _without_files(record: Record, files: list[str]) -> Record:
 
 def _unread_by(old: Record, new: Record) -> list[str]:
     """Return the files of `new` that the release which made `old` passed over, or would have."""
+    trainer_files = _trainer_files_unread_by(old, new)
     if not old.metadata.traits.may_lack_files or new.metadata.traits.may_lack_files:
-        return []
+        return trainer_files
 
     def would_be_read(file: str) -> bool:
         return "/" not in file and file.endswith(folders.TORCH_SUFFIXES) and not folders.MODEL_FILE.fullmatch(file)
 
     return [file for file in _files(new) if not old.metadata.companions.get(file, would_be_read(file))]
+
+
+def _trainer_files_unread_by(old: Record, new: Record) -> list[str]:
+    if old.metadata.traits.has_all_settings:
+        return []
+    return [file for file in _files(new) if folders.is_trainer_file(file) and not old.metadata.companions.get(file)]
+
+
+def _without_regrouped_pieces(run: Record, reference: Record) -> Sides:
+    """Beside consolidated weights torch leaves the ranks' pieces of them, which belong to one layout."""
+    (our_files, ours), (their_files, theirs) = _consolidated_pieces(run), _consolidated_pieces(reference)
+    if ours == theirs:
+        return run, reference, []
+    note = "the ranks' pieces in sharded/ are not of one layout, so only the consolidated weights are compared"
+    return _forgetting(run, our_files), _forgetting(reference, their_files), [note]
+
+
+def _consolidated_pieces(record: Record) -> tuple[list[str], list[dict[str, Any]]]:
+    """Return the files of the pieces, and the pieces' names and shapes, if the weights have all of those names."""
+    files = [file for file in _files(record) if re.fullmatch(f"sharded/{folders.RANK_PIECES.pattern}", file)]
+    if not files:
+        return [], []
+    rows = record.of_kind("checkpoint", columns=["name", "shape"])
+    pieces = [row for row in rows.sort_by("name").to_pylist() if row["name"].partition(":")[0] in files]
+    is_consolidated = {row["name"].partition(":")[2] for row in pieces} <= _names(rows)
+    return (files, pieces) if is_consolidated else ([], [])
+
+
+def _forgetting(record: Record, files: list[str]) -> Record:
+    companions = {file: is_read for file, is_read in record.metadata.companions.items() if file not in files}
+    metadata = dataclasses.replace(record.metadata, companions=companions)
+    return dataclasses.replace(_without_files(record, files), metadata=metadata)
 
 
 def _require_one_model(side: Record, other: Record) -> None:
@@ -107,11 +148,32 @@ def tensors_in_common(run: Record, reference: Record, scope: Scope) -> Sides:
     if reference.metadata.traits.is_training:
         live, saved, notes = _against_run(reference, run)
         return saved, live, notes
+    if not run.metadata.traits.has_names and reference.metadata.traits.has_names:
+        return _against_named(run, reference, is_blessed=reference.metadata.source == "baseline")
+    if not reference.metadata.traits.has_names and run.metadata.traits.has_names:
+        array, named, notes = _against_named(reference, run, is_blessed=False)
+        return named, array, notes
     if not _names(run.rows) & _names(reference.rows):
         ours, theirs = (dict(enumerate(side.rows.to_pylist())) for side in (run, reference))
         if not any(naming.likely_pairs(ours, theirs)):
             raise _no_name_in_common(run, _names(run.rows), reference, _names(reference.rows))
     return run, reference, []
+
+
+def _against_named(array: Record, named: Record, is_blessed: bool) -> Sides:
+    """Hold a lone array against the other side's only tensor, or against the one to whose name it was renamed."""
+    own, names = min(_names(array.tensor_rows), default=""), _names(named.tensor_rows)
+    if own not in names and len(names) != 1:
+        example = shlex.quote(f"^tensor$={min(names, default='NAME')}")
+        raise IncomparableError(
+            f"{array.path} holds one array without a name, and {named.path} has {len(names):,} tensors. Choose one, "
+            f"as in --rename {example}."
+        )
+    name = own if own in names else min(names)
+    array, _ = naming.renamed(array, [(f"^{re.escape(own)}$", name.replace("\\", "\\\\"))])
+    if not is_blessed:  # what was blessed must still be saved
+        named = dataclasses.replace(named, rows=named.rows.filter(pc.field("name") == name))
+    return array, named, [f"the array in {array.path} is held against {name}"]
 
 
 def _against_run(live: Record, saved: Record) -> Sides:

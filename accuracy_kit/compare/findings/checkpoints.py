@@ -7,9 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from accuracy_kit.compare import naming
-from accuracy_kit.compare.pairing import Difference, Differences
+from accuracy_kit.compare.pairing import Difference, Differences, Row
 from accuracy_kit.compare.result import Finding, TensorDifference
-from accuracy_kit.records.schema import Record
+from accuracy_kit.records import entry_names
+from accuracy_kit.records.schema import PLAIN, Record
 from accuracy_kit.records.tensor_data import Tolerance
 
 # Sizing reads the data again, and slowly. The first few tensors are always sized, and more up to this many elements.
@@ -19,9 +20,15 @@ _LEAST_TENSORS, _MOST_ELEMENTS = 4, 1 << 27
 def match_renamed(differences: Differences) -> None:
     """Join the rows of a tensor that was renamed. They stay a difference, but as one row under two names."""
     lone = {int(index): differences[index] for index in differences.one_sided("checkpoint")}
+    # A setting that is gone and another that is new are two changes, even if one name ends with the other.
+    lone = {index: found for index, found in lone.items() if not _is_setting(found.row)}
     ours = {index: found.run for index, found in lone.items() if found.run}
     theirs = {index: found.reference for index, found in lone.items() if found.reference}
     differences.join(list(naming.likely_pairs(ours, theirs)))
+
+
+def _is_setting(row: Row) -> bool:
+    return row["dtype"].startswith(PLAIN) and entry_names.is_setting(row["name"])
 
 
 def examine(

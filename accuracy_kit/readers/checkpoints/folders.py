@@ -14,12 +14,17 @@ from accuracy_kit.readers.text import start_of as start_of
 
 LFS_POINTER = b"version https:"
 DCP_METADATA = ".metadata"
+FIRST_RANK_METADATA = "__0.metadata"
+RANK_PIECES = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
+"""What torch's HuggingFaceStorageWriter calls the files of one rank."""
+TRAINING_ARGUMENTS, TRAINER_STATE = "training_args.bin", "trainer_state.json"
 TORCH_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt")
 MODEL_FILE = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(bin|safetensors)")
 
 # A Hugging Face folder may hold one model in several formats. Its loader prefers them in this order.
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "model*.bin", "*.pt", "*.pth", "*.ckpt")
 _SHARD = re.compile(r"(.*-)(\d+)-of-(\d{1,6})(\.\w+)")
+_RANK_METADATA = re.compile(r"__\d+\.metadata")
 _OTHER_TENSOR_SUFFIX = re.compile(
     r"\.(bin|np[yz]|pkl|pickle|joblib|gguf|ggml|onnx|onnx_data|data|h5|hdf5|keras|msgpack|pb|tflite|ot|pt2|pte|nemo"
     r"|mlmodel|engine|pdparams|pdopt|data-\d+-of-\d+|(pt|pth|ckpt|bin|safetensors)\.(gz|xz|bz2|zst|zip|tar))$"
@@ -54,19 +59,78 @@ class CheckpointFiles(NamedTuple):
     notes: Sequence[str] = ()
     passed_over: Sequence[Path] = ()
     """Text, logs and the like."""
+    is_numpy: bool = False
+
+    @property
+    def is_in_pieces(self) -> bool:
+        """Whether the weights are safetensors files that hold each rank's pieces of the tensors."""
+        return len(self.files) > 1 and all(RANK_PIECES.fullmatch(file.name) for file in self.files)
 
 
 def is_safetensors(file: Path) -> bool:
-    return start_of(file)[4:9] == b"\0\0\0\0{"
+    return starts_safetensors(start_of(file))
+
+
+def starts_safetensors(start: bytes) -> bool:
+    return start[4:9] == b"\0\0\0\0{"
+
+
+def is_npy(file: Path) -> bool:
+    return start_of(file).startswith(b"\x93NUMPY")
 
 
 def is_numpy(file: Path) -> bool:
-    start = start_of(file)
-    return start.startswith(b"\x93NUMPY") or (file.suffix == ".npz" and start.startswith(b"PK"))
+    return is_npy(file) or (file.suffix == ".npz" and start_of(file).startswith(b"PK"))
+
+
+def _starts_with_array(file: Path) -> bool:
+    """Tell an .npz file under any name, and even if it is cut, by the name in the first header of the archive."""
+    start = start_of(file, 1 << 12)
+    name = start[30 : 30 + int.from_bytes(start[26:28], "little")]
+    return start.startswith(b"PK\x03\x04") and name.endswith(b".npy")
+
+
+def is_config(name: str) -> bool:
+    return name.endswith("config.json")
+
+
+def is_trainer_file(name: str) -> bool:
+    return name.rpartition("/")[2] in (TRAINING_ARGUMENTS, TRAINER_STATE)
 
 
 def is_settings(name: str) -> bool:
-    return name.endswith("config.json")
+    return is_config(name) or is_trainer_file(name)
+
+
+def is_trainer_state(file: Path) -> bool:
+    return file.name == TRAINER_STATE and b'"global_step"' in start_of(file, 1 << 16)
+
+
+def is_dcp_metadata(file: Path) -> bool:
+    """Tell whether it is the file that stands for a DCP folder. As in torch, the ranks' common one comes first."""
+    return file.name == DCP_METADATA or (file.name == FIRST_RANK_METADATA and _is_saved_by_rank(file.parent))
+
+
+def _is_saved_by_rank(folder: Path) -> bool:
+    return not (folder / DCP_METADATA).is_file() and any(map(_is_rank_metadata, folder.glob("__*.metadata")))
+
+
+def _is_rank_metadata(file: Path) -> bool:
+    return bool(_RANK_METADATA.fullmatch(file.name))
+
+
+def metadata_of_ranks(folder: Path) -> list[Path]:
+    """Return the ranks' metadata in order. Every rank of which a file is there, and every lower one, must have it."""
+    seen = (re.match(r"__(\d{1,9})(_\d+\.distcp|\.metadata)", file.name) for file in folder.iterdir())
+    files = []
+    for rank in range(max(int(found[1]) for found in seen if found) + 1):
+        files.append(folder / f"__{rank}.metadata")
+        if not files[-1].is_file():
+            raise RecordError(
+                f"{folder} has no {files[-1].name}, so the saving of rank {rank} did not finish, or its files were "
+                "not copied. Copy all ranks' files."
+            )
+    return files
 
 
 def is_meant_for_torch(file: Path) -> bool:
@@ -94,9 +158,11 @@ def checkpoint_at(path: Path) -> CheckpointFiles | None:
     if Megatron or DeepSpeed saved it.
     """
     if path.is_file():
-        if path.name == DCP_METADATA:
+        if is_dcp_metadata(path):
             return CheckpointFiles([path], is_distributed=True)
-        return CheckpointFiles([path]) if is_safetensors(path) or _is_torch_save(path) else None
+        if is_safetensors(path) or _is_torch_save(path):
+            return CheckpointFiles([path])
+        return CheckpointFiles([path], is_numpy=True) if is_numpy(path) or _starts_with_array(path) else None
     weights = _weights_in(path)
     if not weights.files and megatron_folders.is_root(path):
         return _latest_in(path)
@@ -126,6 +192,8 @@ def _weights_in(folder: Path) -> CheckpointFiles:
         common = [folder / megatron_folders.COMMON_STATE] if megatron_folders.is_torch_dist(folder) else []
         files = [folder / DCP_METADATA, *folder.glob("*.distcp"), *filter(Path.exists, common)]
         return CheckpointFiles(files, is_distributed=True)
+    if _is_saved_by_rank(folder):
+        return CheckpointFiles([*metadata_of_ranks(folder), *folder.glob("*.distcp")], is_distributed=True)
     for piece in folder.glob("*.distcp"):
         _require_metadata_beside(piece)
     if megatron_folders.is_torch_dist(folder):
@@ -161,7 +229,10 @@ def _with_the_rest(folder: Path, weights: CheckpointFiles) -> CheckpointFiles:
             _require_metadata_beside(file)
         elif file.name == megatron_folders.COMMON_STATE and megatron_folders.is_torch_dist(file.parent):
             _require_metadata_beside(file)  # with which it is read
-        elif is_meant_for_torch(file) or _holds_other_tensors(file) or is_settings(file.name):
+        elif _is_rank_metadata(file) and not file.with_name(DCP_METADATA).is_file():
+            _require_metadata_beside(file)
+            others += [file] if file.name == FIRST_RANK_METADATA else []  # with which the others are read
+        elif is_meant_for_torch(file) or _holds_other_tensors(file) or is_config(file.name) or is_trainer_state(file):
             _require_file(file)
             is_second_copy = has_model and MODEL_FILE.fullmatch(file.name)
             is_beside_weights = file.parent == folder or weights.is_per_rank
@@ -222,7 +293,7 @@ def _files_below(folder: Path, above: Sequence[Path] = ()) -> Iterator[Path]:
 
 
 def _require_metadata_beside(piece: Path) -> None:
-    if not piece.with_name(DCP_METADATA).is_file():
+    if not any(piece.with_name(name).is_file() for name in (DCP_METADATA, FIRST_RANK_METADATA)):
         raise RecordError(
             f"{piece.parent} has no .metadata, so its saving did not finish, or hidden files were not copied. "
             "Copy it whole."
@@ -251,5 +322,7 @@ def _require_all_shards(files: Sequence[Path]) -> None:
         _require_file(file)
     if files and (first := _SHARD.fullmatch(files[0].name)):
         family = [found for file in files if (found := _SHARD.fullmatch(file.name)) and found[3] == first[3]]
+        if RANK_PIECES.fullmatch(files[0].name):  # each rank has a file of the same number
+            family = list({found[2]: found for found in family}.values())
         if len(family) < int(first[3]):
             raise RecordError(f"{files[0].parent} has {len(family)} of its {int(first[3])} shards. Copy all of them.")

@@ -1,7 +1,7 @@
 """Turn a checkpoint into a record, with the digests that a live run would give."""
 
 import struct
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 
 from accuracy_kit.capture.tensors import dtype_name
 from accuracy_kit.errors import RecordError, listed
-from accuracy_kit.readers.checkpoints import folders, tensor_files
+from accuracy_kit.readers.checkpoints import folders, rank_pieces, tensor_files
 from accuracy_kit.readers.checkpoints.differences import HeldTensor
 from accuracy_kit.readers.checkpoints.folders import CheckpointFiles
 from accuracy_kit.readers.checkpoints.stored import Opaque, RawFile, Stored, leaves
-from accuracy_kit.records import digests, limits
+from accuracy_kit.records import digests, entry_names, limits, secrets
 from accuracy_kit.records.rows import Box, Columns, Join, Numbers, Piece
 from accuracy_kit.records.schema import PLAIN, SCHEMA, Metadata, Record
 from accuracy_kit.records.traits import Traits
@@ -38,31 +38,26 @@ def _read(path: Path, found: CheckpointFiles, read_weights: Callable[[Path], ten
     entries: dict[str, Any] = {}
     foreign: set[str] = set()
     folder, notes = found.folder or path, list(found.notes)
-    for file in found.files[:1] if found.is_distributed or found.is_deepspeed else found.files:
-        if found.is_deepspeed:
-            weights = tensor_files.read_deepspeed(found.files)
-            _gather(entries, path, weights.entries)
-        elif found.is_per_rank:
-            weights = tensor_files.read_megatron_rank(file, len(found.files))
-            _gather(entries, path, ((f"{file.parent.name}.{name}", entry) for name, entry in weights.entries))
-        else:
-            weights = read_weights(file)
-            _gather(entries, path, weights.entries)
+    for prefix, weights in _weights(found, read_weights):
+        _gather(entries, path, ((prefix + name, entry) for name, entry in weights.entries))
         foreign |= weights.foreign
-        notes += weights.notes
+        notes += weights.notes + [rank_pieces.ONE_RANK] * weights.holds_pieces
     if missing := [name for name in found.promised if name not in entries]:
         raise RecordError(f"the index of {path} lists {missing[0]}, which no shard holds. Copy the checkpoint again.")
     _require_tensors(path, entries, foreign)
 
-    is_compared = {}
+    is_compared, uncounted = {}, {}
     for file in sorted([*found.companions, *found.others]):
-        label = _printable(file.relative_to(folder).as_posix())
+        # A DCP folder has one label, however it was saved.
+        named = file.with_name(folders.DCP_METADATA) if folders.is_dcp_metadata(file) else file
+        label = _printable(named.relative_to(folder).as_posix())
         contents = tensor_files.read(file)
         is_compared[label] = contents.is_worth_comparing
         if is_compared[label]:
             _gather(entries, path, ((f"{label}:{name}", entry) for name, entry in contents.entries))
             foreign |= contents.foreign
             notes += contents.notes
+            uncounted |= {f"{label}:{name}": value for name, value in contents.uncounted.items()}
     remarks = {
         "not compared, since they are pickles without a tensor": [
             file for file in is_compared if not is_compared[file]
@@ -72,20 +67,41 @@ def _read(path: Path, found: CheckpointFiles, read_weights: Callable[[Path], ten
     }
     notes = [*dict.fromkeys(notes), *(f"{remark}: {listed(names)}" for remark, names in remarks.items() if names)]
     if names := [_printable(file.relative_to(folder).as_posix()) for file in found.passed_over]:
-        rest = f", and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-        notes.append(f"not compared, since they are text, logs or the like: {', '.join(names[:_MOST_NAMED])}{rest}")
+        notes.append(f"not compared, since they are text, logs or the like: {listed(names, _MOST_NAMED)}")
     traits = Traits(
         "a checkpoint",
         ["checkpoint"],
         has_steps=False,
         is_folder=path.is_dir(),
         overridden_by=found.overridden_by,
+        has_all_settings=True,
         **weights.traits,
     )
-    return _record(path, entries, Metadata("", form="checkpoint", notes=notes, companions=is_compared), traits)
+    record = _record(path, entries, Metadata("", form="checkpoint", notes=notes, companions=is_compared), traits)
+    return replace(record, uncounted=uncounted)
 
 
-def of_entries(path: Path, nested: Mapping[str, Any], form: str, description: str, notes: Sequence[str]) -> Record:
+def _weights(
+    found: CheckpointFiles, read_weights: Callable[[Path], tensor_files.Contents]
+) -> Iterator[tuple[str, tensor_files.Contents]]:
+    """Yield the contents of the weights' files, each with the prefix of its names."""
+    if found.is_deepspeed:
+        yield "", tensor_files.read_deepspeed(found.files)
+    elif found.is_in_pieces:
+        yield "", tensor_files.read_pieces(found.files)
+    elif found.is_numpy:
+        yield "", tensor_files.read_arrays(found.files[0])
+    elif found.is_per_rank:
+        for file in found.files:
+            yield f"{file.parent.name}.", tensor_files.read_megatron_rank(file, len(found.files))
+    else:
+        for file in found.files[:1] if found.is_distributed else found.files:
+            yield "", read_weights(file)
+
+
+def of_entries(
+    path: Path, nested: Mapping[str, Any], form: str, description: str, notes: Sequence[str], needs_tensors: bool = True
+) -> Record:
     entries: dict[str, Any] = {}
     _gather(entries, path, leaves("", nested, {}))
     for name, entry in entries.items():
@@ -94,8 +110,9 @@ def of_entries(path: Path, nested: Mapping[str, Any], form: str, description: st
             raise RecordError(
                 f"the reader of {path} gave a {type(entry).__name__} for {name}. Give tensors, arrays, numbers or text."
             )
-    _require_tensors(path, entries, set())
-    traits = Traits(description, ["checkpoint"], has_steps=False, is_folder=path.is_dir())
+    if needs_tensors:
+        _require_tensors(path, entries, set())
+    traits = Traits(description, ["checkpoint"], has_steps=False, is_folder=path.is_dir(), has_all_settings=True)
     return _record(path, entries, Metadata("", form=form, notes=list(notes)), traits)
 
 
@@ -132,12 +149,21 @@ def _printable(name: str) -> str:
 
 def _record(path: Path, entries: Mapping[str, Any], metadata: Metadata, traits: Traits) -> Record:
     tensors = {name: entry for name, entry in entries.items() if isinstance(entry, Stored)}
-    others = [_other_row(name, entry) for name, entry in entries.items() if name not in tensors]
+    plain = {name: _without_credential(name, entry) for name, entry in entries.items() if name not in tensors}
+    others = [_other_row(name, entry) for name, entry in plain.items()]
     rows = pa.concat_tables([pa.Table.from_pydict(_columns(tensors), SCHEMA), pa.Table.from_pylist(others, SCHEMA)])
     held = {name: HeldTensor(stored) for name, stored in tensors.items()}
     suspects = rows.filter(pc.field("non_finite") > 0)["name"].to_pylist()
-    metadata = replace(metadata, with_nan=[name for name in suspects if tensors[name].has_nan()])
-    return Record(rows, metadata.as_foreign(traits), path, held)
+    texts = {name: str(entry) for name, entry in plain.items() if entry_names.may_be_stored(name, entry)}
+    metadata = replace(metadata, with_nan=[name for name in suspects if tensors[name].has_nan()], texts=texts)
+    return Record(rows, metadata.as_foreign(traits), path, held, plain=plain)
+
+
+def _without_credential(name: str, entry: Any) -> Any:
+    """Not even its digest is kept, against which guesses could be tried."""
+    if entry is None or isinstance(entry, bool) or not entry_names.is_credential(name):
+        return entry
+    return secrets.SECRET
 
 
 def _columns(tensors: Mapping[str, Stored]) -> Columns:

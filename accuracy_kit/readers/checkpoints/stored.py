@@ -83,6 +83,10 @@ class Opaque(NamedTuple):
     digest: str
 
 
+class Text(str):
+    """Text that earlier releases did not read. Its rows have their own dtype, and so can be left out against theirs."""
+
+
 class RawFile(NamedTuple):
     """A file that may hold tensors, and cannot be taken apart. Its bytes are compared."""
 
@@ -103,7 +107,7 @@ def leaves(name: str, value: Any, objects: dict[int, Foreign], depth: int = 0) -
         value = value.value()
     if isinstance(value, np.generic):
         value = value.item()
-    if isinstance(value, Mapping | list | tuple):
+    if isinstance(value, Mapping | list | tuple) and not isinstance(value, Opaque):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from leaves(f"{name}.{key}" if name else str(key), item, objects, depth + 1)
     elif isinstance(value, Foreign):
@@ -137,8 +141,10 @@ def _leaves_of_object(name: str, value: Foreign, objects: dict[int, Foreign], de
 
 
 def _as_tensor(name: str, array: np.ndarray) -> torch.Tensor:
-    if array.dtype.kind not in "biufc":
-        raise RecordError(f"{name} is an array of {array.dtype}, which has no digest. Give an array of numbers.")
+    if array.dtype.kind not in "biufc" or array.dtype.char in "gG":
+        raise RecordError(
+            f"{name} is an array of {array.dtype}, which has no digest. Give an array of numbers of up to 64 bits."
+        )
     if not array.dtype.isnative or min(array.strides, default=0) < 0:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     with warnings.catch_warnings(action="ignore"):  # that the memory is read-only

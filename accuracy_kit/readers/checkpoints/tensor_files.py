@@ -1,7 +1,6 @@
 """Read one file of a checkpoint into named entries."""
 
 import pickle
-import re
 import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -11,13 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors
 import torch
 
-from accuracy_kit.errors import RecordError
+from accuracy_kit.errors import RecordError, gist
 from accuracy_kit.readers import text
 from accuracy_kit.readers.checkpoints import (
+    arrays,
     dcp,
     deepspeed,
     deepspeed_folders,
@@ -25,13 +24,13 @@ from accuracy_kit.readers.checkpoints import (
     megatron,
     megatron_folders,
     pickles,
+    rank_pieces,
+    settings,
 )
 from accuracy_kit.readers.checkpoints.stored import RawFile, Stored, leaves
 
 # The format from before torch 1.6 starts with a pickled number.
 _OLD_STARTS = [pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol) for protocol in range(2, 6)]
-_PLACE_KEY = re.compile(r"(^|_)(path|dir|file)$")
-_LOADING_KEYS = ("is_local", "local_files_only")
 
 
 @dataclass
@@ -40,9 +39,13 @@ class Contents:
     foreign: set[str] = field(default_factory=set)
     """The classes and functions that stand-ins replaced."""
     is_plain_pickle: bool = False
+    holds_pieces: bool = False
+    """Whether the file says that its tensors are parts of larger ones."""
     notes: list[str] = field(default_factory=list)
     traits: dict[str, Any] = field(default_factory=dict)
     """What its format says about the whole checkpoint, by the names of `Traits`."""
+    uncounted: dict[str, str] = field(default_factory=dict)
+    """The paths and versions that a config holds beside its entries."""
 
     @property
     def is_worth_comparing(self) -> bool:
@@ -55,10 +58,15 @@ def read(file: Path) -> Contents:
     """What may hold tensors and cannot be taken apart becomes one entry, which is compared by its bytes."""
     if file.name == folders.DCP_METADATA:
         return _read_dcp(file.parent)
+    if folders.is_dcp_metadata(file):
+        return Contents(dcp.read_by_rank(file.parent))
     if folders.is_safetensors(file):
         return _read_safetensors(file)
-    if folders.is_settings(file.name):
-        return _read_settings(file)
+    rank_pieces.require_only_tensors(file)
+    if folders.is_config(file.name):
+        return _read_config(file)
+    if folders.is_trainer_state(file):
+        return _read_trainer_state(file)
     if folders.is_numpy(file):
         return _read_numpy(file)
     if _is_plain_pickle(file):
@@ -71,6 +79,17 @@ def read(file: Path) -> Contents:
 def read_as_saved(file: Path) -> Contents:
     """Read a file as if nothing were known of its framework."""
     return Contents(dcp.read(file.parent)) if file.name == folders.DCP_METADATA else read(file)
+
+
+def read_arrays(file: Path) -> Contents:
+    """Read an .npy or .npz file that is a checkpoint by itself."""
+    contents = _unpacked({name: arrays.comparable(array) for name, array in arrays.load(file).items()})
+    contents.traits = {"has_names": not folders.is_npy(file)}
+    return contents
+
+
+def read_pieces(files: Sequence[Path]) -> Contents:
+    return Contents(rank_pieces.read_safetensors(files), notes=[rank_pieces.NO_SHAPES])
 
 
 def read_megatron_rank(file: Path, ranks: int) -> Contents:
@@ -127,17 +146,20 @@ def _by_bytes(file: Path) -> Contents:
 def _unpacked(loaded: Any) -> Contents:
     objects: dict[int, pickles.Foreign] = {}
     entries = list(leaves("", loaded, objects))
+    if any(isinstance(entry, Stored) for _, entry in entries):
+        names, seen = {name for name, _ in entries}, set[int]()
+        entries += [entry for entry in settings.text_of_hyperparameters(loaded, seen) if entry[0] not in names]
+        objects = {key: found for key, found in objects.items() if key not in seen}
     return Contents(entries, {found.origin for found in objects.values()})
 
 
 def _read_safetensors(file: Path) -> Contents:
     try:
         with safetensors.safe_open(file, "pt") as opened:
-            return Contents([(name, Stored.whole(opened.get_tensor(name))) for name in list(opened.keys())])
+            entries = [(name, Stored.whole(opened.get_tensor(name))) for name in list(opened.keys())]
+            return Contents(entries, holds_pieces=any(map(any, rank_pieces.offsets_in(opened.metadata()).values())))
     except Exception as error:
-        raise RecordError(
-            f"{file} is a damaged or cut safetensors file: {_gist(error)}. Save or copy it again."
-        ) from None
+        raise rank_pieces.unreadable(file, error) from None
 
 
 def _read_torch_save(file: Path) -> Contents:
@@ -145,7 +167,11 @@ def _read_torch_save(file: Path) -> Contents:
         members = _zip_members(file)
         if any(member.filename.partition("/")[2] == "constants.pkl" for member in members):  # TorchScript
             return _by_bytes(file)
-        return _unpacked(pickles.load_torch_save(file, _can_map(members)))
+        loaded = pickles.load_torch_save(file, _can_map(members))
+        contents = _unpacked(loaded)
+        if file.name == folders.TRAINING_ARGUMENTS and not contents.is_worth_comparing:
+            return Contents(settings.of_arguments(loaded))
+        return contents
 
 
 def _can_map(members: Sequence[zipfile.ZipInfo]) -> bool:
@@ -161,7 +187,7 @@ def _loading(file: Path) -> Iterator[None]:
         raise
     except Exception as error:
         raise RecordError(
-            f"{file} is damaged, cut short or no torch.save file: {_gist(error)}. Save or copy it again."
+            f"{file} is damaged, cut short or no torch.save file: {gist(error)}. Save or copy it again."
         ) from None
 
 
@@ -190,44 +216,24 @@ def _read_plain_pickle(file: Path) -> Contents:
 
 
 def _read_numpy(file: Path) -> Contents:
+    """Beside weights, a file that cannot be taken apart into tensors is compared by its bytes."""
     try:
-        loaded = np.load(file, mmap_mode="r", allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return _unpacked(loaded)
-        with loaded:
-            return _unpacked(dict(loaded))
+        return _unpacked(arrays.load(file))
     except Exception:  # arrays of objects, above all
         return _by_bytes(file)
 
 
-def _read_settings(file: Path) -> Contents:
+def _read_config(file: Path) -> Contents:
+    uncounted: dict[str, str] = {}
     try:
-        return _unpacked(dict(_lasting_settings(text.parse_json(file))))
+        entries = list(leaves("", dict(settings.of_config(text.parse_json(file), uncounted)), {}))
     except (RecordError, AttributeError, RecursionError):  # JSON with comments, or no object
         return _by_bytes(file)
+    return Contents(entries, uncounted=uncounted)
 
 
-def _lasting_settings(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Leave out what differs between equal saves: versions, paths, and the order of sets."""
-    for key, value in settings.items():
-        if value is None or key.startswith("_") or key in _LOADING_KEYS:
-            continue
-        if isinstance(value, str) and _is_version_or_place(key, value):
-            continue
-        if isinstance(value, dict):
-            value = dict(_lasting_settings(value))
-        elif isinstance(value, list) and key.endswith("_modules"):  # PEFT keeps them in sets
-            value = sorted(value, key=repr)
-        elif isinstance(value, float) and value.is_integer():
-            value = int(value)
-        yield key, value
-
-
-def _is_version_or_place(key: str, value: str) -> bool:
-    is_version = key.endswith("_version") and re.match(r"\d+\.\d+\.", value)
-    return bool(is_version or _PLACE_KEY.search(key))
-
-
-def _gist(error: Exception) -> str:
-    message = str(error).strip() or type(error).__name__
-    return message.split("\n")[0].split(". ")[0][:200]
+def _read_trainer_state(file: Path) -> Contents:
+    try:
+        return Contents(settings.of_trainer_state(text.parse_json(file)))
+    except (RecordError, AttributeError, TypeError):  # cut short, or another tool's
+        return _by_bytes(file)
