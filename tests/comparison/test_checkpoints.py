@@ -245,11 +245,11 @@ def test_the_files_beside_the_weights_count(tmp_path):
     good, same, other = (trainer_folder(tmp_path / name, moment) for name, moment in (("a", 1), ("b", 1), ("c", 2)))
     result = judge(same, good)
     assert (result["verdict"], result["compared"]["records"]) == ("identical", 5)
-    assert [note.partition(": ")[2] for note in result["notes"]] == ["history.pkl, training_args.bin"]
+    assert [note.partition(": ")[2] for note in result["notes"]] == ["training_args.bin:output_dir", "history.pkl"]
     result = judge(other, good)
     assert (result["first"]["name"], result["tensors"][0]["first_index"]) == ("optimizer.pt:state.0.exp_avg", [1])
     result = judge(other, good / "model.safetensors")
-    assert (result["verdict"], result["not_compared"]) == ("identical", {"run": 4, "reference": 0})
+    assert (result["verdict"], result["not_compared"]) == ("identical", {"run": 5, "reference": 0})
 
     assert judge(other, good / "model.safetensors", rename=[("^", "net.")])["verdict"] == "identical"
 

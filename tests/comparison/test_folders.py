@@ -148,7 +148,10 @@ def test_the_file_that_from_pretrained_loads_is_not_hidden_by_an_index(tmp_path)
     single = folder_with(tmp_path / "single")
     assert judge(sharded(tmp_path / "shards"), single)["verdict"] == "identical"
     for other in (tmp_path / "shards", single, single / "model.safetensors"):
-        for sides in ((stale, other), (other, stale)):
+        for result in (judge(stale, other), judge(other, stale)):
+            assert (result["first"]["name"], result["tensors"][0]["max_absolute"]) == ("w", 1.0)
+            assert "holds two models" in result["notes"][0]
+        for sides in ((tmp_path / "other", other), (other, tmp_path / "other")):
             with pytest.raises(AccuracyKitError, match="holds two models"):
                 judge(*sides)
 

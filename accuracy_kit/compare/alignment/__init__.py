@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pyarrow.compute as pc
 
 from accuracy_kit.compare import naming
-from accuracy_kit.compare.alignment import checkpoints, incidentals, scalars
+from accuracy_kit.compare.alignment import checkpoint_files, checkpoints, incidentals, scalars
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
 from accuracy_kit.readers import alignment_log
@@ -43,7 +43,7 @@ def align(run: Record, reference: Record, scope: Scope) -> Aligned:
     if has_log:
         # A log's names come from its lines' positions, so they are settled first.
         return _named(_as_logs(run, reference, scope), scope)
-    named = _named(Aligned(*checkpoints.files_in_common(run, reference, scope)), scope)
+    named = _named(Aligned(*checkpoint_files.files_in_common(run, reference, scope)), scope)
     ours, theirs, notes = incidentals.without_incidentals(named.run, named.reference)
     named = Aligned(ours, theirs, [*notes, *named.notes], ignored=named.ignored)
     if all(traits.has_steps for traits in foreign):

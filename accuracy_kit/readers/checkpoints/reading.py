@@ -46,7 +46,7 @@ def _read(path: Path, found: CheckpointFiles, read_weights: Callable[[Path], ten
         raise RecordError(f"the index of {path} lists {missing[0]}, which no shard holds. Copy the checkpoint again.")
     _require_tensors(path, entries, foreign)
 
-    is_compared, uncounted = {}, {}
+    is_compared, uncounted = {}, dict[str, str]()
     for file in sorted([*found.companions, *found.others]):
         # A DCP folder has one label, however it was saved.
         named = file.with_name(folders.DCP_METADATA) if folders.is_dcp_metadata(file) else file
