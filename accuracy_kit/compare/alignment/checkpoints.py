@@ -1,102 +1,19 @@
-"""Align a checkpoint with another, or with a run: first which of a folder's files count, then which tensors."""
+"""Decide which tensors of a checkpoint are held against those of another, or of a run."""
 
 import dataclasses
 import re
+import shlex
 from collections import Counter
 from collections.abc import Collection
-from fnmatch import fnmatchcase
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from accuracy_kit.compare import naming
+from accuracy_kit.compare.alignment.checkpoint_files import Sides
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError, listed
-from accuracy_kit.readers.checkpoints import folders
 from accuracy_kit.records.schema import SCHEMA, Record
-
-Sides = tuple[Record, Record, list[str]]
-"""The run, the reference, and notes on what was left out."""
-
-_TRAINING_STATE = re.compile(r"[^/]*(optim|sched|scaler|rng|random_state|sampler|dataloader|train|common)[^/]*")
-
-
-def files_in_common(run: Record, reference: Record, scope: Scope) -> Sides:
-    """Leave out the files that the other side cannot be expected to have. Any other lone file is a divergence."""
-    kept, notes = [], []
-    for role, side, other in (("run", run, reference), ("reference", reference, run)):
-        unread = _unread_by(other, side)
-        if unread:
-            notes.append(
-                f"not compared, since {other.path} was made by a release that did not read them: {listed(unread)}. "
-                "Bless again to cover them"
-            )
-        spare = []
-        if not (side.metadata.traits.is_training and other.metadata.traits.is_training):
-            _require_one_model(side, other)
-            lone = [file for file in _files(side) if not other.metadata.companions.get(file) and file not in unread]
-            _require_readable_in(other, side, lone, scope)
-            spare = _spare(lone, other, is_blessed=role == "reference" and side.metadata.source == "baseline")
-        if spare:
-            notes.append(f"only the {role} has files beside its weights: {listed(spare)}")
-        kept.append(_without_files(side, [*unread, *spare]))
-    return kept[0], kept[1], notes
-
-
-def _files(record: Record) -> list[str]:
-    return [file for file, is_compared in record.metadata.companions.items() if is_compared]
-
-
-def _without_files(record: Record, files: list[str]) -> Record:
-    if not files:
-        return record
-    prefixes = tuple(f"{file}:" for file in files)
-    is_kept = [not name.startswith(prefixes) for name in record.rows["name"].to_pylist()]
-    return dataclasses.replace(record, rows=record.rows.filter(pa.array(is_kept, pa.bool_())))
-
-
-def _unread_by(old: Record, new: Record) -> list[str]:
-    """Return the files of `new` that the release which made `old` passed over, or would have."""
-    if not old.metadata.traits.may_lack_files or new.metadata.traits.may_lack_files:
-        return []
-
-    def would_be_read(file: str) -> bool:
-        return "/" not in file and file.endswith(folders.TORCH_SUFFIXES) and not folders.MODEL_FILE.fullmatch(file)
-
-    return [file for file in _files(new) if not old.metadata.companions.get(file, would_be_read(file))]
-
-
-def _require_one_model(side: Record, other: Record) -> None:
-    file = side.metadata.traits.overridden_by
-    # The first release left a note whenever it passed over such a file.
-    may_have_had_it = other.metadata.traits.may_lack_files and other.metadata.notes
-    if file and file not in _files(other) and not may_have_had_it:
-        raise IncomparableError(
-            f"{side.path} holds two models: {file}, which from_pretrained loads, and the shards of its index. "
-            f"Remove the stale one, or name {side.path / file} or the index."
-        )
-
-
-def _require_readable_in(other: Record, side: Record, files: list[str], scope: Scope) -> None:
-    for file in files:
-        is_ignored = any(fnmatchcase(f"{file}:", pattern) for pattern in scope.ignore)
-        if file in other.metadata.companions and not is_ignored:
-            raise IncomparableError(
-                f"{file} loads in {side.path}, but not in {other.path}. Give that file to `accuracy-kit show` "
-                f"to learn why, or leave it out with --ignore '{file}:*'."
-            )
-
-
-def _spare(lone: list[str], other: Record, is_blessed: bool) -> list[str]:
-    """Choose which of the files that only one side has are left out."""
-    settings = list(filter(folders.is_settings, lone))
-    is_folder = other.metadata.traits.is_folder
-    if is_blessed:  # what was blessed must still be saved
-        return [] if is_folder else settings
-    if not all(map(folders.is_settings, _files(other))):
-        return settings
-    # The other side has weights alone. If it is a folder, it should still have all of them.
-    return [file for file in lone if not is_folder or file in settings or _TRAINING_STATE.fullmatch(file)]
 
 
 def tensors_in_common(run: Record, reference: Record, scope: Scope) -> Sides:
@@ -107,11 +24,32 @@ def tensors_in_common(run: Record, reference: Record, scope: Scope) -> Sides:
     if reference.metadata.traits.is_training:
         live, saved, notes = _against_run(reference, run)
         return saved, live, notes
+    if not run.metadata.traits.has_names and reference.metadata.traits.has_names:
+        return _against_named(run, reference, is_blessed=reference.metadata.source == "baseline")
+    if not reference.metadata.traits.has_names and run.metadata.traits.has_names:
+        array, named, notes = _against_named(reference, run, is_blessed=False)
+        return named, array, notes
     if not _names(run.rows) & _names(reference.rows):
         ours, theirs = (dict(enumerate(side.rows.to_pylist())) for side in (run, reference))
         if not any(naming.likely_pairs(ours, theirs)):
             raise _no_name_in_common(run, _names(run.rows), reference, _names(reference.rows))
     return run, reference, []
+
+
+def _against_named(array: Record, named: Record, is_blessed: bool) -> Sides:
+    """Hold a lone array against the other side's only tensor, or against the one to whose name it was renamed."""
+    own, names = min(_names(array.tensor_rows), default=""), _names(named.tensor_rows)
+    if own not in names and len(names) != 1:
+        example = shlex.quote(f"^tensor$={min(names, default='NAME')}")
+        raise IncomparableError(
+            f"{array.path} holds one array without a name, and {named.path} has {len(names):,} tensors. Choose one, "
+            f"as in --rename {example}."
+        )
+    name = own if own in names else min(names)
+    array, _ = naming.renamed(array, [(f"^{re.escape(own)}$", name.replace("\\", "\\\\"))])
+    if not is_blessed:  # what was blessed must still be saved
+        named = dataclasses.replace(named, rows=named.rows.filter(pc.field("name") == name))
+    return array, named, [f"the array in {array.path} is held against {name}"]
 
 
 def _against_run(live: Record, saved: Record) -> Sides:
