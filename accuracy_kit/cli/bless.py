@@ -8,9 +8,9 @@ import typer
 from accuracy_kit.baselines import bless as blessing
 from accuracy_kit.baselines.find import DEFAULT_FOLDER
 from accuracy_kit.cli import output
-from accuracy_kit.cli.options import MicroBatchesOption, NameOption
+from accuracy_kit.cli.options import MicroBatchesOption, NameOption, PatternOption
 from accuracy_kit.compare.unseen import unseen_in
-from accuracy_kit.readers.registry import open_all
+from accuracy_kit.readers.registry import open_all, require_pattern_used
 from accuracy_kit.reports.comparison import describe, place_of, unseen_lines
 from accuracy_kit.reports.layout import Section, as_text, count
 from accuracy_kit.reports.noise import opinion_lines
@@ -24,14 +24,15 @@ def bless(
     name: NameOption = None,
     micro_batches: MicroBatchesOption = None,
     baselines: Annotated[Path, typer.Option(metavar="DIR", help="Where to write the baselines.")] = DEFAULT_FOLDER,
+    pattern: PatternOption = None,
 ) -> None:
     """Make runs the baselines of their profiles, and show what that changes.
 
     Example: accuracy-kit bless runs/smoke-1 --reason "Clip at 0.25"
     """
-    for baseline, change, written, by_noise in blessing.bless(
-        [run for path in runs for run in open_all(path, name, micro_batches)], reason, baselines
-    ):
+    records = [run for path in runs for run in open_all(path, name, micro_batches, pattern)]
+    require_pattern_used(pattern, records)
+    for baseline, change, written, by_noise in blessing.bless(records, reason, baselines):
         size = f"{count(baseline.metadata.steps, 'step')}, {count(len(baseline.rows), 'record')}"
         sections: list[Section] = [("Change", [change])] if isinstance(change, str) else describe(change)
         # What the replaced baseline lacked no longer matters.

@@ -1,5 +1,6 @@
 """accuracy-kit compare"""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -10,8 +11,14 @@ from accuracy_kit.cli.options import BaselinesOption, Format, FormatOption
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
+from accuracy_kit.records.traits import StepLoss
 from accuracy_kit.reports import page
 from accuracy_kit.workflows.check import Check
+
+
+class Side(StrEnum):
+    run = "run"
+    reference = "reference"
 
 
 def compare(
@@ -42,12 +49,31 @@ def compare(
     strict: options.StrictOption = False,
     format: FormatOption = Format.text,
     noise: options.NoiseOption = False,
+    pattern: options.PatternOption = None,
+    shift: Annotated[
+        int,
+        typer.Option(
+            min=-(10**9), max=10**9, metavar="N", help="Add N to the steps of a log that does not say how it counts."
+        ),
+    ] = 0,
+    log_every: Annotated[
+        int | None, typer.Option(min=1, max=10**9, metavar="N", help="A log has a line for every Nth step.")
+    ] = None,
+    averaged: Annotated[
+        bool, typer.Option("--averaged", help="A log's loss is the mean since its previous one.")
+    ] = False,
+    next_rate: Annotated[Side | None, typer.Option(help="This side logs the next step's learning rate.")] = None,
+    step_loss: Annotated[
+        StepLoss | None, typer.Option(help="A log's loss is the sum of a step's micro-batches, or the last one's.")
+    ] = None,
 ) -> None:
     """Compare a run, bit for bit, with its baseline or with another run.
 
     Example: accuracy-kit compare runs/smoke-1 --format json
 
     Example: accuracy-kit compare runs/train-2 runs/train-1 --noise
+
+    Example: accuracy-kit compare new/trainer_state.json old/metrics.csv
 
     Example: accuracy-kit compare new.safetensors old.pt --rename '^module\\.='
     """
@@ -61,10 +87,17 @@ def compare(
         options.tolerance_of(rtol, atol),
         micro_batches,
         noise,
+        shift=shift,
+        log_every=log_every,
+        averaged=averaged,
+        next_rate=next_rate,
+        step_loss=step_loss,
     )
     if noise and scope.tolerance:
         raise IncomparableError("--noise measures what --rtol and --atol guess. Give one or the other.")
-    check = Check(options.baselines_folder(baselines, strict), name, scope, strict, in_full=html is not None)
+    check = Check(
+        options.baselines_folder(baselines, strict), name, scope, strict, in_full=html is not None, pattern=pattern
+    )
     comparison = check(run, reference)
     if html:
         page.write(html, comparison)

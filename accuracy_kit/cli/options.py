@@ -78,6 +78,9 @@ NameOption = Annotated[
 MicroBatchesOption = Annotated[
     int | None, typer.Option(min=1, max=10**9, metavar="N", help="How many of an alignment log's make a step.")
 ]
+PatternOption = Annotated[
+    str | None, typer.Option(metavar="REGEX", help="Read a log by this, with named groups such as step and loss.")
+]
 RtolOption = Annotated[
     float | None, typer.Option(metavar="X", help="Admit values this near, relative to the reference.")
 ]

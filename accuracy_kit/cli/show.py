@@ -11,13 +11,14 @@ from accuracy_kit.cli import output
 from accuracy_kit.cli.options import (
     BaselinesOption,
     MicroBatchesOption,
+    PatternOption,
     PlainFormat,
     PlainFormatOption,
     baselines_folder,
 )
 from accuracy_kit.errors import RecordError
 from accuracy_kit.profile import files
-from accuracy_kit.readers.registry import open_one
+from accuracy_kit.readers.registry import open_one, require_pattern_used
 from accuracy_kit.records.schema import Record
 from accuracy_kit.reports.comparison import place_of
 from accuracy_kit.reports.layout import as_text
@@ -32,6 +33,7 @@ def show(
     micro_batches: MicroBatchesOption = None,
     baselines: BaselinesOption = None,
     format: PlainFormatOption = PlainFormat.text,
+    pattern: PatternOption = None,
 ) -> None:
     """Print a run, a baseline, a checkpoint or a log. With no argument, list the profiles and baselines.
 
@@ -41,7 +43,8 @@ def show(
     if thing is None:
         _list(folder, format)
         return
-    record = open_one(_find(thing, folder), None, micro_batches)
+    record = open_one(_find(thing, folder), None, micro_batches, pattern)
+    require_pattern_used(pattern, [record])
     if step is not None:
         _rows(record, step, format)
     elif format == PlainFormat.json:

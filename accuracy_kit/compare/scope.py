@@ -8,6 +8,7 @@ import numpy as np
 from accuracy_kit.compare.pairing import Difference, Differences
 from accuracy_kit.records.schema import Record
 from accuracy_kit.records.tensor_data import Tolerance
+from accuracy_kit.records.traits import StepLoss
 
 _SCALAR_KINDS = ("loss", "grad_norm", "lr", "param_norm")
 
@@ -28,6 +29,14 @@ class Scope:
     micro_batches: int | None = None
     noise: bool = False
     """Whether to admit what lies within the reference's noise floor."""
+    shift: int = 0
+    """What to add to the steps of a log that does not say how it counts."""
+    log_every: int | None = None
+    averaged: bool = False
+    """Whether a log's losses are means since the previous one, where it does not say."""
+    next_rate: str | None = None
+    """The side, "run" or "reference", that logs the next step's learning rate."""
+    step_loss: StepLoss | None = None
 
 
 def for_tolerance(scope: Scope, record: Record) -> Scope:

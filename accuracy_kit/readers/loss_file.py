@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
 
-import numpy as np
-
 from accuracy_kit.errors import RecordError
 from accuracy_kit.readers import text
+from accuracy_kit.readers.precision import as_meant, is_fp32, places, single
 from accuracy_kit.readers.scalars import Curve, scalar_record
 from accuracy_kit.records.schema import Record
 
@@ -36,7 +35,7 @@ def read(path: Path) -> Record | None:
             f"{path}: the last line, for step {unended}, is cut short at {texts[unended]}. Complete or remove it."
         )
     decimals = _decimals(list(texts.values()))
-    parse = _as_meant if decimals is None else float
+    parse = as_meant if decimals is None else float
     losses = Curve({step: parse(value) for step, value in texts.items()})
     return scalar_record(
         path, [losses], form="losses", description="a file of losses", decimals=decimals, kinds=["loss"]
@@ -69,39 +68,17 @@ def _loss_lines(path: Path) -> Iterator[tuple[int, int, str, bool]]:
             raise damage
 
 
-def _single(written: str) -> np.float32:
-    with np.errstate(over="ignore"):
-        return np.float32(written)
-
-
-def _is_fp32(written: str) -> bool:
-    return not math.isfinite(float(written)) or float(_single(written)) == float(written)
-
-
-def _places(written: str) -> int:
-    return -int(Decimal(written).as_tuple().exponent) if math.isfinite(float(written)) else 0
-
-
 def _looks_cut(last: str, others: list[str]) -> bool:
-    if all(map(_is_fp32, others)):
-        return not _is_fp32(last)
-    return len(others) > 1 and len(set(map(_places, others))) == 1 and _places(others[0]) - _places(last) > 0
+    if all(map(is_fp32, others)):
+        return not is_fp32(last)
+    return len(others) > 1 and len(set(map(places, others))) == 1 and places(others[0]) - places(last) > 0
 
 
 def _decimals(texts: list[str]) -> int | None:
     """Return the decimals that were kept, or None for nine digits or the fewest that tell FP32 values apart."""
     digits = {written: len(Decimal(written).as_tuple().digits) for written in texts if math.isfinite(float(written))}
     most = max(digits.values(), default=0)
-    is_shortest = most == _FP32_DIGITS - 1 and all(str(_single(written)) == written for written in texts)
-    if all(map(_is_fp32, texts)) or most >= _FP32_DIGITS or is_shortest:
+    is_shortest = most == _FP32_DIGITS - 1 and all(str(single(written)) == written for written in texts)
+    if all(map(is_fp32, texts)) or most >= _FP32_DIGITS or is_shortest:
         return None
-    return max(0, min(_places(written) for written, count in digits.items() if count == most))
-
-
-def _as_meant(written: str) -> float:
-    """Return the FP32 value that prints like this, if there is one."""
-    single = float(_single(written))
-    half_a_place = Decimal(1).scaleb(-_places(written)) / 2
-    if math.isfinite(single) and abs(Decimal(single) - Decimal(written)) <= half_a_place:
-        return single
-    return float(written)
+    return max(0, min(places(written) for written, count in digits.items() if count == most))

@@ -39,15 +39,18 @@ def open_records(path: Path) -> list[Record]:
     elif (path / parts.FOLDER).is_dir():
         records = [merge.merge(path)]
     else:
-        runs = {
-            path / found.relative_to(path).parts[0]
-            for name in (store.FILE_NAME, parts.FOLDER, "logs/rank-0.log", "logs/command.log")
-            for found in path.glob(f"*/{name}")
-        }
-        records = [record for run in sorted(runs) for record in open_records(run)]
+        records = [record for run in runs_in(path) for record in open_records(run)]
     if not records:
-        raise RecordError(f"{path} holds no {store.FILE_NAME}, checkpoint or alignment log. Give the folder of one.")
+        raise RecordError(
+            f"{path} holds no {store.FILE_NAME}, checkpoint or alignment log, and no event file. "
+            "Give the folder of one, or name a log's file."
+        )
     return records
+
+
+def runs_in(folder: Path) -> list[Path]:
+    names = (store.FILE_NAME, parts.FOLDER, "logs/rank-0.log", "logs/command.log")
+    return sorted({folder / found.relative_to(folder).parts[0] for name in names for found in folder.glob(f"*/{name}")})
 
 
 def is_run(path: Path) -> bool:

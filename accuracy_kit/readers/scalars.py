@@ -28,6 +28,8 @@ class Curve:
     interval: int | None = None
     first_step: int | None = None
     last_step: int | None = None
+    may_overflow_until: int = 0
+    """The step before which a value that is not finite is no fault."""
 
 
 def scalar_record(
@@ -80,7 +82,7 @@ def _row(curve: Curve, step: int, value: float) -> dict[str, Any]:
         "value": value,
         "dtype": PRINTED,
         "shape": [],
-        "non_finite": int(not math.isfinite(value)),
+        "non_finite": int(not math.isfinite(value) and step >= curve.may_overflow_until),
         "replica": False,
     }
 

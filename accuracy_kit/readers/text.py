@@ -36,6 +36,11 @@ def start_of(path: Path, size: int = 16) -> bytes:
         return file.read(size)
 
 
+def is_binary(path: Path) -> bool:
+    """Tell an archive or an event file from text, which has no NUL in its first line."""
+    return "\0" in webencodings.decode(start_of(path), "utf-8", "replace")[0][:12]
+
+
 def lines(path: Path) -> Iterator[str]:
     """Yield a file's lines with their ends, less colour codes and launchers' prefixes. A folder has none."""
     return (_PREFIXES.sub("", line) for line in prefixed_lines(path))
@@ -79,6 +84,13 @@ def stray_byte_error(path: Path, number: int, line: str) -> RecordError:
     )
 
 
+def broken_line_error(path: Path, number: int, line: str) -> RecordError:
+    return RecordError(
+        f"{path}, line {number}: {line.strip()!r:.100} is cut short, or other output broke into it. "
+        "Complete or remove that line."
+    )
+
+
 def is_json(path: Path) -> bool:
     """Tell whether a JSON object starts in the first lines, perhaps below a header."""
     filled = filter(None, (STRAY.sub("", line).strip() for line in lines(path)))
@@ -96,12 +108,12 @@ def parse_json(path: Path) -> Any:
         index = content.count("\n", 0, stray.start())
         raise stray_byte_error(path, index + 1, content.split("\n")[index])
     try:
-        return json.loads(content, object_pairs_hook=_with_unique_keys)
+        return json.loads(content, object_pairs_hook=with_unique_keys)
     except (ValueError, RecursionError) as error:
         raise RecordError(f"{path} is not valid JSON, or is cut short: {error}. Save it again, whole.") from None
 
 
-def _with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from accuracy_kit.records.tensor_data import Held
-from accuracy_kit.records.traits import BY_FORM, Traits
+from accuracy_kit.records.traits import BY_FORM, Logging, Traits
 
 FORMAT_VERSION = 2
 
@@ -135,6 +135,8 @@ class Metadata:
     def from_json(cls, stored: Mapping[str, Any]) -> "Metadata":
         """Keys that a later release added are passed over."""
         traits = _known(Traits, stored["traits"]) if "traits" in stored else BY_FORM[stored.get("form", "run")]
+        if isinstance(traits.logging, dict):
+            traits = replace(traits, logging=_known(Logging, traits.logging))
         return _known(cls, {**stored, "traits": traits})
 
     def as_foreign(self, traits: Traits | None = None) -> "Metadata":

@@ -1,7 +1,9 @@
 """What a source can hold. A record carries this, so that nothing after its reader asks for its format."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 SCALAR_KINDS = ["loss", "grad", "grad_norm", "lr", "buffer", "param_norm"]
 
@@ -10,6 +12,40 @@ Gap = tuple[str, str, int, int]
 
 Mean = tuple[int, int, int]
 """The first and last step that a printed loss is the mean of, and how many of those steps were not skipped."""
+
+FP32 = "fp32"
+"""The format of numbers that were rounded to FP32, and not to decimal places."""
+
+
+class StepLoss(StrEnum):
+    """Whether a logged loss is the sum of a step's micro-batches, or the last before it was divided by their number."""
+
+    sum = "sum"
+    last = "last"
+
+
+def means_at(steps: Sequence[int], interval: int) -> list[Mean]:
+    """Return what each loss covers if it is the mean since the previous one, leaving out those of a single step."""
+    spans = itertools.pairwise([max(steps[0] - interval, 0), *steps] if steps else [])
+    return [(earlier + 1, later, later - earlier) for earlier, later in spans if later - earlier > 1]
+
+
+@dataclass(frozen=True)
+class Logging:
+    """How a log of freely chosen metrics was kept, as far as it tells."""
+
+    leading: str = "loss"
+    """The metric whose steps are the log's own."""
+    interval: int = 1
+    has_known_origin: bool = False
+    """Whether its format settles if it counts from 0 or 1. If not, that was read off its steps."""
+    averages: bool | None = None
+    """Whether a loss is the mean since the previous one, or None if it does not say."""
+    step_loss: StepLoss | None = None
+    in_order: Sequence[str] = ()
+    """The names that have no steps, so that their rows are numbered by position."""
+    pattern: str | None = None
+    """The user's pattern that it was read by."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +65,11 @@ class Traits:
     gaps: Sequence[Gap] | None = None
     """Where printed values are missing although they are due, or None if the reader did not say."""
     formats: Mapping[str, str] = field(default_factory=dict)
-    """How each name was printed, such as .6E or .3f, if that differs between names."""
+    """How each name was printed, such as .6E, .3f or FP32. Roundings in turn are separated by spaces."""
     means: Sequence[Mean] = ()
     """The losses that are not one step's own. A last step is listed twice if the source can be read in two ways."""
+    logging: Logging | None = None
+    """Set for a log whose author chose its metrics, so that one which it lacks is no difference."""
     is_folder: bool = False
     """Whether a checkpoint is a whole folder, so that a file which it lacks was not saved."""
     overridden_by: str | None = None

@@ -223,7 +223,8 @@ def _next_commands(comparison: Comparison, offers_blessing: bool) -> list[str]:
         if traits.counts_by_position and comparison.micro_batches > 1
         else ""
     )
-    commands = [f"accuracy-kit show {run}{f' --step {step}' if traits.has_steps else ''}{grouping}"]
+    pattern = f" --pattern {shlex.quote(traits.logging.pattern)}" if traits.logging and traits.logging.pattern else ""
+    commands = [f"accuracy-kit show {run}{f' --step {step}' if traits.has_steps else ''}{grouping}{pattern}"]
     has_baseline = comparison.reference.metadata.source == "baseline"
     if comparison.by_noise:
         commands.insert(0, f"accuracy-kit compare {run} {shlex.quote(place_of(comparison.reference))} --noise")
@@ -232,5 +233,5 @@ def _next_commands(comparison: Comparison, offers_blessing: bool) -> list[str]:
     run += f" --name {shlex.quote(comparison.run.metadata.name)}" if comparison.run.is_named_by_user else ""
     is_sound = not comparison.run.metadata.injected and comparison.is_run_sound
     if offers_blessing and has_baseline and is_sound and comparison.run.metadata.name:
-        commands.append(f'accuracy-kit bless {run} --reason "..."    if this is intended')
+        commands.append(f'accuracy-kit bless {run}{pattern} --reason "..."    if this is intended')
     return commands

@@ -13,7 +13,7 @@ from accuracy_kit.compare.scope import Scope
 from accuracy_kit.compare.streaming import compare_streams
 from accuracy_kit.compare.unseen import Unseen
 from accuracy_kit.errors import IncomparableError
-from accuracy_kit.readers.registry import open_one
+from accuracy_kit.readers.registry import open_one, require_pattern_used
 from accuracy_kit.records import store
 from accuracy_kit.records.schema import SCHEMA, Record
 
@@ -30,13 +30,16 @@ class Check:
     """Whether a comparison of a file with itself, or anything unseen, gives no verdict."""
     in_full: bool = False
     """Whether to keep every difference, as a picture needs. Otherwise large runs are never loaded whole."""
+    pattern: str | None = None
+    """The regular expression by which to read a log."""
 
     def __call__(self, run: Record | Path, reference: Path | None = None) -> Comparison:
         """Raises IncomparableError when there can be no verdict."""
         comparison = self._streamed(run, reference) if isinstance(run, Path) else None
         if comparison is None:
-            record = (open_one(run) if isinstance(run, Path) else run).named(self.name)
-            other = open_one(reference) if reference else self._baseline_of(record)
+            record = (open_one(run, pattern=self.pattern) if isinstance(run, Path) else run).named(self.name)
+            other = open_one(reference, pattern=self.pattern) if reference else self._baseline_of(record)
+            require_pattern_used(self.pattern, [record, other])
             comparison = compare(record, other, self.scope)
             if len(comparison.differences) and not self.scope.noise:
                 comparison = dataclasses.replace(comparison, by_noise=opinion_by_noise(record, other, self.scope))
@@ -54,7 +57,7 @@ class Check:
         return calibrated or find.baseline_of(run, self.baselines)
 
     def _streamed(self, run: Path, reference: Path | None) -> Comparison | None:
-        ours = None if self.in_full or self.scope.noise else _stream(run)
+        ours = None if self.in_full or self.scope.noise or self.pattern is not None else _stream(run)
         if not ours or ours.size <= _LARGE:
             return None
         if reference is None and ours.metadata.finished:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pyarrow.compute as pc
 
 from accuracy_kit.compare import naming
-from accuracy_kit.compare.alignment import checkpoints, scalars
+from accuracy_kit.compare.alignment import checkpoints, logs, scalars
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
 from accuracy_kit.readers import alignment_log
@@ -30,6 +30,7 @@ def align(run: Record, reference: Record, scope: Scope) -> Aligned:
     has_log = any(traits.counts_by_position for traits in foreign)
     if scope.micro_batches and not has_log:
         raise IncomparableError("--micro-batches applies to alignment logs, and neither side is one. Drop it.")
+    logs.require_log_for_flags((run, reference), scope)
     if len({traits.has_steps for traits in foreign}) > 1:
         raise IncomparableError(
             f"nothing to compare: {run.path} is {run.metadata.traits.description}, and {reference.path} is "
@@ -70,9 +71,9 @@ def _is_all_plain(record: Record) -> bool:
 
 
 def _as_logs(run: Record, reference: Record, scope: Scope) -> Aligned:
-    logs = [alignment_log.of_run(side) if side.metadata.traits.is_training else side for side in (run, reference)]
-    micro_batches = scope.micro_batches or max(log.metadata.micro_batches for log in logs)
-    ours, theirs = (alignment_log.regrouped(log, micro_batches) for log in logs)
+    sides = [alignment_log.of_run(side) if side.metadata.traits.is_training else side for side in (run, reference)]
+    micro_batches = scope.micro_batches or max(log.metadata.micro_batches for log in sides)
+    ours, theirs = (alignment_log.regrouped(log, micro_batches) for log in sides)
     if run.metadata.traits.is_training or reference.metadata.traits.is_training:
         return Aligned(ours, theirs, ["a log holds per-token and final losses, and nothing else of a run"])
     return Aligned(ours, theirs)

@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from accuracy_kit.compare.alignment.step_losses import FP32_ROUNDING, StepLosses
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
+from accuracy_kit.readers.metric_names import LOSS, Metric, is_occasional
+from accuracy_kit.readers.precision import single
 from accuracy_kit.readers.scalars import digest_of
 from accuracy_kit.records.schema import SCHEMA, Record
-from accuracy_kit.records.traits import Mean
+from accuracy_kit.records.traits import FP32, Mean
 
-Metric = tuple[str, str]
-_FP32_ROUNDING = 2.0**-24
+_LEAST_TELLING_STEPS = 2
 
 
 class _Pair(NamedTuple):
@@ -34,8 +36,9 @@ class _Pair(NamedTuple):
 class Side:
     """One source's values at all its steps, since a mean may reach back beyond those that are compared."""
 
-    def __init__(self, record: Record, rows: pa.Table, scope: Scope) -> None:
-        self.path, self._decimals = record.path, record.metadata.decimals
+    def __init__(self, record: Record, rows: pa.Table, scope: Scope, losses: StepLosses | None = None) -> None:
+        self.path, self._decimals, self._losses = record.path, record.metadata.decimals, losses
+        self._has_own_metrics = record.metadata.traits.logging is not None
         self.values: dict[Metric, dict[int, float]] = defaultdict(dict)
         for row in rows.select(["step", "kind", "name", "value"]).to_pylist():
             self.values[row["kind"], row["name"]][row["step"]] = row["value"]
@@ -48,7 +51,10 @@ class Side:
 
     def means(self, metric: Metric, step: int) -> Sequence[Mean]:
         """Return the steps that the value may cover."""
-        return self._means[step] if metric[0] == "loss" and step in self._means else [(step, step, 1)]
+        kind, name = metric
+        # What a trainer logs beside its loss, such as an accuracy, covers the same steps.
+        is_mean = kind in ("loss", "buffer") and not is_occasional(name) if self._has_own_metrics else kind == "loss"
+        return self._means[step] if is_mean and step in self._means else [(step, step, 1)]
 
     def format_of(self, metric: Metric) -> str | None:
         return self._formats.get(metric[1], None if self._decimals is None else f".{self._decimals}f")
@@ -60,14 +66,17 @@ class Side:
             return 0.0
         if form is None:  # Megatron sends the rate and the norms through FP32 tensors before it prints them
             return abs(float(np.float32(value)) - value)
-        if form.endswith("f"):
-            return 0.5 * 10.0 ** -int(form[1:-1])
-        return 0.5 * 10.0 ** (Decimal(repr(value)).adjusted() - int(form[1:-1])) if value else 0.0
+        return sum(_half_a_place(part, value) for part in form.split())
+
+    def error(self, metric: Metric, step: int) -> float:
+        """Return how far a loss that was formed from several may lie from the one that was logged."""
+        return self._losses.mean([step])[1] if self._losses and metric == LOSS else 0.0
 
     def averages(self, metric: Metric, wanted: Mean, last_part: Mean) -> Iterator[tuple[float, float]]:
         """Yield the mean over the wanted steps and its possible error, for each way in which its values cover them."""
         first, last, count = wanted
-        values, ways = self.values[metric], [[last_part]] if count == last - first + 1 else []
+        is_plain_mean = count == last - first + 1 and (metric == LOSS or not self._has_own_metrics)
+        values, ways = self.values[metric], [[last_part]] if is_plain_mean else []
         while ways:
             parts = ways.pop()
             while parts[-1][0] > first and parts[-1][0] - 1 in values:
@@ -79,20 +88,46 @@ class Side:
 
     def _average(self, metric: Metric, parts: Sequence[Mean], count: int) -> tuple[float, float]:
         values = self.values[metric]
-        if self.format_of(metric) is None:  # so Megatron's own FP32 sum can be repeated
+        if self._losses and metric == LOSS:
+            return self._losses.mean([last for _, last, _ in parts])
+        # The logger's own FP32 sum can be repeated from each step's exact value.
+        if self.format_of(metric) is None and len(parts) == count:
             with np.errstate(all="ignore"):
                 return float(np.cumsum([values[last] for _, last, _ in parts], dtype=np.float32)[-1]) / count, 0.0
         mean = sum(values[last] * steps for _, last, steps in parts) / count
         rounding = sum(self.rounding(metric, last) * steps for _, last, steps in parts) / count
-        return mean, rounding + count * _FP32_ROUNDING * abs(mean) if math.isfinite(mean) else 0.0
+        return mean, rounding + count * FP32_ROUNDING * abs(mean) if math.isfinite(mean) else 0.0
+
+
+def _half_a_place(form: str, value: float) -> float:
+    if form == FP32:
+        return abs(float(np.spacing(single(value)))) / 2
+    if form.endswith("f"):
+        return 0.5 * 10.0 ** -int(form[1:-1])
+    return 0.5 * 10.0 ** (Decimal(repr(value)).adjusted() - int(form[1:-1])) if value else 0.0
+
+
+def agree(run: Side, reference: Side, metric: Metric, scope: Scope) -> bool | None:
+    """Tell whether a metric matches at all the steps that both have, or None if they are too few to tell."""
+    matches = 0
+    for step in run.values[metric].keys() & reference.values[metric].keys():
+        if step >= (scope.from_step or 0) and (pair := _best_pair(run, reference, metric, step, scope)):
+            rtol, atol = scope.tolerance or (0.0, 0.0)
+            if not pair._replace(slack=0.0).is_within(atol + rtol * abs(pair.theirs)):
+                return False
+            matches += 1
+    return matches >= _LEAST_TELLING_STEPS or None
 
 
 def reconciled(
     run: Side, ours: pa.Table, reference: Side, theirs: pa.Table, scope: Scope
-) -> tuple[pa.Table, pa.Table, list[str]]:
-    """Make equal what only rounding sets apart, and drop the means that the other side cannot form. Also give notes."""
+) -> tuple[pa.Table, pa.Table, list[str], bool]:
+    """Make equal what only rounding sets apart, and drop the means that the other side cannot form.
+
+    It also returns notes, and whether any values were made equal.
+    """
     our_rows, their_rows = ({_point(row): row for row in rows.to_pylist()} for rows in (ours, theirs))
-    dropped, averaged, last_loss = [], False, 0
+    dropped, averaged, is_rounded, last_loss = [], False, False, 0
     for point in sorted(our_rows.keys() & their_rows.keys()):
         step, metric = point
         pair = _best_pair(run, reference, metric, step, scope)
@@ -101,21 +136,22 @@ def reconciled(
             del our_rows[point], their_rows[point]
             continue
         for row, value in ((our_rows[point], pair.ours), (their_rows[point], pair.theirs)):
+            is_rounded |= repr(row["value"]) != repr(value)
             row.update(value=value, digest=digest_of(value))
-        if metric[0] == "loss":
+        if metric[0] == "loss" and not is_occasional(metric[1]):
             last_loss = step
             averaged |= any(side.means(metric, step)[0][0] < step for side in (run, reference))
     if dropped and dropped[-1] > last_loss and "loss" in (scope.only or ["loss"]):
         raise IncomparableError(
             f"the losses of {run.path} and {reference.path} at step {dropped[-1]} cover different steps, because "
-            "Megatron prints the mean since its previous line, less skipped steps. Log with --log-interval 1, or "
-            "compare the rest, as with --only grad_norm."
+            "Megatron and Trainer log the mean since their previous line, and Megatron leaves out skipped steps. "
+            "Log every step, or compare the rest, as with --only grad_norm."
         )
     notes = ["a log's loss is the mean since its previous line, and is held against that mean"] if averaged else []
     if dropped:
         notes.append(f"{len(dropped):,} mean losses are not compared, since the other side cannot form the same mean")
     our_table, their_table = (pa.Table.from_pylist(list(rows.values()), SCHEMA) for rows in (our_rows, their_rows))
-    return our_table, their_table, notes
+    return our_table, their_table, notes, is_rounded
 
 
 def _point(row: dict[str, Any]) -> tuple[int, Metric]:
@@ -145,8 +181,14 @@ def _pairs(run: Side, reference: Side, metric: Metric, our_mean: Mean, their_mea
     ours, theirs = run.values[metric][step], reference.values[metric][step]
     our_rounding, their_rounding = run.rounding(metric, step), reference.rounding(metric, step)
     if our_mean[0] == their_mean[0]:
-        is_rounded_alike = run.format_of(metric) == reference.format_of(metric)
-        yield _Pair(ours, theirs, 0.0 if is_rounded_alike else our_rounding + their_rounding)
+        formats = {run.format_of(metric), reference.format_of(metric)}
+        error = run.error(metric, step) + reference.error(metric, step)
+        if formats == {None, FP32}:
+            is_same = repr(single(ours)) == repr(single(theirs))
+            yield _Pair(ours, theirs, abs(ours - theirs) if is_same else error)
+        else:
+            is_rounded_alike = len(formats) == 1 or (None not in formats and our_rounding == their_rounding)
+            yield _Pair(ours, theirs, error if is_rounded_alike else error + our_rounding + their_rounding)
     elif our_mean[0] < their_mean[0]:
         for mean, error in reference.averages(metric, our_mean, their_mean):
             yield _Pair(ours, mean, our_rounding + error)

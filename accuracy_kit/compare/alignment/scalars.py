@@ -5,20 +5,22 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from accuracy_kit.compare.alignment import printed_values
+from accuracy_kit.compare.alignment import logs, printed_values
+from accuracy_kit.compare.alignment.step_losses import StepLosses
 from accuracy_kit.compare.pairing import partners
 from accuracy_kit.compare.scope import Scope
-from accuracy_kit.errors import IncomparableError
+from accuracy_kit.errors import IncomparableError, listed
 from accuracy_kit.readers.scalars import Curve, digest_of, gaps_in
 from accuracy_kit.records import limits
 from accuracy_kit.records.schema import LOGGED_RATE, PRINTED, SCHEMA, Record
-from accuracy_kit.records.traits import Gap
+from accuracy_kit.records.traits import FP32, Gap, StepLoss
 
 _METRIC = ("kind", "name")
 _POINT = ("step", "kind", "name")
@@ -36,21 +38,25 @@ class Common(NamedTuple):
 
 def in_common(run: Record, reference: Record, scope: Scope) -> Common:
     within = (pc.field("step") >= (scope.from_step or 0)) & (pc.field("step") <= (scope.steps or limits.STEPS))
-    is_from_log = any(side.metadata.traits.formats or _has_logged_rate(side) for side in (run, reference))
+    has_own_metrics = any(side.metadata.traits.logging for side in (run, reference))
+    is_from_log = has_own_metrics or any(
+        side.metadata.traits.formats or _has_logged_rate(side) for side in (run, reference)
+    )
     # A mean may reach back before --from-step.
     needed = pc.field("step") <= (scope.steps or limits.STEPS) if is_from_log else within
-    all_ours, all_theirs = _scalars(run, reference, needed), _scalars(reference, run, needed)
+    notes: list[str] = []
+    if has_own_metrics:
+        (run, reference), notes = logs.settled((run, reference), scope)
+        notes += logs.other_readings((run, reference), scope, partial(_agree, needed, scope))
+    (all_ours, our_losses), (all_theirs, their_losses) = _both_scalars((run, reference), needed, scope)
+    notes += [losses.note for losses in (our_losses, their_losses) if losses]
     ours, theirs = all_ours.filter(within), all_theirs.filter(within)
     _require_as_long(run, reference, scope)
-    notes = []
-    if set(run.metadata.traits.kinds or ()) != set(reference.metadata.traits.kinds or ()):
+    if has_own_metrics or set(run.metadata.traits.kinds or ()) != set(reference.metadata.traits.kinds or ()):
         ours = ours.filter(_has_partner(ours, theirs, _METRIC))
         theirs = theirs.filter(_has_partner(theirs, ours, _METRIC))
-        if not scope.only and "loss" not in ours["kind"].to_pylist():
-            raise IncomparableError(
-                f"nothing to compare: {run.path} and {reference.path} have no loss in common. Record the loss, "
-                "or name other kinds with --only."
-            )
+        if not scope.only:
+            _require_common_loss(run, reference, ours)
         notes.append(f"both sides hold only {', '.join(pc.unique(ours['name']).to_pylist()) or 'different things'}")
     if not _has_partner(ours, theirs, _POINT).any():
         raise IncomparableError(
@@ -61,7 +67,13 @@ def in_common(run: Record, reference: Record, scope: Scope) -> Common:
     for side, other in ((run, reference), (reference, run)):
         if side.metadata.traits.is_printed:
             _require_no_gaps(side, metrics, scope)
-        _require_early_start(side, other, scope)
+        if not side.metadata.traits.logging:
+            _require_early_start(side, other, scope)
+    if has_own_metrics:
+        # The rates that --next-rate moved are meant to be at other steps.
+        unmoved = [metric for metric in metrics if metric[0] != "lr" or not scope.next_rate]
+        logs.require_same_extent((run, reference), sorted(unmoved), scope)
+        notes += [*logs.one_sided(run, metrics), *logs.one_sided(reference, metrics)]
 
     our_rows, our_lone_steps = _at_common_steps(ours, theirs)
     their_rows, their_lone_steps = _at_common_steps(theirs, ours)
@@ -72,14 +84,18 @@ def in_common(run: Record, reference: Record, scope: Scope) -> Common:
     ]
     if is_from_log:
         approximations += [
-            f"{side.path} is rounded as printed" for side in (run, reference) if side.metadata.traits.formats
+            f"{side.path} is rounded as printed" for side in (run, reference) if _is_rounded(side, metrics, scope)
         ]
         our_side, their_side = (
-            printed_values.Side(run, all_ours, scope),
-            printed_values.Side(reference, all_theirs, scope),
+            printed_values.Side(run, all_ours, scope, our_losses),
+            printed_values.Side(reference, all_theirs, scope, their_losses),
         )
-        our_rows, their_rows, remarks = printed_values.reconciled(our_side, our_rows, their_side, their_rows, scope)
+        our_rows, their_rows, remarks, is_rounded = printed_values.reconciled(
+            our_side, our_rows, their_side, their_rows, scope
+        )
         notes += remarks
+        if has_own_metrics and is_rounded and not approximations:
+            approximations.append("some values are means, or match only to FP32's precision")
         run, reference = _as_unrounded(run), _as_unrounded(reference)
     steps = np.unique(our_rows["step"].to_numpy())
     sides = [(run, ours), (reference, theirs)]
@@ -88,9 +104,41 @@ def in_common(run: Record, reference: Record, scope: Scope) -> Common:
     return Common(
         _with_rows(run, our_rows, last_step),
         _with_rows(reference, their_rows, last_step),
-        notes,
+        list(dict.fromkeys(notes)),
         list(dict.fromkeys(approximations)),
         (len(our_lone_steps), len(their_lone_steps)),
+    )
+
+
+def _agree(needed: pc.Expression, scope: Scope, sides: logs.Sides, metric: tuple[str, str]) -> bool | None:
+    ours, theirs = (
+        printed_values.Side(side, rows.filter(pc.field("name") == metric[1]), scope, losses)
+        for side, (rows, losses) in zip(sides, _both_scalars(sides, needed, scope), strict=True)
+    )
+    return printed_values.agree(ours, theirs, metric, scope)
+
+
+def _is_rounded(record: Record, metrics: Collection[tuple[str, str]], scope: Scope) -> bool:
+    """Tell whether any metric that is compared was cut to decimal places."""
+    traits, names = record.metadata.traits, {name for _, name in metrics}
+    is_any = not traits.logging or bool(scope.rename)  # a format has the name from before any --rename
+    return any(form != FP32 and (is_any or name in names) for name, form in traits.formats.items())
+
+
+def _require_common_loss(run: Record, reference: Record, common: pa.Table) -> None:
+    """Only two logs that both lack a loss are compared on the rest, unasked."""
+    sides = (run, reference)
+    with_logs = [side for side in sides if side.metadata.traits.logging]
+    lossless = [side for side in with_logs if "loss" not in side.rows["name"].to_pylist()]
+    has_loss = "loss" in common["name" if with_logs else "kind"].to_pylist()
+    if has_loss or (len(lossless) == len(sides) and len(common)):
+        return
+    remedy = "Record the loss"
+    if lossless and (names := pc.unique(lossless[0].rows["name"]).to_pylist()):
+        remedy = f"{lossless[0].path} has {listed(names)}. Say which is the loss, as with --rename '^{names[0]}$=loss'"
+    raise IncomparableError(
+        f"nothing to compare: {run.path} and {reference.path} have no loss in common. {remedy}, "
+        "or name other kinds with --only."
     )
 
 
@@ -133,9 +181,10 @@ def _require_as_long(run: Record, reference: Record, scope: Scope) -> None:
     traits = [side.metadata.traits for side in (run, reference)]
     either_may_be_cut = all(own.is_printed and not own.declares_end for own in traits)
     wanted = scope.steps or max(run.metadata.steps, reference.metadata.steps)
-    is_against_log = bool(reference.metadata.traits.formats)  # which ends wherever its training died
+    # A log ends wherever its training died.
+    is_against_log = bool(reference.metadata.traits.formats) or any(own.logging for own in traits)
     for side in (run, reference) if scope.steps or either_may_be_cut or is_against_log else (run,):
-        if side.metadata.steps < wanted:
+        if logs.reach(side) < wanted:
             raise IncomparableError(
                 f"{side.path} is shorter: it has {side.metadata.steps} steps, and {wanted} are needed. Run all the "
                 f"steps, or compare the common ones by giving `compare` the flag --steps {side.metadata.steps}."
@@ -182,28 +231,55 @@ def _has_partner(table: pa.Table, other: pa.Table, key: Sequence[str]) -> np.nda
     return partners(table, other.select(key).group_by(key).aggregate([]), key) >= 0
 
 
-def _scalars(record: Record, other: Record, within: pc.Expression) -> pa.Table:
-    """Return the rows as a printed source holds them, with one FP64 value for each step and name."""
+def _both_scalars(sides: logs.Sides, within: pc.Expression, scope: Scope) -> list[tuple[pa.Table, StepLosses | None]]:
+    return [_scalars(side, other, within, scope) for side, other in (sides, sides[::-1])]
+
+
+def _scalars(record: Record, other: Record, within: pc.Expression, scope: Scope) -> tuple[pa.Table, StepLosses | None]:
+    """Return the rows as a printed source holds them, with one FP64 value for each step and name.
+
+    It also returns the losses that each step's was formed from, if there were several.
+    """
     if record.metadata.traits.is_printed:
-        return record.rows.filter(within)
+        return record.rows.filter(within), None
     rows = record.of_kind(*pc.unique(other.rows["kind"]).to_pylist()).filter(within & pc.field("value").is_valid())
     losses = rows.filter(pc.field("kind") == "loss")
     has_one_loss = len(pc.unique(losses["step"])) == len(losses)
+    formed = None
     if not has_one_loss and not _are_named_losses(losses):
-        raise IncomparableError(
-            f"{record.path} has a loss for each rank or micro-batch, and {other.path} has one for each step. "
-            "Record the step's loss once, as in recorder.record_values('loss', 'loss', loss)."
-        )
+        if other.metadata.traits.logging and "loss" not in (scope.only or ["loss"]):
+            rows = rows.filter(pc.field("kind") != "loss")
+        else:
+            formed = _step_losses(record, other, losses, scope)
+            _, firsts = np.unique(losses["step"].to_numpy(), return_index=True)
+            rows = pa.concat_tables([losses.take(firsts), rows.filter(pc.field("kind") != "loss")])
     if _has_logged_rate(record):
         rows = rows.filter((pc.field("kind") != "lr") | (pc.field("name") != _PRINTED_RATE))
     scalars = rows.to_pylist()
     for row in scalars:
+        if formed and row["kind"] == "loss":
+            row.update(name="loss", value=formed.mean([row["step"]])[0])
         row.update(rank=None, dtype=PRINTED, digest=digest_of(row["value"]))
         if row["kind"] == "loss" and has_one_loss:
             row["name"] = "loss"
         elif (row["kind"], row["name"]) == ("lr", LOGGED_RATE):
             row["name"] = _PRINTED_RATE
-    return pa.Table.from_pylist(scalars, SCHEMA)
+    return pa.Table.from_pylist(scalars, SCHEMA), formed
+
+
+def _step_losses(record: Record, other: Record, losses: pa.Table, scope: Scope) -> StepLosses:
+    log = other.metadata.traits.logging
+    rule = log and (scope.step_loss or log.step_loss)
+    if rule and (formed := StepLosses(losses, rule)).can_be_formed:
+        return formed
+    remedy = "Record the step's loss once, as in recorder.record_values('loss', 'loss', loss)"
+    if log and StepLosses(losses, StepLoss.sum).can_be_formed:
+        remedy = "If the log's is their sum, averaged over any ranks, give `compare` the flag --step-loss sum"
+        if StepLosses(losses, StepLoss.last).can_be_formed:
+            remedy += ". If it is the last micro-batch's, as in Lightning, give --step-loss last"
+    raise IncomparableError(
+        f"{record.path} has a loss for each rank or micro-batch, and {other.path} has one for each step. {remedy}."
+    )
 
 
 def _has_logged_rate(record: Record) -> bool:

@@ -1,0 +1,261 @@
+"""Settle what a log leaves open: which steps its lines are, and whether its losses are means.
+
+Each is settled by a flag or by a fixed rule, never by trying what matches. Where only another reading would match,
+there is no verdict, and the message names the flag for that reading.
+"""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from accuracy_kit.compare.scope import Scope
+from accuracy_kit.errors import IncomparableError, listed
+from accuracy_kit.readers.metric_names import LOSS, RATE, Metric, is_occasional, kind_of
+from accuracy_kit.records import limits
+from accuracy_kit.records.schema import SCHEMA, Record
+from accuracy_kit.records.traits import Logging, means_at
+
+Sides = tuple[Record, Record]
+Agreement = Callable[[Sides, Metric], bool | None]
+"""Whether the two sides agree on a metric at all the steps that they share, or None if those are too few to tell."""
+
+
+def require_log_for_flags(sides: Sides, scope: Scope) -> None:
+    logs = [log for side in sides if (log := side.metadata.traits.logging)]
+    has_run = any(side.metadata.traits.is_training for side in sides)
+    for flag, is_given, applies, needed in (
+        ("--shift", scope.shift, _movable(sides) is not None, "a log that does not say how it counts its steps"),
+        ("--log-every", scope.log_every, logs, "a log of metrics"),
+        ("--averaged", scope.averaged, any(log.averages is None for log in logs), "a log whose losses may be means"),
+        ("--next-rate", scope.next_rate, logs, "a log of metrics"),
+        ("--step-loss", scope.step_loss, logs and has_run, "a run against a log of metrics"),
+    ):
+        if is_given and not applies:
+            raise IncomparableError(f"{flag} is for {needed}, which is not what is compared here. Drop it.")
+
+
+def settled(sides: Sides, scope: Scope) -> tuple[Sides, list[str]]:
+    """Return the sides with the steps and means on which they are compared, and notes that say how."""
+    notes: list[str] = []
+    run, reference = (_with_interval(_with_kinds_of_names(side), scope, notes) for side in sides)
+    sides = _paired_in_order(run, reference, notes), _paired_in_order(reference, run, notes)
+    if scope.shift:
+        notes.append(f"--shift adds {scope.shift} to the steps of {sides[_movable(sides) or 0].path}")
+        sides = _shifted(sides, _movable(sides) or 0, scope.shift)
+    if scope.next_rate:
+        index = ("run", "reference").index(scope.next_rate)
+        notes.append(f"each rate of {sides[index].path} is the next step's, and is held against that")
+        sides = _with_next_rate(sides, index)
+    run, reference = sides
+    return (_with_means(run, reference, scope, notes), _with_means(reference, run, scope, notes)), notes
+
+
+def other_readings(sides: Sides, scope: Scope, agree: Agreement) -> list[str]:
+    """Refuse a verdict if a reading that the logs leave open would match. Return notes on what else would."""
+    paths = f"{sides[0].path} and {sides[1].path}"
+    if not agree(sides, LOSS):
+        movable = _movable(sides)
+        index = movable if movable is not None else 0 if sides[0].metadata.traits.logging else 1
+        for by in (by for by in (1, -1) if agree(_shifted(sides, index, by), LOSS)):
+            found = f"the losses of {paths} match if {by} is added to the steps of {sides[index].path}"
+            if movable is None:
+                return [f"{found}, although both say how they count"]
+            raise IncomparableError(
+                f"{found}, which does not say whether it counts from 0 or 1. If that is how it counts, give `compare` "
+                f"the flag --shift {scope.shift + by}. If not, one of the trainings is a step ahead."
+            )
+        averaged = _as_means(sides[0]), _as_means(sides[1])
+        if any(new is not old for new, old in zip(averaged, sides, strict=True)) and agree(averaged, LOSS):
+            raise IncomparableError(
+                f"the losses of {paths} match only if each logged loss is the mean since the previous one, which the "
+                "log does not say. If it is, give `compare` the flag --averaged."
+            )
+    elif not scope.next_rate and "lr" in (scope.only or ["lr"]) and not agree(sides, RATE):
+        for index, name in enumerate(("run", "reference")):
+            if sides[index].metadata.traits.is_printed and agree(_with_next_rate(sides, index), RATE):
+                raise IncomparableError(
+                    f"the losses of {paths} match, but their rates only if {sides[index].path} shows the next step's, "
+                    f"as Megatron and older releases of Trainer do. If so, give `compare` the flag --next-rate {name}. "
+                    "If not, one schedule is a step ahead."
+                )
+    return []
+
+
+def reach(record: Record) -> int:
+    """Return the last step that the training may have taken without its log showing more."""
+    traits = record.metadata.traits
+    return record.metadata.steps + (traits.logging.interval - 1 if traits.logging and not traits.declares_end else 0)
+
+
+def require_same_extent(sides: Sides, metrics: Collection[Metric], scope: Scope) -> None:
+    """Refuse a log that starts later than the other side, or that lacks a value which the same logging gave there."""
+    steps = [_steps_by_name(side, scope) for side in sides]
+    for side, other, ours, theirs in zip(sides, sides[::-1], steps, steps[::-1], strict=True):
+        if not (log := side.metadata.traits.logging):
+            continue
+        own, others = ours.get(log.leading, []), theirs.get(log.leading, [])
+        if own and others and others[0] <= own[0] - log.interval:
+            raise IncomparableError(
+                f"{side.path} has no {log.leading} before step {own[0]}, and {other.path} starts at step {others[0]}. "
+                f"If it was resumed there, say so with --from-step {own[0]}."
+            )
+        for kind, name in metrics if own == others and other.metadata.traits.logging else ():
+            if kind in (scope.only or [kind]) and (missing := sorted({*theirs[name]} - {*ours[name]})):
+                raise IncomparableError(
+                    f"{side.path} has no {name} for step {missing[0]}, where {other.path} has one. Give whole logs, "
+                    f"or leave it out with --ignore {name}."
+                )
+
+
+def one_sided(record: Record, metrics: Collection[Metric]) -> list[str]:
+    """Name a printed source's metrics that the other side lacks."""
+    common = {name for _, name in metrics}
+    names = [name for name in record.rows["name"].unique().to_pylist() if name not in common]
+    is_worth_naming = names and record.metadata.traits.is_printed
+    return [f"not compared, since only {record.path} has them: {listed(names)}"] if is_worth_naming else []
+
+
+def _steps_by_name(record: Record, scope: Scope | None = None) -> dict[str, list[int]]:
+    first, last = (scope.from_step or 0, scope.steps or limits.STEPS) if scope else (0, limits.STEPS)
+    rows = record.rows if record.metadata.traits.is_printed else record.of_kind("loss", "grad_norm", "lr")
+    steps: dict[str, set[int]] = defaultdict(set)
+    for step, name in zip(rows["step"].to_pylist(), rows["name"].to_pylist(), strict=True):
+        if first <= step <= last:
+            steps[name].add(step)
+    return defaultdict(list, {name: sorted(found) for name, found in steps.items()})
+
+
+def _changed(record: Record, rows: list[dict[str, Any]] | None = None, steps: int = 0, **traits: Any) -> Record:
+    table = record.rows if rows is None else pa.Table.from_pylist(sorted(rows, key=lambda row: row["step"]), SCHEMA)
+    metadata = dataclasses.replace(
+        record.metadata,
+        steps=steps or record.metadata.steps,
+        traits=dataclasses.replace(record.metadata.traits, **traits),
+    )
+    return dataclasses.replace(record, rows=table, metadata=metadata)
+
+
+def _with_kinds_of_names(record: Record) -> Record:
+    """A column that --rename calls `loss` becomes the loss."""
+    log, names = record.metadata.traits.logging, record.rows["name"].unique().to_pylist()
+    if not log or not names:
+        return record
+    kinds = pa.array(map(kind_of, record.rows["name"].to_pylist()), pa.string())
+    record = dataclasses.replace(record, rows=record.rows.set_column(1, record.rows.field("kind"), kinds))
+    return _changed(record, logging=dataclasses.replace(log, leading="loss")) if "loss" in names else record
+
+
+def _with_interval(record: Record, scope: Scope, notes: list[str]) -> Record:
+    """Apply --log-every, which numbers a log without steps, and explains the strides of one with too few."""
+    log, every = record.metadata.traits.logging, scope.log_every
+    if not log or not every:
+        return record
+    steps = _steps_by_name(record)
+    if log.leading in log.in_order:
+        if record.metadata.steps * every > limits.STEPS:
+            raise IncomparableError(f"--log-every {every} takes {record.path} past step {limits.STEPS:,}. Lower it.")
+        notes.append(f"{record.path} has no steps, so its lines are taken for steps {every}, {2 * every} and so on")
+        regular = [name for name in log.in_order if not is_occasional(name)]
+        return _numbered(record, log, {name: [every * step for step in steps[name]] for name in regular}, every)
+    if log.interval > 1 or any(step + 1 in steps[log.leading][1:3] for step in steps[log.leading][1:2]):
+        return record
+    gaps = [gap for gap in record.metadata.traits.gaps or () if gap[1] != log.leading or gap[3] - gap[2] + 1 >= every]
+    means = means_at(steps[log.leading], every) if log.averages else []
+    return _changed(record, gaps=gaps, means=means, logging=dataclasses.replace(log, interval=every))
+
+
+def _paired_in_order(record: Record, other: Record, notes: list[str]) -> Record:
+    """Values without steps take those of the other side, if it has just as many."""
+    log, other_log = record.metadata.traits.logging, other.metadata.traits.logging
+    if not log or not log.in_order:
+        return record
+    ours, theirs = _steps_by_name(record), _steps_by_name(other)
+    shared = [name for name in log.in_order if ours[name] and theirs[name]]
+    if other_log and set(shared) <= set(other_log.in_order):
+        notes += [f"neither log has steps for {listed(shared)}, so their lines are paired in order"] if shared else []
+        return record
+    # Whatever is logged with each loss has the loss's steps, however often the other side has it.
+    with_loss = [name for name in log.in_order if log.leading in shared and not is_occasional(name)]
+    with_loss = [name for name in with_loss if ours[name] == ours[log.leading]]
+    steps = {name: theirs[log.leading if name in with_loss else name] for name in [*with_loss, *shared]}
+    for name, wanted in steps.items():
+        if len(wanted) != len(ours[name]):
+            raise IncomparableError(
+                f"{record.path} has {len(ours[name]):,} values of {name} and no steps, and {other.path} has "
+                f"{len(wanted):,}, so they cannot be paired in order. "
+                + (
+                    "Say how many steps lie between its lines with --log-every N, which is Trainer's logging_steps."
+                    if name in with_loss
+                    else f"Give whole logs, or leave it out with --ignore {name}."
+                )
+            )
+    notes.append(f"{record.path} has no steps for {listed(list(steps))}, so they take those of {other.path} in order")
+    leading = steps.get(log.leading, [])
+    interval = log.interval if not leading else leading[-1] - [0, *leading][-2]
+    return _numbered(record, log, steps, other_log.interval if other_log and leading else interval)
+
+
+def _numbered(record: Record, log: Logging, steps: dict[str, list[int]], interval: int) -> Record:
+    """Give these names' values their steps, in order."""
+    rows = record.rows.to_pylist()
+    for row in rows:
+        row["step"] = steps[row["name"]][row["step"] - 1] if row["name"] in steps else row["step"]
+    in_order = [name for name in log.in_order if name not in steps]
+    logging = dataclasses.replace(log, interval=interval, in_order=in_order, has_known_origin=True)
+    if not (leading := steps.get(log.leading)):
+        return _changed(record, rows, logging=logging)
+    return _changed(record, rows, leading[-1], logging=logging, means=means_at(leading, interval) * bool(log.averages))
+
+
+def _movable(sides: Sides) -> int | None:
+    """Return which side --shift moves: the first that does not say how it counts."""
+    logs = [side.metadata.traits.logging for side in sides]
+    return next((index for index, log in enumerate(logs) if log and not log.has_known_origin), None)
+
+
+def _replaced(sides: Sides, index: int, record: Record) -> Sides:
+    return (sides[0], record) if index else (record, sides[1])
+
+
+def _shifted(sides: Sides, index: int, by: int) -> Sides:
+    record, traits = sides[index], sides[index].metadata.traits
+    rows = [row | {"step": row["step"] + by} for row in record.rows.to_pylist() if row["step"] + by > 0]
+    gaps = [(kind, name, first + by, last + by) for kind, name, first, last in traits.gaps or ()]
+    means = [(first + by, last + by, count) for first, last, count in traits.means]
+    return _replaced(sides, index, _changed(record, rows, record.metadata.steps + by, gaps=gaps, means=means))
+
+
+def _with_next_rate(sides: Sides, index: int) -> Sides:
+    """Move one side's rates to the steps that used them. The first step's and the last line's are left unpaired."""
+    record, other = sides[index], sides[1 - index]
+    if not record.metadata.traits.is_printed:
+        raise IncomparableError(f"{record.path} is a run, whose rates are its steps' own. Give --next-rate the log.")
+    rows = [row | {"step": row["step"] + (row["kind"] == "lr")} for row in record.rows.to_pylist()]
+    last = max(record.metadata.steps, other.metadata.steps)
+    return _replaced(
+        sides, index, _changed(record, [row for row in rows if row["kind"] != "lr" or row["step"] <= last])
+    )
+
+
+def _as_means(record: Record) -> Record:
+    log = record.metadata.traits.logging
+    if not log or log.averages is not None or log.interval == 1:
+        return record
+    means = means_at(_steps_by_name(record)[log.leading], log.interval)
+    return _changed(record, means=means, logging=dataclasses.replace(log, averages=True))
+
+
+def _with_means(record: Record, other: Record, scope: Scope, notes: list[str]) -> Record:
+    log, averaged = record.metadata.traits.logging, _as_means(record)
+    if averaged is record or not log or scope.averaged:
+        return averaged
+    ends: Sequence[int] = sorted({last for first, last, _ in other.metadata.traits.means if first < last})
+    if ends and set(ends) <= set(_steps_by_name(record)[log.leading]):
+        notes.append(f"{record.path} has losses at the steps where {other.path} has means, so they are held as means")
+        return _changed(record, means=other.metadata.traits.means, logging=averaged.metadata.traits.logging)
+    if not (other_log := other.metadata.traits.logging) or other_log.interval != log.interval:
+        notes.append(f"each loss of {record.path} is taken for its step's own. If it is a mean, give --averaged")
+    return record

@@ -1,0 +1,69 @@
+"""Read the scalars of TensorBoard's event files, through the tensorboard library."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from accuracy_kit.errors import RecordError, listed
+from accuracy_kit.readers import text
+from accuracy_kit.readers.metric_log import Entry, log_record, writer_of
+from accuracy_kit.records.schema import Record
+
+_VERSION_EVENT = b"brain.Event:"
+_NAMES = ("*tfevents*", "*/*tfevents*", "*/*/*tfevents*")
+
+
+def read(path: Path) -> Record | None:
+    is_event_file = path.is_file() and (_VERSION_EVENT in text.start_of(path, 48) or ".tfevents." in path.name)
+    return _record(path, [path]) if is_event_file and b"\0" in text.start_of(path) else None
+
+
+def read_folder(path: Path) -> Record | None:
+    """Read the files of one run, which has a new one for each start."""
+    files = sorted(file for name in _NAMES for file in path.glob(name) if file.is_file())
+    folders = sorted({str(file.parent) for file in files})
+    if len(folders) > 1:
+        raise RecordError(f"{path} has event files in {len(folders)} folders: {listed(folders)}. Name one of them.")
+    return _record(path, files) if files else None
+
+
+def _record(path: Path, files: list[Path]) -> Record:
+    entries = [entry for file in files for entry in _scalars(file)]
+    if not entries:
+        raise RecordError(f"{path} holds no scalar: nothing to compare. Log the loss, and close the writer.")
+    writer = writer_of({label for entry in entries for label in entry.fields})
+    return log_record(path, entries, writer, form="tensorboard", description="a TensorBoard log")
+
+
+def _scalars(file: Path) -> Iterator[Entry]:
+    try:
+        from google.protobuf.message import DecodeError
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.tensorflow_stub import errors, pywrap_tensorflow
+        from tensorboard.util.tensor_util import make_ndarray
+    except ImportError as error:
+        raise RecordError(
+            f"{file} is a TensorBoard event file, and the library that reads it is missing ({error}). "
+            "Install it with: pip install 'accuracy-kit[tensorboard]'"
+        ) from None
+    # The library's loaders end quietly at a damaged record, since a training may still be writing it.
+    reader, count = pywrap_tensorflow.PyRecordReader_New(str(file)), 0
+    while True:
+        count += 1
+        try:
+            reader.GetNext()
+            event = Event.FromString(reader.record())
+        except errors.OutOfRangeError:
+            return
+        except (errors.DataLossError, DecodeError):
+            raise RecordError(
+                f"{file} is cut short or damaged at event {count:,}. Copy it again once its training has ended."
+            ) from None
+        for value in event.summary.value:
+            if value.HasField("simple_value"):
+                number = value.simple_value
+            elif value.HasField("tensor") and not value.tensor.tensor_shape.dim:
+                number = make_ndarray(value.tensor).item()
+            else:
+                continue
+            if isinstance(number, int | float):
+                yield Entry(f"{file}, event {count:,}", str(event.step), {value.tag: repr(number)})

@@ -1,0 +1,81 @@
+"""Tell from a log's label what it holds: the step, a result under its common name, or nothing to compare."""
+
+import re
+from collections.abc import Collection, Iterable
+from functools import lru_cache
+
+Metric = tuple[str, str]
+"""A kind and a name."""
+
+LOSS, GRAD_NORM, RATE = ("loss", "loss"), ("grad_norm", "grad_norm"), ("lr", "group.0")
+SWIFT_STEP = "global_step/max_steps"
+
+# The optimizer's count comes first, since a dashboard's own step counts the calls that logged something.
+_STEPS = (
+    *(SWIFT_STEP, "train/global_step", "trainer/global_step", "global_step", "current_steps", "train/step"),
+    *("train_step", "step", "steps", "iteration", "iter", "_step"),
+)
+_SYNONYMS = {
+    LOSS: r"(lm_)?loss|loss/train(ing)?|loss_metrics/global_avg_loss",
+    GRAD_NORM: r"grad(ient)?_norm|gnorm",
+    RATE: r"lr|learning_rate|lr[_/](adam|sgd|rms|ada|lion|lamb|muon|nadam|radam)[a-z0-9]*",
+    ("param_norm", "param_norm"): r"params?_norm",
+    ("grad", "num-zeros"): r"num_zeros",
+    ("optimizer", "loss-scale"): r"loss_scale",
+}
+_OF_TRAINING = re.compile(r"^(train(ing)?[/_]|metrics/)|_step$")
+_NOT_RESULTS = re.compile(
+    r"(?<![a-z])((run|wall)?time(stamp|rs?)?|date(time)?|elapsed|eta|duration|latency|speed|throughput|dt|ms|"
+    r"sec(ond)?s?|[tw]ps|mfu|t?flop?s|mem(ory)?|bytes|gpu|cpu|system|energy|power|percentage|hp_metric|"
+    r"tokens_seen|consumed|(total|max)_steps|run_?(id|name)?$)(?![a-z])|^(train/)?epochs?$|^unnamed|^$"
+)
+_OCCASIONAL = re.compile(r"(?<![a-z])(eval|val|valid|validation|test|epoch)(?![a-z])")
+
+
+@lru_cache(maxsize=4096)
+def plain(label: str) -> str:
+    """Letter case and the choice of spaces, hyphens or underscores make no other metric."""
+    return re.sub(r"[\s-]+", "_", label.strip().lower())
+
+
+def step_label(labels: Iterable[str]) -> str | None:
+    found = {plain(label): label for label in labels}
+    return next((found[name] for name in _STEPS if name in found), None)
+
+
+def is_result(label: str) -> bool:
+    name = plain(label)
+    if name in _STEPS or name.endswith("_vs_samples"):  # Megatron's second copy, by samples in place of steps
+        return False
+    return "loss" in name or not _NOT_RESULTS.search(name)
+
+
+def is_occasional(name: str) -> bool:
+    """Tell whether it belongs to an evaluation or an epoch, and so is not due whenever the loss is."""
+    return bool(_OCCASIONAL.search(name))
+
+
+@lru_cache(maxsize=4096)
+def common_metric(label: str) -> Metric | None:
+    """Return the row of a run that this label stands for, if any."""
+    name = _OF_TRAINING.sub("", plain(label))
+    return next((metric for metric, synonyms in _SYNONYMS.items() if re.fullmatch(synonyms, name)), None)
+
+
+def kind_of(name: str) -> str:
+    """Return the kind of a log's metric from its name, which --rename may have changed."""
+    return next((kind for kind, common in _SYNONYMS if common == name), "loss" if "loss" in name else "buffer")
+
+
+def metrics_of(labels: Collection[str]) -> dict[str, Metric]:
+    """Give each label its row. Of several that could be one row, only the plainest takes it, or else none does."""
+    own = {label: re.sub(r"^(eval|test)/", r"\1_", plain(label).removeprefix("train/")) for label in labels}
+    names = {}
+    for label in labels:
+        common = common_metric(label)
+        rivals = [other for other in labels if common_metric(other) == common] if common else []
+        plainest = [other for other in rivals if common and own[other] == common[1]]
+        names[label] = common[1] if common and [label] in (rivals, plainest) else own[label]
+    taken = list(names.values())
+    unique = {label: name if taken.count(name) == 1 else label for label, name in names.items()}
+    return {label: (kind_of(name), name) for label, name in unique.items()}
