@@ -33,7 +33,6 @@ def read_state(path: Path) -> Record | None:
         raise RecordError(f"{path}: log_history is not a list of objects. Give the file as `Trainer` wrote it.")
     if not history:
         raise RecordError(f"{path} has an empty log_history. Train with logging_steps below the number of steps.")
-    entries = [_entry(f"{path}, entry {number}", dict(_flat(logs))) for number, logs in enumerate(history, 1)]
     interval, last_step = (state.get(key) for key in ("logging_steps", "global_step"))
     # With logging_strategy="epoch" the file still states an interval, which its entries then do not keep to.
     steps = [logs.get("step") for logs in history if "loss" in logs]
@@ -41,13 +40,30 @@ def read_state(path: Path) -> Record | None:
     is_kept = is_kept and all(step in (1, last_step) or (type(step) is int and step % interval == 0) for step in steps)
     return log_record(
         path,
-        entries,
+        _entries_of(path, history),
         dataclasses.replace(TRAINER, format_of=_python_format),
         form="trainer-state",
         description="a Trainer's state",
         interval=interval if is_kept else None,
         last_step=last_step if type(last_step) is int else None,
     )
+
+
+def read_array(path: Path) -> Record | None:
+    """Read a JSON array of entries, such as a log_history that was saved by itself."""
+    start = "".join(line[:100] for line in itertools.islice(text.lines(path), 5))
+    if not re.match(r'\s*\[\s*\{\s*"', start):
+        return None
+    history = text.parse_json(path, "[")
+    if not all(isinstance(logs, dict) for logs in history):
+        raise RecordError(f"{path} is a JSON array of more than objects. Give one object for each step.")
+    entries = _entries_of(path, history)
+    writer = _writer({label for entry in entries for label in entry.fields}, is_printed=False, is_quoted=False)
+    return log_record(path, entries, writer, form="json-array", description="a JSON array of metrics")
+
+
+def _entries_of(path: Path, history: Sequence[Mapping[str, Any]]) -> list[Entry]:
+    return [_entry(f"{path}, entry {number}", dict(_flat(logs))) for number, logs in enumerate(history, 1)]
 
 
 def read_lines(path: Path) -> Record | None:
@@ -76,8 +92,11 @@ def read_lines(path: Path) -> Record | None:
             bar = _BAR.search(line)
             bars[-1].append((int(bar[1]), int(bar[2])) if bar else (0, 0))
     labels = {label for entry in entries for label in entry.fields}
-    if not any(map(metric_names.is_result, labels)):
+    # Amid other output, a dictionary without a loss is likelier to hold settings than results.
+    if not any(map(_is_loss, labels)) and (is_printed or not _is_all_json_lines(path)):
         return None
+    if not entries:
+        raise RecordError(f"{path} has JSON lines, but none with a step or a loss. Give each a `step` and a `loss`.")
     if damage:
         raise damage
     writer = _writer(labels, is_printed, is_quoted)
@@ -114,8 +133,18 @@ def _flat(logs: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]
 
 def _is_entry(fields: Mapping[str, str]) -> bool:
     """Other dictionaries, such as settings, have neither a step nor a number as their loss."""
-    losses = (label for label in fields if metric_names.common_metric(label) == LOSS or label == "eval_loss")
-    return bool(metric_names.step_label(fields)) or any(NUMBER.fullmatch(fields[label]) for label in losses)
+    has_step = metric_names.step_label(fields) not in (None, "steps")
+    losses = [value for label, value in fields.items() if _is_loss(label)]
+    return has_step or any(value[:1].isdigit() or NUMBER.fullmatch(value) for value in losses)
+
+
+def _is_loss(label: str) -> bool:
+    return metric_names.common_metric(label) == LOSS or label == "eval_loss"
+
+
+def _is_all_json_lines(path: Path) -> bool:
+    first = list(itertools.islice(filter(None, map(str.strip, text.lines(path))), 20))
+    return len(first) > 1 and all(line.startswith('{"') and line.endswith("}") for line in first)
 
 
 def _entry(place: str, fields: Mapping[str, str]) -> Entry:

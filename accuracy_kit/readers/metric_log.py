@@ -135,7 +135,10 @@ def _by_metric(
     """Return each metric's texts by step, and the names whose steps are only their positions."""
     written: dict[Metric, dict[int, str]] = defaultdict(dict)
     is_numbered: dict[Metric, bool] = {}
+    losses = 0
     for entry in entries:
+        has_loss = any(metrics.get(label) == LOSS for label in entry.fields)
+        losses += has_loss
         for label, text in entry.fields.items():
             if not (metric := metrics.get(label)):
                 continue
@@ -146,7 +149,8 @@ def _by_metric(
                     f"{entry.place}: {label} has a step in some entries and none in others. Give each its step, "
                     "or remove those that belong to none."
                 )
-            step = len(written[metric]) + 1 if entry.step is None else _step_of(entry.place, entry.step)
+            position = losses if has_loss and not metric_names.is_occasional(metric[1]) else len(written[metric]) + 1
+            step = position if entry.step is None else _step_of(entry.place, entry.step)
             # One set of weights may be evaluated twice, on other data or after the best checkpoint was loaded.
             for repeat in itertools.count(2):
                 earlier = written[metric].setdefault(step, text)

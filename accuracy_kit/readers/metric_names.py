@@ -1,6 +1,7 @@
 """Tell from a log's label what it holds: the step, a result under its common name, or nothing to compare."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 
@@ -27,7 +28,8 @@ _OF_TRAINING = re.compile(r"^(train(ing)?[/_]|metrics/)|_step$")
 _NOT_RESULTS = re.compile(
     r"(?<![a-z])((run|wall)?time(stamp|rs?)?|date(time)?|elapsed|eta|duration|latency|speed|throughput|dt|ms|"
     r"sec(ond)?s?|[tw]ps|mfu|t?flop?s|mem(ory)?|bytes|gpu|cpu|system|energy|power|percentage|hp_metric|"
-    r"tokens_seen|consumed|(total|max)_steps|run_?(id|name)?$)(?![a-z])|^(train/)?epochs?$|^unnamed|^$"
+    r"tokens_seen|consumed|(total|max)_steps|run_?(id|name)?$)(?![a-z])|^(train/)?epochs?$"
+    r"|/s$|_per_s$|s/it|^(relative|created_at|unnamed.*|)$"
 )
 _OCCASIONAL = re.compile(r"(?<![a-z])(eval|val|valid|validation|test|epoch)(?![a-z])")
 
@@ -76,6 +78,6 @@ def metrics_of(labels: Collection[str]) -> dict[str, Metric]:
         rivals = [other for other in labels if common_metric(other) == common] if common else []
         plainest = [other for other in rivals if common and own[other] == common[1]]
         names[label] = common[1] if common and [label] in (rivals, plainest) else own[label]
-    taken = list(names.values())
-    unique = {label: name if taken.count(name) == 1 else label for label, name in names.items()}
+    taken = Counter(names.values())
+    unique = {label: name if taken[name] == 1 else label for label, name in names.items()}
     return {label: (kind_of(name), name) for label, name in unique.items()}

@@ -1,7 +1,7 @@
 """Read the lines that torchtitan and nanoGPT print, and those of any other log by a pattern that the user gives."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from accuracy_kit.errors import RecordError
@@ -99,9 +99,13 @@ def _entries(
 ) -> list[Entry]:
     """Find the entries. In a file that has some, a `head` without the rest is a broken one."""
     entries, damage = [], None
-    for number, line, cleaned in _numbered_lines(path):
-        matches = list(whole.finditer(cleaned))
-        if cleaned != line and [found[0] for found in matches] != [found[0] for found in whole.finditer(line)]:
+    for number, written in enumerate(text.prefixed_lines(path), 1):
+        line = written.removesuffix("\n").replace("\xa0", " ")  # as a browser leaves the padding
+        cleaned = text.STRAY.sub("", line)
+        if head and "loss" not in cleaned:
+            continue
+        matches = _matches(whole, cleaned)
+        if cleaned != line and [found[0] for found in matches] != [found[0] for found in _matches(whole, line)]:
             raise text.stray_byte_error(path, number, line)
         if head and not damage and len(head.findall(cleaned)) > len(matches):
             damage = text.broken_line_error(path, number, line)
@@ -111,7 +115,6 @@ def _entries(
     return entries
 
 
-def _numbered_lines(path: Path) -> Iterator[tuple[int, str, str]]:
-    for number, written in enumerate(text.lines(path), 1):
-        line = written.removesuffix("\n").replace("\xa0", " ")  # as a browser leaves the padding
-        yield number, line, text.STRAY.sub("", line)
+def _matches(pattern: re.Pattern[str], line: str) -> list[re.Match[str]]:
+    """A user's pattern may begin after the launcher's prefix, or take in what looks like one, such as `12: `."""
+    return list(pattern.finditer(text.without_prefixes(line))) or list(pattern.finditer(line))

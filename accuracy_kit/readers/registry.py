@@ -36,6 +36,7 @@ BUILT_IN: dict[str, Reader] = {
     "a Megatron log": megatron_log.read,
     "a torchtitan log": printed_logs.read_torchtitan,
     "a nanoGPT log": printed_logs.read_nanogpt,
+    "a JSON array of metrics": dictionary_logs.read_array,
     "Trainer's printed log or JSON lines": dictionary_logs.read_lines,
     "a trainer_state.json": dictionary_logs.read_state,
     "an index of shards": checkpoints.read_index,
@@ -104,8 +105,7 @@ def _read(path: Path, pattern: str | None) -> list[Record]:
         raise RecordError(f"{path} is of no known format. {choices} {text.SAVE_AS_UTF8}")
     if expression:
         raise RecordError(
-            f"--pattern {pattern} matches no line of {path}, which is of no known format. Correct the pattern. "
-            "It is searched for in each line, after colours, launchers' prefixes and a leading time are removed."
+            f"--pattern {pattern} matches no line of {path}, which is of no known format. Correct the pattern."
         )
     hint = f"For any other log, describe its lines, as in {printed_logs.EXAMPLE_PATTERN}."
     raise RecordError(f"{path} is of no known format. {choices} {hint}")

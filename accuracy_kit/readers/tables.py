@@ -34,8 +34,10 @@ def read(path: Path) -> Record | None:
     if not rows:
         raise RecordError(f"{path} has a header and no rows: nothing to compare. Save it again, whole.")
     step = metric_names.step_label(labels)
+    commas = (cell for _, cells in rows for cell in cells.values() if _DECIMAL_COMMA.fullmatch(cell))
+    has_decimal_commas = not all(map(_THOUSANDS.fullmatch, commas))
     for label in labels:
-        _to_decimal_points(rows, label, is_step=label == step)
+        _to_decimal_points(rows, label, label == step, has_decimal_commas)
     entries = [Entry(place, cells.get(step, "") if step else None, cells) for place, cells in _by_metric(path, rows)]
     writer = writer_of([*labels, *{label for entry in entries for label in entry.fields}])
     return log_record(path, entries, writer, form="table", description="a table of metrics")
@@ -83,7 +85,7 @@ def _rows(path: Path, above: int, separator: str, labels: Sequence[str]) -> Iter
         raise RecordError(f"{path}, line {above + reader.line_num}: {error}. Close the quote that is open.") from None
 
 
-def _to_decimal_points(rows: Sequence[Row], label: str, is_step: bool) -> None:
+def _to_decimal_points(rows: Sequence[Row], label: str, is_step: bool, has_decimal_commas: bool) -> None:
     """Rewrite a column whose commas can only be decimal commas, or only separate thousands."""
     column = [(place, cells) for place, cells in rows if label in cells]
     with_comma = [(place, cells) for place, cells in column if "," in cells[label]]
@@ -91,16 +93,12 @@ def _to_decimal_points(rows: Sequence[Row], label: str, is_step: bool) -> None:
     are_thousands = all(_THOUSANDS.fullmatch(cells[label]) for _, cells in with_comma)
     if is_step or any("." in cells[label] for _, cells in column):
         are_decimal = is_step and are_decimal and not are_thousands
-    elif are_decimal and are_thousands and with_comma and metric_names.is_result(label):
-        # A file that has a decimal comma elsewhere does not use commas for thousands.
-        others = (cell for _, cells in rows for cell in cells.values() if _DECIMAL_COMMA.fullmatch(cell))
-        are_thousands = all(map(_THOUSANDS.fullmatch, others))
-        if are_thousands:
-            place, cells = with_comma[0]
-            raise RecordError(
-                f"{place}: {label} is {cells[label]!r}, whose comma may mark decimals or thousands. "
-                "Save the table with decimal points and no thousands separators."
-            )
+    elif with_comma and are_decimal and not has_decimal_commas and metric_names.is_result(label):
+        place, cells = with_comma[0]
+        raise RecordError(
+            f"{place}: {label} is {cells[label]!r}, whose comma may mark decimals or thousands. "
+            "Save the table with decimal points and no thousands separators."
+        )
     for _, cells in with_comma if are_decimal or are_thousands else ():
         cells[label] = cells[label].replace(",", "." if are_decimal else "")
 
@@ -128,7 +126,7 @@ def _without_bounds(place: str, cells: dict[str, str]) -> Iterator[tuple[str, st
         metric, is_bound = _WANDB_BOUND.subn("", label)
         name = metric.rpartition(" - ")[2]
         if not is_bound:
-            yield name, cell
+            yield label if name in cells else name, cell
         elif cell != cells.get(metric) and metric_names.is_result(name):
             raise RecordError(
                 f"{place}: {label} differs from {metric}, so the row sums up several steps or runs. "

@@ -43,7 +43,11 @@ def is_binary(path: Path) -> bool:
 
 def lines(path: Path) -> Iterator[str]:
     """Yield a file's lines with their ends, less colour codes and launchers' prefixes. A folder has none."""
-    return (_PREFIXES.sub("", line) for line in prefixed_lines(path))
+    return map(without_prefixes, prefixed_lines(path))
+
+
+def without_prefixes(line: str) -> str:
+    return _PREFIXES.sub("", line)
 
 
 def prefixed_lines(path: Path) -> Iterator[str]:
@@ -97,11 +101,11 @@ def is_json(path: Path) -> bool:
     return any(re.match(r'\{\s*("|\}|$)', line) for line in itertools.islice(filled, 20))
 
 
-def parse_json(path: Path) -> Any:
-    """Parse the JSON object in a file, and pass over a header above it."""
+def parse_json(path: Path, opening: str = "{") -> Any:
+    """Parse the JSON object or array in a file, and pass over a header above it."""
     limits.require_size(path, limits.JSON_BYTES, "a JSON file")
     content = "".join(lines(path))
-    if start := re.search(r"^[ \t]*\{", content, re.MULTILINE):
+    if start := re.search(rf"^[ \t]*{re.escape(opening)}", content, re.MULTILINE):
         # Empty lines take the header's place, so that errors have the right line numbers.
         content = "\n" * content.count("\n", 0, start.start()) + content[start.start() :]
     if stray := STRAY.search(content):

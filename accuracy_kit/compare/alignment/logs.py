@@ -5,6 +5,9 @@ there is no verdict, and the message names the flag for that reading.
 """
 
 import dataclasses
+import functools
+import itertools
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -40,8 +43,8 @@ def require_log_for_flags(sides: Sides, scope: Scope) -> None:
 def settled(sides: Sides, scope: Scope) -> tuple[Sides, list[str]]:
     """Return the sides with the steps and means on which they are compared, and notes that say how."""
     notes: list[str] = []
-    run, reference = (_with_interval(_with_kinds_of_names(side), scope, notes) for side in sides)
-    sides = _paired_in_order(run, reference, notes), _paired_in_order(reference, run, notes)
+    run, reference = (_with_interval(_as_renamed(side, scope), scope, notes) for side in sides)
+    sides = _paired_in_order(run, reference, scope, notes), _paired_in_order(reference, run, scope, notes)
     if scope.shift:
         notes.append(f"--shift adds {scope.shift} to the steps of {sides[_movable(sides) or 0].path}")
         sides = _shifted(sides, _movable(sides) or 0, scope.shift)
@@ -94,15 +97,22 @@ def require_same_extent(sides: Sides, metrics: Collection[Metric], scope: Scope)
     """Refuse a log that starts later than the other side, or that lacks a value which the same logging gave there."""
     steps = [_steps_by_name(side, scope) for side in sides]
     for side, other, ours, theirs in zip(sides, sides[::-1], steps, steps[::-1], strict=True):
-        if not (log := side.metadata.traits.logging):
+        log, other_log = side.metadata.traits.logging, other.metadata.traits.logging
+        if not log:
             continue
+        if log.leading in log.in_order and not (other_log and log.leading in other_log.in_order):
+            raise IncomparableError(
+                f"{side.path} has no steps, and {other.path} has no {log.leading} to pair its lines with. "
+                "Say how many steps lie between its lines with --log-every N."
+            )
         own, others = ours.get(log.leading, []), theirs.get(log.leading, [])
         if own and others and others[0] <= own[0] - log.interval:
             raise IncomparableError(
                 f"{side.path} has no {log.leading} before step {own[0]}, and {other.path} starts at step {others[0]}. "
                 f"If it was resumed there, say so with --from-step {own[0]}."
+                + (f" If it has a line for every {own[0]} steps, give --log-every {own[0]}." if len(own) == 1 else "")
             )
-        for kind, name in metrics if own == others and other.metadata.traits.logging else ():
+        for kind, name in metrics if own == others and other_log else ():
             if kind in (scope.only or [kind]) and (missing := sorted({*theirs[name]} - {*ours[name]})):
                 raise IncomparableError(
                     f"{side.path} has no {name} for step {missing[0]}, where {other.path} has one. Give whole logs, "
@@ -138,14 +148,18 @@ def _changed(record: Record, rows: list[dict[str, Any]] | None = None, steps: in
     return dataclasses.replace(record, rows=table, metadata=metadata)
 
 
-def _with_kinds_of_names(record: Record) -> Record:
-    """A column that --rename calls `loss` becomes the loss."""
-    log, names = record.metadata.traits.logging, record.rows["name"].unique().to_pylist()
-    if not log or not names:
+def _as_renamed(record: Record, scope: Scope) -> Record:
+    """Carry --rename over to what goes by name, so that a column which it calls `loss` becomes the loss."""
+    if not (log := record.metadata.traits.logging) or not scope.rename:
         return record
-    kinds = pa.array(map(kind_of, record.rows["name"].to_pylist()), pa.string())
-    record = dataclasses.replace(record, rows=record.rows.set_column(1, record.rows.field("kind"), kinds))
-    return _changed(record, logging=dataclasses.replace(log, leading="loss")) if "loss" in names else record
+
+    def renamed(name: str) -> str:
+        return functools.reduce(lambda name, rule: re.sub(*rule, name), scope.rename, name)
+
+    rows = [row | {"kind": kind_of(row["name"])} for row in record.rows.to_pylist()]
+    gaps = [(kind_of(renamed(name)), renamed(name), *steps) for _, name, *steps in record.metadata.traits.gaps or ()]
+    logging = dataclasses.replace(log, leading=renamed(log.leading), in_order=list(map(renamed, log.in_order)))
+    return _changed(record, rows, gaps=gaps, logging=logging)
 
 
 def _with_interval(record: Record, scope: Scope, notes: list[str]) -> Record:
@@ -153,61 +167,75 @@ def _with_interval(record: Record, scope: Scope, notes: list[str]) -> Record:
     log, every = record.metadata.traits.logging, scope.log_every
     if not log or not every:
         return record
-    steps = _steps_by_name(record)
+    steps = _steps_by_name(record)[log.leading]
     if log.leading in log.in_order:
         if record.metadata.steps * every > limits.STEPS:
             raise IncomparableError(f"--log-every {every} takes {record.path} past step {limits.STEPS:,}. Lower it.")
         notes.append(f"{record.path} has no steps, so its lines are taken for steps {every}, {2 * every} and so on")
-        regular = [name for name in log.in_order if not is_occasional(name)]
-        return _numbered(record, log, {name: [every * step for step in steps[name]] for name in regular}, every)
-    if log.interval > 1 or any(step + 1 in steps[log.leading][1:3] for step in steps[log.leading][1:2]):
+        return _numbered(record, log, {log.leading: [every * step for step in steps]}, every)
+    # The first and the last step are logged out of turn.
+    strides = [later - earlier for earlier, later in itertools.pairwise([0, *steps])]
+    if log.interval > 1 or max(strides, default=0) not in (every - 1, every) or set(strides[2:-1]) - {every}:
         return record
-    gaps = [gap for gap in record.metadata.traits.gaps or () if gap[1] != log.leading or gap[3] - gap[2] + 1 >= every]
-    means = means_at(steps[log.leading], every) if log.averages else []
+    gaps = [gap for gap in record.metadata.traits.gaps or () if gap[1] != log.leading or gap[3] > steps[-1]]
+    means = means_at(steps, every) if log.averages else []
     return _changed(record, gaps=gaps, means=means, logging=dataclasses.replace(log, interval=every))
 
 
-def _paired_in_order(record: Record, other: Record, notes: list[str]) -> Record:
+def _paired_in_order(record: Record, other: Record, scope: Scope, notes: list[str]) -> Record:
     """Values without steps take those of the other side, if it has just as many."""
     log, other_log = record.metadata.traits.logging, other.metadata.traits.logging
     if not log or not log.in_order:
         return record
     ours, theirs = _steps_by_name(record), _steps_by_name(other)
-    shared = [name for name in log.in_order if ours[name] and theirs[name]]
-    if other_log and set(shared) <= set(other_log.in_order):
-        notes += [f"neither log has steps for {listed(shared)}, so their lines are paired in order"] if shared else []
+    shared = [name for name in log.in_order if name == log.leading or is_occasional(name)]
+    shared = [name for name in shared if ours[name] and theirs[name]]
+    if not shared:
         return record
-    # Whatever is logged with each loss has the loss's steps, however often the other side has it.
-    with_loss = [name for name in log.in_order if log.leading in shared and not is_occasional(name)]
-    with_loss = [name for name in with_loss if ours[name] == ours[log.leading]]
-    steps = {name: theirs[log.leading if name in with_loss else name] for name in [*with_loss, *shared]}
-    for name, wanted in steps.items():
-        if len(wanted) != len(ours[name]):
+    if other_log and set(shared) <= set(other_log.in_order):
+        notes.append(f"neither log has steps for {listed(shared)}, so their lines are paired and numbered in order")
+        return record
+    steps = {}
+    for name in shared:
+        resumed = [step for step in theirs[name] if step >= (scope.from_step or 0)]
+        steps[name] = resumed if len(resumed) == len(ours[name]) else theirs[name]
+        if len(steps[name]) != len(ours[name]):
+            remedy = "say how many steps lie between its lines with --log-every N, which is Trainer's logging_steps"
             raise IncomparableError(
-                f"{record.path} has {len(ours[name]):,} values of {name} and no steps, and {other.path} has "
-                f"{len(wanted):,}, so they cannot be paired in order. "
-                + (
-                    "Say how many steps lie between its lines with --log-every N, which is Trainer's logging_steps."
-                    if name in with_loss
-                    else f"Give whole logs, or leave it out with --ignore {name}."
-                )
+                f"{record.path} has no steps and {len(ours[name]):,} values of {name}, and {other.path} has "
+                f"{len(theirs[name]):,}, so they cannot be paired in order. If no line is missing, "
+                f"{remedy if name == log.leading else f'leave it out with --ignore {name}'}."
             )
-    notes.append(f"{record.path} has no steps for {listed(list(steps))}, so they take those of {other.path} in order")
-    leading = steps.get(log.leading, [])
-    interval = log.interval if not leading else leading[-1] - [0, *leading][-2]
-    return _numbered(record, log, steps, other_log.interval if other_log and leading else interval)
+    notes.append(f"{record.path} has no steps for {listed(shared)}, so its lines take those of {other.path} in order")
+    strides = [later - earlier for earlier, later in itertools.pairwise(steps.get(log.leading, []))]
+    interval = other_log.interval if other_log else max(strides, default=1)
+    return _numbered(record, log, steps, interval if log.leading in steps else log.interval)
 
 
 def _numbered(record: Record, log: Logging, steps: dict[str, list[int]], interval: int) -> Record:
-    """Give these names' values their steps, in order."""
-    rows = record.rows.to_pylist()
-    for row in rows:
-        row["step"] = steps[row["name"]][row["step"] - 1] if row["name"] in steps else row["step"]
+    """Give these names' values their steps, in order. What is logged with the leading metric goes with it."""
+    if leading := steps.get(log.leading):
+        steps = {name: leading for name in log.in_order if not is_occasional(name)} | steps
+
+    def step_of(name: str, position: int) -> int:
+        if name in steps and position > len(steps[name]):
+            raise IncomparableError(
+                f"{record.path} has no steps, and more values of {name} than of {log.leading}. "
+                f"Give a whole log, or leave it out with --ignore {name}."
+            )
+        return steps[name][position - 1] if name in steps else position
+
+    rows = [row | {"step": step_of(row["name"], row["step"])} for row in record.rows.to_pylist()]
+    gaps = [
+        (kind, name, step_of(name, first), step_of(name, last))
+        for kind, name, first, last in record.metadata.traits.gaps or ()
+    ]
     in_order = [name for name in log.in_order if name not in steps]
     logging = dataclasses.replace(log, interval=interval, in_order=in_order, has_known_origin=True)
-    if not (leading := steps.get(log.leading)):
+    if not leading:
         return _changed(record, rows, logging=logging)
-    return _changed(record, rows, leading[-1], logging=logging, means=means_at(leading, interval) * bool(log.averages))
+    means = means_at(leading, interval) if log.averages else []
+    return _changed(record, rows, leading[-1], logging=logging, gaps=gaps, means=means)
 
 
 def _movable(sides: Sides) -> int | None:

@@ -20,7 +20,7 @@ from accuracy_kit.readers.scalars import digest_of
 from accuracy_kit.records.schema import SCHEMA, Record
 from accuracy_kit.records.traits import FP32, Mean
 
-_LEAST_TELLING_STEPS = 2
+_LEAST_TELLING_VALUES = 2
 
 
 class _Pair(NamedTuple):
@@ -108,15 +108,15 @@ def _half_a_place(form: str, value: float) -> float:
 
 
 def agree(run: Side, reference: Side, metric: Metric, scope: Scope) -> bool | None:
-    """Tell whether a metric matches at all the steps that both have, or None if they are too few to tell."""
-    matches = 0
+    """Tell whether a metric matches at all the steps that both have, or None if too few values show it."""
+    matches = set()
     for step in run.values[metric].keys() & reference.values[metric].keys():
         if step >= (scope.from_step or 0) and (pair := _best_pair(run, reference, metric, step, scope)):
             rtol, atol = scope.tolerance or (0.0, 0.0)
             if not pair._replace(slack=0.0).is_within(atol + rtol * abs(pair.theirs)):
                 return False
-            matches += 1
-    return matches >= _LEAST_TELLING_STEPS or None
+            matches.add(repr(pair.theirs))
+    return len(matches) >= _LEAST_TELLING_VALUES or None
 
 
 def reconciled(

@@ -126,20 +126,24 @@ def _is_rounded(record: Record, metrics: Collection[tuple[str, str]], scope: Sco
 
 
 def _require_common_loss(run: Record, reference: Record, common: pa.Table) -> None:
-    """Only two logs that both lack a loss are compared on the rest, unasked."""
+    """Only two logs that have the same metrics are compared unasked if none is the loss."""
     sides = (run, reference)
     with_logs = [side for side in sides if side.metadata.traits.logging]
-    lossless = [side for side in with_logs if "loss" not in side.rows["name"].to_pylist()]
+    lossless = [side for side in with_logs if "loss" not in _names(side)]
     has_loss = "loss" in common["name" if with_logs else "kind"].to_pylist()
-    if has_loss or (len(lossless) == len(sides) and len(common)):
+    if has_loss or (len(lossless) == len(sides) and _names(run) == _names(reference)):
         return
     remedy = "Record the loss"
-    if lossless and (names := pc.unique(lossless[0].rows["name"]).to_pylist()):
+    if lossless and (names := sorted(_names(lossless[0]))):
         remedy = f"{lossless[0].path} has {listed(names)}. Say which is the loss, as with --rename '^{names[0]}$=loss'"
     raise IncomparableError(
         f"nothing to compare: {run.path} and {reference.path} have no loss in common. {remedy}, "
         "or name other kinds with --only."
     )
+
+
+def _names(record: Record) -> set[str]:
+    return set(pc.unique(record.rows["name"]).to_pylist())
 
 
 def _steps_left_out(
@@ -199,10 +203,13 @@ def _require_no_gaps(record: Record, metrics: Collection[tuple[str, str]], scope
         is_ignored = any(fnmatchcase(name, glob) for glob in scope.ignore)
         is_in_steps = first <= (scope.steps or limits.STEPS) and last >= (scope.from_step or 1)
         if is_compared and is_in_steps and not is_ignored and kind in (scope.only or [kind]):
+            log = record.metadata.traits.logging
+            may_be_sampled = log and log.interval == 1 and name == log.leading
             steps = f"step {first}" if first == last else f"steps {first} to {last}"
             raise IncomparableError(
                 f"{record.path} has no {name} for {steps}, and neither its sampling nor a resume explains the gap. "
                 "Record those steps, or leave them out with --steps, --from-step or --ignore."
+                + (" If it has a line for every Nth step, give --log-every N." if may_be_sampled else "")
             )
 
 
