@@ -31,7 +31,8 @@ def _record(path: Path, files: list[Path]) -> Record:
     if not entries:
         raise RecordError(f"{path} holds no scalar: nothing to compare. Log the loss, and close the writer.")
     writer = writer_of({label for entry in entries for label in entry.fields})
-    return log_record(path, entries, writer, form="tensorboard", description="a TensorBoard log")
+    notes = [f"of the folder {path}, only the event files are read"] if path.is_dir() else []
+    return log_record(path, entries, writer, form="tensorboard", description="a TensorBoard log", notes=notes)
 
 
 def _scalars(file: Path) -> Iterator[Entry]:

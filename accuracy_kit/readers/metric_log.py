@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from accuracy_kit.errors import RecordError, listed
 from accuracy_kit.readers import metric_names, precision
-from accuracy_kit.readers.metric_names import GRAD_NORM, LOSS, Metric
+from accuracy_kit.readers.metric_names import GRAD_NORM, LOSS, RATE, Metric
 from accuracy_kit.readers.scalars import Curve, scalar_record
 from accuracy_kit.records.schema import Record
 from accuracy_kit.records.traits import FP32, SCALAR_KINDS, Gap, Logging, StepLoss, means_at
@@ -108,7 +108,7 @@ def log_record(
     notes = list(notes)
     if is_numbered and counts_from == 0:
         notes.append(f"{path} counts from 0, so its step 0 is step 1 here")
-    if renamed := [f"{label} is {name}" for label, (_, name) in metrics.items() if label != name]:
+    if renamed := [f"{label} is {_spoken(metric)}" for label, metric in metrics.items() if label != metric[1]]:
         notes.append(f"in {path}, {listed(renamed)}")
     if others := [label for label in labels if label not in metrics and not metric_names.step_label([label])]:
         notes.append(f"timings, memory, counters and text are not compared: {listed(others)}")
@@ -127,6 +127,10 @@ def log_record(
     )
     metadata = dataclasses.replace(record.metadata, traits=traits, steps=max(last_step or 0, steps[-1]))
     return dataclasses.replace(record, metadata=metadata)
+
+
+def _spoken(metric: Metric) -> str:
+    return f"the rate {metric[1]}" if metric == RATE else metric[1]
 
 
 def _by_metric(
@@ -188,9 +192,10 @@ def _evident_origin(steps: Sequence[int]) -> int:
 def _evident_interval(steps: Sequence[int]) -> int:
     """Return the usual stride. Loggers also write the first and the last step, and one stride may be a gap."""
     strides = [later - earlier for earlier, later in itertools.pairwise([0, *steps])]
-    usual = max(set(strides), key=lambda stride: (strides.count(stride), -stride if stride > 1 else -math.inf))
+    counts = Counter(strides)
+    usual = max(counts, key=lambda stride: (counts[stride], stride > 1, -stride))
     # Steps 1, 2, 4 and 5 are likelier to lack a line than to be sampled.
-    is_even = strides.count(usual) >= (3 if usual == 2 else 2) and min(strides[2:-1], default=usual) >= usual
+    is_even = counts[usual] >= (3 if usual == 2 else 2) and min(strides[2:-1], default=usual) >= usual
     return usual if is_even else 1
 
 

@@ -51,6 +51,6 @@ def evident_format(texts: Sequence[str]) -> str | None:
     if most >= _FP32_DIGITS and not is_padded and all(float(str(single(text))) == float(text) for text in numbers):
         return FP32
     # Of fixed decimals and fixed digits, the one that needs fewer dropped zeros is the likelier.
-    if sum(most - count for count in digits) < sum(max(decimals) - count for count in decimals):
+    if most * len(digits) - sum(digits) < max(decimals) * len(decimals) - sum(decimals):
         return f".{most - 1}E"
     return f".{max(*decimals, 0)}f"

@@ -2,11 +2,13 @@
 
 import itertools
 import json
+import time
 
 import numpy as np
 import pytest
 
 from accuracy_kit.errors import AccuracyKitError
+from accuracy_kit.readers.precision import evident_format
 from accuracy_kit.readers.registry import open_one
 from program import SMOKE_BASELINE, answer, codes, judge, status_of
 from text_variants import STRAYS, VARIANTS
@@ -192,6 +194,12 @@ def test_a_run_is_held_against_an_exact_log(log, baseline):
     assert first_of(judge(SMOKE_BASELINE, log(table(range(10), losses)))) == (4, "loss")
 
 
+def test_the_precision_of_a_long_log_is_found_in_linear_time():
+    start = time.process_time()
+    assert evident_format([f"{10 - step / 7e3:.4f}" for step in range(40_000)]) == ".4f"
+    assert time.process_time() - start < 5
+
+
 def test_json_lines_may_be_saved_as_an_array(log):
     entries = list(map(json.loads, text_of("swift").splitlines()))
     for indent in (None, 2):
@@ -257,9 +265,9 @@ def test_a_column_is_the_loss_only_when_it_is_named_so(log):
 
 
 def test_other_results_count_and_timings_do_not(log):
-    def with_columns(accuracy, time):
+    def with_columns(accuracy, speed):
         return log(
-            table(STEPS, [f"{row[1]},{accuracy},{time},{time}" for row in ROWS], "step,loss,acc,tokens/s,step_time")
+            table(STEPS, [f"{row[1]},{accuracy},{speed},{speed}" for row in ROWS], "step,loss,acc,tokens/s,step_time")
         )
 
     assert judge(with_columns(0.5, 1), with_columns(0.5, 2))["passed"]

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError, listed
@@ -250,10 +251,11 @@ def _replaced(sides: Sides, index: int, record: Record) -> Sides:
 
 def _shifted(sides: Sides, index: int, by: int) -> Sides:
     record, traits = sides[index], sides[index].metadata.traits
-    rows = [row | {"step": row["step"] + by} for row in record.rows.to_pylist() if row["step"] + by > 0]
+    rows = record.rows.set_column(0, SCHEMA.field("step"), pc.add(record.rows["step"], pa.scalar(by, pa.int32())))
+    record = dataclasses.replace(record, rows=rows.filter(pc.field("step") > 0))
     gaps = [(kind, name, first + by, last + by) for kind, name, first, last in traits.gaps or ()]
     means = [(first + by, last + by, count) for first, last, count in traits.means]
-    return _replaced(sides, index, _changed(record, rows, record.metadata.steps + by, gaps=gaps, means=means))
+    return _replaced(sides, index, _changed(record, steps=record.metadata.steps + by, gaps=gaps, means=means))
 
 
 def _with_next_rate(sides: Sides, index: int) -> Sides:
