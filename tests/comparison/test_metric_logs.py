@@ -247,6 +247,14 @@ def test_log_every_numbers_lines_and_explains_a_single_stride(log):
         answer("compare", sampled, log("swift", moved(1, 9, 0.01)), "--log-every", every, expect=1)
 
 
+def test_an_evaluation_cannot_stand_in_for_losses_at_different_steps(log):
+    def every(steps):
+        return log(table(steps, [f"{ROWS[step - 1][1]}," for step in steps], "step,loss,val_loss") + "8,,9.5\n")
+
+    with pytest.raises(AccuracyKitError, match="no step in common for loss"):
+        judge(every([3, 6, 9]), every([4, 8]))
+
+
 def test_a_resumed_log_needs_from_step(log):
     for name in ("swift", "trainer"):
         sides = log(name, ROWS[2:]), log("torchtitan")

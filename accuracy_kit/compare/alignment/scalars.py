@@ -96,6 +96,8 @@ def in_common(run: Record, reference: Record, scope: Scope) -> Common:
         notes += remarks
         if has_own_metrics and is_rounded and not approximations:
             approximations.append("some values are means, or match only to FP32's precision")
+        if has_own_metrics:
+            notes += _unpaired(run, reference, metrics, our_rows, scope)
         run, reference = _as_unrounded(run), _as_unrounded(reference)
     steps = np.unique(our_rows["step"].to_numpy())
     sides = [(run, ours), (reference, theirs)]
@@ -140,6 +142,21 @@ def _require_common_loss(run: Record, reference: Record, common: pa.Table) -> No
         f"nothing to compare: {run.path} and {reference.path} have no loss in common. {remedy}, "
         "or name other kinds with --only."
     )
+
+
+def _unpaired(
+    run: Record, reference: Record, metrics: Collection[tuple[str, str]], paired: pa.Table, scope: Scope
+) -> list[str]:
+    """Name the metrics that both sides have, but never at one step. The others cannot stand in for the loss."""
+    found = set(pc.unique(paired["name"]).to_pylist())
+    wanted = {name for kind, name in metrics if kind in (scope.only or [kind])}
+    names = sorted(wanted - found)
+    if "loss" in names or not found or (names and not wanted & found):
+        raise IncomparableError(
+            f"nothing to compare: {run.path} and {reference.path} have no step in common for "
+            f"{listed(names) or 'any metric'}. Log both at the same steps."
+        )
+    return [f"not compared, since the two sides have them at different steps: {listed(names)}"] if names else []
 
 
 def _names(record: Record) -> set[str]:
