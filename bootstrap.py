@@ -4,6 +4,7 @@
 python3 bootstrap.py accuracy-kit run smoke --check
 """
 
+import fcntl
 import hashlib
 import os
 import subprocess
@@ -39,7 +40,9 @@ def fail(message: str) -> None:
 def main(command: list) -> None:
     if sys.version_info < (3, 11):  # noqa: UP036 - this runs before anything checks the version
         fail(f"this is Python {sys.version.split()[0]}, and accuracy-kit needs 3.11 or newer. Use such a python3.")
-    set_up()
+    with PINS.open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # two installs at once would break the environment
+        set_up()
     if command:
         os.environ["PATH"] = f"{ENVIRONMENT / 'bin'}{os.pathsep}{os.environ.get('PATH', '')}"
         try:

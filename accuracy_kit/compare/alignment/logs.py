@@ -5,7 +5,6 @@ there is no verdict, and the message names the flag for that reading.
 """
 
 import dataclasses
-import functools
 import itertools
 import re
 from collections import defaultdict
@@ -155,7 +154,9 @@ def _as_renamed(record: Record, scope: Scope) -> Record:
         return record
 
     def renamed(name: str) -> str:
-        return functools.reduce(lambda name, rule: re.sub(*rule, name), scope.rename, name)
+        for pattern, replacement in scope.rename:
+            name = re.sub(pattern, replacement, name)
+        return name
 
     rows = [row | {"kind": kind_of(row["name"])} for row in record.rows.to_pylist()]
     gaps = [(kind_of(renamed(name)), renamed(name), *steps) for _, name, *steps in record.metadata.traits.gaps or ()]
