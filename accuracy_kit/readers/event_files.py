@@ -44,7 +44,7 @@ def _scalars(file: Path) -> Iterator[Entry]:
     except ImportError as error:
         raise RecordError(
             f"{file} is a TensorBoard event file, and the library that reads it is missing ({error}). "
-            "Install it with: pip install 'accuracy-kit[tensorboard]'"
+            "Install it with: pip install tensorboard"
         ) from None
     # The library's loaders end quietly at a damaged record, since a training may still be writing it.
     reader, count = pywrap_tensorflow.PyRecordReader_New(str(file)), 0

@@ -197,9 +197,9 @@ def test_a_folder_of_two_runs_events_is_refused(trainer, lightning, tmp_path):
         judge(tmp_path, trainer["state"])
 
 
-def test_without_tensorboard_the_extra_is_named(trainer, monkeypatch):
+def test_without_tensorboard_the_remedy_is_named(trainer, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard.compat.proto.event_pb2", None)
-    assert "accuracy-kit[tensorboard]" in answer("show", trainer["events"], expect=2)["reason"]
+    assert "pip install tensorboard" in answer("show", trainer["events"], expect=2)["reason"]
 
 
 def test_a_blessed_state_checks_a_run(trainer, tmp_path):
