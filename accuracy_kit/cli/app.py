@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import os
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -39,6 +40,25 @@ def _options(
     """
 
 
+def _report_no_verdict(reason: str, options: Mapping[str, Any], results: Mapping[str, object] = {}) -> None:
+    output.print_no_verdict(reason, options.get("format"), results)
+    if options.get("html"):
+        with contextlib.suppress(AccuracyKitError, OSError):
+            page.write_no_verdict(options["html"], reason)
+    with contextlib.suppress(AccuracyKitError, OSError):
+        ReportFiles(options.get("junit"), options.get("summary")).write_no_verdict(reason)
+
+
+def _outputs_in(arguments: list[str]) -> dict[str, Any]:
+    """Find where the answer was to go in arguments that the parser refused."""
+    words = [
+        word for argument in arguments for word in (argument.split("=", 1) if argument[:2] == "--" else [argument])
+    ]
+    values = {flag: value for flag, value in itertools.pairwise(words) if not value.startswith("-")}
+    paths = {name: Path(values[f"--{name}"]) for name in ("html", "junit", "summary") if f"--{name}" in values}
+    return {**paths, "format": values.get("--format")}
+
+
 def _failing_closed(command: Callable[..., None]) -> Callable[..., None]:
     """Whatever goes wrong, the status is 2: 0 and 1 are verdicts."""
 
@@ -53,12 +73,7 @@ def _failing_closed(command: Callable[..., None]) -> Callable[..., None]:
         except (Exception, KeyboardInterrupt) as error:
             reason, results = reason_for(error), error.results if isinstance(error, AccuracyKitError) else {}
         output.note(f"error: {reason}")
-        output.print_no_verdict(reason, options.get("format"), results)
-        if options.get("html"):
-            with contextlib.suppress(AccuracyKitError, OSError):
-                page.write_no_verdict(options["html"], reason)
-        with contextlib.suppress(AccuracyKitError, OSError):
-            ReportFiles(options.get("junit"), options.get("summary")).write_no_verdict(reason)
+        _report_no_verdict(reason, options, results)
         raise typer.Exit(NO_VERDICT)
 
     return guarded
@@ -88,6 +103,5 @@ def dispatch(arguments: list[str], command: list[str]) -> int:
         if not hasattr(error, "format_message"):  # the parser's errors have no public base in all versions
             raise
         error.show()  # type: ignore[attr-defined]
-        form = re.search(r"--format[ =](\w+)", " ".join(arguments))
-        output.print_no_verdict(error.format_message(), form and form[1])
+        _report_no_verdict(error.format_message(), _outputs_in(arguments))
         return NO_VERDICT

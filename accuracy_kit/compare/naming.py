@@ -1,7 +1,9 @@
 """Leave out and rewrite names as the user asks, and recognise those that a wrapper changed."""
 
 import dataclasses
+import glob
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -20,8 +22,13 @@ def without(record: Record, globs: Sequence[str]) -> Record:
     if not globs:
         return record
     names = pc.unique(record.rows["name"]).to_pylist()
-    ignored = pa.array([name for name in names if any(fnmatchcase(name, glob) for glob in globs)], pa.string())
+    ignored = pa.array([name for name in names if any(fnmatchcase(name, pattern) for pattern in globs)], pa.string())
     return dataclasses.replace(record, rows=record.rows.filter(~pc.field("name").isin(ignored)))
+
+
+def ignore_flag(name: str, ending: str = "") -> str:
+    """Return the flag that leaves a name out, as it is typed in a shell. `ending` is a glob."""
+    return f"--ignore {shlex.quote(glob.escape(name) + ending)}"
 
 
 def renamed(record: Record, rules: Sequence[tuple[str, str]]) -> tuple[Record, int]:

@@ -114,7 +114,7 @@ def _fields(written: str) -> dict[str, str] | None:
     """Return the values as they are written, or None if this is no whole dictionary."""
     if _PRINTED.fullmatch(written):
         values = {label: "".join(value) for label, *value in re.findall(_PAIR, written)}
-        return {label: value for label, value in values.items() if value != "None"}
+        return {label: "" if value == "None" else value for label, value in values.items()}
     try:
         logs = json.loads(written, parse_float=str, object_pairs_hook=text.with_unique_keys)
         # ms-swift ends with a copy of the whole state, which is no entry.
@@ -127,13 +127,13 @@ def _flat(logs: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]
     for label, value in logs.items():
         if isinstance(value, dict):
             yield from _flat(value, f"{prefix}{label}/")
-        elif value is not None:
-            yield prefix + label, str(value)
+        else:
+            yield prefix + label, "" if value is None else str(value)
 
 
 def _is_entry(fields: Mapping[str, str]) -> bool:
     """Other dictionaries, such as settings, have neither a step nor a number as their loss."""
-    has_step = metric_names.step_label(fields) not in (None, "steps")
+    has_step = metric_names.step_label(filter(fields.get, fields)) not in (None, "steps")
     losses = [value for label, value in fields.items() if _is_loss(label)]
     return has_step or any(value[:1].isdigit() or NUMBER.fullmatch(value) for value in losses)
 
@@ -148,8 +148,9 @@ def _is_all_json_lines(path: Path) -> bool:
 
 
 def _entry(place: str, fields: Mapping[str, str]) -> Entry:
-    label = metric_names.step_label(fields)
-    return Entry(place, fields[label] if label else None, fields)
+    filled = {label: value for label, value in fields.items() if value}
+    label = metric_names.step_label(filled)
+    return Entry(place, filled[label] if label else None, filled, [label for label in fields if label not in filled])
 
 
 def _writer(labels: set[str], is_printed: bool, is_quoted: bool) -> Writer:

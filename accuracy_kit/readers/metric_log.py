@@ -30,10 +30,13 @@ class Entry(NamedTuple):
     step: str | None
     fields: Mapping[str, str]
     """Values as they are written, by label."""
+    blanks: Sequence[str] = ()
+    """The labels that have an empty cell or a null, which is how pandas and JSON write a NaN."""
 
 
-def _evident_format(_: Metric, texts: Sequence[str]) -> str | None:
-    return precision.evident_format(texts)
+def _evident_format(metric: Metric, texts: Sequence[str]) -> str | None:
+    is_measured = metric[0] in ("loss", "grad_norm") and len(set(texts)) > 2
+    return precision.evident_format(texts, may_be_round=not is_measured)
 
 
 @dataclass(frozen=True)
@@ -98,34 +101,51 @@ def log_record(
     leading = LOSS if LOSS in written else max(written, key=lambda metric: len(written[metric]))
     is_numbered = leading[1] not in in_order
     counts_from = writer.counts_from if writer.counts_from is not None else _evident_origin(sorted(written[leading]))
-    if is_numbered and counts_from == 0:
+    is_moved = is_numbered and counts_from == 0
+    if is_moved:
         written = {metric: {step + 1: text for step, text in texts.items()} for metric, texts in written.items()}
     steps = sorted(written[leading])
     interval = interval or _evident_interval(steps)
+    trained_until = _last_trained(entries, metrics) + is_moved if is_numbered else 0
+    end = max(last_step or 0, steps[-1], trained_until if trained_until >= steps[-1] + interval else 0)
+    blanks = {metric_names.common_metric(label) for entry in entries for label in entry.blanks}
+    blank_gaps = [(*metric, steps[0], end) for metric in (LOSS, GRAD_NORM) if metric in blanks - written.keys()]
 
     formats = {metric[1]: writer.format_of(metric, list(texts.values())) for metric, texts in written.items()}
     curves = [_curve(metric, texts, formats[metric[1]]) for metric, texts in written.items()]
     notes = list(notes)
-    if is_numbered and counts_from == 0:
+    if is_moved:
         notes.append(f"{path} counts from 0, so its step 0 is step 1 here")
     if renamed := [f"{label} is {_spoken(metric)}" for label, metric in metrics.items() if label != metric[1]]:
         notes.append(f"in {path}, {listed(renamed)}")
-    if others := [label for label in labels if label not in metrics and not metric_names.step_label([label])]:
+    if end > steps[-1]:
+        notes.append(f"{path} logs no {leading[1]} after step {steps[-1]}, although it goes on to step {end}")
+    used = {*metrics, *writer.summaries}
+    if others := [label for label in labels if label not in used and not metric_names.step_label([label])]:
         notes.append(f"timings, memory, counters and text are not compared: {listed(others)}")
     kinds = [*SCALAR_KINDS, "optimizer"]
     record = scalar_record(path, curves, form=form, description=description, kinds=kinds, notes=notes)
+    overall = [text for entry in entries for label, text in entry.fields.items() if label in writer.summaries]
     logging = Logging(
-        leading[1], interval, writer.counts_from is not None, writer.averages, writer.step_loss, in_order, pattern
+        leading=leading[1],
+        interval=interval,
+        has_known_origin=writer.counts_from is not None,
+        averages=writer.averages,
+        step_loss=writer.step_loss,
+        in_order=in_order,
+        pattern=pattern,
+        counts_from_zero=is_moved,
+        overall_loss=overall[-1] if overall and NUMBER.fullmatch(overall[-1]) else None,
     )
     traits = dataclasses.replace(
         record.metadata.traits,
         declares_end=last_step is not None,
-        gaps=list(_gaps(written, leading, interval, last_step)),
+        gaps=[*_gaps(written, leading, interval, end), *blank_gaps],
         formats={name: form for name, form in formats.items() if form},
         means=means_at(steps, interval) if writer.averages else [],
         logging=logging,
     )
-    metadata = dataclasses.replace(record.metadata, traits=traits, steps=max(last_step or 0, steps[-1]))
+    metadata = dataclasses.replace(record.metadata, traits=traits, steps=end)
     return dataclasses.replace(record, metadata=metadata)
 
 
@@ -169,6 +189,19 @@ def _by_metric(
     return written, [name for (_, name), numbered in is_numbered.items() if not numbered]
 
 
+def _last_trained(entries: Sequence[Entry], metrics: Mapping[str, Metric]) -> int:
+    """Return the last step that has a value of the training, or a blank loss and no evaluation to explain that."""
+    steps = [0]
+    for entry in entries:
+        names = [metrics[label][1] for label in entry.fields if label in metrics]
+        is_blank = not names and LOSS in map(metric_names.common_metric, entry.blanks)
+        if (is_blank or not all(map(metric_names.is_occasional, names))) and (
+            step := _STEP.fullmatch(entry.step or "")
+        ):
+            steps.append(int(step[1]))
+    return max(steps)
+
+
 def _step_of(place: str, written: str) -> int:
     if not (found := _STEP.fullmatch(written)):
         raise RecordError(f"{place}: the step {written!r:.40} is not a whole number of up to nine digits. Repair it.")
@@ -199,11 +232,9 @@ def _evident_interval(steps: Sequence[int]) -> int:
     return usual if is_even else 1
 
 
-def _gaps(
-    written: Mapping[Metric, Mapping[int, str]], leading: Metric, interval: int, last_step: int | None
-) -> Iterator[Gap]:
+def _gaps(written: Mapping[Metric, Mapping[int, str]], leading: Metric, interval: int, end: int) -> Iterator[Gap]:
     steps = sorted(written[leading])
-    for earlier, later in itertools.pairwise([*steps, (last_step or 0) + 1]):
+    for earlier, later in itertools.pairwise([*steps, end + 1]):
         if later - earlier > interval:
             yield *leading, earlier + 1, later - 1
     for (kind, name), texts in written.items():

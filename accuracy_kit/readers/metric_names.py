@@ -25,13 +25,30 @@ _SYNONYMS = {
     ("optimizer", "loss-scale"): r"loss_scale",
 }
 _OF_TRAINING = re.compile(r"^(train(ing)?[/_]|metrics/)|_step$")
-_NOT_RESULTS = re.compile(
-    r"(?<![a-z])((run|wall)?time(stamp|rs?)?|date(time)?|elapsed|eta|duration|latency|speed|throughput|dt|ms|"
-    r"sec(ond)?s?|[tw]ps|mfu|t?flop?s|mem(ory)?|bytes|gpu|cpu|system|energy|power|percentage|hp_metric|"
-    r"tokens_seen|consumed|(total|max)_steps|run_?(id|name)?$)(?![a-z])|^(train/)?epochs?$"
-    r"|/s$|_per_s$|s/it|^(relative|created_at|unnamed.*|)$"
+
+
+def _words(alternatives: str) -> str:
+    return rf"(?<![a-z])({alternatives})(?![a-z])"
+
+
+# A label is held against these in turn, and the first that it matches decides.
+_TIMER = re.compile(r"^(train/)?tim(e|ers?|ings?)(_m?s)?/|[/_]time(_m?s)?$")
+_RESULT = re.compile(
+    "loss|"
+    + _words("mae|r?mse|acc|accuracy|err|error|ssim|psnr|f1|r2|auc|score|ppl|perplexity|rewards?|entropy|kl|norm")
 )
-_OCCASIONAL = re.compile(r"(?<![a-z])(eval|val|valid|validation|test|epoch)(?![a-z])")
+_BOOKKEEPING = re.compile(
+    _words(
+        r"(run|wall)?time(stamp|rs?)?|wall|clock|date(time)?|elapsed|eta|throughput|sec(ond)?s?|[ftw]ps|mfu|t?flop?s|"
+        r"[cg]pu|vram|[gm]i?b|hp_metric|tokens_seen|consumed|(total|max)_steps|run_?(id|name)?$"
+    )
+    + r"|^(train/)?epochs?$|/s$|_per_s$|s/it|^(relative|created_at|unnamed.*|)$"
+)
+# In an evaluation these are as likely to be what a model predicts.
+_TRAININGS_COST = re.compile(
+    _words("duration|latency|speed|dt|ms|mem(ory)?|bytes|system|energy|power|percentage") + "|_s$"
+)
+_OCCASIONAL = re.compile(_words("eval|val|valid|validation|test|epoch"))
 
 
 @lru_cache(maxsize=4096)
@@ -46,10 +63,13 @@ def step_label(labels: Iterable[str]) -> str | None:
 
 
 def is_result(label: str) -> bool:
-    name = plain(label)
-    if name in _STEPS or name.endswith("_vs_samples"):  # Megatron's second copy, by samples in place of steps
+    if plain(label) in _STEPS or plain(label).endswith("_vs_samples"):  # Megatron's second copy, by samples
         return False
-    return "loss" in name or not _NOT_RESULTS.search(name)
+    name = plain(re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", "_", label))
+    if _TIMER.search(name):
+        return False
+    is_cost = _TRAININGS_COST.search(name) and not is_occasional(name.replace("epoch", ""))
+    return bool(_RESULT.search(name)) or not (is_cost or _BOOKKEEPING.search(name))
 
 
 def is_occasional(name: str) -> bool:

@@ -33,7 +33,7 @@ def as_meant(written: str) -> float:
     return float(written)
 
 
-def evident_format(texts: Sequence[str]) -> str | None:
+def evident_format(texts: Sequence[str], may_be_round: bool = True) -> str | None:
     """Return a format such as .4f or .3E, FP32 for numbers that name FP32 values, or None for exact ones.
 
     Many writers drop trailing zeros, so the longest numbers decide for all.
@@ -46,7 +46,7 @@ def evident_format(texts: Sequence[str]) -> str | None:
         return FP32
     is_padded = any(places(written) > 1 and Decimal(written).as_tuple().digits[-1] == 0 for written in numbers)
     # A rate of 0.001 is that number. Taking it for a rounded one would let 0.0014 pass.
-    if most >= _FP64_DIGITS or (most <= _ROUND_NUMBER_DIGITS and not is_padded):
+    if most >= _FP64_DIGITS or not numbers or (may_be_round and most <= _ROUND_NUMBER_DIGITS and not is_padded):
         return None
     if most >= _FP32_DIGITS and not is_padded and all(float(str(single(text))) == float(text) for text in numbers):
         return FP32

@@ -38,7 +38,11 @@ def read(path: Path) -> Record | None:
     has_decimal_commas = not all(map(_THOUSANDS.fullmatch, commas))
     for label in labels:
         _to_decimal_points(rows, label, label == step, has_decimal_commas)
-    entries = [Entry(place, cells.get(step, "") if step else None, cells) for place, cells in _by_metric(path, rows)]
+    common = [name for label in labels if metric_names.common_metric(name := label.rpartition(" - ")[2])]
+    entries = [
+        Entry(place, cells.get(step, "") if step else None, cells, [name for name in common if name not in cells])
+        for place, cells in _by_metric(path, rows)
+    ]
     writer = writer_of([*labels, *{label for entry in entries for label in entry.fields}])
     return log_record(path, entries, writer, form="table", description="a table of metrics")
 

@@ -46,6 +46,10 @@ class Logging:
     """The names that have no steps, so that their rows are numbered by position."""
     pattern: str | None = None
     """The user's pattern that it was read by."""
+    counts_from_zero: bool = False
+    """Whether 1 was added to its steps."""
+    overall_loss: str | None = None
+    """The mean loss of the whole training as it was written, which alone covers the steps after the last line."""
 
 
 @dataclass(frozen=True)

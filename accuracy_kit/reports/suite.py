@@ -14,7 +14,7 @@ from accuracy_kit.reports import layout
 from accuracy_kit.reports import record as records
 from accuracy_kit.reports.layout import Section, count
 
-JUNIT_START = rb"<\?xml|<testsuite"
+JUNIT_START = rb'<\?xml[^>]*>\s*<testsuites name="accuracy-kit"'
 MARKDOWN_START = rb"## (PASSED|FAILED|NO VERDICT) \d"
 
 _COLUMNS = ("Profile", "Result", "Time", "Detail")

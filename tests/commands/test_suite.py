@@ -127,9 +127,21 @@ def test_a_wrong_request_is_refused_before_any_training(project, monkeypatch, ar
 
 def test_a_project_without_profiles_is_not_green_and_loses_its_old_report(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "junit.xml").write_text('<testsuites><testcase name="old"/></testsuites>')
-    assert "found no profile" in answer("run", "--all", "--check", "--junit", "junit.xml", expect=2)["reason"]
-    assert {name: case.tag for name, case in cases_in(tmp_path / "junit.xml").items()} == {"suite": "error"}
+    for mistake, cause in ([], "found no profile"), (["--steps", 0], "--steps"), (["--stirct"], "--stirct"):
+        (tmp_path / "junit.xml").write_text('<?xml version="1.0"?><testsuites name="accuracy-kit"/>')
+        (tmp_path / "summary.md").write_text("## PASSED 1 profile")
+        flags = "--junit", "junit.xml", "--summary=summary.md", *mistake
+        assert cause in answer("run", "--all", "--check", *flags, expect=2)["reason"]
+        assert {name: case.tag for name, case in cases_in(tmp_path / "junit.xml").items()} == {"suite": "error"}
+        assert (tmp_path / "summary.md").read_text().startswith("## NO VERDICT")
+
+
+def test_another_programs_xml_is_not_replaced(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    theirs = '<?xml version="1.0"?><testsuites name="pytest tests"/>'
+    (tmp_path / "theirs.xml").write_text(theirs)
+    assert "no such report" in answer("run", "smoke", "--check", "--junit", "theirs.xml", expect=2)["reason"]
+    assert (tmp_path / "theirs.xml").read_text() == theirs
 
 
 @pytest.mark.cold

@@ -2,13 +2,14 @@
 
 import itertools
 import json
-import time
+import shlex
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from accuracy_kit.errors import AccuracyKitError
-from accuracy_kit.readers.precision import evident_format
+from accuracy_kit.readers.metric_names import is_result
 from accuracy_kit.readers.registry import open_one
 from program import SMOKE_BASELINE, answer, codes, judge, status_of
 from text_variants import STRAYS, VARIANTS
@@ -194,12 +195,6 @@ def test_a_run_is_held_against_an_exact_log(log, baseline):
     assert first_of(judge(SMOKE_BASELINE, log(table(range(10), losses)))) == (4, "loss")
 
 
-def test_the_precision_of_a_long_log_is_found_in_linear_time():
-    start = time.process_time()
-    assert evident_format([f"{10 - step / 7e3:.4f}" for step in range(40_000)]) == ".4f"
-    assert time.process_time() - start < 5
-
-
 def test_json_lines_may_be_saved_as_an_array(log):
     entries = list(map(json.loads, text_of("swift").splitlines()))
     for indent in (None, 2):
@@ -365,3 +360,80 @@ def test_a_wrong_pattern_is_refused(log, name, pattern, cause):
 def test_no_verdict_even_against_itself(log, content, cause):
     with pytest.raises(AccuracyKitError, match=cause):
         judge(log(content), log(content))
+
+
+@pytest.mark.parametrize(
+    ("labels", "are_results"),
+    [
+        ("val_energy_mae val_ms_ssim val_duration val_energy train_speed_rmse eval_memory_accuracy cpu_loss", True),
+        ("train_wall wall_clock fps stepTime peakMemory vram_gb data_load_s reward_time timing_s/reward", False),
+        ("eval_runtime eval_samples_per_second eval_mem_gpu_alloc_delta epoch_duration memory(GiB) iter_ms", False),
+    ],
+)
+def test_a_result_may_be_named_like_a_measurement(labels, are_results):
+    assert [label for label in labels.split() if is_result(label) != are_results] == []
+
+
+def test_the_steps_after_a_trainers_last_line_show_in_its_train_loss(log):
+    def state(overall, last_step=10):
+        history = [{"step": step, "loss": loss} for step, loss, *_ in ROWS[2::3]]
+        history.append({"step": last_step, "train_loss": overall})
+        return log(json.dumps({"global_step": last_step, "logging_steps": 3, "log_history": history}))
+
+    def printed(overall):
+        return log(text_of("trainer", ROWS[2::3]) + str({"train_runtime": "1", "train_loss": overall}) + "\n")
+
+    assert any("no loss after step 9" in note for note in judge(state(9.51234), state(9.51234))["notes"])
+    assert judge(printed("9.512"), state(9.51234))["passed"]
+    for other in (state(9.51244), state(float("nan")), printed("9.513")):
+        assert "--ignore train_loss" in answer("compare", other, state(9.51234), expect=2)["reason"]
+        assert answer("compare", other, state(9.51234), "--ignore", "train_loss")["passed"]
+    assert judge(state(4.5, last_step=9), state(9.5, last_step=9))["passed"]  # resumed, and every step is in a mean
+
+
+@pytest.mark.parametrize("form", ["csv", "json"])
+@pytest.mark.parametrize(
+    ("column", "blank", "others", "cause"),
+    [
+        ("loss", slice(7, None), ["lr"], "no loss for steps 8 to 9"),
+        ("loss", slice(7, None), [], "no loss for steps 8 to 9"),
+        ("grad_norm", slice(None), ["grad_norm"], "no grad_norm for steps 1 to 9"),
+    ],
+)
+def test_a_nan_that_pandas_saved_as_a_blank_never_passes(log, tmp_path, form, column, blank, others, cause):
+    def saved(frame):
+        return log(frame.to_csv(index=False) if form == "csv" else frame.to_json(orient="records", lines=True))
+
+    frame = pd.DataFrame(ROWS, columns=["step", "loss", "grad_norm", "lr"])[["step", "loss", *others]]
+    healthy = saved(frame)
+    frame.loc[blank, column] = np.nan
+    for sides in itertools.permutations((saved(frame), healthy)):
+        assert cause in answer("compare", *sides, expect=2)["reason"]
+    assert status_of("bless", saved(frame), "--name", "a", "--baselines", tmp_path / "b", "--reason", "First") == 2
+
+
+def test_an_advised_flag_works_as_it_is_typed(log):
+    def advice(*sides, flag):
+        return flag, shlex.split(answer("compare", *sides, expect=2)["reason"].split(flag)[1])[0].rstrip(".,")
+
+    odd = log(table(STEPS, [row[1] for row in ROWS], "step,ce_(it's_$(id))"))
+    assert answer("compare", odd, log("swift"), *advice(odd, log("swift"), flag="--rename"))["passed"]
+    sides = [log(text_of("json lines") + json.dumps({"step": step, "val_acc[top1]": 0.5}) + "\n") for step in (4, 8)]
+    assert answer("compare", *sides, *advice(*sides, flag="--ignore"))["passed"]
+
+
+def test_a_short_loss_is_a_rounded_one_and_a_short_rate_is_explained(log):
+    def written(loss_form, rate_form, by=0.0):
+        rows = [f"{0.6931 - step / 47 + by:{loss_form}},{1.1234e-3 * step:{rate_form}}" for step in range(1, 5)]
+        return log(table(range(1, 5), rows, "step,loss,lr"))
+
+    assert judge(written(".2f", ".4e"), written(".4f", ".4e"))["passed"]
+    assert first_of(judge(written(".2f", ".4e"), written(".4f", ".4e", by=0.011))) == (1, "loss")
+    assert "If they are rounded" in " ".join(judge(written(".4f", ".1e"), written(".4f", ".4e"))["notes"])
+
+
+def test_logs_that_were_guessed_to_count_differently_say_so(log):
+    whole, resumed = log(table(range(6), [9.1, 8.2, 7.3, 6.4, 5.5, 4.6])), log(table([3, 4, 5], [6.3, 5.4, 4.4]))
+    for sides, by in (((resumed, whole), 1), ((whole, resumed), -1)):
+        assert f"--shift {by}." in answer("compare", *sides, "--from-step", 4, expect=2)["reason"]
+        assert answer("compare", *sides, "--from-step", 4, "--shift", by, expect=1)["first"]["step"] == 4

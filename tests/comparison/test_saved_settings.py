@@ -237,3 +237,26 @@ def test_of_a_long_text_the_report_shows_where_it_differs(tmp_path, capsys):
     printed = capsys.readouterr().out
     assert all(part in printed for part in ("x old y", "x new y", "no tensor differs"))
     assert len(printed) < 2000
+
+
+def test_the_class_of_a_hyperparameter_counts(tmp_path):
+    losses = torch.nn.MSELoss(), torch.nn.MSELoss(), torch.nn.L1Loss()
+    first, same, other = (ckpt(tmp_path / str(at), {"criterion": loss}) for at, loss in enumerate(losses))
+    assert judge(same, first)["verdict"] == "identical"
+    assert [change[1].rpartition(".")[2] for change in changes(judge(other, first)).values()] == ["L1Loss"]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "listed"),
+    [
+        ({"rank_pattern": {"_orig_mod.q": 8}}, {"rank_pattern": {"_orig_mod.q": 64}}, None),
+        ({"label2id": {"_pad": 0}}, {"label2id": {"_pad": 5}}, None),
+        ({"drop_path": "0.1"}, {"drop_path": "0.3"}, None),
+        ({"_num_labels": 2}, {"_num_labels": 3}, "(2 -> 3)"),
+        ({"base_model_name_or_path": None}, {"base_model_name_or_path": "org/b"}, "(unset -> org/b)"),
+    ],
+)
+def test_a_difference_in_a_config_counts_or_is_listed(before, after, listed, tmp_path):
+    result = judge(trainer_folder(tmp_path / "b", config=after), trainer_folder(tmp_path / "a", config=before))
+    assert result["verdict"] == ("identical" if listed else "diverged")
+    assert not listed or any(listed in note for note in result["notes"])

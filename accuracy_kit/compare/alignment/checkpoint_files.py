@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from accuracy_kit.compare import naming
+from accuracy_kit.compare.naming import ignore_flag
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError, listed
 from accuracy_kit.readers.checkpoints import folders
@@ -140,7 +141,7 @@ def _require_readable_in(other: Record, side: Record, files: list[str], scope: S
         if file in other.metadata.companions and not is_ignored:
             raise IncomparableError(
                 f"{file} loads in {side.path}, but not in {other.path}. Give that file to `accuracy-kit show` "
-                f"to learn why, or leave it out with --ignore '{file}:*'."
+                f"to learn why, or leave it out with {ignore_flag(file, ':*')}."
             )
 
 

@@ -117,7 +117,8 @@ def _prefix_in(record: Record, names: Collection[str], wanted: Collection[str]) 
     if len(best) > 1 and best[0]:
         raise IncomparableError(
             f"{record.path} has the other side's names under several prefixes: {listed(best)}. Choose one and leave "
-            f"out the rest, as in --rename '^{re.escape(best[-1])}=' --ignore '{best[0]}*'."
+            f"out the rest, as in --rename {shlex.quote(f'^{re.escape(best[-1])}=')} "
+            f"{naming.ignore_flag(best[0], '*')}."
         )
     return best[0] if best else ""
 

@@ -81,9 +81,11 @@ def _without_added_text(run: Record, reference: Record) -> tuple[Record, Record,
 
 def _uncounted_in_configs(run: Record, reference: Record) -> list[str]:
     """They have no rows. Both values are shown, since a path may name another base model."""
+    if run.metadata.reason or reference.metadata.reason:  # a baseline keeps none of them
+        return []
     changes = []
-    for name in sorted(run.uncounted.keys() & reference.uncounted.keys()):
-        values = reference.uncounted[name], run.uncounted[name]
+    for name in sorted(run.uncounted.keys() | reference.uncounted.keys()):
+        values = reference.uncounted.get(name, "unset"), run.uncounted.get(name, "unset")
         if values[0] != values[1]:
             before, after = (entry_names.without_secrets(name, value)[:200] for value in values)
             changes.append(f"{name} ({before} -> {after})")

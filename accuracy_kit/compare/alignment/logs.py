@@ -9,17 +9,23 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from accuracy_kit.compare.naming import ignore_flag
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError, listed
 from accuracy_kit.readers.metric_names import LOSS, RATE, Metric, is_occasional, kind_of
+from accuracy_kit.readers.precision import places
 from accuracy_kit.records import limits
 from accuracy_kit.records.schema import SCHEMA, Record
 from accuracy_kit.records.traits import Logging, means_at
+
+_HALF_A_FOURTH_DIGIT = 5e-4  # Trainer prints four digits, and drops trailing zeros
+_SUMS_ROUNDING = 1e-6  # it adds in FP32 between lines, so its total depends on logging_steps
 
 Sides = tuple[Record, Record]
 Agreement = Callable[[Sides, Metric], bool | None]
@@ -81,10 +87,50 @@ def other_readings(sides: Sides, scope: Scope, agree: Agreement) -> list[str]:
             if sides[index].metadata.traits.is_printed and agree(_with_next_rate(sides, index), RATE):
                 raise IncomparableError(
                     f"the losses of {paths} match, but their rates only if {sides[index].path} shows the next step's, "
-                    f"as Megatron and older releases of Trainer do. If so, give `compare` the flag --next-rate {name}. "
-                    "If not, one schedule is a step ahead."
+                    f"as Megatron, ms-swift and older releases of Trainer do. If so, give `compare` the flag "
+                    f"--next-rate {name}. If not, one schedule is a step ahead."
                 )
+        if agree(sides, RATE) is False and (short := [side for side in sides if _has_short_rates(side)]):
+            return [f"the short rates of {short[0].path} count as exact. If they are rounded, give --ignore {RATE[1]}"]
     return []
+
+
+def _has_short_rates(record: Record) -> bool:
+    log = record.metadata.traits.logging
+    if not log or log.has_known_origin or RATE[1] in record.metadata.traits.formats:
+        return False
+    return all(float(f"{rate:.1e}") == rate for rate in record.of_kind("lr")["value"].to_pylist())
+
+
+def doubt_on_origins(sides: Sides, scope: Scope) -> str:
+    """Return a sentence for an error about steps, if two logs were guessed to count differently."""
+    ours, theirs = (side.metadata.traits.logging for side in sides)
+    if not ours or not theirs or ours.has_known_origin or theirs.has_known_origin or scope.shift:
+        return ""
+    by = theirs.counts_from_zero - ours.counts_from_zero
+    moved, other = sides if ours.counts_from_zero else sides[::-1]
+    doubt = f" {moved.path} was taken to count from 0, and {other.path} from 1. If both count alike, give --shift {by}."
+    return doubt if by else ""
+
+
+def require_same_overall_loss(sides: Sides, scope: Scope) -> None:
+    """Trainer's closing train_loss is all that shows the steps after its last line. A resume changes it too."""
+    texts = [log.overall_loss for side in sides if (log := side.metadata.traits.logging) and log.overall_loss]
+    is_ignored = any(fnmatchcase("train_loss", pattern) for pattern in scope.ignore)
+    if len(texts) < 2 or scope.steps or scope.from_step or is_ignored or "loss" not in (scope.only or ["loss"]):
+        return
+    if all(reach(side) == max(_steps_by_name(side)["loss"], default=0) for side in sides):
+        return
+    ours, theirs = map(float, texts)
+    rtol, atol = scope.tolerance or (0.0, 0.0)
+    rounding = sum(min(10.0 ** -places(text) / 2, _HALF_A_FOURTH_DIGIT * abs(theirs)) for text in texts)
+    is_rounded_alike = places(texts[0]) == places(texts[1])
+    if not abs(ours - theirs) <= atol + (rtol + _SUMS_ROUNDING) * abs(theirs) + (0 if is_rounded_alike else rounding):
+        raise IncomparableError(
+            f"the logged losses of {sides[0].path} and {sides[1].path} match, but their train_loss, the mean of all "
+            f"steps, is {texts[0]} and {texts[1]}. Either the steps after the last line differ, or one training was "
+            "resumed. Log the last step too, or after a resume give --ignore train_loss."
+        )
 
 
 def reach(record: Record) -> int:
@@ -116,7 +162,7 @@ def require_same_extent(sides: Sides, metrics: Collection[Metric], scope: Scope)
             if kind in (scope.only or [kind]) and (missing := sorted({*theirs[name]} - {*ours[name]})):
                 raise IncomparableError(
                     f"{side.path} has no {name} for step {missing[0]}, where {other.path} has one. Give whole logs, "
-                    f"or leave it out with --ignore {name}."
+                    f"or leave it out with {ignore_flag(name)}."
                 )
 
 
@@ -206,7 +252,7 @@ def _paired_in_order(record: Record, other: Record, scope: Scope, notes: list[st
             raise IncomparableError(
                 f"{record.path} has no steps and {len(ours[name]):,} values of {name}, and {other.path} has "
                 f"{len(theirs[name]):,}, so they cannot be paired in order. If no line is missing, "
-                f"{remedy if name == log.leading else f'leave it out with --ignore {name}'}."
+                f"{remedy if name == log.leading else f'leave it out with {ignore_flag(name)}'}."
             )
     notes.append(f"{record.path} has no steps for {listed(shared)}, so its lines take those of {other.path} in order")
     strides = [later - earlier for earlier, later in itertools.pairwise(steps.get(log.leading, []))]
@@ -223,7 +269,7 @@ def _numbered(record: Record, log: Logging, steps: dict[str, list[int]], interva
         if name in steps and position > len(steps[name]):
             raise IncomparableError(
                 f"{record.path} has no steps, and more values of {name} than of {log.leading}. "
-                f"Give a whole log, or leave it out with --ignore {name}."
+                f"Give a whole log, or leave it out with {ignore_flag(name)}."
             )
         return steps[name][position - 1] if name in steps else position
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
@@ -17,6 +18,7 @@ from accuracy_kit.compare.alignment.step_losses import StepLosses
 from accuracy_kit.compare.pairing import partners
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError, listed
+from accuracy_kit.readers.metric_names import LOSS
 from accuracy_kit.readers.scalars import Curve, digest_of, gaps_in
 from accuracy_kit.records import limits
 from accuracy_kit.records.schema import LOGGED_RATE, PRINTED, SCHEMA, Record
@@ -37,6 +39,15 @@ class Common(NamedTuple):
 
 
 def in_common(run: Record, reference: Record, scope: Scope) -> Common:
+    try:
+        return _in_common(run, reference, scope)
+    except IncomparableError as error:
+        if "--shift" in str(error) or not (doubt := logs.doubt_on_origins((run, reference), scope)):
+            raise
+        raise IncomparableError(f"{error}{doubt}") from None
+
+
+def _in_common(run: Record, reference: Record, scope: Scope) -> Common:
     within = (pc.field("step") >= (scope.from_step or 0)) & (pc.field("step") <= (scope.steps or limits.STEPS))
     has_own_metrics = any(side.metadata.traits.logging for side in (run, reference))
     is_from_log = has_own_metrics or any(
@@ -52,6 +63,10 @@ def in_common(run: Record, reference: Record, scope: Scope) -> Common:
     notes += [losses.note for losses in (our_losses, their_losses) if losses]
     ours, theirs = all_ours.filter(within), all_theirs.filter(within)
     _require_as_long(run, reference, scope)
+    blanks = [_blank_metrics(run, ours, theirs), _blank_metrics(reference, theirs, ours)]
+    for side, blank in zip((run, reference), blanks, strict=True):
+        if blank:
+            _require_no_gaps(side, blank, scope)
     if has_own_metrics or set(run.metadata.traits.kinds or ()) != set(reference.metadata.traits.kinds or ()):
         ours = ours.filter(_has_partner(ours, theirs, _METRIC))
         theirs = theirs.filter(_has_partner(theirs, ours, _METRIC))
@@ -73,6 +88,8 @@ def in_common(run: Record, reference: Record, scope: Scope) -> Common:
         # The rates that --next-rate moved are meant to be at other steps.
         unmoved = [metric for metric in metrics if metric[0] != "lr" or not scope.next_rate]
         logs.require_same_extent((run, reference), sorted(unmoved), scope)
+        if _agree(needed, scope, (run, reference), LOSS) is not False:
+            logs.require_same_overall_loss((run, reference), scope)
         notes += [*logs.one_sided(run, metrics), *logs.one_sided(reference, metrics)]
 
     our_rows, our_lone_steps = _at_common_steps(ours, theirs)
@@ -120,6 +137,13 @@ def _agree(needed: pc.Expression, scope: Scope, sides: logs.Sides, metric: tuple
     return printed_values.agree(ours, theirs, metric, scope)
 
 
+def _blank_metrics(record: Record, rows: pa.Table, other: pa.Table) -> set[tuple[str, str]]:
+    """Return the metrics whose column in a log is empty throughout, while the other side has values."""
+    gaps = record.metadata.traits.gaps if record.metadata.traits.logging else None
+    missing = set(other["name"].unique().to_pylist()) - set(rows["name"].unique().to_pylist())
+    return {(kind, name) for kind, name, *_ in gaps or () if name in missing}
+
+
 def _is_rounded(record: Record, metrics: Collection[tuple[str, str]], scope: Scope) -> bool:
     """Tell whether any metric that is compared was cut to decimal places."""
     traits, names = record.metadata.traits, {name for _, name in metrics}
@@ -137,7 +161,8 @@ def _require_common_loss(run: Record, reference: Record, common: pa.Table) -> No
         return
     remedy = "Record the loss"
     if lossless and (names := sorted(_names(lossless[0]))):
-        remedy = f"{lossless[0].path} has {listed(names)}. Say which is the loss, as with --rename '^{names[0]}$=loss'"
+        rule = shlex.quote(f"^{re.escape(names[0])}$=loss")
+        remedy = f"{lossless[0].path} has {listed(names)}. Say which is the loss, as with --rename {rule}"
     raise IncomparableError(
         f"nothing to compare: {run.path} and {reference.path} have no loss in common. {remedy}, "
         "or name other kinds with --only."
@@ -226,6 +251,7 @@ def _require_no_gaps(record: Record, metrics: Collection[tuple[str, str]], scope
             raise IncomparableError(
                 f"{record.path} has no {name} for {steps}, and neither its sampling nor a resume explains the gap. "
                 "Record those steps, or leave them out with --steps, --from-step or --ignore."
+                + (" An empty cell or a null may stand for a NaN." if log else "")
                 + (" If it has a line for every Nth step, give --log-every N." if may_be_sampled else "")
             )
 

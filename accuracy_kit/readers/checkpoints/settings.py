@@ -1,5 +1,6 @@
 """Read the settings that are saved with weights: configs, a Trainer's files and Lightning's hyperparameters."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,7 @@ from accuracy_kit.records import entry_names, limits
 from accuracy_kit.records.tensor_data import History
 
 _PLACE_KEY = re.compile(r"(^|_)(path|dir|file)$")
+_DATA_MAP = re.compile(r"(_pattern|2id|_map)\.$")  # its keys are names of modules or labels, and none is private
 _LOADING_KEYS = ("is_local", "local_files_only")
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 
@@ -20,10 +22,13 @@ _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 def of_config(settings: dict[str, Any], uncounted: dict[str, str], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Leave out what differs between equal saves: the order of sets, and versions and paths, which `uncounted` gets."""
     for key, value in settings.items():
-        if isinstance(value, str) and (key.startswith("_") or _is_version(key, value) or _is_place(key, value)):
-            uncounted[prefix + key] = value
+        if key.startswith("_") and _DATA_MAP.search(prefix):
+            yield key, Text(json.dumps(value))
             continue
-        if value is None or key.startswith("_") or key in _LOADING_KEYS:
+        if key.startswith("_") or (isinstance(value, str) and (_is_version(key, value) or _is_place(key, value))):
+            uncounted[prefix + key] = value if isinstance(value, str) else json.dumps(value)
+            continue
+        if value is None or key in _LOADING_KEYS:
             continue
         if isinstance(value, str) and _PLACE_KEY.search(key):  # a choice, such as scan_dir = "forward"
             value = Text(value)
@@ -42,7 +47,7 @@ def _is_version(key: str, value: str) -> bool:
 
 def _is_place(key: str, value: str) -> bool:
     is_known = re.fullmatch(rf"{entry_names.OUTPUT_KEYS}|cache_dir|\w*name_or_path", key)
-    return bool(_PLACE_KEY.search(key) and (is_known or not re.fullmatch(r"[\w-]+", value)))
+    return bool(_PLACE_KEY.search(key) and (is_known or not re.fullmatch(r"[\w-]+|[-+.\de]*\d", value)))
 
 
 def of_trainer_state(state: dict[str, Any]) -> list[tuple[str, Any]]:
@@ -94,7 +99,7 @@ def _unwrapped(value: Any, seen: set[int], depth: int = 0) -> Any:
 def _data_of(value: Foreign) -> Any:
     attributes = value.state if isinstance(value.state, dict) else {"__state__": value.state}
     if not value.origin.startswith("omegaconf."):
-        return {"__arguments__": value.arguments, **attributes, **value.contents}
+        return {"__class__": Text(value.origin), "__arguments__": value.arguments, **attributes, **value.contents}
     content = attributes.get("_content", attributes.get("_val"))
     # A part of a config is pickled with the whole, from which it may take values by interpolation.
     return {**content, "_parent": attributes.get("_parent")} if isinstance(content, dict) else content
