@@ -27,12 +27,20 @@ def doctor(format: PlainFormatOption = PlainFormat.text) -> None:
         sections.append(("Limits", report["limits"]))
     for name, device in report["devices"].items():
         norms = (
-            f"reproducible norm ({provider}): {f'no, {failure}' if failure else 'yes'}"
+            f"reproducible norm ({provider}): {_norm_verdict(provider, failure)}"
             for provider, failure in device["norm_failures"].items()
         )
         hardware = device["cpu"] if name == "cpu" else device["device"]
         sections.append(
-            (name, [hardware, f"kernels: {device['kernels']}", *norms, f"native fingerprint: {device['key']}"])
+            (
+                name,
+                [
+                    hardware,
+                    f"kernels: {device['kernels']}",
+                    *norms,
+                    f"native fingerprint, on one thread: {device['key']}",
+                ],
+            )
         )
     if format == PlainFormat.json:
         output.result_json(report)
@@ -41,6 +49,12 @@ def doctor(format: PlainFormatOption = PlainFormat.text) -> None:
     if any(device["norm_failures"]["exact"] for device in report["devices"].values()):
         output.note("error: the built-in reproducible norm fails its probe here. Is flushing of subnormals turned on?")
         raise SystemExit(2)
+
+
+def _norm_verdict(provider: str, failure: str | None) -> str:
+    if failure and provider == "torch":
+        return "no, which is normal: its last bits depend on how the gradients are split"
+    return f"no, {failure}" if failure else "yes"
 
 
 def diagnose() -> dict[str, Any]:

@@ -93,11 +93,12 @@ def _culprit(culprit: "Culprit") -> list[Section]:
     when = f"step {culprit.step}, rank {culprit.rank}{', in the backward' if site.backward else ''}"
     ours = _lines(culprit.run) if culprit.run else ["none: the step had ended"]
     theirs = _lines(culprit.reference) if culprit.reference else ["no further operator"]
+    module = f"the one named {site.module}" if (site.module or "").isdecimal() else site.module
     where = f"at the output of module {culprit.measured_at}, " if culprit.measured_at else ""
     return [
-        ("Module", [site.module or "none: outside any module's forward"]),
+        ("Module", [module or "none: outside any module's forward"]),
         ("Operator", [*ours, f"{when}: {_HOW[culprit.how]}"]),
-        ("Before", [] if theirs == ours else theirs),
+        ("Reference", [] if theirs == ours else theirs),
         ("Size", [where + distances.of_elements(culprit.elements)] if culprit.elements else []),
     ]
 

@@ -141,7 +141,7 @@ def tolerance_of(rtol: float | None, atol: float | None) -> Tolerance | None:
 
 
 def ask_to_run(settings: dict[str, Any], yes: bool) -> None:
-    output.note("The record asks for code that no profile of this project gives:")
+    output.note("To repeat the run, the kit will execute what its record stores:")
     for key, value in settings.items():
         shown = secrets.without_secrets(value) if key == "command" else value
         output.note(f"    {key} = {json.dumps(shown)}")

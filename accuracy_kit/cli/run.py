@@ -170,5 +170,10 @@ def _record_and_report(
     if format == Format.json:
         output.result_json(as_json(record))
     else:
-        sections = [*outcome(record), ("Next", [f"accuracy-kit compare {shlex.quote(place_of(record))}"])]
+        run = shlex.quote(place_of(record))
+        commands = [
+            f"accuracy-kit compare {run}    against its baseline, or against a second run that you name",
+            f'accuracy-kit bless {run} --reason "..."    if it is to be the first baseline',
+        ]
+        sections = [*outcome(record), ("Next", commands)]
         output.report(f"RECORDED  {place_of(record)}", sections, format)

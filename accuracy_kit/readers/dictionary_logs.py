@@ -88,7 +88,7 @@ def read_lines(path: Path) -> Record | None:
                 is_quoted |= bool(_QUOTED_LOSS.search(written))
         elif entries and line.lstrip().startswith("{") and not line.endswith("\n") and "}" not in line:
             damage = damage or text.broken_line_error(path, number, line)
-        elif bars and line.strip() and len(bars[-1]) < 4:
+        elif bars and len(bars[-1]) < 4 and text.STRAY.sub("", line).strip():
             bar = _BAR.search(line)
             bars[-1].append((int(bar[1]), int(bar[2])) if bar else (0, 0))
     labels = {label for entry in entries for label in entry.fields}

@@ -164,7 +164,8 @@ def _first(comparison: Comparison) -> str:
     others = len(comparison.differences.indices(row["kind"], row["step"])) - 1
     rank = "" if row["rank"] is None else f", rank {row['rank']}"
     step = f"step {row['step']}, " if comparison.steps else ""
-    return f"{step}{row['kind']}, {row['name']}{rank}{f' (and {others:,} more)' if others > 0 else ''}"
+    what = ", ".join(dict.fromkeys([row["kind"], row["name"]]))
+    return f"{step}{what}{rank}{f' (and {others:,} more)' if others > 0 else ''}"
 
 
 def _before(comparison: Comparison) -> str:

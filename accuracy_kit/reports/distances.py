@@ -7,6 +7,8 @@ import pyarrow.compute as pc
 
 from accuracy_kit.compare import distance
 from accuracy_kit.compare.pairing import Difference, Differences, Row, rows_of
+from accuracy_kit.readers.precision import is_fp32, single
+from accuracy_kit.records.schema import PRINTED
 from accuracy_kit.records.tensor_data import Elements
 from accuracy_kit.reports.layout import count
 
@@ -65,13 +67,17 @@ def _of_row(difference: Difference) -> list[str]:
             f"{reference['dtype']} {reference['shape']} -> {run['dtype']} {run['shape']}, which no tolerance admits"
         ]
     if scalar := distance.of_scalar(difference):
+        values = scalar["reference"], scalar["run"]
+        if run["dtype"] == PRINTED and all(is_fp32(repr(value)) for value in values):  # as the log spells them
+            return [" -> ".join(str(single(value)) for value in values)]
         return [of_values(scalar)]
     if run["norm"] is None or reference["norm"] is None:
         return []
-    moved = (
-        f"{label} {reference[key]:.7g} -> {run[key]:.7g}" for label, key in (("norm", "norm"), ("largest", "max_abs"))
-    )
-    return [", ".join(moved)]
+    labels = {"norm": "norm", "largest": "max_abs"}
+    pairs = {label: (f"{reference[key]:.7g}", f"{run[key]:.7g}") for label, key in labels.items()}
+    if all(before == after for before, after in pairs.values()):
+        return [f"the bits differ, and the norm is {pairs['norm'][0]} on both sides"]
+    return [", ".join(f"{label} {before} -> {after}" for label, (before, after) in pairs.items())]
 
 
 def of_elements(found: Elements) -> str:

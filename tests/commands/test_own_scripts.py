@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 
 import oracles
+from accuracy_kit.profile.files import STARTUP
 from program import ROOT, free_port, judge, kit, report, sets
 
 LOOP = """
@@ -115,6 +116,14 @@ def test_the_plain_example_is_recorded_unchanged_and_can_be_blessed(tmp_path):
     assert [rows(tmp_path / "a", "lr", step).value.item() for step in (1, 11)] == pytest.approx([0.01, 0.005])
     kit("bless", "a", "--reason", "First", cwd=tmp_path)
     assert "20 steps" in kit("run", "--check", "--", *command, cwd=tmp_path).stdout
+
+
+@pytest.mark.cold
+def test_a_second_copy_of_the_kit_on_the_path_does_not_record_twice(tmp_path):
+    """As when an installed kit runs a revision of a repository that holds the kit."""
+    shutil.copytree(STARTUP, tmp_path / "copy")
+    script(tmp_path, steps=2)
+    assert report("run", "--", "python", "train.py", cwd=tmp_path, env={"PYTHONPATH": "copy"}, cold=True)["steps"] == 2
 
 
 def test_it_stops_seeds_digests_the_checkpoint_and_keeps_sitecustomize(tmp_path):

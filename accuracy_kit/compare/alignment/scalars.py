@@ -72,7 +72,7 @@ def _in_common(run: Record, reference: Record, scope: Scope) -> Common:
         theirs = theirs.filter(_has_partner(theirs, ours, _METRIC))
         if not scope.only:
             _require_common_loss(run, reference, ours)
-        notes.append(f"both sides hold only {', '.join(pc.unique(ours['name']).to_pylist()) or 'different things'}")
+        notes.append(f"the two sides have in common: {', '.join(pc.unique(ours['name']).to_pylist()) or 'nothing'}")
     if not _has_partner(ours, theirs, _POINT).any():
         raise IncomparableError(
             f"nothing to compare: {run.path} and {reference.path} have no metric at a step in common. "

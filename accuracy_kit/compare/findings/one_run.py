@@ -79,7 +79,8 @@ def _non_finite(record: Record) -> Iterator[Finding]:
     if suspect.any():
         row = row_at(record.rows, int(suspect.argmax()))
         when = f" at step {row['step']}" if record.metadata.traits.has_steps else ""
-        message = f"{row['kind']} {row['name']} has {row['non_finite']:,} NaN or infinite values{when}"
+        what = " ".join(dict.fromkeys([row["kind"], row["name"]]))
+        message = f"{what} has {row['non_finite']:,} NaN or infinite values{when}"
         yield Finding("non-finite", message, row["step"])
 
 

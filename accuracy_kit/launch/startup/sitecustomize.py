@@ -94,9 +94,10 @@ def _hand_over() -> None:
         spec.loader.exec_module(theirs)
 
 
-if "ACCURACY_KIT_TREE" in os.environ:
+# Another copy of this file may have handed over to it, as when a revision that is run holds the kit itself.
+if "ACCURACY_KIT_TREE" in os.environ and "accuracy_kit_tree" not in sys.modules:
     importlib.import_module("accuracy_kit_tree").install(*json.loads(os.environ["ACCURACY_KIT_TREE"]))
-if "ACCURACY_KIT_PACKAGES" in os.environ:
+if "ACCURACY_KIT_PACKAGES" in os.environ and not any(hasattr(finder, "_homes") for finder in sys.meta_path):
     sys.meta_path.insert(0, _Finder(json.loads(os.environ["ACCURACY_KIT_PACKAGES"])))
     for _name, _action in _AFTER_IMPORT.items():
         if _name in sys.modules:  # a .pth file has imported it already
