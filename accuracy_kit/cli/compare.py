@@ -64,7 +64,8 @@ def compare(
     ] = False,
     next_rate: Annotated[Side | None, typer.Option(help="This side logs the next step's learning rate.")] = None,
     step_loss: Annotated[
-        StepLoss | None, typer.Option(help="A log's loss is the sum of a step's micro-batches, or the last one's.")
+        StepLoss | None,
+        typer.Option(help="A log's loss is a step's sum, averaged over ranks; its total; or its last one."),
     ] = None,
 ) -> None:
     """Compare a run, bit for bit, with its baseline or with another run.

@@ -35,7 +35,7 @@ def read_torchtitan(path: Path) -> Record | None:
 
     entries = _entries(path, _TITAN, entry, _TITAN_HEAD)
     # Early releases printed the mean since the previous line, and later ones print the step's own loss.
-    writer = Writer(counts_from=1, format_of=_fixed_format)
+    writer = Writer(counts_from=1, step_loss=StepLoss.total, format_of=_fixed_format)
     return log_record(path, entries, writer, form="torchtitan", description="a torchtitan log") if entries else None
 
 

@@ -18,10 +18,14 @@ FP32 = "fp32"
 
 
 class StepLoss(StrEnum):
-    """Whether a logged loss is the sum of a step's micro-batches, or the last before it was divided by their number."""
+    """How a logged loss comes from those of a step's micro-batches."""
 
     sum = "sum"
+    """Their sum, averaged over the ranks."""
+    total = "total"
+    """Their sum over the ranks too, since each was divided by the tokens of all."""
     last = "last"
+    """The last, before it was divided by their number."""
 
 
 def means_at(steps: Sequence[int], interval: int) -> list[Mean]:

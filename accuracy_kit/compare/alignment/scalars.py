@@ -325,6 +325,7 @@ def _step_losses(record: Record, other: Record, losses: pa.Table, scope: Scope) 
     remedy = "Record the step's loss once, as in recorder.record_values('loss', 'loss', loss)"
     if log and StepLosses(losses, StepLoss.sum).can_be_formed:
         remedy = "If the log's is their sum, averaged over any ranks, give `compare` the flag --step-loss sum"
+        remedy += ", and if it is added over them, as in torchtitan, --step-loss total"
         if StepLosses(losses, StepLoss.last).can_be_formed:
             remedy += ". If it is the last micro-batch's, as in Lightning, give --step-loss last"
     raise IncomparableError(
