@@ -44,6 +44,8 @@ class Heartbeat:
         self.state = State(run, socket.gethostname())
         self._lock = threading.Lock()
         self._closed = threading.Event()
+
+    def start(self) -> None:
         self.post()
         threading.Thread(target=self._beat, daemon=True).start()
 

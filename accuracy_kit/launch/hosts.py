@@ -70,6 +70,7 @@ class Leader:
         with replacing(folder / _INVITATION) as file:
             file.write(json.dumps({"terms": terms, "keep_plain_record": keep_plain_record}).encode())
         self._heart = Heartbeat(place.out, 0, run)
+        self._heart.start()
         self._others = [Listener(place.out, node, run) for node in range(1, place.nodes)]
         self._pending = list(self._others)
         self._losses: list[str] = []
@@ -168,6 +169,8 @@ class Follower:
         self._take_place()
         heart = Heartbeat(self._place.out, self._place.rank, run)
         try:
+            profile = self._accept_invitation(profile)
+            heart.start()  # no sooner, since node 0 takes the first beat as consent and starts its command
             failure = self._train(profile)
             reason = failure.message if failure and failure is not command.CALLED_OFF else None
             heart.post(phase="ended", status=2 if failure else 0, reason=reason)
@@ -219,7 +222,7 @@ class Follower:
                 "already. Start one launcher on each host, each with its own --node-rank."
             ) from None
 
-    def _train(self, profile: CommandProfile) -> Failure | None:
+    def _accept_invitation(self, profile: CommandProfile) -> CommandProfile:
         place = self._place
         invitation = json.loads((heartbeats.folder_of(place.out, 0) / _INVITATION).read_bytes())
         if found := agreement.differences(invitation["terms"], json.loads(json.dumps(self._terms)), place.rank):
@@ -227,9 +230,12 @@ class Follower:
                 f"node {place.rank} was started otherwise than {self._leader.label}: {listed(found)}. "
                 "Give every host the same code, profile, flags and command; only the node's rank may differ."
             )
+        return profile.model_copy(update={"keep_plain_record": invitation["keep_plain_record"]})
+
+    def _train(self, profile: CommandProfile) -> Failure | None:
         if self._wait_while("joining").phase != "training":
             return command.CALLED_OFF
-        profile = profile.model_copy(update={"keep_plain_record": invitation["keep_plain_record"]})
+        place = self._place
         node = command.Node(place.rank, place.nodes, self._is_called_off)
         return command.supervise_node(profile, place.out, lambda step, loss: None, node)
 

@@ -15,7 +15,8 @@ import pytest
 import warm
 from accuracy_kit.cli.app import dispatch
 from accuracy_kit.errors import AccuracyKitError
-from accuracy_kit.launch import agreement, protocol
+from accuracy_kit.launch import agreement, heartbeats, hosts, protocol
+from accuracy_kit.profile.settings import CommandProfile
 from accuracy_kit.readers.runs import open_record
 from accuracy_kit.records import parts
 from accuracy_kit.workflows import replay
@@ -188,6 +189,23 @@ def test_hosts_that_were_started_differently_train_nothing(cluster):
         said = ended(launcher, 2)
         assert all(part in said for part in ("--check is True there", "steps is 2 there", "'--lr=2' there"))
     assert not any((cluster.out / "logs").iterdir())
+
+
+def test_a_host_is_not_heard_before_it_has_checked_the_terms(tmp_path, monkeypatch):
+    """Node 0 starts its command as soon as it has heard all hosts."""
+    heard, differences = [], agreement.differences
+
+    def listening(*terms):
+        heard.append(heartbeats.Listener(tmp_path, 1).listen())
+        return differences(*terms)
+
+    monkeypatch.setattr(agreement, "differences", listening)
+    first, second = (hosts.Place(2, node, tmp_path, 30, {}) for node in (0, 1))
+    leader = hosts.Leader(first, {"steps": 1}, False)
+    with ExitStack() as stack, pytest.raises(AccuracyKitError, match="steps is 2 there"):
+        stack.callback(leader.conclude, 2, None)
+        hosts.Follower(second, {"steps": 2}).follow(CommandProfile(command=["true"]))
+    assert (heard, heartbeats.Listener(tmp_path, 1).listen().phase) == ([None], "ended")
 
 
 @pytest.mark.parametrize(
