@@ -2,6 +2,7 @@ import compileall
 import os
 import tempfile
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 import torch
@@ -42,6 +43,13 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def variables_of_its_own():
+    """Libraries set variables as they load, and the warm servers would then refuse every later file's programs."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(autouse=True)

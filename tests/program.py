@@ -5,6 +5,7 @@ import dataclasses
 import io
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -76,9 +77,12 @@ def sets(*assignments):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """From below the range that the system hands out, where another test's ranks could take it before it is used."""
+    for port in random.SystemRandom().sample(range(20_000, 32_000), 100):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("no free port")
 
 
 def codes(document):
