@@ -44,6 +44,7 @@ def test_a_change_of_code_is_named_by_module_operator_and_line(blessed):
 @pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="needs a processor with vector kernels"
 )
+@pytest.mark.sweep
 def test_another_instruction_set_is_the_environment(blessed):
     env = blessed.env | {"ATEN_CPU_CAPABILITY": "default"}
     kit("run", "train.toml", "--out", "runs/bad", cwd=blessed.root, env=env)

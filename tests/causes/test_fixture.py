@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 import warm
 
 TESTS = """
@@ -25,6 +27,7 @@ def test_loop(accuracy):
 """
 
 
+@pytest.mark.sweep
 def test_it_fails_closed_and_blesses_only_when_asked(project):
     (project.root / "test_mine.py").write_text(TESTS)
 

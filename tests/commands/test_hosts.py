@@ -202,9 +202,9 @@ def test_a_host_is_not_heard_before_it_has_checked_the_terms(tmp_path, monkeypat
     monkeypatch.setattr(agreement, "differences", listening)
     first, second = (hosts.Place(2, node, tmp_path, 30, {}) for node in (0, 1))
     leader = hosts.Leader(first, {"steps": 1}, False)
-    with ExitStack() as stack, pytest.raises(AccuracyKitError, match="steps is 2 there"):
-        stack.callback(leader.conclude, 2, None)
+    with pytest.raises(AccuracyKitError, match="steps is 2 there"):
         hosts.Follower(second, {"steps": 2}).follow(CommandProfile(command=["true"]))
+    leader.conclude(2, None)
     assert (heard, heartbeats.Listener(tmp_path, 1).listen().phase) == ([None], "ended")
 
 

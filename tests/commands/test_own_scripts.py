@@ -243,7 +243,7 @@ print(model[1].weight.tolist())
     [
         pytest.param("plain", 3, marks=pytest.mark.cold),
         ("lazy", 3),
-        pytest.param("compiled", 4, marks=pytest.mark.cold),
+        pytest.param("compiled", 4, marks=[pytest.mark.cold, pytest.mark.sweep]),
     ],
 )
 def test_awkward_scripts_run_as_they_do_alone(manner, steps, tmp_path):
@@ -290,6 +290,7 @@ def test_a_recorder_in_the_script_takes_over(tmp_path):
     assert list(digests(tmp_path / "a", "weight")) == ["bias"]
 
 
+@pytest.mark.sweep
 def test_hugging_face_trainer(tmp_path):
     for name in ("hf_trainer.py", "hf_trainer.toml"):
         shutil.copy(ROOT / "examples" / name, tmp_path)

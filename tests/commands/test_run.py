@@ -34,7 +34,7 @@ def test_smoke_matches_the_committed_baseline(smoke, tmp_path):
     assert (smoke.metadata.ranks, smoke.metadata.environment["kernels"]) == (4, "numba")
 
 
-@pytest.mark.parametrize("machine", sweeps.cases(["scalar"], ["avx2"]))
+@pytest.mark.parametrize("machine", sweeps.cases(["scalar"], long=["avx2"]))
 def test_the_baseline_holds_on_other_instruction_sets(machine, tmp_path):
     assert "IDENTICAL" in kit("run", "smoke", "--check", cwd=tmp_path, env=OTHER_MACHINES[machine]).stdout
     used = report("show", "runs/smoke-1", cwd=tmp_path)["environment"]["cpu"]

@@ -86,13 +86,13 @@ def one_rank():
     return store.read(files.BASELINES / "invariant" / "portable.parquet")
 
 
-@pytest.mark.parametrize("layout", sweeps.cases(*LAYOUTS))
+@pytest.mark.parametrize("layout", sweeps.cases(LAYOUTS[0], long=LAYOUTS[1]))
 def test_a_layout_matches_the_one_baseline(records, one_rank, layout):
     assert compare(records[layout], one_rank, Scope(steps=2)).passed
     assert compare(records[layout], records[WHOLE]).passed  # with the checkpoints
 
 
-@pytest.mark.parametrize("layout", sweeps.cases(*IN_FP32))
+@pytest.mark.parametrize("layout", sweeps.cases(IN_FP32[0], long=IN_FP32[1]))
 def test_layouts_agree_in_fp32(records, layout):
     assert compare(records[layout, "fp32"], records["ranks=1", "fp32"]).passed
 

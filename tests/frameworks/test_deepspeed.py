@@ -435,6 +435,7 @@ def test_a_lone_file_is_still_read_as_the_first_release_did(folder):
 # Whole commands.
 
 
+@pytest.mark.sweep
 def test_the_trainer_under_the_launcher_is_recorded_with_its_checkpoint(tmp_path):
     command = ["deepspeed", "--num_gpus", 2, "--master_port", free_port(), ROOT / "examples" / "deepspeed_trainer.py"]
     variables = ON_PATH | {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}

@@ -80,6 +80,11 @@ SWEEP = {
         "stages of ddp": (pipeline, {"data": "ddp"}),
     },
 }
+# With CORRECT, these have each strategy, precision and schedule at least once.
+EACH_ONCE = {
+    *("NO_SHARD True None", "accumulated False", "checkpointed True", "ignored False", "frozen", "traced"),
+    *("Interleaved1F1B parts", "LoopedBFS pruned", "InterleavedZeroBubble parts", "DualPipeV pruned", *SWEEP[4]),
+}
 
 
 @pytest.fixture(scope="module")
@@ -127,11 +132,12 @@ def test_a_correct_training_has_the_model_s_rows_repeats_and_is_not_disturbed(tr
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("ranks", SWEEP)
-def test_so_has_every_strategy_and_schedule(ranks, tmp_path, subtests):
+@pytest.mark.parametrize(("ranks", "once"), [(2, True), (4, True), pytest.param(2, False, marks=pytest.mark.long)])
+def test_so_has_every_strategy_and_schedule(ranks, once, tmp_path, subtests):
+    cases = {name: case for name, case in SWEEP[ranks].items() if (name in EACH_ONCE) == once}
     references = {"alone": (alone, {}), "alone tied": (alone, {"tied": True})}
-    results = on_ranks(ranks, train_all, tmp_path, SWEEP[ranks], references, timeout=900)
-    for name, (train, options) in SWEEP[ranks].items():
+    results = on_ranks(ranks, train_all, tmp_path, cases, references, timeout=900)
+    for name, (train, options) in cases.items():
         with subtests.test(name):
             reference = tmp_path / ("alone tied" if options.get("tied") else "alone")
             check_correct(tmp_path, results, name, train, options, reference)

@@ -2,6 +2,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from program import ROOT
 
 KERNEL = """
@@ -15,6 +17,7 @@ def value():
 CALL = "from accuracy_kit_kernels.user import value; print(value(), len(value.stats.cache_hits))"
 
 
+@pytest.mark.sweep
 def test_a_cached_kernel_follows_a_change_in_another_file(tmp_path):
     package = tmp_path / "accuracy_kit_kernels"
     shutil.copytree(ROOT / "kernels" / package.name, package, ignore=shutil.ignore_patterns("__pycache__"))

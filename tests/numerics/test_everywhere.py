@@ -31,7 +31,7 @@ MACHINES = {
     ("machine", "runs"),
     [
         ("this cpu", ["gpt2", "llama-autocast", "resnet-autocast", "unet"]),
-        ("sse", ["mixtral-bfloat16", "resnet", "vit"]),
+        pytest.param("sse", ["mixtral-bfloat16", "resnet", "vit"], marks=pytest.mark.sweep),
         *(
             pytest.param(machine, ALL_RUNS, marks=[pytest.mark.sweep, pytest.mark.long])
             for machine in ("this cpu", "avx2", "sse")
