@@ -19,6 +19,10 @@ class RecordError(AccuracyKitError):
     """A record is missing, damaged or cannot be made."""
 
 
+class UsageError(RecordError):
+    """The recorder was asked for something that it cannot be given, such as a pattern that matches nothing."""
+
+
 class IncomparableError(AccuracyKitError):
     """Two records cannot give a verdict."""
 

@@ -4,8 +4,8 @@ import atexit
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack
-from multiprocessing import util
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from accuracy_kit.capture import exact_norm, launcher, patches, rounding_noise
+from accuracy_kit import patching
+from accuracy_kit.capture import determinism, exact_norm, graphs, launcher, patches, rounding_noise, stopping
 from accuracy_kit.capture.adapters.base import Training
 from accuracy_kit.capture.adapters.deepspeed.engines import is_initializing
 from accuracy_kit.capture.adapters.plain_torch import PlainTorch
@@ -21,10 +22,13 @@ from accuracy_kit.capture.float_clipping import FloatClipping
 from accuracy_kit.capture.hooks import Hooks
 from accuracy_kit.capture.recording import Options
 from accuracy_kit.capture.session import Session
+from accuracy_kit.capture.shield import Shield
 from accuracy_kit.capture.tracing import tracing
 from accuracy_kit.errors import AccuracyKitError
+from accuracy_kit.launch import departures
 from accuracy_kit.profile.imports import require
 from accuracy_kit.records import parts
+from accuracy_kit_kernels.dispatch import is_faking
 
 
 class _Starter(patches.Listener):
@@ -35,12 +39,13 @@ class _Starter(patches.Listener):
         self._session: Session | None = None
         self._early: Session | None = None
         """A plain record that began with the empty step of DeepSpeed's start, as the first release's did."""
-        self._hook = register_optimizer_step_pre_hook(self._on_step)
+        self._shield = Shield()
+        self._shield.on_failure = self._keep_counting
+        self._undo = ExitStack()
+        self._undo.enter_context(register_optimizer_step_pre_hook(self._on_step))
+        self._undo.enter_context(departures.heard_by(self))
         patches.listen(self)
-
-    def retire(self) -> None:
-        self._hook.remove()
-        patches.stop_listening(self)
+        self._undo.callback(patches.stop_listening, self)
 
     def give_way(self) -> None:
         """A forward before the script's own Recorder may have opened a record that holds no step."""
@@ -49,44 +54,58 @@ class _Starter(patches.Listener):
             session.abandon()
         elif self._early and not self._session:
             self._early.abandon()
-        self.retire()
+        self._undo.close()
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         if self._session:
             self._session.adopt(optimizer)
-        else:
+        elif not self._shield.failure:
             self._optimizers.append(weakref.ref(optimizer))
             if self._early:
                 self._early.adopt(optimizer)
 
     def on_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not self._session and any(parameter.requires_grad for parameter in module.parameters()):
+        if self._is_waiting and any(parameter.requires_grad for parameter in module.parameters()):
             for hooks in self._start(module):
                 hooks.on_forward(module, args, kwargs)
 
     def on_backward(self, losses: Any) -> None:
-        if not self._session:
+        if self._is_waiting:
             for hooks in self._start():
                 hooks.on_backward(losses)
 
+    def before_capture(self, graph: Any) -> None:
+        """The initial state cannot be read during a capture."""
+        if self._is_waiting and not patches.is_rehearsing():
+            for hooks in self._start():
+                hooks.before_capture(graph)
+
+    @property
+    def _is_waiting(self) -> bool:
+        return not self._session and not self._shield.failure and not graphs.is_capturing()
+
     def _on_step(self, optimizer: Optimizer, *_: Any) -> None:
-        # An optimizer that was copied or unpickled was never seen to be made.
         if not torch.compiler.is_compiling():
-            self.on_optimizer(optimizer)
-            if self._session:
-                return
-            if not is_initializing():
-                self._start()
-            elif launcher.needs_plain_record() and not self._early:
-                self._early = self._open(is_early=True)
+            self._on_eager_step(optimizer)
+
+    @torch._disable_dynamo
+    def _on_eager_step(self, optimizer: Optimizer) -> None:
+        # An optimizer that was copied or unpickled was never seen to be made.
+        self.on_optimizer(optimizer)
+        if not self._is_waiting or is_faking():
+            return
+        if not is_initializing():
+            self._start()
+        elif launcher.needs_plain_record() and not self._early:
+            self._early = self._open(is_early=True)
 
     def _start(self, called: nn.Module | None = None) -> list[Hooks]:
         """Return the hooks that have not yet heard of the call that started them."""
         self._session = self._open(called)
         if not self._session:
             return []
-        atexit.register(self._close)
-        util.Finalize(None, self._close, exitpriority=0)  # a forked multiprocessing child skips atexit
+        # Other failures show in the exit status, which the launcher sees.
+        atexit.register(lambda: self.leave(int(hasattr(sys, "last_value"))))
         return [hooks for hooks in self._session.hooks if not self._early or hooks not in self._early.hooks]
 
     def _open(self, called: nn.Module | None = None, is_early: bool = False) -> Session | None:
@@ -94,37 +113,45 @@ class _Starter(patches.Listener):
         out, profile = launcher.out(), launcher.profile()
         if not optimizers or out is None or torch.utils.data.get_worker_info():
             return None
+        training, shield = Training(optimizers, called=called), self._shield
         try:
             require(profile["requires"])
-            training = Training(optimizers, called=called)
             options, first_step = Options(**profile["record"]), profile["first_step"]
             if is_early:
-                return Session(out / parts.PLAIN_FOLDER, training, options, first_step, {}, PlainTorch(training))
-            return Session(out, training, options, first_step, {}, plain=self._early)
+                folder = out / parts.PLAIN_FOLDER
+                return shield.run(
+                    lambda: Session(folder, training, options, first_step, {}, shield, PlainTorch(training))
+                )
+            return shield.run(Session, out, training, options, first_step, {}, shield, plain=self._early)
         except AccuracyKitError as error:
             launcher.refuse(error)
 
-    def _close(self) -> None:
+    def _keep_counting(self) -> None:
+        stopping.keep_counting(self._session.steps if self._session else launcher.profile()["first_step"])
+
+    def rest(self) -> None:
+        if self._session:
+            self._session.rest()
+
+    def leave(self, status: int) -> None:
+        if status:
+            launcher.mark_failed()
         session, self._session, self._optimizers = self._session, None, []
         if session:
-            # Other failures show in the exit status, which the launcher or the start-up hook sees.
-            has_failed = hasattr(sys, "last_value")
-            if has_failed:
-                launcher.mark_failed()
-            session.close(finished=not has_failed)
-            self.retire()
-            _float_clipping.finish()
+            session.close(finished=not status)
+            self._undo.close()
+            if session.is_this_processes:
+                _float_clipping.finish()
 
 
 _starter: _Starter | None = None
 _float_clipping = FloatClipping()
 
 
-def start(seed: int | None) -> None:
-    """With a seed, also apply the determinism settings."""
+def start() -> None:
     global _starter
-    if seed is not None:
-        _make_deterministic(seed)
+    if launcher.profile()["deterministic"]:
+        determinism.switch_on()
     if launcher.profile()["numerics"] == "portable":
         _make_portable()
     lasting = ExitStack()
@@ -133,7 +160,7 @@ def start(seed: int | None) -> None:
     if launcher.wants_exact_norm():
         # clip_grad_norm_ looks the first up at each call, so even a reference that was imported earlier gets it.
         for owner, name in ((nn.utils.clip_grad, "_get_total_norm"), (nn.utils, "get_total_norm")):
-            lasting.enter_context(patches.wrapped(owner, name, exact_norm.substitute.total_norm))
+            lasting.enter_context(patching.wrapped(owner, name, exact_norm.substitute.total_norm))
     atexit.register(lasting.close)
     _starter = _Starter()
     if launcher.demands_reproducible_norm():
@@ -153,24 +180,14 @@ def give_way() -> None:
             launcher.refuse(error)
 
 
-def _make_deterministic(seed: int) -> None:
-    """These are defaults: whatever the script sets itself comes later, and wins."""
-    torch.manual_seed(seed)
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
-    torch._C._set_deterministic_fill_uninitialized_memory(False)
-    torch.backends.cudnn.deterministic = True
-    torch.backends.cudnn.benchmark = False
-
-
 def _make_portable() -> None:
     """For the rest of the process. A dispatch mode holds for one thread, so each new one enters it too."""
     from accuracy_kit.portable.context import Portable  # a native recording must not load the rules
 
     atexit.register(Portable(launcher.refuse).__enter__().__exit__)
-    run_thread = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
 
-    def run_portably(thread: threading.Thread) -> None:
+    def run_portably(original: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
         with Portable(launcher.refuse):
-            run_thread(thread)
+            original(thread)
 
-    threading.Thread._bootstrap_inner = run_portably  # type: ignore[attr-defined]
+    patching.wrapped(threading.Thread, "_bootstrap_inner", run_portably)

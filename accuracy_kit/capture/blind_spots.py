@@ -10,6 +10,7 @@ from torch import nn
 from accuracy_kit.capture import modules
 from accuracy_kit.capture.adapters.base import EVALUATION, parameters_of
 from accuracy_kit.capture.evaluations import Evaluations
+from accuracy_kit.capture.memory import Memory
 from accuracy_kit.capture.recording import Recording
 from accuracy_kit.capture.tensors import digest, likeness, local_floats, tensors_in
 from accuracy_kit_kernels.digest import Shard
@@ -29,7 +30,7 @@ class BlindSpots:
         self._copies: list[dict[str, str]] = []
         self._there_before = self._lookalikes()
         self._next_search = 2
-        self._was_stopped = False
+        self._was_stopped, self._rested_at = False, recording.steps
 
     def after_update(self) -> None:
         """A search visits all of Python's objects, which can take 100 ms, so it is made ever more rarely."""
@@ -48,6 +49,14 @@ class BlindSpots:
     def at_the_end(self) -> list[dict[str, str]]:
         if not self._was_stopped:
             self._look_for_copies()
+        return self._found()
+
+    def at_rest(self) -> list[dict[str, str]]:
+        """A worker may rest after every step, which is too often for a search."""
+        steps, self._rested_at = self._recording.steps - self._rested_at, self._recording.steps
+        return self.at_the_end() if steps > 1 else self._found()
+
+    def _found(self) -> list[dict[str, str]]:
         has_evaluated = self.evaluations.has_any(self._was_stopped)
         return [*self._copies, *([{"kind": "evaluation", "reason": EVALUATION}] if has_evaluated else [])]
 
@@ -67,16 +76,24 @@ class BlindSpots:
         elements_of = self._recording.adapter.elements_of
         in_order = [(name, elements_of(item)) for name, item in parameters.items() if unique[id(item)][0] == name]
         readable = {name: local for name, item in in_order if (local := local_floats(item)) is not None}
-        trained = {name: local for name, local in readable.items() if parameters[name].requires_grad}
+        copies = self._recording.adapter.unhanded
+        trained = {
+            name: local
+            for name, local in readable.items()
+            if parameters[name].requires_grad and not name.startswith(copies)
+        }
         if not trained:
             return set()
         name = max(trained, key=lambda name: trained[name].numel())
         starts = dict(_place_in_vector(name, weights) for weights in (readable, trained))
         known = self._known_memory([*parameters.values(), *readable.values()])
+        memory = Memory()
         return {
             (name, digest(tensor))
             for tensor in _live_tensors(trained[name].shape, starts)
-            if _memory_of(tensor) not in known and likeness(tensor, trained[name]) > _RESEMBLANCE
+            if _is_torchs_own(tensor, memory)
+            and _memory_of(tensor) not in known
+            and likeness(tensor, trained[name]) > _RESEMBLANCE
         }
 
     def _known_memory(self, parameters: list[torch.Tensor]) -> set[int]:
@@ -95,6 +112,11 @@ def _place_in_vector(name: str, weights: dict[str, torch.Tensor]) -> tuple[int, 
     """The length of all the weights laid end to end, and where this one starts."""
     sizes = [weight.numel() for weight in weights.values()]
     return sum(sizes), sum(sizes[: list(weights).index(name)])
+
+
+def _is_torchs_own(tensor: torch.Tensor, memory: Memory) -> bool:
+    """Memory that another library has mapped is none of the training's, and is never read."""
+    return memory.holds(tensor) and tensor.untyped_storage().resizable()
 
 
 def _memory_of(tensor: torch.Tensor) -> int:

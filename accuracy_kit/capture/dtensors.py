@@ -10,6 +10,7 @@ import torch
 
 from accuracy_kit.errors import RecordError
 from accuracy_kit_kernels.digest import Shard
+from accuracy_kit_kernels.dispatch import is_in_memory
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -43,7 +44,7 @@ def local_or_itself(item: Any) -> Any:
 
 def awaited(tensor: Any) -> torch.Tensor:
     """The result of a pending collective is a wrapper without memory of its own."""
-    return tensor if type(tensor) is torch.Tensor or not hasattr(tensor, "wait") else tensor.wait()
+    return tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
 
 
 def sharding_groups(tensor: "DTensor") -> tuple[torch.distributed.ProcessGroup, ...]:
@@ -69,7 +70,8 @@ def is_cut_as_by_fsdp(tensor: "DTensor") -> bool:
     return local.shape == sizes or not (local.numel() or boxes)
 
 
-def shards_of(tensor: "DTensor", as_by_fsdp: bool = True) -> list[Shard]:
+def shards_of(tensor: "DTensor", as_by_fsdp: bool = True, local: torch.Tensor | None = None) -> list[Shard]:
+    """`local` is laid out like the DTensor's local tensor, and stands in for it."""
     if any(placement.is_partial() for placement in tensor.placements):
         raise RecordError(
             f"a DTensor placed as {tensor.placements} still awaits a reduction, so it has no digest. "
@@ -77,8 +79,13 @@ def shards_of(tensor: "DTensor", as_by_fsdp: bool = True) -> list[Shard]:
         )
     if tensor.device_mesh.get_coordinate() is None:
         return []
-    shape, local = tuple(tensor.shape), local_of(tensor).detach()
+    shape, local = tuple(tensor.shape), (local_of(tensor) if local is None else local).detach()
     sizes, boxes = _layout(tensor, as_by_fsdp)
+    if not is_in_memory(local):
+        raise RecordError(
+            f"this DTensor holds a {type(local).__name__} on {local.device}, whose elements are not in plain memory, "
+            "so it has no digest. Pass the tensors within it."
+        )
     if local.shape != sizes and not is_cut_as_by_fsdp(tensor):
         sizes, boxes = _layout(tensor, as_by_fsdp=False)
     if local.shape != sizes and (local.numel() or boxes):

@@ -56,6 +56,6 @@ def _probe(device: torch.device) -> str:
         for dtype in (torch.float32, torch.bfloat16):
             x = (noise.float() * 2.0**-22).view(192, 515).to(device, dtype)
             results += [x @ x.T, x[:7, :33] @ x[:33, :9], x.sum(), x.sum(0), x.norm(), x.softmax(1), x.exp(), x.tanh()]
-            results += [x.abs().log(), x.abs().rsqrt(), x.addcmul(x, x, value=0.3), torch.nn.functional.silu(x)]
-            results.append(torch.nn.functional.layer_norm(x, [515]))
+            results += [x.abs().log(), x.abs().rsqrt(), x.addcmul(x, x, value=0.3), torch.ops.aten.silu(x)]
+            results.append(torch.ops.aten.layer_norm(x, [515]))
     return digests.of_bytes("".join(map(digest, results)).encode())[:16]

@@ -1,14 +1,16 @@
 """Tell the calls of a model that are an evaluation from those that serve a training step."""
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import nn
 
 from accuracy_kit.capture import modules
 from accuracy_kit.capture.adapters.base import parameters_of
+from accuracy_kit.capture.memory import Memory
 from accuracy_kit.capture.recording import Recording
 from accuracy_kit.capture.tensors import digest, local_floats
 
@@ -35,15 +37,19 @@ class Evaluations:
     def is_switched_to_evaluation(self, module: nn.Module) -> bool:
         return not module.training and True in self._modes.get(id(module), ())
 
-    def after_forward(self, module: nn.Module, is_held: bool) -> None:
+    def call_of(self, module: nn.Module, is_held: bool) -> Callable[[], None]:
+        """Return what counts a call of the module in the present modes. A CUDA graph's replay repeats it."""
         # Reentrant checkpointing also runs without gradients, within a function of autograd's.
         is_checkpointed = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+        return partial(self._count, module, is_held, torch.is_grad_enabled() or is_checkpointed, module.training)
+
+    def _count(self, module: nn.Module, is_held: bool, has_gradients: bool, is_training: bool) -> None:
         if self._has_evaluated:
             return
-        if is_held and (torch.is_grad_enabled() or is_checkpointed):
+        if is_held and has_gradients:
             self._awaits_update = True
             modes = self._modes.setdefault(id(module), set())
-            modes.add(module.training)
+            modes.add(is_training)
             self._has_evaluated = len(modes) > 1
         elif is_held and self._is_trained(module):
             self._has_evaluated = True
@@ -72,7 +78,9 @@ class Evaluations:
             return is_last and not was_stopped
         if is_last and (not was_stopped or len(bystander.steps) == 1):
             return True
-        return module is None or _weights_of(module) != bystander.weights
+        # It is not running now, so its memory may be gone.
+        is_readable = module is not None and all(map(Memory().holds, _floats_of(module)))
+        return module is None or not is_readable or _weights_of(module) != bystander.weights
 
     def _is_trained(self, module: nn.Module) -> bool:
         learning = {id(item) for item in module.parameters() if item.requires_grad}
@@ -100,4 +108,8 @@ def _shapes_of(module: nn.Module) -> dict[str, torch.Size]:
 
 
 def _weights_of(module: nn.Module) -> list[str]:
-    return [digest(local) for local in map(local_floats, module.parameters()) if local is not None]
+    return list(map(digest, _floats_of(module)))
+
+
+def _floats_of(module: nn.Module) -> list[torch.Tensor]:
+    return [local for local in map(local_floats, module.parameters()) if local is not None]

@@ -7,6 +7,7 @@ import torch
 from accuracy_kit.capture import modules
 from accuracy_kit.capture.adapters.base import Adapter, Piece, parameters_of
 from accuracy_kit.capture.journal import Journal
+from accuracy_kit.capture.memory import Memory
 from accuracy_kit.capture.tensors import local_floats
 from accuracy_kit_kernels.digest import Shard
 from accuracy_kit_kernels.dispatch import unintercepted
@@ -21,7 +22,13 @@ def describe(journal: Journal, adapter: Adapter, optimizers: list[torch.optim.Op
     journal.add_evidence("tables", tables)
     held = [item for optimizer in optimizers for item in parameters_of(optimizer)]
     frozen = [item for item in held if isinstance(item, torch.nn.Parameter) and not item.requires_grad]
-    _add_extremes(journal, [*adapter.untrained(optimizers), *(adapter.pieces("weight", frozen) if frozen else ())])
+    memory = Memory()
+    untrained = [
+        item
+        for item in adapter.untrained(optimizers)
+        if not item[0].startswith(adapter.unhanded) or memory.holds(item[1])
+    ]
+    _add_extremes(journal, [*untrained, *(adapter.pieces("weight", frozen) if frozen else ())])
 
 
 @unintercepted

@@ -1,9 +1,11 @@
 """One rank's share of a record: digest what it is shown, and write it out step by step."""
 
+import contextlib
+import copy
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -12,14 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from accuracy_kit.capture.tensors import dtype_name
+from accuracy_kit.capture import graphs
+from accuracy_kit.capture.tensors import dtype_name, is_freed
 from accuracy_kit.errors import RecordError, suggest
 from accuracy_kit.records.parts import PartWriter
 from accuracy_kit.records.rows import Box, Reading
 from accuracy_kit.records.schema import KINDS
 from accuracy_kit_kernels import backends
 from accuracy_kit_kernels.digest import Shard, lane_count, pooled_lanes, summarize
-from accuracy_kit_kernels.dispatch import unintercepted
+from accuracy_kit_kernels.dispatch import is_wrapper, unintercepted
 
 # A step is written after this many seconds even if the next never ends.
 _PATIENCE = 1.0
@@ -35,7 +38,7 @@ _Layout = tuple[tuple[Any, ...], ...]
 """Names, dtypes and local shapes, and for shards their logical shapes and offsets."""
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
     """It holds no reference to the tensors that were read, so they can be freed."""
 
     layout: _Layout
@@ -63,7 +66,9 @@ class Journal:
         """The order of the forward pass, if it is known to be another."""
         self._written_orders: dict[str, object] = {"order": [], "use_order": []}
         self._layouts: dict[_Layout, int] = {}
-        self._entries: list[_Entry] = []
+        self._entries: list[Entry] = []
+        self.captured: list[Entry] = []
+        """Those of a CUDA graph being captured. Their results stay on the GPU, where each replay writes them."""
         self._evidence: dict[str, list[Any]] = defaultdict(list)
         self._settled = self._copied = 0
         self._devices: set[torch.device] = set()
@@ -71,7 +76,7 @@ class Journal:
         self._deadline: float | None = None
         """When the watching thread will write what is pending. There is no such thread while this is None."""
         self._closed = threading.Event()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal's handler may leave the process from within
 
     @unintercepted
     def add_tensors(
@@ -111,8 +116,9 @@ class Journal:
         layout: _Layout,
         held: Sequence[Shard | torch.Tensor],
     ) -> None:
+        _require_memory(layout[0], list(map(_local, held)))
         are_copies = False
-        if kinds[0] in _UNSKETCHED and all(map(_is_whole_and_integer, held)):
+        if kinds[0] in _UNSKETCHED and not graphs.is_capturing() and all(map(_is_whole_and_integer, held)):
             self._copied += sum(_local(item).nbytes for item in held)
             are_copies = self._copied <= _MOST_COPIED
         if are_copies:
@@ -122,7 +128,20 @@ class Journal:
             if self._is_pooled(kinds):
                 found.append(pooled_lanes(list(map(_local, held))))
             results = self._fetch([result for result in found if result is not None])
-        self._entries.append(_Entry(layout, _checked(kinds), per_rank, is_fallback, None, results, are_copies))
+        self._keep(Entry(layout, _checked(kinds), per_rank, is_fallback, None, results, are_copies))
+
+    def _keep(self, entry: Entry) -> None:
+        (self.captured if graphs.is_capturing() else self._entries).append(entry)
+
+    @unintercepted
+    def add_replayed(self, entry: Entry, kinds: Sequence[str], names: Collection[str]) -> None:
+        """Take the results that a graph has just written, for those of the entry's tensors that have these names."""
+        places = [place for place, name in enumerate(entry.layout[0]) if name in names]
+        if 0 < len(places) < len(entry.layout[0]):
+            layout = tuple(tuple(column[place] for place in places) for column in entry.layout)
+            entry = entry._replace(layout=layout, results=[result[places] for result in entry.results])
+        if places:
+            self._entries.append(entry._replace(kinds=kinds, results=self._fetch(entry.results, copy=True)))
 
     def _is_pooled(self, kinds: Sequence[str]) -> bool:
         return self._sketches and kinds[0] == "input"
@@ -139,14 +158,13 @@ class Journal:
     ) -> None:
         """Keep exact values, not only their digest. A fallback is dropped if its step has other rows of the kind."""
         results = self._fetch([values.detach()], copy=True)
-        self._entries.append(
-            _Entry(_layout([name], [values]), _checked([kind]), per_rank, is_fallback, counted, results)
-        )
+        self._keep(Entry(_layout([name], [values]), _checked([kind]), per_rank, is_fallback, counted, results))
 
     @unintercepted
     def add_evidence(self, topic: str, entry: Any) -> None:
         """For the audit of the step that is written next: plain values and tensors, in lists and dictionaries."""
-        self._evidence[topic].append(_with_tensors(entry, lambda tensor: self._fetch([tensor])[0]))
+        if not graphs.is_capturing():
+            self._evidence[topic].append(_with_tensors(entry, lambda tensor: self._fetch([tensor])[0]))
 
     def settle(self) -> None:
         """What has been added so far belongs to the open step. What follows may belong to the next."""
@@ -166,17 +184,36 @@ class Journal:
         for key, order in (("order", self.order), ("use_order", self.use_order)):
             if order != self._written_orders[key]:
                 line[key] = self._written_orders[key] = order
-        self._flush()
+        self.flush()
         if self._devices and may_wait:
             events = [torch.cuda.default_stream(device).record_event() for device in self._devices]
             self._postpone(partial(self._write, line, entries, events))
         else:
             self._write(line, entries, [torch.cuda.default_stream(device) for device in self._devices])
 
-    def close(self, finished: bool, unseen: Sequence[Mapping[str, str]] = ()) -> None:
-        self._flush()
+    def finish(self, facts: Mapping[str, Any]) -> None:
+        """Mark the part as whole. `facts` are what is known only at the end."""
+        self.flush()
+        self._writer.finish(facts)
+
+    def close(self) -> None:
+        # An error here would only hide the first one, and a part without its end counts as unfinished anyway.
+        with contextlib.suppress(Exception):
+            self.flush()
         self._closed.set()
-        self._writer.close(finished, unseen)
+        self._writer.close()
+
+    def ending(self) -> "Journal":
+        """A copy that writes the part's last lines apart from it. They count only if the process writes no more."""
+        self.flush()
+        twin = copy.copy(self)
+        twin._writer, twin._entries, twin._evidence = self._writer.ending(), self._entries[:], self._evidence.copy()
+        twin._written_orders, twin._closed = dict(self._written_orders), threading.Event()
+        return twin
+
+    def wake(self) -> None:
+        """The training goes on, so it has not ended where it rested."""
+        self._writer.withdraw_ending()
 
     def _postpone(self, write: Callable[[], None]) -> None:
         """Quick steps only move one thread's deadline, since starting a thread would make the loop wait for it."""
@@ -188,25 +225,28 @@ class Journal:
     def _watch(self) -> None:
         left = _PATIENCE
         while not self._closed.wait(left):
-            with self._lock:
+            with self._lock, contextlib.suppress(Exception):  # the loop's next call tries again, and hears of it
                 left = (self._deadline or 0.0) - time.monotonic()
                 if left <= 0:
                     self._deadline = None
                     self._write_pending()
-                    return
+            if left <= 0:
+                return
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         with self._lock:
             self._write_pending()
 
     def _write_pending(self) -> None:
         if self._pending:
-            self._pending()  # if this fails on the watching thread, the loop's next call tries again and hears of it
+            self._pending()
             self._pending = None
 
     def _fetch(self, tensors: Sequence[torch.Tensor], copy: bool = False) -> list[torch.Tensor]:
         """Bring tensors of one device to the host. With `copy`, later changes to them do not show."""
         device = tensors[0].device
+        if device.type == "cuda" and graphs.is_capturing():
+            return [tensor.clone() if copy else tensor for tensor in tensors]
         is_queued = device.type == "cuda" and torch.cuda.current_stream(device) == torch.cuda.default_stream(device)
         if is_queued:
             self._devices.add(device)
@@ -216,7 +256,7 @@ class Journal:
         return [tensor.contiguous().to("cpu", non_blocking=is_queued, copy=True) for tensor in tensors]
 
     @unintercepted
-    def _write(self, line: dict[str, Any], entries: list[_Entry], awaited: Sequence[Any]) -> None:
+    def _write(self, line: dict[str, Any], entries: list[Entry], awaited: Sequence[Any]) -> None:
         for work in awaited:
             work.synchronize()
         known = dict(self._layouts) if len(self._layouts) < _MOST_LAYOUTS else {}
@@ -232,9 +272,9 @@ class Journal:
         self._writer.write_step(line | {"layouts": described}, readings)
         self._layouts = known
 
-    def _arrays(self, entries: list[_Entry]) -> Iterator[list[np.ndarray]]:
+    def _arrays(self, entries: list[Entry]) -> Iterator[list[np.ndarray]]:
         """Each entry's results. The copies that they hold are digested here, all together."""
-        copies = [copy for entry in entries if entry.are_copies for copy in entry.results]
+        copies = [result for entry in entries if entry.are_copies for result in entry.results]
         columns = _digested(copies, is_pooled=self._sketches) if copies else []
         end = 0
         for entry in entries:
@@ -247,6 +287,19 @@ class Journal:
 
 def _local(item: Shard | torch.Tensor) -> torch.Tensor:
     return item.local if isinstance(item, Shard) else item
+
+
+def _require_memory(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
+    """The kernels read by address, so this is the last place where a mistake is an error and not a crash."""
+    is_plain = not any(map(is_wrapper, set(map(type, tensors))))
+    if is_plain and all(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, tensors))):
+        return
+    for name, tensor in zip(names, tensors, strict=True):
+        if is_wrapper(type(tensor)) or is_freed(tensor):
+            raise RecordError(
+                f"the memory of {name} is freed or elsewhere, as when it is offloaded, so it has no digest. "
+                "Keep it in memory during the step, or leave it out with record.exclude."
+            )
 
 
 def _is_whole_and_integer(item: Shard | torch.Tensor) -> bool:

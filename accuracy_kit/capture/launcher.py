@@ -1,5 +1,6 @@
 """What a training process knows of the `accuracy-kit run` that launched it, if one did."""
 
+import contextlib
 import json
 import os
 from functools import cache
@@ -12,6 +13,7 @@ from accuracy_kit.errors import AccuracyKitError, CapabilityError
 from accuracy_kit.launch.protocol import (
     OUT_VARIABLE,
     PROFILE_VARIABLE,
+    broken_path,
     failed_path,
     refusal_path,
     stopped_path,
@@ -60,6 +62,13 @@ def mark_training() -> None:
 def mark_failed() -> None:
     if folder := out():
         failed_path(folder, os.getpid()).touch()
+
+
+def mark_broken(reason: str) -> None:
+    """On a full disk the file may stay empty, or not be made. The unfinished part then tells."""
+    if folder := out():
+        with contextlib.suppress(OSError):
+            broken_path(folder, os.getpid()).write_text(reason, errors="backslashreplace")
 
 
 def needs_plain_record() -> bool:

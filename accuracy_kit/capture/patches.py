@@ -1,4 +1,4 @@
-"""Hear of the calls that torch has no hooks for. Every wrapper calls the original with the same arguments.
+"""Hear of the calls that torch has no hooks for. Every wrapper calls the original once, with the same arguments.
 
 The wrappers are in place only while someone listens, and stay out of the compiler's graphs.
 """
@@ -13,7 +13,11 @@ import torch
 from torch import nn, overrides
 from torch.nn.utils import clip_grad
 
-from accuracy_kit.capture import exact_norm, launcher
+from accuracy_kit import patching
+from accuracy_kit.capture import exact_norm, graphs, launcher
+from accuracy_kit_kernels.dispatch import is_faking
+
+Original = Callable[..., Any]
 
 
 class Listener:
@@ -26,7 +30,8 @@ class Listener:
     def after_forward(self, module: nn.Module, output: Any) -> None:
         """An outermost module has run, with gradients on or off."""
 
-    def on_cross_entropy(self, result: torch.Tensor, arguments: dict[str, Any]) -> None: ...
+    def on_cross_entropy(self, result: torch.Tensor, arguments: dict[str, Any]) -> None:
+        """torch's own has run. The arguments are those of its operator."""
 
     def on_backward(self, losses: Any) -> None: ...
 
@@ -45,14 +50,23 @@ class Listener:
     ) -> None:
         """Gradients are about to be clipped: to a norm, or else by value."""
 
-    def around_scaled_step(self, scaler: Any, optimizer: torch.optim.Optimizer, step: Callable[[], Any]) -> Any:
-        return step()
+    def before_scaled_step(self, scaler: Any, optimizer: torch.optim.Optimizer) -> None: ...
+
+    def after_scaled_step(self, optimizer: torch.optim.Optimizer | None) -> None:
+        """The optimizer is None if the step raised."""
+
+    def before_capture(self, graph: Any) -> None: ...
+
+    def before_replay(self, graph: Any) -> None: ...
+
+    def after_replay(self, graph: Any) -> None: ...
 
 
 class _State:
     listeners: tuple[Listener, ...] = ()
     restore = ExitStack()
     in_backward = False  # for all threads, since a GPU's backward runs on another
+    is_rehearsing = False
     hears_compiled_clipping = False
     module_hooks: tuple[Callable[[nn.Module], None], ...] = ()
     function_mode: Any = None
@@ -71,12 +85,9 @@ def listen(listener: Listener) -> None:
     _State.hears_compiled_clipping = launcher.demands_reproducible_norm()
     if not _State.listeners:
         _thread.norm_type = 2.0
-        for owner, name, wrap in _WRAPPERS:
-            original = getattr(owner, name)
-            wrapper: Any = functools.wraps(original)(wrap(original))
-            wrapper.__prepare_scriptable__ = functools.partial(getattr, wrapper, "__wrapped__")  # for TorchScript
-            setattr(owner, name, wrapper)
-            _State.restore.callback(setattr, owner, name, original)
+        for owner, name, wrapper in _WRAPPERS:
+            patching.unseen_by_compiler(wrapper)
+            _State.restore.enter_context(patching.wrapped(owner, name, wrapper))
     _State.listeners = (*_State.listeners, listener)
 
 
@@ -92,7 +103,7 @@ def is_heard() -> bool:
 
 def clipping() -> AbstractContextManager[None]:
     """Around clipping that the listeners hear of, which accuracy mode therefore need not follow."""
-    return _inside(_thread, "in_clipping")
+    return _Inside(_thread, "in_clipping")
 
 
 def is_clipping() -> bool:
@@ -118,25 +129,23 @@ def hearing_every_module(hook: Callable[[nn.Module], None]) -> Iterator[None]:
         _State.module_hooks = tuple(other for other in _State.module_hooks if other != hook)
 
 
-@contextmanager
-def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Have `owner.name(...)` call `wrapper(original, ...)`."""
-    original, is_own = getattr(owner, name), name in vars(owner)
-
-    @functools.wraps(original)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    setattr(owner, name, call)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original) if is_own else delattr(owner, name)
+def is_in_backward() -> bool:
+    """Within `torch.autograd.backward`, and so not `autograd.grad`."""
+    return _State.in_backward
 
 
 def is_recomputing() -> bool:
-    """Activation checkpointing runs the forward again within the backward."""
-    return _State.in_backward
+    """Activation checkpointing runs the forward again within the backward, however autograd's engine was called."""
+    return _State.in_backward or torch._C._current_graph_task_id() != -1
+
+
+def is_in_module() -> bool:
+    return _thread.in_module
+
+
+def is_rehearsing() -> bool:
+    """Whether torch is trying a module out on sample inputs, which is no part of the training."""
+    return _State.is_rehearsing
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -146,35 +155,46 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @uncompiled
 def tell(event: str, *arguments: Any) -> None:
-    for listener in _State.listeners:
-        getattr(listener, event)(*arguments)
+    if not _State.is_rehearsing and not is_faking():
+        for listener in _State.listeners:
+            getattr(listener, event)(*arguments)
 
 
-@contextmanager
-def _inside(state: Any, flag: str) -> Iterator[None]:
-    setattr(state, flag, True)
-    try:
-        yield
-    finally:
-        setattr(state, flag, False)
+@uncompiled
+def _tell_module_hooks(module: nn.Module) -> None:
+    for hook in () if _State.is_rehearsing or graphs.is_capturing() else _State.module_hooks:
+        hook(module)
 
 
-def _module_call(original: Callable[..., Any]) -> Callable[..., Any]:
-    def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _State.in_backward:
-            return original(self, *args, **kwargs)
-        if not _thread.in_module and torch.is_grad_enabled():
-            tell("on_forward", self, args, kwargs)
-        for hook in _State.module_hooks:
-            hook(self)
-        if _thread.in_module:
-            return original(self, *args, **kwargs)
-        with _inside(_thread, "in_module"), _without_function_mode():
-            result = original(self, *args, **kwargs)
-        tell("after_forward", self, result)
-        return result
+class _Inside:
+    def __init__(self, state: Any, flag: str) -> None:
+        self._state, self._flag = state, flag
 
-    return call
+    def __enter__(self) -> None:
+        self._before = getattr(self._state, self._flag)
+        setattr(self._state, self._flag, True)
+
+    def __exit__(self, *_: object) -> None:
+        setattr(self._state, self._flag, self._before)
+
+
+_is_between_graphs = torch._C._dynamo.eval_frame.get_eval_frame_callback
+"""Within a compiled function. Which of its calls run outside the graphs depends on the compiler, so none is heard."""
+
+
+def _module_call(original: Original, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() or is_recomputing() or _is_between_graphs():
+        return original(module, *args, **kwargs)
+    if not _thread.in_module and torch.is_grad_enabled():
+        tell("on_forward", module, args, kwargs)
+    if _State.module_hooks:
+        _tell_module_hooks(module)
+    if _thread.in_module:
+        return original(module, *args, **kwargs)
+    with _Inside(_thread, "in_module"), _without_function_mode():
+        result = original(module, *args, **kwargs)
+    tell("after_forward", module, result)
+    return result
 
 
 def _without_function_mode() -> AbstractContextManager[Any]:
@@ -182,97 +202,103 @@ def _without_function_mode() -> AbstractContextManager[Any]:
     return overrides._pop_mode_temporarily() if is_on_top else nullcontext()
 
 
-def _cross_entropy(original: Callable[..., Any]) -> Callable[..., Any]:
-    names = ("input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction", "label_smoothing")
-
-    def cross_entropy(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _thread.in_cross_entropy or _State.in_backward:
-            return original(*args, **kwargs)
-        with _inside(_thread, "in_cross_entropy"):
-            result = original(*args, **kwargs)
-            if isinstance(result, torch.Tensor) and result.requires_grad:
-                tell("on_cross_entropy", result, dict(zip(names, args, strict=False)) | kwargs)
-        return result
-
-    return cross_entropy
+def _cross_entropy(original: Original, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() or _thread.in_cross_entropy or is_recomputing() or _is_between_graphs():
+        return original(*args, **kwargs)
+    with _Inside(_thread, "in_cross_entropy"):
+        result = original(*args, **kwargs)
+        if isinstance(result, torch.Tensor) and result.requires_grad:
+            names = ("input", "target", "weight", "reduction", "ignore_index", "label_smoothing")
+            tell("on_cross_entropy", result, dict(zip(names, args, strict=False)) | kwargs)
+    return result
 
 
-def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
-    def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        if _State.in_backward:
-            return original(tensors, *args, **kwargs)
-        tell("on_backward", tensors)
-        with _inside(_State, "in_backward"):
-            result = original(tensors, *args, **kwargs)
-        tell("after_backward")
-        return result
-
+def _backward(original: Original, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling() and is_recomputing():
+        return original(tensors, *args, **kwargs)
     # The compiler cannot trace a backward anyway, so even a compiled step is heard here.
-    return torch._disable_dynamo(backward, recursive=False)
+    tell("on_backward", tensors)
+    with _Inside(_State, "in_backward"):
+        result = original(tensors, *args, **kwargs)
+    tell("after_backward")
+    return result
 
 
-def _total_norm(original: Callable[..., Any]) -> Callable[..., Any]:
-    def total_norm(tensors: Any, norm_type: float = 2.0, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            _thread.norm_type = float(norm_type)
-        return original(tensors, norm_type, *args, **kwargs)
-
-    return total_norm
+def _total_norm(original: Original, tensors: Any, norm_type: float = 2.0, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        _thread.norm_type = float(norm_type)
+    return original(tensors, norm_type, *args, **kwargs)
 
 
-def _clip_to_norm(original: Callable[..., Any]) -> Callable[..., Any]:
-    def clip(parameters: Any, max_norm: float, total_norm: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _clip_to_norm(
+    original: Original, parameters: Any, max_norm: float, total_norm: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    if torch.compiler.is_compiling() and not _State.hears_compiled_clipping:
+        return original(parameters, max_norm, total_norm, *args, **kwargs)
+    parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    tell("on_clip", parameters, float(max_norm), total_norm, exact_norm.substitute.gave(total_norm))
+    with clipping():
+        return original(parameters, max_norm, total_norm, *args, **kwargs)
+
+
+def _clip_by_value(original: Original, parameters: Any, clip_value: float, *args: Any, **kwargs: Any) -> Any:
+    if _State.hears_compiled_clipping or not torch.compiler.is_compiling():
         parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-        if torch.compiler.is_compiling() and not _State.hears_compiled_clipping:
-            return original(parameters, max_norm, total_norm, *args, **kwargs)
-        tell("on_clip", parameters, float(max_norm), total_norm, exact_norm.substitute.gave(total_norm))
-        with clipping():
-            return original(parameters, max_norm, total_norm, *args, **kwargs)
-
-    return clip
+        tell("on_clip", parameters, float(clip_value), None, True)
+    return original(parameters, clip_value, *args, **kwargs)
 
 
-def _clip_by_value(original: Callable[..., Any]) -> Callable[..., Any]:
-    def clip(parameters: Any, clip_value: float, *args: Any, **kwargs: Any) -> Any:
-        parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-        if _State.hears_compiled_clipping or not torch.compiler.is_compiling():
-            tell("on_clip", parameters, float(clip_value), None, True)
-        return original(parameters, clip_value, *args, **kwargs)
-
-    return clip
+def _scale(original: Original, scaler: Any, outputs: Any) -> Any:
+    result = original(scaler, outputs)
+    if scaler._enabled and scaler._scale is not None:
+        tell("on_scale", scaler)
+    return result
 
 
-def _scale(original: Callable[..., Any]) -> Callable[..., Any]:
-    def scale(self: Any, outputs: Any) -> Any:
-        result = original(self, outputs)
-        if self._enabled and self._scale is not None:
-            tell("on_scale", self)
-        return result
-
-    return scale
-
-
-def _scaled_step(original: Callable[..., Any]) -> Callable[..., Any]:
-    def step(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        action: Callable[[], Any] = functools.partial(original, self, optimizer, *args, **kwargs)
-        for listener in _State.listeners if self.is_enabled() else ():
-            action = functools.partial(listener.around_scaled_step, self, optimizer, action)
-        return action()
-
-    return step
+def _scaled_step(original: Original, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    if not scaler._enabled:
+        return original(scaler, optimizer, *args, **kwargs)
+    tell("before_scaled_step", scaler, optimizer)
+    stepped = None
+    try:
+        result, stepped = original(scaler, optimizer, *args, **kwargs), optimizer
+    finally:
+        tell("after_scaled_step", stepped)
+    return result
 
 
-def _optimizer_init(original: Callable[..., Any]) -> Callable[..., Any]:
-    def initialize(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        tell("on_optimizer", self)
-
-    return initialize
+def _optimizer_init(original: Original, optimizer: torch.optim.Optimizer, /, *args: Any, **kwargs: Any) -> None:
+    original(optimizer, *args, **kwargs)
+    tell("on_optimizer", optimizer)
 
 
-_WRAPPERS = [
+def _capture_begin(original: Original, graph: Any, *args: Any, **kwargs: Any) -> None:
+    for listener in _State.listeners:  # in a rehearsal too
+        listener.before_capture(graph)
+    original(graph, *args, **kwargs)
+    graphs.set_capturing(graph)
+
+
+def _capture_end(original: Original, graph: Any) -> None:
+    graphs.set_capturing(None)
+    original(graph)
+
+
+def _replay(original: Original, graph: Any) -> None:
+    tell("before_replay", graph)
+    original(graph)
+    tell("after_replay", graph)
+
+
+def _rehearse(original: Original, *args: Any, **kwargs: Any) -> Any:
+    with _Inside(_State, "is_rehearsing"):
+        return original(*args, **kwargs)
+
+
+_WRAPPERS: list[tuple[Any, str, Original]] = [
     (nn.Module, "__call__", _module_call),
-    (nn.functional, "cross_entropy", _cross_entropy),
+    # Below `functional.cross_entropy`, which thus stays the script's to replace.
+    (torch._C._nn, "cross_entropy_loss", _cross_entropy),
     (torch.autograd, "backward", _backward),
     # clip_grad_norm_ looks this up at each call, so even a reference that was imported earlier is heard.
     (clip_grad, "_clip_grads_with_norm_", _clip_to_norm),
@@ -283,4 +309,8 @@ _WRAPPERS = [
     (torch.amp.GradScaler, "scale", _scale),
     (torch.amp.GradScaler, "step", _scaled_step),
     (torch.optim.Optimizer, "__init__", _optimizer_init),
+    (torch.cuda.CUDAGraph, "capture_begin", _capture_begin),
+    (torch.cuda.CUDAGraph, "capture_end", _capture_end),
+    (torch.cuda.CUDAGraph, "replay", _replay),
+    (torch.cuda, "make_graphed_callables", _rehearse),
 ]

@@ -1,7 +1,8 @@
 """Record a training loop, with explicit control."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, get_args
@@ -10,14 +11,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from accuracy_kit.capture import automatic, launcher
+from accuracy_kit.capture import automatic, launcher, stopping
 from accuracy_kit.capture.adapters.base import Adapter, Training
 from accuracy_kit.capture.adapters.sharded_state import ListedShards, ShardedState
 from accuracy_kit.capture.hooks import unwrapped_optimizer
 from accuracy_kit.capture.recording import Options, Recording, as_tensor
 from accuracy_kit.capture.session import Session
-from accuracy_kit.errors import RecordError, suggest
-from accuracy_kit.launch import provenance
+from accuracy_kit.capture.shield import Shield
+from accuracy_kit.errors import RecordError, UsageError, suggest
+from accuracy_kit.launch import departures, provenance
 from accuracy_kit.records import merge, parts, store
 from accuracy_kit.records.token_steps import Choice
 from accuracy_kit_kernels.digest import Shard
@@ -64,6 +66,7 @@ class Recorder:
         if allow_findings:
             self._facts["settings"] = {"allow_findings": _allowed(allow_findings)}
         self._session: Session | None = None
+        self._shield, self._undo = Shield(), ExitStack()
 
     def __enter__(self) -> Self:
         if self._out is None:
@@ -81,21 +84,51 @@ class Recorder:
             [unwrapped_optimizer(item) if isinstance(item, Optimizer) else item for item in given],
             adapter.models if adapter else _by_prefix(model),
         )
-        self._session = Session(self._out, training, self._options, self._first_step, facts, adapter)
+        if not launcher.out() and parts.path_of(self._out, rank := launcher.place_in_launch()[0]).exists():
+            raise RecordError(f"{self._out} already holds a recording of rank {rank}. Record into a new folder.")
+        self._shield = Shield()
+        self._shield.on_failure = lambda: stopping.keep_counting(self._session.steps if self._session else 0)
+        terms = (training, self._options, self._first_step, facts, self._shield, adapter)
+        self._session = self._shield.run(Session, self._out, *terms)
+        self._undo.enter_context(departures.heard_by(self))
         return self
 
     def __exit__(
         self, error_type: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
+        # An exception's text may quote anything, and a record is shared.
+        self._close(None if is_clean else f"the training raised {type(error).__name__}")
+
+    def leave(self, status: int) -> None:
+        """The process ends within the block, without unwinding it."""
+        if self._session and self._session.is_this_processes:
+            self._close(f"the training exited with status {status}" if status else None)
+
+    def rest(self) -> None:
+        """Only leaving the block ends a Recorder's record."""
+
+    def _close(self, failure: str | None) -> None:
+        self._undo.close()
         session, self._session = self._session, None
         if session is None or self._out is None:
             return
-        is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
-        failure = None if is_clean else f"the training raised {error!r}"
-        session.close(finished=is_clean)
+        session.close(finished=failure is None)
         ranks = session.recordings[0].ranks
         if not launcher.out() and (ranks == 1 or all(parts.is_finished(self._out, rank) for rank in range(ranks))):
-            merge.finish_once(self._out, failure)
+            Shield().run(merge.finish_once, self._out, self._shield.failure or failure)
+
+    def _on_each(self, add: Callable[[Recording], object]) -> None:
+        """What the script asks for by name and cannot have is its mistake, and it hears of that."""
+
+        def add_to(recording: Recording) -> None:
+            try:
+                add(recording)
+            except RecordError as error:
+                raise UsageError(str(error)) from None
+
+        for recording in self._recordings:
+            self._shield.run(add_to, recording)
 
     @property
     def _recordings(self) -> Sequence[Recording]:
@@ -123,20 +156,18 @@ class Recorder:
         per_rank: bool = False,
     ) -> None:
         pieces = list(tensors.items() if isinstance(tensors, Mapping) else tensors) if self._session else []
-        for recording in self._recordings:
-            recording.add_tensors([kind], pieces, per_rank)
+        self._on_each(lambda recording: recording.add_tensors([kind], pieces, per_rank))
 
     def record_values(
         self, kind: str, name: str, values: torch.Tensor, *, per_rank: bool = False, counted: int | None = None
     ) -> None:
         """Keep a scalar or a small tensor exactly. `counted` is the number of elements behind a norm."""
-        for recording in self._recordings:
-            recording.add_values(kind, name, values, per_rank, counted=counted)
+        self._on_each(lambda recording: recording.add_values(kind, name, values, per_rank, counted=counted))
 
     def record_gradients(self) -> None:
         """Call this before clipping by your own means. torch's functions and ours are noticed without it."""
         for recording in self._recordings:
-            recording.add_gradients()
+            self._shield.run(recording.add_gradients)
 
     def record_checkpoint(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         """Digest a checkpoint's tensors one by one, after the last step. Every rank must make the call."""
@@ -145,7 +176,7 @@ class Recorder:
         for name, tensor in tensors if self._session else ():
             self.record_tensors("checkpoint", {name: tensor})
         for recording in self._recordings:
-            recording.append_to_last_step()
+            self._shield.run(recording.append_to_last_step)
 
 
 def _allowed(codes: Sequence[str]) -> list[str]:

@@ -1,8 +1,10 @@
 """One rank's open record: what is recorded, which step it belongs to, and when a step is complete."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +13,31 @@ import torch
 from torch.optim import Optimizer
 
 from accuracy_kit import portable
-from accuracy_kit.capture import dtensors, environment, initial_weights, launcher, modules, tracing
+from accuracy_kit.capture import (
+    determinism,
+    dtensors,
+    environment,
+    graphs,
+    initial_weights,
+    launcher,
+    modules,
+    subclasses,
+    tracing,
+)
 from accuracy_kit.capture.adapters.base import Adapter, Piece, parameters_of
 from accuracy_kit.capture.generators import Generators
-from accuracy_kit.capture.journal import Journal
+from accuracy_kit.capture.journal import Entry, Journal
+from accuracy_kit.capture.memory import Memory
 from accuracy_kit.capture.tensors import are_dense, shards_of
 from accuracy_kit.errors import RecordError
+from accuracy_kit.launch import seeds
 from accuracy_kit.records import limits
 from accuracy_kit.records.token_steps import EXPECTED, Choice, is_choice, joined
+from accuracy_kit_kernels import backends
 from accuracy_kit_kernels.digest import Shard
 from accuracy_kit_kernels.dispatch import unintercepted
+
+_AT_A_CADENCE = ("activation", "grad", "clipped_grad", "weight", "cast_weight", "buffer", "optimizer")
 
 
 @dataclass(frozen=True)
@@ -97,6 +114,8 @@ class Recording:
         self._is_described_as_portable = portable.is_active()
         self._has_environment = "environment" in facts
         self._news: dict[str, Any] = {}
+        self._seeded_by_kit = seeds.relied_on()
+        self.tapes = graphs.Tapes()
         header = {
             "ranks": self.ranks,
             "first_step": first_step,
@@ -115,12 +134,12 @@ class Recording:
     @property
     def is_due(self) -> bool:
         """Whether the open step is one that the cadence records tensors at."""
-        return (self.steps + 1) % self.options.every == 0
+        return (self.steps + 1) % self.options.every == 0 or graphs.is_capturing()
 
     @property
     def wants_compute_weights(self) -> bool:
         """They are held against the main weights of the step before, so they follow a step that was due."""
-        return self.steps % self.options.every == 0
+        return self.steps % self.options.every == 0 or graphs.is_capturing()
 
     def _parameters(self) -> list[torch.Tensor]:
         return [parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer)]
@@ -146,6 +165,8 @@ class Recording:
             self.journal.add_evidence("observed", (code, message))
 
     def _new(self, pieces: Iterable[Piece], seen: set[str]) -> list[Piece]:
+        if graphs.is_capturing():  # each replay decides
+            return self.chosen(pieces)
         new = [piece for piece in self.chosen(pieces) if piece[0] not in seen]
         seen.update(name for name, _ in new)
         return new
@@ -161,18 +182,53 @@ class Recording:
         own_names = self._own_among(names, per_rank)
         if not own_names and are_dense(tensors):
             self.journal.add_tensors(kinds, names, tensors, is_fallback)
+        else:
+            own, logical = list[tuple[str, Shard]](), list[tuple[str, Shard]]()
+            for name, piece in named:
+                for own_name, shard, is_own in self._shards_of(name, piece, name in own_names, per_rank):
+                    (own if is_own else logical).append((own_name, shard))
+            self.journal.add_shards(kinds, logical, is_fallback=is_fallback)
+            self.journal.add_shards(kinds, own, per_rank=True, is_fallback=is_fallback)
+        self._tape(has_cadence=kinds[0] in _AT_A_CADENCE)
+
+    def _shards_of(self, name: str, piece: Any, is_own: bool, per_rank: bool) -> Iterator[tuple[str, Shard, bool]]:
+        """Each with its name, and whether it is this rank's own."""
+        if dtensors.is_dtensor(piece):
+            # What awaits a reduction has no logical value yet. A sharded one has, whatever was asked.
+            is_own = any(placement.is_partial() for placement in piece.placements) or (is_own and per_rank)
+            piece = dtensors.local_of(piece) if is_own else piece
+        parts: Iterable[Any] = [(name, piece, False)]
+        if subclasses.is_wrapped(piece):
+            parts = subclasses.inner_pieces(name, piece)
+        for own_name, part, is_local in parts:
+            for shard in [part] if isinstance(part, Shard) else shards_of(part):
+                yield own_name, shard, is_own or (is_local and self.ranks > 1)
+
+    def _tape(self, has_cadence: bool) -> None:
+        """Hand what was only captured to its graph's tape."""
+        if self.journal.captured and (tape := self.tapes.open):
+            tape.actions += [partial(self._add_replayed, entry, has_cadence) for entry in self.journal.captured]
+            self.journal.captured.clear()
+
+    def _add_replayed(self, entry: Entry, has_cadence: bool) -> None:
+        """A graph reads all that any step could need, and this one takes its share."""
+        kind, names = entry.kinds[0], set(entry.layout[0])
+        if not (self.wants_compute_weights if kind == "compute_weight" else self.is_due or not has_cadence):
             return
-        own, logical = list[tuple[str, Shard]](), list[tuple[str, Shard]]()
-        for name, tensor in named:
-            is_own = name in own_names
-            if dtensors.is_dtensor(tensor):
-                # What awaits a reduction has no logical value yet. A sharded one has, whatever was asked.
-                is_own = any(placement.is_partial() for placement in tensor.placements) or (is_own and per_rank)
-                tensor = dtensors.local_of(tensor) if is_own else tensor
-            for shard in [tensor] if isinstance(tensor, Shard) else shards_of(tensor):
-                (own if is_own else logical).append((name, shard))
-        self.journal.add_shards(kinds, logical, is_fallback=is_fallback)
-        self.journal.add_shards(kinds, own, per_rank=True, is_fallback=is_fallback)
+        seen = {"compute_weight": self._has_compute_weight, "grad": self._has_gradient}.get(kind, set())
+        if kind in ("weight", "buffer") and self._stepped:  # what no optimizer trains came with the first
+            seen = {name for name, _ in (*self.adapter.untrained(self.optimizers), *self.adapter.buffers())}
+        self.journal.add_replayed(entry, entry.kinds, names - seen)
+        if entry.kinds[1:]:
+            self.journal.add_replayed(entry, entry.kinds[1:], names & seen)
+        seen |= names
+
+    def before_capture(self, graph: Any) -> None:
+        """Nothing may wait for the GPU meanwhile, not even the journal's thread."""
+        self.journal.flush()
+        self.tapes.begin(graph)
+        if self._device.type == "cuda" and backends.resolve(self._device) != "triton":
+            raise RecordError("only the Triton kernels can read tensors within a CUDA graph. Install Triton.")
 
     def _own_among(self, names: Sequence[str], per_rank: bool) -> set[str]:
         """The names under which each rank has a value of its own. An optimizer's state follows its weight."""
@@ -186,6 +242,7 @@ class Recording:
             per_rank = per_rank or not all(placement.is_replicate() for placement in values.placements)
             values = dtensors.local_of(values)
         self.journal.add_values(kind, name, _storable(as_tensor(values)), per_rank and self.ranks > 1, **options)
+        self._tape(has_cadence=False)
 
     def note_numerics(self) -> None:
         """The record claims portable numerics only if every forward, backward, clipping and update had them."""
@@ -221,7 +278,8 @@ class Recording:
             return
         self.adapter.refresh(self.optimizers)
         received = self.chosen(self.adapter.pieces("grad", parameters_of(optimizer)))
-        self.add_tensors(["clipped_grad"], [piece for piece in received if piece[0] in self._has_gradient])
+        if not graphs.is_capturing():
+            self.add_tensors(["clipped_grad"], [piece for piece in received if piece[0] in self._has_gradient])
         # Those that no clipping came by count as both, from one read.
         self.add_tensors(["grad", "clipped_grad"], self._new(received, self._has_gradient))
         self.add_tensors(["grad"], self._new(self.adapter.stranded_gradients(self.optimizers), self._has_gradient))
@@ -229,7 +287,10 @@ class Recording:
     def after_update(self, optimizer: Optimizer, nested: Sequence[Optimizer] = ()) -> None:
         """`nested` are those that the optimizer stepped itself."""
         if self.is_due:
-            self._add_state([optimizer], with_the_rest=not self._stepped)
+            self._add_state([optimizer], with_the_rest=not self._stepped or graphs.is_capturing())
+        self.tapes.when_run(partial(self._count_update, optimizer, nested))
+
+    def _count_update(self, optimizer: Optimizer, nested: Sequence[Optimizer]) -> None:
         if self._generators:
             self.add_tensors(["rng"], self._generators.drawn(), per_rank=True)
         if not self.adapter.updates_together:
@@ -246,11 +307,12 @@ class Recording:
         adapter = self.adapter
         self.journal.order = adapter.positions() or adapter.names()
         parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
-        untrained = adapter.untrained(self.optimizers) if with_the_rest else ()
+        untrained = self._readable(adapter.untrained(self.optimizers)) if with_the_rest else ()
         self.add_tensors(["weight"], self.chosen([*adapter.pieces("weight", parameters), *untrained]))
         self.add_tensors(["cast_weight"], self.chosen(_cast_weights(adapter, parameters)))
         if with_the_rest:
-            self.add_tensors(["buffer"], self.chosen(adapter.buffers()), per_rank=adapter.buffers_are_per_rank())
+            buffers = self._readable(self.chosen(adapter.buffers()))
+            self.add_tensors(["buffer"], buffers, per_rank=adapter.buffers_are_per_rank())
         for optimizer in optimizers if with_optimizer_state else ():
             state = [
                 (f"{name}.{key}" if key != "" else name, value)
@@ -258,6 +320,13 @@ class Recording:
                 if self._is_wanted(name)
             ]
             self.add_tensors(["optimizer"], state)
+
+    def _readable(self, pieces: Sequence[Piece]) -> Sequence[Piece]:
+        """A copy of the model that was only found may be an engine's, whose memory is gone while it sleeps."""
+        if not (prefixes := self.adapter.unhanded):
+            return pieces
+        memory = Memory()
+        return [piece for piece in pieces if not piece[0].startswith(prefixes) or memory.holds(piece[1])]
 
     def _complete_step(self, may_wait: bool = True) -> None:
         self.steps += 1
@@ -279,15 +348,27 @@ class Recording:
         self.journal.settle()
         self._write(may_wait=False)
 
-    def close(self, finished: bool, unseen: Sequence[Mapping[str, str]] = ()) -> None:
+    def rest(self, unseen: Sequence[Mapping[str, str]]) -> None:
+        """Write the end that the record has if the training never goes on."""
+        twin = copy.copy(self)
+        twin.journal, twin._has_gradient, twin._has_compute_weight = self.journal.ending(), set(), set()
+        twin.finish(unseen)
+        twin.journal.close()
+
+    def finish(self, unseen: Sequence[Mapping[str, str]]) -> None:
         self.journal.discard_unsettled()
-        if finished and self._stepped:
+        if self._stepped:
             self._complete_step(may_wait=False)
-        if finished and self.steps % self.options.every and self.steps > self.first_step:
+        if self.steps % self.options.every and self.steps > self.first_step:
             self._add_state(self._expected)  # or the last updates would go unseen
             self.append_to_last_step()
         gaps = [{"kind": kind, "reason": reason} for kind, reason in self.adapter.unseen.items()]
-        self.journal.close(finished, [*gaps, *unseen])
+        facts = {
+            "unseen": [*gaps, *unseen],
+            "nondeterministic": determinism.unsteady_operators(),
+            "seeded_by_kit": sorted(self._seeded_by_kit | seeds.relied_on()),
+        }
+        self.journal.finish(facts)
 
 
 @unintercepted

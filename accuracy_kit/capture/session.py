@@ -1,6 +1,8 @@
 """Open a process's recording with the adapter that knows its training."""
 
 import importlib.metadata
+import os
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,7 +21,8 @@ from accuracy_kit.capture.adapters.plain_torch import PlainTorch
 from accuracy_kit.capture.adapters.torchtitan import Torchtitan
 from accuracy_kit.capture.hooks import Hooks
 from accuracy_kit.capture.recording import Options, Recording, unmatched
-from accuracy_kit.errors import AccuracyKitError, CapabilityError, RecordError
+from accuracy_kit.capture.shield import Shield
+from accuracy_kit.errors import AccuracyKitError, RecordError, UsageError
 from accuracy_kit.records import parts
 
 _ENTRY_POINTS = "accuracy_kit.adapters"
@@ -34,6 +37,7 @@ class Session:
         options: Options,
         first_step: int,
         facts: Mapping[str, Any],
+        shield: Shield,
         adapter: Adapter | None = None,
         plain: "Session | None" = None,
     ) -> None:
@@ -48,7 +52,7 @@ class Session:
         mistyped = {pattern: names for pattern, names in mistyped.items() if all(pattern in other for other in others)}
         if mistyped and (adapter.positions() is None or launcher.place_in_launch()[1] == 1):
             pattern, names = next(iter(mistyped.items()))
-            raise RecordError(f"{pattern} matches nothing. The names are like {', '.join(names)}.")
+            raise UsageError(f"{pattern} matches nothing. The names are like {', '.join(names)}.")
         # Another pipeline stage may have a match. The merge keeps only those capabilities that all ranks state.
         doubts = {parts.UNMATCHED + pattern: True for pattern in mistyped}
         facts = {**facts, "capabilities": {**facts.get("capabilities", {}), **doubts}}
@@ -56,12 +60,22 @@ class Session:
             Recording(folder, own, own.optimizers(training), options, first_step, facts)
             for folder, own in adapters.items()
         ]
-        self.hooks = list(map(Hooks, self.recordings))
+        self.hooks = [Hooks(recording, shield) for recording in self.recordings]
         if plain:
             self.recordings += plain.recordings
             self.hooks += plain.hooks
         for hooks in self.hooks:
             hooks.peers = self.hooks
+        self._process, self._thread = os.getpid(), threading.current_thread()
+
+    @property
+    def is_this_processes(self) -> bool:
+        """A fork inherits it."""
+        return os.getpid() == self._process
+
+    @property
+    def steps(self) -> int:
+        return self.recordings[0].steps
 
     @property
     def has_steps(self) -> bool:
@@ -75,6 +89,12 @@ class Session:
         # The main record last, since a rank counts as finished by it.
         for hooks in reversed(self.hooks):
             hooks.close(finished)
+
+    def rest(self) -> None:
+        """A worker may answer other calls, such as polls, while a thread of its own trains."""
+        if self._thread is threading.current_thread() or not self._thread.is_alive():
+            for hooks in reversed(self.hooks):
+                hooks.rest()
 
     def abandon(self) -> None:
         self.close(finished=False)
@@ -92,7 +112,7 @@ def _adapter_for(training: Training) -> Adapter:
         except AccuracyKitError:
             raise
         except Exception as error:
-            raise CapabilityError(
+            raise RecordError(
                 f"the adapter {kind.__module__}.{kind.__name__} failed with {error!r}. Mend or uninstall its package."
             ) from error
     return PlainTorch(_of_torch(training))
@@ -102,7 +122,7 @@ def _of_torch(training: Training) -> Training:
     """A framework's own optimizer means something only to its adapter."""
     for optimizer in training.optimizers:
         if not isinstance(optimizer, Optimizer):
-            raise RecordError(
+            raise UsageError(
                 f"no adapter knows the optimizer, a {type(optimizer).__name__}. Pass a torch optimizer, or a list."
             )
     return training
@@ -115,7 +135,7 @@ def _installed() -> Iterator[type[Adapter]]:
             if not issubclass(kind, Adapter):
                 raise TypeError("it is no subclass of accuracy_kit.Adapter")
         except Exception as error:
-            raise CapabilityError(
+            raise RecordError(
                 f"the adapter {entry.name} = {entry.value} cannot be loaded: {error!r}. Mend or uninstall its package."
             ) from error
         yield kind

@@ -223,9 +223,7 @@ class _OfCommand:
             stopped_path(self._folder, 0).touch()
 
 
-def start(seed: int | None) -> None:
+def start() -> None:
     """The launcher has this called as soon as torch is imported."""
-    if seed is not None:
-        torch.manual_seed(seed)
     if folder := launcher.out():
         _OfCommand(folder)

@@ -13,7 +13,7 @@ from accuracy_kit.capture.groups import sum_over
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import digests
 from accuracy_kit_kernels.digest import Shard, lane_count, summarize
-from accuracy_kit_kernels.dispatch import is_in_memory, unintercepted
+from accuracy_kit_kernels.dispatch import is_in_memory, is_wrapper, unintercepted
 
 _SAMPLE = 1 << 16
 
@@ -66,7 +66,7 @@ def shards_of(tensor: torch.Tensor) -> list[Shard]:
 
 
 def are_dense(tensors: Sequence[Any]) -> bool:
-    """Whether all are ordinary tensors in plain memory. It costs far less for each than `shards_of`."""
+    """Whether all are ordinary tensors. It costs far less for each than `shards_of`."""
     if not set(map(type, tensors)) <= {torch.Tensor, torch.nn.Parameter}:
         return False
     forms = set(map(attrgetter("layout", "is_meta", "is_nested", "is_quantized"), tensors))
@@ -74,8 +74,18 @@ def are_dense(tensors: Sequence[Any]) -> bool:
 
 
 def is_freed(tensor: torch.Tensor) -> bool:
-    """FSDP frees a parameter's storage and keeps its shape."""
-    return tensor.layout == torch.strided and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+    """FSDP frees a parameter's storage and keeps its shape. So does a framework that offloads one."""
+    try:
+        return tensor.layout == torch.strided and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+    except RuntimeError:  # it has no storage, or a CUDA graph has taken that back
+        return True
+
+
+def has_elements(tensor: torch.Tensor) -> bool:
+    """Unlike one that has only a shape, or that stands for a batch of others under `vmap`."""
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or tensor.is_meta:
+        return False
+    return is_wrapper(type(tensor)) or not tensor.is_nested
 
 
 def local_floats(tensor: Any) -> torch.Tensor | None:

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import accuracy_kit_kernels
+from accuracy_kit import patching
 from accuracy_kit.capture import dtensors, launcher, modules
 from accuracy_kit.capture.tensors import are_dense, digest, is_freed
 from accuracy_kit.launch import protocol
@@ -24,8 +25,12 @@ from accuracy_kit.records.traces import Event, kept_path, trace_path
 from accuracy_kit_kernels.dispatch import is_faking, is_wrapper, unintercepted
 
 _OWN_FOLDERS = (files.PACKAGE / name for name in ("capture", "portable", "launch"))
-_LIBRARIES = (*map(str, (*torch.__path__, *accuracy_kit_kernels.__path__, *_OWN_FOLDERS)),)
+_LIBRARIES = (
+    patching.__file__,
+    *map(str, (*torch.__path__, *accuracy_kit_kernels.__path__, *_OWN_FOLDERS)),
+)
 _RECORDER = str(files.PACKAGE / "capture" / "")
+_PASSING_ON = ("patches.py", "tracing.py", "determinism.py")
 _OVERWRITING = ("copy_", "fill_", "zero_")
 _UNSET = ("empty", "new_empty", "resize", "set_", "record_stream", "_local_scalar_dense")
 
@@ -132,7 +137,7 @@ def _place() -> tuple[str | None, bool]:
         is_beyond_engine |= frame.f_code.co_name == "_engine_run_backward"
         if not file.startswith(_LIBRARIES) and not file.startswith("<"):
             return f"{file}:{line}", is_beyond_engine
-        if file.startswith(_RECORDER) and not file.endswith(("patches.py", "tracing.py")):
+        if file.startswith(_RECORDER) and not file.endswith(_PASSING_ON):
             return None, is_beyond_engine
     return "", is_beyond_engine
 

@@ -72,7 +72,7 @@ def _sections(found: "Explanation") -> list[Section]:
         ("First", described["First"]),
         ("Evidence", found.evidence),
         *(_culprit(found.culprit) if found.culprit else ()),
-        *((label, described[label]) for label in ("Cause", "Injected", "Settings", "Environment")),
+        *((label, described[label]) for label in ("Cause", "Unstable", "Injected", "Settings", "Environment")),
         ("Limits", found.limits),
         ("Next", follow_up.get(found.cause, [])),
     ]

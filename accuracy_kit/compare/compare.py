@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from accuracy_kit.compare import first_release, preconditions
+from accuracy_kit.compare import first_release, preconditions, seeding
 from accuracy_kit.compare.alignment import align
 from accuracy_kit.compare.findings.changed_weights import changed_weights
 from accuracy_kit.compare.findings.checkpoints import examine, findings_of_tensors, fusions, match_renamed
@@ -84,6 +84,8 @@ def compare(run: Record, reference: Record, scope: Scope | None = None, whole: W
         differences.lead_with(changed.causes)
         causes += [*changed.findings, *causes_of(differences, run.metadata)]
         notes += changed.notes
+    if len(differences):
+        notes += seeding.notes_on(differences[0].row, run.metadata, reference.metadata)
     asked = [f"rtol = {scope.tolerance.rtol:g} and atol = {scope.tolerance.atol:g}"] if scope.tolerance else []
     of_run, of_reference = whole.findings if whole else (findings_of(run), findings_of(reference))
     return Comparison(
@@ -147,6 +149,7 @@ def narrowed(run: Record, reference: Record, scope: Scope) -> tuple[Record, Reco
     def within(side: Record) -> Record:
         steps = side.rows["step"].to_numpy()
         wanted = (steps >= (scope.from_step or -np.inf)) & (steps <= (scope.steps or np.inf))
+        wanted &= ~seeding.are_seeded_otherwise(side, run.metadata, reference.metadata)
         if scope.only:
             wanted &= side.is_of(*scope.only)
         if run.metadata.steps != reference.metadata.steps:

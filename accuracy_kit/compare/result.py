@@ -113,6 +113,11 @@ class Comparison:
         return self.run.path.resolve() == self.reference.path.resolve()
 
     @property
+    def nondeterministic(self) -> list[str]:
+        """The operators of either side that have no deterministic implementation."""
+        return sorted({*self.run.metadata.nondeterministic, *self.reference.metadata.nondeterministic})
+
+    @property
     def left_out(self) -> dict[str, int]:
         """How many rows of each side were not compared."""
         return {"run": self.tally.left_out_of_run, "reference": self.tally.left_out_of_reference}

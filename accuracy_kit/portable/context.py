@@ -2,17 +2,18 @@
 
 import importlib
 import importlib.util
-import inspect
 import threading
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import FunctionType
 from typing import Any, NoReturn, Self
 
 import torch
 
+from accuracy_kit import patching
 from accuracy_kit.errors import PortabilityError
-from accuracy_kit.portable import autocast, dtensors, late_imports, megatron, mode, optimizers, process_groups
+from accuracy_kit.portable import autocast, dtensors, megatron, mode, optimizers, process_groups
 from accuracy_kit.portable.composites import COMPOSITES, linear_interpolation, replication_padding
 
 
@@ -70,32 +71,28 @@ def _release() -> None:
 
 def _install(undo: ExitStack) -> None:
     def replace(owner: Any, name: str, value: Any) -> None:
-        # Read through its class, a method written in C++ loses what binds it to an instance.
-        original = inspect.getattr_static(owner, name) if isinstance(owner, type) else getattr(owner, name)
-        undo.callback(setattr, owner, name, original)
-        setattr(owner, name, value)
+        if isinstance(value, FunctionType):
+            undo.enter_context(patching.wrapped(owner, name, lambda _, /, *args, **kwargs: value(*args, **kwargs)))
+        else:
+            undo.enter_context(patching.replaced(owner, name, value))
 
     library = torch.library.Library("aten", "IMPL")
     undo.callback(library._destroy)
     with warnings.catch_warnings(action="ignore"):  # torch warns once of any overridden kernel
         for device in ("CPU", "CUDA"):
             for operator, composite in COMPOSITES.items():
-                library.impl(operator, composite, f"Autograd{device}")
+                library.impl(operator, composite, f"Autograd{device}", allow_override=True)
             for operator, kernel in autocast.kernels(device):
                 library.impl(operator, kernel, f"Autocast{device}")
     for name, step in (("adam", optimizers.adam), ("sgd", optimizers.sgd)):
         for form in ("single_tensor", "multi_tensor", "fused"):
-            module, function = importlib.import_module(f"torch.optim.{name}"), f"_{form}_{name}"
-            theirs = getattr(module, function)
-            ours: Any = dtensors.with_placed_gradients(step)
-            # Importing torch.distributed.optim compiles these with TorchScript, which can read only torch's own.
-            ours.__prepare_scriptable__ = lambda theirs=theirs: theirs
-            replace(module, function, ours)
+            module = importlib.import_module(f"torch.optim.{name}")
+            replace(module, f"_{form}_{name}", dtensors.with_placed_gradients(step))
     undo.enter_context(torch.compiler.set_stance("force_eager"))  # compiled kernels would go past the rules
     replace(torch.nn.init, "_no_grad_trunc_normal_", dtensors.any_truncated_normal_)
     process_groups.install(replace)
-    undo.enter_context(late_imports.once_imported(dtensors.MODULE, lambda: dtensors.install(replace)))
-    undo.enter_context(late_imports.once_imported(megatron.MODULE, lambda: megatron.install(replace)))
+    undo.enter_context(patching.once_imported(dtensors.MODULE, lambda _: dtensors.install(replace)))
+    undo.enter_context(patching.once_imported(megatron.MODULE, lambda _: megatron.install(replace)))
     replace(torch.backends.mha, "_is_fastpath_enabled", False)
     replace(torch.nn.RNNBase, "flatten_parameters", lambda _: None)  # on a GPU it hands the weights to cuDNN
     decompositions = importlib.import_module("torch._decomp.decompositions")

@@ -113,6 +113,11 @@ class _Merger:
                 break
             if finished := "end" in entries[0]:
                 self._gaps = [gap for entry in entries for gap in entry.get("unseen", ())]
+                metadata = dataclasses.replace(
+                    metadata,
+                    nondeterministic=_of_any(entries, "nondeterministic"),
+                    seeded_by_kit=_of_any(entries, "seeded_by_kit") if "seeded_by_kit" in entries[0] else None,
+                )
                 break
             entries = stage_names.applied(entries)
             if entries[0]["step"] > (metadata.profile.get("steps") or math.inf):
@@ -141,6 +146,10 @@ class _Merger:
         self.metadata = dataclasses.replace(
             metadata, steps=step, finished=failure is None, failure=failure, environment=environment
         )
+
+
+def _of_any(entries: Sequence[dict[str, Any]], key: str) -> list[str]:
+    return sorted({item for entry in entries for item in entry.get(key, ())})
 
 
 def _with_tokens_hashed(columns: Columns) -> Columns:

@@ -4,13 +4,14 @@ A line is written whole when its step ends, so a crash loses only the step that 
 """
 
 import contextlib
+import copy
 import dataclasses
 import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records.atomic import replacing
@@ -28,8 +29,9 @@ _END = b'"end": true}\n'
 class PartWriter:
     def __init__(self, run: Path, rank: int, header: dict[str, Any]) -> None:
         (run / FOLDER).mkdir(parents=True, exist_ok=True)
+        self._ending, self._has_ending = _ending_of(run, rank), False
         try:
-            self._file = path_of(run, rank).open("xb")
+            self._file: BinaryIO = path_of(run, rank).open("xb")
         except FileExistsError:
             raise RecordError(
                 f"{run} already holds a recording of rank {rank}. Record into a new folder, and start the processes "
@@ -37,11 +39,24 @@ class PartWriter:
             ) from None
         self.write(header)
 
-    def close(self, finished: bool, unseen: Sequence[Mapping[str, str]] = ()) -> None:
+    def finish(self, facts: Mapping[str, Any]) -> None:
+        self.write({**facts, "end": True})
+
+    def close(self) -> None:
         # Without its end the part counts as unfinished, so an error here would only hide the first one.
-        with contextlib.suppress(OSError), self._file:
-            if finished:
-                self._file.write(json.dumps({"unseen": unseen, "end": True}).encode() + b"\n")
+        with contextlib.suppress(OSError):
+            self._file.close()
+
+    def ending(self) -> "PartWriter":
+        """A writer of the lines that follow this part's, unless it gets more of its own."""
+        twin = copy.copy(self)
+        twin._file, twin._has_ending, self._has_ending = self._ending.open("wb"), False, True
+        return twin
+
+    def withdraw_ending(self) -> None:
+        if self._has_ending:
+            self._has_ending = False
+            self._ending.unlink(missing_ok=True)
 
     def write(self, entry: dict[str, Any]) -> None:
         self._append(json.dumps(entry))
@@ -59,6 +74,7 @@ class PartWriter:
 
     def _append(self, line: str) -> None:
         try:
+            self.withdraw_ending()
             self._file.write(f"{line}\n".encode())
             self._file.flush()
         except OSError as error:
@@ -71,14 +87,25 @@ def path_of(run: Path, rank: int) -> Path:
     return run / FOLDER / f"rank-{rank}.jsonl"
 
 
+def _ending_of(run: Path, rank: int) -> Path:
+    """A worker that has done its work may be killed without warning, as Ray's are. So it writes its end beforehand."""
+    return run / FOLDER / f"ending-{rank}.jsonl"
+
+
 def ranks_present(run: Path) -> list[int]:
     names = (re.fullmatch(r"rank-([0-9]+)\.jsonl", path.name) for path in (run / FOLDER).glob("rank-*"))
     return sorted(int(found[1]) for found in names if found)
 
 
 def entries(run: Path, rank: int) -> Iterator[dict[str, Any]]:
-    """The header and then the other whole lines. The file is reopened for each: there may be thousands."""
-    path, position = path_of(run, rank), 0
+    """The header and then the other whole lines."""
+    yield from _lines(path_of(run, rank))
+    yield from _lines(_ending_of(run, rank))
+
+
+def _lines(path: Path) -> Iterator[dict[str, Any]]:
+    """The file is reopened for each: there may be thousands."""
+    position = 0
     while path.exists():
         with path.open("rb") as file:
             file.seek(position)

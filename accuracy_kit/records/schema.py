@@ -113,6 +113,10 @@ class Metadata:
     """The adapter that recorded it. The first release had none."""
     unseen: list[dict[str, str]] = field(default_factory=list)
     """What the recorder noticed and could not record, each with a `kind` and a `reason`."""
+    nondeterministic: list[str] = field(default_factory=list)
+    """The operators that ran although they have no deterministic implementation."""
+    seeded_by_kit: list[str] | None = None
+    """The generators that were drawn from, and had no seed but ours. None if the release seeded all with `seed`."""
     observations: list[dict[str, Any]] = field(default_factory=list)
     """What the audit found, each with a `message` and a `step`, and with a finding's `code` unless it is a note."""
     masks: list[str] = field(default_factory=list)

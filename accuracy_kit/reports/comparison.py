@@ -55,6 +55,7 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
         "approximations": comparison.approximations,
         "notes": comparison.notes,
         "unseen": [gap._asdict() for gap in comparison.unseen],
+        "nondeterministic": comparison.nondeterministic,
         "differing": {
             "records": comparison.tally.differing,
             "within_tolerance": comparison.tally.tolerated,
@@ -97,6 +98,7 @@ def describe(comparison: Comparison) -> list[Section]:
     return [
         *sections,
         ("Cause" if sections else "Finding", finding_lines(comparison.findings)),
+        ("Unstable", unstable_lines(comparison.nondeterministic if len(comparison.differences) else [])),
         ("Noise", noise.opinion_lines(comparison.by_noise)),
         *noise.sections_of(comparison),
         ("Compared", [_compared(comparison)]),
@@ -138,6 +140,10 @@ def _tensors(comparison: Comparison) -> list[str]:
 
 def finding_lines(findings: Sequence[Finding]) -> list[str]:
     return [f"{found.code}{' (allowed)' if found.allowed else ''}: {found.message}" for found in findings]
+
+
+def unstable_lines(operators: Sequence[str]) -> list[str]:
+    return [f"these can give other bits in every run: {'; '.join(operators)}"] if operators else []
 
 
 def unseen_lines(unseen: Sequence[Unseen]) -> list[str]:

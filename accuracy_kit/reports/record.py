@@ -9,7 +9,7 @@ from accuracy_kit.compare.findings.one_run import findings_of, notes_on
 from accuracy_kit.compare.unseen import unseen_in
 from accuracy_kit.records import secrets, token_steps
 from accuracy_kit.records.schema import KINDS, Metadata, Record
-from accuracy_kit.reports.comparison import finding_lines, place_of, unseen_lines
+from accuracy_kit.reports.comparison import finding_lines, place_of, unseen_lines, unstable_lines
 from accuracy_kit.reports.layout import Section, count
 
 
@@ -46,6 +46,7 @@ def outcome(record: Record) -> list[Section]:
         ("Loss", [f"{losses[0].as_py():.6g} -> {losses[-1].as_py():.6g}"] if len(losses) else []),
         ("Injected", [metadata.injected] if metadata.injected else []),
         ("Findings", finding_lines(findings_of(record)) or ["none"]),
+        ("Unstable", unstable_lines(metadata.nondeterministic)),
         ("Note", notes_on(metadata)),
         ("Unseen", unseen_lines(unseen_in(record))),
     ]

@@ -8,17 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from accuracy_kit.compare import resuming
+from accuracy_kit.compare import resuming, seeding
 from accuracy_kit.compare.compare import compare
 from accuracy_kit.compare.result import Comparison, Finding
 from accuracy_kit.compare.scope import Scope, for_tolerance
-from accuracy_kit.errors import ProfileError, TrainingError
+from accuracy_kit.errors import IncomparableError, ProfileError, TrainingError
 from accuracy_kit.launch.folders import workspace
 from accuracy_kit.profile.settings import CommandProfile, Profile
 from accuracy_kit.records import secrets
 from accuracy_kit.records.schema import Record
 from accuracy_kit.workflows import revisions
 from accuracy_kit.workflows.trials import Say, Trial
+
+_SEED_EARLIER = "Seed the generators before the first draw, and let nothing depend on the order of a set"
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def verify(trial: Trial, checks: Checks, scope: Scope, out: Path | None, say: Sa
         if checks.repeat or checks.resume or variant:
             straight = runner.run(trial, "straight")
             if checks.repeat:
-                yield Outcome("repeat", _unstable(compare(runner.run(trial, "repeated"), straight)))
+                yield Outcome("repeat", _repeat(runner, trial, profile, straight))
             if checks.resume:
                 yield Outcome("resume", _resume(runner, trial, profile, straight, checks.resume))
             if variant:
@@ -115,6 +117,28 @@ def _require_resumable(profile: Profile | CommandProfile, step: int | None) -> N
             '    save = ["python", "train.py", "--save", "{checkpoint}", "--save-at", "{step}"]\n'
             '    load = ["python", "train.py", "--load", "{checkpoint}"]'
         )
+
+
+def _repeat(runner: _Runner, trial: Trial, profile: Profile | CommandProfile, straight: Record) -> Comparison:
+    """A third run with other seeds of ours shows whether the script would repeat without the kit."""
+    result = _unstable(compare(runner.run(trial, "repeated"), straight))
+    if len(result.differences) or not isinstance(profile, CommandProfile) or not profile.deterministic:
+        return result
+    hashing = {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "random")}
+    reseeded = dataclasses.replace(trial.with_settings(seed=profile.seed ^ 1), variables=hashing | {**trial.variables})
+    try:
+        other = runner.run(reseeded, "reseeded")
+        # A generator's state matters only through what is drawn from it.
+        apart = compare(other, straight, Scope(only=sorted((other.kinds | straight.kinds) - {"rng"}))).differences
+    except (TrainingError, IncomparableError):
+        evidence = f"does not get as far (see {runner.folder / 'reseeded'})"
+    else:
+        if not len(apart):
+            return result
+        evidence = "differs at step {step}, in {kind} {name}".format(**apart[0].row)
+    unseeded = straight.metadata.seeded_by_kit
+    remedy = f"Seed {seeding.generators_named(unseeded)} in the script" if unseeded else _SEED_EARLIER
+    return _with_notes(result, f"only the kit's seed makes this run repeat: with another, it {evidence}. {remedy}")
 
 
 def _unstable(comparison: Comparison) -> Comparison:

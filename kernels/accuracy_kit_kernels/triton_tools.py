@@ -1,8 +1,9 @@
 """What the Triton kernels share: launch tables, float formats and integer tricks."""
 
+import ctypes
 from array import array
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import accumulate, chain
 from typing import Any, TypeAlias
 
@@ -18,7 +19,7 @@ TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: 
 FEW_REGISTERS = {} if torch.version.hip else {"maxnreg": 64}
 """Options that keep more loads in flight. Triton refuses a limit on registers for AMD's GPUs."""
 
-
+_RELAXED_CAPTURE = 2
 _compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
 
 
@@ -55,7 +56,34 @@ def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **
 
 def upload(columns: Iterable[Iterable[int]], device: torch.device) -> torch.Tensor:
     """An int64 table on the device, without making the host wait. Training sends the same ones at every step."""
-    return _upload(tuple(chain.from_iterable(columns)), device, torch._C._cuda_getCurrentRawStream(device.index))
+    table = tuple(chain.from_iterable(columns))
+    if torch._C._cuda_isCurrentStreamCapturing():
+        return _upload_for_graphs(table, device)
+    return _upload(table, device, torch._C._cuda_getCurrentRawStream(device.index))
+
+
+@cache
+def _upload_for_graphs(table: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """It is never freed, since a graph reads it at each replay."""
+    return beside_capture(torch.frombuffer(array("q", table), dtype=torch.int64), device)
+
+
+def beside_capture(constant: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy it to the device now, even while a CUDA graph is captured, and not into memory that the graph reuses."""
+    if not torch._C._cuda_isCurrentStreamCapturing():
+        return constant.to(device)
+    # By default, CUDA forbids a thread to wait for any stream during a capture.
+    if torch.version.hip:
+        exchange = ctypes.CDLL("libamdhip64.so").hipThreadExchangeStreamCaptureMode
+    else:
+        exchange = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+    mode = ctypes.c_int(_RELAXED_CAPTURE)
+    exchange(ctypes.byref(mode))
+    try:
+        with torch.cuda.stream(torch.cuda.default_stream(device)):
+            return constant.to(device)
+    finally:
+        exchange(ctypes.byref(mode))
 
 
 @lru_cache(maxsize=64)

@@ -29,6 +29,7 @@ _READ_WHILE_LOADING = (
 # A fork applies the first two, and the third has chosen the server. torchrun sets the last, which NCCL reads later.
 _MAY_DIFFER = ("PYTHONPATH", "PYTHONUNBUFFERED", "PYTHONHASHSEED", "TORCH_NCCL_ASYNC_ERROR_HANDLING")
 _MOST_FILES = 200
+_IDENTITY = "ACCURACY_KIT_PROCESS"
 
 Request = dict[str, Any]
 
@@ -157,6 +158,8 @@ def _run(request: Request) -> None:
     """Do what a new interpreter would: set up the process, run the start-up hooks, and run the program."""
     os.environ.clear()
     os.environ.update(request["variables"])
+    if name := os.environ.get(_IDENTITY):  # this process takes the stand-in's place
+        os.environ[_IDENTITY] = json.dumps([os.getpid(), *json.loads(name)[1:]])
     _open_streams(request["unbuffered"])
     _forget_the_server()
     program = request["program"]

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from accuracy_kit.capture import modules, patches
+from accuracy_kit import patching
+from accuracy_kit.capture import dtensors, launcher, modules, subclasses
 from accuracy_kit.capture.tensors import tensors_in
 from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit_kernels.digest import Shard
@@ -50,6 +51,9 @@ class Events(Protocol):
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Until the recording ends, `owner.name(...)` calls `wrapper(original, ...)`."""
+
+    def guarded(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        """Return the hook in a form whose errors end the recording, and not the training."""
 
     def muted(self) -> AbstractContextManager[None]:
         """torch's calls within are no part of the training, as when a pipeline infers its shapes."""
@@ -137,6 +141,8 @@ class Adapter:
         """Groups of names that should be one weight."""
         self.copies: Mapping[str, str] = {}
         """The names of copies of a weight, with that weight's name. A copy has a row only where it differs."""
+        self.unhanded: tuple[str, ...] = ()
+        """The prefixes of models that were only found. They are read only while their memory is there."""
         self.unseen: dict[str, str] = {}
         """By kind, why a part of this training cannot be recorded, and the remedy."""
 
@@ -197,7 +203,7 @@ class Adapter:
     def optimizer_state(self, optimizer: Optimizer) -> Iterator[tuple[str, Piece]]:
         """The pieces of the optimizer's state, each with its key, such as `exp_avg`."""
         for parameter in parameters_of(optimizer):
-            for key, value in tensors_in("", optimizer.state.get(parameter, {}), numbers=True):
+            for key, value in state_in(optimizer.state.get(parameter, {})):
                 if value.shape == parameter.shape:
                     yield from ((key, piece) for piece in self.split(parameter, value))
                 else:
@@ -261,7 +267,7 @@ def without_collectives() -> Iterator[None]:
 
     with ExitStack() as undo:
         for name in ("all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce", "broadcast"):
-            undo.enter_context(patches.wrapped(torch.distributed, name, refuse))
+            undo.enter_context(patching.wrapped(torch.distributed, name, refuse))
         yield
 
 
@@ -274,6 +280,19 @@ def reading_insides() -> Iterator[None]:
         raise
     except Exception as error:
         raise UnknownInsides(f"reading its parts failed with {error!r:.200}") from error
+
+
+def state_in(state: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors and numbers in an optimizer's state for one of its shards, with subclasses taken apart."""
+    rank, ranks = launcher.place_in_launch()
+    for key, value in tensors_in("", state, numbers=True):
+        if not subclasses.is_wrapped(value):
+            yield key, value
+            continue
+        local = dtensors.local_or_itself(value)
+        for name, inner in subclasses.inner_tensors(key, local):
+            # What is not laid out like the shard, such as the scales of its blocks, is this rank's own.
+            yield name if inner.shape == local.shape or ranks == 1 else f"{name}@rank{rank}", inner
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from accuracy_kit.capture import dtensors, launcher
 from accuracy_kit.capture.adapters.base import Piece, Training
 from accuracy_kit.capture.adapters.plain_torch import PlainTorch
+from accuracy_kit.capture.subclasses import is_wrapped
 from accuracy_kit.capture.tensors import are_dense, is_freed
 from accuracy_kit.errors import CapabilityError
 
@@ -57,7 +58,9 @@ class ByRank(PlainTorch):
 
 def readable(pieces: Iterable[Any]) -> list[Piece]:
     local = ((name, dtensors.local_or_itself(item)) for name, item in pieces)
-    return [(name, tensor) for name, tensor in local if are_dense([tensor]) and not is_freed(tensor)]
+    return [
+        (name, tensor) for name, tensor in local if is_wrapped(tensor) or (are_dense([tensor]) and not is_freed(tensor))
+    ]
 
 
 def _torch_optimizers_in(optimizer: Any) -> list[Optimizer]:

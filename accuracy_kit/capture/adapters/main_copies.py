@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 from accuracy_kit.capture import modules
 from accuracy_kit.capture.adapters.base import Adapter, Events, Piece, Training, parameters_of
 from accuracy_kit.capture.adapters.plain_torch import Named, PlainTorch
+from accuracy_kit.capture.graphs import is_capturing
+from accuracy_kit.capture.memory import Memory
 from accuracy_kit.capture.tensors import are_dense, digest, is_freed, likeness
 from accuracy_kit.errors import listed
 from accuracy_kit_kernels.dispatch import unintercepted
@@ -80,7 +82,12 @@ class MainCopies(PlainTorch):
         return self._named(parameter for parameter in used if parameter.requires_grad)
 
     def pieces(self, kind: str, parameters: Sequence[torch.Tensor]) -> Iterator[Piece]:
-        if kind == "grad" and self._doubtful and any(id(item) in self._mains for item in parameters):
+        if (
+            kind == "grad"
+            and self._doubtful
+            and not is_capturing()
+            and any(id(item) in self._mains for item in parameters)
+        ):
             self._settle_doubts()
         return Adapter.pieces(self, kind, parameters)
 
@@ -98,7 +105,8 @@ class MainCopies(PlainTorch):
 
     def _keep_gradients(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         backward(*args, **kwargs)
-        self._add_gradients()
+        if not is_capturing():
+            self._add_gradients()
 
     @unintercepted
     def _add_gradients(self) -> None:
@@ -169,6 +177,7 @@ def _other_models(first: nn.Module, trained: dict[int, torch.Tensor], twins: lis
         return []
     taken = held | trained.keys()
     free = [item for item in modules.live_parameters() if item.requires_grad and id(item) not in taken]
+    free = list(filter(Memory().holds, free))
     matched = {id(weight): weight for _, weights in _twins(left, free) for weight in weights}
     # A zero bias alone does not make a module a part of this training.
     return [

@@ -49,7 +49,6 @@ class PlainTorch(Adapter):
         self._modules: set[int] = set()
         self._gatherers: dict[modules.Slot, Any] = {}
         self._nameless: dict[int, Named] = {}
-        self._copy_prefixes: tuple[str, ...] = ()
         self._tables: list[Any] = []
         self._walked: list[int] | None = None
         self._optimizers = training.optimizers
@@ -131,7 +130,7 @@ class PlainTorch(Adapter):
     def is_per_rank(self, name: str) -> bool:
         # Copies may exist on some ranks only. Megatron and FSDP1 mark their shards, which are plain tensors.
         marks = vars(self._parameters[name]) if name in self._parameters else {}
-        return name.startswith(self._copy_prefixes) or any(map(marks.get, ("tensor_model_parallel", "_fsdp_flattened")))
+        return name.startswith(self.unhanded) or any(map(marks.get, ("tensor_model_parallel", "_fsdp_flattened")))
 
     def holds(self, module: nn.Module) -> bool:
         return any(id(part) in self._modules for _, part in modules.modules_of({"": module}))
@@ -170,9 +169,9 @@ class PlainTorch(Adapter):
 
     def _adopt_copies(self) -> None:
         for copy in self._copies_among_the_live():
-            prefix = f"copy{len(self._copy_prefixes)}."
+            prefix = f"copy{len(self.unhanded)}."
             self.models[prefix] = copy
-            self._copy_prefixes += (prefix,)
+            self.unhanded += (prefix,)
 
     def _copies_among_the_live(self) -> list[nn.Module]:
         return modules.copies_of(list(self.models.values()), self._names)

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from accuracy_kit.capture import dtensors, launcher, patches
+from accuracy_kit import patching
+from accuracy_kit.capture import dtensors, launcher
 from accuracy_kit.capture.adapters.base import Events, Piece, Training
 from accuracy_kit.capture.adapters.pipeline.adapter import Pipeline
 from accuracy_kit.capture.adapters.plain_torch import PlainTorch, optimizers_within
@@ -67,7 +68,7 @@ class Torchtitan(PlainTorch):
         """Each chunk has a backward pass through the head. The micro-batch's loss is their sum, which has its own."""
         self._is_in_loss = True
         try:
-            with patches.wrapped(torch.autograd, "backward", partial(_without_a_loss, events)):
+            with patching.wrapped(torch.autograd, "backward", partial(_without_a_loss, events)):
                 return original(*args, **kwargs)
         finally:
             self._is_in_loss = False

@@ -18,9 +18,10 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.hooks import unserializable_hook
 
-from accuracy_kit.capture import dtensors, modules, patches
+from accuracy_kit.capture import dtensors, graphs, modules, patches
 from accuracy_kit.capture.adapters.base import Piece, parameters_of
 from accuracy_kit.capture.recording import Recording
+from accuracy_kit.capture.shield import Shield
 from accuracy_kit.capture.tensors import local_floats, shards_of, tensors_in
 from accuracy_kit.records.audit.step import SAMPLES
 from accuracy_kit_kernels.digest import Shard
@@ -39,9 +40,9 @@ class _Pass:
 
 
 class Deliveries:
-    def __init__(self, recording: Recording, is_heard: Callable[[], bool]) -> None:
+    def __init__(self, recording: Recording, is_heard: Callable[[], bool], shield: Shield) -> None:
         """`is_heard` says whether a gradient that arrives now belongs to the training."""
-        self._recording, self._is_heard = recording, is_heard
+        self._recording, self._is_heard, self._shield = recording, is_heard, shield
         self._undo = ExitStack()
         self._count = 0
         self._begin_step()
@@ -58,10 +59,14 @@ class Deliveries:
         self._weights: dict[int, list[torch.Tensor]] = {}
         self._has_input_gradient = self._has_swept = False
         if self._is_on:
-            self._undo.enter_context(patches.hearing_every_module(self._hook))
+            self._undo.enter_context(patches.hearing_every_module(partial(self._shield.run, self._hook)))
 
     def close(self) -> None:
         self._undo.close()
+
+    def skip_step(self) -> None:
+        self._is_on = False
+        self.close()
 
     def on_inputs(self, inputs: Mapping[str, Any]) -> None:
         if self._is_on:
@@ -84,13 +89,13 @@ class Deliveries:
         for leaf, cut in self._recording.adapter.gradient_sources(module):
             if id(leaf) not in self._hooked and leaf.requires_grad and leaf.is_leaf:
                 self._hooked[id(leaf)] = leaf
-                hook = unserializable_hook(patches.uncompiled(partial(self._take, leaf, cut)))
+                hook = unserializable_hook(patches.uncompiled(partial(self._shield.run, self._take, leaf, cut)))
                 self._undo.enter_context(leaf.register_hook(hook))
 
     @unintercepted
     @torch.no_grad()
     def _take(self, leaf: torch.Tensor, cut: Callable[[torch.Tensor], Iterable[Piece]], gradient: Any) -> None:
-        if gradient is None or local_floats(gradient) is None or not self._is_heard() or _is_capturing(gradient):
+        if gradient is None or graphs.is_capturing() or local_floats(gradient) is None or not self._is_heard():
             return
         for name, places, values in _sampled(self._recording.chosen(cut(gradient))):
             self._reached[self._count].add(name)
@@ -149,15 +154,11 @@ def _add_use(uses: list[torch.Tensor], use: int, values: torch.Tensor) -> None:
         uses.append(values)
 
 
-def _is_capturing(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
 def _sampled(pieces: Iterable[Piece]) -> Iterator[tuple[str, tuple[int, ...], torch.Tensor]]:
     """The values that each piece holds of its tensor's samples, with their places among those."""
     for name, piece in pieces:
         is_partial = dtensors.is_dtensor(piece) and any(placement.is_partial() for placement in piece.placements)
-        if is_partial or not (isinstance(piece, Shard) or local_floats(piece) is not None):
+        if is_partial or local_floats(piece.local if isinstance(piece, Shard) else piece) is None:
             continue
         for local, shape, offset in [piece] if isinstance(piece, Shard) else shards_of(piece):
             places, indices = _positions(tuple(shape), tuple(offset), tuple(local.shape), local.device)

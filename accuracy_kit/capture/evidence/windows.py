@@ -35,10 +35,13 @@ class Windows:
         self._begin_window()
 
     def _begin_window(self) -> None:
-        self._count, self._divisors = 0, set[float]()
+        self._count, self._divisors, self._is_whole = 0, set[float](), True
         self._witness: torch.Tensor | None = None
         self._delivered: torch.Tensor | None = None
         self._ready: torch.Tensor | None = None
+
+    def skip_window(self) -> None:
+        self._is_whole = False
 
     def on_backward(self, loss: torch.Tensor) -> None:
         found = _divisors_of(loss.grad_fn) if READS_DIVISORS else set()
@@ -65,7 +68,7 @@ class Windows:
     def before_update(self, optimizer: Optimizer) -> None:
         self.gradients_ready()
         windows = self._first.setdefault(id(optimizer), {})
-        if self._count and self._count not in windows and not self._has_observed:
+        if self._is_whole and self._count and self._count not in windows and not self._has_observed:
             windows[self._count] = _Window(self._recording.steps + 1, self._divisors, (self._delivered, self._ready))
             for count in windows.keys() - {self._count}:
                 self._judge(windows, full=count, odd=self._count)

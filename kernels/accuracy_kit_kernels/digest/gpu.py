@@ -20,6 +20,7 @@ from accuracy_kit_kernels.triton_tools import (
     INFINITY,
     TYPES,
     Value,
+    beside_capture,
     find_span,
     first_tasks,
     launch,
@@ -62,7 +63,7 @@ def _launch(spans: list[Span], dtype: torch.dtype, results: torch.Tensor, number
     form, number_size = formats.number_format(dtype)
     number = TYPES.get(dtype.to_real()) or (_SIGNED if form == formats.SIGNED else _UNSIGNED)[number_size]
     if form == formats.BYTE and (dtype, device) not in _byte_values:
-        _byte_values[dtype, device] = formats.byte_values(dtype).to(device)
+        _byte_values[dtype, device] = beside_capture(formats.byte_values(dtype), device)
     partials = None if numbers is None else (numbers.new_zeros if is_sketched else numbers.new_empty)(tasks, width)
     launch(
         _add_chunks,

@@ -23,11 +23,11 @@ from accuracy_kit.capture.adapters.base import (
     flat_shards,
     parameters_of,
     reading_insides,
+    state_in,
 )
 from accuracy_kit.capture.adapters.deepspeed import engines
 from accuracy_kit.capture.adapters.deepspeed.fallback import EnginesByRank
 from accuracy_kit.capture.adapters.deepspeed.storage import Main, Span, partition_of, shape_of, storage_of
-from accuracy_kit.capture.tensors import tensors_in
 from accuracy_kit.errors import CapabilityError
 from accuracy_kit.records.schema import AMP_SKIPPED
 from accuracy_kit_kernels.digest import Shard
@@ -182,7 +182,7 @@ class DeepSpeed(Adapter):
 
     def optimizer_state(self, optimizer: Any) -> Iterator[tuple[str, Piece]]:
         for index, main in enumerate(self._mains):
-            for key, value in tensors_in("", self._storage.inner.state.get(main.tensor, {}), numbers=True):
+            for key, value in state_in(self._storage.inner.state.get(main.tensor, {})):
                 if value.shape == main.tensor.shape:
                     yield from ((key, piece) for piece in self._cut(main, value))
                 elif key == "step" or not self._storage.is_sharded:
@@ -271,7 +271,7 @@ class DeepSpeed(Adapter):
             with (
                 patches.clipping(),
                 storage.taking_norm(self._give_exact_norm if self._wants_exact_norm else None),
-                storage.inner.register_step_pre_hook(patches.uncompiled(self._before_inner_step)),
+                storage.inner.register_step_pre_hook(events.guarded(self._before_inner_step)),
             ):
                 result = original(*args, **kwargs)
             is_skipped = not self._received

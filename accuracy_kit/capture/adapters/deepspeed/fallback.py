@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from accuracy_kit.capture import modules, patches
+from accuracy_kit.capture import modules
 from accuracy_kit.capture.adapters.base import Events, Piece, Training, parameters_of
 from accuracy_kit.capture.adapters.by_rank import ByRank, readable
 from accuracy_kit.capture.adapters.deepspeed import engines
@@ -75,7 +75,7 @@ class EnginesByRank(ByRank):
 
     def _step(self, events: Events, steps: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         steps.read_groups()
-        with steps.inner.register_step_pre_hook(patches.uncompiled(self._keep_gradients)):
+        with steps.inner.register_step_pre_hook(events.guarded(self._keep_gradients)):
             result = original(*args, **kwargs)
         events.before_update(steps)
         self._received = {}

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from accuracy_kit.capture import patches
+from accuracy_kit import patching
 from accuracy_kit.capture.adapters.base import UnknownInsides, parameters_of
 from accuracy_kit.capture.adapters.deepspeed import engines
 
 Wrapper = Callable[..., Any]
+_ranks: dict[int, int] = {}
 
 
 class Span(NamedTuple):
@@ -39,10 +40,17 @@ def shape_of(parameter: Any) -> torch.Size:
     return torch.Size(vars(parameter).get("ds_shape", parameter.shape))
 
 
+def _rank_in(group: dist.ProcessGroup | None) -> int:
+    """A record is finished at exit, when the script may have destroyed its groups."""
+    if dist.is_initialized():
+        _ranks[id(group)] = dist.get_rank(group)
+    return _ranks[id(group)]
+
+
 def partition_of(parameter: Any, offset: int = 0) -> Span:
     """This rank's part of a parameter under ZeRO 3. The last ranks' parts end in padding."""
     size = parameter.ds_tensor.ds_numel
-    start = size * dist.get_rank(parameter.ds_process_group)
+    start = size * _rank_in(parameter.ds_process_group)
     return Span(parameter, start, min(max(parameter.ds_numel - start, 0), size), offset)
 
 
@@ -78,7 +86,7 @@ class Storage:
     def threshold(self) -> float:
         return float(self.engine.gradient_clipping())
 
-    def taking_norm(self, exact: Callable[[], torch.Tensor] | None) -> AbstractContextManager[None]:
+    def taking_norm(self, exact: Callable[[], torch.Tensor] | None) -> AbstractContextManager[Any]:
         """Around a step. `exact` gives the norm of the scaled gradients, if it is to replace DeepSpeed's."""
         self._norm = None
 
@@ -91,7 +99,7 @@ class Storage:
                 gradient.data.mul_(self.coefficient(self._norm))
             return self._norm
 
-        return patches.wrapped(sys.modules[engines.ENGINE_MODULE], "clip_grad_norm_", clip)
+        return patching.wrapped(sys.modules[engines.ENGINE_MODULE], "clip_grad_norm_", clip)
 
     def norm(self, scale_before: float) -> torch.Tensor | None:
         """After a step, the norm that its clipping held against the threshold."""
@@ -108,15 +116,15 @@ class _WithCopies(Storage):
     def threshold(self) -> float:
         return float(self.optimizer.clip_grad)
 
-    def taking_norm(self, exact: Callable[[], torch.Tensor] | None) -> AbstractContextManager[None]:
+    def taking_norm(self, exact: Callable[[], torch.Tensor] | None) -> AbstractContextManager[Any]:
         return nullcontext() if exact is None else self._with_norm(exact)
 
-    def _with_norm(self, exact: Callable[[], torch.Tensor]) -> AbstractContextManager[None]:
+    def _with_norm(self, exact: Callable[[], torch.Tensor]) -> AbstractContextManager[Any]:
         raise NotImplementedError
 
-    def _replacing(self, function: str, result: Callable[[], Any]) -> AbstractContextManager[None]:
+    def _replacing(self, function: str, result: Callable[[], Any]) -> AbstractContextManager[Any]:
         """For a function that the optimizer's module has imported."""
-        return patches.wrapped(sys.modules[type(self.optimizer).__module__], function, lambda *_, **__: result())
+        return patching.wrapped(sys.modules[type(self.optimizer).__module__], function, lambda *_, **__: result())
 
     def norm(self, scale_before: float) -> torch.Tensor | None:
         norm = self.optimizer._global_grad_norm
@@ -138,7 +146,7 @@ class Unfused(_WithCopies):
     def gradients(self) -> Sequence[torch.Tensor | None]:
         return [_joined([_gradient_or_zeros(span.parameter) for span in main.spans]) for main in self.mains]
 
-    def _with_norm(self, exact: Callable[[], torch.Tensor]) -> AbstractContextManager[None]:
+    def _with_norm(self, exact: Callable[[], torch.Tensor]) -> AbstractContextManager[Any]:
         return self._replacing("get_global_norm", lambda: exact().item())
 
     def norm(self, scale_before: float) -> torch.Tensor | None:
@@ -171,7 +179,7 @@ class Bfloat16(_WithCopies):
     def gradients(self) -> Sequence[torch.Tensor | None]:
         return list(self.optimizer.fp32_groups_gradient_flat_partition)
 
-    def _with_norm(self, exact: Callable[[], torch.Tensor]) -> AbstractContextManager[None]:
+    def _with_norm(self, exact: Callable[[], torch.Tensor]) -> AbstractContextManager[Any]:
         return self._replacing("get_global_norm_of_tensors", exact)
 
     def coefficient(self, norm: torch.Tensor) -> torch.Tensor:
@@ -197,8 +205,8 @@ class Stages1And2(_WithCopies):
             wait()  # as the step itself does next
         return super().gradients()
 
-    def _with_norm(self, exact: Callable[[], torch.Tensor]) -> AbstractContextManager[None]:
-        return patches.wrapped(self.optimizer, "scaled_global_norm", lambda *_, **__: exact())
+    def _with_norm(self, exact: Callable[[], torch.Tensor]) -> AbstractContextManager[Any]:
+        return patching.wrapped(self.optimizer, "scaled_global_norm", lambda *_, **__: exact())
 
     def norm(self, scale_before: float) -> torch.Tensor | None:
         """It reports the norm under the old loss scale, but clips under the one that it has just moved on to."""
@@ -229,9 +237,9 @@ class Stage3(_WithCopies):
             return super().gradients()
         return [_joined(self.optimizer.averaged_gradients[index]) for index in range(len(self.mains))]
 
-    def _with_norm(self, exact: Callable[[], torch.Tensor]) -> AbstractContextManager[None]:
+    def _with_norm(self, exact: Callable[[], torch.Tensor]) -> AbstractContextManager[Any]:
         """DeepSpeed goes on to take the norm of its groups' norms, which leaves a single one as it is."""
-        return patches.wrapped(self.optimizer, "_get_norm_groups", lambda *_: [exact()])
+        return patching.wrapped(self.optimizer, "_get_norm_groups", lambda *_: [exact()])
 
 
 _BY_CLASS: dict[str, type[Storage]] = {

@@ -19,11 +19,11 @@ from accuracy_kit.capture.adapters.base import (
     UnknownInsides,
     parameters_of,
     reading_insides,
+    state_in,
 )
 from accuracy_kit.capture.adapters.fsdp1 import clipping
 from accuracy_kit.capture.adapters.fsdp1.units import Unit
 from accuracy_kit.capture.adapters.plain_torch import PlainTorch
-from accuracy_kit.capture.tensors import tensors_in
 
 _HOME = "torch.distributed.fsdp.fully_sharded_data_parallel"
 _SCALER_HOME = "torch.distributed.fsdp.sharded_grad_scaler"
@@ -119,7 +119,7 @@ class FSDP1(PlainTorch):
 
     def is_per_rank(self, name: str) -> bool:
         if id(self._parameters.get(name)) in self._cuts:
-            return name.startswith(self._copy_prefixes)
+            return name.startswith(self.unhanded)
         return super().is_per_rank(name)
 
     def split(self, parameter: torch.Tensor, tensor: torch.Tensor) -> Iterable[Piece]:
@@ -150,7 +150,7 @@ class FSDP1(PlainTorch):
     def optimizer_state(self, optimizer: Optimizer) -> Iterator[tuple[str, Piece]]:
         state = vars(optimizer).get("optim", optimizer).state
         for parameter in parameters_of(optimizer):
-            for key, value in tensors_in("", state.get(parameter, {}), numbers=True):
+            for key, value in state_in(state.get(parameter, {})):
                 if value.shape == parameter.shape:
                     yield from ((key, piece) for piece in self.split(parameter, value))
                     continue

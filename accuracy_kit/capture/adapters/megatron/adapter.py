@@ -79,7 +79,8 @@ class Megatron(Adapter):
         self._loop = _training_loop()
         self._device = parameters_of(optimizer)[0].device
         self._has_begun_update = self._awaits_log = False
-        self._exact_norm: Any = None
+        self._exact: norms.ExactNorm | None = None
+        self._fork_norm: Any = None
 
     @classmethod
     def claim(cls, training: Training) -> Self | None:
@@ -201,11 +202,8 @@ class Megatron(Adapter):
             problem: str | None = "a part of the model is clipped by a norm of its own"
         elif launcher.wants_exact_norm():
             problem = exact_norm.own_failure()
-            self._events.wrap(optimizer, "get_grad_norm", self._take_exact_norm)
-            if not hasattr(optimizer, "chained_optimizers"):  # then its clipping may go past that method
-                self._events.wrap(
-                    sys.modules["megatron.core.optimizer.optimizer"], "get_grad_norm_fp32", self._take_exact_norm
-                )
+            self._exact = norms.ExactNorm(optimizer, self._device)
+            self._exact.install(self._events.wrap)
         elif not (problem := norms.why_not_reproducible(optimizer, self._device)):
             self._events.wrap(optimizer, "get_grad_norm", self._take_fork_norm)
         if problem and asked > 0 and launcher.demands_reproducible_norm():
@@ -215,13 +213,9 @@ class Megatron(Adapter):
                 f"{remedy}, or set accuracy_mode = false."
             )
 
-    def _take_exact_norm(self, *_: Any, **__: Any) -> float:
-        self._exact_norm = norms.exact_norm_of(self._optimizer, self._device)
-        return self._exact_norm
-
     def _take_fork_norm(self, original: Callable[[], Any]) -> Any:
-        self._exact_norm = original()
-        return self._exact_norm
+        self._fork_norm = original()
+        return self._fork_norm
 
     def _token_losses(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
@@ -273,7 +267,7 @@ class Megatron(Adapter):
         # An optimizer that does not clip reports 0 or None, unless it is a chain.
         if norm is not None and (threshold > 0 or hasattr(self._optimizer, "chained_optimizers")):
             value = norm.reshape(()) if isinstance(norm, torch.Tensor) else torch.tensor(norm, dtype=torch.float64)
-            events.norm(value, threshold or math.inf, is_reproducible=norm is self._exact_norm)
+            events.norm(value, threshold or math.inf, norm is (self._exact.latest if self._exact else self._fork_norm))
         self._awaits_log = self._loop is not None
         if not self._awaits_log:
             self._end_step()

@@ -1,5 +1,6 @@
 """Put the reproducible norm into Megatron's clipping, or find out by trial whether a fork has one of its own."""
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -8,23 +9,65 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from accuracy_kit.capture import dtensors, exact_norm, norm_probe, patches
+from accuracy_kit import patching
+from accuracy_kit.capture import dtensors, exact_norm, launcher, norm_probe
 from accuracy_kit.capture.adapters.base import parameters_of, without_collectives
 from accuracy_kit.capture.adapters.megatron.storage import is_a, leaves_of
+from accuracy_kit.errors import CapabilityError
 from accuracy_kit_kernels.sum_squares import root
 
+_FLOAT_NORM = "get_grad_norm_fp32"
 _FORK_FUNCTION = "get_reproducible_grad_norm_bins"
 
 
-def exact_norm_of(optimizer: Any, device: torch.device) -> float:
-    """Over the gradients and process groups that Megatron itself counts. The sum is rounded once, at its end."""
-    sums = [
-        exact_norm.sum_of_squares(
-            _counted_gradients(leaf), leaf.get_grad_stats_parallel_group() or dist.group.WORLD, device
-        )
-        for leaf in _links_of(optimizer)
-    ]
-    return root(torch.stack(sums).sum(0)).item()
+class ExactNorm:
+    """Megatron's own code chooses the gradients and the process groups, and only its sums are replaced."""
+
+    def __init__(self, optimizer: Any, device: torch.device) -> None:
+        self._optimizer, self._device = optimizer, device
+        self._sums: list[torch.Tensor] = []
+        self.latest: float | None = None
+
+    def install(self, wrap: Callable[[Any, str, Callable[..., Any]], None]) -> None:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("megatron.") and _FLOAT_NORM in vars(module):
+                wrap(module, _FLOAT_NORM, self._of_gradients)
+        for link in _links_of(self._optimizer):
+            if is_a(link, "FullyShardedOptimizer"):
+                wrap(link, "get_grad_norm", lambda _, link=link: self._of_shards(link))
+        wrap(self._optimizer, "get_grad_norm", self._of_all)
+
+    def _of_gradients(
+        self, original: Callable[..., Any], gradients: Any, norm_type: float = 2, grad_stats_parallel_group: Any = None
+    ) -> Any:
+        if float(norm_type) != 2:
+            return original(gradients, norm_type, grad_stats_parallel_group)
+        gradients = [gradients] if isinstance(gradients, torch.Tensor) else list(gradients)
+        group = grad_stats_parallel_group or dist.group.WORLD
+        self._sums.append(exact_norm.sum_of_squares(gradients, group, self._device))
+        self.latest = root(self._sums[-1]).item()
+        return self.latest
+
+    def _of_shards(self, link: Any) -> Any:
+        """Version 2 of Megatron-FSDP sums over all ranks, so one replica of each shard must count."""
+        gradients: list[Any] = [item.grad for item in parameters_of(link) if item.grad is not None]
+        counted = [dtensors.local_of(gradient) for gradient in gradients if _is_first_replica(gradient)]
+        return self._of_gradients(float, counted, 2, link.get_grad_stats_parallel_group())
+
+    def _of_all(self, original: Callable[[], Any]) -> float:
+        """A chain joins its links' norms in floats. Their exact sums are joined instead, and rounded once."""
+        self._sums = []
+        theirs = float(original())
+        ours = root(torch.stack(self._sums).sum(0)).item() if self._sums else None
+        if ours is None or (math.isfinite(ours) and not math.isclose(ours, theirs, rel_tol=1e-5)):
+            launcher.refuse(
+                CapabilityError(
+                    f"Megatron's {type(self._optimizer).__name__} takes its norm in a way of its own, so "
+                    'components.norm = "exact" cannot stand in for it. Unset that, and accuracy_mode.'
+                )
+            )
+        self.latest = ours
+        return ours
 
 
 def _links_of(optimizer: Any) -> list[Any]:
@@ -35,14 +78,6 @@ def _links_of(optimizer: Any) -> list[Any]:
 
 def _getter_of(leaf: Any) -> str:
     return "get_grads_for_grad_norm" if hasattr(leaf, "get_grads_for_grad_norm") else "get_main_grads_for_grad_norm"
-
-
-def _counted_gradients(leaf: Any) -> list[torch.Tensor]:
-    if not is_a(leaf, "FullyShardedOptimizer"):
-        return getattr(leaf, _getter_of(leaf))()
-    # Version 2 of Megatron-FSDP sums over all ranks, so one replica of each shard must count.
-    gradients: list[Any] = [item.grad for item in parameters_of(leaf) if item.grad is not None]
-    return [dtensors.local_of(gradient) for gradient in gradients if _is_first_replica(gradient)]
 
 
 def _is_first_replica(tensor: Any) -> bool:
@@ -65,11 +100,11 @@ def why_not_reproducible(optimizer: Any, device: torch.device) -> str | None:
         first, *others = leaves_of(optimizer)
         with without_collectives(), ExitStack() as undo:
             undo.enter_context(
-                patches.wrapped(dist, "all_reduce", lambda _, own, *__, **___: own.copy_(all_reduce(own)))
+                patching.wrapped(dist, "all_reduce", lambda _, own, *__, **___: own.copy_(all_reduce(own)))
             )
-            undo.enter_context(patches.wrapped(first, _getter_of(first), lambda *_, **__: list(tensors)))
+            undo.enter_context(patching.wrapped(first, _getter_of(first), lambda *_, **__: list(tensors)))
             for leaf in others:
-                undo.enter_context(patches.wrapped(leaf, _getter_of(leaf), lambda *_, **__: []))
+                undo.enter_context(patching.wrapped(leaf, _getter_of(leaf), lambda *_, **__: []))
             return torch.tensor(float(optimizer.get_grad_norm()), dtype=torch.float32)
 
     failure = norm_probe.failure_of(provider, device)

@@ -25,6 +25,7 @@ from accuracy_kit.capture.adapters.fsdp1.adapter import is_flattened
 from accuracy_kit.capture.adapters.pipeline import naming
 from accuracy_kit.capture.adapters.pipeline.exact_clipping import ExactClipping
 from accuracy_kit.capture.adapters.plain_torch import PlainTorch
+from accuracy_kit.capture.memory import Memory
 from accuracy_kit.capture.tensors import likeness, local_floats, tensors_in
 from accuracy_kit.records.stage_names import in_stage
 
@@ -225,6 +226,6 @@ def _backward(
 
 def _resembles(one: nn.Module, other: nn.Module) -> bool:
     ours, theirs = (max(module.parameters(), key=torch.Tensor.numel, default=None) for module in (one, other))
-    if ours is None or theirs is None or ours.shape != theirs.shape:
+    if ours is None or theirs is None or ours.shape != theirs.shape or not Memory().holds(ours):
         return False
     return likeness(local_floats(ours), local_floats(theirs)) > _RESEMBLANCE
