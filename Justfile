@@ -45,6 +45,10 @@ bench-summary:
 bench-recording *arguments:
     {{venv}} python kernels/benchmarks/recording.py {{arguments}}
 
+# Time what determinism costs a step on a GPU
+bench-determinism:
+    {{venv}} python kernels/benchmarks/determinism.py
+
 # Time what recording costs Megatron on a GPU
 bench-megatron:
     {{venv}} python kernels/benchmarks/megatron_recording.py

@@ -79,10 +79,15 @@ def beside_capture(constant: torch.Tensor, device: torch.device) -> torch.Tensor
         exchange = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
     mode = ctypes.c_int(_RELAXED_CAPTURE)
     exchange(ctypes.byref(mode))
+    checking = torch.cuda.get_sync_debug_mode()
     try:
+        if checking:
+            torch.cuda.set_sync_debug_mode(0)
         with torch.cuda.stream(torch.cuda.default_stream(device)):
             return constant.to(device)
     finally:
+        if checking:
+            torch.cuda.set_sync_debug_mode(checking)
         exchange(ctypes.byref(mode))
 
 

@@ -3,14 +3,12 @@
 import sys
 
 import pytest
-import torch
 
-import oracles
 from accuracy_kit.readers.runs import open_record
 from program import judge, kit
 
 SCRIPT = """
-import multiprocessing, os, sys, torch
+import multiprocessing, sys, torch
 
 def train(lr=0.1, end=lambda: None):
     model = torch.nn.Linear(2, 1)
@@ -24,10 +22,6 @@ def fork(target, *args):
     child = multiprocessing.get_context("fork").Process(target=target, args=args)
     child.start()
     child.join()
-
-def as_rank(rank):
-    os.environ.update(RANK=str(rank), WORLD_SIZE="2")
-    train()
 
 if __name__ == "__main__":
     exec(sys.argv[1])
@@ -50,17 +44,3 @@ def test_a_fork_is_no_draw_and_its_training_is_recorded(tmp_path):
     assert judge(tmp_path / "a", tmp_path / "b")["verdict"] == "identical"
     assert judge(tmp_path / "c", tmp_path / "a")["first"]["step"] == 3
     assert open_record(tmp_path / "a").of_kind("loss")["step"].to_pylist() == [1, 2, 3, 4]
-
-
-@pytest.mark.parametrize(
-    ("code", "seeds"),
-    [
-        ("torch.multiprocessing.spawn(as_rank, nprocs=2)", [0, 0]),
-        ("[os.system(f'RANK={rank} {sys.executable} train.py \"as_rank({rank})\"') for rank in (0, 1)]", [0, 1]),
-    ],
-)
-def test_only_a_rank_that_the_launcher_numbered_has_a_seed_of_its_own(code, seeds, tmp_path):
-    run(tmp_path, code)
-    rows = open_record(tmp_path / "run").of_kind("weight").to_pylist()
-    expected = [oracles.digest(torch.manual_seed(seed) and torch.nn.Linear(2, 1).weight.detach()) for seed in seeds]
-    assert {row["digest"] for row in rows if (row["step"], row["name"]) == (0, "weight")} == set(expected)

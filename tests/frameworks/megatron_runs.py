@@ -1,6 +1,7 @@
 """Train the example on real Megatron-Core, in several layouts and with faults, within one launch of the ranks."""
 
 import contextlib
+import dataclasses
 import importlib
 import os
 import sys
@@ -17,6 +18,7 @@ from accuracy_kit_kernels.sum_squares import root, sum_squares
 from program import ROOT
 
 STEPS = 3
+LAYER_WISE = "--layer-wise"
 OPTIMIZER = "megatron.core.optimizer.optimizer"
 
 
@@ -72,6 +74,45 @@ def unknown_insides(chunks, optimizer):
     chunks[0].sharded_state_dict = dict
 
 
+def outputs_freed(chunks, optimizer):
+    """Megatron-LM always sets it, and then calls autograd's engine directly."""
+    chunks[0].config.deallocate_pipeline_outputs = True
+
+
+def recomputed(chunks, optimizer):
+    outputs_freed(chunks, optimizer)
+    vars(chunks[0].config).update(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1)
+
+
+def wrapped_moments(chunks, optimizer):
+    """As Transformer Engine keeps them in FP8."""
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    def wrap(inner, *_):
+        for state in inner.state.values():
+            state["wrapped"] = TwoTensor(state["exp_avg"].clone(), state["exp_avg_sq"].clone())
+
+    for leaf in leaves(optimizer):
+        leaf.optimizer.register_step_post_hook(wrap)
+
+
+def layer_wise(settings, models):
+    from megatron.core.optimizer import get_megatron_optimizer
+    from megatron.core.optimizer.layer_wise_optimizer import LayerWiseDistributedOptimizer
+    from megatron.core.process_groups_config import ProcessGroupCollection
+
+    links = get_megatron_optimizer(dataclasses.replace(settings, bf16=False), models).chained_optimizers
+    optimizer = LayerWiseDistributedOptimizer(list(links), settings, ProcessGroupCollection.use_mpu_process_groups())
+    optimizer.allgather_params = optimizer.broadcast_params  # gloo cannot gather uneven sizes
+    return optimizer
+
+
+def norm_of_its_own(chunks, optimizer):
+    theirs = optimizer.get_grad_norm
+    optimizer.get_grad_norm = lambda: theirs() * 2
+    return exact_norm(chunks, optimizer)
+
+
 def profile(**settings):
     return mock.patch.object(launcher, "profile", return_value=settings)
 
@@ -110,9 +151,11 @@ def unknown_in_accuracy_mode(chunks, optimizer):
 def train(arguments, out, change=None, **options):
     """Return all that the training computed, to show that recording changes none of it."""
     script = example()
-    settings = script.parse(arguments)
+    settings = script.parse([word for word in arguments if word != LAYER_WISE])
     chunks = script.build_chunks(settings)
-    models, optimizer = script.build_optimizer(chunks, settings)
+    builder = layer_wise if LAYER_WISE in arguments else script.get_megatron_optimizer
+    with mock.patch.object(script, "get_megatron_optimizer", builder):
+        models, optimizer = script.build_optimizer(chunks, settings)
     with (
         (change and change(chunks, optimizer)) or contextlib.nullcontext(),
         Recorder(models, optimizer, out, **options),

@@ -40,6 +40,27 @@ def wrong_parameter_norm():
     training.calc_params_l2_norm = lambda *args, **kwargs: right(*args, **kwargs) * 2**0.5
 
 
+def one_bit():
+    """Of one main weight, in the update of step 3."""
+    update, steps = optimizer.Float16OptimizerWithFloat16Params._copy_main_params_to_model_params, []
+    build, models = training.setup_model_and_optimizer, []
+
+    def set_up(*args, **kwargs):
+        parts = build(*args, **kwargs)
+        models.extend(parts[0])
+        return parts
+
+    def nudge_and_update(leaf):
+        steps.append(leaf)
+        if len(steps) == 3:
+            weight = next(item for name, item in models[0].named_parameters() if "layers.2.mlp.linear_fc2.w" in name)
+            weight.main_param.data.view(torch.int32)[3, 5] ^= 1
+        update(leaf)
+
+    training.setup_model_and_optimizer = set_up
+    optimizer.Float16OptimizerWithFloat16Params._copy_main_params_to_model_params = nudge_and_update
+
+
 def start_on_the_cpu():
     """Megatron-LM asks more of a GPU than Megatron-Core does."""
     torch.distributed.init_process_group("gloo")

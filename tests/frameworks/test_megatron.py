@@ -39,6 +39,9 @@ SPECIAL = {
         "unclipped": ("", runs.clipping_off),
         "float norm": ("", runs.float_norm),
         "float norm unused": ("--clip-grad 0", runs.float_norm),
+        "freed": ("", runs.outputs_freed),
+        "recomputed": ("", runs.recomputed),
+        "own norm": ("", runs.norm_of_its_own),
         "false fork": ("", runs.fork_in_name_only),
         "unknown in accuracy mode": ("", runs.unknown_in_accuracy_mode),
     },
@@ -52,6 +55,8 @@ SPECIAL = {
         "exact dp": ("", runs.exact_norm),
         "exact sharded": (SHARDED, runs.exact_norm),
         "exact fsdp": ("--fsdp", runs.exact_norm),
+        "exact layer-wise": (runs.LAYER_WISE, runs.exact_norm),
+        "wrapped": (SHARDED, runs.wrapped_moments),
         "fork": (SHARDED, runs.fork),
         "last layer": ("--pp 2", None, ("include", "*.layers.3.*")),
         "no such layer": ("--pp 2", None, ("include", "*.layers.4.*")),
@@ -196,7 +201,9 @@ def test_accuracy_mode_needs_no_norm_where_nothing_is_clipped(folder):
     assert (record.metadata.steps, record.metadata.clips, findings_of(record)) == (STEPS, False, [])
 
 
-@pytest.mark.parametrize("name", split(["exact dp", "exact sharded", "exact fsdp", "exact mix", "fork"]))
+@pytest.mark.parametrize(
+    "name", split(["exact dp", "exact layer-wise", "exact sharded", "exact fsdp", "exact mix", "fork"])
+)
 def test_the_exact_norm_clips_to_the_same_threshold(folder, name):
     record = open_one(folder / name)
     assert (record.metadata.capabilities["reproducible_norm"], findings_of(record)) == (True, [])
@@ -209,6 +216,22 @@ def test_the_exact_norm_clips_to_the_same_threshold(folder, name):
 def test_with_the_exact_norm_sharding_the_optimizer_changes_no_bit(folder):
     assert judge(folder / "exact sharded", folder / "exact dp")["passed"]
     assert judge(folder / "fork", folder / "exact dp")["passed"]
+
+
+def test_recomputation_under_a_direct_call_of_the_engine_changes_no_row(folder):
+    assert judge(folder / "recomputed", folder / "freed")["passed"]
+
+
+def test_the_exact_norm_refuses_an_optimizer_that_joins_its_norms_in_another_way(folder):
+    assert "takes its norm in a way of its own" in (folder / "own norm refusal").read_text()
+
+
+def test_state_in_a_tensor_subclass_is_recorded_by_its_inner_tensors(folder):
+    state, plain = (digests(open_one(folder / name), "optimizer", STEPS) for name in ("wrapped", "dp sharded"))
+    name = "decoder.layers.0.mlp.linear_fc2.weight"
+    assert state[f"{name}.wrapped/a", None] == plain[f"{name}.exp_avg", None]
+    assert state[f"{name}.wrapped/b", None] == plain[f"{name}.exp_avg_sq", None]
+    assert state.items() > plain.items()
 
 
 def test_a_pattern_needs_a_match_on_one_stage_only(folder):

@@ -131,3 +131,22 @@ def test_it_repeats_and_resumes(tmp_path):
         ["verify", PROFILE, "--repeat", "--resume", 3, "--out", tmp_path / "runs", "--set", f"command={command}"]
     )
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_with_recomputation_it_repeats_is_blessed_and_goes_red_for_one_bit(tmp_path):
+    length = f"--seq-length {2048 if ON_GPU else 32} --max-position-embeddings 2048"
+    flags = f"{length} --recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
+    cases = {"first": (flags, None), "second": (flags, None), "nudged": (flags, "one_bit"), "stored": (length, None)}
+
+    def run(name):
+        result = launch(["run", "--out", tmp_path / name, "--", *command_for(*cases[name])], cases[name][1])
+        assert result.returncode == 0, result.stderr
+
+    with ThreadPoolExecutor(4 if ON_GPU else 1) as pool:
+        list(pool.map(run, cases))
+    baselines = ["--baselines", tmp_path / "baselines"]
+    assert launch(["bless", tmp_path / "first", "--reason", "A test", *baselines]).returncode == 0
+    assert launch(["compare", tmp_path / "second", "--strict", *baselines]).returncode == 0
+    first = judge(tmp_path / "nudged", tmp_path / "first")["first"]
+    assert (first["step"], first["kind"], first["name"]) == (3, "weight", "decoder.layers.2.mlp.linear_fc2.weight")
+    assert judge(tmp_path / "first", tmp_path / "stored", only=["input"])["first"] is None
