@@ -65,7 +65,7 @@ runs:
         fi
         exit "$status"
 
-    # The commands' own output stays behind, since GitHub masks no secret in an artifact.
+    # The commands' output and command.json stay behind, since GitHub masks no secret in an artifact.
     - if: ${{ !cancelled() && inputs.artifact != '' }}
       uses: actions/upload-artifact@v7
       with:

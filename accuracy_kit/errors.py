@@ -10,6 +10,11 @@ class AccuracyKitError(Exception):
     results: Mapping[str, object] = {}
     """What was found out before it, for the JSON."""
 
+    def __init__(self, *message: object, output: str = "") -> None:
+        super().__init__(*message)
+        self.output = output
+        """What the user's program printed. It may hold secrets, so it goes to the terminal and into no report."""
+
 
 class ProfileError(AccuracyKitError):
     """A profile or an override is wrong."""
@@ -49,6 +54,13 @@ class TrainingError(AccuracyKitError):
 
 class RevisionError(AccuracyKitError):
     """A revision cannot be found, checked out or bisected."""
+
+
+def output_of(error: BaseException | None) -> str:
+    """The output that came with an error, or with the one that it was raised for."""
+    while error and not (isinstance(error, AccuracyKitError) and error.output):
+        error = error.__context__
+    return error.output if isinstance(error, AccuracyKitError) else ""
 
 
 def suggest(wrong: str, choices: Iterable[str]) -> str:

@@ -17,7 +17,7 @@ from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import AccuracyKitError, RecordError
 from accuracy_kit.launch.provenance import VOLATILE
-from accuracy_kit.records import digests, secrets, store
+from accuracy_kit.records import digests, store
 from accuracy_kit.records.atomic import remove_leftovers, replacing
 from accuracy_kit.records.schema import Record
 
@@ -100,10 +100,7 @@ def _require_sound(run: Record) -> None:
 
 def _prepare(run: Record, reason: str, target: Path, folder: Path) -> Blessing:
     provenance = {key: value for key, value in run.metadata.provenance.items() if key not in VOLATILE}
-    profile = secrets.with_commands(run.metadata.profile, secrets.for_baseline)
-    metadata = dataclasses.replace(
-        run.metadata, source="baseline", reason=reason, provenance=provenance, profile=profile
-    )
+    metadata = dataclasses.replace(run.metadata, source="baseline", reason=reason, provenance=provenance)
     baseline = Record(run.rows, metadata, target)
     path = find.locate(run, folder)
     if path is None:
@@ -125,7 +122,7 @@ def _prepare(run: Record, reason: str, target: Path, folder: Path) -> Blessing:
         and len(run.rows) == len(old.rows)
         and all(run.rows[column].is_valid().equals(old.rows[column].is_valid()) for column in _OPTIONAL)
         and (not run.metadata.reruns or run.rows["floor"].equals(old.rows["floor"]))
-        and old.metadata.profile == secrets.with_commands(old.metadata.profile, secrets.for_baseline)
+        and old.metadata.profile == store.Stream(path).stored_profile  # or its file has words that are now hidden
         and all(getattr(run.metadata, key) == getattr(old.metadata, key) for key in _DECIDING)
     )
     # A blessing that was killed between its two files left the old text.

@@ -72,7 +72,8 @@ def _failing_closed(command: Callable[..., None]) -> Callable[..., None]:
             os._exit(NO_VERDICT)
         except (Exception, KeyboardInterrupt) as error:
             reason, results = reason_for(error), error.results if isinstance(error, AccuracyKitError) else {}
-        output.note(f"error: {reason}")
+            output.note(f"error: {reason}")
+            output.quote(error)
         _report_no_verdict(reason, options, results)
         raise typer.Exit(NO_VERDICT)
 

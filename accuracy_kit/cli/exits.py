@@ -8,7 +8,7 @@ from accuracy_kit.errors import AccuracyKitError
 NO_VERDICT = 2
 
 stop_signals: list[int] = []
-"""Those that have arrived. A launch takes one for a failure of its training, and does not pass it on."""
+"""Those that have arrived. A launch turns one into a failure of its training, so a suite looks here."""
 
 
 def reason_for(error: BaseException) -> str:

@@ -11,7 +11,6 @@ from accuracy_kit.baselines.find import nearest_baseline
 from accuracy_kit.cli import options, output
 from accuracy_kit.cli.options import BaselinesOption, Format, FormatOption
 from accuracy_kit.readers.registry import open_one
-from accuracy_kit.records import secrets
 from accuracy_kit.records.schema import Metadata
 from accuracy_kit.reports import distances
 from accuracy_kit.reports.comparison import as_json, describe, place_of
@@ -83,7 +82,7 @@ def _target(metadata: Metadata) -> str:
     if profile := metadata.provenance.get("profile_file"):
         return shlex.quote(str(profile))
     if command := metadata.profile.get("command"):
-        return shlex.join(["--", *secrets.without_secrets(command)])
+        return shlex.join(["--", *command])
     return shlex.quote(metadata.name)
 
 

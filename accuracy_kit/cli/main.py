@@ -24,14 +24,16 @@ def main() -> None:
 
 
 def _stop_on_signals() -> None:
-    """Stop as on Ctrl-C, which ends the ranks and keeps the finished steps."""
+    """Stop as on Ctrl-C, which keeps the finished steps. While a training runs, it has each signal first."""
 
     def stop(number: int, _: object) -> None:
         stop_signals.append(number)
         raise KeyboardInterrupt
 
-    signal.signal(signal.SIGINT, stop)
-    signal.signal(signal.SIGTERM, stop)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT):
+        signal.signal(number, stop)
+    for number in (signal.SIGUSR1, signal.SIGUSR2):  # they mean something only to a training
+        signal.signal(number, lambda *_: None)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup has asked us to carry on
         signal.signal(signal.SIGHUP, stop)
 

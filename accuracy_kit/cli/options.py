@@ -14,7 +14,7 @@ from accuracy_kit.cli import output
 from accuracy_kit.errors import IncomparableError, ProfileError
 from accuracy_kit.launch.protocol import FAULTS
 from accuracy_kit.profile import files
-from accuracy_kit.records import secrets
+from accuracy_kit.records import redaction
 from accuracy_kit.records.tensor_data import Tolerance
 
 if TYPE_CHECKING:
@@ -143,7 +143,7 @@ def tolerance_of(rtol: float | None, atol: float | None) -> Tolerance | None:
 def ask_to_run(settings: dict[str, Any], yes: bool) -> None:
     output.note("To repeat the run, the kit will execute what its record stores:")
     for key, value in settings.items():
-        shown = secrets.without_secrets(value) if key == "command" else value
+        shown = redaction.redacted_words(value) if key == "command" else value
         output.note(f"    {key} = {json.dumps(shown)}")
     if not yes:
         output.note("Run it? [y/N]")

@@ -9,6 +9,7 @@ from typing import Any
 import typer
 
 from accuracy_kit.compare.result import Comparison
+from accuracy_kit.errors import output_of
 from accuracy_kit.reports.comparison import as_json, no_verdict_as_json, sections_of, title_of
 from accuracy_kit.reports.layout import Section, as_markdown, as_text, inert, strict
 
@@ -29,6 +30,12 @@ def report(title: str, sections: Iterable[Section], form: str, colour: str | Non
 
 def note(text: str) -> None:
     typer.echo(inert(text), err=True)
+
+
+def quote(error: BaseException) -> None:
+    """Show what the user's program printed before `error`."""
+    if printed := output_of(error):
+        note(printed)
 
 
 def result_json(document: Any) -> None:

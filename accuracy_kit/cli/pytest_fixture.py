@@ -1,6 +1,7 @@
 """What the pytest fixture gives a test: `compare` as an assertion."""
 
 import re
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -9,7 +10,7 @@ from typing import Any, Literal
 
 import accuracy_kit
 from accuracy_kit.baselines.bless import bless
-from accuracy_kit.errors import AccuracyKitError, MissingBaselineError
+from accuracy_kit.errors import AccuracyKitError, MissingBaselineError, output_of
 from accuracy_kit.readers.runs import open_record
 from accuracy_kit.records import digests
 from accuracy_kit.records.schema import Record
@@ -92,4 +93,5 @@ class AccuracyFixture:
         except MissingBaselineError as error:
             raise AssertionError(inert(f"NO VERDICT  {error.problem} {_ADVICE}")) from None
         except AccuracyKitError as error:
+            print(inert(output_of(error)), file=sys.stderr)  # an assertion's text would go into pytest's JUnit file
             raise AssertionError(inert(f"NO VERDICT  {error}")) from None

@@ -114,6 +114,7 @@ def _entry(name: str, request: "Request", record: Callable[["Request"], Record],
     except BrokenPipeError:
         raise
     except Exception as error:
+        output.quote(error)
         results = error.results if isinstance(error, AccuracyKitError) else {}
         return reports.without_verdict(name, reason_for(error), results)
 

@@ -13,7 +13,7 @@ from accuracy_kit.compare import distance, plain_entries, preconditions
 from accuracy_kit.compare.first_release import ADDED_SETTINGS
 from accuracy_kit.compare.pairing import Differences
 from accuracy_kit.compare.unseen import Unseen
-from accuracy_kit.records import entry_names, secrets, token_steps
+from accuracy_kit.records import entry_names, token_steps
 from accuracy_kit.records.schema import Record, flattened
 from accuracy_kit.records.tensor_data import Elements
 
@@ -137,7 +137,7 @@ class Comparison:
             changes = [Change(*found[1:]) for found in self.plain_changes if entry_names.is_setting(found.name)]
             return sorted(changes, key=lambda change: change.key.count("/"))  # subfolders often repeat them
         ours, theirs = self.run.metadata.profile, self.reference.metadata.profile
-        return _changes(_settings(theirs, ours), _settings(ours, theirs))
+        return _changes(_settings(theirs), _settings(ours))
 
     @property
     def values(self) -> list[Change]:
@@ -181,13 +181,8 @@ class Comparison:
         return {key: run[key] for key in ("step", "name", "rank")} | {"hashed_in": hashed_in} if hashed_in else None
 
 
-def _settings(profile: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
-    """Words that a baseline hides are no change if the other side has them."""
-
-    def shown(command: Sequence[str]) -> list[str]:
-        return secrets.without_secrets(secrets.restored(command, *secrets.commands_of(other)))
-
-    settings = ADDED_SETTINGS | flattened(secrets.with_commands(profile, shown))
+def _settings(profile: Mapping[str, Any]) -> dict[str, Any]:
+    settings = ADDED_SETTINGS | flattened(profile)
     for key in ("record.sketches", token_steps.KEY):  # they change no row's digest
         settings.pop(key, None)
     return settings

@@ -8,7 +8,7 @@ from typing import Any
 
 from accuracy_kit.errors import listed
 from accuracy_kit.launch.provenance import VOLATILE
-from accuracy_kit.records import parts, secrets
+from accuracy_kit.records import parts, redaction, secrets
 from accuracy_kit.records.schema import Metadata, flattened
 
 _FROM_GIT = ("commit", "dirty", "uncommitted")
@@ -16,8 +16,7 @@ _FROM_GIT = ("commit", "dirty", "uncommitted")
 
 def terms_of(plan: Metadata, flags: Mapping[str, object]) -> dict[str, Any]:
     facts = {key: value for key, value in plan.provenance.items() if key not in VOLATILE}
-    profile = secrets.with_commands(plan.profile, secrets.without_secrets)
-    return {**flags, **flattened(profile), "the profile's name": plan.name, **facts}
+    return {**flags, **flattened(plan.profile), "the profile's name": plan.name, **facts}
 
 
 def differences(first: Mapping[str, Any], own: Mapping[str, Any], node: int) -> list[str]:
@@ -34,9 +33,12 @@ def differences(first: Mapping[str, Any], own: Mapping[str, Any], node: int) -> 
 
 
 def _command_difference(first: Sequence[str], own: Sequence[str], node: int) -> list[str]:
-    for index, (expected, word) in enumerate(itertools.zip_longest(first, own), start=1):
+    """Each host may have a token of its own. What is said of a difference is shared."""
+    pairs = itertools.zip_longest(*map(redaction.redacted_words, (first, own)))
+    shared = itertools.zip_longest(*map(secrets.without_secrets, (own, first)))
+    for index, ((expected, word), shown) in enumerate(zip(pairs, shared, strict=True), start=1):
         if expected is None or word is None or not _is_same_but_for_rank(expected, word, node):
-            there, on_first = ("missing" if item is None else repr(item) for item in (word, expected))
+            there, on_first = ("missing" if item is None else repr(item) for item in shown)
             return [f"word {index} of the command is {there} there and {on_first} on node 0"]
     return []
 

@@ -5,28 +5,32 @@ import importlib.util
 import json
 import os
 import re
-import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from accuracy_kit.errors import TrainingError
-from accuracy_kit.launch import protocol
-from accuracy_kit.launch.processes import guarding
-from accuracy_kit.launch.reference import Failure, OnStep
+from accuracy_kit.launch import logs, protocol, signals
+from accuracy_kit.launch.processes import Child, Peers, started
+from accuracy_kit.launch.reference import INTERRUPTED, Failure, OnStep
 from accuracy_kit.profile import files
 from accuracy_kit.profile.settings import CommandProfile
 from accuracy_kit.records import parts, secrets
 
 _POLL = 0.05
 _SHARED_POLL = 0.2  # many hosts ask one file server
-_LINGER = 30.0  # how long a command may take to end once its steps are recorded
+_LINGER = 30.0  # the least time that a command has to end once its steps are recorded
+_SAVING = 1 << 20  # more bytes than a log grows by in that time
+_STEPS_TO_STOP = 2  # after a notice: the step under way, and the one before, which may not have been written yet
 _LAST_WORDS = 2.0  # how long a command that is called off may take to fail by itself, and so to say why
-_LAST_LINES = 20
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(node_rank|nodes)\}")  # ${nodes} is a shell's own
 
 CALLED_OFF = Failure("the command was stopped, since the run failed on another node")
+
+
+class UnstartedError(TrainingError):
+    """The command could not be started."""
 
 
 class Node(NamedTuple):
@@ -35,6 +39,7 @@ class Node(NamedTuple):
     rank: int
     nodes: int
     is_called_off: Callable[[], bool]
+    peers: Peers = Peers()
 
 
 _ALONE = Node(0, 1, lambda: False)
@@ -53,9 +58,10 @@ def supervise_command(profile: CommandProfile, out: Path, on_step: OnStep) -> Fa
         return failure
     if failure and (unfilled := _PLACEHOLDER.search(" ".join(profile.command))):
         advice = f"The command has {unfilled[0]}, which only `run --nodes N --node-rank R` fills in."
-        failure = Failure(f"{failure.message}\n{advice}")
+        failure = failure._replace(message=f"{failure.message}\n{advice}")
     was_stopped = protocol.stopped_path(out, 0).exists()
-    return refusal(out) or failure or shortfall(profile, out) or _failed_trainer(profile, out, 0, was_stopped)
+    failure = with_breakage(out, failure) or shortfall(profile, out) or _failed_trainer(profile, out, 0, was_stopped)
+    return refusal(out) or failure
 
 
 def supervise_node(profile: CommandProfile, out: Path, on_step: OnStep, node: Node) -> Failure | None:
@@ -63,7 +69,7 @@ def supervise_node(profile: CommandProfile, out: Path, on_step: OnStep, node: No
     values = {"node_rank": str(node.rank), "nodes": str(node.nodes)}
     words = [_PLACEHOLDER.sub(lambda found: values[found[1]], word) for word in profile.command]
     profile = profile.model_copy(update={"command": words})
-    if failure := _run(profile, out, on_step, node):
+    if (failure := _run(profile, out, on_step, node)) or protocol.broken_marks(out):
         return failure
     if not protocol.trainers(out, node.rank):
         return quoting("the command ended without training, so this node has no rank", profile, out, node.rank)
@@ -73,6 +79,15 @@ def supervise_node(profile: CommandProfile, out: Path, on_step: OnStep, node: No
 def refusal(out: Path) -> Failure | None:
     path = protocol.refusal_path(out)
     return Failure(path.read_text(), refused=True) if path.exists() else None
+
+
+def with_breakage(out: Path, failure: Failure | None) -> Failure | None:
+    """If the recorder failed, that comes first, whatever became of the training."""
+    if not (marks := protocol.broken_marks(out)):
+        return failure
+    texts = (mark.read_text(errors="replace").strip() for mark in marks)
+    why = next(filter(None, texts), "the recorder failed, and could not write why. Check the disk's free space")
+    return Failure(f"{why}\n{failure.message}", output=failure.output) if failure else Failure(why)
 
 
 def shortfall(profile: CommandProfile, out: Path) -> Failure | None:
@@ -96,43 +111,43 @@ def _failed_trainer(profile: CommandProfile, out: Path, node: int, was_stopped: 
     return quoting(problem, profile, out, node)
 
 
-def start(profile: CommandProfile, out: Path, node: int, variables: dict[str, str]) -> subprocess.Popen[bytes]:
-    with _log(out, node).open("wb") as output:
+@contextlib.contextmanager
+def running(profile: CommandProfile, out: Path, variables: dict[str, str], node: Node = _ALONE) -> Iterator[Child]:
+    with logs.path_of(out, node.rank).open("wb") as log, contextlib.ExitStack() as stack:
+        launch = started(
+            profile.command,
+            _environment(profile, out, node.rank) | variables,
+            lambda: protocol.trainers(out, node.rank),
+            node.peers,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
         try:
-            return subprocess.Popen(
-                profile.command,
-                env=_environment(profile, out, node) | variables,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
+            child = stack.enter_context(launch)
         except (OSError, ValueError) as error:
             program, cause = secrets.without_secrets(profile.command)[0], getattr(error, "strerror", error)
-            raise TrainingError(f"cannot start {program!r}: {cause}. Check the command.") from None
+            whole = "" if secrets.is_whole([program]) else logs.quoted([f"{profile.command[0]}: {cause}"])
+            raise UnstartedError(f"cannot start {program!r}: {cause}. Check the command.", output=whole) from None
+        yield child
 
 
 def _run(profile: CommandProfile, out: Path, on_step: OnStep, node: Node) -> Failure | None:
     try:
-        process = start(profile, out, node.rank, {})
-    except TrainingError as error:
-        return Failure(str(error), refused=True)
-    try:
-        with guarding(process, out, node.rank):
-            failure = _watch(process, profile, out, on_step, node)
+        with running(profile, out, {}, node) as child:
+            failure = _watch(child, profile, out, on_step, node)
+    except UnstartedError as error:
+        return Failure(str(error), refused=True, output=error.output)
     except KeyboardInterrupt:
-        return Failure("the run was interrupted", refused=True)
+        return INTERRUPTED
     if failure is None or failure is CALLED_OFF:
         return failure
     return quoting(failure.message, profile, out, node.rank)
 
 
-def _log(out: Path, node: int) -> Path:
-    return out / "logs" / (f"command-{node}.log" if node else "command.log")
-
-
 def quoting(problem: str, profile: CommandProfile, out: Path, node: int) -> Failure:
-    return Failure(f"{problem}. {secrets.text_without_secrets(_end_of(_log(out, node)), profile.command)}")
+    output = logs.quoted(logs.end_of(out, node), command=profile.command)
+    return Failure(f"{problem}.{'' if output else ' It printed nothing.'}", output=output)
 
 
 def _environment(profile: CommandProfile, out: Path, node: int) -> dict[str, str]:
@@ -150,29 +165,68 @@ def _environment(profile: CommandProfile, out: Path, node: int) -> dict[str, str
     }
 
 
-def _watch(
-    process: subprocess.Popen[bytes], profile: CommandProfile, out: Path, on_step: OnStep, node: Node
-) -> Failure | None:
-    progress, step, deadline = parts.Progress(out), 0, time.monotonic() + profile.timeout
-    stopped_at = None
+class _Steps:
+    """Follows the training, and tells whether it has gone on since its last notice."""
+
+    def __init__(self, profile: CommandProfile, out: Path, on_step: OnStep) -> None:
+        self.progress, self._profile, self._on_step = parts.Progress(out), profile, on_step
+        self.last, self.deadline = profile.first_step, time.monotonic() + profile.timeout
+        self._noticed_at: int | None = None
+
+    def follow(self) -> None:
+        for step in self.progress.new_steps():
+            self._on_step(step, None)
+            self.last, self.deadline = step, time.monotonic() + self._profile.timeout
+
+    def note_notice(self) -> None:
+        self.follow()
+        self._noticed_at = self.last
+
+    @property
+    def may_be_saving(self) -> bool:
+        return self._noticed_at is not None and self.last <= self._noticed_at + _STEPS_TO_STOP
+
+
+def _watch(child: Child, profile: CommandProfile, out: Path, on_step: OnStep, node: Node) -> Failure | None:
+    steps = _Steps(profile, out, on_step)
+    child.before_notice = steps.note_notice
     while True:
-        status = process.poll()
-        for step in progress.new_steps():
-            on_step(step, None)
-            deadline = time.monotonic() + profile.timeout
-        if profile.steps and stopped_at is None and protocol.all_stopped(out, progress.ranks):
-            stopped_at = time.monotonic()
+        status = child.poll()
+        steps.follow()
         # Once every rank was stopped by us, a rough teardown is our doing and not the script's.
-        if stopped_at is not None and (status is not None or time.monotonic() > stopped_at + _LINGER):
+        if profile.steps and protocol.all_stopped(out, steps.progress.ranks):
+            _linger(child, profile)
             return None
         if status is not None:
+            if steps.may_be_saving and (status or steps.last != profile.steps):
+                child.count_as_interrupted()
             return None if status == 0 or _others_stop_too(out, node) else _exit_failure(status, out)
-        if node.is_called_off():
-            return _last_words(process, out, node)
-        if time.monotonic() > deadline:
-            late = f"step {step + 1} did not end within {profile.timeout:g} seconds{_laggards(out)}"
+        if not steps.may_be_saving and node.is_called_off():
+            return _last_words(child, out, node)
+        if time.monotonic() > steps.deadline and not steps.may_be_saving and not protocol.broken_marks(out):
+            late = f"step {steps.last + 1} did not end within {profile.timeout:g} seconds{_laggards(out)}"
             return Failure(f"{late}. If it is only slow, raise `timeout`")
         time.sleep(_POLL if node.nodes == 1 else _SHARED_POLL)
+
+
+def _linger(child: Child, profile: CommandProfile) -> None:
+    """A script that we have stopped may save in a `finally` block. It has `timeout` for that, and more as it writes."""
+    patience, written, notices = max(profile.timeout, _LINGER), child.family.bytes_written(), child.notices
+    if _status_within(child, _LINGER) is not None:
+        return
+    signals.tell(f"The command was stopped, and has not ended yet. It has {patience:g} seconds (`timeout`) to save.")
+    while _status_within(child, patience) is None:
+        before, written = written, child.family.bytes_written()
+        if written < before + _SAVING and child.notices == notices:
+            signals.tell("Ending the command. If it was still saving, raise `timeout`.")
+            return
+
+
+def _status_within(child: Child, seconds: float) -> int | None:
+    deadline = time.monotonic() + seconds
+    while (status := child.poll()) is None and time.monotonic() < deadline:
+        time.sleep(_POLL)
+    return status
 
 
 def _others_stop_too(out: Path, node: Node) -> bool:
@@ -185,11 +239,10 @@ def _others_stop_too(out: Path, node: Node) -> bool:
     return False
 
 
-def _last_words(process: subprocess.Popen[bytes], out: Path, node: Node) -> Failure:
+def _last_words(child: Child, out: Path, node: Node) -> Failure:
     """The node that is called off may be where the trouble began, if its command is slow to exit."""
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        if status := process.wait(_LAST_WORDS):
-            return _exit_failure(status, out)
+    if status := _status_within(child, _LAST_WORDS):
+        return _exit_failure(status, out)
     failed = protocol.failed_trainers(out, node.rank)
     return Failure(f"the process {failed[0]} trained and then failed") if failed else CALLED_OFF
 
@@ -206,15 +259,3 @@ def _laggards(out: Path) -> str:
     reached = {rank: parts.last_step(out, rank) for rank in parts.ranks_present(out)}
     behind = [rank for rank, step in reached.items() if step == min(reached.values()) < max(reached.values())]
     return f"; ranks {behind[:16]} stayed behind the others, at step {reached[behind[0]]}" if behind else ""
-
-
-def _end_of(log: Path) -> str:
-    with log.open("rb") as file:
-        file.seek(max(log.stat().st_size - (1 << 16), 0))
-        lines = file.read().decode(errors="replace").strip().splitlines()
-    # A launcher's own report comes last, and would push out the error that matters.
-    errors = [index for index, line in enumerate(lines) if line.endswith("Traceback (most recent call last):")]
-    shown = lines[-_LAST_LINES:]
-    if len(errors) > 1 and errors[0] < len(lines) - _LAST_LINES:
-        shown = [*lines[errors[0] : errors[1]][:_LAST_LINES], "...", *shown]
-    return "\n".join(["The end of its output:", *(f"    {line}" for line in shown)]) if lines else "It printed nothing."

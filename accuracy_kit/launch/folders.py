@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from accuracy_kit.errors import RecordError
-from accuracy_kit.records import parts
+from accuracy_kit.records import local_commands, parts
 
 
 def claim(out: Path | None, name: str) -> Path:
@@ -30,14 +30,22 @@ def claim(out: Path | None, name: str) -> Path:
     except FileExistsError:
         raise taken from None
     (out / "logs").mkdir()
+    local_commands.keep_out_of_git(out)
     return out
+
+
+def empty(folder: Path) -> None:
+    """Remove what `claim` and the launch have put into a folder, and nothing else."""
+    for name in (parts.FOLDER, "logs"):
+        shutil.rmtree(folder / name)
+    for name in (local_commands.FILE_NAME, ".gitignore"):
+        (folder / name).unlink(missing_ok=True)
 
 
 def claim_empty(out: Path | None, name: str) -> Path:
     """The same for a folder of runs."""
     folder = claim(out, name)
-    for unneeded in list(folder.iterdir()):
-        unneeded.rmdir()
+    empty(folder)
     return folder
 
 

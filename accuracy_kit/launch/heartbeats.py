@@ -30,6 +30,10 @@ class State:
     status: int | None = None
     """Once node 0 has ended, this is the exit status of all. Another node's is 0 if its command did its part."""
     reason: str | None = None
+    quoted: list[int] = dataclasses.field(default_factory=list)
+    """The nodes whose output goes with node 0's reason. Each launcher reads that from their logs."""
+    signal: int | None = None
+    """The one that this launcher was told to stop by. Node 0 also repeats the others'."""
 
 
 def folder_of(out: Path, node: int) -> Path:

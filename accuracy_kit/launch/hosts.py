@@ -6,27 +6,28 @@ falls silent, and at last publishes the exit status. The others follow, and list
 
 import json
 import math
+import signal
 import socket
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from accuracy_kit.errors import ProfileError, RecordError, TrainingError, listed
-from accuracy_kit.launch import agreement, command, heartbeats
+from accuracy_kit.launch import agreement, command, heartbeats, logs
 from accuracy_kit.launch.heartbeats import Heartbeat, Listener, State
-from accuracy_kit.launch.reference import Failure, OnStep
+from accuracy_kit.launch.processes import Peers
+from accuracy_kit.launch.reference import INTERRUPTED, Failure, OnStep
 from accuracy_kit.profile.settings import CommandProfile
-from accuracy_kit.records import parts, store
+from accuracy_kit.records import local_commands, parts, store
 from accuracy_kit.records.atomic import replacing
 
 _POLL = 0.1
 _MOST_NODES = 100_000
 _QUOTED_FAILURES = 3
 _INVITATION = "invitation.json"
-_INTERRUPTED = "the run was interrupted"
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,11 @@ def _lost(other: Listener, patience: float) -> str:
     )
 
 
+def _output_of(nodes: Iterable[int], out: Path, profile: CommandProfile) -> str:
+    quotes = (logs.quoted(logs.end_of(out, node), f"node {node}'s", profile.command) for node in nodes)
+    return "\n".join(filter(None, quotes))
+
+
 class Leader:
     """Node 0, in a folder that it has claimed."""
 
@@ -76,6 +82,8 @@ class Leader:
         self._losses: list[str] = []
         self._failures: dict[str, str] = {}
         """By node, in the order in which they became known."""
+        self._quoted: list[int] = []
+        self._was_signalled = False
 
     @property
     def hosts(self) -> list[str]:
@@ -88,29 +96,51 @@ class Leader:
             if not self._all_join(profile.timeout):
                 return Failure(self._account(), refused=True)
             self._heart.post(phase="training")
-            node = command.Node(0, self._place.nodes, self._is_called_off)
+            node = command.Node(0, self._place.nodes, self._is_called_off, Peers(self._tell, self._signal))
             failure = command.supervise_node(profile, out, on_step, node)
             if failure and failure is not command.CALLED_OFF:
                 self._failures[label] = failure.message
+                self._quoted.append(0)
             # A command often fails only because another host is gone, so hear from all before saying what happened.
             while self._pending:
                 self._is_called_off()
                 time.sleep(_POLL)
         except KeyboardInterrupt:
-            self._failures.setdefault(label, _INTERRUPTED)
+            self._failures.setdefault(label, INTERRUPTED.message)
+            self._repeat(signal.SIGKILL if self._was_signalled else signal.SIGTERM)
             self._heart.post(phase="stopping")
         heartbeats.refresh(out / parts.FOLDER)
         if not self._losses and (refusal := command.refusal(out)):
             return refusal
+        failure = None
         if self._losses or self._failures:
-            return Failure(self._account())
+            self._quoted = [] if self._losses else self._quoted[:_QUOTED_FAILURES]
+            failure = Failure(self._account(), output=_output_of(self._quoted, out, profile))
+        if failure := command.with_breakage(out, failure):
+            return failure
         if problem := agreement.mixed_environments(out):
             return Failure(problem, refused=True)
-        return command.shortfall(profile, out)
+        failure = command.shortfall(profile, out)
+        self._quoted = [0] if failure else []
+        return failure
 
     def conclude(self, status: int, reason: str | None) -> None:
-        self._heart.post(phase="ended", status=status, reason=reason)
+        self._heart.post(phase="ended", status=status, reason=reason, quoted=self._quoted)
         self._heart.close()
+
+    def _tell(self, number: int) -> None:
+        self._was_signalled = True
+        self._repeat(number)
+
+    def _repeat(self, number: int) -> None:
+        """Let all nodes know of the first signal, and of a second one."""
+        known = self._heart.state.signal
+        if known != number and (known is None or number == signal.SIGKILL):
+            self._heart.post(signal=number)
+
+    def _signal(self) -> int | None:
+        self._is_called_off()
+        return self._heart.state.signal
 
     def _all_join(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
@@ -131,10 +161,13 @@ class Leader:
         """Hear the nodes that are still at work, and tell them to stop if anything has gone wrong."""
         for other in list(self._pending):
             state = other.listen()
+            if state and state.signal:
+                self._repeat(state.signal)
             if state and state.phase == "ended":
                 self._pending.remove(other)
                 if state.reason:
                     self._failures[other.label] = state.reason
+                    self._quoted.append(other.node)
             elif state and other.silence > self._place.patience:
                 self._pending.remove(other)
                 self._losses.append(_lost(other, self._place.patience))
@@ -171,18 +204,19 @@ class Follower:
         try:
             profile = self._accept_invitation(profile)
             heart.start()  # no sooner, since node 0 takes the first beat as consent and starts its command
-            failure = self._train(profile)
+            failure = self._train(profile, heart)
             reason = failure.message if failure and failure is not command.CALLED_OFF else None
             heart.post(phase="ended", status=2 if failure else 0, reason=reason)
             last = self._wait_while("joining", "training", "stopping")
         except BaseException as error:
-            heart.post(phase="ended", status=2, reason=str(error) or _INTERRUPTED)
+            heart.post(phase="ended", status=2, reason=str(error) or INTERRUPTED.message)
             raise
         finally:
             heart.close()
         if last.status == 1 or (last.status == 0 and not failure):
             return last.status
-        raise TrainingError(f"{self._leader.label} gave no verdict:\n{last.reason}")
+        output = _output_of(last.quoted, self._place.out, profile)
+        raise TrainingError(f"{self._leader.label} gave no verdict:\n{last.reason}", output=output)
 
     def _find_leader(self, timeout: float) -> State:
         out, started = self._place.out, time.monotonic()
@@ -225,19 +259,28 @@ class Follower:
     def _accept_invitation(self, profile: CommandProfile) -> CommandProfile:
         place = self._place
         invitation = json.loads((heartbeats.folder_of(place.out, 0) / _INVITATION).read_bytes())
-        if found := agreement.differences(invitation["terms"], json.loads(json.dumps(self._terms)), place.rank):
+        first, own = invitation["terms"], json.loads(json.dumps(self._terms))
+        # A hidden word may hold the node's rank, which only the whole commands show.
+        if whole := local_commands.read(place.out, first):
+            first["command"], own["command"] = whole["command"], profile.command
+        if found := agreement.differences(first, own, place.rank):
             raise ProfileError(
                 f"node {place.rank} was started otherwise than {self._leader.label}: {listed(found)}. "
                 "Give every host the same code, profile, flags and command; only the node's rank may differ."
             )
         return profile.model_copy(update={"keep_plain_record": invitation["keep_plain_record"]})
 
-    def _train(self, profile: CommandProfile) -> Failure | None:
+    def _train(self, profile: CommandProfile, heart: Heartbeat) -> Failure | None:
         if self._wait_while("joining").phase != "training":
             return command.CALLED_OFF
         place = self._place
-        node = command.Node(place.rank, place.nodes, self._is_called_off)
+        peers = Peers(lambda number: heart.post(signal=number), self._signal)
+        node = command.Node(place.rank, place.nodes, self._is_called_off, peers)
         return command.supervise_node(profile, place.out, lambda step, loss: None, node)
+
+    def _signal(self) -> int | None:
+        state = self._leader.listen()
+        return state.signal if state else None
 
     def _is_called_off(self) -> bool:
         return self._hear().phase != "training"

@@ -1,7 +1,4 @@
-"""Start child processes that do not outlive us.
-
-As a program, this is the guardian: it ends a child and its descendants if we are killed before we can.
-"""
+"""Start child processes that get our signals, have the time to act on them, and do not outlive us."""
 
 import contextlib
 import os
@@ -10,14 +7,28 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
 
-from accuracy_kit.launch.protocol import NODE_VARIABLE, OUT_VARIABLE
+import psutil
+
+from accuracy_kit.launch import family, signals
+from accuracy_kit.launch.guardian import Guardian
 from accuracy_kit.profile import files
 
-_GRACE = 3.0  # seconds between SIGTERM and SIGKILL
+_GRACE = 30.0  # seconds between SIGTERM and SIGKILL, where we end a child for a reason of our own
 _POLL = 0.02
+_SAVING_POLL = 0.1  # with peers, each turn reads a shared folder
+
+
+class Peers(NamedTuple):
+    """The launchers of the same run on other hosts, whose commands must stop together with ours."""
+
+    tell: Callable[[int], None] = lambda number: None
+    hear: Callable[[], int | None] = lambda: None
+    """The signal that one of them got. SIGKILL stands for a second one."""
 
 
 def module_command(module: str) -> list[str]:
@@ -27,76 +38,120 @@ def module_command(module: str) -> list[str]:
     return [sys.executable, *flags, "-m", module]
 
 
-def run_child(command: Sequence[str], folder: Path, variables: Mapping[str, str | None]) -> tuple[int, str]:
-    """Return a command's status, and its standard output or else its errors. A variable that is None is unset."""
-    wanted = {**os.environ, **variables}
-    environment = {name: value for name, value in wanted.items() if value is not None}
-    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
-        child = subprocess.Popen(
-            command,
-            cwd=folder,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=errors,
-            process_group=0,
-        )
-        with guarding(child):
-            child.wait()
-        said = output if output.tell() else errors
-        said.seek(0)
-        return child.returncode, said.read().decode(errors="replace")
+class Child:
+    """A command with all that it starts. Whoever waits for it must keep calling `poll`."""
+
+    def __init__(
+        self,
+        process: subprocess.Popen[bytes],
+        name: str,
+        inbox: signals.Inbox,
+        trainers: Callable[[], Collection[int]] | None,
+        peers: Peers,
+    ) -> None:
+        self.pid, self._process, self._inbox, self._trainers, self._peers = process.pid, process, inbox, trainers, peers
+        self.family = family.Family(process.pid, name, trainers is not None)
+        self._guardian = Guardian([*module_command(family.__name__), str(process.pid), name, str(trainers is not None)])
+        self.notices = 0
+        """How many it has been given."""
+        self.before_notice: Callable[[], None] = lambda: None
+        self._stops = 0
+        self._is_stopping = False
+
+    def poll(self) -> int | None:
+        """Its exit status, if it has one. After a signal to stop, wait for its end and raise KeyboardInterrupt."""
+        status = self._process.poll()
+        if number := self._next_stop():
+            self._stop(number, is_sent=self._guardian.also_got(number))
+        return status
+
+    def count_as_interrupted(self) -> NoReturn:
+        """It has ended on a notice. Wait for its workers, and then stop as on Ctrl-C."""
+        self._inbox.stops.append(signal.SIGINT)
+        self._await(self._awaited([]))
+
+    def _next_stop(self) -> int | None:
+        """Notices are passed on at once."""
+        self._guardian.listen()
+        for number in self._inbox.take():
+            if number in signals.STOPS:
+                self._stops += 1
+                self._peers.tell(number if self._stops == 1 else signal.SIGKILL)
+                return number
+            self.notices += 1
+            addressees = [] if self._guardian.also_got(number) else self.family.addressees(number)
+            self.before_notice()
+            family.send(addressees, number)
+        return self._peers.hear()
+
+    def _stop(self, number: int, is_sent: bool) -> NoReturn:
+        addressees = self.family.addressees(number)
+        awaited = self._awaited(family.heeding(addressees, number))
+        self._guardian.note_saving(process.pid for process in awaited)
+        if not is_sent:
+            family.send(addressees, number)
+        name = signal.Signals(number).name
+        signals.tell(f"{name} was passed on. Waiting for the command to end; a second signal ends it at once.")
+        self._await(awaited)
+
+    def _awaited(self, signalled: Sequence[psutil.Process]) -> list[psutil.Process]:
+        """A worker may outlive the shell that started it. A helper that got no signal may never end."""
+        wanted = {self.pid, *(self._trainers() if self._trainers else ())}
+        return [*signalled, *(process for process in self.family.members() if process.pid in wanted)]
+
+    def _await(self, awaited: Sequence[psutil.Process]) -> NoReturn:
+        self._is_stopping = True
+        while family.living(awaited):
+            if self._next_stop() == signal.SIGKILL or self._stops > 1:
+                self.family.kill(is_whole=True)
+                break
+            time.sleep(_SAVING_POLL)
+        raise KeyboardInterrupt
+
+    def end(self) -> None:
+        if not self._is_stopping and (addressees := self.family.addressees(signal.SIGTERM)):
+            awaited, deadline = family.heeding(self._awaited([]), signal.SIGTERM), time.monotonic() + _GRACE
+            family.send(addressees, signal.SIGTERM)
+            while family.living(awaited) and time.monotonic() < deadline and len(self._inbox.stops) < 2:
+                time.sleep(_POLL)
+        self.family.kill()
+        self._process.wait()
+        self._guardian.dismiss()
 
 
 @contextlib.contextmanager
-def guarding(child: subprocess.Popen[bytes], run: Path | None = None, node: int = 0) -> Iterator[None]:
-    """End the process group that `child` leads when the block ends, or when this process dies.
+def started(
+    command: Sequence[str],
+    variables: Mapping[str, str],
+    trainers: Callable[[], Collection[int]] | None = None,
+    peers: Peers | None = None,
+    **options: Any,
+) -> Iterator[Child]:
+    """Run a command for the length of the block. `options` are Popen's, and must give it a process group of its own.
 
-    Launchers such as torchrun start their workers in other groups. Those are found by the `run` that they record into,
-    and by their `node`, since several launchers of one run may share a machine.
+    For a user's training, `trainers` says which processes have trained so far.
     """
-    folder = str(run.resolve()) if run else None
-    command = [*module_command(__name__), str(child.pid)]
-    if folder:
-        command += [folder, str(node)]
-    # A child without a run may be one of our own launchers, which has a child to end first.
-    grace = _GRACE if run else 3 * _GRACE
-    guardian = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
-    with guardian:
+    name = uuid.uuid4().hex
+    environment = {**variables, family.VARIABLE: f"{variables.get(family.VARIABLE, '')} {name}".strip()}
+    with signals.held_back() as inbox:
+        process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, **options)
+        child = Child(process, name, inbox, trainers, peers or Peers())
         try:
-            yield
+            yield child
         finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
-                os.killpg(child.pid, signal.SIGTERM)
-                child.wait(grace)
-            _kill(child.pid, folder, str(node))
-            child.wait()
-            guardian.kill()
+            child.end()
 
 
-def _kill(group: int, run: str | None, node: str) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(group, signal.SIGKILL)
-    if run is None:
-        return
-    import psutil
-
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error, OSError):
-            variables = process.environ()
-            if variables.get(OUT_VARIABLE) == run and variables.get(NODE_VARIABLE, "0") == node:
-                process.kill()
-
-
-def _be_guardian(group: int, run: str | None = None, node: str = "0") -> None:
-    sys.stdin.buffer.read()  # the launcher holds this open for as long as it lives
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(group, signal.SIGTERM)
-        for _ in range(int(_GRACE / _POLL)):
-            time.sleep(_POLL)
-            os.killpg(group, 0)  # this raises once the group is gone
-    _kill(group, run, node)
-
-
-if __name__ == "__main__":
-    _be_guardian(int(sys.argv[1]), *sys.argv[2:])
+def run_child(command: Sequence[str], folder: Path, variables: Mapping[str, str | None]) -> tuple[int, str, str]:
+    """Return a command's status, its standard output and its errors. A variable that is None is unset."""
+    wanted = {**os.environ, **variables}
+    environment = {name: value for name, value in wanted.items() if value is not None}
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+        with started(command, environment, cwd=folder, stdout=output, stderr=errors, process_group=0) as child:
+            while (status := child.poll()) is None:
+                time.sleep(_POLL)
+            if status and child.notices:
+                child.count_as_interrupted()
+        output.seek(0)
+        errors.seek(0)
+        return status, output.read().decode(errors="replace"), errors.read().decode(errors="replace")

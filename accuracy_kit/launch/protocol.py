@@ -58,6 +58,15 @@ def failed_path(run: Path, process: int) -> Path:
     return _mark(run, "failed", os.environ.get(NODE_VARIABLE, "0"), process)
 
 
+def broken_path(run: Path, process: int) -> Path:
+    """The recorder has failed in that process, and the training goes on unrecorded. The file's text says why."""
+    return _mark(run, "broken", os.environ.get(NODE_VARIABLE, "0"), process)
+
+
+def broken_marks(run: Path) -> list[Path]:
+    return sorted((run / "parts").glob("broken-*"))
+
+
 def _mark(run: Path, event: str, node: int | str, process: int) -> Path:
     """Processes on different hosts may have the same number."""
     return run / "parts" / f"{event}-{node}-{process}"

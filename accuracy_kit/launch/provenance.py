@@ -10,7 +10,7 @@ from typing import Any
 from accuracy_kit import __version__
 from accuracy_kit.errors import RevisionError
 from accuracy_kit.launch.git import LOCATING_VARIABLES, git
-from accuracy_kit.records import digests
+from accuracy_kit.records import digests, secrets
 
 # These differ between equal runs, so a baseline leaves them out and a comparison does not list them.
 VOLATILE = ("created", "command", "profile_file", "hosts")
@@ -35,7 +35,7 @@ def describe() -> dict[str, Any]:
         "dirty": None if commit is None else bool(changes),
         "uncommitted": digests.of_bytes(changes.encode()) if changes else None,
         "accuracy_kit": __version__,
-        "command": shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]]),
+        "command": shlex.join(secrets.without_secrets([Path(sys.argv[0]).name, *sys.argv[1:]])),
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         **{name: os.environ[name] for name in VARIABLES if name in os.environ},
     }

@@ -5,7 +5,6 @@ import json
 import os
 import select
 import signal
-import subprocess
 import tempfile
 import time
 from collections import defaultdict
@@ -15,8 +14,8 @@ from typing import IO, Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from accuracy_kit.launch import protocol
-from accuracy_kit.launch.processes import guarding, module_command
+from accuracy_kit.launch import logs, protocol
+from accuracy_kit.launch.processes import Child, module_command, started
 from accuracy_kit.profile.settings import Profile
 
 Event = dict[str, Any]
@@ -24,6 +23,7 @@ OnStep = Callable[[int, float | None], None]
 
 # When one rank fails, the others lose their connections. Wait this long to hear the real cause.
 _GRACE = 0.5
+_POLL = 0.05
 _CAUSES = {
     "refused": "{message}",
     "killed": "rank {rank} was killed by {message}",
@@ -58,6 +58,11 @@ class Failure(NamedTuple):
     message: str
     refused: bool = False
     """Whether the trainer stopped on purpose, so that its logs have nothing to add."""
+    output: str = ""
+    """What the training printed or raised. Unlike the message, it is for the terminal alone."""
+
+
+INTERRUPTED = Failure("the run was interrupted", refused=True)
 
 
 def supervise(job: Job, on_step: OnStep) -> Failure | None:
@@ -65,37 +70,40 @@ def supervise(job: Job, on_step: OnStep) -> Failure | None:
     ranks = [job.join.rank] if job.join else range(job.profile.parallel.ranks)
     reading, writing = os.pipe()
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as waits, open(reading, "rb", 0) as events:
-        with open(writing, "wb", 0):
-            process = _start(job, writing, waits.fileno(), output)
+        arguments = [json.dumps(job.model_dump(), default=str), str(writing), str(waits.fileno())]
+        command = [*module_command("accuracy_kit.trainer"), *arguments]
+        files: dict[str, Any] = {"stdout": output, "stderr": output, "pass_fds": (writing, waits.fileno())}
         try:
-            with guarding(process):
-                heard, stalled = _listen(events, job.profile.timeout, ranks, on_step)
+            with open(writing, "wb", 0) as ours, started(command, os.environ, start_new_session=True, **files) as child:
+                ours.close()
+                heard, stalled = _listen(child, events, job.profile.timeout, ranks, on_step)
                 if stalled:
-                    return _stall(process.pid, job.profile.timeout, waits.fileno(), ranks, heard)
+                    return _stall(child.pid, job.profile.timeout, waits.fileno(), ranks, heard)
+                if (failure := _failure(heard, ranks, output)) and child.notices:
+                    child.count_as_interrupted()
         except KeyboardInterrupt:
-            return Failure("the run was interrupted", refused=True)
-        return _failure(heard, ranks, output)
+            return INTERRUPTED
+        return failure
 
 
-def _start(job: Job, events: int, waits: int, output: IO[bytes]) -> subprocess.Popen[bytes]:
-    arguments = [json.dumps(job.model_dump(), default=str), str(events), str(waits)]
-    return subprocess.Popen(
-        [*module_command("accuracy_kit.trainer"), *arguments],
-        stdin=subprocess.DEVNULL,
-        stdout=output,
-        stderr=output,
-        pass_fds=(events, waits),
-        start_new_session=True,
-    )
+def _has_events(child: Child, events: IO[bytes], deadline: float) -> bool:
+    while True:
+        child.poll()
+        if select.select([events], [], [], _POLL)[0]:
+            return True
+        if time.monotonic() > deadline:
+            return False
 
 
-def _listen(events: IO[bytes], timeout: float, ranks: Sequence[int], on_step: OnStep) -> tuple[list[Event], bool]:
+def _listen(
+    child: Child, events: IO[bytes], timeout: float, ranks: Sequence[int], on_step: OnStep
+) -> tuple[list[Event], bool]:
     """Return what the ranks said of their ends, and whether they stalled."""
     heard: list[Event] = []
     deadline = time.monotonic() + timeout
     failing = False
     pending = b""
-    while select.select([events], [], [], max(deadline - time.monotonic(), 0))[0]:
+    while _has_events(child, events, deadline):
         data = events.read(1 << 16)
         if not data:
             return heard, False
@@ -138,10 +146,13 @@ def _failure(heard: list[Event], ranks: Sequence[int], output: IO[bytes]) -> Fai
     silent = [event for event in heard if event["event"] in ("killed", "exited")]
     refusals = [event for event in heard if event["event"] == "refused"]
     for event in (*refusals, *silent, *heard):
+        if event["event"] == "crashed":
+            kind, lines = event["message"].partition(":")[0], event["message"].splitlines()
+            return Failure(f"rank {event['rank']} failed with {kind}", output=logs.quoted(lines))
         if event["event"] in _CAUSES:
             return Failure(_CAUSES[event["event"]].format(**event), refused=event["event"] == "refused")
     if missing := sorted(set(ranks) - {event["rank"] for event in heard}):
         output.seek(0)
         last_words = output.read().decode(errors="replace").strip().splitlines()[-1:]
-        return Failure(": ".join([f"ranks {missing} ended before they were done", *last_words]))
+        return Failure(f"ranks {missing} ended before they were done", output=logs.quoted(last_words))
     return None

@@ -1,13 +1,12 @@
 """Run the user's own command, with a tap on its first model."""
 
 import shutil
-import subprocess
 import time
 from pathlib import Path
 
 from accuracy_kit.errors import TrainingError
 from accuracy_kit.launch import command, folders, protocol
-from accuracy_kit.launch.processes import guarding
+from accuracy_kit.launch.processes import Child
 from accuracy_kit.profile.settings import CommandProfile
 from accuracy_kit.records import parts, taps
 
@@ -19,28 +18,30 @@ def tap_command(words: list[str], out: Path | None) -> taps.Tap:
     profile = CommandProfile(command=words)
     out = folders.claim(out, "tap")
     try:
-        process = command.start(profile, out, 0, {protocol.TAP_VARIABLE: "1"})
-    except TrainingError:
-        for made in list(out.iterdir()):
-            shutil.rmtree(made)
+        with command.running(profile, out, {protocol.TAP_VARIABLE: "1"}) as child:
+            status = _status(child, out)
+    except command.UnstartedError:
+        folders.empty(out)
         raise
-    with guarding(process, out):
-        status = _status(process, out)
     shutil.rmtree(out / parts.FOLDER)
     if status:
         (out / taps.LIST).unlink(missing_ok=True)
-        raise TrainingError(command.quoting(f"the command {command.ending(status)}", profile, out, 0).message)
-    if not (out / taps.LIST).exists():
+        problem = f"the command {command.ending(status)}"
+    elif not (out / taps.LIST).exists():
         problem = "the command ended without a finished pass through a torch.nn.Module that has parameters"
-        raise TrainingError(command.quoting(problem, profile, out, 0).message)
-    return taps.read(out)
+    else:
+        return taps.read(out)
+    failure = command.quoting(problem, profile, out, 0)
+    raise TrainingError(failure.message, output=failure.output)
 
 
-def _status(process: subprocess.Popen[bytes], out: Path) -> int:
+def _status(child: Child, out: Path) -> int:
     while True:
-        status = process.poll()
+        status = child.poll()
         if protocol.stopped_path(out, 0).exists():
             return 0
         if status is not None:
+            if child.notices:  # it never reached a step, so the tap may lack what the notice cut off
+                child.count_as_interrupted()
             return status
         time.sleep(_POLL)

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from accuracy_kit.errors import ProfileError, suggest
 from accuracy_kit.profile.settings import CommandProfile, Profile, Table
-from accuracy_kit.records import limits
+from accuracy_kit.records import limits, secrets
 from accuracy_kit.records.limits import require_size
 
 
@@ -84,7 +84,10 @@ def _describe(problem: Any, path: Path | None, overrides: Mapping[str, Any], for
     expected = problem["msg"].replace("Input should", "it must")
     if problem["type"] == "model_type":
         expected = f"it must be a table, written as [{key}]"
-    return f"{key} = {problem['input']!r} (from {source}) is not valid: {expected}."
+    given = problem["input"]
+    if key.startswith(("command", "resume")) and form is CommandProfile:
+        given = secrets.line_without_secrets(given if isinstance(given, str) else repr(given))
+    return f"{key} = {given!r} (from {source}) is not valid: {expected}."
 
 
 def _unknown(key: str, source: str) -> str:

@@ -45,6 +45,13 @@ def is_secret(name: str, value: str) -> bool:
     return not (name.lower().endswith("tokens") and _SHORT_NUMBER.fullmatch(value))
 
 
+def _is_name(value: str) -> bool:
+    """As in GPT2BPETokenizer or llama3_8b. A generated token mixes its digits and letters more."""
+    pieces = re.split(r"[-_]", value)
+    is_worded = all(re.fullmatch(r"[A-Za-z]{0,24}(?:\d{1,4}[A-Za-z]{0,16})?", piece) for piece in pieces)
+    return is_worded and len(value) <= 32 and value[0].isalpha()
+
+
 def is_plain(name: str, value: str) -> bool:
     """Any word or long number could be a password, unless it is a common setting or its option says what it is."""
     if any(form.fullmatch(value) for form in (_STRUCTURE, _COMMON, _TRUTH, _SHORT_NUMBER)):
@@ -53,4 +60,4 @@ def is_plain(name: str, value: str) -> bool:
         return len(value) <= 15 and bool(_QUANTITY.fullmatch(name))
     if name == PROGRAM:
         return bool(re.fullmatch(r"[a-z][a-z_.-]{0,31}", value))
-    return bool(_CHOICE.fullmatch(name) and re.fullmatch(r"[A-Za-z][\w-]{0,31}", value))
+    return bool(_CHOICE.fullmatch(name) and _is_name(value))

@@ -6,7 +6,7 @@ The lists are closed. A key that is not on them counts, however much it looks li
 import re
 from typing import Any
 
-from accuracy_kit.records import command_words, secrets
+from accuracy_kit.records import command_words, redaction
 
 _FILE = r"(?:[^:]*:)?"
 _HYPERPARAMETER = rf"{_FILE}(?:datamodule_)?hyper_parameters\."
@@ -62,7 +62,7 @@ def shortened(name: str) -> str:
 
 def without_secrets(name: str, text: str) -> str:
     is_marked = any(command_words.is_secret(key, text) for key in _keys(name))
-    return secrets.SECRET if is_marked else secrets.text_without_secrets(text)
+    return redaction.SECRET if is_marked else redaction.redacted(text)
 
 
 def may_be_stored(name: str, value: Any) -> bool:

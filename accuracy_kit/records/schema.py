@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from accuracy_kit.records import secrets
 from accuracy_kit.records.tensor_data import Held
 from accuracy_kit.records.traits import BY_FORM, Logging, Traits
 
@@ -138,6 +139,15 @@ class Metadata:
     """A checkpoint's tensors that hold a NaN. The rows count NaNs and infinities together."""
     texts: dict[str, str] = field(default_factory=dict)
     """Those of a checkpoint's texts that are plainly no secret, by name. The rows have only their digests."""
+
+    def __post_init__(self) -> None:
+        """All that is stored, loaded or reported of a run passes through here, so this is where secrets stay behind."""
+        object.__setattr__(self, "profile", secrets.with_commands(self.profile, secrets.without_secrets))
+        if "command" in self.provenance:
+            line = secrets.line_without_secrets(str(self.provenance["command"]))
+            object.__setattr__(self, "provenance", self.provenance | {"command": line})
+        if self.failure:
+            object.__setattr__(self, "failure", secrets.without_output(self.failure))
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Metadata":

@@ -1,114 +1,88 @@
-"""Keep what may be a secret in a command out of reports and baselines.
+"""The one rule for what is shared: of a command, only the words that are plainly harmless, and none of its output.
 
-A report hides what is marked as a secret, by its option's name or by its form. A baseline is committed, so it keeps
-only the words that are plainly none. Any other becomes a mark of 16 bits, which shows a change.
+`Metadata` applies it to itself, so it holds for every record, baseline and report. `local_commands` has the rest.
 """
 
+import functools
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import shlex
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from accuracy_kit.records import command_words, digests
+from accuracy_kit.records.redaction import SECRET, redacted_words
 
-SECRET = "<secret>"
-_HIDDEN = re.compile(rf"{SECRET}|<hidden:[0-9a-f]{{4}}>")
-_NAME = command_words.SECRET_NAME
-_WORD = r"""[^\s"'-][^\s"']*"""
-_QUOTED = r"""(?<=")[^"\n]+(?=")|(?<=')[^'\n]+(?=')"""
-_FORMS = [
-    re.compile(pattern, re.IGNORECASE)
-    for pattern in (
-        rf"""(?<![\w-])(?P<name>-{_NAME})(?<=s)(?<!ss) +(?P<secret>{_WORD}(?: +{_WORD})+)""",
-        rf"""(?<![\w-])(?P<name>-{_NAME})["',]*\s+["']*(?P<secret>(?!-)(?:{_QUOTED})|{_WORD})""",
-        # Errors speak of missing keys and of tokens, in the plural.
-        rf"""(?<![\w.-])(?!(?:keys|tokens): )(?P<name>{_NAME})["']*[=:] ?["']*(?:(?:bearer|basic) )?"""
-        rf"""(?P<secret>\[[^]\n]*\]|{_QUOTED}|[^\s"'&]+)""",
-        r"://(?P<secret>[^\s/@]+)@",
-        r"(?<![\w/-])(?P<secret>(?:hf_|gh[pousr]_)[a-z\d]{20,}|(?:sk-|glpat-|xox.-|github_pat_)[\w-]{16,}|AKIA\w{16})",
-    )
-]
-_SHORTEST_SOUGHT = 6
-
-
-def text_without_secrets(text: str, command: Sequence[str] = ()) -> str:
-    """The secrets of `command` and of the environment are also found where nothing marks them."""
-    for secret in sorted(_known_secrets(command), key=len, reverse=True):
-        text = text.replace(secret, SECRET)
-    for form in _FORMS:
-        text = form.sub(_without_its_secret, text)
-    return text
-
-
-def _is_secret(found: re.Match[str]) -> bool:
-    return "name" not in found.groupdict() or command_words.is_secret(found["name"], found["secret"])
-
-
-def _without_its_secret(found: re.Match[str]) -> str:
-    if not _is_secret(found):
-        return found[0]
-    return found.string[found.start() : found.start("secret")] + SECRET
-
-
-def _known_secrets(command: Sequence[str]) -> Iterator[str]:
-    values = [
-        value for name, value in os.environ.items() if command_words.is_secret(name, value) and not name.endswith("PWD")
-    ]
-    values += [word for word, is_marked in zip(command, _marked(command), strict=True) if is_marked]
-    values += [
-        found["secret"] for word in command for form in _FORMS for found in form.finditer(word) if _is_secret(found)
-    ]
-    return (value for value in values if len(value) >= _SHORTEST_SOUGHT and value != SECRET)
-
-
-def _marked(command: Sequence[str]) -> Iterator[bool]:
-    """Yield for each word whether its option calls it a secret. An option in the plural may take several."""
-    option, is_first = "", True
-    for word in command:
-        is_value = not word.startswith("--") if is_first else not word.startswith(("-", "{"))
-        is_marked = is_value and command_words.is_secret(option, word)
-        yield is_marked
-        if is_marked:
-            option, is_first = option if re.search(r"[^s]s$", option, re.IGNORECASE) else "", False
-        else:
-            option, is_first = word if word.startswith("-") else "", True
+# Eight bits show nearly every change, and thousands of PINs share each mark. Earlier releases kept sixteen.
+_MARK_DIGITS = 2
+_HIDDEN = re.compile(rf"{SECRET}|<hidden:(?P<mark>[0-9a-f]{{2,4}})>")
+_ASSIGNMENT = re.compile(r"([-+]*[A-Za-z_][\w.-]*=)([^=].*)")
+_QUOTATION = re.compile(
+    r"(\. The end of its output:|(?<=ended before they were done): ).*"
+    r"|(?P<kept>^the training raised \w+(?=\()|^rank \d+ failed with \w+(?=: )).*",
+    re.DOTALL,
+)
 
 
 def without_secrets(command: Sequence[str]) -> list[str]:
-    words = list(map(str, command))
-    pairs = zip(words, _marked(words), strict=True)
-    return [SECRET if is_marked else text_without_secrets(word) for word, is_marked in pairs]
+    """Any word that is not plainly harmless becomes a mark. Applied again, this changes nothing."""
+    return list(_shared(tuple(map(str, command))))
 
 
-def for_baseline(command: Sequence[str]) -> list[str]:
-    words = without_secrets(command)
-    return list(map(_plain_or_hidden, [command_words.PROGRAM, *words], words))
+@functools.lru_cache(maxsize=64)  # a merge copies the metadata at every step
+def _shared(command: tuple[str, ...]) -> tuple[str, ...]:
+    words = redacted_words(command)  # so that no mark tells anything of a known secret, or changes with it
+    return tuple(map(_plain_or_hidden, [command_words.PROGRAM, *words], words))
 
 
 def _plain_or_hidden(before: str, word: str) -> str:
-    assignment = re.fullmatch(r"([-+]*[A-Za-z_][\w.-]*=)([^=].*)", word)
+    assignment = _ASSIGNMENT.fullmatch(word)
     name, value = assignment.groups() if assignment else ("", word)
     option = name[:-1] or (before if before.startswith("-") and "=" not in before else "")
-    if _HIDDEN.fullmatch(value) or command_words.is_plain(option, value):
+    if value == SECRET or command_words.is_plain(option, value):
         return word
-    return f"{name}<hidden:{digests.of_bytes(os.fsencode(value))[:4]}>"
+    hidden = _HIDDEN.fullmatch(value)
+    mark = hidden["mark"] if hidden else digests.of_bytes(os.fsencode(value))
+    return f"{name}<hidden:{mark[:_MARK_DIGITS]}>"
+
+
+@functools.lru_cache(maxsize=64)
+def line_without_secrets(line: str) -> str:
+    """The same for a command as a shell would take it."""
+    try:
+        return shlex.join(without_secrets(shlex.split(line)))
+    except ValueError:
+        return SECRET
+
+
+def without_output(failure: str) -> str:
+    """Earlier releases stored the end of a script's output, or its exception's text, in a run's failure."""
+    return _QUOTATION.sub(r"\g<kept>", failure)
 
 
 def restored(stored: Sequence[str], *commands: Sequence[str]) -> list[str]:
-    """A baseline's command, with its hidden words taken from other commands that have them."""
-    known: dict[tuple[str, ...], str] = {}
-    for command in reversed(commands):
-        known |= dict(zip(_keys(for_baseline(command)), command, strict=True))
-    pairs = zip(_keys(stored), stored, strict=True)
-    return [word if is_whole([word]) else known.get(key, word) for key, word in pairs]
+    """A stored command, with its hidden words taken from other commands that have them."""
+    words, places = list(stored), _places(without_secrets(stored))
+    for command in commands:
+        known = dict(zip(_places(without_secrets(command)), command, strict=True))
+        moved = [(place[1], word) for place, word in known.items() if place not in places and place[1] != SECRET]
+        for index, place in enumerate(places):
+            found = [known[place]] if place in known else [word for mark, word in moved if mark == place[1]]
+            if len(found) == 1 and not is_whole([words[index]]):
+                words[index] = found[0]
+    return words
 
 
-def _keys(words: Sequence[str]) -> list[tuple[str, ...]]:
-    """A secret has no mark, so the option before it and its place after that tell which it is."""
-    keys: list[tuple[str, ...]] = []
-    for word in map(str, words):
-        keys.append((*keys[-1], word) if word == SECRET and keys else (word,))
-    return keys
+def _places(words: Sequence[str]) -> list[tuple[str, str, int]]:
+    """Words may share a mark, so the option before each and a count tell which it is."""
+    places, option, seen = [], "", Counter[tuple[str, str]]()
+    for word in words:
+        option = "" if word.startswith("-") else option
+        seen[option, word] += 1
+        places.append((option, word, seen[option, word]))
+        option = word if word.startswith("-") and "=" not in word else option
+    return places
 
 
 def is_whole(command: Sequence[str]) -> bool:

@@ -153,8 +153,10 @@ class Stream:
             raise RecordError(f"{path} has {self.size:,} rows, and the limit is {limits.ROWS:,}. Record fewer steps.")
         try:
             self.metadata = Metadata.from_json(fields)
-        except (KeyError, TypeError):
+        except (KeyError, TypeError, ValueError, AttributeError):
             raise self._broken_seal() from None
+        self.stored_profile: dict[str, Any] = fields.get("profile", {})
+        """An earlier release's may have words that `metadata` hides."""
 
     def whole(self) -> Record:
         return Record(pa.concat_tables([*self.tables()] or [SCHEMA.empty_table()]), self.metadata, self.path)

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from accuracy_kit.compare.findings.one_run import findings_of, notes_on
 from accuracy_kit.compare.unseen import unseen_in
-from accuracy_kit.records import secrets, token_steps
+from accuracy_kit.records import token_steps
 from accuracy_kit.records.schema import KINDS, Metadata, Record
 from accuracy_kit.reports.comparison import finding_lines, place_of, unseen_lines
 from accuracy_kit.reports.layout import Section, count
@@ -16,7 +16,7 @@ from accuracy_kit.reports.layout import Section, count
 def as_json(record: Record) -> dict[str, Any]:
     return {
         "run": place_of(record),
-        **dataclasses.asdict(_without_secrets(record.metadata)),
+        **dataclasses.asdict(record.metadata),
         "unseen": [gap._asdict() for gap in unseen_in(record)],
         "notes": [*record.metadata.notes, *notes_on(record.metadata)],
         "records": _kinds(record),
@@ -25,7 +25,7 @@ def as_json(record: Record) -> dict[str, Any]:
 
 
 def outcome(record: Record) -> list[Section]:
-    metadata, losses = _without_secrets(record.metadata), record.of_kind("loss", columns=["name", "value"])
+    metadata, losses = record.metadata, record.of_kind("loss", columns=["name", "value"])
     losses = (losses.filter(pc.field("name") == "loss") if metadata.traits.is_printed else losses)["value"].drop_null()
     size = f"{count(metadata.steps - metadata.first_step, 'step')} on {count(metadata.ranks, 'rank')}"
     resumed = f", resumed after step {metadata.first_step}" if metadata.first_step else ""
@@ -52,7 +52,7 @@ def outcome(record: Record) -> list[Section]:
 
 
 def details(record: Record) -> list[Section]:
-    metadata = _without_secrets(record.metadata)
+    metadata = record.metadata
     tables = {name: table for name, table in metadata.profile.items() if isinstance(table, dict)}
     top = {key: value for key, value in metadata.profile.items() if key not in tables}
     return [
@@ -76,19 +76,6 @@ def _kept_tokens(metadata: Metadata) -> list[str]:
     if not kept:
         return ["their losses are hashed at every step"]
     return [f"their losses are kept at step{'s' * (len(kept) > 1)} {', '.join(kept)}, and hashed at any other"]
-
-
-def _without_secrets(metadata: Metadata) -> Metadata:
-    words = [word for command in secrets.commands_of(metadata.profile) for word in command]
-    provenance = dict(metadata.provenance)
-    if "command" in provenance:
-        provenance["command"] = secrets.text_without_secrets(provenance["command"], words)
-    return dataclasses.replace(
-        metadata,
-        profile=secrets.with_commands(metadata.profile, secrets.without_secrets),
-        provenance=provenance,
-        failure=metadata.failure and secrets.text_without_secrets(metadata.failure, words),
-    )
 
 
 def _kinds(record: Record) -> dict[str, int]:

@@ -15,7 +15,7 @@ from accuracy_kit.compare.noise import floors, judging
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError, RecordError, TrainingError
 from accuracy_kit.launch.protocol import NOISE_VARIABLE
-from accuracy_kit.records import store, token_steps
+from accuracy_kit.records import local_commands, store, token_steps
 from accuracy_kit.records.schema import Record
 from accuracy_kit.workflows import own_commands, replay
 from accuracy_kit.workflows.trials import Say
@@ -28,6 +28,7 @@ def calibrate(run: Record, count: int, profile: str | None, ask: Callable[[dict[
     """The run's file is replaced only once all reruns have gone well."""
     _require_run(run)
     trial = replay.trial_of(run, replay.profile_of(run, profile), run)
+    replay.require_command(trial, run)
     if (foreign := replay.foreign_code(trial)) and not own_commands.is_own(run):
         ask(foreign)
     # A run from before this key would take it from today's profile, and floors need the values that the run has.
@@ -43,6 +44,7 @@ def calibrate(run: Record, count: int, profile: str | None, ask: Callable[[dict[
                 reason = str(error).partition(f"\n{Path(folder).absolute()}")[0]
                 raise TrainingError(f"rerun {number + 1} failed, so {run.path} has no new floor: {reason}") from None
     calibrated = with_floor(run, reruns)
+    local_commands.move_out_of(run)
     store.write(calibrated)
     return calibrated
 

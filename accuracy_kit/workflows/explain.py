@@ -11,7 +11,7 @@ from typing import Any, Literal
 from accuracy_kit.compare.compare import compare
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope
-from accuracy_kit.errors import AccuracyKitError, RevisionError, TrainingError
+from accuracy_kit.errors import AccuracyKitError, RevisionError, TrainingError, output_of
 from accuracy_kit.launch import provenance
 from accuracy_kit.launch.folders import workspace
 from accuracy_kit.records import secrets
@@ -48,6 +48,7 @@ def explain(
         return explanation
     file = replay.profile_of(run, profile)
     trials = [replay.trial_of(run, file, reference), replay.trial_of(reference, file, run)]
+    replay.require_command(trials[0], run)
     ours, theirs = map(replay.foreign_code, trials)
     if ours:
         consent(ours)
@@ -178,6 +179,7 @@ class _Inquiry:
                 old = self._checked_out(trial, candidate)
                 ran.append((candidate, old, self._try(old, f"baseline-at-{candidate[:10]}")))
             except AccuracyKitError as error:
+                self._say(output_of(error) or str(error))
                 problem = (
                     f"the baseline's commit {candidate[:10]} cannot be run: {gist(str(error))}. "
                     "If it lacks files that git does not track, supply them with --build"

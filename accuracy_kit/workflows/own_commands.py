@@ -6,6 +6,7 @@ import json
 import os
 from pathlib import Path
 
+from accuracy_kit.records import local_commands
 from accuracy_kit.records.schema import Record, flattened
 
 CODE_KEYS = ("command", "requires", "components.")
@@ -25,6 +26,7 @@ def is_own(run: Record) -> bool:
 
 def _mark_of(run: Record) -> Path:
     """It is kept away from the project, which may come from anywhere too."""
-    code = {key: value for key, value in flattened(run.metadata.profile).items() if key.startswith(CODE_KEYS)}
+    settings = flattened(local_commands.whole_profile(run))
+    code = {key: value for key, value in settings.items() if key.startswith(CODE_KEYS)}
     name = hashlib.sha256(json.dumps([os.getcwd(), code], sort_keys=True).encode()).hexdigest()
     return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "accuracy-kit", name)

@@ -7,7 +7,7 @@ from typing import Any
 from accuracy_kit.errors import AccuracyKitError, ProfileError, RecordError
 from accuracy_kit.launch.provenance import VARIABLES
 from accuracy_kit.profile import files, loading
-from accuracy_kit.records import secrets
+from accuracy_kit.records import local_commands, secrets
 from accuracy_kit.records.schema import Record, flattened
 from accuracy_kit.workflows import revisions
 from accuracy_kit.workflows.own_commands import CODE_KEYS
@@ -49,8 +49,8 @@ def trial_of(record: Record, file: Path | None, other: Record) -> Trial:
             f"{record.path} was made on {len(hosts)} hosts, and trials run on one. Make the run again on one host."
         )
     is_command, local = "command" in metadata.profile, _settings(file)
-    known = [*secrets.commands_of(other.metadata.profile), local.get("command", [])]
-    profile = secrets.with_commands(metadata.profile, lambda words: secrets.restored(words, *known))
+    known = [*secrets.commands_of(local_commands.whole_profile(other)), local.get("command", [])]
+    profile = secrets.with_commands(local_commands.whole_profile(record), lambda words: secrets.restored(words, *known))
     overrides = {
         key: value
         for key, value in flattened(profile).items()
@@ -60,6 +60,14 @@ def trial_of(record: Record, file: Path | None, other: Record) -> Trial:
     device = "cpu" if is_command or metadata.environment.get("device") == "cpu" else "cuda"
     variables = {name: metadata.provenance.get(name) for name in VARIABLES}
     return Trial(file, overrides, device, metadata.injected, variables)
+
+
+def require_command(trial: Trial, record: Record) -> None:
+    if not secrets.is_whole(trial.overrides.get("command", ())):
+        raise RecordError(
+            f"{record.path} hides words of its command, which might be secrets, and has no {local_commands.FILE_NAME} "
+            "of its own beside it. Give a profile with that command as --profile, or make the run again here."
+        )
 
 
 def in_environment_of(trial: Trial, other: Trial) -> Trial:

@@ -116,9 +116,9 @@ class Repository:
             git(self._own, "worktree", "add", "--detach", path, commit)
             if self._build:
                 variables = dict.fromkeys(LOCATING_VARIABLES) | {"ACCURACY_KIT_REPOSITORY": str(self.root)}
-                status, output = run_child(["sh", "-c", f"exec 2>&1\n{self._build}"], path, variables)
+                status, output, _ = run_child(["sh", "-c", f"exec 2>&1\n{self._build}"], path, variables)
                 if status:
-                    raise TrainingError(f"the build command exited with status {status}: {output.strip()[-500:]}")
+                    raise TrainingError(f"the build command exited with status {status}", output=output.strip()[-500:])
             yield Tree(self.root, path)
         finally:
             shutil.rmtree(path.parent, ignore_errors=True)

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -20,7 +20,8 @@ from accuracy_kit.profile import files, loading
 from accuracy_kit.profile.settings import CommandProfile, Profile
 from accuracy_kit.readers import checkpoints
 from accuracy_kit.readers.checkpoints.folders import checkpoint_at
-from accuracy_kit.records import merge, parts
+from accuracy_kit.records import local_commands, merge, parts, secrets
+from accuracy_kit.records.redaction import SECRET
 from accuracy_kit.records.schema import Metadata, Record
 
 
@@ -63,9 +64,8 @@ def _provenance(file: Path | None) -> dict[str, Any]:
 
 def _record(out: Path, existed: bool, failure: Failure | None, checkpoint: Record | None = None) -> Record:
     if failure and failure.refused and not parts.ranks_present(out):
-        for folder in (out / parts.FOLDER, out / "logs") if existed else (out,):
-            shutil.rmtree(folder)
-        raise TrainingError(failure.message)
+        (folders.empty if existed else shutil.rmtree)(out)
+        raise TrainingError(failure.message, output=failure.output)
     return _merged(out, failure, checkpoint)
 
 
@@ -74,7 +74,8 @@ def _merged(out: Path, failure: Failure | None, checkpoint: Record | None) -> Re
     if not record.metadata.finished:
         logs = "" if failure and failure.refused else f" All output is in {out / 'logs'}."
         raise TrainingError(
-            f"{record.metadata.failure}\n{out} is unfinished, with {record.metadata.steps} whole steps.{logs}"
+            f"{record.metadata.failure}\n{out} is unfinished, with {record.metadata.steps} whole steps.{logs}",
+            output=failure.output if failure else "",
         )
     return record
 
@@ -97,6 +98,17 @@ def _saved_checkpoint(path: Path, started: float) -> Record:
     return checkpoints.import_reading().read(path, found)
 
 
+def _name_of(words: Sequence[str]) -> str:
+    """After the script. A word that ends like one may be a URL or a shell's whole line, and the name is shared."""
+    for word, shared in zip(words, secrets.without_secrets(words), strict=True):
+        pieces = Path(word).name.split()
+        if word.endswith(".py") and not shared.endswith(SECRET):
+            for kept in (pieces, pieces[-1:]):
+                if secrets.without_secrets(pieces)[-len(kept) :] == kept:
+                    return re.sub(r"\W", "_", Path(word).stem if kept is pieces else Path(kept[0]).stem)
+    return "command"
+
+
 class CommandLaunch:
     """The user's own training."""
 
@@ -107,8 +119,7 @@ class CommandLaunch:
             flag = "--inject" if request.inject else "--device"
             raise ProfileError(f"{flag} applies to the reference training, and a command decides for itself. Drop it.")
         self._out, self._baselines, self._file, self.profile = request.out, request.baselines, file, profile
-        script = next((Path(word).stem for word in profile.command if word.endswith(".py")), "command")
-        self.label = self.name = file.stem if file else re.sub(r"\W", "_", script)
+        self.label = self.name = file.stem if file else _name_of(profile.command)
 
     def run(self, on_step: OnStep) -> Record:
         existed = self._out is not None and self._out.exists()
@@ -123,6 +134,7 @@ class CommandLaunch:
 
     def _write_plan(self, out: Path, plan: Metadata) -> float:
         """Return when the run started, by the file system's clock, as the checkpoint's time will be."""
+        local_commands.write(out, self.profile.model_dump())
         parts.write_plan(out, plan)
         return (out / parts.FOLDER).stat().st_ctime
 
@@ -189,7 +201,7 @@ class Launch:
         request = self._request
         if not self.is_main:
             if failure := supervise(self._job(Path()), on_step):
-                raise TrainingError(failure.message)
+                raise TrainingError(failure.message, output=failure.output)
             return None
         existed = request.out is not None and request.out.exists()
         out = folders.claim(request.out, self.name)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from accuracy_kit.errors import ProfileError, TrainingError
+from accuracy_kit.launch import logs
 from accuracy_kit.launch.processes import module_command, run_child
 from accuracy_kit.launch.protocol import TREE_VARIABLE
 from accuracy_kit.profile import files, loading
@@ -71,20 +72,20 @@ class Trial:
         flags = ["--out", str(out.absolute()), "--format", "json", "--device", self.device]
         flags += ["--inject", self.inject] if self.inject else []
         flags += [f"--set={key}={json.dumps(value, ensure_ascii=False)}" for key, value in overrides.items()]
-        status, output = run_child([*launcher, "run", *flags, *last], folder, variables)
+        status, printed, errors = run_child([*launcher, "run", *flags, *last], folder, variables)
         if status:
-            raise TrainingError(_reason(output) or f"{sys.executable} -m accuracy_kit exited with status {status}")
+            raise _failure(status, printed, errors)
         return store.read(out / store.FILE_NAME)
 
 
-def _reason(output: str) -> str:
+def _failure(status: int, printed: str, errors: str) -> TrainingError:
+    """A launcher gives its reason as JSON. On stderr, the script's output follows that reason."""
     try:
-        return json.loads(output)["reason"]
+        reason = json.loads(printed)["reason"]
     except (ValueError, KeyError, TypeError):
-        return output.strip()[-1000:]
+        return TrainingError(f"{sys.executable} -m accuracy_kit exited with status {status}", output=errors[-1000:])
+    return TrainingError(reason, output="".join(errors.partition(logs.HEADING)[1:]).rstrip())
 
 
 def gist(reason: str) -> str:
-    """A failed command's own last line says the most."""
-    quoted = [line.strip() for line in reason.splitlines() if line.startswith("    ")]
-    return quoted[-1] if quoted else reason.partition("\n")[0]
+    return reason.partition("\n")[0]

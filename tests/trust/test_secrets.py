@@ -6,8 +6,8 @@ import tomllib
 import pyarrow.parquet as pq
 import pytest
 
-from accuracy_kit.records import secrets
-from program import ROOT, kit, report, status_of, variant
+from accuracy_kit.records import redaction, secrets
+from program import ROOT, kit, status_of, variant
 
 SECRET = "Tr0ub4dor"
 MARKED = [
@@ -26,7 +26,7 @@ MARKED = [
     ["--config", f'{{"api_keys": ["one", "{SECRET}"]}}'],
     ["sh", "-c", f"python train.py --password 'two {SECRET}' --tokens one {SECRET}"],
 ]
-UNMARKED = [[SECRET], ["-p", SECRET], [f"-p{SECRET}"], [f"--login={SECRET}"]]
+UNMARKED = [[SECRET], ["-p", SECRET], [f"-p{SECRET}"], [f"--login={SECRET}"], ["--task", SECRET]]
 HARMLESS = [
     "python3",
     "train.py",
@@ -51,25 +51,25 @@ def run_with(baseline, folder, words):
 
 
 @pytest.mark.parametrize("words", MARKED + UNMARKED)
-def test_it_is_in_no_baseline_and_if_it_is_marked_in_no_report(words, baseline, tmp_path, capsys):
+def test_it_is_in_no_record_baseline_or_report(words, baseline, tmp_path, capsys):
     run, other = (run_with(baseline, tmp_path / name, given).path for name, given in (("a", words), ("b", [])))
     folder = ("--baselines", tmp_path / "baselines")
     assert status_of("bless", run, "--reason", "First", *folder) == 0
     blessed = tmp_path / "baselines" / "smoke" / "portable.parquet"
+    assert SECRET not in str(pq.read_schema(run).metadata)
     assert SECRET not in str(pq.read_schema(blessed).metadata) + blessed.with_suffix(".txt").read_text()
     capsys.readouterr()
     assert (status_of("compare", run, *folder), "Settings" in capsys.readouterr().out) == (0, False)
-    if words in MARKED:
-        for form in ("text", "json"):
-            assert status_of("show", run, "--format", form) == 0
-            assert status_of("compare", run, other, "--format", form, "--html", tmp_path / "page.html") == 0
-        printed = capsys.readouterr().out + (tmp_path / "page.html").read_text()
-        assert (SECRET in printed, "train.py" in printed) == (False, True)
+    for form in ("text", "json"):
+        assert status_of("show", run, "--format", form) == 0
+        assert status_of("compare", run, other, "--format", form, "--html", tmp_path / "page.html") == 0
+    printed = capsys.readouterr().out + (tmp_path / "page.html").read_text()
+    assert (SECRET in printed, "train.py" in printed) == (False, True)
 
 
 def test_ordinary_arguments_stay_and_a_changed_hidden_one_still_shows():
-    assert secrets.for_baseline(HARMLESS) == HARMLESS
-    stored = secrets.for_baseline(["--model", "Qwen/Qwen3", "--token", SECRET])
+    assert secrets.without_secrets(HARMLESS) == HARMLESS
+    stored = secrets.without_secrets(["--model", "Qwen/Qwen3", "--token", SECRET])
     assert secrets.restored(stored, ["--token", "new", "Qwen/Qwen3"]) == ["--model", "Qwen/Qwen3", "--token", "new"]
     assert not secrets.is_whole(secrets.restored(stored, ["--model", "Qwen/Qwen2", "--token", "new"]))
 
@@ -81,16 +81,16 @@ NAMES = "api_keys db-pw dbPw tokens pin simPin passwords passcode secret-value p
 @pytest.mark.parametrize("value", ["swordfish", "123456789", "adam"])
 def test_a_secret_may_look_like_a_setting(name, value):
     for words in ([f"--{name}", value], [f"--{name}={value}"], [f"{name}={value}"]):
-        texts = [*secrets.for_baseline(words), *secrets.without_secrets(words)]
-        assert value not in " ".join([*texts, secrets.text_without_secrets(" ".join(words))])
+        texts = secrets.without_secrets(words)
+        assert value not in " ".join([*texts, redaction.redacted(" ".join(words))])
 
 
 @pytest.mark.parametrize("value", ["swordfish", "correct-horse", "123456789", "481516"])
 def test_a_word_or_a_long_number_that_nothing_explains_is_in_no_baseline(value):
     for words in ([value], ["-p", value], [f"--login={value}"], ["--model-type", "gpt", value]):
-        stored = secrets.for_baseline(["python", *words])
+        stored = secrets.without_secrets(["python", *words])
         assert value not in " ".join(stored)
-        assert secrets.for_baseline(stored) == stored
+        assert secrets.without_secrets(stored) == stored
         assert secrets.restored(stored, ["python", *words]) == ["python", *words]
 
 
@@ -101,20 +101,39 @@ def test_settings_that_are_named_like_secrets_stay_readable():
         "--moe-token-dispatcher-type alltoall --eos-token-id 50256 --spin 3 --split 969,30,1 max_new_tokens=20"
     )
     command = [*megatron, *more.split()]
-    assert secrets.for_baseline(command) == secrets.without_secrets(command) == command
+    assert secrets.without_secrets(command) == command
     for text in (" ".join(command), "Missing keys: w", "--json-keys text label"):
-        assert secrets.text_without_secrets(text, command) == text
+        assert redaction.redacted(text, command) == text
 
 
 def test_several_secrets_of_one_option_are_restored_in_order():
     command = ["python", "--keys", "a", "b", "c", "--lr", "1"]
-    assert secrets.restored(secrets.for_baseline(command), command) == command
+    assert secrets.restored(secrets.without_secrets(command), command) == command
+
+
+def test_words_that_share_a_mark_are_restored_in_their_places():
+    marks = {}
+    first, second = next(
+        (marks[mark], word)
+        for word in (f"data/{number}" for number in range(300))
+        if marks.setdefault(mark := secrets.without_secrets([word])[0], word) != word
+    )
+    command = ["python", first, second, "--data", second, "--out", first]
+    assert secrets.restored(secrets.without_secrets(command), command) == command
+
+
+def test_a_mark_does_not_give_a_pin_away():
+    def stored(pin):
+        return secrets.without_secrets(["python", "--door", str(pin)])
+
+    assert sum(stored(pin) == stored(481516) for pin in range(481000, 483000)) > 3
+    assert secrets.without_secrets(["--password", "4821"]) == ["--password", "<secret>"]
 
 
 def test_a_failing_command_s_output_is_quoted_without_it(tmp_path):
     command = [sys.executable, "-c", "import os, sys; sys.exit(f'no {sys.argv[-1]} or {os.getenv(\"HF_TOKEN\")}')"]
     options = {"cwd": tmp_path, "env": {"HF_TOKEN": "from-the-shell"}, "expect": 2}
-    assert "no <secret> or <secret>" in report("run", "--", *command, "--token", SECRET, **options)["reason"]
+    assert "no <secret> or <secret>" in kit("run", "--", *command, "--token", SECRET, **options).stderr
 
 
 def test_a_reason_stays_text_in_the_review_file(baseline, tmp_path):

@@ -15,7 +15,7 @@ from accuracy_kit.readers.checkpoints import folders, rank_pieces, tensor_files
 from accuracy_kit.readers.checkpoints.differences import HeldTensor
 from accuracy_kit.readers.checkpoints.folders import CheckpointFiles
 from accuracy_kit.readers.checkpoints.stored import Opaque, RawFile, Stored, leaves
-from accuracy_kit.records import digests, entry_names, limits, secrets
+from accuracy_kit.records import digests, entry_names, limits, redaction
 from accuracy_kit.records.rows import Box, Columns, Join, Numbers, Piece
 from accuracy_kit.records.schema import PLAIN, SCHEMA, Metadata, Record
 from accuracy_kit.records.traits import Traits
@@ -163,7 +163,7 @@ def _without_credential(name: str, entry: Any) -> Any:
     """Not even its digest is kept, against which guesses could be tried."""
     if entry is None or isinstance(entry, bool) or not entry_names.is_credential(name):
         return entry
-    return secrets.SECRET
+    return redaction.SECRET
 
 
 def _columns(tensors: Mapping[str, Stored]) -> Columns:
