@@ -12,7 +12,7 @@ import pytest
 
 from accuracy_kit.baselines.bless import _review_text
 from accuracy_kit.readers.runs import open_record
-from accuracy_kit.records import store
+from accuracy_kit.records import local_commands, store
 from program import COMMAND, SMOKE_BASELINE, find, kit, sets, status_of, variant
 
 ENDLESS = """
@@ -134,6 +134,7 @@ def test_explain_asks_before_it_runs_a_stored_command(baseline, tmp_path):
     for name in "ab":
         provenance = {"profile_file": f"{name}/planted.toml"}
         variant(other_run(baseline, None, name), tmp_path / name, profile=profile, provenance=provenance)
+        local_commands.write(tmp_path / name, profile)
         (tmp_path / name / "planted.toml").write_text(f"command = {json.dumps(profile['command'])}")
     for flags, answer in (([], ""), (["--profile", "run.toml"], "n\n"), ([], "y\n")):
         for command in ("show", "compare"):

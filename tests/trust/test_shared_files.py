@@ -20,7 +20,7 @@ WORDS = [
     f"{PLANTED}a",
     "--login",
     f"{PLANTED}b",
-    f"https://hooks.example.com/{PLANTED}c/x={PLANTED}.py",
+    f"https://hooks.example.com/{PLANTED}c",
     "--lr",
     "3e-4",
 ]
@@ -68,7 +68,7 @@ def recorded(tmp_path_factory):
 
 
 def test_a_crash_shows_its_output_on_the_terminal_and_in_the_log_alone(project):
-    line = f"{sys.executable} train.py {' '.join(WORDS)} --config {PLANTED}=conf.py"
+    line = f"{sys.executable} train.py {' '.join(WORDS)} --door {PLANTED}e"
     flags = ["--check", "--junit", "junit.xml", "--summary", "summary.md", "--format", "json", "--out", "ci"]
     result = kit("run", *flags, "--", "sh", "-c", f"{line} other.py", cwd=project, **FAILING)
     assert f"could not post to {PLANTED}d" in result.stderr

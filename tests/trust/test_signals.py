@@ -109,7 +109,7 @@ def test_the_save_is_waited_for_and_gives_no_verdict(name, job):
 @pytest.mark.parametrize(
     ("arguments", "variables"),
     [
-        pytest.param([*RUN, *WRAPPED], {}, marks=pytest.mark.cold, id="a shell"),
+        pytest.param([*RUN, *WRAPPED], {}, marks=slow, id="a shell"),
         pytest.param(["verify", *WRAPPED], {}, marks=slow, id="verify"),
         pytest.param([*RUN, "--check", "--junit", "junit.xml", *PLAIN], {}, marks=slow, id="a suite"),
         pytest.param([*RUN, *PLAIN], {"WORKERS": "1"}, marks=slow, id="a DataLoader"),
