@@ -16,7 +16,7 @@ from accuracy_kit.launch.processes import Child, Peers, started
 from accuracy_kit.launch.reference import INTERRUPTED, Failure, OnStep
 from accuracy_kit.profile import files
 from accuracy_kit.profile.settings import CommandProfile
-from accuracy_kit.records import parts, secrets
+from accuracy_kit.records import parts, redaction, secrets
 
 _POLL = 0.05
 _SHARED_POLL = 0.2  # many hosts ask one file server
@@ -127,7 +127,7 @@ def running(profile: CommandProfile, out: Path, variables: dict[str, str], node:
             child = stack.enter_context(launch)
         except (OSError, ValueError) as error:
             program, cause = secrets.without_secrets(profile.command)[0], getattr(error, "strerror", error)
-            whole = "" if secrets.is_whole([program]) else logs.quoted([f"{profile.command[0]}: {cause}"])
+            whole = "" if secrets.is_whole([program]) else redaction.redacted(f"That is {profile.command[0]!r}.")
             raise UnstartedError(f"cannot start {program!r}: {cause}. Check the command.", output=whole) from None
         yield child
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from accuracy_kit.records import redaction
 
-HEADING = "The end of "
 _LAST_LINES = 20
 
 
@@ -15,7 +14,7 @@ def path_of(out: Path, node: int) -> Path:
 
 
 def quoted(lines: Sequence[str], whose: str = "its", command: Sequence[str] = ()) -> str:
-    text = "\n".join([f"{HEADING}{whose} output:", *(f"    {line}" for line in lines)])
+    text = "\n".join([f"The end of {whose} output:", *(f"    {line}" for line in lines)])
     return redaction.redacted(text, command) if lines else ""
 
 

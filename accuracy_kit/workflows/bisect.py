@@ -8,10 +8,10 @@ from pathlib import Path
 from accuracy_kit.compare.compare import compare
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope, for_tolerance
-from accuracy_kit.errors import AccuracyKitError, IncomparableError, RevisionError, output_of
+from accuracy_kit.errors import AccuracyKitError, IncomparableError, RevisionError
 from accuracy_kit.records.schema import Record
 from accuracy_kit.workflows import revisions
-from accuracy_kit.workflows.trials import Say, Trial, gist
+from accuracy_kit.workflows.trials import Say, Trial, gist, last_words
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def bisect(trial: Trial, good: str, bad: str | None, build: str | None, scope: S
                 results |= {commit: result} if word == "bad" else {}
             except AccuracyKitError as error:
                 word, skipped[commit] = "skip", gist(str(error))
-                say(output_of(error) or str(error))
+                say(last_words(error))
             say(f"{commit[:10]}  {word:<4}  {repository.subject(commit)}")
             commit, tested = repository.bisect(word, commit), tested + 1
         suspects = {commit: repository.subject(commit) for commit in repository.suspects()}

@@ -11,14 +11,14 @@ from typing import Any, Literal
 from accuracy_kit.compare.compare import compare
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope
-from accuracy_kit.errors import AccuracyKitError, RevisionError, TrainingError, output_of
+from accuracy_kit.errors import AccuracyKitError, RevisionError, TrainingError
 from accuracy_kit.launch import provenance
 from accuracy_kit.launch.folders import workspace
 from accuracy_kit.records import secrets
 from accuracy_kit.records.schema import Record
 from accuracy_kit.workflows import replay, revisions
 from accuracy_kit.workflows.first_operator import Culprit, zoom
-from accuracy_kit.workflows.trials import Say, Trial, gist
+from accuracy_kit.workflows.trials import Say, Trial, gist, last_words
 
 Cause = Literal["none", "code", "environment", "nondeterminism", "code and environment", "unknown"]
 
@@ -179,7 +179,7 @@ class _Inquiry:
                 old = self._checked_out(trial, candidate)
                 ran.append((candidate, old, self._try(old, f"baseline-at-{candidate[:10]}")))
             except AccuracyKitError as error:
-                self._say(output_of(error) or str(error))
+                self._say(last_words(error))
                 problem = (
                     f"the baseline's commit {candidate[:10]} cannot be run: {gist(str(error))}. "
                     "If it lacks files that git does not track, supply them with --build"

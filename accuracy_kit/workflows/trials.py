@@ -9,8 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from accuracy_kit.errors import ProfileError, TrainingError
-from accuracy_kit.launch import logs
+from accuracy_kit.errors import ProfileError, TrainingError, output_of
 from accuracy_kit.launch.processes import module_command, run_child
 from accuracy_kit.launch.protocol import TREE_VARIABLE
 from accuracy_kit.profile import files, loading
@@ -84,7 +83,13 @@ def _failure(status: int, printed: str, errors: str) -> TrainingError:
         reason = json.loads(printed)["reason"]
     except (ValueError, KeyError, TypeError):
         return TrainingError(f"{sys.executable} -m accuracy_kit exited with status {status}", output=errors[-1000:])
-    return TrainingError(reason, output="".join(errors.partition(logs.HEADING)[1:]).rstrip())
+    said = f"\n{errors}".partition("\nerror: ")[2].rstrip().split("\n")
+    return TrainingError(reason, output="\n".join(said[reason.count("\n") + 1 :]))
+
+
+def last_words(error: Exception) -> str:
+    """For the terminal alone: a failed command's own last line says the most."""
+    return output_of(error).rpartition("\n")[2].strip() or gist(str(error))
 
 
 def gist(reason: str) -> str:

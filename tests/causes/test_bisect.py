@@ -45,9 +45,12 @@ def test_thirty_commits_with_a_merge_two_crashes_and_a_dirty_tree(project):
 
 def test_commits_that_cannot_run_leave_a_range(project):
     crash, bad = project.commit("Crash", CRASH), project.commit("Fixed, and changed", NUDGED)
-    result = report("bisect", *ONE_STEP, "--good", project.first, "--bad", "HEAD", **project.options, expect=2)
+    ends = ("--good", project.first, "--bad", "HEAD")
+    printed = kit("bisect", *ONE_STEP, *ends, "--format", "json", **project.options, expect=2)
+    result = json.loads(printed.stdout)
     assert (result["first_bad_commit"], result["candidates"]) == (None, [bad, crash])
-    assert "half finished" in result["skipped"][crash]
+    assert result["skipped"][crash] == "the command exited with status 1."
+    assert "half finished" in printed.stderr
 
 
 def test_uncommitted_changes_a_build_and_a_tolerance(project):
@@ -61,7 +64,7 @@ def test_uncommitted_changes_a_build_and_a_tolerance(project):
     result = report("verify", *ONE_STEP, "--against", "HEAD", *build, "--rtol", 1e-3, **project.options)
     assert (result["verdict"], result["differing"]["within_tolerance"]) == ("within_tolerance", 1)
     failed = kit("bisect", *ONE_STEP, "--good", "HEAD", "--build", "echo broken; false", **project.options, expect=2)
-    assert "status 1: broken" in failed.stderr
+    assert "status 1\nbroken" in failed.stderr
 
 
 @pytest.mark.parametrize(

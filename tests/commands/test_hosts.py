@@ -191,6 +191,16 @@ def test_hosts_that_were_started_differently_train_nothing(cluster):
     assert not any((cluster.out / "logs").iterdir())
 
 
+@pytest.mark.sweep
+def test_a_hidden_word_may_hold_the_node_s_rank_and_reaches_no_host_s_file(cluster):
+    line = f"{sys.executable} train.py --login swordfish --node-rank="
+    for launcher in [cluster.start(node, "--", "sh", "-c", f"{line}{node}") for node in (0, 1)]:
+        ended(launcher, 0)
+    assert [path.name for path, text in contents(cluster.out).items() if text and b"swordfish" in text] == [
+        "command.json"
+    ]
+
+
 def test_a_host_is_not_heard_before_it_has_checked_the_terms(tmp_path, monkeypatch):
     """Node 0 starts its command as soon as it has heard all hosts."""
     heard, differences = [], agreement.differences

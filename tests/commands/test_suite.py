@@ -1,5 +1,6 @@
 """Several profiles in one command, and the GitHub Action that runs it."""
 
+import json
 import os
 import re
 import shutil
@@ -65,7 +66,7 @@ def test_no_failure_stops_the_rest_and_every_report_tells_the_same(project):
     change(project)
     write_profile(project, "crashes", "crash.py")
     (project / "crash.py").write_text(f"raise SystemExit({HOSTILE!r})")
-    (project / "profiles" / "BROKEN.TOML").write_text("steps = ")
+    (project / "profiles" / "BROKEN.TOML").write_text(f"{json.dumps(HOSTILE)} = 1")
     (project / "profiles" / "gpu").mkdir()
     (project / "profiles" / "gpu" / "large.toml").touch()
     shutil.copytree(project / "baselines" / "same", project / "baselines" / "forgotten")
@@ -86,7 +87,8 @@ def test_no_failure_stops_the_rest_and_every_report_tells_the_same(project):
         assert "were not run: profiles/gpu/large.toml" in text
         assert "were not checked: forgotten" in text
         assert "\x1b" not in text
-    assert "<b>|`x` ]]>" in cases["crashes"].text
+    assert "<b>|`x` ]]>" in cases["BROKEN"].text
+    assert "<b>" not in cases["crashes"].text
     assert "<b>" not in summary
 
 
