@@ -18,7 +18,7 @@ from accuracy_kit.records import secrets
 from accuracy_kit.records.schema import Record
 from accuracy_kit.workflows import replay, revisions
 from accuracy_kit.workflows.first_operator import Culprit, zoom
-from accuracy_kit.workflows.trials import Say, Trial, gist
+from accuracy_kit.workflows.trials import Say, Trial, gist, last_words
 
 Cause = Literal["none", "code", "environment", "nondeterminism", "code and environment", "unknown"]
 
@@ -48,6 +48,7 @@ def explain(
         return explanation
     file = replay.profile_of(run, profile)
     trials = [replay.trial_of(run, file, reference), replay.trial_of(reference, file, run)]
+    replay.require_command(trials[0], run)
     ours, theirs = map(replay.foreign_code, trials)
     if ours:
         consent(ours)
@@ -178,6 +179,7 @@ class _Inquiry:
                 old = self._checked_out(trial, candidate)
                 ran.append((candidate, old, self._try(old, f"baseline-at-{candidate[:10]}")))
             except AccuracyKitError as error:
+                self._say(last_words(error))
                 problem = (
                     f"the baseline's commit {candidate[:10]} cannot be run: {gist(str(error))}. "
                     "If it lacks files that git does not track, supply them with --build"
