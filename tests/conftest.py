@@ -22,6 +22,8 @@ torch.set_num_threads(1)
 # torch would set this with a test's first optimizer, and the warm servers refuse programs whose variables differ.
 os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.join(tempfile.gettempdir(), f"torchinductor_{os.getuid()}"))
 os.environ["XDG_STATE_HOME"] = os.path.join(tempfile.gettempdir(), f"accuracy_kit_tests_{os.getuid()}")
+# A warm server's forks would be outside a rerun's mounts. The tests of those mounts are cold, and unset this.
+os.environ["ACCURACY_KIT_GUARD"] = "python"
 
 
 def pytest_addoption(parser):

@@ -23,7 +23,7 @@ def calibrate(
 ) -> None:
     """Repeat a run with rounding-sized noise, and keep the floor with it for --noise. Call it where the run was made.
 
-    The reruns write whatever your script writes, such as its checkpoints.
+    What the reruns write, such as checkpoints, is discarded.
 
     Example: accuracy-kit calibrate runs/train-1
     """

@@ -31,6 +31,7 @@ def bisect(trial: Trial, good: str, bad: str | None, build: str | None, scope: S
         first, last = repository.resolve(good), repository.working_tree() if bad is None else repository.resolve(bad)
         if first == last:
             raise RevisionError(f"--good {good} is the bad revision itself. Give an older commit.")
+        trial.say_limits(say)
 
         def run(commit: str) -> Record:
             with repository.checkout(commit) as tree, tempfile.TemporaryDirectory(dir=scratch) as out:

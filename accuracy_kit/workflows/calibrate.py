@@ -18,7 +18,8 @@ from accuracy_kit.launch.protocol import NOISE_VARIABLE
 from accuracy_kit.records import store, token_steps
 from accuracy_kit.records.schema import Record
 from accuracy_kit.workflows import own_commands, replay
-from accuracy_kit.workflows.trials import Say
+from accuracy_kit.workflows.leftovers import Leftovers
+from accuracy_kit.workflows.trials import Say, Trial
 
 _LATER_LIMIT = 10 * floors.LIMIT
 """After the first step, a near tie may have sent the run another way than all of a few reruns."""
@@ -32,6 +33,15 @@ def calibrate(run: Record, count: int, profile: str | None, ask: Callable[[dict[
         ask(foreign)
     # A run from before this key would take it from today's profile, and floors need the values that the run has.
     trial = trial.with_settings(**{token_steps.KEY: token_steps.choice_of(run.metadata)})
+    trial.say_limits(say)
+    leftovers = Leftovers(run)
+    with leftovers.blamed():
+        calibrated = with_floor(run, _noisy_reruns(run, dataclasses.replace(trial, leftovers=leftovers), count, say))
+    store.write(calibrated)
+    return calibrated
+
+
+def _noisy_reruns(run: Record, trial: Trial, count: int, say: Say) -> list[Record]:
     reruns = []
     with tempfile.TemporaryDirectory(prefix="calibrate-", dir=run.path.parent) as folder:
         for number in range(count):
@@ -42,9 +52,7 @@ def calibrate(run: Record, count: int, profile: str | None, ask: Callable[[dict[
             except TrainingError as error:
                 reason = str(error).partition(f"\n{Path(folder).absolute()}")[0]
                 raise TrainingError(f"rerun {number + 1} failed, so {run.path} has no new floor: {reason}") from None
-    calibrated = with_floor(run, reruns)
-    store.write(calibrated)
-    return calibrated
+    return reruns
 
 
 def _require_run(run: Record) -> None:

@@ -18,6 +18,7 @@ from accuracy_kit.records import secrets
 from accuracy_kit.records.schema import Record
 from accuracy_kit.workflows import replay, revisions
 from accuracy_kit.workflows.first_operator import Culprit, zoom
+from accuracy_kit.workflows.leftovers import Leftovers
 from accuracy_kit.workflows.trials import Say, Trial, gist
 
 Cause = Literal["none", "code", "environment", "nondeterminism", "code and environment", "unknown"]
@@ -53,6 +54,7 @@ def explain(
         consent(ours)
     if theirs and theirs != ours and _has_its_command(trials[1]):
         consent(theirs)
+    trials[0].say_limits(say)
     with ExitStack() as stack:
         folder = stack.enter_context(workspace(None, f"{trials[0].checked()[0]}-explain"))
         _Inquiry(explanation, stack, folder, build, say).settle(*trials)
@@ -77,9 +79,11 @@ class _Inquiry:
     def settle(self, ours: Trial, theirs: Trial) -> None:
         found = self._found
         ours, is_its_code = self._at_its_commit(ours)
-        again = self._try(ours, "repeated")
+        leftovers = Leftovers(self._run)
+        with leftovers.blamed():
+            again = self._try(dataclasses.replace(ours, leftovers=leftovers), "repeated")
         if self._step_apart(again, self._run) is not None:
-            self._settle_unrepeatable(ours, again, is_its_code)
+            self._settle_unrepeatable(ours, again, is_its_code, leftovers.advice())
             return
         found.evidence.append("a repeat of the run gives the run's bits")
         sound = dataclasses.replace(ours, inject=theirs.inject)
@@ -130,7 +134,7 @@ class _Inquiry:
         else:
             self._found.evidence.append("the recorded environments are the same, so suspect the code or the data")
 
-    def _settle_unrepeatable(self, ours: Trial, again: Record, is_its_code: bool) -> None:
+    def _settle_unrepeatable(self, ours: Trial, again: Record, is_its_code: bool, advice: str | None) -> None:
         found, step = self._found, self._step_apart(self._try(ours, "repeated-again"), again)
         if step is not None:
             found.cause = "nondeterminism"
@@ -143,7 +147,9 @@ class _Inquiry:
         )
         found.limits.append("the run's bits cannot be reproduced here")
         found.cause = "unknown"
-        if is_its_code and is_baseline and self._surroundings_differ(again, self._run):
+        if advice:
+            found.limits.append(advice)
+        elif is_its_code and is_baseline and self._surroundings_differ(again, self._run):
             found.cause = "environment"
         elif is_its_code:
             found.limits.append(

@@ -1,5 +1,9 @@
-"""Run a profile in fresh processes: as it is, with other settings or variables, or at another revision."""
+"""Run a profile in fresh processes: as it is, with other settings or variables, or at another revision.
 
+A trial changes none of the user's files: what it writes outside its own folder goes to a layer that is discarded.
+"""
+
+import contextlib
 import json
 import os
 import re
@@ -10,12 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from accuracy_kit.errors import ProfileError, TrainingError
+from accuracy_kit.launch import guard
 from accuracy_kit.launch.processes import module_command, run_child
 from accuracy_kit.launch.protocol import TREE_VARIABLE
 from accuracy_kit.profile import files, loading
 from accuracy_kit.profile.settings import CommandProfile, Profile
 from accuracy_kit.records import store
 from accuracy_kit.records.schema import Record
+from accuracy_kit.workflows.leftovers import Leftovers
 from accuracy_kit.workflows.revisions import LOCATING_VARIABLES, Tree
 from accuracy_kit.workflows.run import Request, prepare
 
@@ -30,6 +36,9 @@ class Trial:
     inject: str | None = None
     variables: Mapping[str, str | None] = field(default_factory=dict)
     tree: Tree | None = None
+    layer: guard.Layer | None = None
+    """Set for trials that must see each other's files. Any other has a layer of its own."""
+    leftovers: Leftovers | None = field(default=None, compare=False)
 
     def with_settings(self, **overrides: Any) -> "Trial":
         return replace(self, overrides={**self.overrides, **overrides})
@@ -39,6 +48,10 @@ class Trial:
         device: Any = self.device
         launch = prepare(Request(str(self.file) if self.file else None, self.overrides, None, device, self.inject))
         return launch.name, launch.profile
+
+    def say_limits(self, say: Say) -> None:
+        if not guard.covers_every_program() and isinstance(self.checked()[1], CommandProfile):
+            say("reruns discard what Python writes; what shell commands and other programs write is not guarded here")
 
     def varied(self, assignments: list[str]) -> "Trial":
         """By profile keys, `device`, and variables written as NAME or env.NAME."""
@@ -57,24 +70,38 @@ class Trial:
 
     def run(self, out: Path) -> Record:
         overrides, file, folder, variables = dict(self.overrides), self.file, Path.cwd(), dict(self.variables)
-        launcher = module_command("accuracy_kit")
+        paths = variables.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(files.STARTUP), paths]))
         if tree := self.tree:
             folder = tree.path / folder.resolve().relative_to(tree.repository)
             folder.mkdir(parents=True, exist_ok=True)
             file = file and tree.moved(file)
             if command := overrides.get("command") or (file and getattr(loading.load(file, {}), "command", None)):
                 overrides["command"] = [tree.moved_word(word, index, folder) for index, word in enumerate(command)]
-            paths = os.pathsep.join(filter(None, [str(files.STARTUP), os.environ.get("PYTHONPATH")]))
-            variables |= dict.fromkeys(LOCATING_VARIABLES) | {"PYTHONPATH": paths, "PWD": str(folder)}
+            variables |= dict.fromkeys(LOCATING_VARIABLES) | {"PWD": str(folder)}
             variables[TREE_VARIABLE] = json.dumps([str(tree.repository), str(tree.path)])
         last = [str(file.absolute())] if file else ["--", *overrides.pop("command")]
         flags = ["--out", str(out.absolute()), "--format", "json", "--device", self.device]
         flags += ["--inject", self.inject] if self.inject else []
         flags += [f"--set={key}={json.dumps(value, ensure_ascii=False)}" for key, value in overrides.items()]
-        status, output = run_child([*launcher, "run", *flags, *last], folder, variables)
+        status, output = self._guarded([*module_command("accuracy_kit"), "run", *flags, *last], folder, variables, out)
         if status:
             raise TrainingError(_reason(output) or f"{sys.executable} -m accuracy_kit exited with status {status}")
         return store.read(out / store.FILE_NAME)
+
+    def _guarded(
+        self, command: list[str], folder: Path, variables: dict[str, str | None], out: Path
+    ) -> tuple[int, str]:
+        """The launcher is in the layer too, so that it finds the checkpoint that the command saved."""
+        with contextlib.nullcontext(self.layer) if self.layer else guard.layer() as layer:
+            out.mkdir(parents=True, exist_ok=True)
+            command, plan = layer.around(command, out, self.leftovers.span if self.leftovers else None)
+            ending = run_child(command, folder, {**variables, **plan})
+            if self.leftovers:
+                self.leftovers.read += layer.files_read()
+        with contextlib.suppress(OSError):
+            out.rmdir()  # only if the run was refused
+        return ending
 
 
 def _reason(output: str) -> str:

@@ -13,6 +13,7 @@ from accuracy_kit.compare.compare import compare
 from accuracy_kit.compare.result import Comparison, Finding
 from accuracy_kit.compare.scope import Scope, for_tolerance
 from accuracy_kit.errors import ProfileError, TrainingError
+from accuracy_kit.launch import guard
 from accuracy_kit.launch.folders import workspace
 from accuracy_kit.profile.settings import CommandProfile, Profile
 from accuracy_kit.records import secrets
@@ -44,6 +45,7 @@ def verify(trial: Trial, checks: Checks, scope: Scope, out: Path | None, say: Sa
         raise ProfileError("--rtol, --atol and --only apply to --vary and --against. Add one of those, or drop them.")
     if checks.build and checks.against is None:
         raise ProfileError("--build applies to --against. Add that, or drop it.")
+    trial.say_limits(say)
     with ExitStack() as stack:
         if checks.against is not None:
             repository = stack.enter_context(revisions.repository(checks.build))
@@ -54,7 +56,9 @@ def verify(trial: Trial, checks: Checks, scope: Scope, out: Path | None, say: Sa
             if checks.repeat:
                 yield Outcome("repeat", _unstable(compare(runner.run(trial, "repeated"), straight)))
             if checks.resume:
-                yield Outcome("resume", _resume(runner, trial, profile, straight, checks.resume))
+                with guard.layer(runner.folder) as layer:
+                    resumed = _resume(runner, dataclasses.replace(trial, layer=layer), profile, straight, checks.resume)
+                yield Outcome("resume", resumed)
             if variant:
                 varied = runner.run(variant, "varied")
                 result = compare(varied, straight, for_tolerance(scope, straight))

@@ -95,6 +95,8 @@ def _hand_over() -> None:
 
 
 # Another copy of this file may have handed over to it, as when a revision that is run holds the kit itself.
+if "ACCURACY_KIT_LAYER" in os.environ and "accuracy_kit_guard" not in sys.modules:
+    importlib.import_module("accuracy_kit_guard").install(json.loads(os.environ["ACCURACY_KIT_LAYER"]))
 if "ACCURACY_KIT_TREE" in os.environ and "accuracy_kit_tree" not in sys.modules:
     importlib.import_module("accuracy_kit_tree").install(*json.loads(os.environ["ACCURACY_KIT_TREE"]))
 if "ACCURACY_KIT_PACKAGES" in os.environ and not any(hasattr(finder, "_homes") for finder in sys.meta_path):

@@ -1,0 +1,122 @@
+"""In a rerun's layer, files behave as they do on disk, and the disk stays as it was."""
+
+import http.server
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+
+import pytest
+
+import file_calls
+import sweeps
+from accuracy_kit.launch import guard
+from accuracy_kit.profile.files import STARTUP
+from file_states import state_of
+from program import kit
+
+on_both = pytest.mark.parametrize("guard_kind", ["python", "mounts"], indirect=True)
+
+
+def guarded(folder, *command, **variables):
+    with guard.layer() as layer:
+        command, plan = layer.around([shutil.which(command[0]), *map(str, command[1:])], folder / "runs")
+        env = os.environ | variables | plan | {"PYTHONPATH": str(STARTUP)}
+        result = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=120)
+    assert not layer.folder.exists()
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@on_both
+@pytest.mark.parametrize("seed", sweeps.cases([0], range(1, 6)))
+def test_random_calls_give_what_they_give_on_disk(guard_kind, seed, tmp_path):
+    for case in range(30):
+        (tmp_path / str(case) / "top").mkdir(parents=True)
+        file_calls.fill(tmp_path / str(case) / "top")
+    before, command = state_of(tmp_path), [sys.executable, file_calls.__file__, str(tmp_path), str(seed)]
+    in_the_layer = guarded(tmp_path, *command)
+    assert state_of(tmp_path) == before
+    assert in_the_layer.splitlines() == subprocess.check_output(command, text=True).splitlines()
+    assert state_of(tmp_path) != before
+
+
+@on_both
+def test_caches_devices_and_sockets_work_and_shared_memory_is_guarded(guard_kind, tmp_path):
+    code = """
+import multiprocessing, os, pickle, socket, subprocess, sys, tempfile
+open(os.devnull, "w").write("x")
+open(os.environ["TRITON_CACHE_DIR"] + "/kernel", "w").write("compiled")
+open(sys.argv[1], "w").write("changed")
+socket.socket(socket.AF_UNIX).connect("socket")
+with tempfile.TemporaryDirectory() as folder, multiprocessing.Manager() as manager:
+    subprocess.run(["touch", folder + "/built"], check=True)
+    assert list(manager.list(os.listdir(folder))) == ["built"]
+os.mkdir("new")
+subprocess.run([sys.executable, "-c", "open('child', 'w').write('read back')"], cwd="new", check=True)
+print(pickle.loads(pickle.dumps(open))("new/child").read())
+"""
+    (tmp_path / "cache").mkdir()
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as file, socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(tmp_path / "socket"))
+        listener.listen()
+        printed = guarded(tmp_path, sys.executable, "-c", code, file.name, TRITON_CACHE_DIR=str(tmp_path / "cache"))
+        assert (printed, file.read()) == ("read back\n", b"")
+    assert (tmp_path / "cache" / "kernel").read_text() == "compiled"
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_call_that_goes_past_the_redirection_is_refused(tmp_path):
+    code = """
+import _io, os, posix
+for call in (lambda: posix.unlink("mine"), lambda: _io.FileIO("mine", "w"), lambda: posix.rename("mine", "other")):
+    try:
+        call()
+    except PermissionError as error:
+        print(error.strerror)
+"""
+    (tmp_path / "mine").write_text("mine")
+    before = state_of(tmp_path)
+    # A cache that would take in the working folder is none.
+    printed = guarded(tmp_path, sys.executable, "-c", code, TRITON_CACHE_DIR=str(tmp_path))
+    assert (printed.count("A rerun may not change your files"), state_of(tmp_path)) == (3, before)
+
+
+@pytest.mark.parametrize("guard_kind", ["mounts"], indirect=True)
+def test_mounts_cover_a_shell(guard_kind, tmp_path):
+    file_calls.fill(tmp_path)
+    before = state_of(tmp_path)
+    printed = guarded(tmp_path, "sh", "-c", "mv a c && rm -r c/a && echo new | tee link >/dev/null && cat b && ls c")
+    assert (printed.split(), state_of(tmp_path)) == (["new", "b", "link"], before)
+
+
+def test_an_unknown_guard_is_refused(tmp_path):
+    result = kit("verify", "--", "true", cwd=tmp_path, env={guard.CHOICE_VARIABLE: "off"}, expect=2)
+    assert "ACCURACY_KIT_GUARD=off: there is no such guard" in result.stderr
+
+
+def test_trackers_are_switched_off_and_nothing_is_pushed(tmp_path):
+    code = """
+import os, huggingface_hub as hub
+repository = hub.create_repo("someone/model", exist_ok=True).repo_id
+hub.upload_file(path_or_fileobj=b"x", path_in_repo="x", repo_id=repository)
+hub.HfApi().upload_folder(folder_path=".", repo_id=repository, run_as_future=True).result()
+print(repository, os.environ["WANDB_MODE"], os.environ["MLFLOW_TRACKING_URI"][:5], os.environ.get("MLFLOW_RUN_ID"))
+"""
+    heard = []
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            heard.append(self.path)
+            self.send_error(400)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        theirs = {"HF_ENDPOINT": address, "WANDB_MODE": "online", "MLFLOW_TRACKING_URI": address, "MLFLOW_RUN_ID": "1"}
+        printed = guarded(tmp_path, sys.executable, "-c", code, **theirs)
+        server.shutdown()
+    assert (printed.split(), heard) == (["someone/model", "disabled", "file:", "None"], [])
