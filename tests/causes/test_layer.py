@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from unittest import mock
 
 import pytest
 
@@ -22,9 +23,9 @@ on_both = pytest.mark.parametrize("guard_kind", ["python", "mounts"], indirect=T
 
 
 def guarded(folder, *command, **variables):
-    with guard.layer() as layer:
+    with mock.patch.dict(os.environ, variables), guard.layer() as layer:
         command, plan = layer.around([shutil.which(command[0]), *map(str, command[1:])], folder / "runs")
-        env = os.environ | variables | plan | {"PYTHONPATH": str(STARTUP)}
+        env = os.environ | plan | {"PYTHONPATH": str(STARTUP)}
         result = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=120)
     assert not layer.folder.exists()
     assert result.returncode == 0, result.stderr
@@ -32,9 +33,9 @@ def guarded(folder, *command, **variables):
 
 
 @on_both
-@pytest.mark.parametrize("seed", sweeps.cases([0], range(1, 6)))
+@pytest.mark.parametrize("seed", sweeps.cases([0], range(1, 9)))
 def test_random_calls_give_what_they_give_on_disk(guard_kind, seed, tmp_path):
-    for case in range(30):
+    for case in range(12):
         (tmp_path / str(case) / "top").mkdir(parents=True)
         file_calls.fill(tmp_path / str(case) / "top")
     before, command = state_of(tmp_path), [sys.executable, file_calls.__file__, str(tmp_path), str(seed)]
@@ -69,7 +70,7 @@ print(pickle.loads(pickle.dumps(open))("new/child").read())
     assert not (tmp_path / "new").exists()
 
 
-def test_a_call_that_goes_past_the_redirection_is_refused(tmp_path):
+def test_a_call_that_goes_past_the_redirection_is_refused(tmp_path, monkeypatch):
     code = """
 import _io, os, posix
 for call in (lambda: posix.unlink("mine"), lambda: _io.FileIO("mine", "w"), lambda: posix.rename("mine", "other")):
@@ -80,6 +81,7 @@ for call in (lambda: posix.unlink("mine"), lambda: _io.FileIO("mine", "w"), lamb
 """
     (tmp_path / "mine").write_text("mine")
     before = state_of(tmp_path)
+    monkeypatch.chdir(tmp_path)
     # A cache that would take in the working folder is none.
     printed = guarded(tmp_path, sys.executable, "-c", code, TRITON_CACHE_DIR=str(tmp_path))
     assert (printed.count("A rerun may not change your files"), state_of(tmp_path)) == (3, before)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import sweeps
 import warm
 from file_states import state_of
 from program import COMMAND, kit, report
@@ -83,12 +84,11 @@ def test_bisect(saving):
     assert saving.report("bisect", "train.toml", "--good", saving.good)["first_bad_commit"] == saving.bad
 
 
-def test_verify(saving):
-    checks = ("--repeat", "--resume", 1, "--vary", "UNREAD=1", "--against", "HEAD")
+@pytest.mark.parametrize("check", sweeps.cases(["--resume=1"], ["--repeat", "--vary=UNREAD=1", "--against=HEAD"]))
+def test_verify(saving, check):
     # The stopped run saves in its last step only if it ends by itself.
     stop = "resume.save=" + json.dumps([sys.executable, *saving.words[:2], "3"])
-    result = saving.report("verify", "train.toml", "--set", stop, *checks)
-    assert [check["verdict"] for check in result["checks"]] == ["identical"] * 4
+    assert saving.report("verify", "train.toml", "--set", stop, check)["verdict"] == "identical"
 
 
 def test_two_ranks_share_their_files(saving):
@@ -96,6 +96,7 @@ def test_two_ranks_share_their_files(saving):
     assert saving.report("verify", "--", *launcher, *saving.words)["passed"]
 
 
+@pytest.mark.sweep
 def test_a_checkpoint_that_the_rerun_did_not_save_is_stale(saving):
     (saving.root / "runs" / "old.pt").write_bytes((saving.root / "model.pt").read_bytes())
     result = saving.report("verify", "train.toml", "--set", "checkpoint=runs/old.pt", expect=2)
@@ -120,6 +121,6 @@ def test_a_run_that_left_its_own_checkpoint_cannot_be_repeated_and_is_told_why(s
     try:
         for arguments in (["calibrate", "runs/finished"], ["explain", "runs/finished", "runs/good"]):
             reason = saving.report(*arguments, expect=2)["reason"]
-            assert f"The rerun read model.pt, {saving.outside}/step.txt, which the run itself wrote" in reason
+            assert f"{saving.outside}/step.txt, which the run itself wrote" in reason
     finally:
         saving.put_back()

@@ -46,9 +46,9 @@ def failure(code: int, path: str) -> OSError:
     return OSError(code, os.strerror(code), path)
 
 
-def _mode(path: str) -> int:
+def _mode(path: str, follow: bool = False) -> int:
     try:
-        return posix.lstat(path).st_mode
+        return posix.stat(path, follow_symlinks=follow).st_mode
     except (FileNotFoundError, NotADirectoryError):
         return 0
 
@@ -87,7 +87,7 @@ class Layer:
                 continue
             if folder.path in _SYSTEM and f"{folder.path}/{name}" != _SHARED_MEMORY:
                 rest = "/".join([folder.path, name, *pending[::-1]])  # its links are the kernel's own, and no paths
-                return Entry(rest, 0, _mode(rest), True, is_detour)
+                return Entry(rest, 0, _mode(rest, follow), True, is_detour)
             entry = self.child(folder, name)
             is_detour = is_detour or entry.is_detour
             if not stat.S_ISLNK(entry.mode) or not (pending or follow):
