@@ -10,7 +10,7 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
+import pandas as pd
 import pyarrow.parquet as pq
 import torch
 import torch.distributed as dist
@@ -41,7 +41,8 @@ def save_arrays(folder, row):
     np.savez(folder / "row.npz", row=row)
     row.tofile(folder / "row.bin")
     np.memmap(folder / "row.bin", row.dtype, "r+")[:] *= 2
-    pq.write_table(pa.table({"row": row}), folder / "row.parquet")
+    pd.DataFrame({"row": row}).to_parquet(folder / "frame.parquet")
+    pq.write_table(pq.read_table(folder / "frame.parquet"), folder / "row.parquet")
     found = np.load(folder / "row.npy"), np.load(folder / "row.npz")["row"], np.fromfile(folder / "row.bin", "f") / 2
     assert all((array == row).all() for array in (*found, pq.read_table(folder / "row.parquet")["row"].to_numpy()))
 

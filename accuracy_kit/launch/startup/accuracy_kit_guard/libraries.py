@@ -40,6 +40,7 @@ _FUNCTIONS: dict[str, tuple[int, str, str | Callable[..., str]]] = {
     "safetensors:safe_open": (0, "filename", READ),
     "tokenizers:Tokenizer.save": (1, "path", REPLACE),
     "tokenizers:Tokenizer.from_file": (0, "path", READ),
+    "pyarrow:OSFile": (0, "path", _by_mode),
     "pyarrow:memory_map": (0, "path", _by_mode),
     "pyarrow.parquet:ParquetWriter.__init__": (1, "where", REPLACE),
     "pyarrow.parquet:ParquetFile.__init__": (1, "source", READ),

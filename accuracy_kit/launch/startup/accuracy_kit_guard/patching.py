@@ -34,7 +34,7 @@ class AfterImport:
         if name not in self._actions:
             return None
         later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is None or not spec.has_location:
             return spec
         loader, execute = spec.loader, spec.loader.exec_module
@@ -53,12 +53,27 @@ def _wrap(path: list[str], wrapper: Callable[[Any], Any], owner: Any) -> None:
         owner = getattr(owner, name, None)
     if owner is None or (original := getattr(owner, path[-1], None)) is None:
         return
-    wrapped = functools.update_wrapper(wrapper(original), original, updated=())
+    wrapped: Any = functools.update_wrapper(wrapper(original), original, updated=())
+    if isinstance(original, type):
+        wrapped = _class_made_by(wrapped, original)
     if isinstance(owner, type):
         declared = next(vars(base)[path[-1]] for base in owner.__mro__ if path[-1] in vars(base))
         setattr(owner, path[-1], staticmethod(wrapped) if isinstance(declared, staticmethod) else wrapped)
     else:
         setattr(owner, path[-1], wrapped)
+
+
+def _class_made_by(make: Callable[..., Any], original: type) -> type:
+    """A native class may allow neither a new `__init__` nor a subclass, and `isinstance` must still work."""
+
+    class StandIn(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return make(*args, **kwargs)
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, original)
+
+    return StandIn(original.__name__, (), {})
 
 
 def replace_everywhere(replacements: dict[Any, Any]) -> None:
