@@ -14,7 +14,7 @@ import pytest
 import sweeps
 import warm
 from file_states import state_of
-from program import COMMAND, kit, report
+from program import COMMAND, kit, report, sets
 from project import Project
 
 SCRIPT = Path(__file__).with_name("saving_script.py").read_text()
@@ -33,7 +33,7 @@ class Saving(Project):
         self.outside, self._copy = folder / "outside", folder / "copy"
         self.words = ["train.py", str(self.outside), "4"]
         command = json.dumps([sys.executable, *self.words])
-        profile = f'command = {command}\ncheckpoint = "model.pt"\n[resume]\nload = ["{{command}}"]\n'
+        profile = f'command = {command}\n[resume]\nload = ["{{command}}"]\n'
         (self.root / "train.toml").write_text(profile)
         (self.root / "train.py").write_text(SCRIPT)
         (self.root / ".gitignore").write_text("runs/\n")
@@ -86,9 +86,10 @@ def test_bisect(saving):
 
 @pytest.mark.parametrize("check", sweeps.cases(["--resume=1"], ["--repeat", "--vary=UNREAD=1", "--against=HEAD"]))
 def test_verify(saving, check):
+    """The checkpoint is fresh only in the layer."""
     # The stopped run saves in its last step only if it ends by itself.
     stop = "resume.save=" + json.dumps([sys.executable, *saving.words[:2], "3"])
-    assert saving.report("verify", "train.toml", "--set", stop, check)["verdict"] == "identical"
+    assert saving.report("verify", "train.toml", *sets(stop, "checkpoint=model.pt"), check)["verdict"] == "identical"
 
 
 def test_two_ranks_share_their_files(saving):
