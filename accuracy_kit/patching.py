@@ -1,8 +1,10 @@
 """The one way in which the kit changes other people's objects. It never undoes a change that another has made.
 
 Each change holds at once, and lasts until its result is closed, as by a `with` block.
-This loads as each Python of a recorded command starts, so it imports little.
+This loads as each Python of a command starts, however old, so it imports little, and nothing of ours.
 """
+
+from __future__ import annotations
 
 import functools
 import sys
@@ -88,7 +90,7 @@ class _Finder:
         def execute_and_act(module: ModuleType) -> None:
             execute(module)
             if module.__name__ == name:  # a loader may serve several
-                del loader.exec_module
+                vars(loader).pop("exec_module", None)
                 for action in self.actions.pop(name, ()):
                     action(module)
 

@@ -64,10 +64,11 @@ def note_mode() -> None:
         _named[_TURNED_OFF] = None
 
 
-def _steady_the_compiler(config: ModuleType) -> None:
-    """Otherwise it chooses between a reduction's forms by timing them."""
+def _steady_the_compiler(config: Any) -> None:
+    """Otherwise it chooses between a kernel's forms by timing them. Even elementwise ones can round differently."""
+    config.triton.autotune_pointwise = False
     if hasattr(config, "deterministic"):
-        config.deterministic = torch.are_deterministic_algorithms_enabled()  # type: ignore[attr-defined]
+        config.deterministic = torch.are_deterministic_algorithms_enabled()
 
 
 def strict_attention(device: str, backwards: tuple[str, ...]) -> torch.library.Library:

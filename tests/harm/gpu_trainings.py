@@ -1,6 +1,6 @@
 """`python gpu_trainings.py WAY` trains a BF16 Llama on 2,048 tokens, and saves its weights as final.pt.
 
-NUDGE=1 changes one bit of one weight after step 5. STRICT=1 turns on torch's own strict determinism.
+NUDGE=1 changes one bit of one weight after step 5. STRICT=1 turns on torch's own switches for determinism.
 """
 
 import os
@@ -15,6 +15,7 @@ way = sys.argv[1]
 is_graphed = way.startswith("graph")
 if os.environ.get("STRICT"):
     torch.use_deterministic_algorithms(True)
+    torch._inductor.config.triton.autotune_pointwise = False
 if way == "liger":
     from liger_kernel.transformers import apply_liger_kernel_to_llama
 

@@ -1,4 +1,4 @@
-"""Real GPU trainings, at a length at which attention's backward pass is nondeterministic unless it is told not to be."""
+"""Real GPU trainings, at a length at which attention's backward pass is nondeterministic by default."""
 
 import importlib.util
 import os
@@ -26,15 +26,20 @@ def command_for(way):
     return [sys.executable, *launcher, SCRIPT, way]
 
 
+def own_cache(folder):
+    """A shared one would hide that the compiler chooses its kernels by chance."""
+    return {"TORCHINDUCTOR_CACHE_DIR": str(folder / "cache")}
+
+
 def record(folder, way, *flags, **env):
     folder.mkdir()
-    kit("run", "--out", "run", *flags, "--", *command_for(way), cwd=folder, env=env)
+    kit("run", "--out", "run", *flags, "--", *command_for(way), cwd=folder, env=env | own_cache(folder))
     return folder / "run"
 
 
 def alone(folder, way):
     folder.mkdir()
-    variables = os.environ | {"STRICT": "1", "CUBLAS_WORKSPACE_CONFIG": ":4096:8", "PYTHONHASHSEED": "0"}
+    variables = os.environ | {"STRICT": "1", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"} | own_cache(folder)
     result = subprocess.run(command_for(way), cwd=folder, env=variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     return folder

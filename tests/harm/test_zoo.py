@@ -63,7 +63,7 @@ def test_a_replaced_loss_stays_runs_once_and_shows(tmp_path):
     record = harmless(tmp_path, "replaced_loss")
     assert json.loads(written(tmp_path / "recorded")["facts-0.json"]) == {"calls": 4, "is_kept": True}
     assert (unseen(record), len(record.of_kind("token_loss"))) == ([], 4)
-    assert judge(*again(tmp_path, "plain"))["first"]["kind"] == "token_loss"
+    assert judge(*again(tmp_path, "plain"))["first_loss"]["step"] == 1
 
 
 def test_a_loss_that_is_not_torchs_is_never_run_again_and_its_tokens_are_unseen(tmp_path):

@@ -103,14 +103,13 @@ def loss_that_overwrites_its_logits():
 def patches_over_the_recorders():
     """They are made within the block, and must outlive it."""
     optimizer, calls = torch.optim.AdamW((model := model_of()).parameters(), 0.01), []
+
+    def counted(name, below):
+        return lambda *args, **kwargs: calls.append(name) or below(*args, **kwargs)
+
     with recorder(model, optimizer):
         for owner, name in ((torch.autograd, "backward"), (nn.Module, "__call__"), (nn.utils, "clip_grad_value_")):
-
-            def counted(*args, below=getattr(owner, name), name=name, **kwargs):
-                calls.append(name)
-                return below(*args, **kwargs)
-
-            setattr(owner, name, counted)
+            setattr(owner, name, counted(name, getattr(owner, name)))
         train(model, optimizer)
     train(model, optimizer)
     keep(model, calls=calls)
@@ -242,11 +241,11 @@ def workers_of_ray():
 
     @ray.remote(num_cpus=0)
     class Worker:
-        def start(self, rank, folder):
+        def start(self, rank, folder, store):
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
             os.chdir(folder)
             self.unseeded = torch.rand(()).item()
-            dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+            dist.init_process_group("gloo", init_method=f"file://{folder}/store-{store}", rank=rank, world_size=2)
             self.model = nn.parallel.DistributedDataParallel(model_of())
             self.optimizer = torch.optim.AdamW(self.model.parameters(), 0.01)
 
@@ -257,7 +256,7 @@ def workers_of_ray():
 
     ray.init(num_cpus=1, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=80 << 20)
     workers = [Worker.remote() for _ in range(2)]
-    ray.get([worker.start.remote(rank, os.getcwd()) for rank, worker in enumerate(workers)])
+    ray.get([worker.start.remote(rank, os.getcwd(), os.getpid()) for rank, worker in enumerate(workers)])
     for _ in range(2):
         Path("unseeded.json").write_text(json.dumps(ray.get([worker.work.remote() for worker in workers])))
     ray.kill(workers[0])

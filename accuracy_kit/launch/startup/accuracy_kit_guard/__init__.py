@@ -9,9 +9,11 @@ import os
 import sys
 from typing import Any
 
-from . import backstop, calls, leftovers, libraries, trackers
-from .layer import Layer
-from .patching import AfterImport
+# The kit's patcher loads as a module of this package, since this interpreter may not be able to import the kit.
+__path__.append(os.path.normpath(os.path.join(os.path.dirname(__file__), "..", "..", "..")))
+
+from . import backstop, calls, leftovers, libraries, trackers  # noqa: E402
+from .layer import Layer  # noqa: E402
 
 
 def install(plan: dict[str, Any]) -> None:
@@ -24,13 +26,11 @@ def install(plan: dict[str, Any]) -> None:
 
 
 def _install(plan: dict[str, Any]) -> None:
-    imports = AfterImport()
     layer = None if plan["is_mounted"] else Layer(plan["layer"], plan["kept"])
     if layer:
-        calls.install(layer, imports, plan["private"])
+        calls.install(layer, plan["private"])
         backstop.install(layer)
-    libraries.install(layer, imports)
-    trackers.install(imports, plan["private"])
+    libraries.install(layer)
+    trackers.install(plan["private"])
     if plan["watched"]:
         leftovers.install(plan["watched"], plan["kept"], plan["report"])
-    imports.start()

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .layer import Layer
-from .patching import AfterImport, replace_everywhere
+from .targets import replace_everywhere, wrap
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 opening = threading.local()
@@ -217,7 +217,7 @@ def _raw_file_class(calls: _Calls) -> type:
     return FileIO
 
 
-def install(layer: Layer, imports: AfterImport, private: str) -> None:
+def install(layer: Layer, private: str) -> None:
     calls = _Calls(layer)
     functions: dict[str, Any] = {name: getattr(calls, name) for name in vars(_Calls) if not name.startswith("_")}
     for method, names in ((calls.look, _READERS), (calls.change, _CHANGERS), (calls.create, ("mkdir", "mkfifo"))):
@@ -245,5 +245,5 @@ def install(layer: Layer, imports: AfterImport, private: str) -> None:
 
         return started
 
-    imports.wrap("tempfile:_sanitize_params", in_private_folder)
-    imports.wrap("subprocess:Popen.__init__", in_real_folder)
+    wrap("tempfile:_sanitize_params", in_private_folder)
+    wrap("subprocess:Popen.__init__", in_real_folder)

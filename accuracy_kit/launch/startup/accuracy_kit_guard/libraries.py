@@ -11,7 +11,7 @@ from typing import Any
 from .calls import absolute
 from .layer import Layer
 from .leftovers import NATIVE_READ
-from .patching import AfterImport
+from .targets import wrap
 
 READ, REPLACE, UPDATE = "read", "replace", "update"
 
@@ -97,11 +97,11 @@ def _connecting(layer: Layer, original: Any) -> Any:
     return connect
 
 
-def install(layer: Layer | None, imports: AfterImport) -> None:
+def install(layer: Layer | None) -> None:
     """Without a layer the kernel redirects, and the reads are only announced."""
     for target, (place, keyword, use) in _FUNCTIONS.items():
         if layer or use == READ:
-            imports.wrap(target, functools.partial(_redirected, layer, place, keyword, use))
+            wrap(target, functools.partial(_redirected, layer, place, keyword, use))
     if layer:
         for target in ("sqlite3.dbapi2:connect", "sqlite3:connect"):
-            imports.wrap(target, functools.partial(_connecting, layer))
+            wrap(target, functools.partial(_connecting, layer))

@@ -7,7 +7,7 @@ import os
 from types import ModuleType
 from typing import Any
 
-from .patching import AfterImport
+from .targets import patching, wrap
 
 _HUB_WRITES = ("create_commit", "upload_file", "upload_folder", "upload_large_folder", "create_branch", "create_tag")
 
@@ -83,9 +83,9 @@ def _without_pushes(hub: ModuleType) -> None:
         setattr(hub, name, getattr(hub.api, name))
 
 
-def install(imports: AfterImport, private: str) -> None:
+def install(private: str) -> None:
     variables = _variables(private)
     _set(variables)
     for target, forced in _arguments(private).items():
-        imports.wrap(target, functools.partial(_overruled, forced, variables))
-    imports.add("huggingface_hub.hf_api", _without_pushes)
+        wrap(target, functools.partial(_overruled, forced, variables))
+    patching.once_imported("huggingface_hub.hf_api", _without_pushes)

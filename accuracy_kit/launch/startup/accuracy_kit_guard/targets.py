@@ -6,46 +6,18 @@ import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from accuracy_kit import patching
+else:
+    from . import patching
 
 
-class AfterImport:
-    def __init__(self) -> None:
-        self._actions: dict[str, list[Callable[[ModuleType], None]]] = {}
-
-    def add(self, name: str, action: Callable[[ModuleType], None]) -> None:
-        self._actions.setdefault(name, []).append(action)
-
-    def wrap(self, target: str, wrapper: Callable[[Any], Any]) -> None:
-        """`target` is "module:dotted.name". A version of the library that lacks it is left alone."""
-        name, _, path = target.partition(":")
-        self.add(name, functools.partial(_wrap, path.split("."), wrapper))
-
-    def start(self) -> None:
-        sys.meta_path.insert(0, self)
-        for name in self._actions.keys() & sys.modules.keys():
-            self._act(name, sys.modules[name])
-
-    def _act(self, name: str, module: ModuleType) -> None:
-        for action in self._actions[name]:
-            action(module)
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in self._actions:
-            return None
-        later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
-        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
-        if spec is None or not spec.has_location:
-            return spec
-        loader, execute = spec.loader, spec.loader.exec_module
-
-        def exec_module(module: ModuleType) -> None:
-            vars(loader).pop("exec_module", None)
-            execute(module)
-            self._act(name, module)
-
-        loader.exec_module = exec_module
-        return spec
+def wrap(target: str, wrapper: Callable[[Any], Any]) -> None:
+    """`target` is "module:dotted.name". A version of the library that lacks it is left alone."""
+    name, _, path = target.partition(":")
+    patching.once_imported(name, functools.partial(_wrap, path.split("."), wrapper))
 
 
 def _wrap(path: list[str], wrapper: Callable[[Any], Any], owner: Any) -> None:
@@ -58,9 +30,8 @@ def _wrap(path: list[str], wrapper: Callable[[Any], Any], owner: Any) -> None:
         wrapped = _class_made_by(wrapped, original)
     if isinstance(owner, type):
         declared = next(vars(base)[path[-1]] for base in owner.__mro__ if path[-1] in vars(base))
-        setattr(owner, path[-1], staticmethod(wrapped) if isinstance(declared, staticmethod) else wrapped)
-    else:
-        setattr(owner, path[-1], wrapped)
+        wrapped = staticmethod(wrapped) if isinstance(declared, staticmethod) else wrapped
+    patching.replaced(owner, path[-1], wrapped)
 
 
 def _class_made_by(make: Callable[..., Any], original: type) -> type:
