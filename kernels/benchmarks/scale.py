@@ -40,7 +40,8 @@ def record(run: Path, rows: int) -> None:
             writer.add_tensors([kind], NAMES, tensors)
         writer.settle()
         writer.write(step, FACTS)
-    writer.close(finished=True)
+    writer.finish({})
+    writer.close()
     shutil.copytree(run / parts.FOLDER, run / "kept", copy_function=os.link)
     middle = time.perf_counter()
     metadata = merge.finish(run).metadata
@@ -96,7 +97,8 @@ def merge_ranks(run: Path, ranks: int) -> None:
             writer.add_shards(["weight"], shards)
             writer.settle()
             writer.write(step, FACTS)
-        writer.close(finished=True)
+        writer.finish({})
+        writer.close()
     start = time.perf_counter()
     assert merge.finish(run).metadata.finished
     print(f"{ranks:,} ranks: merging {ranks * 1000:,} shards {time.perf_counter() - start:.1f} s")

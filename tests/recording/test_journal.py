@@ -38,6 +38,7 @@ def record_inputs(folder, device, sketches):
             journal.add_values("token_loss", "loss", tokens.T)
             tokens += 5
         end_step(journal, step)
+    journal.finish({})
     journal.close()
     return parts.path_of(folder, 0).read_text()
 
@@ -60,6 +61,7 @@ def test_copies_are_digested_when_triton_was_chosen(tmp_path, monkeypatch):
     journal = Journal(tmp_path, 0, HEADER)
     journal.add_tensors(["input"], ["tokens"], [torch.arange(5)])
     end_step(journal, 1)
+    journal.finish({})
     journal.close()
     assert merge.merge(tmp_path).of_kind("input")["digest"].to_pylist() == [oracles.digest(torch.arange(5))]
 
@@ -82,6 +84,7 @@ def test_one_thread_writes_a_gpu_s_step_if_the_next_never_ends(tmp_path, monkeyp
         end_step(journal, step)
         assert parts.last_step(tmp_path) == step - 1
     (thread,) = set(threading.enumerate()) - before
+    journal.finish({})
     journal.close()
     thread.join()
     assert [line["step"] for line in parts.entries(tmp_path, 0) if "step" in line] == [1, 2, 3, 4, 5]
@@ -115,6 +118,7 @@ def test_a_device_without_float64_gives_the_same_rows(tmp_path, monkeypatch, dty
         journal.add_tensors(["input"], ["data"], [held[:3]])
         journal.add_values("loss", "loss", held[0, 0].float())
         end_step(journal, 1)
+        journal.finish({})
         journal.close()
         lines.append(list(parts.entries(tmp_path / kind.__name__, 0)))
     assert lines[0] == lines[1]

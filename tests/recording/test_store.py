@@ -135,7 +135,8 @@ def test_a_merge_follows_what_changes_between_steps(tmp_path):
             journal.add_shards(["weight"], [("w", held[rank] if held is halves else Shard.whole(held[rank]))])
             journal.settle()
             journal.write(step, {"capabilities": {}, "ties": []})
-        journal.close(finished=True)
+        journal.finish({})
+        journal.close()
     record = merge.merge(tmp_path)
     assert [
         (row["step"], row["rank"], row["digest"], row["norm"], row["max_abs"])
