@@ -17,6 +17,8 @@ from typing import Any
 _INHERITED = object()
 _buried: dict[int, tuple[Any, Any]] = {}
 """Our values that had another on top of them when their time was up, each with what it had replaced."""
+_scripted: list[Callable[..., Any]] = []
+"""Kept alive, so that no other function takes an identity that TorchScript has in its table."""
 
 
 def replaced(owner: Any, name: str, value: Any) -> ExitStack:
@@ -49,12 +51,23 @@ def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> ExitStack:
         nonlocal is_active
         is_active = False
 
-    vars(call)["__prepare_scriptable__"] = lambda: original  # TorchScript can read only that
+    if isinstance(owner, ModuleType) and getattr(original, "__module__", None) != owner.__name__:
+        call.__module__, call.__qualname__ = owner.__name__, name  # where pickle will look for it
+    _script_as(call, original)
     if "torch._C" in sys.modules:
         unseen_by_compiler(call)
     undo = replaced(owner, name, call)
     undo.callback(retire)
     return undo
+
+
+def _script_as(call: Callable[..., Any], original: Callable[..., Any]) -> None:
+    """TorchScript reads a Python function's source, and knows an operator by its identity."""
+    vars(call)["__prepare_scriptable__"] = lambda: original
+    operators = sys.modules.get("torch.jit._builtins")
+    if operators and (operator := operators._find_builtin(original)):
+        operators._register_builtin(call, operator)
+        _scripted.append(call)
 
 
 def unseen_by_compiler(function: Callable[..., Any]) -> None:

@@ -43,7 +43,7 @@ class _Starter(patches.Listener):
         self._shield.on_failure = self._keep_counting
         self._undo = ExitStack()
         self._undo.enter_context(register_optimizer_step_pre_hook(self._on_step))
-        self._undo.enter_context(departures.heard_by(self))
+        self._undo.enter_context(departures.heard_by(self.leave, self.rest))
         patches.listen(self)
         self._undo.callback(patches.stop_listening, self)
 

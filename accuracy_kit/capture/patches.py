@@ -145,7 +145,7 @@ def is_in_module() -> bool:
 
 def is_rehearsing() -> bool:
     """Whether torch is trying a module out on sample inputs, which is no part of the training."""
-    return _State.is_rehearsing
+    return _State.is_rehearsing or torch._C._is_tracing()
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -155,14 +155,14 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @uncompiled
 def tell(event: str, *arguments: Any) -> None:
-    if not _State.is_rehearsing and not is_faking():
+    if not is_rehearsing() and not is_faking():
         for listener in _State.listeners:
             getattr(listener, event)(*arguments)
 
 
 @uncompiled
 def _tell_module_hooks(module: nn.Module) -> None:
-    for hook in () if _State.is_rehearsing or graphs.is_capturing() else _State.module_hooks:
+    for hook in () if is_rehearsing() or graphs.is_capturing() else _State.module_hooks:
         hook(module)
 
 

@@ -90,7 +90,7 @@ class Recorder:
         self._shield.on_failure = lambda: stopping.keep_counting(self._session.steps if self._session else 0)
         terms = (training, self._options, self._first_step, facts, self._shield, adapter)
         self._session = self._shield.run(Session, self._out, *terms)
-        self._undo.enter_context(departures.heard_by(self))
+        self._undo.enter_context(departures.heard_by(self._leave))
         return self
 
     def __exit__(
@@ -100,13 +100,15 @@ class Recorder:
         # An exception's text may quote anything, and a record is shared.
         self._close(None if is_clean else f"the training raised {type(error).__name__}")
 
-    def leave(self, status: int) -> None:
+    @property
+    def failure(self) -> str | None:
+        """Why the recording has ended early, while the training goes on."""
+        return self._shield.failure
+
+    def _leave(self, status: int) -> None:
         """The process ends within the block, without unwinding it."""
         if self._session and self._session.is_this_processes:
             self._close(f"the training exited with status {status}" if status else None)
-
-    def rest(self) -> None:
-        """Only leaving the block ends a Recorder's record."""
 
     def _close(self, failure: str | None) -> None:
         self._undo.close()

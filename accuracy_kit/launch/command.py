@@ -5,13 +5,14 @@ import importlib.util
 import json
 import os
 import re
+import subprocess
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from accuracy_kit.errors import TrainingError
-from accuracy_kit.launch import logs, protocol, signals
+from accuracy_kit.launch import guard, logs, protocol, signals
 from accuracy_kit.launch.processes import Child, Peers, started
 from accuracy_kit.launch.reference import INTERRUPTED, Failure, OnStep
 from accuracy_kit.profile import files
@@ -119,6 +120,7 @@ def running(profile: CommandProfile, out: Path, variables: dict[str, str], node:
             _environment(profile, out, node.rank) | variables,
             lambda: protocol.trainers(out, node.rank),
             node.peers,
+            stdin=subprocess.DEVNULL if os.isatty(0) else None,  # a question would go to the log, and wait unseen
             stdout=log,
             stderr=log,
             start_new_session=True,
@@ -200,6 +202,8 @@ def _watch(child: Child, profile: CommandProfile, out: Path, on_step: OnStep, no
         if status is not None:
             if steps.may_be_saving and (status or steps.last != profile.steps):
                 child.count_as_interrupted()
+            if status == 0 and not guard.is_in_rerun():
+                child.let_go()
             return None if status == 0 or _others_stop_too(out, node) else _exit_failure(status, out)
         if not steps.may_be_saving and node.is_called_off():
             return _last_words(child, out, node)

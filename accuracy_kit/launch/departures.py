@@ -4,25 +4,26 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 from accuracy_kit import patching
 
 
-class Leaver(Protocol):
-    def leave(self, status: int) -> None:
-        """The process is about to end with this status."""
-
-    def rest(self) -> None:
-        """The process has finished a piece of work, and its owner may now kill it."""
+class _Leaver(NamedTuple):
+    leave: Callable[[int], None]
+    rest: Callable[[], None]
 
 
-_leavers: list[Leaver] = []
+_leavers: list[_Leaver] = []
 
 
 @contextmanager
-def heard_by(leaver: Leaver) -> Iterator[None]:
-    _leavers.append(leaver)
+def heard_by(leave: Callable[[int], None], rest: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """`leave` gets the status that the process is about to end with.
+
+    `rest` is called when it has finished a piece of work, and its owner may now kill it.
+    """
+    _leavers.append(leaver := _Leaver(leave, rest))
     try:
         with patching.wrapped(os, "_exit", _exit):
             yield

@@ -9,7 +9,7 @@ import re
 import signal
 import sys
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 import psutil
@@ -41,15 +41,20 @@ class Family:
     def _has(self, process: psutil.Process) -> bool:
         return self._name in process.environ().get(VARIABLE, "").split()
 
-    def addressees(self, number: int) -> list[psutil.Process]:
-        """Those that must be sent a signal so that each process gets it once."""
+    def addressees(self, number: int, trainers: Collection[int] = ()) -> list[psutil.Process]:
+        """Those that must be sent a signal so that each gets it once.
+
+        Where trainers are known, that is only they and what started them, since a save may need their helpers.
+        """
         members = {process.pid: process for process in self.members()}
+        members = _leading_to(trainers, members) or members
         catching = {pid for pid in members if _has_disposition(pid, "SigCgt", number)}
         chosen = []
         for process in members.values():
             with contextlib.suppress(psutil.Error, OSError):
                 # torchrun starts its workers in other groups, and passes on the signals that it catches.
                 is_served = os.getpgid(process.pid) != self._group and process.ppid() in catching
+                is_served = is_served and not _is_shell(members[process.ppid()])
                 # A DataLoader raises in the midst of a save if one of its workers dies.
                 if not is_served and process.name() != _DATA_WORKER:
                     chosen.append(process)
@@ -69,6 +74,20 @@ class Family:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._group, signal.SIGKILL)
         send(members, signal.SIGKILL)
+
+
+def _leading_to(trainers: Collection[int], members: Mapping[int, psutil.Process]) -> dict[int, psutil.Process]:
+    found: dict[int, psutil.Process] = {}
+    for pid in trainers:
+        with contextlib.suppress(psutil.Error):
+            while pid in members and pid not in found:
+                found[pid], pid = members[pid], members[pid].ppid()
+    return found
+
+
+def _is_shell(process: psutil.Process) -> bool:
+    """One catches signals for its traps, and passes none on."""
+    return bool(re.fullmatch(r"\w{0,3}sh|busybox", Path(process.exe()).name))
 
 
 def send(processes: Iterable[psutil.Process], number: int) -> None:

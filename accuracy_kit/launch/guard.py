@@ -1,7 +1,8 @@
 """Give a rerun a scratch layer for all that it writes, and discard it afterwards.
 
 The user's files are never changed and put back, so it does not matter when or how a rerun dies. The kernel keeps the
-layer where it can (overlay.py), and elsewhere each Python process does (startup/accuracy_kit_guard).
+layer where it can (overlay.py), and elsewhere each Python process does (startup/accuracy_kit_guard), while the
+kernel refuses all other writes if it can (fence.py).
 """
 
 import contextlib
@@ -19,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from accuracy_kit.errors import ProfileError
-from accuracy_kit.launch import overlay
+from accuracy_kit.launch import fence, overlay
 
 PLAN_VARIABLE = "ACCURACY_KIT_LAYER"
 CHOICE_VARIABLE = "ACCURACY_KIT_GUARD"
@@ -39,18 +40,20 @@ class Layer:
     ) -> tuple[list[str], dict[str, str]]:
         """The command and the variables that run `command` in the layer, with `out` written in place."""
         private = self.folder / "tmp"
+        caches, moved = _caches(private)
         facts = {
             "layer": str(self.folder),
             "memory": str(self.memory),
             "is_mounted": self.memory is not None,
-            "kept": [os.path.realpath(folder) for folder in (*_caches(), *self.kept, private, out)],
+            "kept": [os.path.realpath(folder) for folder in (*caches, *self.kept, private, out)],
             "private": str(private),
             "watched": watched,
             "report": str(self._report),
         }
         plan = json.dumps(facts)
-        entering = [sys.executable, "-I", "-S", overlay.__file__, plan] if self.memory else []
-        return [*entering, *command], {PLAN_VARIABLE: plan}
+        door = overlay if self.memory else fence if fence.version() else None
+        entering = [sys.executable, "-I", "-S", str(door.__file__), plan] if door else []
+        return [*entering, *command], {PLAN_VARIABLE: plan, **({} if self.memory else moved)}
 
     def files_read(self) -> list[str]:
         """Those that were last changed within the `watched` times."""
@@ -63,11 +66,23 @@ class Layer:
 
 @contextlib.contextmanager
 def layer(*kept: Path) -> Iterator[Layer]:
-    with _layer(covers_every_program(), kept) as made:
+    with _layer(_covers_every_program(), kept) as made:
         yield made
 
 
-def covers_every_program() -> bool:
+def limits() -> str | None:
+    """What a user must know before a command is run again."""
+    if _covers_every_program():
+        return None
+    fate = "is refused" if fence.version() else "is not guarded"
+    return f"reruns discard what Python writes; what shell commands and other programs write {fate} here"
+
+
+def is_in_rerun() -> bool:
+    return PLAN_VARIABLE in os.environ
+
+
+def _covers_every_program() -> bool:
     """If not, only what Python processes write is redirected."""
     if (choice := os.environ.get(CHOICE_VARIABLE, "")) not in ("", "python"):
         raise ProfileError(f"{CHOICE_VARIABLE}={choice}: there is no such guard. Set it to python, or unset it.")
@@ -132,8 +147,12 @@ def _discard(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _caches() -> list[Path]:
-    """Compilers and downloaders fill these in native code, and what they hold can be made again."""
+def _caches(private: Path) -> tuple[list[Path], dict[str, str]]:
+    """The folders that compilers and downloaders fill in native code with what can be made again.
+
+    A variable may name a folder that holds much more, such as a job's scratch space. That one is guarded like any
+    other, and the variables that are returned keep native code out of it.
+    """
 
     def named(variable: str, usual: Path) -> Path:
         return Path(os.path.expanduser(os.environ.get(variable) or usual)).resolve()
@@ -145,16 +164,22 @@ def _caches() -> list[Path]:
         user = getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
         user = f"uid_{os.getuid()}"
-    folders = [
-        named("TORCHINDUCTOR_CACHE_DIR", temporary / f"torchinductor_{user}"),
-        named("TORCH_EXTENSIONS_DIR", cache / "torch_extensions"),
-        named("TRITON_CACHE_DIR", named("TRITON_HOME", home) / ".triton" / "cache"),
-        named("CUDA_CACHE_PATH", home / ".nv" / "ComputeCache"),
-        named("NUMBA_CACHE_DIR", cache / "numba"),
-        named("PYTHONPYCACHEPREFIX", home),
-        named("RAY_TMPDIR", temporary) / "ray",
-        *(named(f"HF_{name.upper()}_CACHE", hub / name) for name in ("hub", "xet", "datasets", "modules")),
-    ]
-    # A variable may name a folder that holds much more than a cache.
-    wide = [place.resolve() for place in (Path.cwd(), home, temporary)]
-    return [folder for folder in folders if not any(place.is_relative_to(folder) for place in wide)]
+    of_compilers = {
+        "TORCHINDUCTOR_CACHE_DIR": temporary / f"torchinductor_{user}",
+        "TORCH_EXTENSIONS_DIR": cache / "torch_extensions",
+        "TRITON_CACHE_DIR": named("TRITON_HOME", home) / ".triton" / "cache",
+        "CUDA_CACHE_PATH": home / ".nv" / "ComputeCache",
+        "NUMBA_CACHE_DIR": cache / "numba",
+        "HF_XET_CACHE": hub / "xet",
+    }
+    folders, variables = [named("RAY_TMPDIR", temporary) / "ray"], {}
+    of_downloads = {f"HF_{name.upper()}_CACHE": hub / name for name in ("hub", "datasets", "modules")}
+    for variable, usual in (of_compilers | of_downloads).items():
+        folder = named(variable, usual)
+        if folder == usual.resolve() or folder.name.startswith("torchinductor_"):
+            folders.append(folder)
+        elif variable in of_compilers:
+            variables[variable] = str(private)
+        else:
+            variables["HF_HUB_DISABLE_XET"] = "1"
+    return [folder for folder in folders if not Path.cwd().resolve().is_relative_to(folder)], variables

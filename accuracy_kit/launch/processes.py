@@ -56,7 +56,7 @@ class Child:
         """How many it has been given."""
         self.before_notice: Callable[[], None] = lambda: None
         self._stops = 0
-        self._is_stopping = False
+        self._is_stopping = self._is_let_go = False
 
     def poll(self) -> int | None:
         """Its exit status, if it has one. After a signal to stop, wait for its end and raise KeyboardInterrupt."""
@@ -70,6 +70,13 @@ class Child:
         self._inbox.stops.append(signal.SIGINT)
         self._await(self._awaited([]))
 
+    def let_go(self) -> None:
+        """It has ended well, so what it left in the background, such as an upload, may go on."""
+        self._is_let_go = not self._awaited([])
+
+    def _trained(self) -> Collection[int]:
+        return self._trainers() if self._trainers else ()
+
     def _next_stop(self) -> int | None:
         """Notices are passed on at once."""
         self._guardian.listen()
@@ -79,13 +86,13 @@ class Child:
                 self._peers.tell(number if self._stops == 1 else signal.SIGKILL)
                 return number
             self.notices += 1
-            addressees = [] if self._guardian.also_got(number) else self.family.addressees(number)
+            addressees = [] if self._guardian.also_got(number) else self.family.addressees(number, self._trained())
             self.before_notice()
             family.send(addressees, number)
         return self._peers.hear()
 
     def _stop(self, number: int, is_sent: bool) -> NoReturn:
-        addressees = self.family.addressees(number)
+        addressees = self.family.addressees(number, self._trained())
         awaited = self._awaited(family.heeding(addressees, number))
         self._guardian.note_saving(process.pid for process in awaited)
         if not is_sent:
@@ -96,7 +103,7 @@ class Child:
 
     def _awaited(self, signalled: Sequence[psutil.Process]) -> list[psutil.Process]:
         """A worker may outlive the shell that started it. A helper that got no signal may never end."""
-        wanted = {self.pid, *(self._trainers() if self._trainers else ())}
+        wanted = {self.pid, *self._trained()}
         return [*signalled, *(process for process in self.family.members() if process.pid in wanted)]
 
     def _await(self, awaited: Sequence[psutil.Process]) -> NoReturn:
@@ -109,14 +116,18 @@ class Child:
         raise KeyboardInterrupt
 
     def end(self) -> None:
+        if not self._is_let_go:
+            self._end_all()
+        self._process.wait()
+        self._guardian.dismiss()
+
+    def _end_all(self) -> None:
         if not self._is_stopping and (addressees := self.family.addressees(signal.SIGTERM)):
             awaited, deadline = family.heeding(self._awaited([]), signal.SIGTERM), time.monotonic() + _GRACE
             family.send(addressees, signal.SIGTERM)
             while family.living(awaited) and time.monotonic() < deadline and len(self._inbox.stops) < 2:
                 time.sleep(_POLL)
         self.family.kill()
-        self._process.wait()
-        self._guardian.dismiss()
 
 
 @contextlib.contextmanager
@@ -134,7 +145,7 @@ def started(
     name = uuid.uuid4().hex
     environment = {**variables, family.VARIABLE: f"{variables.get(family.VARIABLE, '')} {name}".strip()}
     with signals.held_back() as inbox:
-        process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, **options)
+        process = subprocess.Popen(command, env=environment, **{"stdin": subprocess.DEVNULL, **options})
         child = Child(process, name, inbox, trainers, peers or Peers())
         try:
             yield child

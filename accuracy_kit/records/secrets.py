@@ -18,6 +18,8 @@ from accuracy_kit.records.redaction import SECRET, redacted_words
 _MARK_DIGITS = 2
 _HIDDEN = re.compile(rf"{SECRET}|<hidden:(?P<mark>[0-9a-f]{{2,4}})>")
 _ASSIGNMENT = re.compile(r"([-+]*[A-Za-z_][\w.-]*=)([^=].*)")
+_TAKES_A_WORD = re.compile(r"--?[A-Za-z][\w.-]*")
+_SETTING = re.compile(r"\+*(?:[a-z][a-z_]*\d{0,2}(?:[._-](?:[a-z][a-z_]*\d{0,2}|\d{1,2}))*|[A-Z][A-Z_]*)=")
 _QUOTATION = re.compile(
     r"(\. The end of its output:|(?<=ended before they were done): ).*"
     r"|(?P<kept>^the training raised \w+(?=\()|^rank \d+ failed with \w+(?=: )).*",
@@ -37,7 +39,9 @@ def _shared(command: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _plain_or_hidden(before: str, word: str) -> str:
-    assignment = _ASSIGNMENT.fullmatch(word)
+    # After an option such as -u, the word may be a password that happens to hold an equals sign.
+    is_value = _TAKES_A_WORD.fullmatch(before) and not word.startswith("-") and not _SETTING.match(word)
+    assignment = None if is_value else _ASSIGNMENT.fullmatch(word)
     name, value = assignment.groups() if assignment else ("", word)
     option = name[:-1] or (before if before.startswith("-") and "=" not in before else "")
     if value == SECRET or command_words.is_plain(option, value):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from accuracy_kit.capture import environment, norm_probe
-from accuracy_kit.errors import CapabilityError, ProfileError
+from accuracy_kit.errors import CapabilityError, ProfileError, RecordError
 from accuracy_kit.launch.reference import Job
 from accuracy_kit.parallel.collectives import World
 from accuracy_kit.profile.imports import require
@@ -37,6 +37,8 @@ def train(job: Job, world: World, device: torch.device, on_step: Callable[[int, 
     with trainer.recording(job.out, facts) as recorder:
         while trainer.optimizer.steps < profile.steps:
             loss = trainer.step()
+            if recorder.failure:  # this training exists for its record alone
+                raise RecordError(f"rank {world.rank}: {recorder.failure}")
             on_step(trainer.optimizer.steps, loss.item())
         checkpoint = job.out / "checkpoint"
         trainer.state.save(checkpoint)

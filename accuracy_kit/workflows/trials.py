@@ -50,8 +50,8 @@ class Trial:
         return launch.name, launch.profile
 
     def say_limits(self, say: Say) -> None:
-        if not guard.covers_every_program() and isinstance(self.checked()[1], CommandProfile):
-            say("reruns discard what Python writes; what shell commands and other programs write is not guarded here")
+        if (limits := guard.limits()) and isinstance(self.checked()[1], CommandProfile):
+            say(limits)
 
     def varied(self, assignments: list[str]) -> "Trial":
         """By profile keys, `device`, and variables written as NAME or env.NAME."""

@@ -2,11 +2,13 @@
 
 import dataclasses
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from accuracy_kit.compare import resuming, seeding
 from accuracy_kit.compare.compare import compare
@@ -58,9 +60,7 @@ def verify(trial: Trial, checks: Checks, scope: Scope, out: Path | None, say: Sa
             if checks.repeat:
                 yield Outcome("repeat", _repeat(runner, trial, profile, straight))
             if checks.resume:
-                with guard.layer(runner.folder) as layer:
-                    resumed = _resume(runner, dataclasses.replace(trial, layer=layer), profile, straight, checks.resume)
-                yield Outcome("resume", resumed)
+                yield Outcome("resume", _resume(runner, trial, profile, straight, checks.resume))
             if variant:
                 varied = runner.run(variant, "varied")
                 result = compare(varied, straight, for_tolerance(scope, straight))
@@ -130,19 +130,22 @@ def _repeat(runner: _Runner, trial: Trial, profile: Profile | CommandProfile, st
         return result
     hashing = {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "random")}
     reseeded = dataclasses.replace(trial.with_settings(seed=profile.seed ^ 1), variables=hashing | {**trial.variables})
+    return _with_seed_note(result, "repeat", lambda: compare(runner.run(reseeded, "reseeded"), straight))
+
+
+def _with_seed_note(result: Comparison, deed: str, reseeded: Callable[[], Comparison]) -> Comparison:
     try:
-        other = runner.run(reseeded, "reseeded")
-        # A generator's state matters only through what is drawn from it.
-        apart = compare(other, straight, Scope(only=sorted((other.kinds | straight.kinds) - {"rng"}))).differences
+        apart = reseeded().differences
     except (TrainingError, IncomparableError):
-        evidence = f"does not get as far (see {runner.folder / 'reseeded'})"
+        evidence = "does not get as far"
     else:
-        if not len(apart):
+        # A generator's state matters only through what is drawn from it.
+        if not len(others := np.setdiff1d(np.arange(len(apart)), apart.indices("rng"))):
             return result
-        evidence = "differs at step {step}, in {kind} {name}".format(**apart[0].row)
-    unseeded = straight.metadata.seeded_by_kit
+        evidence = "differs at step {step}, in {kind} {name}".format(**apart[others[0]].row)
+    unseeded = result.reference.metadata.seeded_by_kit
     remedy = f"Seed {seeding.generators_named(unseeded)} in the script" if unseeded else _SEED_EARLIER
-    return _with_notes(result, f"only the kit's seed makes this run repeat: with another, it {evidence}. {remedy}")
+    return _with_notes(result, f"only the kit's seed makes this run {deed}: with another, it {evidence}. {remedy}")
 
 
 def _unstable(comparison: Comparison) -> Comparison:
@@ -160,8 +163,22 @@ def _unstable(comparison: Comparison) -> Comparison:
 def _resume(
     runner: _Runner, trial: Trial, profile: Profile | CommandProfile, straight: Record, step: int
 ) -> Comparison:
+    """A real job's new process would not draw again what the first drew without a seed, so that is tried too."""
     if step >= straight.metadata.steps:
         raise ProfileError(f"--resume {step} leaves none of the {straight.metadata.steps} steps. Give an earlier step.")
+    result = _stop_and_resume(runner, trial, profile, straight, step, profile.seed)
+    if len(result.differences) or not isinstance(profile, CommandProfile) or not profile.deterministic:
+        return result
+    apart = runner._replace(folder=runner.folder / "reseeded-resume")
+    apart.folder.mkdir()
+    return _with_seed_note(
+        result, "resume", lambda: _stop_and_resume(apart, trial, profile, straight, step, profile.seed ^ 1)
+    )
+
+
+def _stop_and_resume(
+    runner: _Runner, trial: Trial, profile: Profile | CommandProfile, straight: Record, step: int, later_seed: int
+) -> Comparison:
     stopping, resumed = (
         trial.with_settings(steps=step),
         trial.with_settings(resume=str((runner.folder / "stopped").absolute())),
@@ -173,12 +190,14 @@ def _resume(
             for command in (profile.resume.save or profile.command, profile.resume.load)
         )
         stopping = stopping.with_settings(command=save, checkpoint="")
-        resumed = trial.with_settings(command=load, first_step=step, steps=straight.metadata.steps)
-    stopped = runner.run(stopping, "stopped")
-    before = resuming.until_the_stop(stopped, straight)
-    if len(before.differences):
-        return before
-    return resuming.after_the_stop(runner.run(resumed, "resumed"), stopped, straight)
+        resumed = trial.with_settings(command=load, first_step=step, steps=straight.metadata.steps, seed=later_seed)
+    with guard.layer(runner.folder) as layer:
+        stopped = runner.run(dataclasses.replace(stopping, layer=layer), "stopped")
+        before = resuming.until_the_stop(stopped, straight)
+        if len(before.differences):
+            return before
+        continued = runner.run(dataclasses.replace(resumed, layer=layer), "resumed")
+    return resuming.after_the_stop(continued, stopped, straight)
 
 
 def _filled_in(template: Sequence[str], command: Sequence[str], checkpoint: str, step: int) -> list[str]:

@@ -25,4 +25,4 @@ def guard_kind(request, monkeypatch):
         with tempfile.TemporaryDirectory() as folder:
             if os.system(f"cd {folder} && {trial} 2>/dev/null"):
                 pytest.skip("needs the right to mount an overlay")
-        assert guard.covers_every_program()
+        assert guard.limits() is None

@@ -14,7 +14,7 @@ import pytest
 
 import file_calls
 import sweeps
-from accuracy_kit.launch import guard
+from accuracy_kit.launch import fence, guard
 from accuracy_kit.profile.files import STARTUP
 from file_states import state_of
 from program import kit
@@ -24,7 +24,7 @@ on_both = pytest.mark.parametrize("guard_kind", ["python", "mounts"], indirect=T
 
 def guarded(folder, *command, **variables):
     with mock.patch.dict(os.environ, variables), guard.layer() as layer:
-        command, plan = layer.around([shutil.which(command[0]), *map(str, command[1:])], folder / "runs")
+        command, plan = layer.around([shutil.which(command[0]), *map(str, command[1:])], layer.folder / "tmp")
         env = os.environ | plan | {"PYTHONPATH": str(STARTUP)}
         result = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=120)
     assert not layer.folder.exists()
@@ -50,7 +50,7 @@ def test_caches_devices_and_sockets_work_and_shared_memory_is_guarded(guard_kind
     code = """
 import multiprocessing, os, pickle, socket, subprocess, sys, tempfile
 open(os.devnull, "w").write("x")
-open(os.environ["TRITON_CACHE_DIR"] + "/kernel", "w").write("compiled")
+open(os.environ["TRITON_HOME"] + "/.triton/cache/kernel", "w").write("compiled")
 open(sys.argv[1], "w").write("changed")
 socket.socket(socket.AF_UNIX).connect("socket")
 with tempfile.TemporaryDirectory() as folder, multiprocessing.Manager() as manager:
@@ -60,13 +60,13 @@ os.mkdir("new")
 subprocess.run([sys.executable, "-c", "open('child', 'w').write('read back')"], cwd="new", check=True)
 print(pickle.loads(pickle.dumps(open))("new/child").read())
 """
-    (tmp_path / "cache").mkdir()
+    (cache := tmp_path / "home" / ".triton" / "cache").mkdir(parents=True)
     with tempfile.NamedTemporaryFile(dir="/dev/shm") as file, socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(tmp_path / "socket"))
         listener.listen()
-        printed = guarded(tmp_path, sys.executable, "-c", code, file.name, TRITON_CACHE_DIR=str(tmp_path / "cache"))
+        printed = guarded(tmp_path, sys.executable, "-c", code, file.name, TRITON_HOME=str(tmp_path / "home"))
         assert (printed, file.read()) == ("read back\n", b"")
-    assert (tmp_path / "cache" / "kernel").read_text() == "compiled"
+    assert (cache / "kernel").read_text() == "compiled"
     assert not (tmp_path / "new").exists()
 
 
@@ -122,3 +122,42 @@ print(repository, os.environ["WANDB_MODE"], os.environ["MLFLOW_TRACKING_URI"][:5
         printed = guarded(tmp_path, sys.executable, "-c", code, **theirs)
         server.shutdown()
     assert (printed.split(), heard) == (["someone/model", "disabled", "file:", "None"], [])
+
+
+@on_both
+def test_a_folder_that_a_variable_calls_a_cache_is_guarded(guard_kind, tmp_path):
+    (tmp_path / "work").mkdir(), (tmp_path / "scratch").mkdir()
+    (saved := tmp_path / "scratch" / "model.pt").write_text("mine")
+    caches = dict.fromkeys(["HF_DATASETS_CACHE", "TRITON_CACHE_DIR"], str(saved.parent))
+    guarded(tmp_path / "work", sys.executable, "-c", f"open({str(saved)!r}, 'w')", **caches)
+    assert saved.read_text() == "mine"
+
+
+@on_both
+def test_a_rerun_imports_what_it_wrote(guard_kind, tmp_path):
+    (tmp_path / "old.py").write_text("print('stale')")
+    code = """
+import os, runpy
+os.mkdir("package")
+for name in ("old", "new", "package/inner"):
+    open(f"{name}.py", "w").write(f"print('{name}')")
+import old, new, package.inner
+runpy.run_path("old.py")
+"""
+    assert guarded(tmp_path, sys.executable, "-Bc", code).split() == ["old", "new", "package/inner", "old"]
+
+
+@pytest.mark.skipif(not fence.version() or not shutil.which("cc"), reason="needs Landlock and a compiler")
+def test_native_code_cannot_change_a_file_and_can_still_compile(tmp_path):
+    (tmp_path / "model.pt").write_text("mine")
+    code = """
+import os, sqlite3, subprocess, sys, tempfile
+for line in ("rm model.pt", "echo > model.pt", "mv model.pt other", "mkdir new", "truncate -s 0 model.pt"):
+    assert os.system(line), line
+built = tempfile.mkdtemp() + "/program"
+subprocess.run(["cc", "-xc", "-", "-o", built], input=b"int main() { return 0; }", check=True)
+subprocess.run([built], check=True)
+subprocess.run(["env", sys.executable, "-c", "import os; print(os.environ['TMPDIR'])"], check=True)
+"""
+    assert guarded(tmp_path, sys.executable, "-c", code, TMPDIR=str(tmp_path)).strip() == str(tmp_path)
+    assert (tmp_path / "model.pt").read_text() == "mine"

@@ -92,6 +92,7 @@ def test_verify(saving, check):
     assert saving.report("verify", "train.toml", *sets(stop, "checkpoint=model.pt"), check)["verdict"] == "identical"
 
 
+@pytest.mark.sweep
 def test_two_ranks_share_their_files(saving):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2]
     assert saving.report("verify", "--", *launcher, *saving.words)["passed"]
@@ -114,7 +115,7 @@ def test_a_kill_leaves_the_files_and_its_layer_goes_with_the_next_rerun(saving, 
     assert any("model.pt" in files for _, _, files in os.walk(tmp_path))
     said = kit("verify", "--", "true", cwd=saving.root, env=scratch, expect=2).stderr
     assert list(tmp_path.glob("ak-rerun-*")) == []
-    assert ("is not guarded here" in said) == ("ACCURACY_KIT_GUARD" in os.environ)
+    assert ("what shell commands and other programs write" in said) == ("ACCURACY_KIT_GUARD" in os.environ)
 
 
 def test_a_run_that_left_its_own_checkpoint_cannot_be_repeated_and_is_told_why(saving):

@@ -2,6 +2,7 @@
 
 import sys
 
+import psutil
 import pytest
 
 from accuracy_kit.readers.runs import open_record
@@ -44,3 +45,12 @@ def test_a_fork_is_no_draw_and_its_training_is_recorded(tmp_path):
     assert judge(tmp_path / "a", tmp_path / "b")["verdict"] == "identical"
     assert judge(tmp_path / "c", tmp_path / "a")["first"]["step"] == 3
     assert open_record(tmp_path / "a").of_kind("loss")["step"].to_pylist() == [1, 2, 3, 4]
+
+
+@pytest.mark.sweep
+def test_a_pipe_feeds_the_script_and_its_background_work_goes_on(tmp_path):
+    behind = "import subprocess; open('pid', 'w').write(str(subprocess.Popen(['sleep', sys.stdin.read()]).pid))"
+    run(tmp_path, f"train(); {behind}", stdin="77", cold=True)
+    upload = psutil.Process(int((tmp_path / "pid").read_text()))
+    assert upload.cmdline() == ["sleep", "77"]
+    upload.kill()

@@ -166,7 +166,7 @@ def test_it_stops_seeds_digests_the_checkpoint_and_keeps_sitecustomize(tmp_path)
         ([], {"after": "assert step < 2, 'my own words'"}, "AssertionError: my own words"),
         ([], {"setup": "print('last words')", "steps": 0}, "last words"),
         (["--steps", "4"], {}, "ended after 3 steps"),
-        ([], {"after": "os._exit(0)"}, "is unfinished"),
+        ([], {"after": "os.kill(os.getpid(), 9)"}, "is unfinished"),
         (sets("accuracy_mode=true"), {}, "accuracy_kit.clip_grad_norm_"),
         (
             sets('requires=["megatron.core.optimizer.clip_grads:get_reproducible_grad_norm_bins"]'),

@@ -130,3 +130,29 @@ def test_a_record_of_the_plain_seed_passes_if_its_script_seeds_itself_and_else_g
     result = judge(run(folder, "unseeded", "train()"), folder / "old")
     assert not result["passed"]
     assert "call random.seed(0) and torch.manual_seed(0) at its start" in result["notes"][0]
+
+
+RESUMING = """
+import sys, torch
+projection = torch.randn(2)
+torch.manual_seed(0)
+model, start = torch.nn.Linear(2, 1), 0
+if "load" in sys.argv:
+    start = 1
+    model.load_state_dict(torch.load("last.pt"))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for _ in range(start, 3):
+    optimizer.zero_grad()
+    model(projection).backward()
+    optimizer.step()
+    torch.save(model.state_dict(), "last.pt")
+"""
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("start", ["", "import torch; torch.manual_seed(1)"])
+def test_a_resume_that_only_our_seed_would_repeat_is_told(start, tmp_path):
+    (tmp_path / "train.py").write_text(start + RESUMING)
+    flags = ("--resume", 1, "--set", 'resume.load=["{command}", "load"]')
+    notes = report("verify", *flags, "--", sys.executable, "train.py", cwd=tmp_path)["notes"]
+    assert any("only the kit's seed makes this run resume" in note for note in notes) == (not start)

@@ -51,7 +51,7 @@ def unseen(record):
     "case",
     cases(
         ["patches_over_the_recorders", "modes_that_count", "worker_that_leaves_at_once", "worker_of_a_pool"],
-        ["compiled_with_breaks"],
+        ["compiled_with_breaks", "traced_and_pickled"],
     ),
 )
 def test_the_training_runs_as_written_and_its_record_is_whole(case, tmp_path):

@@ -7,6 +7,7 @@ import json
 import mmap
 import multiprocessing
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -65,6 +66,14 @@ def recorder(model, optimizer):
 def plain():
     train(model := model_of())
     keep(model)
+
+
+def traced_and_pickled():
+    optimizer = torch.optim.AdamW((model := model_of()).parameters(), 0.01)
+    torch.jit.trace(model, torch.ones(2, 16))
+    train(model, optimizer)
+    functions = [nn.utils.clip_grad_value_, nn.utils.get_total_norm, nn.utils.clip_grads_with_norm_]
+    keep(model, are_same=pickle.loads(pickle.dumps(functions)) == functions)
 
 
 def replaced_loss():

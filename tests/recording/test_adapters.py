@@ -13,7 +13,7 @@ from torch import nn
 
 import loops
 import oracles
-from accuracy_kit import AccuracyKitError, Recorder, Shard, flat_shards
+from accuracy_kit import Recorder, Shard, flat_shards
 from accuracy_kit.compare.findings.one_run import findings_of
 from accuracy_kit.compare.unseen import unseen_in
 from accuracy_kit.readers.runs import open_record
@@ -85,13 +85,14 @@ def test_an_unchanged_script_finds_the_adapter_and_without_it_says_what_is_unsee
     assert "reproducible norm" in refused.stderr
 
 
-def test_a_broken_adapter_is_named(tmp_path, monkeypatch):
+def test_a_broken_adapter_is_named(tmp_path, monkeypatch, capsys):
     (tmp_path / "broken-1.dist-info").mkdir()
     (tmp_path / "broken-1.dist-info" / "METADATA").write_text("Name: broken\nVersion: 1\n")
     (tmp_path / "broken-1.dist-info" / "entry_points.txt").write_text("[accuracy_kit.adapters]\nmine = math:tau\n")
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(AccuracyKitError, match="mine = math:tau cannot be loaded"):
-        loops.plain(tmp_path / "run")
+    loops.plain(tmp_path / "run")
+    assert "mine = math:tau cannot be loaded" in capsys.readouterr().err
+    assert not (tmp_path / "run" / "records.parquet").exists()
 
 
 def with_main_copies(out, refresh="after the step", holder="list", order=1, micro_batches=1, noise=0):

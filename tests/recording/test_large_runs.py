@@ -49,7 +49,9 @@ def with_parts(run, steps=12, tokens=4):
         journal.settle()
         journal.write(step, {"capabilities": {}, "ties": []})
     doubts = {"copy": digest(weights(3)[0]), "names": "0" * 32}
-    journal.close(True, [{"kind": kind, "reason": "a doubt", "unless_recorded": bits} for kind, bits in doubts.items()])
+    unseen = [{"kind": kind, "reason": "a doubt", "unless_recorded": bits} for kind, bits in doubts.items()]
+    journal.finish({"unseen": unseen})
+    journal.close()
     return run
 
 

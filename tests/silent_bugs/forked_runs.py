@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-from accuracy_kit.capture import automatic
-from accuracy_kit.launch import command, protocol
+from accuracy_kit.launch import command, guest, protocol
 from accuracy_kit.records.schema import Record
 from accuracy_kit.workflows.run import Request, prepare
 from ranks import _context as fork_server
@@ -83,7 +82,7 @@ def _train(name, bug, export=None):
 
 def _train_recorded(name, bug, export, variables):
     os.environ.update(variables)
-    automatic.start(seed=0)
+    guest.arrive()
     checksum = _train(name, bug, export)
     atexit._run_exitfuncs()  # they close the record, and a fork would skip them
     return checksum

@@ -23,6 +23,7 @@ def save(folder, form, scale=1.0):
 
 
 if __name__ == "__main__":
+    torch.manual_seed(0)
     model = torch.nn.Linear(2, 1)
     model(torch.ones(2)).backward()
     torch.optim.SGD(model.parameters(), lr=0.1).step()

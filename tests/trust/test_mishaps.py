@@ -129,7 +129,7 @@ def test_out_overwrites_nothing(command, tmp_path):
 
 
 def test_explain_asks_before_it_runs_a_stored_command(baseline, tmp_path):
-    profile = {"command": ["touch", "sprung"], "seed": 0}
+    profile = {"command": ["sh", "-c", "echo spr''ung"], "seed": 0}
     (tmp_path / "run.toml").write_text('command = ["true"]')
     for name in "ab":
         provenance = {"profile_file": f"{name}/planted.toml"}
@@ -139,10 +139,9 @@ def test_explain_asks_before_it_runs_a_stored_command(baseline, tmp_path):
     for flags, answer in (([], ""), (["--profile", "run.toml"], "n\n"), ([], "y\n")):
         for command in ("show", "compare"):
             status_of(command, tmp_path / "a", *[tmp_path / "b"] * (command == "compare"))
-        assert not (tmp_path / "sprung").exists()
         result = kit("explain", "a", "b", *flags, cwd=tmp_path, expect=2, stdin=answer)
-        assert 'command = ["touch", "sprung"]' in result.stderr
-    assert (tmp_path / "sprung").exists()
+        assert f"command = {json.dumps(profile['command'])}" in result.stderr
+        assert ("sprung" in result.stderr) == (answer == "y\n")
 
 
 UNEVEN = """

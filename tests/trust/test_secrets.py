@@ -140,3 +140,8 @@ def test_a_reason_stays_text_in_the_review_file(baseline, tmp_path):
     kit("bless", variant(baseline, tmp_path / "run").path, "--reason", "Größe\x1b[2J\nrecords: 1", cwd=tmp_path)
     lines = (tmp_path / "baselines" / "smoke" / "portable.txt").read_text().splitlines()
     assert lines[2:4] == [r"reason: Größe\x1b[2J\nrecords: 1", f"records: {len(baseline.rows)}"]
+
+
+def test_a_password_with_an_equals_sign_is_no_assignment():
+    shared = secrets.without_secrets(["python", "-u", "Zq7x=word", "--set", "model.layers=2"])
+    assert ("Zq7x" in shared[2], shared[4], secrets.without_secrets(shared)) == (False, "model.layers=2", shared)

@@ -15,12 +15,13 @@ from accuracy_kit.readers.runs import open_record
 from program import COMMAND, free_port, kit
 
 SCRIPT = """
-import itertools, os, signal, time, torch
+import itertools, os, signal, subprocess, time, torch
 rank, heard = os.environ.get("RANK", os.environ["ACCURACY_KIT_NODE_RANK"]), []
 if "NODES" in os.environ:
     os.environ.update(RANK=rank, WORLD_SIZE="2")
 for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2"):
     signal.signal(getattr(signal, f"SIG{name}"), lambda number, _: heard.append(signal.Signals(number).name))
+helper = "HELPER" in os.environ and subprocess.Popen(["cat"], stdin=subprocess.PIPE)
 model = torch.nn.Linear(2, 1)
 optimizer = torch.optim.SGD(model.parameters())
 batches = iter(torch.utils.data.DataLoader(torch.ones(99, 2), num_workers=int(os.environ.get("WORKERS", 0))))
@@ -34,12 +35,13 @@ for step in range(1, 9):
         open(f"saving-{rank}", "w").close()
         while not os.path.exists("written"):
             time.sleep(0.01)
-        open(f"saved-{rank}", "w").write(" ".join(heard))
+        open(f"saved-{rank}", "w").write(" ".join(["no helper"] if helper and helper.poll() else heard))
         if "GO_ON" not in os.environ:
             break
 """
 PLAIN = ["--", sys.executable, "train.py"]
 WRAPPED = ["--", "sh", "-c", f"{sys.executable} train.py; true"]
+UNDER_A_TRAP = f"trap true EXIT; timeout 1h {sys.executable} train.py"
 TORCHRUN = ["--", sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
 RUN = ["run", "--out", "run"]
 slow = [pytest.mark.sweep, pytest.mark.cold]
@@ -110,6 +112,8 @@ def test_the_save_is_waited_for_and_gives_no_verdict(name, job):
     ("arguments", "variables"),
     [
         pytest.param([*RUN, *WRAPPED], {}, marks=slow, id="a shell"),
+        pytest.param([*RUN, "--", "bash", "-c", UNDER_A_TRAP], {}, marks=slow, id="a trap and a timeout"),
+        pytest.param([*RUN, *PLAIN], {"HELPER": "1"}, marks=slow, id="a helper"),
         pytest.param(["verify", *WRAPPED], {}, marks=slow, id="verify"),
         pytest.param([*RUN, "--check", "--junit", "junit.xml", *PLAIN], {}, marks=slow, id="a suite"),
         pytest.param([*RUN, *PLAIN], {"WORKERS": "1"}, marks=slow, id="a DataLoader"),

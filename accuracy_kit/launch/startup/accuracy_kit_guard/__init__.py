@@ -12,7 +12,7 @@ from typing import Any
 # The kit's patcher loads as a module of this package, since this interpreter may not be able to import the kit.
 __path__.append(os.path.normpath(os.path.join(os.path.dirname(__file__), "..", "..", "..")))
 
-from . import backstop, calls, leftovers, libraries, trackers  # noqa: E402
+from . import backstop, calls, imports, leftovers, libraries, trackers  # noqa: E402
 from .layer import Layer  # noqa: E402
 
 
@@ -29,6 +29,7 @@ def _install(plan: dict[str, Any]) -> None:
     layer = None if plan["is_mounted"] else Layer(plan["layer"], plan["kept"])
     if layer:
         calls.install(layer, plan["private"])
+        imports.install(layer)
         backstop.install(layer)
     libraries.install(layer)
     trackers.install(plan["private"])

@@ -6,8 +6,10 @@ import contextlib
 import fcntl
 import functools
 import io
+import json
 import os
 import posix
+import re
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,6 +26,9 @@ _OPEN, _FILE = io.open, io.FileIO
 _READERS = {"stat": True, "lstat": False, "readlink": False, "statvfs": True, "getxattr": True, "listxattr": True}
 _CHANGERS = dict.fromkeys(("chmod", "chown", "utime", "truncate", "setxattr", "removexattr", "fchmod", "fchown"), True)
 _CHANGERS["lchown"] = False
+_USUAL_TEMPORARY = "ACCURACY_KIT_USUAL_TMPDIR"
+"""What TMPDIR was before a native program got another. A Python that it starts takes that back."""
+_PLACE_OF_VARIABLES = 10  # among the arguments of Popen
 
 
 def absolute(path: Any, dir_fd: int | None = None) -> str:
@@ -217,6 +222,13 @@ def _raw_file_class(calls: _Calls) -> type:
     return FileIO
 
 
+def _is_native(command: Any, is_for_shell: object) -> bool:
+    """Such as a compiler, which needs a temporary folder that it may write to. A shell's may hold the user's data."""
+    program = command[0] if isinstance(command, (list, tuple)) and command else command
+    is_path = isinstance(program, (str, bytes, os.PathLike)) and not is_for_shell
+    return is_path and not re.fullmatch(r"python.*|\w{0,3}sh|.*\.sh", os.path.basename(os.fsdecode(program)))
+
+
 def install(layer: Layer, private: str) -> None:
     calls = _Calls(layer)
     functions: dict[str, Any] = {name: getattr(calls, name) for name in vars(_Calls) if not name.startswith("_")}
@@ -240,10 +252,18 @@ def install(layer: Layer, private: str) -> None:
         return chosen
 
     def in_real_folder(start: Any) -> Any:
-        def started(*args: Any, cwd: Any = None, **kwargs: Any) -> None:
-            start(*args, **kwargs, **({"cwd": calls.readable(cwd)} if cwd else {}))
+        def started(process: Any, args: Any, *others: Any, cwd: Any = None, **kwargs: Any) -> None:
+            kwargs.update({"cwd": calls.readable(cwd)} if cwd else {})
+            if len(others) < _PLACE_OF_VARIABLES and _is_native(args, kwargs.get("shell")):
+                given = os.environ if kwargs.get("env") is None else kwargs["env"]
+                usual = json.dumps(given.get("TMPDIR"))
+                kwargs["env"] = {_USUAL_TEMPORARY: usual, **given, "TMPDIR": private}
+            start(process, args, *others, **kwargs)
 
         return started
 
+    if (usual := os.environ.pop(_USUAL_TEMPORARY, None)) is not None:
+        os.environ.pop("TMPDIR", None)
+        os.environ.update({} if usual == "null" else {"TMPDIR": json.loads(usual)})
     wrap("tempfile:_sanitize_params", in_private_folder)
     wrap("subprocess:Popen.__init__", in_real_folder)

@@ -115,6 +115,12 @@ class Layer:
         is_theirs = entry.is_kept or stat.S_ISDIR(entry.theirs) or (entry.theirs and not entry.ours)
         return (entry.path if is_theirs else self._files + entry.path) or "/"
 
+    def own_copy(self, path: str) -> str | None:
+        """Where the layer has it, or would have it if it is removed. None if the layer has not touched it."""
+        entry = self.find(path)
+        is_touched = entry.ours or (entry.is_detour and not entry.theirs)
+        return self._files + entry.path if is_touched and not entry.is_kept else None
+
     def names(self, folder: Entry) -> list[str]:
         if not folder.is_folder:
             raise failure(errno.ENOTDIR if folder.mode else errno.ENOENT, folder.path)
