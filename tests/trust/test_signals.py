@@ -21,6 +21,7 @@ if "NODES" in os.environ:
     os.environ.update(RANK=rank, WORLD_SIZE="2")
 for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2"):
     signal.signal(getattr(signal, f"SIG{name}"), lambda number, _: heard.append(signal.Signals(number).name))
+os.chdir("ray")
 helper = "HELPER" in os.environ and subprocess.Popen(["cat"], stdin=subprocess.PIPE)
 model = torch.nn.Linear(2, 1)
 optimizer = torch.optim.SGD(model.parameters())
@@ -51,18 +52,20 @@ class Job:
     def __init__(self, folder, stack):
         self.folder, self._stack = folder, stack
         (folder / "train.py").write_text(SCRIPT)
+        (folder / "ray").mkdir()  # even a rerun writes to Ray's folder in place
 
     def start(self, *arguments, **variables):
         options = {"stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+        variables["RAY_TMPDIR"] = str(self.folder)
         launcher = psutil.Popen([*COMMAND, *arguments], cwd=self.folder, env=warm.environment(variables), **options)
         self._stack.enter_context(launcher)
         self._stack.callback(lambda: launcher.poll() is None and launcher.kill())
-        self._stack.callback((self.folder / "written").touch)
+        self._stack.callback((self.folder / "ray" / "written").touch)
         return launcher
 
     def reach(self, stage, ranks=1):
         deadline = time.monotonic() + 120
-        while len(list(self.folder.glob(f"{stage}-*"))) < ranks:
+        while len(list(self.folder.rglob(f"{stage}-*"))) < ranks:
             assert time.monotonic() < deadline
             time.sleep(0.02)
 
@@ -70,11 +73,11 @@ class Job:
         """Let the save take that long."""
         self.reach("saving", ranks)
         time.sleep(seconds)
-        (self.folder / "written").touch()
+        (self.folder / "ray" / "written").touch()
 
     @property
     def saved(self):
-        return [path.read_text() for path in self.folder.glob("saved-*")]
+        return [path.read_text() for path in self.folder.rglob("saved-*")]
 
 
 @pytest.fixture
