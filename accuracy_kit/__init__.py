@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from accuracy_kit.capture.tensors import digest
     from accuracy_kit.parallel.clipping import clip_grad_norm_
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AccuracyKitError",
     "Adapter",

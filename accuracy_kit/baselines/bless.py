@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from accuracy_kit.baselines import find
 from accuracy_kit.compare import preconditions
-from accuracy_kit.compare.compare import compare, opinion_by_noise
+from accuracy_kit.compare.compare import opinion_by_noise, weigh
 from accuracy_kit.compare.findings.one_run import findings_of
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope
@@ -111,14 +111,14 @@ def _prepare(run: Record, reason: str, target: Path, folder: Path) -> Blessing:
         return Blessing(baseline, f"it replaces a damaged baseline: {error}", written=True)
     preconditions.require_reproducible_norm(run, old)
     try:
-        change = compare(run, old, Scope(steps=min(run.metadata.steps, old.metadata.steps) or None))
+        change = weigh(run, old, Scope(steps=min(run.metadata.steps, old.metadata.steps) or None))
     except AccuracyKitError as error:
         return Blessing(baseline, f"it replaces a baseline that gives no verdict: {error}", written=True)
     same = (
         not len(change.differences)
         and not any(change.one_sided_steps)
         and not change.settings
-        and not change.is_limited_by_release
+        and old.metadata.made_in_format == run.metadata.made_in_format
         and len(run.rows) == len(old.rows)
         and all(run.rows[column].is_valid().equals(old.rows[column].is_valid()) for column in _OPTIONAL)
         and (not run.metadata.reruns or run.rows["floor"].equals(old.rows["floor"]))

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from accuracy_kit.compare import first_release, preconditions
+from accuracy_kit.compare import preconditions
 from accuracy_kit.errors import MissingBaselineError, RecordError
 from accuracy_kit.profile import files
 from accuracy_kit.records import store
@@ -33,10 +33,10 @@ def locate(run: Record, folder: Path) -> Path | None:
     return next((path for path in paths if path.exists() or path.is_symlink()), None)
 
 
-def baseline_of(run: Record, folder: Path) -> Record:
+def baseline_of(run: Record, folder: Path, steps: int | None = None) -> Record:
     """That of its environment or, under a name that the user gave, another tool's record."""
     if not run.metadata.traits.counts_by_position:
-        preconditions.require_whole(run)
+        preconditions.require_whole(run, steps)
     path = locate(run, folder)
     if path is None and run.is_named_by_user:
         foreign = [other for other in _of_name(run.metadata.name, folder) if not _is_training(other)]
@@ -93,14 +93,6 @@ def available(folder: Path) -> list[Path]:
     """Those in `folder` hide bundled ones of the same name."""
     found = {path.relative_to(root): path for root in (files.BASELINES, folder) for path in root.glob("*/*.parquet")}
     return [found[name] for name in sorted(found)]
-
-
-def has_first_release_baseline(name: str, folder: Path) -> bool:
-    for path in _of_name(name, folder):
-        with suppress(RecordError):  # the comparison will say that it is damaged
-            if first_release.is_first_release(store.Stream(path).metadata):
-                return True
-    return False
 
 
 def _of_name(name: str, folder: Path) -> list[Path]:

@@ -17,7 +17,6 @@ from accuracy_kit import patching
 from accuracy_kit.capture import determinism, exact_norm, graphs, launcher, patches, rounding_noise, stopping
 from accuracy_kit.capture.adapters.base import Training
 from accuracy_kit.capture.adapters.deepspeed.engines import is_initializing
-from accuracy_kit.capture.adapters.plain_torch import PlainTorch
 from accuracy_kit.capture.float_clipping import FloatClipping
 from accuracy_kit.capture.hooks import Hooks
 from accuracy_kit.capture.recording import Options
@@ -27,7 +26,6 @@ from accuracy_kit.capture.tracing import tracing
 from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit.launch import departures
 from accuracy_kit.profile.imports import require
-from accuracy_kit.records import parts
 from accuracy_kit_kernels.dispatch import is_faking
 
 
@@ -37,8 +35,6 @@ class _Starter(patches.Listener):
     def __init__(self) -> None:
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._session: Session | None = None
-        self._early: Session | None = None
-        """A plain record that began with the empty step of DeepSpeed's start, as the first release's did."""
         self._shield = Shield()
         self._shield.on_failure = self._keep_counting
         self._undo = ExitStack()
@@ -52,33 +48,27 @@ class _Starter(patches.Listener):
         if self._session and not self._session.has_steps:
             session, self._session = self._session, None
             session.abandon()
-        elif self._early and not self._session:
-            self._early.abandon()
         self._undo.close()
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         if self._session:
-            self._session.adopt(optimizer)
+            self._session.hooks.adopt(optimizer)
         elif not self._shield.failure:
             self._optimizers.append(weakref.ref(optimizer))
-            if self._early:
-                self._early.adopt(optimizer)
 
     def on_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._is_waiting and any(parameter.requires_grad for parameter in module.parameters()):
-            for hooks in self._start(module):
-                hooks.on_forward(module, args, kwargs)
+        is_trained = self._is_waiting and any(parameter.requires_grad for parameter in module.parameters())
+        if is_trained and (hooks := self._start(module)):
+            hooks.on_forward(module, args, kwargs)
 
     def on_backward(self, losses: Any) -> None:
-        if self._is_waiting:
-            for hooks in self._start():
-                hooks.on_backward(losses)
+        if self._is_waiting and (hooks := self._start()):
+            hooks.on_backward(losses)
 
     def before_capture(self, graph: Any) -> None:
         """The initial state cannot be read during a capture."""
-        if self._is_waiting and not patches.is_rehearsing():
-            for hooks in self._start():
-                hooks.before_capture(graph)
+        if self._is_waiting and not patches.is_rehearsing() and (hooks := self._start()):
+            hooks.before_capture(graph)
 
     @property
     def _is_waiting(self) -> bool:
@@ -92,23 +82,19 @@ class _Starter(patches.Listener):
     def _on_eager_step(self, optimizer: Optimizer) -> None:
         # An optimizer that was copied or unpickled was never seen to be made.
         self.on_optimizer(optimizer)
-        if not self._is_waiting or is_faking():
-            return
-        if not is_initializing():
+        if self._is_waiting and not is_faking() and not is_initializing():
             self._start()
-        elif launcher.needs_plain_record() and not self._early:
-            self._early = self._open(is_early=True)
 
-    def _start(self, called: nn.Module | None = None) -> list[Hooks]:
-        """Return the hooks that have not yet heard of the call that started them."""
+    def _start(self, called: nn.Module | None = None) -> Hooks | None:
+        """Return the hooks, which have not yet heard of the call that started them."""
         self._session = self._open(called)
         if not self._session:
-            return []
+            return None
         # Other failures show in the exit status, which the launcher sees.
         atexit.register(lambda: self.leave(int(hasattr(sys, "last_value"))))
-        return [hooks for hooks in self._session.hooks if not self._early or hooks not in self._early.hooks]
+        return self._session.hooks
 
-    def _open(self, called: nn.Module | None = None, is_early: bool = False) -> Session | None:
+    def _open(self, called: nn.Module | None = None) -> Session | None:
         optimizers = list(dict.fromkeys(alive for reference in self._optimizers if (alive := reference())))
         out, profile = launcher.out(), launcher.profile()
         if not optimizers or out is None or torch.utils.data.get_worker_info():
@@ -117,12 +103,7 @@ class _Starter(patches.Listener):
         try:
             require(profile["requires"])
             options, first_step = Options(**profile["record"]), profile["first_step"]
-            if is_early:
-                folder = out / parts.PLAIN_FOLDER
-                return shield.run(
-                    lambda: Session(folder, training, options, first_step, {}, shield, PlainTorch(training))
-                )
-            return shield.run(Session, out, training, options, first_step, {}, shield, plain=self._early)
+            return shield.run(Session, out, training, options, first_step, {}, shield)
         except AccuracyKitError as error:
             launcher.refuse(error)
 
@@ -138,7 +119,7 @@ class _Starter(patches.Listener):
             launcher.mark_failed()
         session, self._session, self._optimizers = self._session, None, []
         if session:
-            session.close(finished=not status)
+            session.hooks.close(finished=not status)
             self._undo.close()
             if session.is_this_processes:
                 _float_clipping.finish()

@@ -1,4 +1,4 @@
-"""Notice work beside the training whose results no row holds: evaluation, and moving averages of the weights."""
+"""Notice a copy of the weights that no row holds, such as a moving average that is never saved."""
 
 import gc
 from collections.abc import Iterator
@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 from accuracy_kit.capture import modules
-from accuracy_kit.capture.adapters.base import EVALUATION, parameters_of
-from accuracy_kit.capture.evaluations import Evaluations
+from accuracy_kit.capture.adapters.base import parameters_of
 from accuracy_kit.capture.memory import Memory
 from accuracy_kit.capture.recording import Recording
 from accuracy_kit.capture.tensors import digest, likeness, local_floats, tensors_in
@@ -17,16 +16,17 @@ from accuracy_kit_kernels.digest import Shard
 from accuracy_kit_kernels.dispatch import unintercepted
 
 _COPY = (
-    "the script keeps a copy of {name} that no recorded step has, such as a moving average. Make it a copy of the "
-    "whole module before the first step, or save it weight by weight in the run's `checkpoint`"
+    "the script keeps a copy of {name} that it has not saved and that no recorded step has, such as a moving average. "
+    "Save it, make it a copy of the whole module before the first step, or accept that with "
+    'allow_unseen = ["copy"]'
 )
 _RESEMBLANCE = 0.5
+_SAVED_AS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class BlindSpots:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
-        self.evaluations = Evaluations(recording)
         self._copies: list[dict[str, str]] = []
         self._there_before = self._lookalikes()
         self._next_search = 2
@@ -34,10 +34,14 @@ class BlindSpots:
 
     def after_update(self) -> None:
         """A search visits all of Python's objects, which can take 100 ms, so it is made ever more rarely."""
-        self.evaluations.after_update()
         steps = self._recording.steps - self._recording.first_step
         if steps >= self._next_search:
             self._next_search = steps + 1 if steps < 4 else steps * 2
+            self._look_for_copies()
+
+    def after_save(self) -> None:
+        """A copy that was found before has moved on since, and may be gone by the end."""
+        if self._copies:
             self._look_for_copies()
 
     def before_stop(self) -> None:
@@ -49,16 +53,12 @@ class BlindSpots:
     def at_the_end(self) -> list[dict[str, str]]:
         if not self._was_stopped:
             self._look_for_copies()
-        return self._found()
+        return self._copies
 
     def at_rest(self) -> list[dict[str, str]]:
         """A worker may rest after every step, which is too often for a search."""
         steps, self._rested_at = self._recording.steps - self._rested_at, self._recording.steps
-        return self.at_the_end() if steps > 1 else self._found()
-
-    def _found(self) -> list[dict[str, str]]:
-        has_evaluated = self.evaluations.has_any(self._was_stopped)
-        return [*self._copies, *([{"kind": "evaluation", "reason": EVALUATION}] if has_evaluated else [])]
+        return self.at_the_end() if steps > 1 else self._copies
 
     def _look_for_copies(self) -> None:
         """The merge excuses those whose digest it has, such as a snapshot of an earlier step."""
@@ -89,7 +89,7 @@ class BlindSpots:
         known = self._known_memory([*parameters.values(), *readable.values()])
         memory = Memory()
         return {
-            (name, digest(tensor))
+            (name, " ".join(digest(tensor.to(dtype)) for dtype in (tensor.dtype, *_SAVED_AS)))
             for tensor in _live_tensors(trained[name].shape, starts)
             if _is_torchs_own(tensor, memory)
             and _memory_of(tensor) not in known

@@ -1,97 +1,108 @@
-"""Tell the calls of a model that are an evaluation from those that serve a training step."""
+"""Record what a model, or a copy of it, returns outside training: the outputs that no gradient comes back to."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
 
-from accuracy_kit.capture import modules
-from accuracy_kit.capture.adapters.base import parameters_of
-from accuracy_kit.capture.memory import Memory
+from accuracy_kit.capture import graphs, modules
+from accuracy_kit.capture.contents import tensors_within
 from accuracy_kit.capture.recording import Recording
-from accuracy_kit.capture.tensors import digest, local_floats
+from accuracy_kit.capture.tensors import are_dense
+from accuracy_kit_kernels.dispatch import unintercepted
 
+_MOST_COPIED, _MOST_HELD = 1 << 22, 1 << 26  # bytes of one call, and of all
+_REMEDY = 'or accept that with allow_unseen = ["evaluation"]'
+_TOO_LARGE = (
+    "after the last step the model ran in training mode with gradients on, and what it returned is not recorded. "
+    f"Evaluate under torch.no_grad() or after model.eval(), {_REMEDY}"
+)
+_NO_TENSOR = f"in an evaluation a module returned no tensor. Pass its result to Recorder.record, {_REMEDY}"
 
-@dataclass
-class _Bystander:
-    """A module that ran without being trained: a teacher, or else a copy that is evaluated."""
-
-    module: weakref.ref[nn.Module]
-    weights: list[str]
-    last_update: int = 0
-    steps: set[int] = field(default_factory=set)
-    """The numbers of steps that were complete when it ran."""
+Outputs = list[tuple[str, torch.Tensor]]
 
 
 class Evaluations:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
-        self._modes: dict[int, set[bool]] = {}
-        self._bystanders: dict[int, _Bystander] = {}
-        self._has_evaluated = self._awaits_update = False
-        self._updates = 0
+        self._trained: set[int] = set()
+        self._names: dict[int, tuple[weakref.ref[nn.Module], str | None]] = {}
+        self._waiting: dict[object, Outputs | None] = {}
+        """Copies of outputs that a gradient may yet come back to, or None for those too large to copy."""
+        self._held, self._step = 0, recording.steps
 
     def is_switched_to_evaluation(self, module: nn.Module) -> bool:
-        return not module.training and True in self._modes.get(id(module), ())
+        return not module.training and id(module) in self._trained
 
-    def call_of(self, module: nn.Module, is_held: bool) -> Callable[[], None]:
-        """Return what counts a call of the module in the present modes. A CUDA graph's replay repeats it."""
+    def add(self, module: nn.Module, output: Any, is_held: bool) -> None:
+        """After the call of an outermost module."""
         # Reentrant checkpointing also runs without gradients, within a function of autograd's.
         is_checkpointed = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-        return partial(self._count, module, is_held, torch.is_grad_enabled() or is_checkpointed, module.training)
-
-    def _count(self, module: nn.Module, is_held: bool, has_gradients: bool, is_training: bool) -> None:
-        if self._has_evaluated:
+        if is_checkpointed or (name := self._name_of(module, is_held)) is None:
             return
-        if is_held and has_gradients:
-            self._awaits_update = True
-            modes = self._modes.setdefault(id(module), set())
-            modes.add(is_training)
-            self._has_evaluated = len(modes) > 1
-        elif is_held and self._is_trained(module):
-            self._has_evaluated = True
-        elif id(module) in self._bystanders or is_held or self._has_copy(module):
-            if id(module) not in self._bystanders:
-                self._bystanders[id(module)] = _Bystander(weakref.ref(module), _weights_of(module))
-            bystander = self._bystanders[id(module)]
-            bystander.last_update = self._updates
-            bystander.steps.add(self._recording.steps)
-            self._has_evaluated = bystander.module() is None  # a copy was made for one use
+        outputs = list(tensors_within(name, output, into_objects=False)) or list(tensors_within(name, output))
+        nodes = [node for _, tensor in outputs if (node := tensor.grad_fn)] if torch.is_grad_enabled() else []
+        if nodes and module.training:
+            self._trained.add(id(module))
+        if not nodes or self.is_switched_to_evaluation(module):
+            self._record(outputs)
+            if not outputs and output is not None and not torch.is_grad_enabled():
+                self._recording.adapter.unseen["evaluation"] = _NO_TENSOR
+        elif not graphs.is_capturing():
+            self._await_gradient(outputs, nodes)
+
+    def _await_gradient(self, outputs: Outputs, nodes: list[Any]) -> None:
+        waiting, key = self._waiting, object()
+        waiting[key] = self._copies_of(outputs)
+
+        def forget(_: object) -> None:
+            waiting.pop(key, None)
+
+        for node in nodes:
+            node.register_prehook(forget)
+
+    @unintercepted
+    def _copies_of(self, outputs: Outputs) -> Outputs | None:
+        tensors = [tensor for _, tensor in outputs]
+        size = sum(tensor.nbytes for tensor in tensors) if are_dense(tensors) else _MOST_HELD
+        self._held = self._held if self._waiting else 0
+        if size > _MOST_COPIED or self._held > _MOST_HELD:
+            return None
+        self._held += size
+        return [(name, tensor.detach().clone()) for name, tensor in outputs]
 
     def after_update(self) -> None:
-        self._awaits_update = False
-        self._updates += 1
+        if self._step != self._recording.steps:
+            self._step = self._recording.steps
+            self._record_unreached(self._recording)
+            self._waiting.clear()
 
-    def has_any(self, was_stopped: bool) -> bool:
-        is_evaluated = (self._is_evaluated(bystander, was_stopped) for bystander in self._bystanders.values())
-        return self._has_evaluated or self._awaits_update or any(is_evaluated)
+    def at_the_end(self, recording: Recording) -> list[dict[str, str]]:
+        """Return what stays unseen. `recording` may be a copy, which writes an end that is not yet final."""
+        self._record_unreached(recording)
+        return [{"kind": "evaluation", "reason": _TOO_LARGE}] if None in self._waiting.values() else []
 
-    def _is_evaluated(self, bystander: _Bystander, was_stopped: bool) -> bool:
-        """A teacher's outputs show in the loss. It runs ahead of a step, and either in each or with fixed weights."""
-        module, recording = bystander.module(), self._recording
-        is_last = bystander.last_update == self._updates
-        # In the first step, it may have run before the recording began.
-        if bystander.steps.issuperset(range(recording.first_step + 1, recording.steps)):
-            return is_last and not was_stopped
-        if is_last and (not was_stopped or len(bystander.steps) == 1):
-            return True
-        # It is not running now, so its memory may be gone.
-        is_readable = module is not None and all(map(Memory().holds, _floats_of(module)))
-        return module is None or not is_readable or _weights_of(module) != bystander.weights
+    def _record_unreached(self, recording: Recording) -> None:
+        for outputs in filter(None, self._waiting.values()):
+            recording.add_tensors(["evaluation"], outputs, per_rank=True)
 
-    def _is_trained(self, module: nn.Module) -> bool:
-        learning = {id(item) for item in module.parameters() if item.requires_grad}
-        if not learning or id(module) in self._modes:
-            return bool(learning)
-        return any(
-            id(item) in learning for optimizer in self._recording.optimizers for item in parameters_of(optimizer)
-        )
+    def _record(self, outputs: Outputs) -> None:
+        self._recording.add_tensors(["evaluation"], outputs, per_rank=True)
 
-    def _has_copy(self, module: nn.Module) -> bool:
-        return any(parts_like(module, self._recording.adapter.models.values()))
+    def _name_of(self, module: nn.Module, is_held: bool) -> str | None:
+        """None for a module that is neither the model's nor a copy of it."""
+        known = self._names.get(id(module))
+        if known is None or known[0]() is not module:
+            models, inner = self._recording.adapter.models, modules.unwrapped(module)
+            name: str | None = None
+            if is_held:
+                name = next((prefix for prefix, part in modules.modules_of(models) if part is inner), "") + "output"
+            elif any(parts_like(module, models.values())):
+                name = "copy.output"
+            known = self._names[id(module)] = weakref.ref(module), name
+        return known[1]
 
 
 def parts_like(module: nn.Module, originals: Iterable[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
@@ -105,11 +116,3 @@ def parts_like(module: nn.Module, originals: Iterable[nn.Module]) -> Iterator[tu
 def _shapes_of(module: nn.Module) -> dict[str, torch.Size]:
     parameters = modules.parameters_of({"": module})
     return {name: item.shape for name, item in parameters.items() if not nn.parameter.is_lazy(item)}
-
-
-def _weights_of(module: nn.Module) -> list[str]:
-    return list(map(digest, _floats_of(module)))
-
-
-def _floats_of(module: nn.Module) -> list[torch.Tensor]:
-    return [local for local in map(local_floats, module.parameters()) if local is not None]

@@ -13,9 +13,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from accuracy_kit import patching
-from accuracy_kit.capture import determinism, dtensors, launcher, losses, modules, patches, stopping
+from accuracy_kit.capture import determinism, dtensors, launcher, losses, modules, patches, saves, stopping
 from accuracy_kit.capture.adapters.base import Piece
+from accuracy_kit.capture.aftermath import Aftermath
 from accuracy_kit.capture.blind_spots import BlindSpots
+from accuracy_kit.capture.evaluations import Evaluations
 from accuracy_kit.capture.evidence.watchers import Watchers
 from accuracy_kit.capture.recording import Recording, as_tensor, matches
 from accuracy_kit.capture.shield import Shield
@@ -49,8 +51,6 @@ class Hooks(patches.Listener):
         self._calls = frozenset(recording.adapter.torch_calls)
         self._opener = self._trainer = os.getpid()
         self._last_step = launcher.profile().get("steps") or math.inf
-        self.peers: Sequence[Hooks] = [self]
-        """Those of all records of this training. A plain one may count the steps otherwise."""
         self._undo = ExitStack()
         self._nested: list[Optimizer] = []
         self._awaits_gradients = self._has_news = self._has_token_losses = False
@@ -59,6 +59,7 @@ class Hooks(patches.Listener):
         self._loss_scale: torch.Tensor | None = None
         self._is_muted = self._is_in_own_backward = False
         self._computed: set[int] = set()
+        self._evaluations, self._aftermath = Evaluations(recording), Aftermath(recording)
         with self._undo as undo:
             self._watchers = Watchers(recording, self._hears_gradients, shield)
             undo.callback(self._watchers.close)
@@ -75,6 +76,7 @@ class Hooks(patches.Listener):
         if self._calls - {"step"}:
             patches.listen(self)
             self._undo.callback(patches.stop_listening, self)
+            self._undo.enter_context(saves.heard_by(self._on_save))
         for optimizer in self.recording.optimizers:
             self._watch_steps(optimizer)
         for prefix, module in modules.modules_of(self._adapter.models):
@@ -97,16 +99,21 @@ class Hooks(patches.Listener):
         self._undo.close()
         if os.getpid() == self._opener:
             if finished:
-                self._shield.run(
-                    lambda: self.recording.finish(self._blind_spots.at_the_end() if self._blind_spots else ())
-                )
+                self._shield.run(self.recording.finish, functools.partial(self._last_look, is_final=True))
             self.recording.journal.close()
 
     def rest(self) -> None:
         """Leave the record whole, in case nothing follows."""
         if self._has_news and os.getpid() == self._opener:
             self._has_news = False
-            self._shield.run(lambda: self.recording.rest(self._blind_spots.at_rest() if self._blind_spots else ()))
+            self._shield.run(self.recording.rest, functools.partial(self._last_look, is_final=False))
+
+    def _last_look(self, recording: Recording, is_final: bool) -> list[dict[str, str]]:
+        unseen = self._evaluations.at_the_end(recording)
+        self._aftermath.at_the_end(recording)
+        if self._blind_spots:
+            unseen += self._blind_spots.at_the_end() if is_final else self._blind_spots.at_rest()
+        return unseen
 
     def _hears(self, call: str) -> bool:
         """A data loader's forked workers inherit the hooks."""
@@ -123,7 +130,8 @@ class Hooks(patches.Listener):
         determinism.note_mode()
         if tape := self.recording.tapes.open:
             tape.begins_step = True
-        elif all(peer.recording.steps >= self._last_step for peer in self.peers):
+        elif self.recording.steps >= self._last_step:
+            self.recording.was_stopped = True
             if self._blind_spots:
                 self._blind_spots.before_stop()
             stopping.stop(self.recording.rank)
@@ -164,7 +172,7 @@ class Hooks(patches.Listener):
         self._watchers.on_inputs(inputs)
         # What has a history is another module's output, not data.
         data = [named for named in tensors_in("", inputs) if named[1].grad_fn is None or not named[1].requires_grad]
-        self.recording.add_tensors(["input"], [named for named in data if has_elements(named[1])], per_rank=True)
+        self.recording.add_inputs([named for named in data if has_elements(named[1])])
 
     @_shielded
     def compute_weights(self, pieces: Iterable[Piece]) -> None:
@@ -253,8 +261,8 @@ class Hooks(patches.Listener):
         self.recording.after_update(optimizer, nested)
         self._computed.clear()
         self.recording.tapes.when_run(self._watchers.after_update)
-        if self._blind_spots:
-            self.recording.tapes.when_run(self._blind_spots.after_update)
+        for follower in filter(None, (self._evaluations, self._aftermath, self._blind_spots)):
+            self.recording.tapes.when_run(follower.after_update)  # type: ignore[attr-defined]
 
     # torch's calls.
 
@@ -264,19 +272,26 @@ class Hooks(patches.Listener):
             return
         # An evaluation after the last step does not begin the next, even with gradients on.
         is_done = self.recording.steps >= self._last_step
-        if not (is_done and self._blind_spots and self._blind_spots.evaluations.is_switched_to_evaluation(module)):
+        if not (is_done and self._evaluations.is_switched_to_evaluation(module)):
             self.inputs(self._adapter.data_among(module, {"args": args, **kwargs}))
 
     @_shielded
     def after_forward(self, module: nn.Module, output: Any) -> None:
-        if self._hears("forward") and self._blind_spots:
-            is_held, evaluations = self._adapter.holds(module), self._blind_spots.evaluations
-            self.recording.tapes.when_run(evaluations.call_of(module, is_held))
+        if self._hears("forward"):
+            is_held = self._adapter.holds(module)
+            self._evaluations.add(module, output, is_held)
             self._watchers.after_forward(module, is_held)
             if is_held and torch.is_grad_enabled():
                 self._note_compute_weights(module)
                 if (values := self._adapter.token_losses_in(output)) is not None:
                     self._add_token_losses(FUSED_HEAD, values)
+
+    @_shielded
+    def _on_save(self, saved: Any) -> None:
+        if os.getpid() == self._trainer:
+            self._aftermath.add_saved(saved)
+            if self._blind_spots:
+                self._blind_spots.after_save()
 
     def _note_compute_weights(self, module: nn.Module | None) -> None:
         """After the forward pass, since a framework may refresh the weights in a hook as that begins."""
@@ -296,7 +311,7 @@ class Hooks(patches.Listener):
         # On a DTensor this would add a collective, and under vmap there are no plain values.
         if self._hears("cross_entropy") and type(result) is torch.Tensor and has_elements(result):
             if has_elements(target := arguments["target"]) and target.grad_fn is None:
-                self.recording.add_tensors(["input"], [("target", target)], per_rank=True)
+                self.recording.add_inputs([("target", target)])
             self._add_token_losses("cross_entropy", losses.of_tokens(result, arguments))
 
     @_shielded

@@ -19,7 +19,7 @@ from accuracy_kit.capture.tensors import dtype_name, is_freed
 from accuracy_kit.errors import RecordError, suggest
 from accuracy_kit.records.parts import PartWriter
 from accuracy_kit.records.rows import Box, Reading
-from accuracy_kit.records.schema import KINDS
+from accuracy_kit.records.schema import AFTER_A_STEP, KINDS
 from accuracy_kit_kernels import backends
 from accuracy_kit_kernels.digest import Shard, lane_count, pooled_lanes, summarize
 from accuracy_kit_kernels.dispatch import is_wrapper, unintercepted
@@ -67,6 +67,7 @@ class Journal:
         self._written_orders: dict[str, object] = {"order": [], "use_order": []}
         self._layouts: dict[_Layout, int] = {}
         self._entries: list[Entry] = []
+        self._held_back: dict[int, list[Entry]] = {}
         self.captured: list[Entry] = []
         """Those of a CUDA graph being captured. Their results stay on the GPU, where each replay writes them."""
         self._evidence: dict[str, list[Any]] = defaultdict(list)
@@ -131,7 +132,19 @@ class Journal:
         self._keep(Entry(layout, _checked(kinds), per_rank, is_fallback, None, results, are_copies))
 
     def _keep(self, entry: Entry) -> None:
-        (self.captured if graphs.is_capturing() else self._entries).append(entry)
+        usual = self.captured if graphs.is_capturing() else self._entries
+        self._held_back.get(threading.get_ident(), usual).append(entry)
+
+    @contextlib.contextmanager
+    def held_back(self) -> Iterator[list[Entry]]:
+        """What this thread adds meanwhile is in no step until it is given to `add_held`."""
+        try:
+            yield self._held_back.setdefault(threading.get_ident(), [])
+        finally:
+            del self._held_back[threading.get_ident()]
+
+    def add_held(self, entries: Sequence[Entry]) -> None:
+        self._entries += entries
 
     @unintercepted
     def add_replayed(self, entry: Entry, kinds: Sequence[str], names: Collection[str]) -> None:
@@ -171,7 +184,12 @@ class Journal:
         self._settled = len(self._entries)
 
     def discard_unsettled(self) -> None:
-        del self._entries[self._settled :]
+        """They are of a step that never ended, apart from those that count as the last one's."""
+        unsettled = self._entries[self._settled :]
+        self._entries[self._settled :] = [entry for entry in unsettled if entry.kinds[0] in AFTER_A_STEP]
+
+    def discard_evidence(self) -> None:
+        self._evidence = defaultdict(list)
 
     def write(self, step: int, facts: dict[str, Any], may_wait: bool = True) -> None:
         """Write the settled entries. `facts` are fields of the metadata that can change as the training goes on."""

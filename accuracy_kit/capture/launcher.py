@@ -71,11 +71,6 @@ def mark_broken(reason: str) -> None:
             broken_path(folder, os.getpid()).write_text(reason, errors="backslashreplace")
 
 
-def needs_plain_record() -> bool:
-    """Whether the profile has a baseline from before the adapters."""
-    return bool(profile().get("keep_plain_record"))
-
-
 def wants_exact_norm() -> bool:
     return profile().get("components", {}).get("norm") == "exact"
 

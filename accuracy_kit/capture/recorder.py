@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 
 from accuracy_kit.capture import automatic, launcher, stopping
 from accuracy_kit.capture.adapters.base import Adapter, Training
-from accuracy_kit.capture.adapters.sharded_state import ListedShards, ShardedState
 from accuracy_kit.capture.hooks import unwrapped_optimizer
 from accuracy_kit.capture.recording import Options, Recording, as_tensor
 from accuracy_kit.capture.session import Session
@@ -34,7 +33,7 @@ class Recorder:
 
     def __init__(
         self,
-        model: nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module] | Adapter | ShardedState,
+        model: nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module] | Adapter,
         optimizer: Optimizer | Sequence[Optimizer],
         out: str | os.PathLike[str] | None = None,
         *,
@@ -78,11 +77,10 @@ class Recorder:
             raise RecordError(f"the optimizer is a {type(given).__name__}. Pass a torch optimizer, or a list of them.")
         automatic.give_way()
         facts = self._facts | ({} if launcher.out() else {"provenance": provenance.describe()})
-        model = ListedShards(self._model) if isinstance(self._model, ShardedState) else self._model
-        adapter = model if isinstance(model, Adapter) else None
+        adapter = self._model if isinstance(self._model, Adapter) else None
         training = Training(
             [unwrapped_optimizer(item) if isinstance(item, Optimizer) else item for item in given],
-            adapter.models if adapter else _by_prefix(model),
+            adapter.models if adapter else _by_prefix(self._model),
         )
         if not launcher.out() and parts.path_of(self._out, rank := launcher.place_in_launch()[0]).exists():
             raise RecordError(f"{self._out} already holds a recording of rank {rank}. Record into a new folder.")
@@ -115,12 +113,12 @@ class Recorder:
         session, self._session = self._session, None
         if session is None or self._out is None:
             return
-        session.close(finished=failure is None)
-        ranks = session.recordings[0].ranks
+        session.hooks.close(finished=failure is None)
+        ranks = session.recording.ranks
         if not launcher.out() and (ranks == 1 or all(parts.is_finished(self._out, rank) for rank in range(ranks))):
             Shield().run(merge.finish_once, self._out, self._shield.failure or failure)
 
-    def _on_each(self, add: Callable[[Recording], object]) -> None:
+    def _add(self, add: Callable[[Recording], object]) -> None:
         """What the script asks for by name and cannot have is its mistake, and it hears of that."""
 
         def add_to(recording: Recording) -> None:
@@ -129,22 +127,18 @@ class Recorder:
             except RecordError as error:
                 raise UsageError(str(error)) from None
 
-        for recording in self._recordings:
-            self._shield.run(add_to, recording)
-
-    @property
-    def _recordings(self) -> Sequence[Recording]:
-        return self._session.recordings if self._session else ()
+        if self._session:
+            self._shield.run(add_to, self._session.recording)
 
     def record_loss(self, loss: torch.Tensor | float, per_token: torch.Tensor | None = None) -> None:
         """This rank's loss, once for each micro-batch. It replaces the one that `backward` was called on."""
-        for hooks in self._session.hooks if self._session else ():
+        if self._session:
             scalar = as_tensor(loss)
             if scalar.numel() != 1:
                 raise RecordError(
                     f"the loss has the shape {tuple(scalar.shape)}. Pass a scalar, and the rest as per_token."
                 )
-            hooks.loss(scalar, per_token)
+            self._session.hooks.loss(scalar, per_token)
 
     def record(self, name: str, tensor: torch.Tensor, *, kind: str = "activation", per_rank: bool = True) -> None:
         """Digest any tensor into the open step. Unless `per_rank`, the ranks hold shards or replicas of one value."""
@@ -158,27 +152,26 @@ class Recorder:
         per_rank: bool = False,
     ) -> None:
         pieces = list(tensors.items() if isinstance(tensors, Mapping) else tensors) if self._session else []
-        self._on_each(lambda recording: recording.add_tensors([kind], pieces, per_rank))
+        self._add(lambda recording: recording.add_tensors([kind], pieces, per_rank))
 
     def record_values(
         self, kind: str, name: str, values: torch.Tensor, *, per_rank: bool = False, counted: int | None = None
     ) -> None:
         """Keep a scalar or a small tensor exactly. `counted` is the number of elements behind a norm."""
-        self._on_each(lambda recording: recording.add_values(kind, name, values, per_rank, counted=counted))
+        self._add(lambda recording: recording.add_values(kind, name, values, per_rank, counted=counted))
 
     def record_gradients(self) -> None:
         """Call this before clipping by your own means. torch's functions and ours are noticed without it."""
-        for recording in self._recordings:
-            self._shield.run(recording.add_gradients)
+        if self._session:
+            self._shield.run(self._session.recording.add_gradients)
 
     def record_checkpoint(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         """Digest a checkpoint's tensors one by one, after the last step. Every rank must make the call."""
-        for recording in self._recordings:
-            recording.journal.discard_unsettled()
-        for name, tensor in tensors if self._session else ():
-            self.record_tensors("checkpoint", {name: tensor})
-        for recording in self._recordings:
-            self._shield.run(recording.append_to_last_step)
+        if self._session:
+            self._session.recording.journal.discard_unsettled()
+            for name, tensor in tensors:
+                self.record_tensors("checkpoint", {name: tensor})
+            self._shield.run(self._session.recording.append_to_last_step)
 
 
 def _allowed(codes: Sequence[str]) -> list[str]:

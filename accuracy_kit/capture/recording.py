@@ -1,7 +1,7 @@
 """One rank's open record: what is recorded, which step it belongs to, and when a step is complete."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
 from functools import partial
@@ -32,12 +32,16 @@ from accuracy_kit.capture.tensors import are_dense, shards_of
 from accuracy_kit.errors import RecordError
 from accuracy_kit.launch import seeds
 from accuracy_kit.records import limits
+from accuracy_kit.records.small_inputs import SMALL_INPUTS
 from accuracy_kit.records.token_steps import EXPECTED, Choice, is_choice, joined
 from accuracy_kit_kernels import backends
 from accuracy_kit_kernels.digest import Shard
 from accuracy_kit_kernels.dispatch import unintercepted
 
 _AT_A_CADENCE = ("activation", "grad", "clipped_grad", "weight", "cast_weight", "buffer", "optimizer")
+_MOST_SHOWN = 4
+LastLook = Callable[["Recording"], Sequence[Mapping[str, str]]]
+"""It adds the rows that only the end has, and returns what stays unseen."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +119,7 @@ class Recording:
         self._has_environment = "environment" in facts
         self._news: dict[str, Any] = {}
         self._seeded_by_kit = seeds.relied_on()
+        self.was_stopped = False
         self.tapes = graphs.Tapes()
         header = {
             "ranks": self.ranks,
@@ -190,6 +195,13 @@ class Recording:
             self.journal.add_shards(kinds, logical, is_fallback=is_fallback)
             self.journal.add_shards(kinds, own, per_rank=True, is_fallback=is_fallback)
         self._tape(has_cadence=kinds[0] in _AT_A_CADENCE)
+
+    def add_inputs(self, inputs: Sequence[tuple[str, torch.Tensor]]) -> None:
+        """A report can show the values of the smallest, such as a count of tokens."""
+        self.add_tensors(["input"], inputs, per_rank=True)
+        for name, tensor in inputs:
+            if 0 < tensor.numel() <= _MOST_SHOWN and are_dense([tensor]) and not tensor.is_complex():
+                self.journal.add_evidence(SMALL_INPUTS, [name, tuple(tensor.shape), _in_fp64(tensor)])
 
     def _shards_of(self, name: str, piece: Any, is_own: bool, per_rank: bool) -> Iterator[tuple[str, Shard, bool]]:
         """Each with its name, and whether it is this rank's own."""
@@ -339,6 +351,8 @@ class Recording:
         facts = {"capabilities": dict(self.capabilities), "ties": list(self.adapter.ties), **self._news}
         if self.adapter.copies:
             facts["copies"] = self.adapter.copies
+        if self.adapter.unseen:  # for a record that never gets its end
+            facts["unseen"] = self._gaps()
         self._news = {}
         self.journal.write(self.steps, facts, may_wait)
         tracing.reached(self.steps)
@@ -348,27 +362,37 @@ class Recording:
         self.journal.settle()
         self._write(may_wait=False)
 
-    def rest(self, unseen: Sequence[Mapping[str, str]]) -> None:
+    def _gaps(self) -> list[Mapping[str, str]]:
+        return [{"kind": kind, "reason": reason} for kind, reason in self.adapter.unseen.items()]
+
+    def rest(self, last_look: LastLook) -> None:
         """Write the end that the record has if the training never goes on."""
         twin = copy.copy(self)
         twin.journal, twin._has_gradient, twin._has_compute_weight = self.journal.ending(), set(), set()
-        twin.finish(unseen)
+        twin.finish(last_look)
         twin.journal.close()
 
-    def finish(self, unseen: Sequence[Mapping[str, str]]) -> None:
+    def finish(self, last_look: LastLook) -> None:
         self.journal.discard_unsettled()
         if self._stepped:
             self._complete_step(may_wait=False)
+        self.journal.discard_evidence()
         if self.steps % self.options.every and self.steps > self.first_step:
             self._add_state(self._expected)  # or the last updates would go unseen
-            self.append_to_last_step()
-        gaps = [{"kind": kind, "reason": reason} for kind, reason in self.adapter.unseen.items()]
+        unseen = last_look(self)
+        self.append_to_last_step()
         facts = {
-            "unseen": [*gaps, *unseen],
+            "unseen": [*self._gaps(), *unseen],
+            "was_stopped": self.was_stopped,
             "nondeterministic": determinism.unsteady_operators(),
             "seeded_by_kit": sorted(self._seeded_by_kit | seeds.relied_on()),
         }
         self.journal.finish(facts)
+
+
+@unintercepted
+def _in_fp64(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to(torch.float64, copy=True)
 
 
 @unintercepted

@@ -39,33 +39,19 @@ class Session:
         facts: Mapping[str, Any],
         shield: Shield,
         adapter: Adapter | None = None,
-        plain: "Session | None" = None,
     ) -> None:
-        """Without an adapter, the first that claims the training is taken. `plain` is a plain record begun earlier."""
-        is_chosen = adapter is None
+        """Without an adapter, the first that claims the training is taken."""
         adapter = adapter or _adapter_for(training)
-        adapters = {out: adapter}
-        is_needed = adapter.keeps_plain_record or launcher.needs_plain_record()
-        if is_chosen and is_needed and type(adapter) is not PlainTorch and not plain:
-            adapters[out / parts.PLAIN_FOLDER] = PlainTorch(_of_torch(training))
-        mistyped, *others = (unmatched(options, own, own.optimizers(training)) for own in adapters.values())
-        mistyped = {pattern: names for pattern, names in mistyped.items() if all(pattern in other for other in others)}
+        optimizers = adapter.optimizers(training)
+        mistyped = unmatched(options, adapter, optimizers)
         if mistyped and (adapter.positions() is None or launcher.place_in_launch()[1] == 1):
             pattern, names = next(iter(mistyped.items()))
             raise UsageError(f"{pattern} matches nothing. The names are like {', '.join(names)}.")
         # Another pipeline stage may have a match. The merge keeps only those capabilities that all ranks state.
         doubts = {parts.UNMATCHED + pattern: True for pattern in mistyped}
         facts = {**facts, "capabilities": {**facts.get("capabilities", {}), **doubts}}
-        self.recordings = [
-            Recording(folder, own, own.optimizers(training), options, first_step, facts)
-            for folder, own in adapters.items()
-        ]
-        self.hooks = [Hooks(recording, shield) for recording in self.recordings]
-        if plain:
-            self.recordings += plain.recordings
-            self.hooks += plain.hooks
-        for hooks in self.hooks:
-            hooks.peers = self.hooks
+        self.recording = Recording(out, adapter, optimizers, options, first_step, facts)
+        self.hooks = Hooks(self.recording, shield)
         self._process, self._thread = os.getpid(), threading.current_thread()
 
     @property
@@ -75,31 +61,20 @@ class Session:
 
     @property
     def steps(self) -> int:
-        return self.recordings[0].steps
+        return self.recording.steps
 
     @property
     def has_steps(self) -> bool:
-        return self.recordings[0].steps > self.recordings[0].first_step
-
-    def adopt(self, optimizer: Optimizer) -> None:
-        for hooks in self.hooks:
-            hooks.adopt(optimizer)
-
-    def close(self, finished: bool) -> None:
-        # The main record last, since a rank counts as finished by it.
-        for hooks in reversed(self.hooks):
-            hooks.close(finished)
+        return self.recording.steps > self.recording.first_step
 
     def rest(self) -> None:
         """A worker may answer other calls, such as polls, while a thread of its own trains."""
         if self._thread is threading.current_thread() or not self._thread.is_alive():
-            for hooks in reversed(self.hooks):
-                hooks.rest()
+            self.hooks.rest()
 
     def abandon(self) -> None:
-        self.close(finished=False)
-        for recording in self.recordings:
-            parts.path_of(recording.out, recording.rank).unlink()
+        self.hooks.close(finished=False)
+        parts.path_of(self.recording.out, self.recording.rank).unlink()
 
 
 def _adapter_for(training: Training) -> Adapter:

@@ -67,6 +67,9 @@ def compare(
         StepLoss | None,
         typer.Option(help="A log's loss is a step's sum, averaged over ranks; its total; or its last one."),
     ] = None,
+    allow_unseen: Annotated[
+        list[str] | None, typer.Option(metavar="KINDS", help="Give a verdict although these parts were not seen.")
+    ] = None,
 ) -> None:
     """Compare a run, bit for bit, with its baseline or with another run.
 
@@ -93,12 +96,11 @@ def compare(
         averaged=averaged,
         next_rate=next_rate,
         step_loss=step_loss,
+        allow_unseen=options.items("--allow-unseen", allow_unseen),
     )
     if noise and scope.tolerance:
         raise IncomparableError("--noise measures what --rtol and --atol guess. Give one or the other.")
-    check = Check(
-        options.baselines_folder(baselines, strict), name, scope, strict, in_full=html is not None, pattern=pattern
-    )
+    check = Check(options.baselines_folder(baselines), name, scope, strict, in_full=html is not None, pattern=pattern)
     comparison = check(run, reference)
     if html:
         page.write(html, comparison)

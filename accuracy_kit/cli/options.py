@@ -45,7 +45,7 @@ BaselinesOption = Annotated[
 ]
 StrictOption = Annotated[
     bool,
-    typer.Option("--strict", help="Exit 2 on anything unseen, a missing --baselines folder, or a file against itself."),
+    typer.Option("--strict", help="Exit 2 on any part of the training that was not seen."),
 ]
 NoiseOption = Annotated[
     bool, typer.Option("--noise", help="Admit what rounding explains, by the floor that `calibrate` measured.")
@@ -87,11 +87,9 @@ RtolOption = Annotated[
 AtolOption = Annotated[float | None, typer.Option(metavar="X", help="Admit values this near. It adds to --rtol.")]
 
 
-def baselines_folder(given: Path | None, strict: bool = False) -> Path:
+def baselines_folder(given: Path | None) -> Path:
     if given is not None and not given.is_dir():
-        if strict:
-            raise IncomparableError(f"--baselines {given} is not a folder, which --strict refuses. Correct the path.")
-        output.note(f"warning: --baselines {given} is not a folder, so only the bundled baselines count")
+        raise IncomparableError(f"--baselines {given} is not a folder. Correct the path, or leave the flag out.")
     return given or DEFAULT_FOLDER
 
 

@@ -40,7 +40,7 @@ class AccuracyFixture:
         """Run a profile, with `settings` as for --set, and hold it against its baseline or the one called `name`."""
         __tracebackhide__ = True
         with self._failing():
-            request = Request(str(profile), settings or {}, self._out(), device, baselines=self._check.baselines)
+            request = Request(str(profile), settings or {}, self._out(), device)
             record = prepare(request).run(lambda step, loss: None)
             assert record is not None
             self._judge(record.named(name))

@@ -87,9 +87,9 @@ def run(
     for flag, is_given in {"--noise": noise, "--junit": junit, "--summary": summary}.items():
         if is_given and not check:
             raise ProfileError(f"{flag} applies to --check. Add that, or drop it.")
-    folder = options.baselines_folder(baselines, strict)
+    folder = options.baselines_folder(baselines)
     place = _place(nodes, node_rank, node_timeout, out, {"--check": check, "--strict": strict, "--noise": noise})
-    request = Request(profile, overrides, out, device.value, inject, folder, place)
+    request = Request(profile, overrides, out, device.value, inject, place)
     gate = Check(folder, scope=Scope(noise=noise), strict=strict) if check else None
     if runs_all or len(profiles or ()) > 1 or junit or summary:
         if place:
@@ -99,7 +99,7 @@ def run(
             return _recorded(prepare(request), alignment_log, strict and not check)
 
         chosen = None if runs_all else profiles or []
-        raise typer.Exit(run_suite(request, chosen, record, gate, ReportFiles(junit, summary), format))
+        raise typer.Exit(run_suite(request, chosen, folder, record, gate, ReportFiles(junit, summary), format))
     launch = prepare(request)
     if not isinstance(launch, HostLaunch):
         _record_and_report(launch, gate, alignment_log, strict, format)

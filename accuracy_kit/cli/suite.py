@@ -53,6 +53,7 @@ def _write(flag: str, path: Path, text: str, start_of_reports: bytes) -> None:
 def run_suite(
     request: "Request",
     profiles: Sequence[str] | None,
+    baselines: Path,
     record: Callable[["Request"], Record],
     check: Check | None,
     report_files: ReportFiles,
@@ -65,7 +66,7 @@ def run_suite(
         raise ProfileError("torchrun can start only one profile, and this is a suite. Run each profile by itself.")
     chosen = _by_name(request, [str(path) for path in files.of_project()] if profiles is None else profiles)
     suite = Suite([reports.without_verdict(name, "the suite ended before this profile did") for name in chosen])
-    suite.notes += _left_out(list(chosen), request.baselines) if profiles is None else []
+    suite.notes += _left_out(list(chosen), baselines) if profiles is None else []
     out = folders.claim_empty(request.out, "suite")
     suite.folder = str(out)
     # Writing at each turn finds a bad path early, and leaves a red report if we are killed.

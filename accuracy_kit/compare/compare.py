@@ -6,25 +6,23 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from accuracy_kit.compare import first_release, preconditions, seeding
-from accuracy_kit.compare.alignment import align
-from accuracy_kit.compare.findings.changed_weights import changed_weights
+from accuracy_kit.compare import earlier_formats, preconditions
+from accuracy_kit.compare.alignment import Aligned, align
+from accuracy_kit.compare.coverage import Coverage, Ground
+from accuracy_kit.compare.findings.causes import explained
 from accuracy_kit.compare.findings.checkpoints import examine, findings_of_tensors, fusions, match_renamed
 from accuracy_kit.compare.findings.one_run import findings_of, notes_on, settle
-from accuracy_kit.compare.findings.two_runs import causes_of
 from accuracy_kit.compare.pairing import Differences
 from accuracy_kit.compare.result import Comparison, Finding, Tally
 from accuracy_kit.compare.scope import Scope, tolerated
-from accuracy_kit.compare.unseen import unseen_between
+from accuracy_kit.compare.unseen import HIDING, refused, unseen_between
 from accuracy_kit.errors import IncomparableError, suggest
-from accuracy_kit.records.schema import KINDS, Record
+from accuracy_kit.records.schema import AFTER_A_STEP, KINDS, Record
 from accuracy_kit.records.token_steps import are_hashed
 
 if TYPE_CHECKING:
     from accuracy_kit.compare.noise.judging import Noise
 
-# The other causes rest on all that came before being bit for bit the same.
-_CAUSES_AMID_NOISE = ("input-differs", "lr-differs", "gradient-scaled", "clipping-off")
 _HASHED_AMID_NOISE = "tokens' losses that are hashed (record.token_steps) are judged by their norm alone"
 
 
@@ -33,22 +31,28 @@ class Whole(NamedTuple):
 
     findings: Sequence[list[Finding]]
     tally: Tally
+    coverage: Coverage
 
 
-def compare(run: Record, reference: Record, scope: Scope | None = None, whole: Whole | None = None) -> Comparison:
-    """Raises IncomparableError when there can be no verdict. With `whole`, the records are excerpts."""
+def compare(run: Record, reference: Record, scope: Scope | None = None) -> Comparison:
+    """The verdict. Raises IncomparableError when there can be none."""
+    return weigh(run, reference, scope).proven()
+
+
+def weigh(run: Record, reference: Record, scope: Scope | None = None, whole: Whole | None = None) -> Comparison:
+    """What differs, also where not all could be judged. With `whole`, the records are excerpts."""
     scope = scope or Scope()
     for kind in scope.only:
         if kind not in KINDS:
             raise IncomparableError(f"--only {kind}: there is no such kind. {suggest(kind, KINDS)}")
     for side, other in ((run, reference), (reference, run)):
         if not side.metadata.traits.counts_by_position:  # its steps are known only once it is aligned
-            preconditions.require_whole(side)
+            preconditions.require_whole(side, scope.steps)
         preconditions.require_reproducible_norm(side, other)
         preconditions.require_kinds(side, other)
     preconditions.require_same(run, reference, scope.require_same)
 
-    ours, theirs, release_notes = first_release.reconciled(run, reference)
+    ours, theirs, coverage = run, reference, Coverage()
     if scope.noise:
         from accuracy_kit.compare.noise import floors, judging  # pandas is slow to load
 
@@ -56,9 +60,10 @@ def compare(run: Record, reference: Record, scope: Scope | None = None, whole: W
         theirs = floors.widened(theirs)
         last_narrow_step = floors.last_narrow_step(theirs)
     readers_notes = dict.fromkeys([*ours.metadata.notes, *theirs.metadata.notes])
-    aligned = align(ours, theirs, scope)
+    aligned = covered(ours, theirs, scope, coverage)
+    coverage = whole.coverage if whole else coverage
     first_step, last_step = preconditions.step_range(aligned.run, aligned.reference, scope)
-    ours, theirs = narrowed(aligned.run, aligned.reference, scope)
+    ours, theirs = aligned.run, aligned.reference
     preconditions.require_rows(ours, theirs, scope)
     if not scope.noise:
         preconditions.require_pairable_ranks(ours, theirs)
@@ -72,22 +77,18 @@ def compare(run: Record, reference: Record, scope: Scope | None = None, whole: W
     if noise:
         differences, tally = noise.differences, _tally_of(noise, tally)
     examined = examine(differences, ours, theirs, scope.tolerance)
-    notes = [*release_notes, *aligned.notes, *readers_notes, *notes_on(run.metadata)]
+    notes = [*aligned.notes, *readers_notes, *notes_on(run.metadata)]
     if noise and any(are_hashed(side.rows).any() for side in (ours, theirs)):
         notes.append(_HASHED_AMID_NOISE)
     causes = [*findings_of_tensors(differences, examined, last_step), *fusions(differences, ours, theirs, last_step)]
-    # A cause is read off the first difference, which a narrowed view may hide.
-    if noise and not scope.only:
-        causes += [cause for cause in causes_of(differences, run.metadata) if cause.code in _CAUSES_AMID_NOISE]
-    elif not scope.only and run.metadata.traits.is_training and reference.metadata.traits.is_training:
-        changed = changed_weights(differences, run.metadata)
-        differences.lead_with(changed.causes)
-        causes += [*changed.findings, *causes_of(differences, run.metadata)]
-        notes += changed.notes
-    if len(differences):
-        notes += seeding.notes_on(differences[0].row, run.metadata, reference.metadata)
+    found, remarks = explained(differences, run.metadata, reference.metadata, bool(scope.only), bool(noise))
+    causes, notes = causes + found, notes + remarks
     asked = [f"rtol = {scope.tolerance.rtol:g} and atol = {scope.tolerance.atol:g}"] if scope.tolerance else []
     of_run, of_reference = whole.findings if whole else (findings_of(run), findings_of(reference))
+    unseen = unseen_between(run, reference)
+    for kind, reason in refused(unseen, run, scope.allow_unseen):
+        if kind in HIDING and _could_matter(kind, run, reference, scope):
+            coverage.doubt(f"Unseen {kind}: {reason}", f"To go without it, give `compare` --allow-unseen {kind}")
     return Comparison(
         run,
         reference,
@@ -95,14 +96,14 @@ def compare(run: Record, reference: Record, scope: Scope | None = None, whole: W
         first_step,
         last_step,
         tally,
+        coverage,
         findings=_all_findings([*of_run, *causes], of_reference, run),
         is_run_sound=all(finding.allowed for finding in of_run),
         approximations=[*asked, *aligned.approximations],
         one_sided_steps=aligned.one_sided_steps,
         notes=notes,
         tensors=examined,
-        unseen=unseen_between(run, reference),
-        is_limited_by_release=bool(release_notes),
+        unseen=unseen,
         micro_batches=ours.metadata.micro_batches,
         noise=noise,
         admits_noise=scope.noise,
@@ -143,20 +144,37 @@ def _all_findings(of_run: list[Finding], of_reference: list[Finding], run: Recor
     ]
 
 
-def narrowed(run: Record, reference: Record, scope: Scope) -> tuple[Record, Record]:
-    """To the steps and kinds of the scope."""
+def _could_matter(gap: str, run: Record, reference: Record, scope: Scope) -> bool:
+    """Against another tool's file, or with --only, no more than certain rows is asked about."""
+    are_runs = run.metadata.traits.is_training and reference.metadata.traits.is_training
+    return gap == "framework" or (are_runs and (not scope.only or gap in scope.only))
 
-    def within(side: Record) -> Record:
-        steps = side.rows["step"].to_numpy()
-        wanted = (steps >= (scope.from_step or -np.inf)) & (steps <= (scope.steps or np.inf))
-        wanted &= ~seeding.are_seeded_otherwise(side, run.metadata, reference.metadata)
-        if scope.only:
-            wanted &= side.is_of(*scope.only)
-        if run.metadata.steps != reference.metadata.steps:
-            wanted &= ~side.is_of("checkpoint")
-        return side if wanted.all() else dataclasses.replace(side, rows=side.rows.filter(wanted))
 
-    return within(run), within(reference)
+def covered(run: Record, reference: Record, scope: Scope, coverage: Coverage) -> Aligned:
+    """The rows to be judged. `coverage` gets the ground on which each of the others is left out."""
+    aligned = align(*earlier_formats.in_common(run, reference, coverage), scope, coverage)
+    sides = aligned.run, aligned.reference
+    ours, theirs = (_narrowed(side, scope, _end_alike(*sides)) for side in sides)
+    flags = {"--only": scope.only, "--steps": scope.steps, "--from-step": scope.from_step}
+    coverage.omit_between(Ground.asked, ", ".join(flag for flag in flags if flags[flag]), sides, (ours, theirs))
+    coverage.balance([len(run.rows), len(reference.rows)], [len(ours.rows), len(theirs.rows)])
+    return aligned._replace(run=ours, reference=theirs)
+
+
+def _end_alike(run: Record, reference: Record) -> bool:
+    ours, theirs = run.metadata, reference.metadata
+    return ours.steps == theirs.steps and ours.finished and theirs.finished
+
+
+def _narrowed(side: Record, scope: Scope, end_alike: bool) -> Record:
+    """To the steps and kinds of the scope. What follows the last of those steps depends on where a run ends."""
+    steps = side.rows["step"].to_numpy()
+    wanted = (steps >= (scope.from_step or -np.inf)) & (steps <= (scope.steps or np.inf))
+    if scope.only:
+        wanted &= side.is_of(*scope.only)
+    if scope.steps and not end_alike:
+        wanted &= ~((steps == scope.steps) & side.is_of("checkpoint", *AFTER_A_STEP))
+    return side if wanted.all() else dataclasses.replace(side, rows=side.rows.filter(wanted))
 
 
 def differences_of(run: Record, reference: Record, scope: Scope) -> tuple[Differences, int]:

@@ -77,7 +77,8 @@ class Differences:
         same[exact] = pc.equal(_forms(run, exact), _forms(reference, partner[exact])).to_numpy()
         # A log's printed value could disagree with its hash.
         ours, theirs = run["value"].to_numpy()[exact], reference["value"].to_numpy()[partner[exact]]
-        same[exact[(ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))]] = False
+        is_input = pc.equal(run["kind"].take(exact), "input").to_numpy()  # an earlier release kept none of their values
+        same[exact[(ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs)) & ~is_input]] = False
         changed = np.flatnonzero(~same)
         uses = np.bincount(partner[partner >= 0], minlength=len(reference))
         if len(uses) and (uses.max() > 1 or (partner < 0).any()):

@@ -11,18 +11,24 @@ from accuracy_kit.errors import IncomparableError, suggest
 from accuracy_kit.launch.provenance import VOLATILE
 from accuracy_kit.records.schema import Metadata, Record
 
+_WAY_TO_A_NORM = " torch's clip_grad_norm_ gives a norm, and with a threshold of inf it only measures."
 
-def require_whole(record: Record) -> None:
+
+def require_whole(record: Record, steps: int | None = None) -> None:
+    """With `steps`, it need only be whole so far."""
     metadata = record.metadata
+    if steps and metadata.traits.is_training and metadata.steps >= steps > metadata.first_step:
+        return
     if not metadata.finished and metadata.traits.counts_by_position:
         raise IncomparableError(
             f"{record.path} is unfinished, with {metadata.steps} whole steps: {metadata.failure}. "
             f"Give a whole log, or compare the whole steps with --steps {max(metadata.steps, 1)}."
         )
     if not metadata.finished:
+        way = f", or compare those with --steps {metadata.steps}" if metadata.steps > metadata.first_step else ""
         raise IncomparableError(
             f"{record.path} is unfinished, with {metadata.steps} whole steps: {metadata.failure}\n"
-            "Make the run again. `accuracy-kit show` prints what it holds."
+            f"Make the run again{way}. `accuracy-kit show` prints what it holds."
         )
     if not metadata.traits.is_training and not record.size:
         why = "".join(f" ({note})" for note in metadata.notes)
@@ -60,6 +66,7 @@ def require_kinds(record: Record, other: Record | None = None) -> None:
         required = demanding.metadata.profile.get("require_kinds", ()) if demanding else ()
         if demanding and (missing := [kind for kind in required if kind not in record.kinds]):
             why = "".join(f" For {kind}, {reason}." for kind, reason in unseen_in(record) if kind in missing)
+            why += _WAY_TO_A_NORM * ("grad_norm" in missing and not why)
             raise IncomparableError(
                 f"{record.path} has no {' or '.join(missing)} rows, which require_kinds of {demanding.path} demands."
                 f"{why} Make the run again with them, or take them out of require_kinds."

@@ -5,12 +5,12 @@ import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import pyarrow.compute as pc
 
 from accuracy_kit.compare import distance, plain_entries, preconditions
-from accuracy_kit.compare.first_release import ADDED_SETTINGS
+from accuracy_kit.compare.coverage import Coverage
 from accuracy_kit.compare.pairing import Differences
 from accuracy_kit.compare.unseen import Unseen
 from accuracy_kit.records import entry_names, token_steps
@@ -89,6 +89,7 @@ class Comparison:
     first_step: int
     last_step: int
     tally: Tally
+    coverage: Coverage
     findings: list[Finding] = field(default_factory=list)
     is_run_sound: bool = True
     """Whether the run by itself shows no fault."""
@@ -100,17 +101,11 @@ class Comparison:
     tensors: Sequence[TensorDifference] = ()
     micro_batches: int = 1
     unseen: Sequence[Unseen] = ()
-    is_limited_by_release: bool = False
-    """Whether one side is from a release that recorded less."""
     noise: "Noise | None" = None
     """Set if the bits differ and were judged against a floor. `differences` then has only what is beyond it."""
     admits_noise: bool = False
     by_noise: "Comparison | str | None" = None
     """For a red bitwise result whose reference has a floor: what --noise gives, or why it gives no verdict."""
-
-    @property
-    def is_one_file(self) -> bool:
-        return self.run.path.resolve() == self.reference.path.resolve()
 
     @property
     def nondeterministic(self) -> list[str]:
@@ -130,7 +125,17 @@ class Comparison:
 
     @property
     def passed(self) -> bool:
-        return not len(self.differences) and all(finding.allowed for finding in self.findings)
+        return not self.is_red and not self.coverage.unjudged
+
+    @property
+    def is_red(self) -> bool:
+        return bool(len(self.differences)) or not all(finding.allowed for finding in self.findings)
+
+    def proven(self) -> Self:
+        """Raises IncomparableError if it is neither red nor a pass."""
+        if not self.is_red:
+            self.coverage.require_proof(unseen=[gap._asdict() for gap in self.unseen])
+        return self
 
     @property
     def steps(self) -> int:
@@ -187,7 +192,7 @@ class Comparison:
 
 
 def _settings(profile: Mapping[str, Any]) -> dict[str, Any]:
-    settings = ADDED_SETTINGS | flattened(profile)
+    settings = flattened(profile)
     for key in ("record.sketches", token_steps.KEY):  # they change no row's digest
         settings.pop(key, None)
     return settings

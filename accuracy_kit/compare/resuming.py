@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from accuracy_kit.compare.compare import compare
+from accuracy_kit.compare.compare import weigh
 from accuracy_kit.compare.pairing import Difference, Differences, equal_digests, partners, rows_of
 from accuracy_kit.compare.result import Comparison, Finding
 from accuracy_kit.compare.scope import Scope
@@ -25,7 +25,7 @@ def until_the_stop(stopped: Record, straight: Record) -> Comparison:
     # Between the steps of its cadence, only a run that ends records its state.
     is_due = step % straight.metadata.profile.get("record", {}).get("every", 1) == 0
     stopped = stopped if is_due else dataclasses.replace(stopped, rows=stopped.rows.filter(~_is_state_at(step)))
-    result = compare(stopped, straight, Scope(steps=step))
+    result = weigh(*_as_done_by_both(stopped, straight), Scope(steps=step))
     if not len(result.differences):
         return result
     message = "the runs differ before the stop, so they are not repeatable, or stopping changes the training"
@@ -45,7 +45,7 @@ def after_the_stop(resumed: Record, stopped: Record, straight: Record) -> Compar
         is_kept = pc.not_equal(rows["kind"], "rng").to_numpy() | (partners(rows, other) >= 0)
         kept = rows.filter(is_kept & (partners(rows, moved) < 0))
         sides.append(dataclasses.replace(side, rows=kept, metadata=dataclasses.replace(side.metadata, first_step=step)))
-    result = compare(sides[0], sides[1])
+    result = weigh(*_as_done_by_both(*sides))
     if len(moved):
         more = f" (and {len(moved) - 1:,} more)" if len(moved) > 1 else ""
         note = (
@@ -58,6 +58,16 @@ def after_the_stop(resumed: Record, stopped: Record, straight: Record) -> Compar
     causes = list(_lost_state(result.differences, step, straight))
     others = [finding for finding in result.findings if not causes or finding.code not in _SYMPTOMS]
     return dataclasses.replace(result, findings=[*(causes or [_drift(result.differences, moved)]), *others])
+
+
+def _as_done_by_both(run: Record, reference: Record) -> tuple[Record, Record]:
+    """The commands that stop and resume are meant to save, and may evaluate, where the straight one does not."""
+
+    def shared(side: Record, other: Record) -> Record:
+        is_kept = ~side.is_of("saved", "evaluation") | (partners(side.rows, other.rows) >= 0)
+        return dataclasses.replace(side, rows=side.rows.filter(is_kept))
+
+    return shared(run, reference), shared(reference, run)
 
 
 def _is_state_at(step: int) -> pc.Expression:

@@ -37,6 +37,8 @@ class Scope:
     next_rate: str | None = None
     """The side, "run" or "reference", that logs the next step's learning rate."""
     step_loss: StepLoss | None = None
+    allow_unseen: Sequence[str] = ()
+    """It adds to what the run's profile allows."""
 
 
 def for_tolerance(scope: Scope, record: Record) -> Scope:

@@ -6,9 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pyarrow as pa
 
-from accuracy_kit.compare import first_release
-from accuracy_kit.compare.alignment import align
-from accuracy_kit.compare.compare import Whole, compare, differences_of, narrowed
+from accuracy_kit.compare.compare import Whole, covered, differences_of, weigh
+from accuracy_kit.compare.coverage import Coverage
 from accuracy_kit.compare.findings.changed_weights import last_step_with_weights
 from accuracy_kit.compare.findings.one_run import Survey
 from accuracy_kit.compare.result import Comparison, Tally
@@ -25,7 +24,7 @@ def compare_streams(run: Stream, reference: Stream, scope: Scope) -> Comparison:
     sides = [_Side(run), _Side(reference)]
     try:
         with ThreadPoolExecutor(2) as pool:
-            tally = _sweep(sides, scope, pool)
+            tally, coverage = _sweep(sides, scope, pool)
     except Exception as error:
         # Damage can show as any error, long before the seal is reached.
         if not isinstance(error, RecordError):
@@ -34,15 +33,15 @@ def compare_streams(run: Stream, reference: Stream, scope: Scope) -> Comparison:
                     pass
         raise
     ours, theirs = (side.excerpt() for side in sides)
-    return compare(ours, theirs, scope, Whole([side.survey.findings() for side in sides], tally))
+    return weigh(ours, theirs, scope, Whole([side.survey.findings() for side in sides], tally, coverage)).proven()
 
 
-def _sweep(sides: list["_Side"], scope: Scope, pool: ThreadPoolExecutor) -> Tally:
-    tally, shown = Tally(), set[str]()
+def _sweep(sides: list["_Side"], scope: Scope, pool: ThreadPoolExecutor) -> tuple[Tally, Coverage]:
+    tally, coverage, shown = Tally(), Coverage(), set[str]()
     for windows in _windows(sides, pool):
-        ours, theirs, _ = first_release.reconciled(windows[0], windows[1])
-        aligned = align(ours, theirs, scope)
-        ours, theirs = narrowed(aligned.run, aligned.reference, scope)
+        aligned = covered(windows[0], windows[1], scope, of_window := Coverage())
+        coverage.add(of_window)
+        ours, theirs = aligned.run, aligned.reference
         differences, tolerated = differences_of(ours, theirs, scope)
         first_step = scope.from_step or min(side.metadata.first_step for side in windows) + 1
         tally += Tally.of(windows[0], windows[1], differences, first_step, tolerated, aligned.ignored)
@@ -62,7 +61,7 @@ def _sweep(sides: list["_Side"], scope: Scope, pool: ThreadPoolExecutor) -> Tall
             for side, window in zip(sides, windows, strict=True):
                 side.last_agreed = {agreed: _at(window, agreed)}
         shown.update(steps)
-    return tally
+    return tally, coverage
 
 
 def _at(window: Record, step: int) -> pa.Table:

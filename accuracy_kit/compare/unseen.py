@@ -1,6 +1,7 @@
 """What a training computed, or probably did, that its record lacks."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import pyarrow.compute as pc
@@ -15,13 +16,14 @@ _MISSING = {
     "Have an accuracy_kit.Adapter give them",
     "loss": "backward was never called on a scalar, so no loss was seen. Record it with Recorder.record_loss",
     "grad": "no gradient was seen. Lower `record.every`, or have an accuracy_kit.Adapter give them",
-    "grad_norm": "no gradient norm was seen: the training takes none, or takes it by its own code. Clip with torch's "
-    "clip_grad_norm_ or accuracy_kit's, where a threshold of inf only measures",
 }
 _BEFORE_ADAPTERS = (
     "the release that recorded it did not look at the weights that the forward pass computed on. "
     "Make the run again and, for a baseline, bless it"
 )
+
+HIDING = ("copy", "evaluation", "framework", "saved")
+"""A difference in one of these may show in no recorded row. One in any other part reaches the weights."""
 
 
 class Unseen(NamedTuple):
@@ -46,6 +48,10 @@ def unseen_between(run: Record, reference: Record) -> list[Unseen]:
     ours = unseen_in(run)
     theirs = (gap for gap in unseen_in(reference) if gap.kind not in {own.kind for own in ours})
     return [*ours, *(Unseen(kind, f"in the reference, {reason}") for kind, reason in theirs)]
+
+
+def refused(gaps: Sequence[Unseen], run: Record, allowed: Sequence[str] = ()) -> list[Unseen]:
+    return [gap for gap in gaps if gap.kind not in (*allowed, *run.metadata.profile.get("allow_unseen", ()))]
 
 
 def _nameless(record: Record) -> list[str]:

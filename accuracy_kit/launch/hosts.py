@@ -69,12 +69,12 @@ def _output_of(nodes: Iterable[int], out: Path, profile: CommandProfile) -> str:
 class Leader:
     """Node 0, in a folder that it has claimed."""
 
-    def __init__(self, place: Place, terms: Mapping[str, Any], keep_plain_record: bool) -> None:
+    def __init__(self, place: Place, terms: Mapping[str, Any]) -> None:
         self._place, run = place, uuid.uuid4().hex
         folder = heartbeats.folder_of(place.out, 0)
         folder.mkdir(parents=True)
         with replacing(folder / _INVITATION) as file:
-            file.write(json.dumps({"terms": terms, "keep_plain_record": keep_plain_record}).encode())
+            file.write(json.dumps({"terms": terms}).encode())
         self._heart = Heartbeat(place.out, 0, run)
         self._heart.start()
         self._others = [Listener(place.out, node, run) for node in range(1, place.nodes)]
@@ -202,7 +202,7 @@ class Follower:
         self._take_place()
         heart = Heartbeat(self._place.out, self._place.rank, run)
         try:
-            profile = self._accept_invitation(profile)
+            self._accept_invitation(profile)
             heart.start()  # no sooner, since node 0 takes the first beat as consent and starts its command
             failure = self._train(profile, heart)
             reason = failure.message if failure and failure is not command.CALLED_OFF else None
@@ -256,7 +256,7 @@ class Follower:
                 "already. Start one launcher on each host, each with its own --node-rank."
             ) from None
 
-    def _accept_invitation(self, profile: CommandProfile) -> CommandProfile:
+    def _accept_invitation(self, profile: CommandProfile) -> None:
         place = self._place
         invitation = json.loads((heartbeats.folder_of(place.out, 0) / _INVITATION).read_bytes())
         first, own = invitation["terms"], json.loads(json.dumps(self._terms))
@@ -268,7 +268,6 @@ class Follower:
                 f"node {place.rank} was started otherwise than {self._leader.label}: {listed(found)}. "
                 "Give every host the same code, profile, flags and command; only the node's rank may differ."
             )
-        return profile.model_copy(update={"keep_plain_record": invitation["keep_plain_record"]})
 
     def _train(self, profile: CommandProfile, heart: Heartbeat) -> Failure | None:
         if self._wait_while("joining").phase != "training":

@@ -36,7 +36,7 @@ FindingCode = Literal[
     "checkpoint-not-final",
     "weight-changed",
 ]
-Gap = Literal["names", "framework", "evaluation", "copy"]
+Gap = Literal["names", "framework", "copy"]
 """What can go unseen, beside the kinds of row."""
 
 
@@ -157,7 +157,6 @@ class CommandProfile(Common):
     numerics: Literal["portable", "native"] = "native"
     deterministic: bool = True
     checkpoint: str | None = None
-    keep_plain_record: bool = False
     first_step: Annotated[int, Field(ge=0, le=limits.STEPS)] = 0
     resume: Resume = Resume()
     components: CommandComponents = CommandComponents()

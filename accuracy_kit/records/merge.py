@@ -1,7 +1,6 @@
 """Merge the ranks' parts into one record."""
 
 import dataclasses
-import math
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,11 +21,9 @@ _BATCH_ROWS = 1 << 16
 _BATCH_VALUES = 1 << 22
 
 
-def merge(
-    run: Path, failure: str | None = None, checkpoint: Record | None = None, plan: Metadata | None = None
-) -> Record:
+def merge(run: Path, failure: str | None = None, checkpoint: Record | None = None) -> Record:
     """The steps that every rank finished. Without a `failure`, the record is finished if every part is."""
-    merger = _Merger(run, failure, checkpoint, plan)
+    merger = _Merger(run, failure, checkpoint)
     with gc_pause.paused():
         rows = pa.concat_tables(merger.tables)
         return Record(rows, merger.concluded(lambda _: [rows]), run / store.FILE_NAME)
@@ -35,13 +32,13 @@ def merge(
 class _Merger:
     """It gives the rows a few steps at a time, and knows the metadata once they have ended."""
 
-    def __init__(self, run: Path, failure: str | None, checkpoint: Record | None, plan: Metadata | None = None) -> None:
+    def __init__(self, run: Path, failure: str | None, checkpoint: Record | None) -> None:
         self._run, self._reader = run, Reader()
         self._audit = Audit(self._reader)
         self._gaps: list[dict[str, str]] = []
         self._saved = [SCHEMA.empty_table()]
         with self._reading():
-            self.metadata = plan or parts.read_plan(run)
+            self.metadata = parts.read_plan(run)
         self.tables = self._tables(failure, checkpoint)
 
     def concluded(self, scan: Scan) -> Metadata:
@@ -115,13 +112,12 @@ class _Merger:
                 self._gaps = [gap for entry in entries for gap in entry.get("unseen", ())]
                 metadata = dataclasses.replace(
                     metadata,
+                    was_stopped=any(entry.get("was_stopped") for entry in entries),
                     nondeterministic=_of_any(entries, "nondeterministic"),
                     seeded_by_kit=_of_any(entries, "seeded_by_kit") if "seeded_by_kit" in entries[0] else None,
                 )
                 break
             entries = stage_names.applied(entries)
-            if entries[0]["step"] > (metadata.profile.get("steps") or math.inf):
-                continue  # the training went on for its other record, which counts the steps otherwise
             try:
                 groups = self._reader.columns(entries)
             except RecordError as error:
@@ -130,6 +126,7 @@ class _Merger:
             self._audit.add(entries, groups)
             step = entries[0]["step"]
             yield groups if token_steps.keeps(metadata, step) else list(map(_with_tokens_hashed, groups))
+            self._gaps = [gap for entry in entries for gap in entry.get("unseen", ())]
             ties = dict.fromkeys(tuple(names) for entry in entries for names in entry["ties"])
             metadata = dataclasses.replace(metadata, capabilities=_capabilities(entries), ties=list(map(list, ties)))
             environments |= {rank: entry["environment"] for rank, entry in enumerate(entries) if "environment" in entry}
@@ -159,15 +156,15 @@ def _with_tokens_hashed(columns: Columns) -> Columns:
     return columns | {"values": [None] * len(columns["values"])}
 
 
-def _unseen(gaps: Sequence[dict[str, str]], scan: Scan) -> list[dict[str, str]]:
-    """One entry of each kind. A tensor that seemed to be missing may have its digest in the record after all."""
-    sought = pa.array({gap["unless_recorded"] for gap in gaps if "unless_recorded" in gap}, pa.string())
+def _unseen(gaps: Sequence[dict[str, Any]], scan: Scan) -> list[dict[str, str]]:
+    """One entry of each kind. A tensor that seemed to be missing may be in the record after all, in some dtype."""
+    sought = pa.array({bits for gap in gaps for bits in gap.get("unless_recorded", "").split()}, pa.string())
     recorded: set[str] = set()
     for rows in scan(["digest"]) if len(sought) else ():
         recorded.update(rows["digest"].filter(pc.is_in(rows["digest"], sought)).unique().to_pylist())
     reasons: dict[str, str] = {}
     for gap in gaps:
-        if gap.get("unless_recorded") not in recorded:
+        if recorded.isdisjoint(gap.get("unless_recorded", "").split()):
             reasons.setdefault(gap["kind"], gap["reason"])
     return [{"kind": kind, "reason": reason} for kind, reason in reasons.items()]
 
@@ -222,17 +219,13 @@ def finish(run: Path, failure: str | None = None, checkpoint: Record | None = No
 
 
 def _finish(run: Path, failure: str | None, checkpoint: Record | None) -> Metadata:
-    merger, plain = _Merger(run, failure, checkpoint), run / parts.PLAIN_FOLDER
+    merger = _Merger(run, failure, checkpoint)
     try:
-        # The main record comes into place last, since a run counts as merged by it.
-        with store.drafting(run / store.FILE_NAME) as draft:
-            metadata = _fill(draft, merger)
-            has_plain_parts = bool(parts.ranks_present(plain))
-            if has_plain_parts or (metadata.adapter == "torch" and metadata.traits.is_rearranged):
-                plain.mkdir(exist_ok=True)
-                source = plain if has_plain_parts else run
-                with store.drafting(plain / store.FILE_NAME) as second:
-                    _fill(second, _Merger(source, failure, _as_saved(checkpoint), parts.read_plan(run)))
+        with gc_pause.paused(), store.drafting(run / store.FILE_NAME) as draft:
+            for rows in merger.tables:
+                draft.add(rows)
+            metadata = merger.concluded(draft.scan)
+            draft.seal(metadata)
     except OSError as error:
         for _ in merger.tables:  # to count the steps
             pass
@@ -242,22 +235,8 @@ def _finish(run: Path, failure: str | None, checkpoint: Record | None) -> Metada
             f"The {merger.metadata.steps} finished steps stay readable in {run}."
         ) from None
     if metadata.finished:
-        for folder in (run, plain):
-            shutil.rmtree(folder / parts.FOLDER, ignore_errors=True)
+        shutil.rmtree(run / parts.FOLDER, ignore_errors=True)
     return metadata
-
-
-def _fill(draft: store.Draft, merger: _Merger) -> Metadata:
-    with gc_pause.paused():
-        for rows in merger.tables:
-            draft.add(rows)
-        metadata = merger.concluded(draft.scan)
-    draft.seal(metadata)
-    return metadata
-
-
-def _as_saved(checkpoint: Record | None) -> Record | None:
-    return checkpoint.as_saved() if checkpoint and checkpoint.as_saved else checkpoint
 
 
 def finish_once(run: Path, failure: str | None = None) -> None:

@@ -21,8 +21,6 @@ from accuracy_kit.records.schema import Metadata
 FOLDER = "parts"
 UNMATCHED = "unmatched "
 """Begins the capability by which a rank says that a pattern matches none of its names."""
-PLAIN_FOLDER = "plain"
-"""Within a run: the same training as plain torch's adapter sees it, for a baseline from before its own adapter."""
 _END = b'"end": true}\n'
 
 
@@ -124,7 +122,7 @@ class Progress:
 
     def __init__(self, run: Path, rank: int = 0) -> None:
         self._path, self._position = path_of(run, rank), 0
-        self.ranks = 0
+        self.ranks, self._last = 0, -1
 
     def new_steps(self) -> Iterator[int]:
         if not self._path.exists():
@@ -134,8 +132,9 @@ class Progress:
             while (line := file.readline()).endswith(b"\n"):
                 if not self._position:
                     self.ranks = json.loads(line)["ranks"]
-                elif found := re.match(rb'{"step": (\d+)', line):
-                    yield int(found[1])
+                elif (found := re.match(rb'{"step": (\d+)', line)) and int(found[1]) > self._last:
+                    self._last = int(found[1])
+                    yield self._last
                 self._position += len(line)
 
 

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from accuracy_kit.errors import RecordError
-from accuracy_kit.records import digests
-from accuracy_kit.records.schema import KINDS, SKETCH
+from accuracy_kit.records import digests, small_inputs
+from accuracy_kit.records.schema import AFTER_A_STEP, KINDS, SKETCH
 
 LANES = 8
 Columns = dict[str, list[Any]]
@@ -88,22 +88,25 @@ class Join:
 
     def _rows(self, step: int, disputed: set[str]) -> Iterator["_Row"]:
         for held in sorted(self._by_name.values(), key=lambda held: _place(self.pieces[held[0]])):
-            first = self.pieces[held[0]]
-            if first.per_rank or first.box.name in disputed:
-                for rank, own in itertools.groupby(held, lambda index: self.pieces[index].rank):
-                    yield _Row(list(own), rank, not first.per_rank)
-            else:
-                distinct = [index for index in held if self._twins[index] == index]
-                self._require_cover(step, [self.pieces[index].box for index in distinct])
+            first, distinct = self.pieces[held[0]], [index for index in held if self._twins[index] == index]
+            is_split = first.per_rank or first.box.name in disputed
+            boxes = [self.pieces[index].box for index in distinct]
+            if not is_split and covers_once(first.box.shape, [(box.offset, box.size) for box in boxes]):
                 yield _Row(distinct, None, False)
+                continue
+            # Outside the steps each rank may rightly go its own way, and save or change what the others do not.
+            must_agree = not first.per_rank and self._kind not in AFTER_A_STEP
+            if must_agree and not is_split:
+                raise self._uncovered(step, boxes)
+            for rank, own in itertools.groupby(held, lambda index: self.pieces[index].rank):
+                yield _Row(list(own), rank, must_agree)
 
-    def _require_cover(self, step: int, boxes: list[Box]) -> None:
-        if not covers_once(boxes[0].shape, [(box.offset, box.size) for box in boxes]):
-            found = ", ".join(f"{box.size} at {box.offset}" for box in boxes[:8])
-            raise RecordError(
-                f"the shards of {self._kind} {boxes[0].name} at step {step} do not cover its shape {boxes[0].shape} "
-                f"exactly once: they are {found}. Record it on every rank that holds a part of it."
-            )
+    def _uncovered(self, step: int, boxes: list[Box]) -> RecordError:
+        found = ", ".join(f"{box.size} at {box.offset}" for box in boxes[:8])
+        return RecordError(
+            f"the shards of {self._kind} {boxes[0].name} at step {step} do not cover its shape {boxes[0].shape} "
+            f"exactly once: they are {found}. Record it on every rank that holds a part of it."
+        )
 
 
 def _place(piece: Piece) -> tuple[int, str]:
@@ -220,6 +223,7 @@ def covers_once(shape: Sequence[int], boxes: Sequence[tuple[Sequence[int], Seque
 
 # These come about in the backward pass, which meets the parameters last to first.
 _BACKWARD = ("grad", "clipped_grad")
+_AS_THEY_COME = ("activation", "evaluation", "saved")
 _AS_USED = ("compute_weight", *_BACKWARD)
 
 
@@ -258,6 +262,7 @@ class Reader:
         self._orders: dict[tuple[int, str], dict[str, int]] = defaultdict(dict)
         self._joins: dict[str, tuple[tuple[_Source, ...], Join]] = {}
         self._numbers: dict[str, Numbers] = {}
+        self._step_before: int | None = None
 
     def latest(self, kind: str) -> tuple[Sequence[Piece], Numbers]:
         """What the last rows of a kind were made of."""
@@ -269,13 +274,17 @@ class Reader:
         for rank, line in enumerate(lines):
             for kind, source, results in self._readings(rank, line):
                 by_kind[kind].append((source, results))
-        found = []
-        for kind in sorted(by_kind, key=KINDS.index):
+        found, step = [], lines[0]["step"]
+        before, self._step_before = step if self._step_before is None else self._step_before, step
+        steps = {kind: before if kind in AFTER_A_STEP else step for kind in by_kind}
+        for kind in sorted(by_kind, key=lambda kind: (steps[kind], KINDS.index(kind))):
             sources, results = zip(*by_kind[kind], strict=True)
             if kind not in self._joins or self._joins[kind][0] != sources:
                 self._joins[kind] = sources, Join(kind, list(_pieces(kind, sources)))
             self._numbers[kind] = _numbers(sources, results)
-            found.append(self._joins[kind][1].columns(lines[0]["step"], self._numbers[kind]))
+            found.append(self._joins[kind][1].columns(steps[kind], self._numbers[kind]))
+            if kind == "input":
+                found[-1] = small_inputs.with_values(found[-1], lines)
         copies = {copy: weight for line in lines for copy, weight in line.get("copies", {}).items()}
         return [_without_equal_copies(columns, copies) for columns in found] if copies else found
 
@@ -317,7 +326,7 @@ def _pieces(kind: str, sources: Sequence[_Source]) -> Iterator[Piece]:
             uses[key := (rank, box.name, *(box.offset if any(box.offset) else ()))] += 1
             numbered = box if uses[key] == 1 else box._replace(name=f"{box.name}#{uses[key]}")
             arrivals[rank] += 1
-            place = arrivals[rank] if kind == "activation" else _order_of(kind, box.name, order)
+            place = arrivals[rank] if kind in _AS_THEY_COME else _order_of(kind, box.name, order)
             yield Piece(numbered, rank, per_rank, place, counted)
 
 

@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from accuracy_kit.records import secrets
+from accuracy_kit.records import migrate, secrets
 from accuracy_kit.records.tensor_data import Held
 from accuracy_kit.records.traits import BY_FORM, Logging, Traits
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 PRINTED = "decimal"
 """The dtype of a value that was read from text, and so has no last place to count distances in."""
@@ -42,9 +42,14 @@ Kind = Literal[
     "buffer",
     "optimizer",
     "param_norm",
+    "evaluation",
+    "saved",
+    "exit_weight",
     "checkpoint",
 ]
 KINDS: tuple[str, ...] = get_args(Kind)
+AFTER_A_STEP = ("evaluation", "saved", "exit_weight")
+"""These come about between updates, and count as rows of the step before."""
 
 AMP_SKIPPED = "amp.skipped"
 """An `optimizer` row under a gradient scaler. Its value is above 0 if the step was skipped."""
@@ -83,7 +88,7 @@ SCHEMA = pa.schema(
         pa.field("floor", pa.float32()),
     ]
 )
-SCHEMAS = {1: SCHEMA_1, FORMAT_VERSION: SCHEMA}
+SCHEMAS = {1: SCHEMA_1, 2: SCHEMA, FORMAT_VERSION: SCHEMA}
 SKETCH = 32
 """How many sums a sketch has."""
 
@@ -111,7 +116,13 @@ class Metadata:
     ties: list[list[str]] = field(default_factory=list)
     """Groups of names that should be one weight."""
     adapter: str | None = None
-    """The adapter that recorded it. The first release had none."""
+    """The adapter that recorded it. Format 1 had none."""
+    made_in_format: int = FORMAT_VERSION
+    """That of the release that made its rows, whichever wrote the file."""
+    later_kinds: list[str] = field(default_factory=list)
+    """The kinds of row that this release could not yet record."""
+    was_stopped: bool = False
+    """Whether `steps` ended the script before it was done."""
     unseen: list[dict[str, str]] = field(default_factory=list)
     """What the recorder noticed and could not record, each with a `kind` and a `reason`."""
     nondeterministic: list[str] = field(default_factory=list)
@@ -156,7 +167,8 @@ class Metadata:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Metadata":
         """Keys that a later release added are passed over."""
-        traits = _known(Traits, stored["traits"]) if "traits" in stored else BY_FORM[stored.get("form", "run")]
+        stored = migrate.metadata(stored)
+        traits = _known(Traits, stored["traits"])
         if isinstance(traits.logging, dict):
             traits = replace(traits, logging=_known(Logging, traits.logging))
         return _known(cls, {**stored, "traits": traits})
@@ -196,8 +208,6 @@ class Record:
     held: Mapping[str, Held] = field(default_factory=dict)
     """The tensors whose data is at hand, by name."""
     is_named_by_user: bool = False
-    as_saved: Callable[[], "Record"] | None = None
-    """It reads a rearranged checkpoint again, with the entries that the first release gave it."""
     plain: Mapping[str, Any] = field(default_factory=dict)
     """A checkpoint's entries that are no tensors, by name. They may be secrets, and are never stored."""
     uncounted: Mapping[str, str] = field(default_factory=dict)

@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from accuracy_kit.errors import RecordError
-from accuracy_kit.records import limits
+from accuracy_kit.records import limits, migrate
 from accuracy_kit.records.atomic import replacing
 from accuracy_kit.records.schema import FORMAT_VERSION, SCHEMA, SCHEMAS, Metadata, Record
 
@@ -171,9 +171,7 @@ class Stream:
                 except (pa.ArrowException, ValueError):
                     raise RecordError(f"{self.path} does not have the columns of a record. {_REMEDY}") from None
                 sealer.add(rows)
-                for added in list(SCHEMA)[len(self._schema) :]:
-                    rows = rows.append_column(added, pa.nulls(len(rows), added.type))
-                yield rows
+                yield migrate.rows(rows, SCHEMA)
         if self._seal != sealer.seal(self._text).encode():
             raise self._broken_seal()
 

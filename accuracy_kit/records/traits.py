@@ -89,7 +89,7 @@ class Traits:
     has_names: bool = True
     """False for a file that holds one array and no name for it."""
     is_rearranged: bool = False
-    """Whether its checkpoint's entries were renamed, split or cleared, which the first release never did."""
+    """Whether its checkpoint's entries were renamed, split or cleared as its framework means them."""
     has_model_names: bool = True
     """False if a checkpoint's weights are cut up or named otherwise than a run records them."""
     has_compute_weights: bool = False
@@ -103,7 +103,6 @@ class Traits:
         return self.kinds is None
 
 
-# The first release stored no traits, only these names.
 BY_FORM = {
     "run": Traits(may_lack_files=True),
     "checkpoint": Traits("a checkpoint", ["checkpoint"], has_steps=False, may_lack_files=True),

@@ -12,6 +12,7 @@ from typing import Any
 
 import pyarrow.compute as pc
 
+from accuracy_kit.compare.coverage import Ground
 from accuracy_kit.compare.result import Change, Comparison, Finding
 from accuracy_kit.compare.unseen import Unseen
 from accuracy_kit.records import store, token_steps
@@ -50,6 +51,7 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
         "reference": place_of(comparison.reference),
         "compared": {"steps": comparison.steps, "records": comparison.tally.paired},
         "not_compared": comparison.left_out,
+        "coverage": comparison.coverage.as_json(),
         "ignored": comparison.tally.ignored,
         "steps_only_in": dict(zip(("run", "reference"), comparison.one_sided_steps, strict=True)),
         "approximations": comparison.approximations,
@@ -104,7 +106,7 @@ def describe(comparison: Comparison) -> list[Section]:
         ("Compared", [_compared(comparison)]),
         ("Not bitwise", comparison.approximations),
         ("Unseen", unseen_lines(comparison.unseen)),
-        ("Note", [*comparison.notes, *(["both sides are the same file"] if comparison.is_one_file else [])]),
+        ("Note", comparison.notes),
         ("Left out", _left_out(comparison)),
         ("Injected", [fault] if (fault := comparison.run.metadata.injected) else []),
         ("Settings", _changes(comparison.settings)),
@@ -119,6 +121,11 @@ def _left_out(comparison: Comparison) -> list[str]:
     if any(rows.values()):
         ignored = f", {comparison.tally.ignored:,} of them by --ignore" if comparison.tally.ignored else ""
         lines.append(f"{rows['run']:,} records of the run and {rows['reference']:,} of the reference{ignored}")
+        lines += [
+            f"{ours + theirs:,} of them: {what}"
+            for (ground, what), (ours, theirs) in comparison.coverage.omitted.items()
+            if ground != Ground.asked
+        ]
     for side, steps in zip(("run", "reference"), comparison.one_sided_steps, strict=True):
         lines += [f"{count(steps, 'step')} that only the {side} recorded"] if steps else []
     return lines

@@ -42,7 +42,7 @@ def train(job: Job, world: World, device: torch.device, on_step: Callable[[int, 
             on_step(trainer.optimizer.steps, loss.item())
         checkpoint = job.out / "checkpoint"
         trainer.state.save(checkpoint)
-        recorder.record_checkpoint(trainer.state.as_saved(checkpoint))
+        recorder.record_checkpoint(trainer.state.read_back(checkpoint))
 
 
 def _require(profile: Profile, device: torch.device) -> None:

@@ -22,6 +22,7 @@ class State(Adapter):
     name = "reference"
     torch_calls = ("step",)
     records_initial_optimizer_state = False
+    records_exit_weights = False  # its checkpoint is read back
     uses_global_generators = False
 
     def __init__(self, model: ParallelModel, optimizer: UnfusedAdamW, world: World) -> None:
@@ -66,7 +67,7 @@ class State(Adapter):
         for _ in range(int(steps)):
             self._optimizer.advance()
 
-    def as_saved(self, folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
+    def read_back(self, folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
         """This rank's share of a checkpoint's tensors, read back from the disk."""
         checkpoint = Checkpoint(folder)
         for name in list(checkpoint.tensors)[self._world.rank :: self._world.size]:

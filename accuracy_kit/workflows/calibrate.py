@@ -10,7 +10,8 @@ from typing import Any
 import pandas as pd
 
 from accuracy_kit.compare import preconditions
-from accuracy_kit.compare.compare import narrowed
+from accuracy_kit.compare.compare import covered
+from accuracy_kit.compare.coverage import Coverage
 from accuracy_kit.compare.noise import floors, judging
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError, RecordError, TrainingError
@@ -97,7 +98,7 @@ def with_floor(run: Record, reruns: Sequence[Record]) -> Record:
 
 def _first_unrepeated(run: Record, spread: Record, first_step: int) -> pd.Series | None:
     wide, scope = floors.widened(spread), Scope(steps=min(run.metadata.steps, spread.metadata.steps))
-    rows = judging.judge(*narrowed(run, wide, scope), max(floors.last_narrow_step(wide), first_step)).rows
+    rows = judging.judge(*_compared(run, wide, scope), max(floors.last_narrow_step(wide), first_step)).rows
     # Opposite noise has the same square. Where a gradient is nothing else, two reruns agree in Adam's second moment.
     all_noise = rows.loc[(rows["kind"] == "grad") & (rows["floor"] > rows["size"]), "name"]
     is_moot = (rows["kind"] == "optimizer") & rows["name"].str.rsplit(".", n=1).str[0].isin(all_noise)
@@ -105,3 +106,8 @@ def _first_unrepeated(run: Record, spread: Record, first_step: int) -> pd.Series
     is_far = rows["kind"].isin(["grad", "weight"]) & rows["ratio"].between(_LATER_LIMIT, math.inf, inclusive="neither")
     found = rows[is_early | is_far]
     return found.iloc[0] if len(found) else None
+
+
+def _compared(run: Record, reference: Record, scope: Scope) -> tuple[Record, Record]:
+    aligned = covered(run, reference, scope, Coverage())
+    return aligned.run, aligned.reference

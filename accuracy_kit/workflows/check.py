@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from accuracy_kit.baselines import find
-from accuracy_kit.compare import first_release
 from accuracy_kit.compare.compare import compare, opinion_by_noise
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.compare.streaming import compare_streams
-from accuracy_kit.compare.unseen import Unseen
+from accuracy_kit.compare.unseen import Unseen, refused
 from accuracy_kit.errors import IncomparableError
 from accuracy_kit.readers.registry import open_one, require_pattern_used
 from accuracy_kit.records import large, store
@@ -25,7 +24,7 @@ class Check:
     """The baseline's name, in place of the profile's."""
     scope: Scope = field(default_factory=Scope)
     strict: bool = False
-    """Whether a comparison of a file with itself, or anything unseen, gives no verdict."""
+    """Whether anything unseen gives no verdict."""
     in_full: bool = False
     """Whether to keep every difference, as a picture needs. Otherwise large runs are never loaded whole."""
     pattern: str | None = None
@@ -42,18 +41,17 @@ class Check:
             comparison = compare(record, other, self.scope)
             if len(comparison.differences) and not self.scope.noise:
                 comparison = dataclasses.replace(comparison, by_noise=opinion_by_noise(record, other, self.scope))
-        if self.strict and comparison.is_one_file:
+        if _is_one_file(comparison.run.path, comparison.reference.path):
             raise IncomparableError(
-                f"both sides are {comparison.run.path}, which proves nothing, and --strict refuses that. "
-                "Give another run as the reference."
+                f"both sides are {comparison.run.path}, which proves nothing. Give another run as the reference."
             )
         if self.strict:
-            require_all_seen(comparison.run, comparison.unseen, comparison.passed)
+            require_all_seen(comparison.run, comparison.unseen, comparison.passed, self.scope.allow_unseen)
         return comparison
 
     def _baseline_of(self, run: Record) -> Record:
         calibrated = find.calibrated_baseline(run, self.baselines) if self.scope.noise else None
-        return calibrated or find.baseline_of(run, self.baselines)
+        return calibrated or find.baseline_of(run, self.baselines, self.scope.steps)
 
     def _streamed(self, run: Path, reference: Path | None) -> Comparison | None:
         ours = None if self.in_full or self.scope.noise or self.pattern is not None else _stream(run)
@@ -65,21 +63,23 @@ class Check:
         theirs = _stream(reference) if reference else None
         if not theirs:
             return None
-        sides = (ours.metadata, theirs.metadata)
-        if first_release.needs_plain_record(*sides) or first_release.needs_plain_record(*reversed(sides)):
-            return None
         comparison = compare_streams(ours, theirs, self.scope)
         if len(comparison.differences) and theirs.metadata.reruns:
             return None  # what --noise would say takes both records whole
         return dataclasses.replace(comparison, run=comparison.run.named(self.name))
 
 
-def require_all_seen(run: Record, unseen: Sequence[Unseen], is_passing: bool = True) -> None:
-    refused = [gap for gap in unseen if gap.kind not in run.metadata.profile.get("allow_unseen", ())]
-    if refused:
+def _is_one_file(one: Path, other: Path) -> bool:
+    return one.resolve() == other.resolve() or (one.exists() and other.exists() and one.samefile(other))
+
+
+def require_all_seen(
+    run: Record, unseen: Sequence[Unseen], is_passing: bool = True, allowed: Sequence[str] = ()
+) -> None:
+    if gaps := refused(unseen, run, allowed):
         lines = [
             "--strict refuses a record with unseen parts:",
-            *(f"    {kind}: {reason}." for kind, reason in refused),
+            *(f"    {kind}: {reason}." for kind, reason in gaps),
             "Follow that advice, or accept a kind with allow_unseen in the profile.",
             *([] if is_passing else ["What was seen does not pass either. Drop --strict to see where."]),
         ]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from accuracy_kit.compare.compare import compare
+from accuracy_kit.compare.compare import compare, weigh
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import AccuracyKitError, RevisionError, TrainingError
@@ -235,7 +235,7 @@ class _Inquiry:
         return trial.run(self._folder / label)
 
     def _step_apart(self, one: Record, other: Record) -> int | None:
-        differences = compare(one, other, Scope(steps=self._last)).differences
+        differences = weigh(one, other, Scope(steps=self._last)).differences
         # Between the steps of its cadence, only a run that ends records its state.
         is_due = self._last % one.metadata.profile.get("record", {}).get("every", 1) == 0
         for index in range(len(differences)):

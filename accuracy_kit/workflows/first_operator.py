@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from accuracy_kit.compare.compare import compare
+from accuracy_kit.compare.compare import weigh
 from accuracy_kit.compare.operators import first_parting, module_around
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import TrainingError
@@ -47,7 +47,7 @@ def zoom(sides: tuple[Trial, Trial], step: int, folder: Path, say: Say) -> Culpr
     """Raises TrainingError, with the reason, if the replays show nothing."""
     say(f"replaying both sides to step {step}, with every module and operator")
     records = [_replay(side, step, None, folder / f"traced-{index}") for index, side in enumerate(sides)]
-    if not len(compare(records[0], records[1], Scope(steps=max(step, 1))).differences):
+    if not len(weigh(records[0], records[1], Scope(steps=max(step, 1))).differences):
         raise TrainingError(
             f"the traced replays agree up to step {step}: the difference is rare, or needs compiled code"
         )
@@ -92,7 +92,7 @@ def _measure(
     files = [traces.kept_path(run.path.parent, rank) for run in runs]
     if not all(file.exists() for file in files):
         return None
-    tensors = compare(registry.open_one(files[0]), registry.open_one(files[1])).tensors
+    tensors = weigh(registry.open_one(files[0]), registry.open_one(files[1])).tensors
     return next((tensor.elements for tensor in tensors if tensor.elements), None)
 
 

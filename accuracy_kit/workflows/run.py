@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 import xxhash
 
-from accuracy_kit.baselines import find
 from accuracy_kit.errors import AccuracyKitError, ProfileError, TrainingError, suggest
 from accuracy_kit.launch import agreement, command, folders, hosts, provenance
 from accuracy_kit.launch.protocol import FAULTS
@@ -33,8 +32,6 @@ class Request:
     out: Path | None = None
     device: Literal["cpu", "cuda"] = "cpu"
     inject: str | None = None
-    baselines: Path = find.DEFAULT_FOLDER
-    """Where to look for a baseline that needs the run recorded as the first release did."""
     place: hosts.Place | None = None
     """Set if this is one of several launchers that make the run."""
 
@@ -118,14 +115,14 @@ class CommandLaunch:
         if request.inject or request.device != "cpu":
             flag = "--inject" if request.inject else "--device"
             raise ProfileError(f"{flag} applies to the reference training, and a command decides for itself. Drop it.")
-        self._out, self._baselines, self._file, self.profile = request.out, request.baselines, file, profile
+        self._out, self._file, self.profile = request.out, file, profile
         self.label = self.name = file.stem if file else _name_of(profile.command)
 
     def run(self, on_step: OnStep) -> Record:
         existed = self._out is not None and self._out.exists()
         out = folders.claim(self._out, self.name)
         started = self._write_plan(out, self._plan())
-        failure = command.supervise_command(self._as_recorded(), out, on_step)
+        failure = command.supervise_command(self.profile, out, on_step)
         return _record(out, existed, *self._with_checkpoint(failure, started))
 
     def _plan(self) -> Metadata:
@@ -137,11 +134,6 @@ class CommandLaunch:
         local_commands.write(out, self.profile.model_dump())
         parts.write_plan(out, plan)
         return (out / parts.FOLDER).stat().st_ctime
-
-    def _as_recorded(self) -> CommandProfile:
-        if find.has_first_release_baseline(self.name, self._baselines):
-            return self.profile.model_copy(update={"keep_plain_record": True})
-        return self.profile
 
     def _with_checkpoint(self, failure: Failure | None, started: float) -> tuple[Failure | None, Record | None]:
         if failure or not self.profile.checkpoint:
@@ -164,11 +156,11 @@ class HostLaunch(CommandLaunch):
         self.label = f"{self.name}, as node {self._place.rank} of {self._place.nodes}"
 
     def run(self, on_step: OnStep) -> Record:
-        plan, profile = self._plan(), self._as_recorded()
+        plan = self._plan()
         out = folders.claim(self._place.out, self.name)
         started = self._write_plan(out, plan)
-        self._leader = hosts.Leader(self._place, self._terms(plan), profile.keep_plain_record)
-        failure = self._leader.supervise(profile, on_step)
+        self._leader = hosts.Leader(self._place, self._terms(plan))
+        failure = self._leader.supervise(self.profile, on_step)
         parts.write_plan(out, replace(plan, provenance=plan.provenance | {"hosts": self._leader.hosts}))
         # Even a refused run keeps its folder, since the other nodes read the reason there.
         return _merged(out, *self._with_checkpoint(failure, started))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from accuracy_kit.compare import resuming, seeding
-from accuracy_kit.compare.compare import compare
+from accuracy_kit.compare.compare import compare, weigh
 from accuracy_kit.compare.result import Comparison, Finding
 from accuracy_kit.compare.scope import Scope, for_tolerance
 from accuracy_kit.errors import IncomparableError, ProfileError, TrainingError
@@ -60,7 +60,7 @@ def verify(trial: Trial, checks: Checks, scope: Scope, out: Path | None, say: Sa
             if checks.repeat:
                 yield Outcome("repeat", _repeat(runner, trial, profile, straight))
             if checks.resume:
-                yield Outcome("resume", _resume(runner, trial, profile, straight, checks.resume))
+                yield Outcome("resume", _resume(runner, trial, profile, straight, checks.resume).proven())
             if variant:
                 varied = runner.run(variant, "varied")
                 result = compare(varied, straight, for_tolerance(scope, straight))
@@ -130,7 +130,7 @@ def _repeat(runner: _Runner, trial: Trial, profile: Profile | CommandProfile, st
         return result
     hashing = {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "random")}
     reseeded = dataclasses.replace(trial.with_settings(seed=profile.seed ^ 1), variables=hashing | {**trial.variables})
-    return _with_seed_note(result, "repeat", lambda: compare(runner.run(reseeded, "reseeded"), straight))
+    return _with_seed_note(result, "repeat", lambda: weigh(runner.run(reseeded, "reseeded"), straight))
 
 
 def _with_seed_note(result: Comparison, deed: str, reseeded: Callable[[], Comparison]) -> Comparison:

@@ -20,13 +20,6 @@ Piece = tuple[str, torch.Tensor | Shard]
 GradientSource = tuple[torch.Tensor, Callable[[torch.Tensor], Iterable[Piece]]]
 """A tensor that autograd delivers gradients to, and what cuts such a gradient into pieces."""
 
-EVALUATION = (
-    "the model or a copy of it also ran outside the training steps, as in an evaluation, and those outputs are not "
-    "recorded by themselves. Pass what matters of them to Recorder.record before an optimizer step, and then set "
-    'allow_unseen = ["evaluation"]'
-)
-"""The reason for `unseen["evaluation"]`."""
-
 
 class UnknownInsides(Exception):
     """`claim` raises this for a training that is the adapter's, in a release or set-up that it does not know."""
@@ -122,6 +115,7 @@ class Adapter:
     torch_calls: Collection[str] = ("forward", "cross_entropy", "backward", "clip", "step")
     """Those of torch's calls that the recorder turns into events by itself. `watch` reports the others."""
     records_initial_optimizer_state = True
+    records_exit_weights = True
     uses_global_generators = True
     """Whether to record torch's, NumPy's and Python's generators."""
     adopts_optimizers = False
@@ -132,8 +126,6 @@ class Adapter:
     """Whether ranks optimize different parts of the model, so that their learning rates may rightly differ."""
     updates_together = False
     """Whether all optimizers step on the gradients of the same backward passes, so that each has one `grad` row."""
-    keeps_plain_record = False
-    """Whether to record the training a second time as plain torch, for baselines from before this adapter."""
 
     def __init__(self, models: Mapping[str, nn.Module] | None = None) -> None:
         self.models = dict(models or {})
@@ -212,6 +204,11 @@ class Adapter:
     def untrained(self, optimizers: Sequence[Optimizer]) -> Sequence[tuple[str, Any]]:
         """The parameters that no optimizer updates."""
         return [(name, item) for name, item in modules.parameters_of(self.models).items() if not item.requires_grad]
+
+    def exit_weights(self, optimizers: Sequence[Optimizer]) -> Iterable[Piece]:
+        """All weights and buffers, when the training is over."""
+        parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
+        return [*self.pieces("weight", parameters), *self.untrained(optimizers), *self.buffers()]
 
     def stranded_gradients(self, optimizers: Sequence[Optimizer]) -> Iterable[Piece]:
         """The gradients that were computed, and that no optimizer receives."""

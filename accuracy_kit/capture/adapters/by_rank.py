@@ -52,6 +52,9 @@ class ByRank(PlainTorch):
     def untrained(self, optimizers: Sequence[Any]) -> Sequence[Any]:
         return readable(super().untrained(optimizers))
 
+    def exit_weights(self, optimizers: Sequence[Any]) -> Iterable[Piece]:
+        return readable(super().exit_weights(optimizers))
+
     def stranded_gradients(self, optimizers: Sequence[Any]) -> Iterable[Piece]:
         return ()
 

@@ -32,7 +32,6 @@ class MainCopies(PlainTorch):
     """A main copy takes the name of the model's weight that it rounds to."""
 
     name = "main copies"
-    keeps_plain_record = True
 
     def __init__(self, training: Training, twins: list[_Twins]) -> None:
         self._weight_of = {

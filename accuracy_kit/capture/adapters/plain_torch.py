@@ -121,6 +121,11 @@ class PlainTorch(Adapter):
         trained = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
         return [(name, parameter) for name, parameter in self._parameters.items() if id(parameter) not in trained]
 
+    def exit_weights(self, optimizers: Sequence[Optimizer]) -> Iterable[Piece]:
+        """The model's own, which the script may have replaced since the last step."""
+        self._walk()
+        return [*self._parameters.items(), *self._buffers]
+
     def buffers(self) -> Iterable[Piece]:
         return self._buffers
 

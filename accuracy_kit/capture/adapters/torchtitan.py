@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from accuracy_kit import patching
-from accuracy_kit.capture import dtensors, launcher
+from accuracy_kit.capture import dtensors
 from accuracy_kit.capture.adapters.base import Events, Piece, Training
 from accuracy_kit.capture.adapters.pipeline.adapter import Pipeline
 from accuracy_kit.capture.adapters.plain_torch import PlainTorch, optimizers_within
@@ -34,7 +34,6 @@ class Torchtitan(PlainTorch):
             return None
         adapter: Any = _Staged.claim_stages(training) or cls(training)
         # Only the launcher can tell whether there is a baseline from before this adapter.
-        adapter.keeps_plain_record = launcher.out() is None
         return adapter
 
     def optimizers(self, training: Training) -> Sequence[Optimizer]:

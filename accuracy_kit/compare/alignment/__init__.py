@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 
 from accuracy_kit.compare import naming
 from accuracy_kit.compare.alignment import checkpoint_files, checkpoints, incidentals, logs, scalars
+from accuracy_kit.compare.coverage import Coverage, Ground
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
 from accuracy_kit.readers import alignment_log
@@ -25,7 +26,7 @@ class Aligned(NamedTuple):
     ignored: int = 0
 
 
-def align(run: Record, reference: Record, scope: Scope) -> Aligned:
+def align(run: Record, reference: Record, scope: Scope, coverage: Coverage) -> Aligned:
     foreign = [side.metadata.traits for side in (run, reference) if not side.metadata.traits.is_training]
     has_log = any(traits.counts_by_position for traits in foreign)
     if scope.micro_batches and not has_log:
@@ -37,28 +38,36 @@ def align(run: Record, reference: Record, scope: Scope) -> Aligned:
             f"{reference.metadata.traits.description}. Compare a checkpoint with another, or with a run."
         )
     if any(traits.is_printed for traits in foreign):
-        named = _named(Aligned(run, reference), scope)
+        named = _named(Aligned(run, reference), scope, coverage)
         common = scalars.in_common(named.run, named.reference, scope)
+        coverage.omit_between(Ground.not_held, "values that only one side keeps", named[:2], common[:2])
         notes = [*common.notes, *named.notes]
         return Aligned(common.run, common.reference, notes, common.approximations, common.lone_steps, named.ignored)
     if has_log:
         # A log's names come from its lines' positions, so they are settled first.
-        return _named(_as_logs(run, reference, scope), scope)
-    named = _named(Aligned(*checkpoint_files.files_in_common(run, reference, scope)), scope)
+        as_logs = _as_logs(run, reference, scope)
+        coverage.omit_between(Ground.not_held, "all but losses", (run, reference), as_logs[:2])
+        return _named(as_logs, scope, coverage)
+    shared = checkpoint_files.files_in_common(run, reference, scope)
+    coverage.omit_between(Ground.not_held, "files that only one side has", (run, reference), shared[:2])
+    named = _named(Aligned(*shared), scope, coverage)
     ours, theirs, notes = incidentals.without_incidentals(named.run, named.reference)
+    coverage.omit_between(Ground.incidental, "paths and times", named[:2], (ours, theirs))
     named = Aligned(ours, theirs, [*notes, *named.notes], ignored=named.ignored)
     if all(traits.has_steps for traits in foreign):
         return named
     ours, theirs, notes = checkpoints.tensors_in_common(named.run, named.reference, scope)
+    coverage.omit_between(Ground.not_held, "what a checkpoint has no counterpart of", named[:2], (ours, theirs))
     return Aligned(ours, theirs, [*notes, *named.notes], ignored=named.ignored)
 
 
-def _named(aligned: Aligned, scope: Scope) -> Aligned:
+def _named(aligned: Aligned, scope: Scope, coverage: Coverage) -> Aligned:
     """Apply --ignore and --rename. A glob may match a name before or after it is rewritten."""
     run, in_run = naming.renamed(naming.without(aligned.run, scope.ignore), scope.rename)
     reference, in_reference = naming.renamed(naming.without(aligned.reference, scope.ignore), scope.rename)
     run = naming.without(run, scope.ignore)
     reference = naming.without(reference, scope.ignore)
+    coverage.omit_between(Ground.asked, "--ignore", aligned[:2], (run, reference))
     ignored = len(aligned.run.rows) + len(aligned.reference.rows) - len(run.rows) - len(reference.rows)
     if ignored and not run.metadata.traits.is_training and _is_all_plain(run) and _is_all_plain(reference):
         raise IncomparableError("nothing to compare: --ignore leaves no tensor or loss. Narrow it.")

@@ -266,20 +266,6 @@ def _is_text(start: bytes) -> bool:
     return not re.search(rb"[\x00-\x06\x0e-\x1a]", start)
 
 
-def as_first_found(path: Path, found: CheckpointFiles) -> CheckpointFiles:
-    """Return the files of a framework's checkpoint in the roles that the first release, which knew none, gave them."""
-    if found.is_deepspeed:
-        return found._replace(is_deepspeed=False)
-    counters = sorted(filter(megatron_folders.is_bookkeeping, path.glob("*.pt")))
-    if counters and not (path / DCP_METADATA).is_file():
-        raise RecordError(
-            f"the baseline of {path} has no weights, since the first release took {counters[0].name} for the whole "
-            "checkpoint. Bless the checkpoint again."
-        )
-    common = [file for file in found.files if file.name == megatron_folders.COMMON_STATE]
-    return found._replace(companions=[*found.companions, *common])
-
-
 def _files_below(folder: Path, above: Sequence[Path] = ()) -> Iterator[Path]:
     """Links are followed, unless they lead back up. Unlike a glob, this fails on a folder that cannot be listed."""
     real = folder.resolve()

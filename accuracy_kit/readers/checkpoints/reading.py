@@ -1,7 +1,7 @@
 """Turn a checkpoint into a record, with the digests that a live run would give."""
 
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,19 +26,10 @@ _MOST_NAMED = 100
 
 def read(path: Path, found: CheckpointFiles) -> Record:
     """The weights keep their own names, and the entries of a folder's other files are named FILE:ENTRY."""
-    record = _read(path, found, tensor_files.read)
-    if not record.metadata.traits.is_rearranged:
-        return record
-    return replace(
-        record, as_saved=lambda: _read(path, folders.as_first_found(path, found), tensor_files.read_as_saved)
-    )
-
-
-def _read(path: Path, found: CheckpointFiles, read_weights: Callable[[Path], tensor_files.Contents]) -> Record:
     entries: dict[str, Any] = {}
     foreign: set[str] = set()
     folder, notes = found.folder or path, list(found.notes)
-    for prefix, weights in _weights(found, read_weights):
+    for prefix, weights in _weights(found):
         _gather(entries, path, ((prefix + name, entry) for name, entry in weights.entries))
         foreign |= weights.foreign
         notes += weights.notes + [rank_pieces.ONE_RANK] * weights.holds_pieces
@@ -81,9 +72,7 @@ def _read(path: Path, found: CheckpointFiles, read_weights: Callable[[Path], ten
     return replace(record, uncounted=uncounted)
 
 
-def _weights(
-    found: CheckpointFiles, read_weights: Callable[[Path], tensor_files.Contents]
-) -> Iterator[tuple[str, tensor_files.Contents]]:
+def _weights(found: CheckpointFiles) -> Iterator[tuple[str, tensor_files.Contents]]:
     """Yield the contents of the weights' files, each with the prefix of its names."""
     if found.is_deepspeed:
         yield "", tensor_files.read_deepspeed(found.files)
@@ -96,7 +85,7 @@ def _weights(
             yield f"{file.parent.name}.", tensor_files.read_megatron_rank(file, len(found.files))
     else:
         for file in found.files[:1] if found.is_distributed else found.files:
-            yield "", read_weights(file)
+            yield "", tensor_files.read(file)
 
 
 def of_entries(

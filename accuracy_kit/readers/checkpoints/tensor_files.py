@@ -76,11 +76,6 @@ def read(file: Path) -> Contents:
     return _by_bytes(file)
 
 
-def read_as_saved(file: Path) -> Contents:
-    """Read a file as if nothing were known of its framework."""
-    return Contents(dcp.read(file.parent)) if file.name == folders.DCP_METADATA else read(file)
-
-
 def read_arrays(file: Path) -> Contents:
     """Read an .npy or .npz file that is a checkpoint by itself."""
     contents = _unpacked({name: arrays.comparable(array) for name, array in arrays.load(file).items()})
@@ -113,8 +108,7 @@ def read_deepspeed(files: Sequence[Path]) -> Contents:
     notes = [deepspeed.NOTE]
     if not optimizers and saved[models[0]].get("param_shapes"):
         notes.append("the ranks' optim_states.pt are missing, so the main weights and the optimizer are not compared")
-    # The first release took a lone file for a plain one, and refused all other tags.
-    traits = {"is_rearranged": len(files) == 1, "has_compute_weights": not optimizers}
+    traits = {"is_rearranged": True, "has_compute_weights": not optimizers}
     foreign = {found.origin for found in objects.values()}
     return Contents(list(entries.items()), foreign, notes=notes, traits=traits | {"other_state": deepspeed.OTHER_STATE})
 

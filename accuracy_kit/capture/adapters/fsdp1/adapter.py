@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from accuracy_kit.capture import launcher, modules, patches
+from accuracy_kit.capture import modules, patches
 from accuracy_kit.capture.adapters.base import (
     Adapter,
     Events,
@@ -47,7 +47,6 @@ class FSDP1(PlainTorch):
         _ = self._home._pre_forward  # a release that lacks it must fail here, where there is still a fallback
         super().__init__(training)
         # Only the launcher can tell whether there is a baseline from before this adapter.
-        self.keeps_plain_record = launcher.out() is None
 
     @classmethod
     def claim(cls, training: Training) -> Self | None:
@@ -159,6 +158,8 @@ class FSDP1(PlainTorch):
                 if id(parameter) in self._cuts and not is_counter:
                     key = f"{key}@shard{self._cuts[id(parameter)][0].handle.rank}"
                 yield from ((key, (name, value)) for name in dict(self.split(parameter, parameter)))
+
+    exit_weights = Adapter.exit_weights
 
     def untrained(self, optimizers: Sequence[Optimizer]) -> Sequence[Any]:
         return list(self.pieces("weight", [item for _, item in super().untrained(optimizers)]))

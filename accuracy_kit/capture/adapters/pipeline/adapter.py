@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 
 from accuracy_kit.capture import launcher, modules
 from accuracy_kit.capture.adapters.base import (
-    EVALUATION,
     Events,
     Training,
     UnknownInsides,
@@ -70,7 +69,6 @@ class Pipeline(PlainTorch):
         self.ties += [tie for tie in modules.ties_of(self._whole) if tie not in self.ties]
         self.copies = {copy: first for first, *others in self.ties for copy in others}
         # Only the launcher can tell whether there is a baseline from before this adapter.
-        self.keeps_plain_record = launcher.out() is None
 
     @classmethod
     def claim(cls, training: Training) -> Self | None:
@@ -191,8 +189,10 @@ class Pipeline(PlainTorch):
         if not any(self.holds(stage.submod) for stage in own):
             return original(schedule, *args, **kwargs)
         if not schedule._has_backward:
-            self.unseen["evaluation"] = EVALUATION
-            return _muted(events, original, schedule, *args, **kwargs)
+            output = _muted(events, original, schedule, *args, **kwargs)
+            results = {"output": output, "losses": kwargs.get("losses")}
+            events.tensors("evaluation", tensors_in("", results), per_rank=True)
+            return output
         if any(stage not in self._stages for stage in own):
             self.unseen["framework"] = _LATE_STAGES
         if self._exact:

@@ -1,0 +1,65 @@
+"""Find the rows that a record of today has in common with one of an earlier release, or refuse the pair."""
+
+import dataclasses
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from accuracy_kit.compare import seeding
+from accuracy_kit.compare.coverage import Coverage, Ground
+from accuracy_kit.compare.pairing import partners
+from accuracy_kit.errors import IncomparableError
+from accuracy_kit.records.schema import AMP_SCALE, FUSED_HEAD, Record
+
+
+def in_common(run: Record, reference: Record, coverage: Coverage) -> tuple[Record, Record]:
+    sides = run, reference
+    for new, old in (sides, sides[::-1]):
+        if old.metadata.made_in_format == 1 < new.metadata.made_in_format and (how := _otherwise(new, old)):
+            raise IncomparableError(
+                f"{old.path} is from a release that {how}, so it cannot be held against {new.path}. Make it again "
+                "with this release from the code that it stands for and, if it is a baseline, bless that."
+            )
+    for role, old, new in (("run", *sides), ("reference", *sides[::-1])):
+        if later := [kind for kind in old.metadata.later_kinds if kind not in new.metadata.later_kinds]:
+            what = f"kinds that the {role}'s release could not record; bless a new run to cover them"
+            sides = _without(sides, [side.is_of(*later) for side in sides], what, coverage)
+    seeded = [seeding.are_seeded_otherwise(side, run.metadata, reference.metadata) for side in sides]
+    return _without(sides, seeded, "generators that the two releases seed each in its way", coverage)
+
+
+def _without(
+    sides: tuple[Record, Record], unwanted: list[np.ndarray], what: str, coverage: Coverage
+) -> tuple[Record, Record]:
+    coverage.omit(Ground.not_held, what, *(int(mask.sum()) for mask in unwanted))
+    ours, theirs = (
+        dataclasses.replace(side, rows=side.rows.filter(~mask)) if mask.any() else side
+        for side, mask in zip(sides, unwanted, strict=True)
+    )
+    return ours, theirs
+
+
+def _otherwise(new: Record, old: Record) -> str | None:
+    """How format 1 recorded what `new` holds, if not as it is done today."""
+    if new.metadata.traits.is_rearranged and "checkpoint" in old.kinds:
+        return "read this framework's checkpoints under other names"
+    if not (new.metadata.traits.is_training and old.metadata.traits.is_training):
+        return None
+    if new.metadata.adapter not in ("torch", "reference"):
+        return f"did not know the names of a training under {new.metadata.adapter}"
+    if _has(new, "optimizer", AMP_SCALE):
+        return "recorded losses with their loss scale"
+    if _has(new, "token_loss", FUSED_HEAD):
+        return "did not record the tokens' losses of a fused head"
+    wide, narrow = _exact(new, pc.field("dtype") != "float32"), _exact(old, pc.field("dtype") == "float32")
+    return "kept wider values in FP32" if (partners(wide, narrow) >= 0).any() else None
+
+
+def _has(record: Record, kind: str, name: str) -> bool:
+    return bool(pc.any(pc.starts_with(record.of_kind(kind, columns=["name"])["name"], name)).as_py())
+
+
+def _exact(record: Record, has_dtype: pc.Expression) -> pa.Table:
+    is_exact = pc.field("values").is_valid() | pc.field("value").is_valid() | (pc.field("kind") == "token_loss")
+    return record.rows.filter(is_exact & has_dtype)

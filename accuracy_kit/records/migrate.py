@@ -1,0 +1,40 @@
+"""Bring what an earlier release stored to today's form, as it is loaded. The file itself is never changed."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from accuracy_kit.records.traits import BY_FORM
+
+_OF_RECORDING = {"every": 1, "include": ["*"], "exclude": [], "per_rank": [], "activations": []}
+_KINDS_OF_FORMAT_3 = ["evaluation", "saved", "exit_weight"]
+
+
+def metadata(stored: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A record that was blessed again by a later release still says which format its rows were made in."""
+    if "made_in_format" in stored:
+        return stored
+    traits = stored.get("traits") or dataclasses.asdict(BY_FORM[stored.get("form", "run")])
+    origin = 1 if "traits" not in stored or traits.get("may_lack_files") else 2
+    profile = {key: value for key, value in stored.get("profile", {}).items() if key != "keep_plain_record"}
+    later_kinds = []
+    if traits.get("kinds") is None:
+        later_kinds = _KINDS_OF_FORMAT_3 + ["compute_weight"] * (origin == 1 and "parallel" not in profile)
+        profile = _with_defaults(profile) if origin == 1 else profile
+    return {**stored, "made_in_format": origin, "later_kinds": later_kinds, "traits": traits, "profile": profile}
+
+
+def _with_defaults(profile: dict[str, Any]) -> dict[str, Any]:
+    added: dict[str, Any] = {"allow_unseen": [], "require_kinds": []} if "seed" in profile else {}
+    if "command" in profile:
+        added["components"] = {"norm": "native"}
+    return added | profile | {"record": _OF_RECORDING | profile.get("record", {})}
+
+
+def rows(stored: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Later columns are empty."""
+    for added in list(schema)[stored.num_columns :]:
+        stored = stored.append_column(added, pa.nulls(len(stored), added.type))
+    return stored
