@@ -50,6 +50,8 @@ def baseline_of(run: Record, folder: Path, steps: int | None = None) -> Record:
             note = f" Its baselines are for other environments: {', '.join(others)}."
             note += " `accuracy-kit explain` holds the run against the nearest"
             note += ", and so does --noise." if _calibrated(run, folder) else "."
+        elif (folder / "command" / wanted.name).is_file():
+            note = f" If {folder / 'command'} is this command's, rename it to {wanted.parent}."
         raise MissingBaselineError(
             f"{run.metadata.name} has no baseline for the environment {wanted.stem}: {folder / wanted} does not "
             f"exist.{note}",

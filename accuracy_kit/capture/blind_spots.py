@@ -1,6 +1,7 @@
 """Notice a copy of the weights that no row holds, such as a moving average that is never saved."""
 
 import gc
+import math
 from collections.abc import Iterator
 from itertools import compress
 
@@ -21,14 +22,14 @@ _COPY = (
     'allow_unseen = ["copy"]'
 )
 _RESEMBLANCE = 0.5
-_SAVED_AS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class BlindSpots:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._copies: list[dict[str, str]] = []
-        self._there_before = self._lookalikes()
+        self._there_before = self._lookalikes(-math.inf)
+        """The weight may come to resemble any of these, such as those of an earlier training."""
         self._next_search = 2
         self._was_stopped, self._rested_at = False, recording.steps
 
@@ -69,7 +70,7 @@ class BlindSpots:
         self._copies = found or self._copies
 
     @unintercepted
-    def _lookalikes(self) -> set[tuple[str, str]]:
+    def _lookalikes(self, resemblance: float = _RESEMBLANCE) -> set[tuple[str, str]]:
         """The digests of the unrecorded tensors that resemble the largest weight, with its name."""
         parameters = modules.parameters_of(self._recording.adapter.models)
         unique = {id(item): (name, item) for name, item in reversed(parameters.items())}
@@ -89,11 +90,11 @@ class BlindSpots:
         known = self._known_memory([*parameters.values(), *readable.values()])
         memory = Memory()
         return {
-            (name, " ".join(digest(tensor.to(dtype)) for dtype in (tensor.dtype, *_SAVED_AS)))
+            (name, _as_it_may_be_saved(tensor))
             for tensor in _live_tensors(trained[name].shape, starts)
             if _is_torchs_own(tensor, memory)
             and _memory_of(tensor) not in known
-            and likeness(tensor, trained[name]) > _RESEMBLANCE
+            and likeness(tensor, trained[name]) > resemblance
         }
 
     def _known_memory(self, parameters: list[torch.Tensor]) -> set[int]:
@@ -106,6 +107,11 @@ class BlindSpots:
             known += [tensor for _, tensor in tensors_in("", [state for _, state in optimizer.state.items()])]
         known += [item.grad for item in known if item.is_leaf and item.grad is not None]
         return {_memory_of(local) for local in map(local_floats, known) if local is not None}
+
+
+def _as_it_may_be_saved(tensor: torch.Tensor) -> str:
+    narrower = [dtype for dtype in (torch.bfloat16, torch.float16) if dtype.itemsize < tensor.dtype.itemsize]
+    return " ".join(digest(tensor.to(dtype)) for dtype in (tensor.dtype, *narrower))
 
 
 def _place_in_vector(name: str, weights: dict[str, torch.Tensor]) -> tuple[int, int]:

@@ -18,6 +18,7 @@ from accuracy_kit.capture.adapters.base import Piece
 from accuracy_kit.capture.aftermath import Aftermath
 from accuracy_kit.capture.blind_spots import BlindSpots
 from accuracy_kit.capture.evaluations import Evaluations
+from accuracy_kit.capture.evidence import roundings
 from accuracy_kit.capture.evidence.watchers import Watchers
 from accuracy_kit.capture.recording import Recording, as_tensor, matches
 from accuracy_kit.capture.shield import Shield
@@ -438,6 +439,7 @@ class Hooks(patches.Listener):
             self._awaits_gradients = False
             self.recording.before_update(optimizer)
             self._watchers.before_update(optimizer)
+            roundings.add_samples(self.recording, optimizer)
 
     @_shielded
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:

@@ -13,14 +13,15 @@ from accuracy_kit.cli.compare import conclude
 from accuracy_kit.cli.exits import NO_VERDICT
 from accuracy_kit.cli.options import BaselinesOption, Device, Format, FormatOption
 from accuracy_kit.cli.suite import ReportFiles, run_suite
+from accuracy_kit.compare.findings.one_run import findings_of
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.compare.unseen import unseen_in
 from accuracy_kit.errors import ProfileError
 from accuracy_kit.readers.alignment_log import lines_of
 from accuracy_kit.records.atomic import replacing
 from accuracy_kit.records.schema import Record
+from accuracy_kit.reports import record as records
 from accuracy_kit.reports.comparison import place_of
-from accuracy_kit.reports.record import as_json, outcome
 from accuracy_kit.workflows import own_commands
 from accuracy_kit.workflows.check import Check, require_all_seen
 
@@ -109,7 +110,7 @@ def run(
     else:
         output.note(launch.label)
         status = launch.follow()
-        output.note(f"recorded {out}; node 0 has the report{', and the check did not pass' if status else ''}")
+        output.note(f"recorded {out}; node 0 has the report{', which is no pass' if status else ''}")
         raise typer.Exit(status)
 
 
@@ -167,13 +168,22 @@ def _record_and_report(
     if check:
         output.note(f"recorded {place_of(record)}")
         conclude(check(record), format)
+    is_faulty = records.is_faulty(record)
     if format == Format.json:
-        output.result_json(as_json(record))
+        output.result_json(records.as_json(record))
     else:
-        run = shlex.quote(place_of(record))
-        commands = [
-            f"accuracy-kit compare {run}    against its baseline, or against a second run that you name",
-            f'accuracy-kit bless {run} --reason "..."    if it is to be the first baseline',
-        ]
-        sections = [*outcome(record), ("Next", commands)]
-        output.report(f"RECORDED  {place_of(record)}", sections, format)
+        sections = [*records.outcome(record), ("Next", _next_commands(record, is_faulty))]
+        output.report(records.title_of(record, is_faulty), sections, format, "red" if is_faulty else None)
+    if is_faulty:
+        raise typer.Exit(1)
+
+
+def _next_commands(record: Record, is_faulty: bool) -> list[str]:
+    run = shlex.quote(place_of(record))
+    if is_faulty:
+        step = next(finding.step for finding in findings_of(record) if not finding.allowed)
+        return [f"accuracy-kit show {run} --step {step}", "if the finding is intended, name it in allow_findings"]
+    return [
+        f"accuracy-kit compare {run}    against its baseline, or against a second run that you name",
+        f'accuracy-kit bless {run} --reason "..."    if it is to be the first baseline',
+    ]

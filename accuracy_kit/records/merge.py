@@ -14,7 +14,7 @@ from accuracy_kit.errors import RecordError
 from accuracy_kit.records import gc_pause, large, parts, store, token_steps
 from accuracy_kit.records.audit.audit import Audit
 from accuracy_kit.records.rows import Columns, Reader
-from accuracy_kit.records.schema import SCHEMA, Metadata, Record, Scan
+from accuracy_kit.records.schema import AFTER_A_STEP, SCHEMA, Metadata, Record, Scan
 from accuracy_kit.records.stage_names import StageNames
 
 _BATCH_ROWS = 1 << 16
@@ -45,7 +45,9 @@ class _Merger:
         """Some conclusions need another look at the rows."""
         with self._reading():
             metadata = dataclasses.replace(self.metadata, unseen=_unseen(self._gaps, scan))
-            return self._audit.concluded(metadata, scan, pa.concat_tables(self._saved))
+            copies = [gap for gap in self._gaps if gap["kind"] == "copy"]
+            has_copy = bool(_unseen(copies, lambda columns: map(_of_the_steps, scan([*columns, "kind"]))))
+            return self._audit.concluded(metadata, scan, pa.concat_tables(self._saved), has_copy)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -143,6 +145,10 @@ class _Merger:
         self.metadata = dataclasses.replace(
             metadata, steps=step, finished=failure is None, failure=failure, environment=environment
         )
+
+
+def _of_the_steps(rows: pa.Table) -> pa.Table:
+    return rows.filter(~pc.field("kind").isin(["checkpoint", *AFTER_A_STEP]))
 
 
 def _of_any(entries: Sequence[dict[str, Any]], key: str) -> list[str]:

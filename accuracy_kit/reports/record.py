@@ -24,6 +24,14 @@ def as_json(record: Record) -> dict[str, Any]:
     }
 
 
+def is_faulty(record: Record) -> bool:
+    return not all(finding.allowed for finding in findings_of(record))
+
+
+def title_of(record: Record, is_faulty: bool) -> str:
+    return f"{'FAULTY' if is_faulty else 'RECORDED'}  {place_of(record)}"
+
+
 def outcome(record: Record) -> list[Section]:
     metadata, losses = record.metadata, record.of_kind("loss", columns=["name", "value"])
     losses = (losses.filter(pc.field("name") == "loss") if metadata.traits.is_printed else losses)["value"].drop_null()

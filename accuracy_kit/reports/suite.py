@@ -62,9 +62,10 @@ def checked(name: str, comparison: Comparison) -> Entry:
 
 
 def recorded(name: str, record: Record) -> Entry:
-    document, title = records.as_json(record), f"RECORDED  {comparisons.place_of(record)}"
+    document, is_faulty = records.as_json(record), records.is_faulty(record)
     detail = _with_warnings(count(record.metadata.steps, "step"), document)
-    return Entry(name, 0, "recorded", detail, title, records.outcome(record), document)
+    word, title = "faulty" if is_faulty else "recorded", records.title_of(record, is_faulty)
+    return Entry(name, int(is_faulty), word, detail, title, records.outcome(record), document)
 
 
 def without_verdict(name: str, reason: str, results: Mapping[str, object] = {}) -> Entry:

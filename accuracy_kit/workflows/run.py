@@ -1,6 +1,7 @@
 """Run a profile and turn its ranks' parts into a record."""
 
 import hashlib
+import itertools
 import os
 import re
 import shutil
@@ -22,6 +23,8 @@ from accuracy_kit.readers.checkpoints.folders import checkpoint_at
 from accuracy_kit.records import local_commands, merge, parts, secrets
 from accuracy_kit.records.redaction import SECRET
 from accuracy_kit.records.schema import Metadata, Record
+
+_GENERAL = re.compile(r"python[\d.]*|\w{0,3}sh|env")
 
 
 @dataclass(frozen=True)
@@ -96,14 +99,19 @@ def _saved_checkpoint(path: Path, started: float) -> Record:
 
 
 def _name_of(words: Sequence[str]) -> str:
-    """After the script. A word that ends like one may be a URL or a shell's whole line, and the name is shared."""
+    """After the script, module or program. A word may be a URL or a shell's whole line, and the name is shared."""
     for word, shared in zip(words, secrets.without_secrets(words), strict=True):
         pieces = Path(word).name.split()
         if word.endswith(".py") and not shared.endswith(SECRET):
             for kept in (pieces, pieces[-1:]):
                 if secrets.without_secrets(pieces)[-len(kept) :] == kept:
                     return re.sub(r"\W", "_", Path(word).stem if kept is pieces else Path(kept[0]).stem)
-    return "command"
+    plain = secrets.without_secrets(words)
+    modules = [word for option, word in itertools.pairwise(plain) if option in ("-m", "--module")]
+    scripts = [Path(word).stem for word in plain if word.endswith(".sh")]
+    programs = [word for word in plain[:1] if not _GENERAL.fullmatch(word)]
+    names = (name for name in (*modules[::-1], *scripts, *programs) if re.fullmatch(r"\w[\w.-]*", name))
+    return re.sub(r"\W", "_", next(names, "command"))
 
 
 class CommandLaunch:

@@ -86,7 +86,8 @@ class Trial:
         flags += [f"--set={key}={json.dumps(value, ensure_ascii=False)}" for key, value in overrides.items()]
         command = [*module_command("accuracy_kit"), "run", *flags, *last]
         status, printed, errors = self._guarded(command, folder, variables, out)
-        if status:
+        has_finding = status == 1 and printed.startswith("{")  # the comparison will show it
+        if status and not has_finding:
             raise _failure(status, printed, errors)
         return store.read(out / store.FILE_NAME)
 

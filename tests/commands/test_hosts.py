@@ -239,18 +239,6 @@ def test_a_rough_end_after_the_last_step_waits_for_the_other_host(cluster):
         ended(launcher, 0)
 
 
-def test_the_plain_record_has_all_hosts(cluster):
-    copies = "model.bfloat16(); copies = [own.detach().float().requires_grad_() for own in model.parameters()]\n"
-    script = SCRIPT.replace(
-        "optimizer = torch.optim.SGD(model.parameters()", f"{copies}optimizer = torch.optim.SGD(copies"
-    )
-    (cluster.folder / "train.py").write_text(script.replace("randn(4, 3)", "randn(4, 3).bfloat16()"))
-    for launcher in cluster.both("--set", "keep_plain_record=true", *PLAIN):
-        ended(launcher, 0)
-    plain = open_record(cluster.out / parts.PLAIN_FOLDER).metadata
-    assert (plain.finished, plain.ranks, plain.steps) == (True, 2, 4)
-
-
 def test_without_nodes_a_placeholder_stays_and_a_failure_says_so(tmp_path):
     said = kit("run", "--", "sh", "-c", "echo got {node_rank}; false", cwd=tmp_path, expect=2).stderr
     assert "got {node_rank}" in said

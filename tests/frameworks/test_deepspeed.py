@@ -16,13 +16,11 @@ from accuracy_kit.compare.findings.one_run import findings_of, notes_on
 from accuracy_kit.errors import RecordError
 from accuracy_kit.readers.checkpoints import pickles
 from accuracy_kit.readers.registry import open_one
-from accuracy_kit.records import store
 from accuracy_kit.records.schema import AMP_SCALE
 from deepspeed_runs import EXACT, NUDGED, STEPS, Case
-from program import ROOT, free_port, judge, kit, report, sets, status_of
+from program import ROOT, free_port, judge, kit, sets, status_of
 from ranks import on_ranks
 
-FIRST_RELEASE = Path(__file__).parent / "first_release"
 ON_PATH = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 TWICE = {"gradient_accumulation_steps": 2}
 SCALED = {"fp16": {"initial_scale_power": 8}}
@@ -427,11 +425,6 @@ def test_a_model_without_its_optimizer_files_is_read_with_a_note(folder, copied)
     assert (result["verdict"], "optim_states.pt are missing" in " ".join(result["notes"])) == ("identical", True)
 
 
-def test_a_lone_file_is_still_read_as_the_first_release_did(folder):
-    tag = folder / "zero 0 saved" / "global_step3"
-    assert open_one(tag).as_saved().rows == open_one(tag / "mp_rank_00_model_states.pt").rows
-
-
 # Whole commands.
 
 
@@ -450,21 +443,6 @@ def test_the_trainer_under_the_launcher_is_recorded_with_its_checkpoint(tmp_path
     assert weights.items() < saved_digests(saved).items()
     logged = re.findall(r"'grad_norm': '([\d.]+)'", (run / "logs" / "command.log").read_text())
     assert {f"{norm:.4g}" for norm in values(record, "grad_norm")} == set(logged)
-
-
-@pytest.mark.parametrize(
-    ("name", "rate"),
-    [("groups", "0.1"), ("empty_step", "0.1"), pytest.param("groups", "0.2", marks=pytest.mark.sweep)],
-)
-def test_a_baseline_of_the_first_release_still_holds(name, rate, tmp_path):
-    for file in ("zero_alone.py", f"{name}.toml"):
-        shutil.copy(FIRST_RELEASE / file, tmp_path)
-    variables = ON_PATH | {"RATE": rate}
-    arguments = ("run", f"{name}.toml", "--check", "--baselines", FIRST_RELEASE)
-    result = report(*arguments, cwd=tmp_path, env=variables, expect=int(rate != "0.1"))
-    assert result["compared"]["records"] == len(store.read(FIRST_RELEASE / name / "portable.parquet").rows)
-    record = open_one(tmp_path / result["run"])
-    assert (record.metadata.adapter, "0.weight" in column(record, "grad", 1)) == ("deepspeed", True)
 
 
 @pytest.mark.gpu

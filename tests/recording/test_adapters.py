@@ -13,7 +13,7 @@ from torch import nn
 
 import loops
 import oracles
-from accuracy_kit import Recorder, Shard, flat_shards
+from accuracy_kit import Recorder, flat_shards
 from accuracy_kit.compare.findings.one_run import findings_of
 from accuracy_kit.compare.unseen import unseen_in
 from accuracy_kit.readers.runs import open_record
@@ -78,7 +78,7 @@ def test_an_unchanged_script_finds_the_adapter_and_without_it_says_what_is_unsee
     command = ("--", sys.executable, "flatland.py")
     shutil.copy(TOY / "flatland.py", tmp_path)
     alone = report("run", *command, cwd=tmp_path)
-    assert (alone["adapter"], [gap["kind"] for gap in alone["unseen"]]) == ("torch", ["grad_norm", "names"])
+    assert (alone["adapter"], [gap["kind"] for gap in alone["unseen"]]) == ("torch", ["names"])
     installed = {"cwd": tmp_path, "env": {"PYTHONPATH": str(TOY)}}
     assert report("run", "--strict", *command, **installed)["adapter"] == "flatland"
     refused = kit("run", *sets("accuracy_mode=true"), *command, **installed, expect=2)
@@ -95,17 +95,19 @@ def test_a_broken_adapter_is_named(tmp_path, monkeypatch, capsys):
     assert not (tmp_path / "run" / "records.parquet").exists()
 
 
-def with_main_copies(out, refresh="after the step", holder="list", order=1, micro_batches=1, noise=0):
+def with_main_copies(
+    out, refresh="after the step", holder="list", order=1, micro_batches=1, noise=0, rounded=None, lr=0.1
+):
     wide = nn.Sequential(loops.network(), nn.Linear(2, 9), nn.LayerNorm(9), nn.Linear(9, 9), nn.LayerNorm(9))
     model = copy.deepcopy(wide).bfloat16()
     mains = list(wide.parameters())
     if holder == "list":
         mains = [weight.detach().float().requires_grad_() for weight in model.parameters()]
-    optimizer = torch.optim.AdamW(mains[::order], lr=0.1)
+    optimizer = torch.optim.AdamW(mains[::order], lr=lr)
 
     def copy_back(when):
         for weight, main in zip(model.parameters(), mains, strict=True) if when == refresh else ():
-            weight.data.copy_(main)
+            weight.data.copy_(rounded(main.detach(), weight.detach()) if rounded else main)
 
     model.register_forward_pre_hook(lambda *_: copy_back("in a hook"))
     with Recorder(model, optimizer, out):
@@ -147,6 +149,41 @@ def test_main_copies_take_the_model_s_names_and_stale_weights_are_found(options,
     assert "names" not in dict(unseen_in(record))
 
 
+def truncated(main, weight, noise=0):
+    return ((main.view(torch.int32) + noise) & -65536).view(torch.float32)
+
+
+def stochastic(main, weight):
+    return truncated(main, weight, torch.randint(1 << 16, main.shape, dtype=torch.int32))
+
+
+def late(steps):
+    history = {}
+
+    def rounded(main, weight):
+        mains = history.setdefault(weight.data_ptr(), [weight.float()] * steps)
+        mains.append(main.clone())
+        return mains.pop(0)
+
+    return rounded
+
+
+@pytest.mark.parametrize(
+    ("rounded", "lr", "named"),
+    [
+        (stochastic, 0.1, None),
+        (stochastic, 1e-4, None),
+        (truncated, 0.1, "0.0.weight"),
+        (late(1), 1e-4, "0.0.weight"),
+        (lambda main, weight: weight if main.shape == (9, 9) else stochastic(main, weight), 0.1, "(3.weight)"),
+    ],
+)
+def test_stochastic_rounding_is_told_from_stale_weights(rounded, lr, named, tmp_path):
+    with_main_copies(tmp_path, rounded=rounded, lr=lr)
+    found = [(finding.code, str(named) in finding.message) for finding in findings_of(open_record(tmp_path))]
+    assert found == [("stale-weights", True)] * bool(named)
+
+
 def test_a_pairing_in_doubt_gives_no_finding_and_is_said(tmp_path):
     with_main_copies(tmp_path, order=-1, noise=10)
     record = open_record(tmp_path)
@@ -175,36 +212,11 @@ for step in range(3):
 
 def test_main_copies_of_two_modules(tmp_path):
     (tmp_path / "train.py").write_text(TWO_MODULES)
-    kit("run", "--out", "a", "--", sys.executable, "train.py", cwd=tmp_path)
+    kit("run", "--out", "a", "--", sys.executable, "train.py", cwd=tmp_path, expect=1)
     record = open_record(tmp_path / "a")
     assert sorted(digests(record, "weight", 3)) == ["model0.bias", "model0.weight", "model1.bias", "model1.weight"]
     assert [(finding.code, "(model1.weight)" in str(finding)) for finding in findings_of(record)] == [
         ("stale-weights", True)
-    ]
-
-
-def test_an_object_that_lists_its_shards_is_still_accepted(tmp_path):
-    weight = nn.Parameter(torch.ones(4))
-
-    class State:
-        def parameter_names(self):
-            return ["w"]
-
-        def shards(self, kind):
-            tensors = {
-                "weight": {"w": weight},
-                "grad": {"w": weight.grad},
-                "optimizer": {"w.moment": weight, "t": weight},
-            }
-            return [(name, Shard.whole(tensor)) for name, tensor in tensors.get(kind, {}).items()]
-
-    optimizer = torch.optim.SGD([weight])
-    with Recorder(State(), optimizer, tmp_path, exclude="t"):
-        weight.sum().backward()
-        optimizer.step()
-    rows = open_record(tmp_path).rows.select(["step", "kind", "name"]).to_pylist()
-    assert [" ".join(map(str, row.values())) for row in rows] == [
-        *("0 weight w", "1 grad w", "1 clipped_grad w", "1 lr group.0", "1 weight w", "1 optimizer w.moment")
     ]
 
 

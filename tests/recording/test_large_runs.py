@@ -11,9 +11,11 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from accuracy_kit import digest
+import loops
+from accuracy_kit import Recorder, digest
 from accuracy_kit.capture.journal import Journal
 from accuracy_kit.compare.compare import compare
+from accuracy_kit.compare.findings.one_run import Survey, findings_of
 from accuracy_kit.errors import MissingBaselineError, RecordError
 from accuracy_kit.readers.alignment_log import lines_of
 from accuracy_kit.records import large, merge, parts, store
@@ -128,3 +130,24 @@ def test_a_merge_that_fails_midway_leaves_the_parts_and_no_file(tmp_path):
         merge.finish(damaged)
     assert [path.name for folder in (run, damaged) for path in folder.iterdir()] == [parts.FOLDER] * 2
     assert merge.finish(run).metadata.finished
+
+
+def test_a_miscounted_norm_is_found_whatever_the_windows(tmp_path, monkeypatch):
+    """The script clips to 1 by a norm that counts each of two ranks' gradients."""
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        model = loops.network()
+        with Recorder(model, optimizer := torch.optim.SGD(model.parameters()), tmp_path):
+            for _ in range(4):
+                optimizer.zero_grad()
+                model(loops.batch()[0]).sum().backward()
+                norm = torch.cat([weight.grad.flatten() for weight in model.parameters()]).norm() * 2**0.5
+                [weight.grad.div_(norm) for weight in model.parameters()]
+                optimizer.step()
+    record = store.read(tmp_path / store.FILE_NAME)
+    survey = Survey(record.metadata)
+    for step in range(5):
+        survey.add(dataclasses.replace(record, rows=record.rows.filter(record.rows["step"].to_numpy() == step)))
+    assert survey.findings() == findings_of(record)
+    assert [finding.code for finding in survey.findings()] == ["norm-miscounted"]

@@ -215,6 +215,11 @@ def left_out(out):
     loops.plain(out, model, trained=model[2:].parameters())
 
 
+def probe(out):
+    model = loops.network()
+    loops.plain(out, model, trained=model[4].parameters())
+
+
 def frozen_and_unused(out):
     model = loops.network()
     model[0].requires_grad_(False)
@@ -236,6 +241,7 @@ def tiny_updates(out):
         (lambda out: loops.plain(out, tied(), meddle=untie), ["tied-weights-differ"]),
         (partial(loops.plain, scale=torch.inf), ["non-finite"]),
         (lambda out: loops.plain(out, tied()), []),
+        (probe, []),
         (frozen_and_unused, []),
         (tiny_updates, []),
     ],

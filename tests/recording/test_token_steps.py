@@ -126,10 +126,10 @@ def test_an_alignment_log_is_refused_for_a_hashed_step(tmp_path):
 
 
 def test_a_first_release_baseline_is_refused_for_hashes_of_wide_losses(tmp_path):
-    old = variant(open_one(recorded(tmp_path / "narrow")), tmp_path / "old", adapter=None).path
+    old = variant(open_one(recorded(tmp_path / "narrow")), tmp_path / "old", made_in_format=1).path
     assert judge(recorded(tmp_path / "hashed", token_steps=[]), old)["passed"]
     wide = recorded(tmp_path / "wide", lambda _, losses: losses.double(), token_steps=[])
-    assert "record.token_steps=all" in answer("compare", wide, old, expect=2)["reason"]
+    assert "kept wider values in FP32" in answer("compare", wide, old, expect=2)["reason"]
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import sys
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from accuracy_kit import Recorder
 from accuracy_kit.capture import blind_spots
 from accuracy_kit.compare.unseen import unseen_in
 from accuracy_kit.readers.runs import open_record
-from program import SMOKE_BASELINE, kit, sets, status_of, variant
+from program import SMOKE_BASELINE, status_of, variant
 
 
 def unseen(folder):
@@ -44,28 +43,8 @@ def flat_average(kept):
     return meddle
 
 
-def evaluation_of(prepare, at):
-    def meddle(step, model):
-        if step == at:
-            with torch.no_grad():
-                prepare(model)(loops.batch()[0])
-            model.requires_grad_(True)
-
-    return lambda kept: meddle
-
-
 def snapshot(kept):
     return lambda step, model: kept.update(copy.deepcopy(model.state_dict()))
-
-
-def evaluation(context, at):
-    def meddle(step, model):
-        if step == at:
-            with context():
-                model.eval()(loops.batch()[0])
-            model.train()
-
-    return lambda kept: meddle
 
 
 @pytest.mark.parametrize(
@@ -76,68 +55,11 @@ def evaluation(context, at):
         (late_average, ["copy"]),
         (average_in_a_dictionary, ["copy"]),
         (flat_average, ["copy"]),
-        (evaluation_of(copy.deepcopy, 1), ["evaluation"]),
-        (evaluation_of(copy.deepcopy, 3), ["evaluation"]),
-        (evaluation_of(lambda model: model.requires_grad_(False), 1), ["evaluation"]),
-        (evaluation_of(lambda model: model.requires_grad_(False), 3), ["evaluation"]),
-        (evaluation(torch.no_grad, 1), ["evaluation"]),
-        (evaluation(torch.inference_mode, 3), ["evaluation"]),
-        (evaluation(torch.enable_grad, 1), ["evaluation"]),
-        (evaluation(torch.enable_grad, 3), ["evaluation"]),
     ],
 )
 def test_work_beside_the_training(meddler, expected, tmp_path):
     loops.plain(tmp_path, meddle=meddler({}))
     assert unseen(tmp_path) == expected
-
-
-@pytest.mark.parametrize(
-    ("runs_before", "moves", "expected"),
-    [
-        ((0, 1, 2, 3), False, []),
-        ((0, 1, 2, 3), True, []),
-        ((0, 2), False, []),
-        ((2,), True, ["evaluation"]),
-        ((4,), True, ["evaluation"]),
-    ],
-)
-def test_a_teacher_is_told_from_an_evaluated_average(runs_before, moves, expected, tmp_path):
-    model = loops.network()
-    other, optimizer = copy.deepcopy(model).requires_grad_(False), torch.optim.SGD(model.parameters(), lr=0.1)
-    with Recorder([model, other], optimizer, tmp_path):
-        for step in range(5):
-            inputs, _ = loops.batch()
-            with torch.no_grad():
-                target = other(inputs) if step in runs_before else 0
-            if step < 4:
-                (model(inputs) - target).square().mean().backward()
-                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-                optimizer.step()
-                other[0].bias.lerp_(model[0].bias.detach(), 0.1 * moves)
-    assert unseen(tmp_path) == expected
-
-
-EVALUATES = """
-import copy, torch
-model = torch.nn.Linear(3, 2)
-teacher, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters())
-for step in range(3):
-    with torch.no_grad():
-        target = teacher(torch.ones(3))
-    (model(torch.ones(3)) - target).sum().backward()
-    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    optimizer.step()
-print(model.eval()(torch.ones(3)))
-"""
-
-
-def test_an_evaluation_after_the_last_step_asked_for_and_its_remedy(tmp_path):
-    (tmp_path / "train.py").write_text(EVALUATES)
-    command = ("--strict", "--", sys.executable, "train.py")
-    kit("run", "--steps", 2, *command, cwd=tmp_path)
-    remedy = 'allow_unseen = ["evaluation"]'
-    assert remedy in " ".join(kit("run", "--steps", 3, *command, cwd=tmp_path, expect=2).stderr.split())
-    kit("run", "--steps", 3, *sets(remedy.replace(" ", "")), *command, cwd=tmp_path)
 
 
 def test_the_search_for_copies_grows_rare(tmp_path, monkeypatch):
@@ -157,7 +79,7 @@ def test_checkpointing_the_whole_model_is_no_evaluation(tmp_path):
     model = loops.network()
     checkpoint = torch.utils.checkpoint.checkpoint
     loops.plain(tmp_path, model, lambda inputs: checkpoint(model, inputs.requires_grad_(), use_reentrant=True))
-    assert "evaluation" not in unseen(tmp_path)
+    assert "evaluation" not in open_record(tmp_path).kinds
 
 
 def test_a_framework_that_no_adapter_knows_is_named(tmp_path):
@@ -182,18 +104,18 @@ def test_every_command_says_it_and_strict_refuses_it(dark, capsys, monkeypatch):
     for command in (["show", "a"], ["compare", "a", "b"], ["bless", "a", "--reason", "First"], ["compare", "a"]):
         assert status_of(*command) == 0
         text = " ".join(capsys.readouterr().out.split())
-        assert all(phrase in text for phrase in ("Unseen input:", "Recorder.record_loss", "grad_norm:", "parameter.0"))
+        assert all(phrase in text for phrase in ("Unseen input:", "Recorder.record_loss", "parameter.0"))
     for flags, status in (([], 0), (["--strict"], 2)):
         assert status_of("compare", "a", "b", "--format", "json", *flags) == status
         gaps = json.loads(capsys.readouterr().out)["unseen"]
-        assert [gap["kind"] for gap in gaps] == ["input", "loss", "grad_norm", "names"]
+        assert [gap["kind"] for gap in gaps] == ["input", "loss", "names"]
     accepted = variant(open_record(dark / "a"), dark / "c", profile={"allow_unseen": [gap["kind"] for gap in gaps]})
     assert status_of("compare", accepted.path, "b", "--strict") == 0
 
 
 def test_what_only_the_reference_lacks_counts_too(baseline, tmp_path, capsys):
     other = variant(baseline, tmp_path / "other", unseen=[{"kind": "copy", "reason": "an average"}])
-    assert status_of("compare", SMOKE_BASELINE, other.path, "--strict") == 2
+    assert status_of("compare", SMOKE_BASELINE, other.path) == 2
     assert "in the reference, an average" in capsys.readouterr().err
 
 
@@ -208,10 +130,15 @@ def test_a_required_kind_must_be_there_for_a_verdict_or_a_blessing(dark, kinds, 
     )
 
 
-def test_strict_refuses_a_file_against_itself_and_a_missing_folder(baseline, tmp_path):
+def test_a_file_against_itself_and_a_missing_folder_give_no_verdict(baseline, tmp_path):
     run = variant(baseline, tmp_path / "run").path
     assert status_of("compare", run, "--strict") == 0
     for arguments in ([run, run.parent], [run, "--baselines", tmp_path / "missing"], [SMOKE_BASELINE]):
-        assert (status_of("compare", *arguments), status_of("compare", *arguments, "--strict")) == (0, 2)
-    assert status_of("run", "smoke", "--check", "--strict", "--baselines", tmp_path / "missing") == 2
+        assert status_of("compare", *arguments) == 2
+    assert status_of("run", "smoke", "--check", "--baselines", tmp_path / "missing") == 2
     assert "--strict" in (SMOKE_BASELINE.parents[2] / ".ci" / "align").read_text()
+
+
+def test_a_training_that_takes_no_norm_lacks_nothing(tmp_path):
+    loops.plain(tmp_path, clip=None)
+    assert unseen(tmp_path) == []

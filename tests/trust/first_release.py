@@ -15,7 +15,8 @@ def loss_of(model, dtype=torch.float32):
     return nn.functional.cross_entropy(model(torch.randn(5, 4).to(dtype)).float(), torch.arange(5) % 3)
 
 
-def plain(out, lr=0.1):
+def plain(out, dtype=torch.float64, lr=0.1):
+    """That release rounded what `record_loss` is given to FP32."""
     with portable():
         model = network()
         optimizer = torch.optim.AdamW(model.parameters(), lr)
@@ -23,7 +24,7 @@ def plain(out, lr=0.1):
             for _ in range(3):
                 loss = loss_of(model)
                 loss.backward()
-                recorder.record_loss(loss.item() / 3, per_token=torch.arange(3) + 2**24)
+                recorder.record_loss(torch.tensor(loss.item() / 3, dtype=dtype), (torch.arange(3) + 2**24).to(dtype))
                 nn.utils.clip_grad_norm_(model.parameters(), 0.5)
                 optimizer.step()
 

@@ -1,7 +1,6 @@
 """Folders in Megatron's formats, whose baselines the first release blessed into format_1/."""
 
 import warnings
-from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -20,11 +19,3 @@ def save(folder, form, scale=1.0):
     with warnings.catch_warnings(action="ignore"):
         dcp.save(state, checkpoint_id=folder, planner=dcp.DefaultSavePlanner(flatten_state_dict=False), no_dist=True)
     return folder
-
-
-if __name__ == "__main__":
-    torch.manual_seed(0)
-    model = torch.nn.Linear(2, 1)
-    model(torch.ones(2)).backward()
-    torch.optim.SGD(model.parameters(), lr=0.1).step()
-    save(Path("saves"), "torch_dist")

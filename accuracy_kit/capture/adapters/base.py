@@ -167,6 +167,10 @@ class Adapter:
         """The weights that this module has just computed on, or with None those of the whole model."""
         return ()
 
+    def rounded_by_script(self, parameters: Sequence[torch.Tensor]) -> Sequence[tuple[str, torch.Tensor, torch.Tensor]]:
+        """Names, main copies and compute weights, where the script's own code rounds the one to the other."""
+        return ()
+
     def gradient_sources(self, module: nn.Module) -> Iterable[GradientSource]:
         """Where this module's own gradients arrive. In a few steps, each module is asked as its forward pass begins."""
         return ()

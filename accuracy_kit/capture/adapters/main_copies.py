@@ -80,6 +80,10 @@ class MainCopies(PlainTorch):
         used = self._parameters.values() if module is None else module.parameters()
         return self._named(parameter for parameter in used if parameter.requires_grad)
 
+    def rounded_by_script(self, parameters: Sequence[torch.Tensor]) -> Sequence[tuple[str, torch.Tensor, torch.Tensor]]:
+        paired = (main for main in parameters if self.compute_dtype(main))
+        return [(name, main, self._weight_of[id(main)]) for name, main in self._named(paired)]
+
     def pieces(self, kind: str, parameters: Sequence[torch.Tensor]) -> Iterator[Piece]:
         if (
             kind == "grad"

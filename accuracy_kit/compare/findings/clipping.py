@@ -15,12 +15,12 @@ from accuracy_kit.records.audit.step import and_more, is_round
 from accuracy_kit.records.schema import Record
 
 # Far above the rounding of an FP32 sum in blocks, and far below what one tensor counted twice adds.
-_NORM_TOLERANCE = 1e-4
+NORM_TOLERANCE = 1e-4
 _HALF_TOLERANCE = 0.02
 # torch's norm on the CPU adds a tensor's squares nearly one by one, so its error grows with their number.
 _ERROR_OF_AN_ELEMENT = 2e-9
 _FACTOR_TOLERANCE = 0.02
-_COLUMNS = ("step", "name", "rank", "digest", "dtype", "shape", "norm", "max_abs", "non_finite", "replica")
+COLUMNS = ("step", "name", "rank", "digest", "dtype", "shape", "norm", "max_abs", "non_finite", "replica")
 
 
 class _Total(NamedTuple):
@@ -31,7 +31,7 @@ class _Total(NamedTuple):
 
 
 def norm_miscounted(record: Record) -> Iterator[Finding]:
-    if not _has_all_tensors(record):
+    if not has_all_tensors(record):
         return
     for norm_kind, tensor_kind in (("grad_norm", "grad"), ("param_norm", "weight")):
         is_of_all = norm_kind in record.metadata.capabilities.get("norms_of_all", ())
@@ -41,7 +41,7 @@ def norm_miscounted(record: Record) -> Iterator[Finding]:
         if not norms:
             continue
         tensors = _without_copies(record, tensor_kind)
-        totals = _totals(tensors)
+        totals = totals_of(tensors)
         for row in (row for row in norms if row["step"] in totals):
             if cause := _why_wrong(row, totals[row["step"]], tensors, record):
                 rank = "" if row["rank"] is None else f" on rank {row['rank']}"
@@ -49,13 +49,13 @@ def norm_miscounted(record: Record) -> Iterator[Finding]:
                 break
 
 
-def _has_all_tensors(record: Record) -> bool:
+def has_all_tensors(record: Record) -> bool:
     options = record.metadata.profile.get("record", {})
     return not options.get("exclude") and "*" in options.get("include", "*")
 
 
 def _without_copies(record: Record, kind: str) -> pa.Table:
-    tensors = record.of_kind(kind, columns=_COLUMNS)
+    tensors = record.of_kind(kind, columns=COLUMNS)
     copies = [name for _, *others in record.metadata.ties for name in others]
     return tensors.filter(~pc.field("name").isin(copies)) if copies else tensors
 
@@ -65,13 +65,13 @@ def _why_wrong(row: dict[str, Any], total: _Total, tensors: pa.Table, record: Re
         error = "counts replicas more than once" if row["counted"] > total.size else "leaves shards out"
         return f"covers {row['counted']:,} elements, but the model has {total.size:,}: it {error}"
     # FP32 squares vanish below 1e-19 and overflow above 1e19, so only norms between can be judged.
-    if not 1e-15 < total.norm < 1e18 or math.isclose(row["value"], total.norm, rel_tol=_NORM_TOLERANCE):
+    if not 1e-15 < total.norm < 1e18 or math.isclose(row["value"], total.norm, rel_tol=NORM_TOLERANCE):
         return None
     rows = tensors.filter(pc.field("step") == row["step"]).to_pylist()
     if any(own["replica"] for own in rows):
         return None
     readings = _other_readings(rows, record) if row["kind"] == "grad_norm" and row["counted"] is None else []
-    tolerance = _tolerance(rows) if readings else _NORM_TOLERANCE
+    tolerance = _tolerance(rows) if readings else NORM_TOLERANCE
     if any(math.isclose(row["value"], norm, rel_tol=tolerance) for norm in (total.norm, *readings)):
         return None
     expected = readings[0] if total.is_split and readings else total.norm
@@ -98,22 +98,23 @@ def _other_readings(rows: list[dict[str, Any]], record: Record) -> list[float]:
 def _tolerance(rows: list[dict[str, Any]]) -> float:
     largest = max(math.prod(row["shape"]) for row in rows)
     is_half = any(row["dtype"] not in ("float32", "float64") for row in rows)
-    return max(_HALF_TOLERANCE if is_half else _NORM_TOLERANCE, min(largest * _ERROR_OF_AN_ELEMENT, 0.2))
+    return max(_HALF_TOLERANCE if is_half else NORM_TOLERANCE, min(largest * _ERROR_OF_AN_ELEMENT, 0.2))
 
 
-def _totals(rows: pa.Table) -> dict[int, _Total]:
+def totals_of(rows: pa.Table) -> dict[int, _Total]:
     sizes, lengths = np.ones(len(rows)), pc.list_value_length(rows["shape"]).to_numpy()
     starts = (np.cumsum(lengths) - lengths)[lengths > 0]
     sizes[lengths > 0] = np.multiply.reduceat(pc.list_flatten(rows["shape"]).to_numpy(), starts) if len(starts) else 1
     steps, places = np.unique(rows["step"].to_numpy(), return_inverse=True)
-    totals = (np.bincount(places, values) for values in (sizes, _norms(rows) ** 2, rows["rank"].is_valid().to_numpy()))
+    terms = sizes, norms_of(rows) ** 2, rows["rank"].is_valid().to_numpy()
+    totals = (np.bincount(places, values) for values in terms)
     return {
         int(step): _Total(int(size), math.sqrt(sum_), bool(split))
         for step, size, sum_, split in zip(steps, *totals, strict=True)
     }
 
 
-def _norms(rows: pa.Table) -> np.ndarray:
+def norms_of(rows: pa.Table) -> np.ndarray:
     return np.where(rows["non_finite"].fill_null(0).to_numpy() > 0, np.nan, rows["norm"].to_numpy())
 
 
@@ -150,7 +151,7 @@ def wrong_factor(record: Record) -> Iterator[Finding]:
     before, after = (record.of_kind(kind, columns=columns) for kind in ("grad", "clipped_grad"))
     partner = partners(after, before, ("step", "name", "rank"))
     after = after.filter(partner >= 0)
-    steps, old, new = after["step"].to_numpy(), _norms(before)[partner[partner >= 0]], _norms(after)
+    steps, old, new = after["step"].to_numpy(), norms_of(before)[partner[partner >= 0]], norms_of(after)
     is_of_all = "grad_norm" in record.metadata.capabilities.get("norms_of_all", ())
     for step in sorted(factors.keys() & norms.keys()):
         span = slice(*np.searchsorted(steps, [step, step + 1]))
@@ -159,7 +160,7 @@ def wrong_factor(record: Record) -> Iterator[Finding]:
         shares = new[judged] / old[judged]
         if np.allclose(shares, factors[step], rtol=_FACTOR_TOLERANCE, atol=0):
             continue
-        counts_all = is_of_all or math.isclose(np.linalg.norm(old[span]), norms[step], rel_tol=_NORM_TOLERANCE)
+        counts_all = is_of_all or math.isclose(np.linalg.norm(old[span]), norms[step], rel_tol=NORM_TOLERANCE)
         is_left = np.isclose(shares, 1, rtol=1e-6)
         if counts_all and np.linalg.norm(old[judged][is_left]) > 0.1 * norms[step] * (not is_of_all):
             names = list(dict.fromkeys(after["name"].take(judged[is_left]).to_pylist()))
@@ -196,34 +197,3 @@ def _single_values(record: Record, kind: str) -> dict[int, float]:
     for row in record.of_kind(kind, columns=("step", "value")).to_pylist():
         values[row["step"]].add(row["value"])
     return {step: value for step, (value, *others) in values.items() if not others and value is not None}
-
-
-def hidden_norm_miscounted(record: Record) -> Iterator[Finding]:
-    """A script's own clipping shows only in its result: the norm that the gradients end with, step after step."""
-    ranks = record.metadata.ranks
-    if ranks == 1 or "grad_norm" in record.kinds or "clipped_grad" not in record.kinds or not _has_all_tensors(record):
-        return
-    rows = record.of_kind("clipped_grad", columns=_COLUMNS)
-    steps = defaultdict(list)
-    for step, total in _totals(rows).items():
-        if not total.is_split and 0 < total.norm < math.inf:
-            steps[f"{total.norm:.3g}"].append((step, total.norm))
-    alike = max(steps.values(), key=len, default=[])
-    if len(alike) < 3 or not np.allclose([norm for _, norm in alike], alike[0][1], rtol=_NORM_TOLERANCE, atol=0):
-        return
-    # Two parts that are each clipped to 1 also end with the square root of 2.
-    sums = [np.cumsum(_norms(rows.filter(pc.field("step") == step)) ** 2) for step, _ in alike[:3]]
-    if len(set(map(len, sums))) > 1:
-        return
-    inner = (sums[0] > 0.01 * sums[0][-1]) & (sums[0] < 0.99 * sums[0][-1])
-    if (np.isclose(sums[0], sums[1], rtol=1e-3) & np.isclose(sums[0], sums[2], rtol=1e-3) & inner).any():
-        return
-    step, norm = alike[0]
-    counts = (count for count in range(2, ranks + 1) if not ranks % count and is_round(norm * math.sqrt(count), 1))
-    if not is_round(norm, 2) and (count := next(counts, None)):
-        message = (
-            f"the script's own clipping leaves the gradients with the norm {norm:.6g} in {len(alike)} steps from step "
-            f"{step}. That is {norm * math.sqrt(count):.1g} over the square root of {count}, as when its norm counts "
-            f"each gradient on {count} ranks"
-        )
-        yield Finding("norm-miscounted", message, step)

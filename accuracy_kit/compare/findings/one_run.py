@@ -3,19 +3,20 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from accuracy_kit.compare.findings import clipping
+from accuracy_kit.compare.findings.hidden_norm import HiddenNorm
+from accuracy_kit.compare.findings.movement import Movement
 from accuracy_kit.compare.pairing import equal_digests, partners, row_at
 from accuracy_kit.compare.result import Finding
-from accuracy_kit.records.schema import SCHEMA, Metadata, Record
+from accuracy_kit.records.schema import AFTER_A_STEP, SCHEMA, Metadata, Record
 
 # Masks and running statistics may hold infinities by design, and a checkpoint holds those too.
-_MAY_BE_NON_FINITE = ("input", "activation", "buffer", "checkpoint")
+_MAY_BE_NON_FINITE = ("input", "activation", "buffer", "checkpoint", *AFTER_A_STEP)
 # Under AMP these are scaled until they overflow, and then the step is skipped.
 _MAY_OVERFLOW = ("loss", "grad", "grad_norm", "clip_coef", "clipped_grad")
 _IDENTITY = ("step", "name", "rank", "digest")
@@ -34,7 +35,7 @@ class Survey:
 
     def __init__(self, metadata: Metadata) -> None:
         self._metadata, self._found, self._movement = metadata, list[Finding](), Movement()
-        self._last_weights = SCHEMA.empty_table()
+        self._last_weights, self._hidden_norm = SCHEMA.empty_table(), HiddenNorm(metadata.ranks)
 
     def add(self, record: Record) -> None:
         self._found += _non_finite(record)
@@ -43,15 +44,17 @@ class Survey:
         for check in _CHECKS:
             self._found += check(record)
         weights = pa.concat_tables([self._last_weights, record.of_kind("compute_weight", "cast_weight")])
-        if len(weights):
+        if len(weights) and not self._metadata.capabilities.get("rounds_stochastically"):
             self._found[:0] = _stale_weights(dataclasses.replace(record, rows=weights))
             self._last_weights = weights.filter(pc.equal(weights["step"], pc.max(weights["step"])))
         self._movement.add(record)
+        self._hidden_norm.add(record)
 
     def findings(self) -> list[Finding]:
         metadata = self._metadata
         observed = [Finding(**observation) for observation in metadata.observations if observation["code"]]
-        return settle([*self._found, *observed, *self._movement.stuck_weights(metadata.first_step + 1)], metadata)
+        over_time = [*self._hidden_norm.findings(), *self._movement.stuck_weights(metadata.first_step + 1)]
+        return settle([*self._found, *observed, *over_time], metadata)
 
 
 def notes_on(metadata: Metadata) -> list[str]:
@@ -91,7 +94,8 @@ def _is_broken_if_saved(record: Record) -> np.ndarray:
     is_weight = pc.ends_with(names, "weight")
     for mask in record.metadata.masks:
         is_weight = pc.and_not(is_weight, pc.ends_with(names, mask))
-    return record.is_of("checkpoint") & pc.or_(has_nan, is_weight).to_numpy()
+    is_left = record.is_of("checkpoint", "saved", "exit_weight")
+    return (record.is_of("checkpoint") & has_nan.to_numpy()) | (is_left & is_weight.to_numpy())
 
 
 def _stale_weights(record: Record) -> Iterator[Finding]:
@@ -140,74 +144,6 @@ def _a_step_later(rows: pa.Table) -> pa.Table:
     return rows.set_column(0, "step", pc.add(rows["step"], pa.scalar(1, pa.int32())))
 
 
-_WATCHED = {
-    "weight": ("digest", "max_abs", "dtype"),
-    "grad": ("step",),
-    "clipped_grad": ("max_abs",),
-    "lr": ("value",),
-}
-
-
-class Movement:
-    """Each name's least and greatest values over the steps so far."""
-
-    def __init__(self) -> None:
-        self._extremes: dict[str, list[pa.Table]] = {kind: [] for kind in _WATCHED}
-        self._has_cast_weights = False
-
-    def add(self, record: Record) -> None:
-        self._has_cast_weights |= bool(record.is_of("cast_weight").any())
-        skipped = record.skipped_steps
-        for kind, columns in _WATCHED.items():
-            rows = record.of_kind(kind, columns={"name", "step", "max_abs", *columns})
-            if kind != "weight" and len(skipped):
-                rows = rows.filter(pc.invert(pc.is_in(rows["step"], skipped)))
-            rows = rows.filter(pc.greater(rows["max_abs"], 0)) if kind == "grad" else rows
-            self._extremes[kind] = [_extremes([*self._extremes[kind], rows.select(["name", *columns])])]
-
-    def stuck_weights(self, step: int) -> Iterator[Finding]:
-        """Frozen and unused parameters have no gradient, and a half-precision one may rightly lose every update."""
-        weights, gradients, received, rates = (_by_name(self._extremes[kind]) for kind in _WATCHED)
-        lowest, highest = (pick((most["value"] for _, most in rates.values()), default=0.0) for pick in (min, max))
-        stuck = []
-        for name, (first, last) in gradients.items():
-            least, weight = weights.get(name, (None, None))
-            if not least or not weight or least["digest"] != weight["digest"] or first["step"] == last["step"]:
-                continue
-            if name not in received:
-                stuck.append((name, "no optimizer holds it"))
-            elif self._has_cast_weights:
-                continue  # stale-weights follows these
-            elif highest == 0 and rates:
-                stuck.append((name, "the learning rate is 0 throughout"))
-            elif (
-                weight["dtype"] in ("float32", "float64")
-                and lowest * min(received[name][1]["max_abs"], 1) > 1e-6 * weight["max_abs"]
-            ):
-                stuck.append((name, "the optimizer's updates do not reach it"))
-        if stuck:
-            (name, cause), more = stuck[0], f" (and {len(stuck) - 1} more)" if len(stuck) > 1 else ""
-            advice = "" if name in received else ". If that is intended, set requires_grad to False"
-            yield Finding("stuck-weights", f"{name}{more} has gradients but never moves: {cause}{advice}", step)
-
-
-def _extremes(tables: list[pa.Table]) -> pa.Table:
-    """A row of minima for each name, and then one of maxima."""
-    columns = tables[0].column_names[1:]
-    ways = [(column, "min_max") for column in columns]
-    found = pa.concat_tables(tables).group_by("name", use_threads=False).aggregate(ways)
-    halves = (
-        [found["name"], *(pc.struct_field(found[f"{column}_min_max"], end) for column in columns)]
-        for end in ("min", "max")
-    )
-    return pa.concat_tables([pa.table(half, schema=tables[0].schema) for half in halves])
-
-
-def _by_name(extremes: list[pa.Table]) -> dict[str, tuple[Any, Any]]:
-    rows = [row for table in extremes for row in table.to_pylist()]
-    return {least["name"]: (least, most) for least, most in zip(rows, rows[len(rows) // 2 :], strict=False)}
-
-
 def _untied_weights(record: Record) -> Iterator[Finding]:
     """A tied weight has a row under its first name only. Its other names get rows once they come apart."""
     if not record.metadata.ties:
@@ -223,7 +159,6 @@ def _untied_weights(record: Record) -> Iterator[Finding]:
 
 _CHECKS = (
     clipping.norm_miscounted,
-    clipping.hidden_norm_miscounted,
     clipping.clipping_off,
     clipping.wrong_factor,
     _replicas_differ,

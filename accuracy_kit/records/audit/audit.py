@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from accuracy_kit.records.audit.deliveries import Deliveries
 from accuracy_kit.records.audit.final_weights import judge_checkpoint
-from accuracy_kit.records.audit.idle_weights import UnmovedCopies, UnreachedWeights
+from accuracy_kit.records.audit.idle_weights import UnheldWeights, UnmovedCopies, UnreachedWeights
+from accuracy_kit.records.audit.roundings import Roundings
 from accuracy_kit.records.audit.step import Observation, Step, floats
 from accuracy_kit.records.audit.twins import Twins
 from accuracy_kit.records.audit.weight_changes import WeightChanges
@@ -26,8 +27,9 @@ class _Check(Protocol):
 class Audit:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self._changes = WeightChanges()
+        self._changes, self._roundings = WeightChanges(), Roundings()
         self._checks: list[_Check] = [Deliveries(), self._changes, UnreachedWeights(), UnmovedCopies()]
+        self._checks += [UnheldWeights(), self._roundings]
         self._of_ranks: dict[str, Observation] = {}
         self._is_mask: dict[str, bool] = {}
         self._spares: list[str] = []
@@ -51,13 +53,15 @@ class Audit:
                 if not (math.isfinite(least) and math.isfinite(most)):
                     self._is_mask[name] = self._is_mask.get(name, True) and (most < math.inf or least == math.inf)
 
-    def concluded(self, metadata: Metadata, scan: Scan, saved: pa.Table) -> Metadata:
+    def concluded(self, metadata: Metadata, scan: Scan, saved: pa.Table, has_copy: bool) -> Metadata:
         """The metadata with the observations. `saved` has the record's checkpoint rows."""
         found = [*self._of_ranks.values(), *(seen for check in self._checks for seen in check.observations())]
-        found += judge_checkpoint(metadata, scan, saved, self._changes.changed)
+        found += judge_checkpoint(metadata, scan, saved, self._changes.changed, has_copy)
+        rounding = {"rounds_stochastically": True} if self._roundings.are_stochastic else {}
         return dataclasses.replace(
             metadata,
             observations=[observation._asdict() for observation in found],
+            capabilities=metadata.capabilities | rounding,
             masks=[name for name, is_mask in self._is_mask.items() if is_mask],
             spares=self._spares,
         )

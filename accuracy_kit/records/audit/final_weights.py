@@ -15,6 +15,9 @@ from accuracy_kit.records.schema import Metadata, Scan
 _CODE = "checkpoint-not-final"
 _COLUMNS = ("step", "kind", "name", "digest", "dtype", "shape", "norm", "max_abs")
 _ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-10}
+_NAMED_STEP = re.compile(
+    r"(?i)(?:(?:^|/)|(?:checkpoint|ckpt|steps?|iter(?:ation)?)[-_=]?)(\d{1,10})(?:\.\w+|/(?:[^/]+/?)?)?$"
+)
 _Row = dict[str, Any]
 
 
@@ -25,9 +28,12 @@ class _History:
         self.latest: dict[str, int] = {}
         """For each weight, the last step at which it had bits that the checkpoint holds."""
         self.has_copy = False
+        self.evaluated: set[int] = set()
+        """The steps after which a model was evaluated."""
         trained, final = set[str](), dict[str, _Row]()
         for rows in scan(_COLUMNS):
             trained.update(rows["name"].filter(pc.equal(rows["kind"], "clipped_grad")).unique().to_pylist())
+            self.evaluated.update(rows["step"].filter(pc.equal(rows["kind"], "evaluation")).unique().to_pylist())
             weights = rows.select(_COLUMNS).filter(pc.is_in(rows["kind"], pa.array(["weight", "cast_weight"])))
             found = weights.filter(pc.is_in(weights["digest"], saved_digests))
             self.latest.update(zip(found["name"].to_pylist(), found["step"].to_pylist(), strict=True))
@@ -38,15 +44,17 @@ class _History:
 
 
 def judge_checkpoint(
-    metadata: Metadata, scan: Scan, saved: pa.Table, changed_by_script: Collection[str]
+    metadata: Metadata, scan: Scan, saved: pa.Table, changed_by_script: Collection[str], has_copy: bool
 ) -> Iterator[Observation]:
-    """Weights are found by their bits, so names matter only for those that are missing."""
+    """Weights are found by their bits, so names matter only for those that are missing.
+
+    `has_copy` says whether the script was seen to keep something like the weights, such as a moving average.
+    """
     if not len(saved) or not metadata.finished:
         return
     last, saved = metadata.steps, saved.select(_COLUMNS)
     history = _History(scan, last, saved["digest"].unique())
     final, latest = history.final, history.latest
-    has_average = history.has_copy or any(gap["kind"] == "copy" for gap in metadata.unseen)
     by_ending = _by_ending(saved.to_pylist())
     problems: dict[str, list[str]] = defaultdict(list)
     for name, weight in final.items():
@@ -56,9 +64,9 @@ def judge_checkpoint(
         is_of_all = len(names) == len(final)
         is_excused = problem == _MISSING or (problem == _RESHAPED and not is_of_all)
         if problem == _OTHER_VALUES:
-            is_excused = set(names) <= set(changed_by_script) or has_average
+            is_excused = set(names) <= set(changed_by_script) or has_copy or history.has_copy
         elif problem.startswith(_EARLIER):
-            is_excused = is_of_all and _may_be_chosen(metadata, latest[names[0]])
+            is_excused = is_of_all and _may_be_chosen(metadata, latest[names[0]], history.evaluated)
         told = f"the checkpoint is not the final weights, those of step {last}: {and_more(names)} {problem}"
         if problem == _MISSING:
             told = f"the checkpoint has no tensor with the name or the bits of the trained weight {and_more(names)}"
@@ -115,9 +123,8 @@ def _namesakes(name: str, by_ending: dict[str, list[_Row]]) -> list[_Row]:
     return sorted(found, key=lambda row: len(row["name"]))
 
 
-def _may_be_chosen(metadata: Metadata, step: int) -> bool:
-    """`steps` may stop a script before its last save, a path may name its step, and evaluation may pick the best."""
-    profile = metadata.profile
-    numbers = re.findall(r"[0-9]{1,10}", str(profile.get("checkpoint")))
-    has_evaluated = any(gap["kind"] == "evaluation" for gap in metadata.unseen)
-    return step > 0 and (bool(profile.get("steps")) or step in map(int, numbers) or has_evaluated)
+def _may_be_chosen(metadata: Metadata, step: int, evaluated: Collection[int]) -> bool:
+    """The script was stopped before its last save, or the path names the step, or that step beat a later one."""
+    numbers = _NAMED_STEP.findall(str(metadata.profile.get("checkpoint")))
+    was_best = step in evaluated and max(evaluated) > step
+    return step > 0 and (metadata.was_stopped or step in map(int, numbers) or was_best)

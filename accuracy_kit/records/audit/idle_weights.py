@@ -34,6 +34,26 @@ class UnreachedWeights:
             yield Observation(None, message, 0)
 
 
+class UnheldWeights:
+    """They get gradients, and no optimizer holds them."""
+
+    def __init__(self) -> None:
+        self._unheld: dict[str, None] = {}
+        self._held: set[str] = set()
+
+    def add(self, step: Step) -> None:
+        self._held.update(step.digests("clipped_grad"))
+        self._unheld = dict.fromkeys(name for name in (*self._unheld, *step.digests("grad")) if name not in self._held)
+
+    def observations(self) -> Iterator[Observation]:
+        if self._unheld and self._held:
+            message = (
+                f"no optimizer holds {and_more(list(self._unheld))}, though it gets gradients. That is right where "
+                "only a part of the model is trained, as in a probe"
+            )
+            yield Observation(None, message, 0)
+
+
 class UnmovedCopies:
     """They are copies of a trained model that run in several steps, as a rollout engine does."""
 
