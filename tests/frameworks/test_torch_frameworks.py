@@ -218,9 +218,10 @@ def test_stages_that_number_their_layers_alike_are_told_apart(folder):
     assert findings(folder / "numbered") == {}
 
 
-def test_a_pipeline_s_evaluation_is_unseen_and_adds_no_row(folder):
-    assert [gap.kind for gap in unseen_in(open_one(folder / "evaluated"))] == ["evaluation"]
-    assert judge(folder / "evaluated", folder / "1f1b")["verdict"] == "identical"
+def test_a_pipeline_s_evaluation_is_recorded_and_changes_no_other_row(folder):
+    record = open_one(folder / "evaluated")
+    assert (unseen_in(record), "evaluation" in record.kinds) == ([], True)
+    assert judge(folder / "evaluated", folder / "1f1b", only=sorted(record.kinds - {"evaluation"}))["passed"]
 
 
 def test_insides_that_the_adapter_does_not_know_are_unseen(folder):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 
@@ -123,7 +124,7 @@ def test_recording_changes_no_bit(name, bug, recorded, unrecorded):
 def test_a_finding_blocks_blessing_and_a_note_does_not(recorded, tmp_path):
     faulty, noted = (recorded(name, bug=True).record.path for name in ("reused_module", "left_in_eval_mode"))
     assert "gradient-lost" in kit("bless", faulty, "--reason", "None", cwd=tmp_path, expect=2).stderr
-    assert codes(report("compare", faulty, faulty, cwd=tmp_path, expect=1)) == ["gradient-lost"]
+    assert codes(report("compare", faulty, shutil.copy(faulty, tmp_path), cwd=tmp_path, expect=1)) == ["gradient-lost"]
     assert "trains in evaluation mode" in " ".join(kit("show", noted, cwd=tmp_path).stdout.split())
     kit("bless", noted, "--reason", "A note is no fault", cwd=tmp_path)
 

@@ -33,9 +33,13 @@ class Audit:
         self._of_ranks: dict[str, Observation] = {}
         self._is_mask: dict[str, bool] = {}
         self._spares: list[str] = []
+        self._last: int | None = None
 
     def add(self, lines: Sequence[Mapping[str, Any]], groups: Sequence[Columns]) -> None:
         """`lines` are the ranks' for one step, and `groups` the rows that the reader has just made of them."""
+        if lines[0]["step"] == self._last:
+            return  # it only adds what followed that step
+        self._last = lines[0]["step"]
         by_kind = {columns["kind"][0]: columns for columns in groups if columns["kind"]}
         step = Step(lines[0]["step"], by_kind, [line.get("evidence", {}) for line in lines])
         if step.number == 0 and "weight" in by_kind:
