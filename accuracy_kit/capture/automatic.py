@@ -19,7 +19,7 @@ from accuracy_kit.capture.adapters.base import Training
 from accuracy_kit.capture.adapters.deepspeed.engines import is_initializing
 from accuracy_kit.capture.float_clipping import FloatClipping
 from accuracy_kit.capture.hooks import Hooks
-from accuracy_kit.capture.recording import Options
+from accuracy_kit.capture.options import Options
 from accuracy_kit.capture.session import Session
 from accuracy_kit.capture.shield import Shield
 from accuracy_kit.capture.tracing import tracing

@@ -1,7 +1,6 @@
 """Turn what a training does into calls on its recording. The events come from torch's calls or from the adapter."""
 
 import functools
-import inspect
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,9 +17,10 @@ from accuracy_kit.capture.adapters.base import Piece
 from accuracy_kit.capture.aftermath import Aftermath
 from accuracy_kit.capture.blind_spots import BlindSpots
 from accuracy_kit.capture.evaluations import Evaluations
-from accuracy_kit.capture.evidence import roundings
 from accuracy_kit.capture.evidence.watchers import Watchers
-from accuracy_kit.capture.recording import Recording, as_tensor, matches
+from accuracy_kit.capture.optimizer_steps import Steps, unwrapped_optimizer
+from accuracy_kit.capture.options import matches
+from accuracy_kit.capture.recording import Recording, as_tensor
 from accuracy_kit.capture.shield import Shield
 from accuracy_kit.capture.tensors import has_elements, tensors_in
 from accuracy_kit.capture.use_order import UseOrder
@@ -53,7 +53,7 @@ class Hooks(patches.Listener):
         self._opener = self._trainer = os.getpid()
         self._last_step = launcher.profile().get("steps") or math.inf
         self._undo = ExitStack()
-        self._nested: list[Optimizer] = []
+        self._steps = Steps(self._begin_update, self._gradients_are_final, self.after_update, self.guarded)
         self._awaits_gradients = self._has_news = self._has_token_losses = False
         self._scaler: Any = None
         self._scaling: Any = None
@@ -258,7 +258,7 @@ class Hooks(patches.Listener):
         if self._use_order:
             self.recording.journal.use_order = self._use_order.finish(self._adapter.names())
             self._use_order = None
-        nested, self._nested = self._nested, []
+        nested, self._steps.nested = self._steps.nested, []
         self.recording.after_update(optimizer, nested)
         self._computed.clear()
         self.recording.tapes.when_run(self._watchers.after_update)
@@ -409,25 +409,7 @@ class Hooks(patches.Listener):
 
     @_shielded
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _is_within_another_step():
-            self._nested.append(optimizer)
-            return None
-        self._begin_update(optimizer)
-        closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
-        if not callable(closure):
-            self._gradients_are_final(optimizer)
-            return None
-        gradients_are_final = self.guarded(self._gradients_are_final)
-
-        # With a closure, as under Lightning, the forward and backward happen inside the step.
-        def watched(*arguments: Any, **options: Any) -> Any:
-            loss = closure(*arguments, **options)
-            gradients_are_final(optimizer)
-            return loss
-
-        if kwargs.get("closure"):
-            return args, kwargs | {"closure": watched}
-        return (args[0], watched, *args[2:]), kwargs
+        return self._steps.before(optimizer, args, kwargs)
 
     def _begin_update(self, optimizer: Optimizer) -> None:
         self.recording.tapes.when_run(functools.partial(self.recording.begin_update, optimizer))
@@ -439,12 +421,10 @@ class Hooks(patches.Listener):
             self._awaits_gradients = False
             self.recording.before_update(optimizer)
             self._watchers.before_update(optimizer)
-            roundings.add_samples(self.recording, optimizer)
 
     @_shielded
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if not _is_within_another_step():
-            self.after_update(optimizer)
+        self._steps.after(optimizer)
 
 
 class _LocalHook:
@@ -459,18 +439,3 @@ class _LocalHook:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _LocalHook, ()
-
-
-def unwrapped_optimizer(optimizer: Any) -> Optimizer:
-    """Accelerate and Lightning hand out stand-ins that pass each call on."""
-    inner = vars(optimizer).get("optimizer") or vars(optimizer).get("_optimizer")
-    return unwrapped_optimizer(inner) if isinstance(inner, Optimizer) else optimizer
-
-
-def _is_within_another_step() -> bool:
-    """Read off the stack: a counter would stay raised after a step that threw an exception."""
-    steps, frame = 0, inspect.currentframe()
-    while frame:  # `traceback.walk_stack` would also work out each frame's line
-        steps += frame.f_code.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper"
-        frame = frame.f_back
-    return steps > 1

@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 
 from accuracy_kit.capture import automatic, launcher, stopping
 from accuracy_kit.capture.adapters.base import Adapter, Training
-from accuracy_kit.capture.hooks import unwrapped_optimizer
-from accuracy_kit.capture.recording import Options, Recording, as_tensor
+from accuracy_kit.capture.optimizer_steps import unwrapped_optimizer
+from accuracy_kit.capture.options import Options
+from accuracy_kit.capture.recording import Recording, as_tensor
 from accuracy_kit.capture.session import Session
 from accuracy_kit.capture.shield import Shield
 from accuracy_kit.errors import RecordError, UsageError, suggest

@@ -20,7 +20,8 @@ from accuracy_kit.capture.adapters.pipeline.adapter import Pipeline
 from accuracy_kit.capture.adapters.plain_torch import PlainTorch
 from accuracy_kit.capture.adapters.torchtitan import Torchtitan
 from accuracy_kit.capture.hooks import Hooks
-from accuracy_kit.capture.recording import Options, Recording, unmatched
+from accuracy_kit.capture.options import Options, unmatched
+from accuracy_kit.capture.recording import Recording
 from accuracy_kit.capture.shield import Shield
 from accuracy_kit.errors import AccuracyKitError, RecordError, UsageError
 from accuracy_kit.records import parts

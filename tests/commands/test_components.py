@@ -32,7 +32,9 @@ def truncating_refresh(groups):
 def test_own_norm_and_refresh(tmp_path):
     (tmp_path / "mine.py").write_text(MINE)
     kit("run", "hfsdp", "--check", *sets("components.norm=mine:norm", "components.refresh=mine:refresh"), cwd=tmp_path)
-    wrong = report("run", "hfsdp", "--steps", "2", *sets("components.refresh=mine:truncating_refresh"), cwd=tmp_path)
+    wrong = report(
+        "run", "hfsdp", "--steps", "2", *sets("components.refresh=mine:truncating_refresh"), cwd=tmp_path, expect=1
+    )
     assert codes(wrong) == ["stale-weights"]
 
 

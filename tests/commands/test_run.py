@@ -2,6 +2,7 @@
 
 import os
 import pty
+import shutil
 import subprocess
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import oracles
 import sweeps
-from accuracy_kit.records.schema import KINDS
+from accuracy_kit.records.schema import AFTER_A_STEP, KINDS
 from program import COMMAND, codes, kit, report, sets
 
 OTHER_MACHINES = {
@@ -63,7 +64,7 @@ def test_rows_are_logical_and_in_the_order_of_a_step(table):
     assert table["rank"].isna().all()
     assert table[table.step == 0].kind.unique().tolist() == ["weight", "cast_weight"]
     assert table[table.step == 10].kind.unique().tolist() == [
-        kind for kind in KINDS if kind not in ("activation", "buffer")
+        kind for kind in KINDS if kind not in ("activation", "buffer", *AFTER_A_STEP)
     ]
     step = table[table.step == 1]
     forward, backward = (step[step.kind == kind].name.tolist() for kind in ("compute_weight", "grad"))
@@ -90,12 +91,24 @@ def test_checkpoint_rows_are_what_torch_reads_from_the_disk(smoke, table, tmp_pa
 
 
 def test_an_injected_fault_is_found_named_and_refused(tmp_path):
-    assert "stale-weights: the optimizer moved" in kit("run", "smoke", "--inject", "stale-weights", cwd=tmp_path).stdout
+    assert (
+        "stale-weights: the optimizer moved"
+        in kit("run", "smoke", "--inject", "stale-weights", cwd=tmp_path, expect=1).stdout
+    )
     result = report("compare", "runs/smoke-1", cwd=tmp_path, expect=1)
     assert result["first"] == {"step": 2, "kind": "compute_weight", "name": "embedding.weight", "rank": None}
     assert codes(result) == ["stale-weights"]
     assert (result["first_token"]["step"], result["first_token"]["index"]) == (2, [0])
-    assert "FAULTY" in kit("compare", "runs/smoke-1", "runs/smoke-1", cwd=tmp_path, expect=1).stdout
+    assert (
+        "FAULTY"
+        in kit(
+            "compare",
+            "runs/smoke-1",
+            shutil.copytree(tmp_path / "runs/smoke-1", tmp_path / "copy"),
+            cwd=tmp_path,
+            expect=1,
+        ).stdout
+    )
     assert "injected" in kit("bless", "runs/smoke-1", "--reason", "why not", cwd=tmp_path, expect=2).stderr
     assert not (tmp_path / "baselines").exists()
 

@@ -13,7 +13,7 @@ from accuracy_kit.records import merge, store
 from accuracy_kit.records.rows import Box, Join, Numbers, Piece
 from accuracy_kit.records.schema import SCHEMAS
 from accuracy_kit_kernels.digest import Shard
-from program import ROOT, SMOKE_BASELINE, find
+from program import ROOT, SMOKE_BASELINE, find, variant
 
 EDITS = {
     "step": 9,
@@ -52,8 +52,11 @@ def test_the_seal_ignores_how_parquet_stores_the_rows(table, baseline, tmp_path)
 
 @pytest.mark.parametrize(("version", "column"), [(at, name) for at, it in SCHEMAS.items() for name in it.names])
 def test_an_edit_in_any_column_breaks_the_seal(table, version, column, tmp_path):
+    path = ROOT / "tests" / "trust" / "format_2" / "calibrated.parquet"
     if version == 2:
-        table = pq.read_table(ROOT / "tests" / "trust" / "format_2" / "calibrated.parquet")
+        table = pq.read_table(path)
+    if version == 3:
+        table = pq.read_table(variant(store.read(path), tmp_path / "again").path)
     rows = table.to_pylist()
     assert len(reread(pa.Table.from_pylist(rows, table.schema), tmp_path).rows) == len(rows)
     find(rows, 2, "token_loss" if version == 1 else "grad")[column] = EDITS[column]
@@ -74,7 +77,7 @@ def with_metadata(table, **changes):
         (lambda table: table.slice(0, len(table) - 1), "seal"),
         (lambda table: table.slice(0, 0), "seal"),
         (lambda table: with_metadata(table, injected="x"), "seal"),
-        (lambda table: with_metadata(table, format_version=3), "format version 3"),
+        (lambda table: with_metadata(table, format_version=4), "format version 4"),
         (lambda table: table.replace_schema_metadata(None), "lacks accuracy-kit's metadata"),
         (lambda table: table.drop_columns("digest"), "columns"),
     ],

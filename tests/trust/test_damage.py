@@ -36,7 +36,7 @@ def good(baseline, tmp_path_factory):
         return [row | {"rank": index % 4} if row["kind"] == "input" else row for index, row in enumerate(kept)]
 
     record = variant(baseline, tmp_path_factory.mktemp("damage") / "good", shorten, steps=2)
-    assert status_of("compare", record.path, record.path) == 0
+    assert status_of("compare", record.path, shutil.copy(record.path, record.path.with_name("copy.parquet"))) == 0
     return record
 
 

@@ -3,7 +3,6 @@
 import torch
 from torch.optim import Optimizer
 
-from accuracy_kit.capture import graphs
 from accuracy_kit.capture.adapters.base import parameters_of
 from accuracy_kit.capture.recording import Recording
 from accuracy_kit.capture.tensors import dtype_name
@@ -14,7 +13,7 @@ from accuracy_kit_kernels.dispatch import unintercepted
 @unintercepted
 def add_samples(recording: Recording, optimizer: Optimizer) -> None:
     """Before the optimizer's update."""
-    if graphs.is_capturing() or not recording.wants_compute_weights:
+    if not recording.wants_compute_weights:
         return
     if pairs := recording.adapter.rounded_by_script(parameters_of(optimizer)):
         forms = tuple((name, dtype_name(weight.dtype), min(weight.numel(), SAMPLES)) for name, _, weight in pairs)

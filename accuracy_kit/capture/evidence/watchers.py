@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from accuracy_kit.capture.evidence import roundings
 from accuracy_kit.capture.evidence.clip_calls import ClipCalls
 from accuracy_kit.capture.evidence.deliveries import Deliveries
 from accuracy_kit.capture.evidence.model_calls import ModelCalls
@@ -20,7 +21,7 @@ class Watchers:
     def __init__(self, recording: Recording, hears_gradients: Callable[[], bool], shield: Shield) -> None:
         self._deliveries = Deliveries(recording, hears_gradients, shield)
         self._clip_calls, self._windows = ClipCalls(recording), Windows(recording)
-        self._model_calls = ModelCalls(recording)
+        self._model_calls, self._recording = ModelCalls(recording), recording
 
     def close(self) -> None:
         self._deliveries.close()
@@ -70,6 +71,7 @@ class Watchers:
             self._clip_calls.before_update(optimizer)
             self._windows.before_update(optimizer)
             self._model_calls.before_update()
+            roundings.add_samples(self._recording, optimizer)
 
     def after_update(self) -> None:
         self._deliveries.after_update()
