@@ -31,7 +31,9 @@ def parity(
             "--map", metavar="PATTERN=REPLACEMENT", help="Pair A's modules with B's. Or a JSON file of names."
         ),
     ] = None,
-    ignore: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Leave these modules out.")] = None,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Leave out these modules, or `grad:NAME`, or `rank:N`.")
+    ] = None,
     precision: Annotated[
         Precision | None, typer.Option(help="What a side computed in, if that is coarser than what it gave out.")
     ] = None,
@@ -45,7 +47,7 @@ def parity(
 
     Example: accuracy-kit parity trainer.npy rollout.json --precision bfloat16
     """
-    from accuracy_kit.compare.parity import judging, log_probs
+    from accuracy_kit.compare.parity import log_probs, verdict
     from accuracy_kit.readers.log_probs import read
     from accuracy_kit.records import taps
     from accuracy_kit.reports.parity import of_log_probs, of_taps
@@ -56,13 +58,13 @@ def parity(
     if run.is_dir() != reference.is_dir():
         raise IncomparableError(f"of {run} and {reference}, one is a folder and one a file. Give two of one sort.")
     if run.samefile(reference):
-        output.note(f"warning: {run} is compared with itself")
+        raise IncomparableError(f"{run} is compared with itself, which proves nothing. Give the other side too.")
     if misplaced := (key and "--key") if run.is_dir() else (mapping and "--map") or (ignore and "--ignore"):
         raise IncomparableError(f"{misplaced} means nothing for {'taps' if run.is_dir() else 'files'}. Leave it out.")
     least = next((name for name in taps.PRECISIONS if name == precision), taps.PRECISIONS[0])
     if run.is_dir():
         rules = [rule for given in mapping or () for rule in _rules(given)]
-        report = of_taps(judging.parity(taps.read(run), taps.read(reference), rules, ignore or (), least))
+        report = of_taps(verdict.parity(taps.read(run), taps.read(reference), rules, ignore or (), least))
     else:
         report = of_log_probs(log_probs.agreement(read(run, key), read(reference, key), least))
     passed = report.facts["passed"]

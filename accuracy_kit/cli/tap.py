@@ -23,16 +23,20 @@ def tap(context: typer.Context, out: options.OutOption = None, format: FormatOpt
     if not context.obj:
         raise ProfileError("there is no command to tap. Give one after `--`, as in `tap --out DIR -- python model.py`.")
     made = tap_command(context.obj, out)
-    kinds, model = Counter(entry.kind for entry in made.entries), made.contents.model
+    ranks = [made, *made.later_ranks.values()]
+    kinds, model = Counter(entry.kind for rank in ranks for entry in rank.entries), made.contents.model
     if format == Format.json:
         counts = {"outputs": kinds["output"], "inputs": kinds["input"], "gradients": kinds["grad"]}
-        output.result_json({"tap": str(made.path), "model": model, **counts})
+        output.result_json({"tap": str(made.path), "model": model, "ranks": len(ranks), **counts})
         return
     kept = (
         f"{count(kinds['output'], 'output')}, {count(kinds['input'], 'input')} and {count(kinds['grad'], 'gradient')}"
     )
     sections = [
-        ("Kept", [f"{kept} of a {model}"]),
+        (
+            "Kept",
+            [f"{kept} of a {model}" + f", on {len(ranks)} of {made.contents.ranks} ranks" * (made.contents.ranks > 1)],
+        ),
         ("Doubt", ["the pass drew random numbers, as dropout does. Call model.eval()"] * made.contents.is_random),
         ("Next", [f"accuracy-kit parity {shlex.quote(str(made.path))} OTHER_TAP"]),
     ]

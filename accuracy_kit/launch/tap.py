@@ -1,5 +1,6 @@
 """Run the user's own command, with a tap on its first model."""
 
+import math
 import shutil
 import time
 from pathlib import Path
@@ -11,6 +12,8 @@ from accuracy_kit.profile.settings import CommandProfile
 from accuracy_kit.records import parts, taps
 
 _POLL = 0.05
+_PATIENCE = 60
+"""Seconds for the other ranks to reach their step. One that has no optimizer never does."""
 
 
 def tap_command(words: list[str], out: Path | None) -> taps.Tap:
@@ -36,9 +39,13 @@ def tap_command(words: list[str], out: Path | None) -> taps.Tap:
 
 
 def _status(child: Child, out: Path) -> int:
+    ranks, deadline = 0, math.inf
     while True:
         status = child.poll()
-        if protocol.stopped_path(out, 0).exists():
+        if not ranks and protocol.stopped_path(out, 0).exists():
+            ranks = taps.read_rank(out).contents.ranks if (out / taps.LIST).exists() else 1
+            deadline = time.monotonic() + _PATIENCE
+        if protocol.all_stopped(out, ranks) or time.monotonic() > deadline:
             return 0
         if status is not None:
             if child.notices:  # it never reached a step, so the tap may lack what the notice cut off

@@ -15,6 +15,8 @@ from accuracy_kit.records.log_probs import LogProbs
 from accuracy_kit.records.taps import PRECISIONS, Precision
 
 _VALUES, _MASK, _TOKENS = (re.compile(text, re.I) for text in (r"log_?p", r"mask$", r"(^|[._])(tokens|ids|labels)$"))
+_NOT_FINITE = re.compile(r"-?(nan|inf|infinity)", re.I)
+"""JSON has no such numbers, so some writers quote them."""
 _UNNAMED, _MOST_AXES = "tensor", 32
 _Leaves = list[tuple[str, Any]]
 
@@ -81,6 +83,12 @@ def _of_json(path: Path) -> _Leaves:
 
 
 def _flattened(name: str, value: Any) -> _Leaves:
+    if (
+        isinstance(value, str)
+        and _NOT_FINITE.fullmatch(value)
+        and (_VALUES.search(name) or _split(name)[0] == _UNNAMED)
+    ):
+        return [(name, float(value))]
     if not isinstance(value, dict | list):
         return [(name, value)]
     items = value.items() if isinstance(value, dict) else enumerate(value)

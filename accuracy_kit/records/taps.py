@@ -1,16 +1,21 @@
-"""A tap is a folder with one .npy file for each tensor of a pass, and a list that says what each one is."""
+"""A tap is a folder with one .npy file for each tensor of a pass, and a list that says what each one is.
+
+Each rank after the first has such a folder within it.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, get_args
 
 import numpy as np
+import xxhash
 from pydantic import TypeAdapter, ValidationError
 
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records.atomic import replacing
 
-LIST, TENSORS = "tap.json", "tensors"
+LIST, TENSORS, WEIGHTS, RANK = "tap.json", "tensors", "weights", "rank-"
+_LEAST_MAPPED = 1 << 16
 
 Precision = Literal["float64", "float32", "tf32", "float16", "bfloat16"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
@@ -38,6 +43,14 @@ class Entry:
     enters_weights: bool = False
     """Whether a module with weights gave it out, or was given it. Nearly every implementation has those tensors."""
     is_result: bool = False
+    returned_as: list[str] = field(default_factory=list)
+    """A result's keys or places in what the model returned."""
+    module: str | None = None
+    """The class of the module that gave it out, or that holds the parameter."""
+    weights: list[float] = field(default_factory=list)
+    """For an output, a few elements of its module's largest weight."""
+    weight_digest: str | None = None
+    """For a gradient, of the tensor that it is the gradient of. That is kept too, as it shows the arrangement."""
 
 
 @dataclass
@@ -48,26 +61,39 @@ class Contents:
     """In the order in which they were computed."""
     ranks: int = 1
     is_random: bool = False
-    format: Literal[1] = 1
+    unread: list[str] = field(default_factory=list)
+    """The model, if its result could not be kept, and the parameters whose gradients could not."""
+    count: int | None = None
+    format: Literal[1, 2] = 2
+
+
+_CONTENTS = TypeAdapter(Contents)
 
 
 @dataclass(frozen=True)
 class Tap:
     path: Path
     contents: Contents
+    later_ranks: dict[int, "Tap"] = field(default_factory=dict)
+    """Those that are there."""
 
     @property
     def entries(self) -> list[Entry]:
         return self.contents.entries
 
     def values(self, index: int) -> np.ndarray:
-        file = tensor_path(self.path, index)
+        return self._load(tensor_path(self.path, index), index)
+
+    def weight(self, index: int) -> np.ndarray | None:
+        return self._load(weight_path(self.path, index), index) if self.entries[index].weight_digest else None
+
+    def _load(self, file: Path, index: int) -> np.ndarray:
         try:
-            values = np.load(file, mmap_mode="r")
+            values = np.load(file, mmap_mode="r" if file.stat().st_size >= _LEAST_MAPPED else None)
         except (OSError, ValueError, EOFError) as error:
             raise RecordError(f"{file} is missing, damaged or cut short: {error}. Make or copy it again.") from None
         if list(values.shape) != self.entries[index].shape or values.dtype.kind not in "biuf":
-            raise RecordError(f"{file} is not the tensor that {LIST} lists. Make or copy the tap again.")
+            raise _not_listed(file)
         return np.asarray(values)
 
     def name_of(self, index: int) -> str:
@@ -78,21 +104,56 @@ def tensor_path(folder: Path, index: int) -> Path:
     return folder / TENSORS / f"{index}.npy"
 
 
+def weight_path(folder: Path, index: int) -> Path:
+    return folder / WEIGHTS / f"{index}.npy"
+
+
+def rank_path(folder: Path, rank: int) -> Path:
+    return folder / f"{RANK}{rank}" if rank else folder
+
+
+def digest_of(values: np.ndarray) -> str:
+    return xxhash.xxh3_128_hexdigest(values.reshape(-1).data)
+
+
+def _not_listed(file: Path) -> RecordError:
+    return RecordError(f"{file} is not the tensor that {LIST} lists. Make or copy the tap again.")
+
+
 def write(folder: Path, contents: Contents) -> None:
     """The list comes last, so a tap that has one is whole."""
+    contents.count = len(contents.entries)
     with replacing(folder / LIST) as file:
-        file.write(TypeAdapter(Contents).dump_json(contents, indent=1))
+        file.write(_CONTENTS.dump_json(contents, indent=1))
 
 
 def read(folder: Path) -> Tap:
+    first = read_rank(folder)
+    numbers = (path.name.removeprefix(RANK) for path in folder.glob(f"{RANK}*"))
+    for rank in sorted(int(number) for number in numbers if number.isdecimal()):
+        first.later_ranks[rank] = later = read_rank(rank_path(folder, rank))
+        if not 0 < rank < later.contents.ranks == first.contents.ranks:
+            raise RecordError(f"{later.path} is of another launch than {folder}. Make the tap again, in a new folder.")
+    for tap in (first, *first.later_ranks.values()):
+        for index, entry in enumerate(tap.entries):
+            if (weight := tap.weight(index)) is not None and digest_of(weight) != entry.weight_digest:
+                raise _not_listed(weight_path(tap.path, index))
+    return first
+
+
+def read_rank(folder: Path) -> Tap:
     if not (folder / LIST).is_file():
         cause = "was cut short" if (folder / TENSORS).is_dir() else "is no tap"
         raise RecordError(f"{folder} {cause}: it has no {LIST}. Make one with `accuracy-kit tap --out DIR -- COMMAND`.")
     try:
-        return Tap(folder, TypeAdapter(Contents).validate_json((folder / LIST).read_bytes()))
+        contents = _CONTENTS.validate_json((folder / LIST).read_bytes())
     except ValidationError as error:
         problem = error.errors()[0]
         raise RecordError(
             f"{folder / LIST} is damaged or from a newer release: {'.'.join(map(str, problem['loc']))} "
             f"{problem['msg']}. Make the tap again."
         ) from None
+    count = len(contents.entries)
+    if not count or contents.count not in (None, count) or tensor_path(folder, count).exists():
+        raise RecordError(f"{folder / LIST} is damaged: it does not list every tensor. Make the tap again.")
+    return Tap(folder, contents)

@@ -90,8 +90,30 @@ def test_padding_is_left_out_and_counted_but_a_nan_is_not(parity):
     mask = torch.arange(64) < torch.tensor([64, 60, 50, 40])[:, None]
     ragged = [row[kept] for row, kept in zip(TRUE, mask, strict=True)]
     assert parity(ragged, {"logps": TRUE * mask, "loss_mask": mask})["verdict"] == "identical"
-    assert parity(ragged, TRUE)["unmatched"] == 42
+    assert parity(ragged, TRUE * mask)["coverage"]["left_out"][0]["reference"] == 42
+    assert parity(ragged, TRUE, expect=2)["unmatched"] == 42
     assert parity(TRUE.where(mask, torch.nan), TRUE, expect=1)["max_difference"] == "inf"
+
+
+def test_values_that_one_side_lacks_give_no_pass(parity, tmp_path):
+    rows, hidden = TRUE.tolist(), torch.arange(64) != 9
+    holes = [[None if at == 9 else value for at, value in enumerate(row)] for row in rows]
+    np.save(tmp_path / "whole.npy", TRUE)
+    for name, content in (("holes.json", holes), ("cut.json", [rows[0][:17], *rows[1:]])):
+        (tmp_path / name).write_text(json.dumps({"logprobs": content}))
+        for sides in ((name, "whole.npy"), ("whole.npy", name)):
+            assert f"{name} lacks" in answer("parity", *(tmp_path / it for it in sides), expect=2)["reason"]
+    masked = {"logps": TRUE, "mask": hidden.expand(4, -1)}
+    assert "lacks 4 values that the other has, the first at [0, 9]" in parity(masked, TRUE, expect=2)["reason"]
+    assert parity(masked, TRUE - 1, expect=1)["unmatched"] == 4
+    assert parity(masked, masked | {"logps": TRUE * hidden})["verdict"] == "identical"
+
+
+def test_a_quoted_nan_on_both_sides_is_no_padding_and_a_file_is_not_its_own_reference(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.json").write_text(json.dumps({"logprobs": [-1.5, "NaN", -2.5]}))
+    assert answer("parity", tmp_path / "a.json", tmp_path / "b.json", expect=1)["max_difference"] == "inf"
+    assert "with itself" in answer("parity", tmp_path / "a.json", tmp_path / "a.json", expect=2)["reason"]
 
 
 def test_zeros_that_pad_both_sides_do_not_dilute_the_mean(parity):

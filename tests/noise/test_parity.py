@@ -128,12 +128,22 @@ def test_megatrons_llama_is_hugging_faces_and_each_slip_is_named(tmp_path):
 
 
 @pytest.mark.sweep
-def test_the_first_rank_stands_for_a_tensor_parallel_model(tmp_path):
+def test_every_rank_of_a_tensor_parallel_model_is_judged(tmp_path):
     llama = llama_ports.tapped_llama(tmp_path / "llama")
     on_ranks(2, llama_ports.tap_megatron, tmp_path, llama, [None, "rope"])
-    assert "first of 2 ranks" in str(answer("parity", tmp_path / "None on 2", tmp_path / "llama")["notes"])
+    pairs = answer("parity", tmp_path / "None on 2", tmp_path / "llama")["pairs"]
+    for rank in (0, 1):
+        judged = {pair["reference_name"] for pair in pairs if pair["rank"] == rank and pair["kind"] == "grad"}
+        assert judged == set(llama)
+    assert answer("parity", tmp_path / "llama", tmp_path / "None on 2")["passed"]
     document = answer("parity", tmp_path / "rope on 2", tmp_path / "llama", expect=1)
     assert names(document) == ("decoder.layers.0.self_attention.core_attention", "model.layers.0.self_attn")
+    second = taps.read(tmp_path / "None on 2").later_ranks[1]
+    name = "decoder.layers.1.self_attention.linear_qkv.weight"
+    file = taps.tensor_path(second.path, [entry.name for entry in second.entries].index(name))
+    np.save(file, np.load(file).T)
+    first = answer("parity", tmp_path / "None on 2", tmp_path / "llama", expect=1)["first"]
+    assert (first["name"], first["rank"]) == (name, 1)
     text = " ".join(kit("parity", "rope on 2", "llama", cwd=tmp_path, expect=1).stdout.split())
     assert "(what it gives to model.layers.0.self_attn.o_proj)" in text.partition("By layer")[0]
 
@@ -234,7 +244,7 @@ def test_what_belongs_to_the_model_itself_is_not_passed_over(tmp_path):
     sides = [tapped(Scaled(sign), tmp_path / str(sign), feed) for sign in (1, -1)]
     assert names(answer("parity", *sides, expect=1)) == ("scale", "scale")
     narrow = tapped(Scaled(width=5), tmp_path / "narrow", lambda model: model(batch()))
-    assert "returns has no partner" in str(answer("parity", narrow, sides[0])["notes"])
+    assert "returns has no whole partner" in answer("parity", narrow, sides[0], expect=2)["reason"]
 
 
 def test_a_dropped_layer_is_named(gpt2, original, tmp_path, capsys):
@@ -253,7 +263,7 @@ def test_a_scale_that_the_next_module_undoes_is_no_bug_unless_a_map_insists(tmp_
         sides = [
             tapped(it, tmp_path / name, lambda it: it(torch.eye(24))) for it, name in ((moved, "a"), (chain(), "b"))
         ]
-    assert "what follows agrees" in str(answer("parity", *sides)["notes"])
+    assert "2" in answer("parity", *sides)["unmatched_names"]["run"]
     (tmp_path / "map.json").write_text(json.dumps({"2": "2"}))
     for given in (r"(\d)=\1", tmp_path / "map.json"):
         assert names(answer("parity", *sides, "--map", given, expect=1)) == ("2", "2")
@@ -307,6 +317,8 @@ def test_bad_input_is_refused(tmp_path):
         ([*sides, "--map", r"0=\g<x>"], "no valid pattern"),
         ([*sides, "--key", "x"], "means nothing"),
         ([*sides, "--ignore", "*"], "too few pairs"),
+        ([*sides, "--ignore", "2", "--ignore", "2.wieght"], "2.wieght matches nothing in either tap. Did you mean 2.w"),
+        ([sides[0], sides[1] / ".." / "a"], "with itself"),
     ):
         assert reason in answer("parity", *arguments, expect=2)["reason"]
     for file, reason in ((taps.tensor_path(sides[0], 3), "cut short"), (sides[0] / "tap.json", "damaged")):

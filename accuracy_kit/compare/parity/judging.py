@@ -1,17 +1,19 @@
 """Walk through the pairs of two taps, and find the first whose error rounding cannot explain."""
 
+import itertools
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from accuracy_kit.compare.parity import views
-from accuracy_kit.compare.parity.pairing import REORDERED, Ground, Pair, Side, have_one_role, owner_of, pairs_of
-from accuracy_kit.errors import IncomparableError, listed
-from accuracy_kit.records.taps import Precision, Tap, coarsest
+from accuracy_kit.compare.parity import gradients, pairing, views
+from accuracy_kit.compare.parity.pairing import REORDERED, Ground, Pair
+from accuracy_kit.compare.parity.sides import Side
+from accuracy_kit.records.taps import Precision, coarsest
 
 
 class Rounding(NamedTuple):
@@ -28,9 +30,7 @@ _ROUNDING: dict[Precision, Rounding] = {
     "float16": Rounding(2.0**-9, 3),
     "bfloat16": Rounding(2.0**-7, 3),
 }
-_WIDEST = 0.5
-_MOST_HEADS = 2
-"""How many modules with weights one model may have after the other's end."""
+_LOOKAHEAD = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +43,13 @@ class Judged:
     precision: Precision
     is_reordered: bool = False
     """Whether it has the reference's values in another order."""
+    slack: float = 1.0
+    """By how much the norm that its error is a share of exceeds its own."""
+
+    @property
+    def sight(self) -> float:
+        """The smallest error that would have shown in it."""
+        return self.limit * self.slack
 
     @property
     def is_beyond(self) -> bool:
@@ -53,201 +60,119 @@ class Judged:
         return self.is_beyond and self.distance.rest <= self.limit and abs(self.distance.factor - 1) > 0.05
 
 
-@dataclass(frozen=True)
-class Parity:
-    ours: Side
-    theirs: Side
-    judged: list[Judged]
-    healed: list[Judged]
-    """Those that differ, although what follows them agrees. They are taken for different things."""
-    first: Judged | None
+class Walk:
+    """One pass against another."""
+
+    def __init__(self, ours: Side, theirs: Side, demanded: Sequence[Pair], precision: Precision) -> None:
+        self.ours, self.theirs, self._precision = ours, theirs, precision
+        self.judged: list[Judged] = []
+        self.healed: list[Judged] = []
+        """Those that differ, although what follows them agrees."""
+        self.spared: list[Pair] = []
+        """Those of which the user left one out."""
+        self.first: Judged | None = None
+        self._before, self._tipped, self._reached = 0.0, 0.0, (-1, -1)
+        self._distances: dict[int, views.Distance] = {}
+        of_outputs = [pair for pair in demanded if ours.entries[pair.ours].kind != "grad"]
+        self._walk(pairing.pairs_of(ours, theirs, of_outputs))
+        if not self.first:
+            self._precision = coarsest(precision, *(entry.precision for entry in (*ours.entries, *theirs.entries)))
+            of_gradients = [pair for pair in demanded if ours.entries[pair.ours].kind == "grad"]
+            self._walk(gradients.pairs_of(ours, theirs, self.pairs, of_gradients))
 
     @property
+    def pairs(self) -> list[Pair]:
+        return [item.pair for item in self.judged] + self.spared
+
+    @cached_property
     def unmatched(self) -> tuple[list[int], list[int]]:
-        ours, theirs = {item.pair.ours for item in self.judged}, {item.pair.theirs for item in self.judged}
-        return [at for at in self.ours.kept if at not in ours], [at for at in self.theirs.kept if at not in theirs]
+        """Without the gradients if the outputs differ, since those were not looked at."""
+        is_cut_short = self.first and not self.is_gradient(self.first)
+        ours, theirs = (
+            [at for at in (side.outputs if is_cut_short else side.kept) if at not in side.ignored]
+            for side in (self.ours, self.theirs)
+        )
+        return pairing.without(self.pairs, ours, theirs)
 
     @property
     def up_to_first(self) -> list[Judged]:
         return self.judged[: self.judged.index(self.first) + 1] if self.first else self.judged
 
     @property
-    def verdict(self) -> str:
-        if self.first:
-            return "diverged"
-        return "within_noise" if any(self.unmatched) or any(it.distance.error for it in self.judged) else "identical"
+    def rounding(self) -> float:
+        """The largest error that it explains at the end."""
+        own, gain = _ROUNDING[self._precision]
+        return own + gain * self._before
 
     def is_gradient(self, item: Judged) -> bool:
         return self.ours.entries[item.pair.ours].kind == "grad"
 
-
-def parity(
-    run: Tap,
-    reference: Tap,
-    mapping: Sequence[tuple[str, str]] = (),
-    ignore: Sequence[str] = (),
-    precision: Precision = "float64",
-) -> Parity:
-    """Raises IncomparableError when there can be no verdict."""
-    ours, theirs = Side(run, ignore), Side(reference, ignore)
-    pairs = pairs_of(ours, theirs, mapping)
-    walk = _Walk(ours, theirs, pairs, precision)
-    healed = []
-    while True:
-        judged = list(walk.judged())
-        place = next((place for place, item in enumerate(judged) if item.is_beyond), None)
-        if place is None or not _heals(ours, theirs, judged, place):
-            break
-        healed.append(judged[place])
-        del walk.pairs[place]
-    result = Parity(ours, theirs, judged, healed, None if place is None else judged[place])
-    _require_enough(result)
-    return result
-
-
-class _Walk:
-    def __init__(self, ours: Side, theirs: Side, pairs: list[Pair], precision: Precision) -> None:
-        self._ours, self._theirs, self._precision = ours, theirs, precision
-        # A bias may have a gradient that is nothing but rounding. Its module's weight says how large that can be.
-        self._sizes = defaultdict[str, float](float)
-        for index in theirs.gradients:
-            owner, size = owner_of(theirs.entries[index]), views.root_mean_square(theirs.tap.values(index))
-            self._sizes[owner] = max(self._sizes[owner], size if owner and math.isfinite(size) else 0)
-        self.pairs = [(pair, self._distance(pair)) for pair in pairs]
-        self._sorted: dict[tuple[int, int], float] = {}
+    def _walk(self, pairs: Sequence[Pair]) -> None:
+        is_spared = [pair.ours in self.ours.ignored or pair.theirs in self.theirs.ignored for pair in pairs]
+        self.spared += itertools.compress(pairs, is_spared)
+        pairs = [pair for pair, spared in zip(pairs, is_spared, strict=True) if not spared]
+        self._distances.clear()
+        for place, pair in enumerate(pairs):
+            item = self._judge(pair)
+            if item.is_beyond and not self.first:
+                if self._heals(item, pairs[place + 1 : place + _LOOKAHEAD]):
+                    self.healed.append(item)
+                    continue
+                self.first = item
+            self.judged.append(item)
+            self._reached = pair.ours, max(self._reached[1], pair.theirs)
+            if self.ours.is_float(pair.ours):
+                self._before = max(self._before, item.distance.error)
+                self._tipped = max(self._tipped, item.distance.tipped * (not self.is_gradient(item)))
 
     def _values(self, pair: Pair) -> tuple[np.ndarray, np.ndarray]:
         one, other = pair.views
-        return one.of(self._ours.tap.values(pair.ours)), other.of(self._theirs.tap.values(pair.theirs))
+        return one.of(self.ours.values(pair.ours)), other.of(self.theirs.values(pair.theirs))
+
+    def _sizes(self, pair: Pair) -> tuple[float, float]:
+        return self.theirs.gradient_sizes[pair.theirs] if self.theirs.entries[pair.theirs].kind == "grad" else (0, 0)
 
     def _distance(self, pair: Pair) -> views.Distance:
-        entry = self._theirs.entries[pair.theirs]
-        return views.distance(*self._values(pair), self._sizes[owner_of(entry)] if entry.kind == "grad" else 0)
+        if id(pair) not in self._distances:
+            self._distances[id(pair)] = views.distance(*self._values(pair), self._sizes(pair)[1])
+        return self._distances[id(pair)]
 
-    def _error_when_sorted(self, pair: Pair) -> float:
-        if (pair.ours, pair.theirs) not in self._sorted:
-            ours, theirs = (np.sort(side, axis=None) for side in self._values(pair))
-            self._sorted[pair.ours, pair.theirs] = views.distance(ours, theirs).error
-        return self._sorted[pair.ours, pair.theirs]
-
-    def judged(self) -> Iterator[Judged]:
-        before, tipped, is_sound, reached = 0.0, 0.0, True, (-1, -1)
-        for pair, distance in self.pairs:
-            sides = (self._ours, reached[0], pair.ours), (self._theirs, reached[1], pair.theirs)
-            since = [side.entries[at] for side, start, end in sides for at in (*range(start + 1, end), end)]
-            is_gradient = self._ours.entries[pair.ours].kind == "grad"
-            since += [*self._ours.entries, *self._theirs.entries] if is_gradient else []
-            precision = coarsest(self._precision, *(entry.precision for entry in since))
-            own, gain = _ROUNDING[precision]
-            # Modules that found no partner have rounded too.
-            skipped = max(sum(start < at < end for at in side.landmarks) for side, start, end in sides)
-            limit = own * math.sqrt(1 + skipped) + gain * max(before, math.sqrt(tipped) * is_gradient)
-            is_first = is_sound and distance.error > limit
+    def _judge(self, pair: Pair) -> Judged:
+        distance, is_gradient = self._distance(pair), self.ours.entries[pair.ours].kind == "grad"
+        sides = (self.ours, self._reached[0], pair.ours), (self.theirs, self._reached[1], pair.theirs)
+        since = (side.entries[at] for side, start, end in sides for at in (*range(start + 1, end), end))
+        precision = self._precision if is_gradient else coarsest(self._precision, *(it.precision for it in since))
+        own, gain = _ROUNDING[precision]
+        # Modules that found no partner have rounded too.
+        skipped = max(
+            0, *(bisect_left(it.landmarks, end) - bisect_right(it.landmarks, start) for it, start, end in sides)
+        )
+        limit = own * math.sqrt(1 + skipped) + gain * max(self._before, math.sqrt(self._tipped) * is_gradient)
+        if not (self.ours.is_float(pair.ours) or self.theirs.is_float(pair.theirs)):
+            limit = 0.0
+        is_reordered = False
+        if distance.error > limit and not self.first:
             # Rounding passes through a sort far weaker than it is, and so does a small bug.
-            is_reordered = is_first and self._error_when_sorted(pair) <= min(limit, distance.error / 50)
-            yield Judged(pair, distance, before, limit, precision, is_reordered)
-            is_sound &= not is_first
-            before, reached = max(before, distance.error), (pair.ours, max(reached[1], pair.theirs))
-            tipped = max(tipped, distance.tipped * (not is_gradient))
+            ours, theirs = (np.sort(side, axis=None) for side in self._values(pair))
+            is_reordered = views.distance(ours, theirs).error <= min(limit, distance.error / 50)
+        size, of_module = self._sizes(pair)
+        slack = max(of_module / size, 1.0) if size > limit * of_module else 1.0
+        return Judged(pair, distance, self._before, limit, precision, is_reordered, slack)
 
+    def _is_firm(self, pair: Pair) -> bool:
+        has_one_role = pairing.have_one_role(self.ours.entries[pair.ours], self.theirs.entries[pair.theirs])
+        return pair.ground == Ground.DEMANDED or (has_one_role and self.ours.is_float(pair.ours))
 
-def _heals(ours: Side, theirs: Side, judged: Sequence[Judged], place: int) -> bool:
-    """Two implementations cut their work differently: one scales in a module, and the other after it."""
-
-    def is_firm(item: Judged) -> bool:
-        return item.pair.ground == Ground.DEMANDED or have_one_role(
-            ours.entries[item.pair.ours], theirs.entries[item.pair.theirs]
-        )
-
-    item = judged[place]
-    is_guess = item.pair.ground == Ground.PLACE
-    if item.pair.ground == Ground.DEMANDED or ours.entries[item.pair.ours].kind == "grad":
-        return False
-    if is_firm(item) and not (is_guess or item.is_scaled or item.is_reordered):
-        return False
-    later = [it for it in judged[place + 1 :] if is_firm(it) and it.pair.ground != Ground.PLACE]
-    later = [it for it in later if ours.entries[it.pair.ours].kind != "grad"][: REORDERED if is_guess else 1]
-    return bool(later) and all(it.distance.error <= 2 * item.limit for it in later)
-
-
-def _require_enough(result: Parity) -> None:
-    sides, first = (result.ours, result.theirs), result.first
-    sound = result.up_to_first
-    if first and len(sound) == 1 and not first.pair.is_near and first.pair.ground != Ground.CONTENT:
-        sound = []
-    paired = {item.pair.ours for item in sound}, {item.pair.theirs for item in sound}
-    if first or not sound:
-        _require_same_inputs(*sides)
-    ends = (first.pair.ours, first.pair.theirs) if first else (math.inf, math.inf)
-    wanted = [[at for at in side.landmarks if at <= end] for side, end in zip(sides, ends, strict=True)]
-    counts = [(len(found.intersection(own)), len(own)) for found, own in zip(paired, wanted, strict=True)]
-    shares = sorted((found + 1) / (total + 1) if first else found / max(total, 1) for found, total in counts)
-    if not sound or shares[1] < 1 / 2 or shares[0] < 1 / 8:
-        told = " and ".join(
-            f"{len(found.intersection(side.landmarks))} of {len(side.landmarks)} in {side.tap.path}"
-            for side, found in zip(sides, paired, strict=True)
-        )
-        raise IncomparableError(
-            f"too few pairs: of the outputs of modules with weights, {told} have a partner. Give both models the same "
-            "weights and the same input, and turn dropout off. Modules under torch.compile are not seen, so set "
-            "TORCH_COMPILE_DISABLE=1 for those."
-        )
-    if not first:
-        _require_both_ends(result, paired)
-        _require_the_same_gradients(result)
-
-
-def _require_both_ends(result: Parity, paired: tuple[set[int], set[int]]) -> None:
-    sides = result.ours, result.theirs
-    lasts = [max(found.intersection(side.outputs), default=-1) for side, found in zip(sides, paired, strict=True)]
-    tails = [[at for at in side.landmarks if at > last] for side, last in zip(sides, lasts, strict=True)]
-    if all(tails) or max(map(len, tails)) > _MOST_HEADS:
-        side, tail = max(zip(sides, tails, strict=True), key=lambda item: len(item[1]))
-        raise IncomparableError(
-            f"nothing has a partner from {side.tap.name_of(tail[0])} to the end of {side.tap.path}, so an error there "
-            "would go unseen. Tap the same part of both models, or leave the rest out with --ignore."
-        )
-    if wide := next((item for item in result.judged if item.limit > _WIDEST), None):
-        raise IncomparableError(
-            f"by {result.ours.tap.name_of(wide.pair.ours)}, rounding could explain an error of {wide.limit:.0%}, "
-            "so it cannot be told from a bug. Tap both models in a finer precision, or with another batch."
-        )
-
-
-def _require_the_same_gradients(result: Parity) -> None:
-    """A frozen weight, or a backward pass that is cut off, leaves all the other gradients as they were."""
-    sides = result.ours, result.theirs
-    if not all(side.gradients and side.tap.contents.ranks == 1 for side in sides):
-        return
-    outputs = [(result.ours.entries[it.pair.ours], result.theirs.entries[it.pair.theirs]) for it in result.judged]
-    modules = [("", ""), *((one.name, other.name) for one, other in outputs if one.kind == other.kind == "output")]
-    lone = [
-        [side.entries[at] for at in unmatched if side.entries[at].kind == "grad"]
-        for side, unmatched in zip(sides, result.unmatched, strict=True)
-    ]
-    for place, (side, other) in enumerate((sides, sides[::-1])):
-        # Where both modules have a gradient left over, it may be the same one in an arrangement that is not known.
-        others = set(map(owner_of, lone[1 - place]))
-        owners = {names[place] for names in modules} - {names[place] for names in modules if names[1 - place] in others}
-        if names := [entry.name for entry in lone[place] if owner_of(entry) in owners]:
-            raise IncomparableError(
-                f"the outputs agree, but {other.tap.path} has no gradient for what {side.tap.path} calls "
-                f"{listed(names)}. Look there for a frozen or missing weight, or for a `detach` after it. If that is "
-                "intended, leave these out with --ignore."
-            )
-
-
-def _require_same_inputs(ours: Side, theirs: Side) -> None:
-    """Tokens are looked up in a table, so other ones would look like a wrong table."""
-    given = [
-        [
-            np.sort(side.tap.values(at), axis=None).tolist()
-            for at, entry in enumerate(side.entries)
-            if entry.enters_weights and "int" in entry.dtype
-        ]
-        for side in (ours, theirs)
-    ]
-    if all(given) and given[0][0] not in given[1] and given[1][0] not in given[0]:
-        raise IncomparableError(
-            f"{ours.tap.path} and {theirs.tap.path} were given other tokens. Feed both models the same batch."
-        )
+    def _heals(self, item: Judged, following: Sequence[Pair]) -> bool:
+        """Two implementations cut their work differently: one scales in a module, and the other after it."""
+        is_guess = item.pair.ground == Ground.PLACE
+        if item.pair.ground == Ground.DEMANDED or self.is_gradient(item):
+            return False
+        if self._is_firm(item.pair) and not (is_guess or item.is_scaled or item.is_reordered):
+            return False
+        later = [it for it in following if self._is_firm(it) and it.ground != Ground.PLACE]
+        # The very next may lie on another branch.
+        is_twin = is_guess or pairing.are_of_one_sort(self.ours, self.theirs, item.pair.ours, item.pair.theirs)
+        later = later[: REORDERED if is_twin or item.pair.ground == Ground.NAME else 1]
+        limit = item.limit or self.rounding
+        return bool(later) and all(self._distance(it).error <= 2 * limit for it in later)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from accuracy_kit.compare.coverage import Coverage, Ground
 from accuracy_kit.compare.result import Finding
 from accuracy_kit.errors import IncomparableError
 from accuracy_kit.records.log_probs import LogProbs
@@ -48,6 +49,7 @@ class Agreement:
     worst: list[Token]
     findings: list[Finding]
     precision: Precision
+    coverage: Coverage
 
     def is_within(self, precision: Precision) -> bool:
         return not self.findings and self.mean <= LIMITS[precision].mean and self.largest <= LIMITS[precision].largest
@@ -56,7 +58,7 @@ class Agreement:
     def verdict(self) -> str:
         if not self.is_within(self.precision):
             return "diverged"
-        return "within_noise" if self.largest or self.unmatched else "identical"
+        return "within_noise" if self.largest else "identical"
 
     @property
     def explained_by(self) -> Precision | None:
@@ -70,11 +72,12 @@ def agreement(run: LogProbs, reference: LogProbs, precision: Precision = "float6
     is_whole = run.is_distribution and reference.is_distribution
     # `gather` leaves a last axis of one element.
     axis = -2 if is_whole else max((at for at, size in enumerate(ours.shape) if size > 1), default=-1)
+    coverage = Coverage()
     if not is_whole:
-        ours, theirs = _without_padding(ours, theirs, axis)
+        ours, theirs = _without_padding(ours, theirs, axis, coverage)
     has_both = ~np.ma.getmaskarray(ours) & ~np.ma.getmaskarray(theirs)
     matched, unmatched = int(has_both.sum()), int((np.ma.getmaskarray(ours) != np.ma.getmaskarray(theirs)).sum())
-    if not matched or unmatched > matched:
+    if not matched:
         raise IncomparableError(
             f"too few pairs: {run.path} and {reference.path} both have a value for {matched:,} tokens, and only one "
             f"has for {unmatched:,}. Save the same tokens on both sides, or give both a mask."
@@ -98,7 +101,16 @@ def agreement(run: LogProbs, reference: LogProbs, precision: Precision = "float6
     ]
     precision = coarsest(precision, run.precision, reference.precision)
     facts = float(sizes.max()), float(sizes.mean()), float(kl) if np.isfinite(sizes).all() else math.inf
-    return Agreement(run, reference, matched, unmatched, *facts, worst, findings, precision)
+    for side, own, others in ((run, ours, theirs), (reference, theirs, ours)):
+        if len(lacking := np.argwhere(np.ma.getmaskarray(own) & ~np.ma.getmaskarray(others))):
+            coverage.doubt(
+                f"{side.path} lacks {len(lacking):,} values that the other has, the first at {lacking[0].tolist()}",
+                "Save the same tokens on both sides, or give both a `mask` that hides these",
+            )
+    result = Agreement(run, reference, matched, unmatched, *facts, worst, findings, precision, coverage)
+    if result.verdict != "diverged":
+        coverage.require_proof(matched=matched, unmatched=unmatched)
+    return result
 
 
 def _of_one_shape(run: LogProbs, reference: LogProbs) -> tuple[np.ma.MaskedArray, np.ma.MaskedArray]:
@@ -113,12 +125,14 @@ def _of_one_shape(run: LogProbs, reference: LogProbs) -> tuple[np.ma.MaskedArray
 
 
 def _without_padding(
-    ours: np.ma.MaskedArray, theirs: np.ma.MaskedArray, axis: int
+    ours: np.ma.MaskedArray, theirs: np.ma.MaskedArray, axis: int, coverage: Coverage
 ) -> tuple[np.ma.MaskedArray, np.ma.MaskedArray]:
-    """Zeros that both sides have at the ends of a row would dilute the mean, and look like a temperature."""
+    """Zeros at the ends of a row, where the other side has none or zeros too, would dilute the mean."""
     is_empty = (ours.filled(0) == 0) & (theirs.filled(0) == 0)
     leading, trailing = (np.logical_and.accumulate(side, axis) for side in (is_empty, np.flip(is_empty, axis)))
-    is_padding = (leading | np.flip(trailing, axis)) & ~np.ma.getmaskarray(ours) & ~np.ma.getmaskarray(theirs)
+    is_padding = leading | np.flip(trailing, axis)
+    counts = (int((is_padding & ~np.ma.getmaskarray(side)).sum()) for side in (ours, theirs))
+    coverage.omit(Ground.incidental, "zeros that pad a row", *counts)
     return np.ma.masked_where(is_padding, ours), np.ma.masked_where(is_padding, theirs)
 
 

@@ -1,22 +1,26 @@
-"""Find the tensors of two taps that stand for the same thing, by their content and their order."""
+"""Find the outputs of two taps that stand for the same thing, by their content and their order.
 
-import fnmatch
+Each search looks at a bounded neighbourhood, so the time is linear in the tensors.
+"""
+
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
 import numpy as np
 
 from accuracy_kit.compare.parity import views
+from accuracy_kit.compare.parity.sides import Side, names_of
 from accuracy_kit.compare.parity.views import NEAR, Views
 from accuracy_kit.errors import IncomparableError
-from accuracy_kit.records.taps import Entry, Tap
+from accuracy_kit.records.taps import Entry
 
 REORDERED = 4
 """How far the order of two implementations may differ, as it does among query, key and value."""
-_NEIGHBOURS, _LEAST_SIZE, _CORRELATED = 12, 4, 0.7
+_NEIGHBOURS, _WINDOW, _MOST_FAILURES, _CORRELATED, _ALIKE = 12, 48, 16, 0.7, 0.02
 
 
 class Ground(Enum):
@@ -24,6 +28,7 @@ class Ground(Enum):
 
     CONTENT = auto()
     PLACE = auto()
+    NAME = auto()
     DEMANDED = auto()
 
 
@@ -40,90 +45,148 @@ class Pair:
         return any(view.part for view in self.views)
 
 
-class Side:
-    """The floating-point tensors of a tap that are to be compared."""
+class Order:
+    """Where one side's tensors stand among the other's, by the pairs that are known."""
 
-    def __init__(self, tap: Tap, ignore: Sequence[str]) -> None:
-        self.tap, self.entries = tap, tap.entries
-        floats = [at for at, entry in enumerate(self.entries) if "float" in entry.dtype or "complex" in entry.dtype]
-        self.ignored = [at for at in floats if any(fnmatch.fnmatchcase(tap.name_of(at), glob) for glob in ignore)]
-        self.kept = [at for at in floats if at not in self.ignored and self.size(at)]
-        self.outputs = [at for at in self.kept if self.entries[at].kind != "grad"]
-        self.gradients = [at for at in self.kept if self.entries[at].kind == "grad"]
-        self.samples = {at: views.samples(tap.values(at)) for at in self.kept}
-        self.results = [at for at in self.outputs if self.entries[at].is_result]
-        self.landmarks = [at for at in self.outputs if self.entries[at].leaves_weights] or self.results
-        self.end = self.landmarks[-1] if self.landmarks else len(self.entries)
-        """Where the outputs begin that no later weight could show to be out of order."""
+    def __init__(self, pairs: Iterable[tuple[int, int]]) -> None:
+        self._pairs = sorted(pairs)
 
-    def size(self, index: int) -> int:
-        return int(np.prod(self.entries[index].shape))
+    def _around(self, one: int, reach: int) -> list[tuple[int, int]]:
+        at = bisect_left(self._pairs, (one, -1))
+        return self._pairs[max(at - reach, 0) : at + reach]
 
-    def has_content(self, index: int) -> bool:
-        """A constant is near any other of its value."""
-        return self.size(index) >= _LEAST_SIZE and bool(np.ptp(self.samples[index]))
+    def crossed(self, one: int, other: int) -> int:
+        return sum((ours - one) * (theirs - other) < 0 for ours, theirs in self._around(one, _NEIGHBOURS))
+
+    def start(self, one: int) -> int:
+        """The earliest place of a partner."""
+        earlier = [theirs for ours, theirs in self._around(one, REORDERED) if ours < one]
+        return min(earlier) if len(earlier) == REORDERED else 0
+
+    def expected(self, one: int) -> float:
+        near = self._around(one, 1)
+        if len(near) == 2 and near[0][0] < near[1][0]:
+            return float(np.interp(one, *zip(*near, strict=True)))
+        return near[0][1] + one - near[0][0] if near else one
 
 
-def pairs_of(ours: Side, theirs: Side, mapping: Sequence[tuple[str, str]]) -> list[Pair]:
+def order_of(pairs: Iterable[Pair]) -> Order:
+    return Order((pair.ours, pair.theirs) for pair in pairs)
+
+
+def pairs_of(ours: Side, theirs: Side, demanded: Sequence[Pair]) -> list[Pair]:
     """In the order of our tensors. One tensor may have several partners, as a fused projection does."""
-    demanded = list(_mapped(ours, theirs, mapping))
-    found: list[Pair] = []
-    for indices in ((ours.outputs, theirs.outputs), (ours.gradients, theirs.gradients)):
-        free = _without(demanded, *indices)
-        whole = _by_content(ours, theirs, *free)
-        near = [pair for pair in whole if pair.is_near]
-        near += _by_parts(ours, theirs, near, *_without(near, *free))
-        far = [pair for pair in whole if not pair.is_near and _fits_among(pair.ours, pair.theirs, near)]
-        taken = {pair.ours for pair in near}, {pair.theirs for pair in near}
-        found += near + [pair for pair in far if pair.ours not in taken[0] and pair.theirs not in taken[1]]
+    free = without(demanded, ours.outputs, theirs.outputs)
+    if is_one_model(ours, theirs):
+        found = [whole(ours, theirs, *both, Ground.NAME) for both in namesakes(ours, theirs, *free)]
+    else:
+        found = _by_likeness(ours, theirs, *free)
+        if ours.lanes == theirs.lanes:  # a shard may have another tensor's size
+            anchors = [pair for pair in (*found, *demanded) if pair.is_near]
+            places = twins(ours, theirs, anchors, *without(found, *free)) if anchors else ()
+            found += [whole(ours, theirs, *both, Ground.PLACE) for both in places]
     found += demanded
-    if max(side.tap.contents.ranks for side in (ours, theirs)) == 1:  # a shard may have another tensor's size
-        found += _by_place(ours, theirs, found)
-    found = [pair for pair in found if not _is_shuffled_gradient(ours, theirs, pair, found)]
-    found += _of_the_same_weights(ours, theirs, found)
-    # By content alone, a gradient whose rows are in a wrong order would pass for other columns of the fused one.
-    fused = _of_fused_weights(ours, theirs, [it for it in found if not (it.is_partial and it.ours in ours.gradients)])
-    found = _replaced(found, fused)
-    return sorted(_replaced(found, list(_of_results(ours, theirs))), key=lambda pair: (pair.ours, pair.theirs))
+    results = list(_of_results(ours, theirs, found))
+    found = [it for it in found if not (ours.entries[it.ours].is_result and theirs.entries[it.theirs].is_result)]
+    return _in_one_layout(ours, theirs, sorted(found + results, key=lambda pair: (pair.ours, pair.theirs)))
 
 
-def _replaced(pairs: Sequence[Pair], better: list[Pair]) -> list[Pair]:
-    taken = {(pair.ours, pair.theirs) for pair in better}
-    return [pair for pair in pairs if (pair.ours, pair.theirs) not in taken] + better
-
-
-def _without(pairs: Sequence[Pair], ours: Sequence[int], theirs: Sequence[int]) -> tuple[list[int], list[int]]:
+def without(pairs: Sequence[Pair], ours: Sequence[int], theirs: Sequence[int]) -> tuple[list[int], list[int]]:
     return sorted(set(ours) - {pair.ours for pair in pairs}), sorted(set(theirs) - {pair.theirs for pair in pairs})
 
 
-def _whole(ours: Side, theirs: Side, one: int, other: int, ground: Ground, is_near: bool = False) -> Pair:
-    return Pair(one, other, views.nearest_whole_views(ours.tap.values(one), theirs.tap.values(other)), ground, is_near)
+def whole(ours: Side, theirs: Side, one: int, other: int, ground: Ground) -> Pair:
+    keeps_axes = len(ours.entries[one].shape) == len(theirs.entries[other].shape)
+    fit = nearest_views(ours, theirs, one, other, keeps_axes) or nearest_views(ours, theirs, one, other)
+    assert fit
+    return Pair(one, other, fit[1], ground, fit[0] < NEAR)
 
 
-def _by_content(ours: Side, theirs: Side, own: Sequence[int], others: Sequence[int]) -> list[Pair]:
-    by_size: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+def nearest_views(
+    ours: Side, theirs: Side, one: int, other: int, keeps_axes: bool = False
+) -> tuple[float, Views] | None:
+    shapes = ours.entries[one].shape, theirs.entries[other].shape
+    return views.nearest_whole_views((ours.samples(one), theirs.samples(other)), shapes, keeps_axes)
+
+
+def is_one_model(ours: Side, theirs: Side) -> bool:
+    """With the same names, shapes and weights, content has no say in who is whose partner."""
+    both = list(namesakes(ours, theirs, ours.outputs, theirs.outputs))
+    return len(both) == len(ours.outputs) == len(theirs.outputs) and all(
+        have_like_weights(ours.entries[one], theirs.entries[other]) for one, other in both
+    )
+
+
+def have_like_weights(one: Entry, other: Entry, factor: float = 1.0) -> bool:
+    """Also if that is not known."""
+    if not one.weights or len(one.weights) != len(other.weights):
+        return True
+    return views.sampled_distance(np.array(one.weights), factor * np.array(other.weights)) < _ALIKE
+
+
+def namesakes(ours: Side, theirs: Side, own: Sequence[int], others: Sequence[int]) -> Iterator[tuple[int, int]]:
+    def key(entry: Entry) -> tuple[object, ...]:
+        return entry.kind, entry.name, entry.read_by, *entry.shape
+
+    waiting = defaultdict(list)
+    for other in reversed(others):
+        waiting[key(theirs.entries[other])].append(other)
+    for one in own:
+        if found := waiting[key(ours.entries[one])]:
+            yield one, found.pop()
+
+
+def _by_likeness(ours: Side, theirs: Side, own: list[int], others: list[int]) -> list[Pair]:
+    found = by_content(ours, theirs, own, others)
+    near = [pair for pair in found if pair.is_near]
+    near += by_parts(ours, theirs, near, *without(near, own, others))
+    order, taken = order_of(near), ({pair.ours for pair in near}, {pair.theirs for pair in near})
+    far = [pair for pair in found if pair.ours not in taken[0] and pair.theirs not in taken[1]]
+    return near + [pair for pair in far if order.crossed(pair.ours, pair.theirs) <= REORDERED]
+
+
+def by_content(ours: Side, theirs: Side, own: Sequence[int], others: Sequence[int]) -> list[Pair]:
+    by_size: dict[tuple[int, bool], tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
     for place, (side, indices) in enumerate(((ours, own), (theirs, others))):
         for index in filter(side.has_content, indices):
-            by_size[side.size(index)][place].append(index)
+            by_size[side.size(index), side.is_float(index)][place].append(index)
     found = []
-    for one, other in filter(all, by_size.values()):
-        distances = _nearest_views([ours.samples[at] for at in one], [theirs.samples[at] for at in other])
-        best = {(row, int(column)) for row, column in enumerate(distances.argmin(1))}
-        best |= {(int(row), column) for column, row in enumerate(distances.argmin(0))}
-        for row, column in best:
-            # Not only the very nearest: one side may have a tensor twice, in two layouts.
-            if distances[row, column] <= 1.5 * min(distances[row].min(), distances[:, column].min()):
-                is_near = distances[row, column] < NEAR
-                if is_near or _are_correlated(ours.samples[one[row]], theirs.samples[other[column]]):
-                    found.append(_whole(ours, theirs, one[row], other[column], Ground.CONTENT, is_near))
+    for both in filter(all, by_size.values()):
+        for one, other, distance in _nearest(ours, theirs, *both):
+            if not ours.is_float(one):
+                is_partner = distance < 1e-6  # positions or indices that are near are other ones
+            else:
+                is_partner = distance < NEAR or _are_correlated(ours.samples(one), theirs.samples(other))
+            found += [whole(ours, theirs, one, other, Ground.CONTENT)] if is_partner else []
     return found
 
 
-def _nearest_views(ours: list[np.ndarray], theirs: list[np.ndarray]) -> np.ndarray:
-    """Distances below the samples' own accuracy count as equal, so that the earlier tensor wins."""
-    all_theirs, starts = np.concatenate(theirs), np.cumsum([0, *map(len, theirs[:-1])])
-    nearest = [np.minimum.reduceat(views.apart(one, all_theirs).min(0), starts) for one in ours]
-    return np.maximum(np.stack(nearest), 1e-7)
+def _nearest(ours: Side, theirs: Side, own: list[int], others: list[int]) -> Iterator[tuple[int, int, float]]:
+    """Each tensor's nearest on the other side, within a window that follows the best matches."""
+    best: tuple[dict[int, tuple[float, int]], ...] = {}, {}
+    pace, drift = len(others) / len(own), 0.0
+    for start in range(0, len(own), _WINDOW):
+        first = min(max(round(start * pace + drift) - _WINDOW, 0), max(len(others) - _WINDOW, 0))
+        rows, columns = own[start : start + _WINDOW], others[first : first + round(_WINDOW * (pace + 2))]
+        sampled = [ours.samples(at) for at in rows], [theirs.samples(at) for at in columns]
+        distances = views.apart(*map(np.concatenate, sampled))
+        for axis, side in enumerate(sampled):
+            distances = np.minimum.reduceat(distances, np.cumsum([0, *map(len, side[:-1])]), axis)
+        # Distances below the samples' own accuracy count as equal, so that the earlier tensor wins.
+        distances = np.maximum(distances, 1e-7)
+        for known, table, indices, partners in (
+            (best[0], distances, rows, columns),
+            (best[1], distances.T, columns, rows),
+        ):
+            for index, line in zip(indices, table, strict=True):
+                offer = float(line.min()), partners[line.argmin()]
+                known[index] = min(known.get(index, offer), offer)
+        if len(near := np.flatnonzero(distances.min(1) < NEAR)):
+            drift = float(np.median(first + distances.argmin(1)[near] - (start + near) * pace))
+    offers = {(one, other, distance) for one, (distance, other) in best[0].items()}
+    offers |= {(one, other, distance) for other, (distance, one) in best[1].items()}
+    # Not only the very nearest: one side may have a tensor twice, in two layouts.
+    return (it for it in sorted(offers) if it[2] <= 1.5 * min(best[0][it[0]][0], best[1][it[1]][0]))
 
 
 @np.errstate(all="ignore")
@@ -131,155 +194,147 @@ def _are_correlated(ours: np.ndarray, theirs: np.ndarray) -> bool:
     return ours.shape[1] >= 32 and np.corrcoef(ours, theirs)[: len(ours), len(ours) :].max() > _CORRELATED
 
 
-def _fits_among(one: int, other: int, anchors: Sequence[Pair]) -> bool:
-    return sum((pair.ours - one) * (pair.theirs - other) < 0 for pair in anchors) <= REORDERED
+def by_parts(ours: Side, theirs: Side, anchors: Sequence[Pair], own: list[int], others: list[int]) -> list[Pair]:
+    own, others = (
+        [at for at in free if side.is_float(at) and side.has_content(at)]
+        for side, free in ((ours, own), (theirs, others))
+    )
+    forth = _parts_within(ours, theirs, order_of(anchors), own, others, 0)
+    back = _parts_within(theirs, ours, Order((it.theirs, it.ours) for it in anchors), others, own, 1)
+    return [Pair(*it) for it in forth] + [Pair(one, other, (both[1], both[0])) for other, one, both in back]
 
 
-def _by_parts(ours: Side, theirs: Side, anchors: Sequence[Pair], own: list[int], others: list[int]) -> list[Pair]:
-    own, others = list(filter(ours.has_content, own)), list(filter(theirs.has_content, others))
-    found = []
-    directions = (True, ours, theirs, own, others), (False, theirs, ours, others, own)
-    for is_ours, narrow, wide, indices, candidates in directions:
-        places = sorted((pair.ours, pair.theirs) if is_ours else (pair.theirs, pair.ours) for pair in anchors)
-        xs, ys = zip((-1, -1), *places, (len(narrow.entries), len(wide.entries)), strict=True)
-        for index in indices:
-            expected = np.interp(index, xs, ys)
-            larger = [at for at in candidates if wide.size(at) >= narrow.size(index) + (not is_ours)]
-            is_gradient, fits = narrow.entries[index].kind == "grad", []
-            for at in sorted(larger, key=lambda at: abs(at - expected))[:_NEIGHBOURS]:
-                is_cut = not is_gradient and (index >= narrow.end or at >= wide.end)
-                if fit := views.nearest_parts(narrow.tap.values(index), wide.tap.values(at), is_gradient, is_cut):
-                    fits.append((fit[0], at, fit[1]))
-            if fits:
-                _, at, both = min(fits, key=lambda fit: fit[:2])
-                found.append(Pair(index, at, both) if is_ours else Pair(at, index, (both[1], both[0])))
-    return found
-
-
-def _by_place(ours: Side, theirs: Side, pairs: Sequence[Pair]) -> list[Pair]:
-    """A bug may leave nothing of the content. What enters or leaves weights is still known by its place and size."""
-    anchors = [pair for pair in pairs if pair.is_near and ours.entries[pair.ours].kind != "grad"]
-    own, others = _without(pairs, ours.outputs, theirs.outputs)
-    found = []
-    for one in own if anchors else ():
-        fitting = [
-            (sum((pair.ours - one) * (pair.theirs - other) < 0 for pair in anchors), other)
-            for other in others
-            if ours.size(one) == theirs.size(other) and have_one_role(ours.entries[one], theirs.entries[other])
+def _parts_within(
+    narrow: Side, wide: Side, order: Order, own: list[int], others: list[int], margin: int
+) -> Iterator[tuple[int, int, Views]]:
+    failures = Counter[tuple[object, ...]]()
+    for index in own:
+        # After a bug nothing fits any more, in any layer.
+        entry = narrow.entries[index]
+        if failures[role := (re.sub(r"\d+", "", f"{entry.name} {entry.read_by}"), *entry.shape)] >= _MOST_FAILURES:
+            continue
+        expected, values, is_gradient = order.expected(index), narrow.values(index), entry.kind == "grad"
+        middle = bisect_left(others, expected)
+        larger = [
+            at for at in others[max(middle - _WINDOW, 0) : middle + _WINDOW] if wide.size(at) >= values.size + margin
         ]
-        crossed, other = min(fitting, default=(REORDERED + 1, 0))
+        fits = []
+        for at in sorted(larger, key=lambda at: abs(at - expected))[:_NEIGHBOURS]:
+            if not is_gradient and (index >= narrow.end or at >= wide.end):
+                fit = views.nearest_cut(values, wide.values(at))
+            else:  # the shard of a fused projection has some columns of each of several tensors
+                are_of_weights = is_gradient or (entry.leaves_weights and wide.entries[at].leaves_weights)
+                fit = views.nearest_parts(
+                    values, wide.values(at), is_gradient, are_of_weights and narrow.lanes != wide.lanes
+                )
+            if fit and fit[0] < NEAR:
+                fits.append((fit[0], at, fit[1]))
+        failures[role] = 0 if fits else failures[role] + 1
+        entire = sorted((fit for fit in fits if not fit[2][0].part), key=lambda fit: fit[:2])
+        yield from ((index, at, both) for _, at, both in entire[:1] or fits)
+
+
+def twins(
+    ours: Side, theirs: Side, anchors: Sequence[Pair], own: Sequence[int], others: Sequence[int]
+) -> Iterator[tuple[int, int]]:
+    """A bug may leave nothing of the content. A tensor is still known by its place, its size and its role."""
+    order, by_size, is_one_plan = order_of(anchors), defaultdict(list), ours.plan == theirs.plan
+    for other in others:
+        by_size[theirs.size(other), theirs.is_float(other)].append(other)
+    for one in own:
+        free = by_size[ours.size(one), ours.is_float(one)]
+        start = bisect_left(free, order.start(one))
+        fitting = [
+            (order.crossed(one, other), other)
+            for other in free[start : start + _NEIGHBOURS]
+            if (is_one_plan and one == other) or are_of_one_sort(ours, theirs, one, other)
+        ]
+        crossed, other = min(fitting, default=(REORDERED, 0))
         if crossed <= REORDERED // 2:
-            others.remove(other)
-            found.append(_whole(ours, theirs, one, other, Ground.PLACE))
-    return found
+            del free[bisect_left(free, other)]
+            yield one, other
+
+
+def are_of_one_sort(ours: Side, theirs: Side, at: int, other_at: int) -> bool:
+    one, other = ours.entries[at], theirs.entries[other_at]
+    if have_one_role(one, other) and (ours.is_float(at) or (at, other_at) == (ours.tokens, theirs.tokens)):
+        return True
+    if (one.kind, one.module) != (other.kind, other.module):
+        return False
+    is_torchs = (
+        one.kind == "output" and (one.module or "").startswith("torch.nn.") and ".container." not in (one.module or "")
+    )
+    return is_torchs or (one.name, one.read_by) == (other.name, other.read_by)
 
 
 def have_one_role(one: Entry, other: Entry) -> bool:
     return (one.leaves_weights and other.leaves_weights) or (one.enters_weights and other.enters_weights)
 
 
-def _of_the_same_weights(ours: Side, theirs: Side, pairs: Sequence[Pair]) -> Iterator[Pair]:
-    """Where two modules give the same output, their gradients belong together, however far apart they are."""
-    own, others = (defaultdict[str, list[int]](list) for _ in range(2))
-    unpaired = _without(pairs, ours.gradients, theirs.gradients)
-    for side, free, by_module in zip((ours, theirs), unpaired, (own, others), strict=True):
-        for index in free:
-            by_module[owner_of(side.entries[index])].append(index)
-    modules = [
-        (ours.entries[pair.ours].name, theirs.entries[pair.theirs].name)
-        for pair in pairs
-        if pair.ground != Ground.PLACE and not pair.is_partial and ours.entries[pair.ours].kind == "output"
-    ]
-    for name, other_name in dict.fromkeys([*modules, ("input", "input"), ("", "")]):
-        for one in own.pop(name, []):
-            fitting = [other for other in others[other_name] if theirs.size(other) == ours.size(one)]
-            if fitting:
-                last = ours.entries[one].name.rpartition(".")[2]
-                other = next((at for at in fitting if theirs.entries[at].name.endswith(last)), fitting[0])
-                others[other_name].remove(other)
-                yield _whole(ours, theirs, one, other, Ground.DEMANDED)
-
-
-def _reads_a_part(ours: Side, output: int, pairs: Sequence[Pair]) -> bool:
-    return any(
-        pair.is_partial and ours.entries[pair.ours].enters_weights and 0 < output - pair.ours <= REORDERED
-        for pair in pairs
-    )
-
-
-def _is_shuffled_gradient(ours: Side, theirs: Side, pair: Pair, pairs: Sequence[Pair]) -> bool:
-    """Only a module whose input or output is in another order may have its gradient so."""
-    entry = ours.entries[pair.ours]
-    if entry.kind != "grad" or not pair.is_partial or ours.size(pair.ours) != theirs.size(pair.theirs):
-        return False
-    own = [it for it in pairs if ours.entries[it.ours].name == owner_of(entry)]
-    return bool(own) and not any(it.is_partial or _reads_a_part(ours, it.ours, pairs) for it in own)
-
-
-def _of_fused_weights(ours: Side, theirs: Side, pairs: Sequence[Pair]) -> list[Pair]:
-    """A module that gives some columns of another's output has the same columns of its gradients."""
-    found, sides, unpaired = [], (ours, theirs), _without(pairs, ours.gradients, theirs.gradients)
-    for pair in pairs:
-        if not pair.is_partial or _reads_a_part(ours, pair.ours, pairs):
-            continue
-        wide = int(bool(pair.views[1].part))
-        whole, part = (sides[at].entries[(pair.ours, pair.theirs)[at]] for at in (wide, 1 - wide))
-        if not (whole.kind == part.kind == "output"):
-            continue
-        for one in (at for at in unpaired[1 - wide] if owner_of(sides[1 - wide].entries[at]) == part.name):
-            for other in (at for at in sides[wide].gradients if owner_of(sides[wide].entries[at]) == whole.name):
-                tensors = sides[1 - wide].tap.values(one), sides[wide].tap.values(other)
-                if both := views.same_columns(*tensors, whole.shape[-1], pair.views[wide].part[-1]):
-                    places = (one, other, both) if wide else (other, one, (both[1], both[0]))
-                    found.append(Pair(*places, Ground.DEMANDED))
-    return found
-
-
-def owner_of(gradient: Entry) -> str:
-    return gradient.name.rpartition(".")[0]
-
-
-def _of_results(ours: Side, theirs: Side) -> Iterator[Pair]:
-    """What the two models return must agree, whatever its content."""
-    fitting = {
-        (one, other): views.apart(ours.samples[one], theirs.samples[other]).min()
-        for one in ours.results
-        for other in theirs.results
-        if ours.size(one) == theirs.size(other)
-    }
+def _of_results(ours: Side, theirs: Side, pairs: Sequence[Pair]) -> Iterator[Pair]:
+    """What the two models return must agree, whatever its content, and with each element at its own index."""
+    keys = [{key: at for at in side.results for key in side.entries[at].returned_as} for side in (ours, theirs)]
+    given = {(keys[0][key], keys[1][key]) for key in keys[0]} if keys[0].keys() == keys[1].keys() else set()
+    if any(ours.size(one) != theirs.size(other) for one, other in given):
+        given = set()
+    likely = {(it.ours, it.theirs) for it in pairs if it.is_near}
+    known = {one for one, _ in likely}, {other for _, other in likely}
+    results = set(ours.results), set(theirs.results)
+    likely = {(one, other) for one, other in likely if one in results[0] and other in results[1]}
+    rest = sorted(results[0] - {it[0] for it in likely}), sorted(results[1] - {it[1] for it in likely})
+    offers = []
+    for one, other in given or likely | {(one, other) for one in rest[0][-_WINDOW:] for other in rest[1][-_WINDOW:]} | {
+        (one, other) for one in ours.results[-REORDERED:] for other in theirs.results[-REORDERED:]
+    }:
+        is_cut = ours.size(one) != theirs.size(other)
+        fit = _cut(ours, theirs, one, other) if is_cut else nearest_views(ours, theirs, one, other, keeps_axes=True)
+        if fit and (not is_cut or fit[0] < NEAR or not (one in known[0] or other in known[1])):
+            offers.append((fit[0] >= NEAR, is_cut, fit[0], one, other, fit[1]))
     taken = set[int](), set[int]()
-    for one, other in sorted(fitting, key=fitting.__getitem__):
-        if one not in taken[0] and other not in taken[1]:
+    for is_far, _, _, one, other, both in sorted(offers, key=lambda offer: offer[:5]):
+        if given or (one not in taken[0] and other not in taken[1]):
             taken[0].add(one)
             taken[1].add(other)
-            yield _whole(ours, theirs, one, other, Ground.DEMANDED, fitting[one, other] < NEAR)
+            yield Pair(one, other, both, Ground.DEMANDED, not is_far)
 
 
-def _mapped(ours: Side, theirs: Side, mapping: Sequence[tuple[str, str]]) -> Iterator[Pair]:
-    by_name = defaultdict(list)
-    for other in theirs.kept:
-        for name in _names(theirs.entries[other]):
-            by_name[name].append(other)
-    for pattern, replacement in mapping:
-        found: list[Pair] = []
-        for one in ours.kept:
-            for name in _names(ours.entries[one]):
-                try:
-                    match = re.fullmatch(pattern, name)
-                    others = by_name.get(match.expand(replacement), []) if match else []
-                except (re.error, IndexError) as error:
-                    raise IncomparableError(f"--map {pattern}={replacement} is no valid pattern: {error}.") from None
-                taken = {pair.theirs for pair in found}
-                fitting = (other for other in others if other not in taken and theirs.size(other) == ours.size(one))
-                if (other := next(fitting, -1)) >= 0:
-                    found.append(_whole(ours, theirs, one, other, Ground.DEMANDED))
-        if not found:
-            raise IncomparableError(
-                f"--map {pattern}={replacement} gives no two tensors of one size. Check both names in the taps' "
-                "tap.json files. Fused projections pair without a map."
-            )
-        yield from found
+def _cut(ours: Side, theirs: Side, one: int, other: int) -> tuple[float, Views] | None:
+    if min(ours.size(one), theirs.size(other)) == 1:  # a loss is no part of the logits
+        return None
+    if ours.size(one) < theirs.size(other):
+        return views.nearest_cut(ours.values(one), theirs.values(other))
+    fit = views.nearest_cut(theirs.values(other), ours.values(one))
+    return fit and (fit[0], (fit[1][1], fit[1][0]))
 
 
-def _names(entry: Entry) -> list[str]:
-    return entry.also if entry.kind == "input" else [entry.name, *entry.also]
+def is_transposed(ours: Side, theirs: Side, pair: Pair) -> bool:
+    shapes = ours.entries[pair.ours].shape, theirs.entries[pair.theirs].shape
+    return not all(view.keeps_order(shape) for view, shape in zip(pair.views, shapes, strict=True))
+
+
+def _in_one_layout(ours: Side, theirs: Side, pairs: list[Pair]) -> list[Pair]:
+    """Where two axes have one length, no shape shows that they were exchanged. Another layout shows in more tensors."""
+    turned = [is_transposed(ours, theirs, pair) for pair in pairs]
+    for place, pair in enumerate(pairs):
+        shapes = ours.entries[pair.ours].shape, theirs.entries[pair.theirs].shape
+        is_known = pair.ground in (Ground.NAME, Ground.DEMANDED)
+        if is_known and turned[place] and shapes[0] == shapes[1] and sum(turned[max(place - 1, 0) : place + 2]) == 1:
+            pairs[place] = Pair(pair.ours, pair.theirs, views.plain_views(*shapes), pair.ground, is_near=False)
+    return pairs
+
+
+def mapped(ours: Side, theirs: Side, pattern: str, replacement: str) -> Iterator[Pair]:
+    taken = set[int]()
+    for one in ours.kept:
+        for name in () if one in ours.ignored else names_of(ours.entries[one]):
+            try:
+                match = re.fullmatch(pattern, name)
+                others = theirs.by_name.get(match.expand(replacement), []) if match else []
+            except (re.error, IndexError) as error:
+                raise IncomparableError(f"--map {pattern}={replacement} is no valid pattern: {error}.") from None
+            for other in others:
+                is_alike = (ours.entries[one].kind == "grad") == (theirs.entries[other].kind == "grad")
+                if is_alike and other not in taken and theirs.size(other) == ours.size(one):
+                    taken.add(other)
+                    yield whole(ours, theirs, one, other, Ground.DEMANDED)
+                    break

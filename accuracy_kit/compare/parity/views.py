@@ -2,14 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 _SAMPLE, _ROWS, _PROBES, _CHUNK = 512, 64, 16, 1 << 22
-_MOST_AXES, _MOST_COLUMN_PAIRS = 5, 1 << 30
+_MOST_AXES, _MOST_COLUMN_PAIRS, _MOST_BLOCKS = 5, 1 << 30, 64
 _LEAST_ROWS = 8  # with fewer, some column would be near any other by chance
 _MASKED = 1e30  # masks are -inf in one implementation, and the lowest float in another
 _UNDERFLOW = 1e-30  # where one softmax gives zero, another may give less than this
@@ -24,10 +25,19 @@ class View(NamedTuple):
     def of(self, values: np.ndarray) -> np.ndarray:
         return values.transpose(self.axes)[self.part] if self.part else values.transpose(self.axes)
 
+    def shape_of(self, shape: Sequence[int]) -> list[int]:
+        """Before the part is taken."""
+        return [shape[axis] for axis in self.axes]
+
+    def keeps_order(self, shape: Sequence[int]) -> bool:
+        long = [axis for axis in self.axes if shape[axis] > 1]
+        return long == sorted(long)
+
 
 Views = tuple[View, View]
 
 
+@lru_cache(maxsize=256)
 def whole_views(shape: tuple[int, ...]) -> list[View]:
     """The tensor as it is, and then with each other order of its axes."""
     flat, long = ([axis for axis, size in enumerate(shape) if (size > 1) == wanted] for wanted in (False, True))
@@ -57,66 +67,116 @@ def apart(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     return np.sqrt(np.maximum(one + other - 2 * ours @ theirs.T, 0) / np.maximum(np.maximum(one, other), 1e-300))
 
 
-def nearest_whole_views(ours: np.ndarray, theirs: np.ndarray) -> Views:
-    distances = apart(samples(ours), samples(theirs))
-    one, other = np.unravel_index(np.round(distances, 6).argmin(), distances.shape)
-    return whole_views(ours.shape)[one], whole_views(theirs.shape)[other]
+def plain_views(ours: Sequence[int], theirs: Sequence[int]) -> Views:
+    return whole_views(tuple(ours))[0], whole_views(tuple(theirs))[0]
 
 
-def nearest_parts(narrow: np.ndarray, wide: np.ndarray, by_any_axis: bool, is_cut: bool) -> tuple[float, Views] | None:
-    """Find the narrow tensor within the wide one: as some of its columns, or with `is_cut` as its start."""
+def nearest_whole_views(
+    sampled: Sequence[np.ndarray], shapes: Sequence[Sequence[int]], keeps_axes: bool = False
+) -> tuple[float, Views] | None:
+    """With `keeps_axes`, axes may be moved and merged, but no element may change its index along one."""
+    distances, (ours, theirs) = apart(*sampled), (whole_views(tuple(shape)) for shape in shapes)
+    for at in np.argsort(np.round(distances, 6), axis=None, kind="stable").tolist():
+        one, other = ours[at // len(theirs)], theirs[at % len(theirs)]
+        if not keeps_axes or _are_nested(one.shape_of(shapes[0]), other.shape_of(shapes[1])):
+            return float(distances.flat[at]), (one, other)
+    return None
+
+
+def _are_nested(one: Sequence[int], other: Sequence[int]) -> bool:
+    """Whether one shape is the other with some neighbouring axes merged."""
+    ours, theirs = (set(itertools.accumulate(shape, operator.mul)) - {1} for shape in (one, other))
+    return ours <= theirs or theirs <= ours
+
+
+def sampled_distance(ours: np.ndarray, theirs: np.ndarray) -> float:
+    one, other = (_plain(side.flat[_places(ours.size, _SAMPLE)])[None] for side in (ours, theirs))
+    return round(float(apart(one, other)[0, 0]), 6)
+
+
+def nearest_parts(
+    narrow: np.ndarray, wide: np.ndarray, by_any_axis: bool = False, may_overlap: bool = False
+) -> tuple[float, Views] | None:
+    """Find the narrow tensor as some of the wide one's columns. With `may_overlap`, some of its own will do."""
     found = []
     for one, other in itertools.product(*(_column_views(side.shape, by_any_axis) for side in (narrow, wide))):
-        ours, theirs = one.of(narrow), other.of(wide)
-        if part := _cut(ours, theirs) if is_cut else _columns(ours, theirs):
-            ours, theirs = (_plain(side.flat[_places(ours.size, _SAMPLE)])[None] for side in (ours, theirs[part]))
-            found.append((float(apart(ours, theirs)[0, 0]), (one, View(other.axes, part))))
+        for own, part in _columns(one.of(narrow), other.of(wide), may_overlap):
+            both = View(one.axes, own), View(other.axes, part)
+            found.append((sampled_distance(both[0].of(narrow), both[1].of(wide)), both))
     best = min(found, key=lambda item: item[0], default=None)
     return best if best and best[0] < NEAR else None
 
 
-def same_columns(narrow: np.ndarray, wide: np.ndarray, width: int, columns: np.ndarray | slice) -> Views | None:
-    """Take the columns along whichever axis of `width` elements fits best."""
+def nearest_cut(narrow: np.ndarray, wide: np.ndarray) -> tuple[float, Views] | None:
+    """A vocabulary may be padded or sharded, and logits may be those of the last position alone."""
     found = []
-    for one, other in itertools.product(whole_views(narrow.shape), whole_views(wide.shape)):
-        view = View(other.axes, (..., columns))
-        if other.of(wide).shape[-1:] == (width,) and (ours := one.of(narrow)).shape == (theirs := view.of(wide)).shape:
-            found.append((distance(ours, theirs).error, (one, view)))
-    return min(found, key=lambda item: item[0])[1] if found else None
+    for one, other in itertools.product(*(_column_views(side.shape, False) for side in (narrow, wide))):
+        ours, theirs = one.of(narrow), other.of(wide)
+        for part in _cuts(ours.shape, theirs.shape):
+            if _are_nested(ours.shape, theirs[part].shape):
+                found.append((sampled_distance(ours, theirs[part]), (one, View(other.axes, part))))
+    return min(found, key=lambda item: item[0], default=None)
+
+
+def same_columns(tensors: Sequence[np.ndarray], widths: Sequence[int], like: Views) -> tuple[float, Views] | None:
+    """Take the columns that `like` takes, along whichever axes of those widths fit best."""
+    found = []
+    for both in itertools.product(*(whole_views(side.shape) for side in tensors)):
+        if all(view.of(side).shape[-1:] == (width,) for view, side, width in zip(both, tensors, widths, strict=True)):
+            one, other = (
+                View(view.axes, model.part and (..., model.part[-1])) for view, model in zip(both, like, strict=True)
+            )
+            if (ours := one.of(tensors[0])).shape == (theirs := other.of(tensors[1])).shape:
+                found.append((sampled_distance(ours, theirs), (one, other)))
+    return min(found, key=lambda item: item[0], default=None)
 
 
 def _column_views(shape: tuple[int, ...], by_any_axis: bool) -> list[View]:
-    if not 1 < len(shape) <= 4:
+    if not 0 < len(shape) <= 4:
         return []
     if by_any_axis:
         return whole_views(shape)
     return [View((*view.axes, len(shape) - 1)) for view in whole_views(shape[:-1])]
 
 
-def _cut(narrow: np.ndarray, wide: np.ndarray) -> tuple[Any, ...] | None:
-    """A vocabulary may be padded or sharded, and logits may be those of the last position alone."""
-    (*ours, width), (*theirs, limit) = narrow.shape, wide.shape
-    if width > limit or narrow.size == wide.size:
-        return None
+def _blocks(width: int, limit: int) -> list[slice]:
+    """Where a shard, or one of a few fused projections, may lie."""
+    starts = range(0, min(limit - width + 1, _MOST_BLOCKS * width), width)
+    return [slice(at, at + width) for at in dict.fromkeys([*starts, *(limit - width - start for start in starts)])]
+
+
+def _cuts(narrow: tuple[int, ...], wide: tuple[int, ...]) -> list[tuple[Any, ...]]:
+    (*ours, width), (*theirs, limit) = narrow, wide
+    if width > limit or math.prod(narrow) == math.prod(wide):
+        return []
     if math.prod(ours) == math.prod(theirs):
-        return ..., slice(width)
-    is_last = len(theirs) == 2 and math.prod(ours) == theirs[0]
-    return (..., -1, slice(width)) if is_last else None
+        return [(..., block) for block in _blocks(width, limit)]
+    return [(..., -1, slice(width))] if len(theirs) == 2 and math.prod(ours) == theirs[0] else []
 
 
-def _columns(narrow: np.ndarray, wide: np.ndarray) -> tuple[Any, ...] | None:
-    width, rows = narrow.shape[-1], math.prod(narrow.shape[:-1])
-    if rows < _LEAST_ROWS or rows != math.prod(wide.shape[:-1]):
-        return None
-    if not width <= wide.shape[-1] <= _MOST_COLUMN_PAIRS // width:
-        return None
+def _columns(narrow: np.ndarray, wide: np.ndarray, may_overlap: bool) -> Iterator[tuple[tuple[Any, ...], ...]]:
+    """The parts of both that may be the same, with the simplest first."""
+    width, limit, rows = narrow.shape[-1], wide.shape[-1], math.prod(narrow.shape[:-1])
+    if rows != math.prod(wide.shape[:-1]) or width > limit or not _are_nested(narrow.shape[:-1], wide.shape[:-1]):
+        return
+    blocks = [((), (..., block)) for block in _blocks(width, limit) if width < limit]
+    if rows < _LEAST_ROWS or width * limit > _MOST_COLUMN_PAIRS:
+        yield from blocks if narrow.size >= _LEAST_ROWS else ()
+        return
     places = _places(rows, _ROWS)
     ours, theirs = (_plain(side[np.unravel_index(places, side.shape[:-1])]).T for side in (narrow, wide))
-    if np.median(apart(ours[_places(width, _PROBES)], theirs).min(1)) > NEAR:
-        return None
-    parts = np.array_split(ours, -(-width // 512))
-    columns = np.concatenate([apart(part, theirs).argmin(1) for part in parts])
-    return (..., columns) if len(set(columns.tolist())) >= 0.9 * width else None
+    probes = np.sort(apart(ours[_places(width, _PROBES * (1 + 3 * may_overlap))], theirs).min(1))
+    if probes[0 if may_overlap else len(probes) // 2] > NEAR:
+        return
+    yield from blocks
+    distances = (apart(part, theirs) for part in np.array_split(ours, -(-width // 512)))
+    columns, gaps = map(np.concatenate, zip(*((part.argmin(1), part.min(1)) for part in distances), strict=True))
+    if may_overlap and (gaps > NEAR).mean() > 0.1:
+        own = np.flatnonzero(gaps <= min(NEAR, 8 * np.quantile(gaps, 1 / 32) + 1e-5))
+        if len(set(columns[own].tolist())) >= max(0.9 * len(own), width / 32, 2):
+            yield (..., own), (..., columns[own])
+    elif len(set(columns.tolist())) >= 0.9 * width:
+        yield (), (..., columns)
 
 
 class Distance(NamedTuple):
@@ -128,14 +188,16 @@ class Distance(NamedTuple):
     """The error that is left after that factor."""
     tipped: float
     """After a ReLU, the share of the elements that are zero on one side alone."""
+    is_exact: bool = False
 
 
 @np.errstate(all="ignore")
 def distance(ours: np.ndarray, theirs: np.ndarray, least_size: float = 0.0) -> Distance:
     """`least_size` is a root mean square below which the reference counts as rounding."""
-    sums = np.zeros(5)
+    sums, is_exact = np.zeros(5), True
     for one, other in _chunks(ours, theirs):
-        is_masked = (np.abs(one) >= _MASKED) & (np.abs(other) >= _MASKED) & (one * other > 0)
+        is_exact &= np.array_equal(one.view(np.int64), other.view(np.int64))
+        is_masked = (one <= -_MASKED) & (other <= -_MASKED)
         one, other = np.where(is_masked, 0, one), np.where(is_masked, 0, other)
         gap = one - other
         has_zero = (one == 0) | (other == 0)
@@ -143,7 +205,7 @@ def distance(ours: np.ndarray, theirs: np.ndarray, least_size: float = 0.0) -> D
         sums += gap @ gap, gap @ other, other @ other, (at_zeros > _UNDERFLOW).sum(), (at_zeros == 0).sum()
     squares, along, size, tipped, zeros = sums
     if not squares:
-        return Distance(0.0, 1.0, 0.0, 0.0)
+        return Distance(0.0, 1.0, 0.0, 0.0, is_exact)
     slope = along / size
     error, rest = np.sqrt(np.array([squares, max(squares - along * slope, 0)]) / max(size, least_size**2 * ours.size))
     error, rest = (math.inf if math.isnan(item) else float(item) for item in (error, rest / abs(1 + slope)))
@@ -151,6 +213,12 @@ def distance(ours: np.ndarray, theirs: np.ndarray, least_size: float = 0.0) -> D
     return Distance(error, float(1 + slope), rest, float(tipped / ours.size) if is_after_relu else 0.0)
 
 
+def is_sound(values: np.ndarray) -> bool:
+    """A mask may be -inf, but nothing is NaN or +inf by design."""
+    return all((one < math.inf).all() for (one,) in _chunks(values))
+
+
+@np.errstate(all="ignore")
 def root_mean_square(values: np.ndarray) -> float:
     return math.sqrt(sum(float(one @ one) for (one,) in _chunks(values)) / max(values.size, 1))
 
