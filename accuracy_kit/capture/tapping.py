@@ -224,7 +224,8 @@ def _opened(value: Any) -> Any:
 @unintercepted
 def _weight_sample(module: nn.Module) -> list[float]:
     weights = [item for item in module._parameters.values() if item is not None]
-    values = _on_host(max(weights, key=torch.numel) if weights else vars(module)["weight"])
+    weight = max(weights, key=torch.numel) if weights else vars(module)["weight"]
+    values = _on_host(weight) if dtype_name(weight.dtype) in taps.PRECISIONS else None
     if values is None or not values.size:
         return []
     return np.nan_to_num(values.flat[np.arange(_WEIGHT_SAMPLE) * _STRIDE % values.size].astype(float)).tolist()
@@ -237,7 +238,8 @@ def _on_host(tensor: torch.Tensor) -> np.ndarray | None:
     local = dtensors.awaited(dtensors.local_or_itself(tensor))
     if not are_dense([local]) or torch._C._functorch.is_functorch_wrapped_tensor(local) or is_freed(local):
         return None
-    local = local.detach().cpu()
+    # Memory that NumPy has seen can never be resized again, and FSDP frees its weights in that way.
+    local = local.detach().to("cpu", copy=True)
     local = torch.view_as_real(local.resolve_conj()) if local.is_complex() else local
     return (local.float() if local.dtype in _NUMPY_LACKS else local).contiguous().numpy(force=True)
 

@@ -20,6 +20,7 @@ from small_ports import (
     WIDTH,
     Model,
     Port,
+    as_rank,
     loss_of,
     stages,
     tapped,
@@ -185,9 +186,9 @@ def test_every_stage_of_a_pipeline_is_judged(reference, tmp_path):
     model = Model()
     model.blocks[1].act = nn.GELU()
     wrong = tapped_pipeline(*stages(model), tmp_path / "wrong")
-    for other in (true, reference):
+    for other, name in ((true, "0.act"), (reference, "0")):
         first = both_ways(wrong, other, expect=1)["first"]
-        assert (first["name"], first["rank"]) == ("0.act", 1)
+        assert (first["name"], first["rank"]) == (name, 1)
     with pytest.raises(AccuracyKitError, match="already exists"):
         tapped_pipeline(*stages(Model()), true)
     shutil.rmtree(wrong / "rank-1")
@@ -209,6 +210,30 @@ def test_ranks_with_batches_of_their_own_are_held_against_their_like(reference, 
     both_ways(sides[0], reference, "--ignore", "rank:1")
 
 
+def test_one_ranks_gradient_does_not_stand_in_for_anothers(reference, tmp_path):
+    for rank in (0, 1):
+        model = Model()
+        model.blocks[0].up.bias.requires_grad_(not rank)
+        with as_rank(rank):
+            tapped(model, tmp_path / "a")
+    assert "only one has a gradient for blocks.0.up.bias" in both_ways(tmp_path / "a", reference, expect=2)["reason"]
+
+
+def torchs_ways(folder):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    torchs_pipeline(folder / "pipeline")
+    mesh, sharded, split = init_device_mesh("cpu", (2,)), Model(), Model()
+    for module in (*sharded.blocks, sharded):
+        fully_shard(module, mesh=mesh)
+    for block in split.blocks:
+        parallelize_module(block, mesh, {"gate": ColwiseParallel(), "up": ColwiseParallel(), "down": RowwiseParallel()})
+    for name, model in {"fsdp": sharded, "tp": split, "ddp": nn.parallel.DistributedDataParallel(Model())}.items():
+        tapped(model, folder / name)
+
+
 def torchs_pipeline(out):
     from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
@@ -220,9 +245,11 @@ def torchs_pipeline(out):
 
 
 @pytest.mark.sweep
-def test_torchs_pipeline_is_tapped_after_its_inference_of_shapes(reference, tmp_path):
-    on_ranks(2, torchs_pipeline, tmp_path / "a")
-    assert {pair["rank"] for pair in both_ways(tmp_path / "a", reference)["pairs"]} == {0, 1}
+def test_torchs_own_ways_to_spread_a_model_pass_with_every_rank_judged(reference, tmp_path):
+    on_ranks(2, torchs_ways, tmp_path)
+    for name in ("pipeline", "fsdp", "ddp", "tp"):
+        pairs = both_ways(tmp_path / name, reference)["pairs"]
+        assert {pair["rank"] for pair in pairs if pair["kind"] == "grad"} == {0, 1}, name
 
 
 @pytest.mark.sweep

@@ -84,7 +84,11 @@ def error_between(new, old):
     return np.linalg.norm(new - old) / max(np.linalg.norm(new), np.linalg.norm(old))
 
 
-def change_a_tap(folder, rng):
+def like(entry):
+    return entry.shape, entry.kind == "grad"
+
+
+def change_a_tap(folder, rng, has_like_names):
     """Returns what was changed, and by how much."""
     whole = taps.read(folder)
     part = rng.choice([whole, *whole.later_ranks.values()])
@@ -104,13 +108,15 @@ def change_a_tap(folder, rng):
         for later in range(at + 1, len(part.entries)):
             taps.tensor_path(part.path, later).rename(taps.tensor_path(part.path, later - 1))
     else:
+        # Under other names, two outputs that have changed places are two modules called in the other order.
+        how = "value" if how == "exchange" and entry.kind != "grad" and not has_like_names else how
         if how == "exchange":
-            other = rng.choice([index for index, it in enumerate(part.entries) if it.shape == entry.shape])
+            other = rng.choice([index for index, it in enumerate(part.entries) if like(it) == like(entry)])
             new = part.values(other)
         else:
             new = changed(old, how if how in CHANGES else "value", rng)
         if np.array_equal(new, old):
-            return change_a_tap(folder, rng)
+            return change_a_tap(folder, rng, has_like_names)
         np.save(file, new)
         if how == "exchange":
             np.save(taps.tensor_path(part.path, other), old)
@@ -122,8 +128,9 @@ def check_a_tap(couples, folder, rng):
     sides = rng.sample(rng.choice(couples), 2)
     place = rng.randrange(2)
     _, before = verdict_on_unchanged(*sides)
+    has_like_names = all(pair["name"] == pair["reference_name"] for pair in before["pairs"])
     sides[place] = shutil.copytree(original := sides[place], folder / "changed")
-    (how, entry), error = change_a_tap(sides[place], rng)
+    (how, entry), error = change_a_tap(sides[place], rng, has_like_names)
     status, document = verdict_on(*sides)
     told = how, entry.kind, entry.name, original.name, sides[1 - place].name, error
     assert document["verdict"] != "identical", told
@@ -135,8 +142,11 @@ def check_a_tap(couples, folder, rng):
 
 def is_inner_value(how, entry, unmatched):
     """The report lists what the other model does not give out, and claims nothing for it."""
-    label = f"{entry.name} (what it gives to {entry.read_by})" if entry.kind == "input" else entry.name
-    return how != "nan" and entry.kind != "grad" and not entry.is_result and label in unmatched
+    label = {
+        "input": f"{entry.name} (what it gives to {entry.read_by})",
+        "grad": f"the gradient of {entry.name} on rank 1" if entry.name == "input.0" else None,
+    }.get(entry.kind, entry.name)
+    return how != "nan" and not entry.is_result and label in unmatched
 
 
 @functools.cache

@@ -52,7 +52,13 @@ def settle(
     books = [_Book(walks, place) for place in (0, 1)]
     coverage.omit(Ground.asked, "tensors named by --ignore", *(len(book.spared) for book in books))
     if is_red:
-        return [book.lone for book in books]
+        lone = {
+            (side, at)
+            for walk in walks
+            for side, found in zip((walk.ours, walk.theirs), walk.unmatched, strict=True)
+            for at in found
+        }
+        return [[key for key in book.lone if key in lone] for book in books]
     for place, tap in enumerate(taps):
         for absent in absent_from(tap):
             if is_named(absent.selectors, ignore):
@@ -62,6 +68,7 @@ def settle(
     for book, other in (books, books[::-1]):
         _doubt_results(coverage, book)
         _doubt_gradients(coverage, book, other)
+        _doubt_unlike_ranks(coverage, book)
         if unsound := [(side, at) for side, at in book.open if not views.is_sound(side.values(at))]:
             coverage.doubt(f"in {book.path}, {roles(unsound)} is not finite", "Find out why, or pass --ignore")
     for walk in walks:
@@ -85,6 +92,7 @@ class _Book:
     def __init__(self, walks: Sequence[Walk], place: int) -> None:
         sides = [(walk.ours, walk.theirs)[place] for walk in walks]
         self.path, self.rounding = sides[0].path, max(walk.rounding for walk in walks)
+        self.sides = list(dict.fromkeys(sides))
         self.has_gradients = any(side.gradients for side in sides)
         self.spared = {(side, at) for side in sides for at in side.ignored}
         taken, as_result = defaultdict(list), defaultdict(list)
@@ -95,7 +103,7 @@ class _Book:
                 # That the other model has more columns on its way does not make up for returning fewer.
                 if _joins_results(walk, pair) and len(view.part) == 2:
                     as_result[key].append(view)
-        tensors = [(side, at) for side in dict.fromkeys(sides) for at in side.kept if (side, at) not in self.spared]
+        tensors = [(side, at) for side in self.sides for at in side.kept if (side, at) not in self.spared]
         self.lone = [key for key in tensors if key not in taken]
         self.open = [key for key in tensors if self._is_open(*key, as_result.get(key) or taken.get(key, []))]
         """Those with elements that were not judged."""
@@ -146,9 +154,18 @@ def _doubt_gradients(coverage: Coverage, book: _Book, other: _Book) -> None:
             remedy = "This tap has no weights to show how its gradients are arranged. Make both taps again"
         elif all(side.entries[at].shape[1:] and not np.ptp(np.asarray(side.weight(at))) for side, at in lone):
             remedy = "A constant weight cannot show how its gradient is arranged, so tap with other weights"
-        coverage.doubt(
-            f"{other.path} has no gradient for what is, whole or in part, {roles(lone)} in {book.path}", remedy
-        )
+        names = listed([side.name_of(at) + side.on_rank(at) for side, at in lone])
+        coverage.doubt(f"{other.path} has no gradient for all of what {book.path} calls {names}", remedy)
+
+
+def _doubt_unlike_ranks(coverage: Coverage, book: _Book) -> None:
+    """One rank's gradient does not stand in for that of another, which ran the same modules."""
+    first, *others = book.sides
+    for side in others:
+        names = [{it.name_of(at) for at in it.gradients if at not in it.ignored} for it in (first, side)]
+        if side.plan == first.plan and (lacking := sorted(names[0] ^ names[1])):
+            ranks = f"of the ranks {first.rank_of(0)} and {side.rank_of(0)} in {book.path}"
+            coverage.doubt(f"{ranks}, only one has a gradient for {listed(lacking)}", _IF_INTENDED)
 
 
 def _doubt_ends(coverage: Coverage, walk: Walk) -> None:
@@ -180,6 +197,10 @@ def _doubt_likely_partners(coverage: Coverage, walk: Walk, books: Sequence[_Book
     ]
     found = list(pairing.twins(ours, theirs, anchors, *pairing.without(explained, *lone)))
     found += [(item.pair.ours, item.pair.theirs) for item in walk.healed if item.pair.ground == pairing.Ground.NAME]
+    if ours.tokens is not None and theirs.tokens is not None:
+        tokens = [(at, theirs.tokens) for at in {0, ours.tokens}.intersection(lone[0])]
+        tokens += [(ours.tokens, at) for at in {0, theirs.tokens}.intersection(lone[1])]
+        found += [both for both in tokens if _are_like_tokens(ours, theirs, *both)]
     # The outputs of weights need not have one size, since they may be fused or sharded.
     own, others = pairing.without(
         explained,
@@ -202,6 +223,12 @@ def _doubt_likely_partners(coverage: Coverage, walk: Walk, books: Sequence[_Book
             f"{roles((theirs, other) for _, other in found)} in {theirs.path}, and is not, though what follows agrees",
             "If they stand for different things, leave them out with --ignore",
         )
+
+
+def _are_like_tokens(ours: Side, theirs: Side, one: int, other: int) -> bool:
+    if ours.is_float(one) or theirs.is_float(other) or ours.size(one) != theirs.size(other):
+        return False
+    return views.distance(np.sort(ours.values(one), None), np.sort(theirs.values(other), None)).error < _NEGLIGIBLE
 
 
 def _rows(side: Side, at: int) -> int:

@@ -22,11 +22,11 @@ def pairs_of(ours: Side, theirs: Side, outputs: Sequence[Pair], demanded: Sequen
     """`outputs` are the pairs that agree."""
     fitter, found = _Fitter(ours, theirs), list[Pair]()
 
+    is_cut_alike = list(ours.cuts.values()) == list(theirs.cuts.values())
+    comparable = [[at for at in it.gradients if is_cut_alike or at not in it.between_stages] for it in (ours, theirs)]
+
     def free() -> tuple[list[int], list[int]]:
-        own, others = without(found, ours.gradients, theirs.gradients)
-        if list(ours.cuts.values()) == list(theirs.cuts.values()):
-            return own, others
-        return sorted(set(own) - ours.between_stages), sorted(set(others) - theirs.between_stages)
+        return without(found, *comparable)
 
     found += [
         pair for it in demanded if (pair := fitter.by_weights(it.ours, it.theirs) or fitter.plainly(it.ours, it.theirs))
@@ -35,7 +35,10 @@ def pairs_of(ours: Side, theirs: Side, outputs: Sequence[Pair], demanded: Sequen
     # What is left belongs to no module with a partner, as the weights of torch's MultiheadAttention do.
     guesses = [pair for pair in pairing.by_content(ours, theirs, *free()) if pair.is_near]
     found += filter(None, map(fitter.confirmed, guesses))
-    found += filter(None, map(fitter.confirmed, pairing.by_parts(ours, theirs, found, *free())))
+    if any(free()):
+        known, unfinished = {(it.ours, it.theirs) for it in found}, pairing.not_whole(found, *comparable)
+        guesses = [it for it in pairing.by_parts(ours, theirs, found, *unfinished) if (it.ours, it.theirs) not in known]
+        found += filter(None, map(fitter.confirmed, guesses))
     found += filter(None, (fitter.plainly(*both) for both in pairing.namesakes(ours, theirs, *free())))
     return sorted(found, key=lambda pair: (pair.ours, pair.theirs))
 

@@ -66,7 +66,7 @@ class Order:
     def expected(self, one: int) -> float:
         near = self._around(one, 1)
         if len(near) == 2 and near[0][0] < near[1][0]:
-            return float(np.interp(one, *zip(*near, strict=True)))
+            return float(np.interp(one, [it[0] for it in near], [it[1] for it in near]))
         return near[0][1] + one - near[0][0] if near else one
 
 
@@ -93,6 +93,12 @@ def pairs_of(ours: Side, theirs: Side, demanded: Sequence[Pair]) -> list[Pair]:
 
 def without(pairs: Sequence[Pair], ours: Sequence[int], theirs: Sequence[int]) -> tuple[list[int], list[int]]:
     return sorted(set(ours) - {pair.ours for pair in pairs}), sorted(set(theirs) - {pair.theirs for pair in pairs})
+
+
+def not_whole(pairs: Sequence[Pair], ours: Iterable[int], theirs: Iterable[int]) -> tuple[list[int], list[int]]:
+    """Those that no pair takes all of."""
+    taken = {it.ours for it in pairs if not it.views[0].part}, {it.theirs for it in pairs if not it.views[1].part}
+    return sorted(set(ours) - taken[0]), sorted(set(theirs) - taken[1])
 
 
 def whole(ours: Side, theirs: Side, one: int, other: int, ground: Ground) -> Pair:
@@ -140,6 +146,17 @@ def _by_likeness(ours: Side, theirs: Side, own: list[int], others: list[int]) ->
     found = by_content(ours, theirs, own, others)
     near = [pair for pair in found if pair.is_near]
     near += by_parts(ours, theirs, near, *without(near, own, others))
+    # A projection may have met its equal where the other model cuts a fused one up. It is a part of that one too.
+    of_weights = [
+        it for it in near if ours.entries[it.ours].leaves_weights and theirs.entries[it.theirs].leaves_weights
+    ]
+    unsettled = not_whole(of_weights, set(own).intersection(ours.landmarks), set(others).intersection(theirs.landmarks))
+    known = {(pair.ours, pair.theirs) for pair in near}
+    if unsettled != without(near, *unsettled):
+        more = by_parts(ours, theirs, near, *unsettled)
+        near += [
+            it for it in more if (it.ours, it.theirs) not in known and ours.size(it.ours) != theirs.size(it.theirs)
+        ]
     order, taken = order_of(near), ({pair.ours for pair in near}, {pair.theirs for pair in near})
     far = [pair for pair in found if pair.ours not in taken[0] and pair.theirs not in taken[1]]
     return near + [pair for pair in far if order.crossed(pair.ours, pair.theirs) <= REORDERED]
