@@ -191,10 +191,10 @@ def test_every_stage_of_a_pipeline_is_judged(reference, tmp_path):
         assert (first["name"], first["rank"]) == (name, 1)
     with pytest.raises(AccuracyKitError, match="already exists"):
         tapped_pipeline(*stages(Model()), true)
-    shutil.rmtree(wrong / "rank-1")
     shutil.rmtree(true / "rank-1")
-    assert "lacks rank 1 of 2" in both_ways(wrong, true, expect=2)["reason"]
-    both_ways(wrong, true, "--ignore", "rank:1")
+    halves = true, shutil.copytree(true, tmp_path / "copy")
+    assert "lacks rank 1 of 2" in both_ways(*halves, expect=2)["reason"]
+    both_ways(*halves, "--ignore", "rank:1")
 
 
 def test_the_stages_gradients_of_a_tied_weight_are_added(tmp_path):
