@@ -196,7 +196,7 @@ def _doubt_likely_partners(coverage: Coverage, walk: Walk, books: Sequence[_Book
         for side, found in zip((ours, theirs), walk.unmatched, strict=True)
     ]
     found = list(pairing.twins(ours, theirs, anchors, *pairing.without(explained, *lone)))
-    found += [(item.pair.ours, item.pair.theirs) for item in walk.healed if item.pair.ground == pairing.Ground.NAME]
+    found += [(item.pair.ours, item.pair.theirs) for item in walk.healed if _is_of_one_thing(walk, item)]
     if ours.tokens is not None and theirs.tokens is not None:
         tokens = [(at, theirs.tokens) for at in {0, ours.tokens}.intersection(lone[0])]
         tokens += [(ours.tokens, at) for at in {0, theirs.tokens}.intersection(lone[1])]
@@ -233,6 +233,14 @@ def _are_like_tokens(ours: Side, theirs: Side, one: int, other: int) -> bool:
 
 def _rows(side: Side, at: int) -> int:
     return math.prod(side.entries[at].shape[:-1])
+
+
+def _is_of_one_thing(walk: Walk, item: Judged) -> bool:
+    """Even if one of the two has another partner."""
+    are_of_weights = (
+        walk.ours.entries[item.pair.ours].leaves_weights and walk.theirs.entries[item.pair.theirs].leaves_weights
+    )
+    return item.pair.ground == pairing.Ground.NAME or (item.is_reordered and are_of_weights)
 
 
 def _is_by_weights(walk: Walk, item: Judged) -> bool:

@@ -102,10 +102,12 @@ def not_whole(pairs: Sequence[Pair], ours: Iterable[int], theirs: Iterable[int])
 
 
 def whole(ours: Side, theirs: Side, one: int, other: int, ground: Ground) -> Pair:
-    keeps_axes = len(ours.entries[one].shape) == len(theirs.entries[other].shape)
-    fit = nearest_views(ours, theirs, one, other, keeps_axes) or nearest_views(ours, theirs, one, other)
+    """Tensors with the same axes are held index against index, also if their values agree in some other way."""
+    fit = nearest_views(ours, theirs, one, other)
     assert fit
-    return Pair(one, other, fit[1], ground, fit[0] < NEAR)
+    has_same_axes = sorted(ours.entries[one].shape) == sorted(theirs.entries[other].shape)
+    kept = nearest_views(ours, theirs, one, other, keeps_axes=True) if has_same_axes else None
+    return Pair(one, other, (kept or fit)[1], ground, fit[0] < NEAR)
 
 
 def nearest_views(
