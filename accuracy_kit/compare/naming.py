@@ -18,11 +18,17 @@ from accuracy_kit.records.schema import Record
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
+def is_ignored(name: str, globs: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in globs)
+
+
 def without(record: Record, globs: Sequence[str]) -> Record:
+    """A glob that matches a file of a checkpoint's folder stands for all its entries."""
     if not globs:
         return record
     names = pc.unique(record.rows["name"]).to_pylist()
-    ignored = pa.array([name for name in names if any(fnmatchcase(name, pattern) for pattern in globs)], pa.string())
+    files = tuple(f"{file}:" for file in record.metadata.companions if is_ignored(file, globs))
+    ignored = pa.array([name for name in names if name.startswith(files) or is_ignored(name, globs)], pa.string())
     return dataclasses.replace(record, rows=record.rows.filter(~pc.field("name").isin(ignored)))
 
 

@@ -9,7 +9,7 @@ from accuracy_kit.records import entry_names
 from accuracy_kit.records.schema import PLAIN, Record
 from accuracy_kit.records.tensor_data import History
 
-NOT_KEPT = "<not kept>"
+NOT_KEPT, NULL = "<not kept>", "<null>"
 _NUMBERS = {f"{PLAIN}{kind.__name__}": kind for kind in (bool, int, float)}
 
 
@@ -25,6 +25,8 @@ def changes(differences: Differences, run: Record, reference: Record) -> Iterato
         ours, theirs = found = differences[index]
         name = found.row["name"]
         label, before, after = entry_names.shortened(name), _value(theirs, reference), _value(ours, run)
+        if before is None and after is None:  # a missing key means the default, which need not be null
+            before, after = (NULL if row else None for row in (theirs, ours))
         if isinstance(before, History) and isinstance(after, History):
             pairs = itertools.zip_longest(before.points, after.points, fillvalue=(None, None))
             # By repr, since a NaN does not equal itself.
@@ -45,7 +47,7 @@ def _value(row: Row | None, record: Record) -> Any:
 
 
 def _shown(name: str, value: Any) -> Any:
-    if value is None or value is NOT_KEPT or isinstance(value, int | float):
+    if value is None or value is NOT_KEPT or value is NULL or isinstance(value, int | float):
         return value
     if isinstance(value, History):
         return f"<a log up to step {value.points[-1][0]}>"

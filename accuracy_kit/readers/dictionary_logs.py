@@ -11,7 +11,8 @@ from typing import Any
 from accuracy_kit.errors import RecordError
 from accuracy_kit.readers import metric_names, precision, text
 from accuracy_kit.readers.metric_log import NUMBER, TRAINER, Entry, Writer, log_record, trainer_format, writer_of
-from accuracy_kit.readers.metric_names import LOSS, RATE, SWIFT_STEP, Metric
+from accuracy_kit.readers.metric_names import LOSS, RATE, SUMMARY, SWIFT_STEP, Metric
+from accuracy_kit.records import entry_names
 from accuracy_kit.records.schema import Record
 
 _OPENING = re.compile(r"""\{\s*["']""")
@@ -38,9 +39,14 @@ def read_state(path: Path) -> Record | None:
     steps = [logs.get("step") for logs in history if "loss" in logs]
     is_kept = type(interval) is int and interval > 0 and interval in steps
     is_kept = is_kept and all(step in (1, last_step) or (type(step) is int and step % interval == 0) for step in steps)
+    rest = {
+        SUMMARY + key: repr(value)
+        for key, value in state.items()
+        if key != "log_history" and not entry_names.is_incidental(f"trainer_state.json:{key}", is_text=True)
+    }
     return log_record(
         path,
-        _entries_of(path, history),
+        [*_entries_of(path, history), Entry(str(path), "0", rest)],
         dataclasses.replace(TRAINER, format_of=_python_format),
         form="trainer-state",
         description="a Trainer's state",

@@ -1,14 +1,19 @@
-"""Read the scalars of TensorBoard's event files, through the tensorboard library."""
+"""Read TensorBoard's event files, through the tensorboard library."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from accuracy_kit.errors import RecordError, listed
 from accuracy_kit.readers import text
 from accuracy_kit.readers.metric_log import Entry, log_record, writer_of
+from accuracy_kit.readers.metric_names import SUMMARY
+from accuracy_kit.records import digests, entry_names
 from accuracy_kit.records.schema import Record
 
 _VERSION_EVENT = b"brain.Event:"
+_TEXT = "/text_summary"
 _NAMES = ("*tfevents*", "*/*tfevents*", "*/*/*tfevents*")
 
 
@@ -27,15 +32,15 @@ def read_folder(path: Path) -> Record | None:
 
 
 def _record(path: Path, files: list[Path]) -> Record:
-    entries = [entry for file in files for entry in _scalars(file)]
-    if not entries:
+    entries = [entry for file in files for entry in entries_of(file)]
+    if all(label.startswith(SUMMARY) for entry in entries for label in entry.fields):
         raise RecordError(f"{path} holds no scalar: nothing to compare. Log the loss, and close the writer.")
     writer = writer_of({label for entry in entries for label in entry.fields})
     notes = [f"of the folder {path}, only the event files are read"] if path.is_dir() else []
     return log_record(path, entries, writer, form="tensorboard", description="a TensorBoard log", notes=notes)
 
 
-def _scalars(file: Path) -> Iterator[Entry]:
+def entries_of(file: Path) -> Iterator[Entry]:
     try:
         from google.protobuf.message import DecodeError
         from tensorboard.compat.proto.event_pb2 import Event
@@ -60,11 +65,23 @@ def _scalars(file: Path) -> Iterator[Entry]:
                 f"{file} is cut short or damaged at event {count:,}. Copy it again once its training has ended."
             ) from None
         for value in event.summary.value:
-            if value.HasField("simple_value"):
-                number = value.simple_value
-            elif value.HasField("tensor") and not value.tensor.tensor_shape.dim:
-                number = make_ndarray(value.tensor).item()
-            else:
-                continue
-            if isinstance(number, int | float):
-                yield Entry(f"{file}, event {count:,}", str(event.step), {value.tag: repr(number)})
+            place, step = f"{file}, event {count:,}", str(event.step)
+            content = value.simple_value if value.HasField("simple_value") else None
+            if value.HasField("tensor"):
+                content = make_ndarray(value.tensor).tolist()
+            if isinstance(content, int | float):
+                yield Entry(place, step, {value.tag: repr(content)})
+            elif value.tag.endswith(_TEXT) and isinstance(content, list):
+                yield Entry(place, step, {SUMMARY + value.tag: _steady_text(value.tag.removesuffix(_TEXT), content)})
+            elif value.WhichOneof("value") and not value.tag.startswith("_hparams_/"):
+                yield Entry(place, step, {SUMMARY + value.tag: f"#{digests.of_bytes(value.SerializeToString())}"})
+
+
+def _steady_text(tag: str, content: list[Any]) -> str:
+    """Megatron writes each argument as a text, and `Trainer` all of them as one JSON object."""
+    try:
+        settings = dict(json.loads(content[0]))
+    except (ValueError, TypeError, IndexError, RecursionError):
+        settings = {tag: content}
+    prefix = "config.json:" if tag == "model_config" else "args."
+    return repr({key: item for key, item in settings.items() if not entry_names.is_incidental_text(prefix + str(key))})

@@ -11,6 +11,7 @@ from accuracy_kit.readers import golden_generations, text
 from accuracy_kit.readers.scalars import Curve, scalar_record
 from accuracy_kit.records import limits
 from accuracy_kit.records.schema import Record
+from accuracy_kit.records.timings import is_timing
 
 _DECIMALS = 5
 _KNOWN_METRICS = {
@@ -20,7 +21,6 @@ _KNOWN_METRICS = {
     "params-norm": ("param_norm", "param_norm"),
     "num-zeros": ("grad", "num-zeros"),
 }
-_NOT_NUMERICS = re.compile(r"(^|[-_ ])(time|timing_avg|mem|memory|throughput|t?flops|latency|bytes)($|[-_ ])", re.I)
 _LOSS, _ZEROS = "lm loss", "num-zeros"
 _SKIPPED = -1.0
 """It stands for the count of zeros in a skipped step, so that a step which only one side skipped is a divergence."""
@@ -36,7 +36,7 @@ def read(path: Path) -> Record | None:
     curves: dict[tuple[str, str], Curve] = {}
     skipped = []
     for metric, entry in document.items():
-        if _NOT_NUMERICS.search(metric):
+        if is_timing(metric):
             skipped.append(metric)
             continue
         kind, name = _KNOWN_METRICS.get(metric, ("loss" if "loss" in metric else "buffer", metric))

@@ -8,13 +8,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from accuracy_kit.errors import RecordError, listed
-from accuracy_kit.readers import text
+from accuracy_kit.errors import RecordError
+from accuracy_kit.readers import metric_names, text
+from accuracy_kit.readers.metric_log import Entry, digests_of
+from accuracy_kit.readers.metric_names import GRAD_NORM, LOSS, SKIPPED, Metric
 from accuracy_kit.readers.scalars import Curve, scalar_record
 from accuracy_kit.records.schema import Record
 from accuracy_kit.records.traits import SCALAR_KINDS, Gap, Mean
-
-Metric = tuple[str, str]
 
 _HEAD = re.compile(r"(?<![a-z_])iteration\s+(\d{1,9})/\s*(\d{1,12})\s*\|", re.ASCII)
 _TAIL = re.compile(r"number of nan iterations:\s*\d+\s*\|", re.ASCII)
@@ -22,19 +22,15 @@ _NUMBER = re.compile(r"[-+]?(?:\d{1,40}(?:\.(\d{0,40}))?(e[-+]\d{2,3})?|nan|inf)
 _INTERVAL = re.compile(r"\blog_interval \.+ ([1-9]\d{0,8})\s*$")
 _RESUME = re.compile(r"successfully loaded checkpoint from .* at iteration\s+(\d{1,9})\s*$")
 
-_LOSS, _GRAD_NORM, _SKIPPED = ("loss", "loss"), ("grad_norm", "grad_norm"), ("optimizer", "skipped-iterations")
 _KNOWN_FIELDS = {
-    "lm loss": _LOSS,
-    "grad norm": _GRAD_NORM,
+    "lm loss": LOSS,
+    "grad norm": GRAD_NORM,
     "params norm": ("param_norm", "param_norm"),
     "learning rate": ("lr", "group.0"),
     "num zeros": ("grad", "num-zeros"),
     "loss scale": ("optimizer", "loss-scale"),
 }
-_NOT_RESULTS = re.compile(
-    r"\b(time|mem|memory|throughput|t?flops?|energy|power|samples|per second|batch size|number of \w+ iterations)\b",
-    re.IGNORECASE,
-)
+_EVALUATION = re.compile(r"validation loss at iteration (\d{1,9})(?: on (\w+) set)? \|((?:[^|:]+: \S+ \|)+)", re.ASCII)
 
 
 @dataclasses.dataclass
@@ -64,6 +60,11 @@ def read(path: Path) -> Record | None:
     written, by_step = _without_replays(path, lines)
     if not written:
         raise RecordError(f"{path} has iteration lines without a loss or a norm. Give the log of a training.")
+    gaps = list(_gaps(written, by_step, interval))
+    written |= _evaluations(path)
+    entries = [Entry("", str(step), line.fields) for step, line in by_step.items()]
+    labels = {label for line in lines for label in line.fields if not _metric_of(label, line)}
+    rest = digests_of(entries, [label for label in labels if not metric_names.is_incidental(label)])
     curves = [
         Curve({step: float(value) for step, value in values.items()}, *metric) for metric, values in written.items()
     ]
@@ -74,11 +75,13 @@ def read(path: Path) -> Record | None:
         form="megatron",
         description="a Megatron log",
         kinds=[*SCALAR_KINDS, "optimizer"],
-        notes=_notes(lines, last),
+        notes=[f"a log ends at iteration {last.step:,} of {last.planned_steps:,}"] * (last.step < last.planned_steps),
     )
     traits = dataclasses.replace(
         record.metadata.traits,
-        gaps=list(_gaps(written, by_step, interval)),
+        gaps=gaps,
+        texts={label: digest for label, digest in rest.items() if not metric_names.is_counter(label)},
+        counters={label: digest for label, digest in rest.items() if metric_names.is_counter(label)},
         formats={name: _format_of(list(values.values())) for (_, name), values in written.items()},
         means=[mean for line in by_step.values() if line.means != [(line.step, line.step, 1)] for mean in line.means],
     )
@@ -134,9 +137,27 @@ def _metric_of(label: str, line: _Line) -> Metric | None:
     if label in _KNOWN_FIELDS:
         return _KNOWN_FIELDS[label]
     number = _NUMBER.fullmatch(line.fields[label])
-    if "loss" in label or (number and number[2] and "learning rate" not in label and not _NOT_RESULTS.search(label)):
+    if "loss" not in label and not (number and metric_names.is_result(label)):
+        return None
+    if "loss" in label or (number and number[2] and "learning rate" not in label):
         return "loss", "other loss" if label == "loss" and "lm loss" in line.fields else label
-    return None
+    return "buffer", label
+
+
+def _evaluations(path: Path) -> dict[Metric, dict[int, str]]:
+    """One iteration may be evaluated again on other data, as at the end of a training."""
+    written: dict[Metric, dict[int, str]] = defaultdict(dict)
+    for line in text.prefixed_lines(path):
+        for found in _EVALUATION.finditer(line.replace("\xa0", " ")) if "validation" in line else ():
+            for field in found[3].split("|")[:-1]:
+                label, _, value = field.strip().rpartition(": ")
+                name = "_".join(["test" if found[2] == "test" else "eval", *label.removeprefix("lm ").split()])
+                name = name.removesuffix("_value").lower()
+                for repeat in itertools.count(1) if _NUMBER.fullmatch(value) else ():
+                    metric = metric_names.kind_of(name), name if repeat == 1 else f"{name}#{repeat}"
+                    if written[metric].setdefault(int(found[1]), value) == value:
+                        break
+    return written
 
 
 def _evident_interval(lines: Sequence[_Line]) -> int:
@@ -179,12 +200,12 @@ def _settle_means(lines: Sequence[_Line], usual_interval: int) -> None:
 
 def _results(line: _Line, losses: Collection[Metric]) -> dict[Metric, str]:
     results = {metric: value for label, value in line.fields.items() if (metric := _metric_of(label, line))}
-    has_overflowed = not math.isfinite(float(results.get(_GRAD_NORM, 0)))
+    has_overflowed = not math.isfinite(float(results.get(GRAD_NORM, 0)))
     if not line.skipped:
         # Megatron leaves a loss out unless it is at least 0, which a NaN is not.
-        return dict.fromkeys([_LOSS, *losses], "nan") | results if has_overflowed else results
+        return dict.fromkeys([LOSS, *losses], "nan") | results if has_overflowed else results
     if has_overflowed:  # which is how a loss scale is found
-        del results[_GRAD_NORM]
+        del results[GRAD_NORM]
     if not min(count for _, _, count in line.means):  # the mean of no step is printed as 0
         return {metric: value for metric, value in results.items() if metric[0] != "loss"}
     return results
@@ -198,7 +219,7 @@ def _without_replays(path: Path, lines: Sequence[_Line]) -> tuple[dict[Metric, d
         first = by_step.setdefault(line.step, line)
         results = _results(line, [metric for metric in written if metric[0] == "loss"])
         if first is line and results:
-            results[_SKIPPED] = str(line.skipped)
+            results[SKIPPED] = str(line.skipped)
         for (kind, name), value in results.items():
             if kind == "loss" and first.means != line.means:
                 continue
@@ -229,14 +250,3 @@ def _format_of(values: Sequence[str]) -> str:
     numbers = [found for value in values if (found := _NUMBER.fullmatch(value))]
     places = max(len(found[1] or "") for found in numbers)
     return f".{places}{'E' if any(found[2] for found in numbers) else 'f'}"
-
-
-def _notes(lines: Sequence[_Line], last: _Line) -> list[str]:
-    labels = {label: line for line in lines for label in line.fields}
-    unknown = [
-        label for label, line in labels.items() if not _metric_of(label, line) and not _NOT_RESULTS.search(label)
-    ]
-    notes = [f"these fields of the log are not compared: {listed(unknown)}"] if unknown else []
-    if last.step < last.planned_steps:
-        notes.append(f"a log ends at iteration {last.step:,} of {last.planned_steps:,}")
-    return notes

@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from accuracy_kit.errors import RecordError, listed
 from accuracy_kit.readers import metric_names, precision
 from accuracy_kit.readers.metric_names import GRAD_NORM, LOSS, RATE, Metric
 from accuracy_kit.readers.scalars import Curve, scalar_record
+from accuracy_kit.records import digests
 from accuracy_kit.records.schema import Record
 from accuracy_kit.records.traits import FP32, SCALAR_KINDS, Gap, Logging, StepLoss, means_at
 
@@ -121,8 +122,9 @@ def log_record(
     if end > steps[-1]:
         notes.append(f"{path} logs no {leading[1]} after step {steps[-1]}, although it goes on to step {end}")
     used = {*metrics, *writer.summaries}
-    if others := [label for label in labels if label not in used and not metric_names.step_label([label])]:
-        notes.append(f"timings, memory, counters and text are not compared: {listed(others)}")
+    if timings := [label for label in labels if label not in used and metric_names.is_incidental(label)]:
+        notes.append(f"times, speeds, memory and places do not count: {listed(timings)}")
+    rest = digests_of(entries, set(labels) - used - set(timings))
     kinds = [*SCALAR_KINDS, "optimizer"]
     record = scalar_record(path, curves, form=form, description=description, kinds=kinds, notes=notes)
     overall = [text for entry in entries for label, text in entry.fields.items() if label in writer.summaries]
@@ -144,9 +146,23 @@ def log_record(
         formats={name: form for name, form in formats.items() if form},
         means=means_at(steps, interval) if writer.averages else [],
         logging=logging,
+        texts={label: digest for label, digest in rest.items() if not metric_names.is_counter(label)},
+        counters={label: digest for label, digest in rest.items() if metric_names.is_counter(label)},
     )
     metadata = dataclasses.replace(record.metadata, traits=traits, steps=end)
     return dataclasses.replace(record, metadata=metadata)
+
+
+def digests_of(entries: Iterable[Entry], labels: Collection[str]) -> dict[str, str]:
+    """For each label, a digest of its values and their steps. A line that is repeated counts once."""
+    values: dict[str, dict[tuple[str, str], None]] = defaultdict(dict)
+    for place, entry in enumerate(entries):
+        step = _STEP.fullmatch(entry.step or "")
+        for label, text in entry.fields.items():
+            if label in labels and not (text == entry.step and metric_names.step_label([label]) and "/" not in text):
+                value = repr(float(text)) if NUMBER.fullmatch(text) else text
+                values[label][step[1] if step else f"entry {place}", value] = None
+    return {label: digests.of_bytes(ascii(sorted(own)).encode()) for label, own in values.items()}
 
 
 def _spoken(metric: Metric) -> str:

@@ -5,10 +5,15 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 
+from accuracy_kit.records.timings import is_timing
+
 Metric = tuple[str, str]
 """A kind and a name."""
 
 LOSS, GRAD_NORM, RATE = ("loss", "loss"), ("grad_norm", "grad_norm"), ("lr", "group.0")
+SKIPPED = ("optimizer", "skipped-iterations")
+SUMMARY = "summary of "
+"""It starts the label of what a format keeps beside its scalars, such as a histogram."""
 SWIFT_STEP = "global_step/max_steps"
 
 # The optimizer's count comes first, since a dashboard's own step counts the calls that logged something.
@@ -25,30 +30,12 @@ _SYNONYMS = {
     ("optimizer", "loss-scale"): r"loss_scale",
 }
 _OF_TRAINING = re.compile(r"^(train(ing)?[/_]|metrics/)|_step$")
-
-
-def _words(alternatives: str) -> str:
-    return rf"(?<![a-z])({alternatives})(?![a-z])"
-
-
-# A label is held against these in turn, and the first that it matches decides.
-_TIMER = re.compile(r"^(train/)?tim(e|ers?|ings?)(_m?s)?/|[/_]time(_m?s)?$")
-_RESULT = re.compile(
-    "loss|"
-    + _words("mae|r?mse|acc|accuracy|err|error|ssim|psnr|f1|r2|auc|score|ppl|perplexity|rewards?|entropy|kl|norm")
+_COUNTER = re.compile(
+    r"(train/)?(epochs?|total_flos?|(total|max)_steps|percentage|(\w+_)?tokens_seen|consumed_(train_)?(samples|tokens))"
+    r"|hp_metric|global_batch_size|number_of_\w+_iterations|summary_of_.*|.*_vs_samples"
 )
-_BOOKKEEPING = re.compile(
-    _words(
-        r"(run|wall)?time(stamp|rs?)?|wall|clock|date(time)?|elapsed|eta|throughput|sec(ond)?s?|[ftw]ps|mfu|t?flop?s|"
-        r"[cg]pu|vram|[gm]i?b|hp_metric|tokens_seen|consumed|(total|max)_steps|run_?(id|name)?$"
-    )
-    + r"|^(train/)?epochs?$|/s$|_per_s$|s/it|^(relative|created_at|unnamed.*|)$"
-)
-# In an evaluation these are as likely to be what a model predicts.
-_TRAININGS_COST = re.compile(
-    _words("duration|latency|speed|dt|ms|mem(ory)?|bytes|system|energy|power|percentage") + "|_s$"
-)
-_OCCASIONAL = re.compile(_words("eval|val|valid|validation|test|epoch"))
+_WHERE_OR_WHEN = re.compile(r"run(_?(id|uuid|name))?|host(name)?|pid|relative|created_at|unnamed:_\d+|")
+_OCCASIONAL = re.compile(r"(?<![a-z])(eval|val|valid|validation|test|epoch)(?![a-z])")
 
 
 @lru_cache(maxsize=4096)
@@ -62,14 +49,18 @@ def step_label(labels: Iterable[str]) -> str | None:
     return next((found[name] for name in _STEPS if name in found), None)
 
 
+def is_incidental(label: str) -> bool:
+    """Tell whether it says only where, when or how fast something was made."""
+    return is_timing(label) or bool(_WHERE_OR_WHEN.fullmatch(plain(label)))
+
+
+def is_counter(label: str) -> bool:
+    """Tell whether it is one of the things that a format keeps in a way of its own, such as the epoch."""
+    return plain(label) in _STEPS or bool(_COUNTER.fullmatch(plain(label)))
+
+
 def is_result(label: str) -> bool:
-    if plain(label) in _STEPS or plain(label).endswith("_vs_samples"):  # Megatron's second copy, by samples
-        return False
-    name = plain(re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", "_", label))
-    if _TIMER.search(name):
-        return False
-    is_cost = _TRAININGS_COST.search(name) and not is_occasional(name.replace("epoch", ""))
-    return bool(_RESULT.search(name)) or not (is_cost or _BOOKKEEPING.search(name))
+    return not is_incidental(label) and not is_counter(label)
 
 
 def is_occasional(name: str) -> bool:

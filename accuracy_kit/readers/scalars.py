@@ -13,7 +13,7 @@ import pyarrow as pa
 from accuracy_kit.errors import RecordError, suggest
 from accuracy_kit.records import digests, limits
 from accuracy_kit.records.schema import KINDS, PRINTED, SCHEMA, Metadata, Record
-from accuracy_kit.records.traits import SCALAR_KINDS, Gap, Traits
+from accuracy_kit.records.traits import METRICS_BY_FORM, SCALAR_KINDS, Gap, Traits
 
 _LEAST_EVEN_STRIDES = 3
 
@@ -65,6 +65,7 @@ def scalar_record(
         is_printed=True,
         declares_end=any(curve.last_step is not None for curve in curves),
         gaps=list(gaps_in(curves)),
+        metrics=METRICS_BY_FORM.get(form),
     )
     return Record(pa.Table.from_pylist(rows, SCHEMA), metadata.as_foreign(traits), path)
 

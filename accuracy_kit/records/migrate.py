@@ -2,14 +2,28 @@
 
 import dataclasses
 from collections.abc import Mapping
+from enum import StrEnum
 from typing import Any
 
 import pyarrow as pa
 
-from accuracy_kit.records.traits import BY_FORM
+from accuracy_kit.records.traits import BY_FORM, METRICS_BY_FORM
 
 _OF_RECORDING = {"every": 1, "include": ["*"], "exclude": [], "per_rank": [], "activations": []}
 _KINDS_OF_FORMAT_3 = ["evaluation", "saved", "exit_weight"]
+
+
+class Unread(StrEnum):
+    """The parts of checkpoints and logs that some release passed over."""
+
+    subfolders = "subfolders, second copies and other libraries' files"
+    trainer_files = "a Trainer's own files"
+    roots = "the rest of a framework's root"
+    documents = "text files, vocabularies and logs"
+    settings = "paths, nulls, private keys and frameworks' settings"
+    objects = "the text in pickled objects"
+    metrics = "results that are named like timings"
+    fields = "Megatron's validations and unknown fields"
 
 
 def metadata(stored: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -23,7 +37,22 @@ def metadata(stored: Mapping[str, Any]) -> Mapping[str, Any]:
     if traits.get("kinds") is None:
         later_kinds = _KINDS_OF_FORMAT_3 + ["compute_weight"] * (origin == 1 and "parallel" not in profile)
         profile = _with_defaults(profile) if origin == 1 else profile
-    return {**stored, "made_in_format": origin, "later_kinds": later_kinds, "traits": traits, "profile": profile}
+    traits = {**traits, "metrics": METRICS_BY_FORM.get(stored.get("form", "run"))}
+    derived = {"made_in_format": origin, "later_kinds": later_kinds, "unread": _unread(stored, traits, origin)}
+    return {**stored, **derived, "traits": traits, "profile": profile}
+
+
+def _unread(stored: Mapping[str, Any], traits: Mapping[str, Any], origin: int) -> list[str]:
+    if traits.get("is_printed"):
+        return [Unread.metrics, *[Unread.fields] * (stored.get("form") == "megatron")]
+    # Format 2 left a note wherever it met an object.
+    had_objects = origin == 1 or any(note.startswith("the text in objects") for note in stored.get("notes", ()))
+    return [
+        *(Unread.roots, Unread.documents, Unread.settings),
+        *[Unread.objects] * had_objects,
+        *[Unread.trainer_files] * (not traits.get("has_all_settings")),
+        *[Unread.subfolders] * (origin == 1),
+    ]
 
 
 def _with_defaults(profile: dict[str, Any]) -> dict[str, Any]:

@@ -21,8 +21,6 @@ PRINTED = "decimal"
 """The dtype of a value that was read from text, and so has no last place to count distances in."""
 PLAIN = "python "
 """How the dtype starts for a checkpoint's entry that is no tensor."""
-ADDED_TEXT = f"{PLAIN}Text"
-"""The dtype of a checkpoint's text that a record has only with the trait `has_all_settings`."""
 
 # In the order of a step.
 Kind = Literal[
@@ -121,6 +119,8 @@ class Metadata:
     """That of the release that made its rows, whichever wrote the file."""
     later_kinds: list[str] = field(default_factory=list)
     """The kinds of row that this release could not yet record."""
+    unread: list[str] = field(default_factory=list)
+    """What this release did not yet read of a checkpoint or a log, as values of `migrate.Unread`."""
     was_stopped: bool = False
     """Whether `steps` ended the script before it was done."""
     unseen: list[dict[str, str]] = field(default_factory=list)
@@ -149,7 +149,7 @@ class Metadata:
     notes: list[str] = field(default_factory=list)
     """What the reader passed over."""
     companions: dict[str, bool] = field(default_factory=dict)
-    """The files beside a checkpoint's weights, and whether each could be loaded. Their rows are named FILE:ENTRY."""
+    """The files beside a checkpoint's weights, and whether each was read. Their rows are named FILE:ENTRY."""
     with_nan: list[str] = field(default_factory=list)
     """A checkpoint's tensors that hold a NaN. The rows count NaNs and infinities together."""
     texts: dict[str, str] = field(default_factory=dict)
@@ -210,8 +210,6 @@ class Record:
     is_named_by_user: bool = False
     plain: Mapping[str, Any] = field(default_factory=dict)
     """A checkpoint's entries that are no tensors, by name. They may be secrets, and are never stored."""
-    uncounted: Mapping[str, str] = field(default_factory=dict)
-    """The paths and versions in a checkpoint's configs, which have no rows."""
 
     def named(self, name: str | None) -> "Record":
         """For the baseline of that name, in place of its profile's."""

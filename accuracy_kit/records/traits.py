@@ -77,15 +77,21 @@ class Traits:
     means: Sequence[Mean] = ()
     """The losses that are not one step's own. A last step is listed twice if the source can be read in two ways."""
     logging: Logging | None = None
-    """Set for a log whose author chose its metrics, so that one which it lacks is no difference."""
+    """Set for a log whose author chose its metrics."""
+    metrics: Sequence[str] | None = None
+    """Globs for the names that a printed format has a place for, or None for any name."""
+    texts: Mapping[str, str] = field(default_factory=dict)
+    """For each label of a log whose values are no numbers, a digest of them all."""
+    counters: Mapping[str, str] = field(default_factory=dict)
+    """The same for what says how far the training was, such as its epoch. Each format counts in its own way."""
     is_folder: bool = False
     """Whether a checkpoint is a whole folder, so that a file which it lacks was not saved."""
     overridden_by: str | None = None
     """A file beside a checkpoint's shards that loaders take in their place."""
-    may_lack_files: bool = False
-    """Whether its checkpoint was read without subfolders, second copies, settings and pickled objects."""
-    has_all_settings: bool = False
-    """Whether its checkpoint was read with a Trainer's own files, and with the text that hyperparameters hold."""
+    has_other_pieces: bool = False
+    """Whether the ranks' pieces that lie beside consolidated weights are not simply those weights, cut up."""
+    has_annotations: bool = False
+    """Whether the format of a checkpoint's weights has a header with free text, as safetensors does."""
     has_names: bool = True
     """False for a file that holds one array and no name for it."""
     is_rearranged: bool = False
@@ -103,9 +109,18 @@ class Traits:
         return self.kinds is None
 
 
+METRICS_BY_FORM = {
+    "losses": ["loss"],
+    "nanogpt": ["loss", "eval_loss", "eval_train_loss"],
+    "torchtitan": ["loss", "grad_norm", "eval_loss"],
+    "megatron": ["*loss*", "grad_norm", "group.0"],
+    # These hold the metrics that their author picked from a log, by name.
+    "golden": ["loss"],
+    "pattern": ["loss"],
+}
 BY_FORM = {
-    "run": Traits(may_lack_files=True),
-    "checkpoint": Traits("a checkpoint", ["checkpoint"], has_steps=False, may_lack_files=True),
+    "run": Traits(),
+    "checkpoint": Traits("a checkpoint", ["checkpoint"], has_steps=False),
     "log": Traits("an alignment log", ["token_loss", "loss"], counts_by_position=True),
     "golden": Traits("a file of golden values", SCALAR_KINDS, is_printed=True, declares_end=True),
     "losses": Traits("a file of losses", ["loss"], is_printed=True),

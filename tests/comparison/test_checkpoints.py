@@ -229,6 +229,20 @@ def test_a_run_finds_its_weights_under_a_prefix_or_gives_no_verdict(tmp_path):
         against(tmp_path, {"a": torch.ones(1)}, {"b": torch.zeros(2)})
 
 
+def test_a_checkpoint_may_lack_only_the_buffers_that_its_run_never_changed(tmp_path):
+    model = torch.nn.BatchNorm1d(2)
+    model.register_buffer("table", torch.ones(2), persistent=False)
+    optimizer = torch.optim.SGD(model.parameters())
+    with Recorder(model, optimizer, out=tmp_path / "live"):
+        model(torch.eye(2)).square().sum().backward()
+        optimizer.step()
+    torch.save(state := model.state_dict(), tmp_path / "whole")
+    del state["running_mean"]
+    torch.save(state, tmp_path / "lacking")
+    assert judge(tmp_path / "whole", tmp_path / "live")["passed"]
+    assert judge(tmp_path / "lacking", tmp_path / "live")["first"]["name"] == "running_mean"
+
+
 def trainer_folder(folder, moment=1.0):
     (folder / "old").mkdir(parents=True)
     save_file({"w": torch.ones(2)}, folder / "model.safetensors")
@@ -244,24 +258,23 @@ def trainer_folder(folder, moment=1.0):
 def test_the_files_beside_the_weights_count(tmp_path):
     good, same, other = (trainer_folder(tmp_path / name, moment) for name, moment in (("a", 1), ("b", 1), ("c", 2)))
     result = judge(same, good)
-    assert (result["verdict"], result["compared"]["records"]) == ("identical", 5)
-    assert [note.partition(": ")[2] for note in result["notes"]] == ["training_args.bin:output_dir", "history.pkl"]
+    assert (result["verdict"], result["compared"]["records"]) == ("identical", 7)
+    assert [note.partition(": ")[2] for note in result["notes"]] == ["training_args.bin:output_dir"]
     result = judge(other, good)
     assert (result["first"]["name"], result["tensors"][0]["first_index"]) == ("optimizer.pt:state.0.exp_avg", [1])
     result = judge(other, good / "model.safetensors")
-    assert (result["verdict"], result["not_compared"]) == ("identical", {"run": 5, "reference": 0})
+    assert (result["verdict"], result["not_compared"]) == ("identical", {"run": 7, "reference": 0})
 
     assert judge(other, good / "model.safetensors", rename=[("^", "net.")])["verdict"] == "identical"
 
     for blessed in (good / "model.safetensors", good):
         baseline = bless([open_one(blessed, "state")], "The first", tmp_path / "baselines")[0].baseline.path
     assert judge(same, baseline)["verdict"] == "identical"
-    assert judge(same / "model.safetensors", baseline)["differing"]["only_in_reference"] == 4
+    assert judge(same / "model.safetensors", baseline)["differing"]["only_in_reference"] == 5
     (same / "scheduler.pt").unlink()
     assert judge(same, good)["first"]["name"] == "scheduler.pt:last_epoch"
     torch.save(argparse.Namespace(), same / "optimizer.pt")
-    with pytest.raises(AccuracyKitError, match=r"optimizer\.pt loads in .*a, but not in .*b"):
-        judge(same, good)
+    assert judge(same, good, ignore=["scheduler*"])["first"]["name"].startswith("optimizer.pt:")
     assert judge(same, good, ignore=["optimizer.pt:*", "scheduler*"])["verdict"] == "identical"
 
 
@@ -307,10 +320,9 @@ def test_reading_runs_no_code(tmp_path):
     (tmp_path / "dcp" / ".metadata").write_bytes(pickle.dumps(state["trap"]))
     torch.save(state, tmp_path / "file")
     torch.save({"args": argparse.Namespace()}, tmp_path / "megatron")
-    assert open_one(tmp_path / "file").rows["name"].to_pylist() == ["x"]
-    assert "mkdir" in open_one(tmp_path / "file").metadata.notes[0]
+    assert open_one(tmp_path / "file").rows["name"].to_pylist() == ["x", "trap"]
     (tmp_path / "plain").write_bytes(pickle.dumps(state))
-    assert open_one(tmp_path / "plain").rows["name"].to_pylist() == ["x"]
+    assert open_one(tmp_path / "plain").rows["name"].to_pylist() == ["x", "trap"]
     for name, cause in (("dcp", "mkdir"), ("megatron", "argparse.Namespace")):
         with pytest.raises(AccuracyKitError, match=cause):
             open_one(tmp_path / name)

@@ -151,9 +151,9 @@ def test_a_gap_that_nothing_explains_gives_no_verdict(steps, interval, cause, tm
     ("steps", "interval", "scope"),
     [
         ([1, 5, 10], 5, {}),
-        ([6, 7, 8, 9, 10], 1, {}),
-        ([6, 8, 10], 2, {}),
-        ([1, 2, 4, 6, 8, 10], None, {}),
+        ([6, 7, 8, 9, 10], 1, {"from_step": 6}),
+        ([6, 8, 10], 2, {"from_step": 6}),
+        ([1, 2, 4, 6, 8, 10], None, {"log_every": 2}),
         ([9, 10], 1, {"from_step": 9}),
         ([1, 2, 9, 10], 1, {"steps": 2}),
         ([1, 2, 9, 10], None, {"from_step": 9}),
@@ -161,6 +161,8 @@ def test_a_gap_that_nothing_explains_gives_no_verdict(steps, interval, cause, tm
 )
 def test_sampling_a_resume_or_the_scope_explains_a_gap(steps, interval, scope, tmp_path):
     sides = only_at(tmp_path / "gapped", steps, interval), loss_file(tmp_path / "whole")
+    if scope:
+        assert status_of("compare", *sides) == status_of("compare", *reversed(sides)) == 2
     assert judge(*sides, **scope)["passed"]
     assert judge(*reversed(sides), **scope)["passed"]
 
@@ -207,8 +209,6 @@ def test_a_file_with_a_gap_is_not_blessed(norms, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("steps", "interval", "reasons"),
     [
-        (range(5, 11), 1, ["starts at step 5"]),
-        ([6, 8, 10], 2, ["starts at step 6", "sampled"]),
         ([5, 10], 5, ["sampled"]),
         ([1, 4, 7], 4, ["sampled"]),
         (range(1, 11), 1, []),
@@ -219,9 +219,11 @@ def test_the_report_says_why_steps_were_left_out(steps, interval, reasons, tmp_p
     assert all(reason in line for reason, line in zip(reasons, said, strict=True))
 
 
-def test_a_shorter_reference_is_not_called_sampled(tmp_path):
-    said = judge(loss_file(tmp_path / "long"), golden(tmp_path / "short", steps=range(1, 8)))["approximations"][1:]
-    assert said == [f"{tmp_path / 'short'} ends at step 7, so later steps may differ"]
+def test_a_shorter_reference_needs_steps(tmp_path):
+    sides = loss_file(tmp_path / "long"), golden(tmp_path / "short", steps=range(1, 8))
+    with pytest.raises(AccuracyKitError, match="--steps 7"):
+        judge(*sides)
+    assert judge(*sides, steps=7)["passed"]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import argparse
 import collections
 import dataclasses
 import enum
+import io
 import json
 import pickle
 from contextlib import nullcontext
@@ -20,9 +21,9 @@ from accuracy_kit.baselines.bless import bless
 from accuracy_kit.compare.compare import compare
 from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit.readers.registry import open_one
-from accuracy_kit.records import merge
+from accuracy_kit.records import merge, store
 from accuracy_kit.records.schema import Metadata
-from program import judge, variant
+from program import judge, status_of, variant
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:.*torch.jit")
 
@@ -93,15 +94,94 @@ def test_every_tensor_file_counts(name, tmp_path):
             assert (result["verdict"], result["first"]["name"].partition(":")[0]) == ("diverged", name)
 
 
-def test_text_and_logs_are_named_and_not_compared(tmp_path):
-    names = ["events.out.tfevents.1.host", "notes", "tokenizer.model", "train.log", "trainer_state.json"]
-    for side in "ab":
-        folder = folder_with(tmp_path / side)
-        for name in names:
-            (folder / name).write_bytes(side.encode() + (b"\xc3\xa9\n" if name == "notes" else b"\0\xff"))
-    result = judge(tmp_path / "a", tmp_path / "b")
-    assert result["verdict"] == "identical"
-    assert result["notes"] == [f"not compared, since they are text, logs or the like: {', '.join(names)}"]
+TOKEN = "hf_" + "a1" * 17
+TEMPLATES = {
+    "notes": "Trained on {value}\n",
+    "tokenizer.model": "\0\x7f{value}",
+    "chat_template.jinja": "{{{{ bos }}}}{value}",
+    "vocab.json": '{{"time": {value}, "password": 3, "save": 4}}',
+    "tokenizer.json": '{{"model": {{"vocab": {{"api_key": {value}}}}}}}',
+    "args.json": '{{"output_dir": "/{place}", "hub_token": "{token}{place}", "dt": 0.{value}}}',
+    "all_results.json": '{{"train_runtime": {time}, "train_loss": 1.{value}}}',
+    "hparams.yaml": "trainer:\n  log_dir: /{place}\napi_key: {token}{place}\nteacher:\n  run_name: t{value}\n",
+    "metrics.csv": "step,step_time,loss\n1,{time},1.{value}\n",
+    "logging.jsonl": '{{"loss": 1.{value}, "elapsed_time": "{time}s"}}\n',
+    "README.md": "tags:\n- generated_from_trainer\n- name: {place}\n<!-- -->\n\n# {place}\nLoss: 1.{value}\n",
+    "train.log": "2026-03-02 10:00:0{time} loss: 1.{value} step_time: {time}.5\nSaving model to /{place}\n",
+}
+
+
+def with_document(folder, name, value):
+    text = TEMPLATES[name].format(value=value, place=folder.name, time=len(folder.name), token=TOKEN)
+    (folder_with(folder) / name).write_text(text)
+    return folder
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_every_other_file_counts_but_for_its_places_and_times(name, tmp_path, capsys):
+    good, changed = with_document(tmp_path / "a", name, 1), with_document(tmp_path / "b", name, 2)
+    where = ("--name", "a", "--baselines", tmp_path / "baselines")
+    assert status_of("bless", good, "--reason", "A test", *where) == 0
+    same, without = with_document(tmp_path / "later", name, 1), folder_with(tmp_path / "without")
+    for reference in ([good], where):
+        statuses = [status_of("compare", folder, *reference) for folder in (same, without, changed)]
+        assert statuses == [0, 1, 2 if name == "train.log" else 1]
+    assert status_of("compare", changed, good, "--ignore", name) == 0
+    stored = store.read(tmp_path / "baselines" / "a" / "checkpoint.parquet")
+    assert TOKEN not in f"{stored.metadata} {stored.rows.to_pylist()} {capsys.readouterr()}"
+
+
+def test_event_files_pair_whenever_and_wherever_they_were_written(tmp_path):
+    from torch.utils.tensorboard import SummaryWriter
+
+    def saved(name, loss=1.0, weight=0.0):
+        with SummaryWriter(folder_with(tmp_path / name) / "runs" / f"Mar02_10-00-0{len(name)}_{name}") as writer:
+            writer.add_text("args", json.dumps({"output_dir": name, "seed": 1}))
+            writer.add_scalar("train/loss", loss, 1)
+            writer.add_scalar("train/train_runtime", len(name), 1)
+            writer.add_histogram("weights", torch.tensor([weight, 1.0]), 1)
+        return tmp_path / name
+
+    good, others = saved("a"), [saved("again"), saved("loss", loss=2.0), saved("weight", weight=0.5)]
+    for inner in ("", "runs"):
+        statuses = [status_of("compare", other / inner, good / inner) for other in others]
+        assert statuses == [0, 1 if inner else 2, 2]
+
+
+def test_a_header_counts_where_the_other_format_has_one(tmp_path):
+    for name, header in (("a", {"alpha": "8"}), ("b", {"alpha": "16"}), ("c", {"format": "pt"})):
+        save_file({"w": torch.ones(2)}, tmp_path / name, header)
+    torch.save({"w": torch.ones(2)}, tmp_path / "d")
+    assert [status_of("compare", tmp_path / name, tmp_path / "a") for name in "bcd"] == [1, 1, 0]
+
+
+@pytest.mark.parametrize("save", [pickle.dump, torch.save])
+def test_a_pickle_that_is_kept_as_bytes_is_compared_by_what_it_holds(save, tmp_path):
+    states = [{"scale": torch.full([3], scale), "margin": margin} for scale, margin in ((1, 0), (1, 0), (2, 0), (1, 1))]
+    for name, state in zip("abcd", states, strict=True):
+        save(state, stream := io.BytesIO())
+        blob = torch.frombuffer(bytearray(stream.getvalue()), dtype=torch.uint8)
+        save_file({"w": torch.ones(2), "fc._extra_state": blob}, tmp_path / name)
+    firsts = [judge(tmp_path / name, tmp_path / "a")["first"] for name in "bcd"]
+    assert [first and first["name"].rpartition(".")[2] for first in firsts] == [None, "scale", "margin"]
+
+    def as_bytes(rows):
+        return [row | {"name": row["name"].removesuffix(".pickled.scale")} for row in rows if row["shape"]]
+
+    old = variant(open_one(tmp_path / "a"), tmp_path / "old", as_bytes, made_in_format=2, unread=["any"])
+    with pytest.raises(AccuracyKitError, match="only as a pickle's bytes"):
+        judge(tmp_path / "b", old.path)
+
+
+def test_an_index_that_lost_a_tensor_differs(tmp_path):
+    def saved(name, listed):
+        folder = sharded(tmp_path / name)
+        shard = "model-00001-of-00001.safetensors"
+        save_file({"w": torch.ones(2), "v": torch.ones(1)}, folder / shard)
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(listed, shard)}))
+        return folder
+
+    assert judge(saved("b", "w"), saved("a", "wv"))["first"]["name"] == "index:v"
 
 
 def test_linked_folders_count_and_a_broken_link_is_an_error(tmp_path):
@@ -164,12 +244,15 @@ def test_the_file_that_from_pretrained_loads_is_not_hidden_by_an_index(tmp_path)
         ({"inner": {"act": "relu"}}, "inner.act"),
         ({"use_rslora": True}, "use_rslora"),
         ({"target_modules": ["q", "k"]}, "target_modules.0"),
-        ({"target_modules": ["v", "q"], "lora_alpha": 8.0, "revision": None}, None),
-        ({"peft_version": "0.18.0", "base_model_name_or_path": "/b", "_commit_hash": "b"}, None),
+        ({"revision": None}, "revision"),
+        ({"modules_to_save": []}, "modules_to_save"),
+        ({"base_model_name_or_path": "/b"}, "base_model_name_or_path"),
+        ({"target_modules": ["v", "q"], "lora_alpha": 8.0}, None),
+        ({"peft_version": "0.18.0", "_name_or_path": "/b", "_commit_hash": "b"}, None),
         ({"inner": {"act": "gelu", "transformers_version": "5.1.0"}}, None),
     ],
 )
-def test_settings_count_but_not_versions_and_paths(change, differing, tmp_path):
+def test_settings_count_but_not_versions_and_origins(change, differing, tmp_path):
     settings = {"lora_alpha": 8, "drop_path": 0.1, "target_modules": ["q", "v"], "inner": {"act": "gelu"}}
     settings |= {"peft_version": "0.17.1", "base_model_name_or_path": "/a"}
     for name, content in (("a", settings), ("b", settings | change)):
@@ -187,13 +270,16 @@ def test_two_saves_of_a_trainer_are_identical_and_match_its_weights_alone(tmp_pa
         torch.save({"step": torch.ones(1), "args": argparse.Namespace(save=name)}, folder / "optimizer.pt")
     assert judge(tmp_path / "b", tmp_path / "a")["verdict"] == "identical"
     assert judge(tmp_path / "c", tmp_path / "a")["first"]["name"] == "rng_state.pth:numpy.1"
-    assert judge(tmp_path / "c", folder_with(tmp_path / "final"))["verdict"] == "identical"
+    final = folder_with(tmp_path / "final")
+    assert judge(tmp_path / "c", final / "model.safetensors")["verdict"] == "identical"
+    assert judge(tmp_path / "c", final)["verdict"] == "diverged"
 
 
 def as_first_release(record, folder, companions, notes=()):
     """That release stored no traits, and had no rows for the files that it did not read."""
     stored = dataclasses.asdict(record.metadata) | {"companions": companions, "notes": notes, "source": "baseline"}
-    del stored["traits"]
+    for key in ("traits", "made_in_format", "later_kinds", "unread"):
+        del stored[key]
     rows = record.rows.filter(~pc.match_substring(pc.field("name"), ":"))
     return variant(dataclasses.replace(record, rows=rows, metadata=Metadata.from_json(stored)), folder).path
 
@@ -203,7 +289,7 @@ def test_a_baseline_of_the_first_release_is_checked_as_it_was_made(tmp_path):
     folder = folder_with(tmp_path / "a", files)
     baseline = as_first_release(open_one(folder), tmp_path / "old", {"namespace.pt": False})
     result = judge(folder, baseline)
-    assert (result["verdict"], result["not_compared"]["run"]) == ("identical", 6)
+    assert (result["verdict"], result["not_compared"]["run"]) == ("identical", len(open_one(folder).rows) - 1)
     assert f"{', '.join(files)}. Bless again" in result["notes"][0]
     save_file({"w": torch.zeros(2)}, folder / "model.safetensors")
     assert judge(folder, baseline)["verdict"] == "diverged"

@@ -122,7 +122,7 @@ def test_equal_states_are_identical_wherever_they_were_saved(saved, form):
     result = judge(saved / form / "b", saved / form / "a" / ITERATION)
     assert (result["verdict"], result["findings"]) == ("identical", [])
     assert any("padding" in note for note in result["notes"]) == (form == "torch_dist")
-    assert any("arguments" in note for note in result["notes"])
+    assert "args.save" in result["notes"][0]
     names = " ".join(open_one(saved / form / "a").rows["name"].to_pylist())
     assert all(name in names for name in ("iteration", "args.consumed_train_samples", "rng_state"))
 
@@ -195,10 +195,14 @@ def test_the_root_gives_the_iteration_that_its_tracker_names(saved, copy_of):
     shutil.copytree(saved / "torch_dist" / "weight" / ITERATION, root / "release")
     torch.save({"step": torch.tensor(1)}, root / "latest_train_state.pt")
     result = judge(root, saved / "torch_dist" / "a")
-    assert result["verdict"] == "identical"
-    assert any(note.endswith("and not release") for note in result["notes"])
+    assert result["first"]["name"].startswith("../")
+    assert judge(root, saved / "torch_dist" / "a" / ITERATION)["verdict"] == "identical"
+    other = shutil.copytree(saved / "torch_dist" / "b", root.with_name("other"))
+    shutil.copytree(saved / "torch_dist" / "b" / ITERATION, other / "release")
+    result = judge(root, other, ignore=["../latest_train_state.pt:*"])
+    assert (result["first"]["name"], result["differing"]["records"]) == (f"../release/.metadata:{WEIGHT}", 1)
     (root / TRACKER).write_text("release\r\n")
-    assert judge(root, saved / "torch_dist" / "a")["first"]["name"] == WEIGHT
+    assert judge(root, saved / "torch_dist" / "a" / ITERATION)["first"]["name"] == WEIGHT
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -252,7 +256,7 @@ def test_an_entry_that_names_a_function_does_not_run_it(tmp_path):
 
     stream = io.BytesIO()
     torch.save([{"object": Touching(), "tensor": torch.ones(1)}], stream)
-    assert "state/shard_0_1.tensor" in dict(megatron.unpack({}, "state/shard_0_1", stream.getvalue()))
+    assert "state/shard_0_1.tensor" in dict(megatron.unpack("state/shard_0_1", stream.getvalue()))
     assert not (tmp_path / "ran").exists()
 
 
@@ -262,13 +266,11 @@ def test_a_profile_records_it_and_it_holds_the_final_weights_of_its_run(saved, t
     (tmp_path / "root" / TRACKER).write_text("1")
     (tmp_path / "gpt.toml").write_text(f'command = {script}\ncheckpoint = "root"\n')
     one_rank = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    kit("run", "gpt.toml", "--out", "run", "--set", "keep_plain_record=true", cwd=tmp_path, env=one_rank)
+    kit("run", "gpt.toml", "--out", "run", cwd=tmp_path, env=one_rank)
     assert report("compare", "run", "root", cwd=tmp_path)["verdict"] == "identical"
 
     run = open_one(tmp_path / "run")
     assert WEIGHT in run.of_kind("checkpoint")["name"].to_pylist()
-    as_saved = open_one(tmp_path / "run" / "plain").of_kind("checkpoint")
-    assert as_saved["digest"].equals(open_one(tmp_path / "root").as_saved().tensor_rows["digest"])
     unsaved = variant(run, tmp_path / "unsaved", lambda rows: [row for row in rows if row["kind"] != "checkpoint"])
     assert judge(unsaved.path, tmp_path / "root")["verdict"] == "identical"
     other = judge(unsaved.path, saved / "torch_dist" / "a")

@@ -115,16 +115,31 @@ def test_each_value_counts_to_its_last_printed_place(log, run, old, new, name):
         assert judge(bad, other, atol=2e-3)["passed"]
 
 
-def test_the_loss_scale_counts_and_an_unknown_field_is_named(log):
-    assert first_of(judge(log("".join(lines()).replace("scale: 1.0", "scale: 2.0")), log(lines()))) == (1, "loss-scale")
-    result = judge(log(lines(more=" speed: 3.5 |")), log(lines(more=" speed: 4.5 |")))
-    assert result["passed"]
-    assert "these fields of the log are not compared: speed" in result["notes"]
+def test_every_field_but_the_timings_counts(log):
+    text = "".join(lines())
+    assert first_of(judge(log(text.replace("scale: 1.0", "scale: 2.0")), log(text))) == (1, "loss-scale")
+    assert first_of(judge(log(lines(more=" drift: 3.5 |")), log(lines(more=" drift: 4.5 |")))) == (1, "drift")
+    with pytest.raises(AccuracyKitError, match="differ in their global batch size"):
+        judge(log(text.replace("size:    16", "size:    32")), log(text))
+
+
+def test_validations_count(log, run):
+    def validated(*losses):
+        form = " validation loss at iteration 12{} | lm loss value: {:.6E} | lm loss PPL: 2.000000E+00 | \n"
+        return log([*lines(), *map(form.format, ("", " on validation set", " on test set"), losses)])
+
+    good = validated(1, 2, 3)
+    assert judge(validated(1, 2, 3), good)["passed"]
+    assert judge(run, good)["passed"]
+    for losses, name in (((4, 2, 3), "eval_loss"), ((1, 4, 3), "eval_loss#2"), ((1, 2), "test_loss")):
+        assert first_of(judge(validated(*losses), good)) == (12, name)
 
 
 def test_golden_values_pair_with_a_log_and_with_the_logged_rate_of_a_run(log, run, tmp_path):
     for ours in (log(lines()), run):
-        result = judge(ours, golden(tmp_path / "good"))
+        with pytest.raises(AccuracyKitError, match=r"prints group\.0 only to within 5e-06"):
+            judge(ours, golden(tmp_path / "good"))
+        result = judge(ours, golden(tmp_path / "good"), atol=5e-6)
         assert (result["passed"], result["compared"]["records"]) == (True, 36)
         assert first_of(judge(ours, golden(tmp_path / "bad", losses=moved(LOSSES, 9, 2e-5)))) == (9, "loss")
 
@@ -140,8 +155,8 @@ def test_the_losses_of_micro_batches_are_not_taken_for_other_losses(log, run, tm
 def test_a_mean_is_held_against_the_same_mean(log, run, tmp_path):
     good, bad = log(every_fourth()), log(every_fourth(losses=moved(LOSSES, 10, 1e-4)))
     for other in (run, log(lines()), golden(tmp_path / "golden"), good):
-        assert judge(good, other)["passed"]
-        assert judge(other, good, from_step=7)["passed"]
+        assert judge(good, other, only=["loss"])["passed"]
+        assert judge(other, good, from_step=7, only=["loss"])["passed"]
         assert first_of(judge(other, bad)) == (12, "loss")
     assert any("mean" in note for note in judge(run, good)["notes"])
 
@@ -150,7 +165,7 @@ def test_a_mean_that_the_other_side_cannot_form_gives_no_verdict(log, tmp_path):
     for other in (golden(tmp_path / "sampled", range(4, 13, 4)), log([line(6, 1), line(12, 7)])):
         with pytest.raises(AccuracyKitError, match="cover different steps"):
             judge(log(every_fourth()), other)
-        assert judge(log(every_fourth()), other, only=["lr"])["passed"]
+        assert judge(log(every_fourth()), other, only=["lr"], atol=5e-6)["passed"]
 
 
 def test_the_second_line_may_still_hold_the_first_step(log, run):

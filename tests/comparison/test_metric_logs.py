@@ -1,5 +1,6 @@
 """One training as many tools would log it. Each line follows the format string in that tool's source."""
 
+import dataclasses
 import itertools
 import json
 import shlex
@@ -11,7 +12,8 @@ import pytest
 from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit.readers.metric_names import is_result
 from accuracy_kit.readers.registry import open_one
-from program import SMOKE_BASELINE, answer, codes, judge, status_of
+from accuracy_kit.records.schema import Metadata
+from program import SMOKE_BASELINE, answer, codes, judge, status_of, variant
 from text_variants import STRAYS, VARIANTS
 
 STEPS = range(1, 10)
@@ -114,6 +116,11 @@ def first_of(result):
     return result["first"]["step"], result["first"]["name"]
 
 
+def lone_in(*paths):
+    ours, theirs = (set(open_one(path).rows["name"].to_pylist()) for path in paths)
+    return sorted(ours ^ theirs)
+
+
 def passes(run, reference, **scope):
     try:
         return judge(run, reference, **scope)["passed"]
@@ -125,7 +132,7 @@ def passes(run, reference, **scope):
 def test_each_format_compares_with_every_other(log, name):
     good, bad = log(name), log(name, moved(1, 6, 0.003))
     for other in map(log, KNOWN):
-        result = judge(good, other)
+        result = judge(good, other, ignore=lone_in(good, other))
         assert (result["passed"], result["compared"]["steps"]) == (True, 9)
         assert first_of(judge(other, bad)) == (6, "loss")
 
@@ -213,7 +220,9 @@ def test_a_shift_is_named_and_never_assumed(log):
     sampled, whole = log(table(range(1, 9, 2), [row[1] for row in ROWS[1::2]])), log("torchtitan")
     for sides in ((sampled, whole), (whole, sampled)):
         assert "--shift 1" in answer("compare", *sides, expect=2)["reason"]
-        assert answer("compare", *sides, "--shift", 1)["compared"]["steps"] == 4
+        sides += ("--shift", 1, "--only", "loss")
+        assert "--log-every 2" in answer("compare", *sides, expect=2)["reason"]
+        assert answer("compare", *sides, "--log-every", 2)["compared"]["steps"] == 4
     ahead = log("torchtitan", [(step, *later[1:]) for step, later in zip(STEPS, [*ROWS[1:], ROWS[0]], strict=True)])
     assert "match if 1 is added" in " ".join(answer("compare", ahead, whole, expect=1)["notes"])
     assert "Drop it" in answer("compare", ahead, whole, "--shift", 1, expect=2)["reason"]
@@ -261,7 +270,7 @@ def test_a_column_is_the_loss_only_when_it_is_named_so(log):
     export = log("Wall time,Step,Value\n" + "".join(f"1772.5,{step},{loss}\n" for step, loss, *_ in ROWS))
     assert judge(export, export)["passed"]
     assert "--rename '^value$=loss'" in answer("compare", export, log("swift"), expect=2)["reason"]
-    assert answer("compare", export, log("swift"), "--rename", "^value$=loss")["passed"]
+    assert answer("compare", export, log("nanogpt"), "--rename", "^value$=loss")["passed"]
     answer("compare", export, log("swift", moved(1, 2, 1e-3)), "--rename", "^value$=loss", expect=1)
     others = [log(table(STEPS, [f"0.1,{step}" for step in STEPS], f"step,lr,{name}")) for name in ("cost", "error")]
     assert not passes(*others)
@@ -275,7 +284,34 @@ def test_other_results_count_and_timings_do_not(log):
 
     assert judge(with_columns(0.5, 1), with_columns(0.5, 2))["passed"]
     assert first_of(judge(with_columns(0.5, 1), with_columns(0.75, 1))) == (1, "acc")
-    assert any(note.endswith("has them: acc") for note in judge(with_columns(0.5, 1), log("nanogpt"))["notes"])
+    (omitted,) = judge(with_columns(0.5, 1), log("nanogpt"))["coverage"]["left_out"]
+    assert (omitted["ground"], omitted["run"], omitted["reference"]) == ("not_held", 9, 0)
+
+
+def test_a_column_that_one_side_lacks_never_passes_unless_it_is_ignored(log):
+    whole = log(table(STEPS, [f"{row[1]},1.2345" for row in ROWS], "step,loss,eval_loss"))
+    lines = log("".join(json.dumps({"step": step, "loss": loss}) + "\n" for step, loss, *_ in ROWS))
+    for other, status in ((log(table(STEPS, [row[1] for row in ROWS])), 1), (lines, 2)):
+        assert status_of("compare", whole, other) == status_of("compare", other, whole) == status
+        assert status_of("compare", whole, other, "--ignore", "eval_loss") == 0
+
+
+@pytest.mark.parametrize(("label", "values"), [("sample", ("cat", "dog")), ("epoch", (1, 2))])
+def test_other_text_or_counters_give_no_verdict(log, label, values):
+    first, second = (log(table(STEPS, [f"{row[1]},{x}" for row in ROWS], f"step,loss,{label}")) for x in values)
+    assert f"--ignore {label}" in answer("compare", first, second, expect=2)["reason"]
+    assert answer("compare", first, second, "--ignore", label)["passed"]
+
+
+def test_an_older_baseline_passes_without_the_results_that_it_took_for_timings(log, tmp_path):
+    def saved(names):
+        return log(table(STEPS, [f"{row[1]}{',1' * len(names)}" for row in ROWS], ",".join(["step,loss", *names])))
+
+    record = open_one(saved([]))
+    stored = {key: value for key, value in dataclasses.asdict(record.metadata).items() if key != "made_in_format"}
+    old = variant(dataclasses.replace(record, metadata=Metadata.from_json(stored)), tmp_path / "old").path
+    assert judge(saved(["time_to_collision"]), old)["not_compared"] == {"run": 9, "reference": 0}
+    assert first_of(judge(saved(["wer"]), old)) == (1, "wer")
 
 
 def test_evaluations_are_apart_from_the_loss_and_none_may_be_missing(log):
@@ -285,7 +321,7 @@ def test_evaluations_are_apart_from_the_loss_and_none_may_be_missing(log):
     ):
         first = text_of(name) + line.format(4, "9.1234")
         good = log(first + line.format(8, "8.1234"))
-        assert judge(good, log("swift"))["passed"]
+        assert judge(good, log("loss file"))["passed"]
         assert first_of(judge(log(first + line.format(8, "8.1235")), good)) == (8, "eval_loss")
         with pytest.raises(AccuracyKitError, match=r"no eval_loss for step 8"):
             judge(log(first), good)
@@ -366,6 +402,7 @@ def test_no_verdict_even_against_itself(log, content, cause):
     ("labels", "are_results"),
     [
         ("val_energy_mae val_ms_ssim val_duration val_energy train_speed_rmse eval_memory_accuracy cpu_loss", True),
+        ("time_to_collision memory_bank_drift reward_per_token survival_time energy speed time_step run_length", True),
         ("train_wall wall_clock fps stepTime peakMemory vram_gb data_load_s reward_time timing_s/reward", False),
         ("eval_runtime eval_samples_per_second eval_mem_gpu_alloc_delta epoch_duration memory(GiB) iter_ms", False),
     ],
@@ -384,11 +421,11 @@ def test_the_steps_after_a_trainers_last_line_show_in_its_train_loss(log):
         return log(text_of("trainer", ROWS[2::3]) + str({"train_runtime": "1", "train_loss": overall}) + "\n")
 
     assert any("no loss after step 9" in note for note in judge(state(9.51234), state(9.51234))["notes"])
-    assert judge(printed("9.512"), state(9.51234))["passed"]
+    assert judge(printed("9.512"), state(9.51234), only=["loss"])["passed"]
     for other in (state(9.51244), state(float("nan")), printed("9.513")):
         assert "--ignore train_loss" in answer("compare", other, state(9.51234), expect=2)["reason"]
-        assert answer("compare", other, state(9.51234), "--ignore", "train_loss")["passed"]
-    assert judge(state(4.5, last_step=9), state(9.5, last_step=9))["passed"]  # resumed, and every step is in a mean
+        assert answer("compare", other, state(9.51234), "--ignore", "train_loss", "--only", "loss")["passed"]
+    assert not passes(state(4.5, last_step=9), state(9.5, last_step=9))
 
 
 @pytest.mark.parametrize("form", ["csv", "json"])
@@ -417,7 +454,7 @@ def test_an_advised_flag_works_as_it_is_typed(log):
         return flag, shlex.split(answer("compare", *sides, expect=2)["reason"].split(flag)[1])[0].rstrip(".,")
 
     odd = log(table(STEPS, [row[1] for row in ROWS], "step,ce_(it's_$(id))"))
-    assert answer("compare", odd, log("swift"), *advice(odd, log("swift"), flag="--rename"))["passed"]
+    assert answer("compare", odd, log("nanogpt"), *advice(odd, log("nanogpt"), flag="--rename"))["passed"]
     sides = [log(text_of("json lines") + json.dumps({"step": step, "val_acc[top1]": 0.5}) + "\n") for step in (4, 8)]
     assert answer("compare", *sides, *advice(*sides, flag="--ignore"))["passed"]
 
@@ -427,7 +464,10 @@ def test_a_short_loss_is_a_rounded_one_and_a_short_rate_is_explained(log):
         rows = [f"{0.6931 - step / 47 + by:{loss_form}},{1.1234e-3 * step:{rate_form}}" for step in range(1, 5)]
         return log(table(range(1, 5), rows, "step,loss,lr"))
 
-    assert judge(written(".2f", ".4e"), written(".4f", ".4e"))["passed"]
+    assert judge(written(".3f", ".4e"), written(".4f", ".4e"))["passed"]
+    coarse = written(".2f", ".4e"), written(".4f", ".4e")
+    assert "--atol 0.005" in answer("compare", *coarse, expect=2)["reason"]
+    assert answer("compare", *coarse, "--atol", 0.005)["passed"]
     assert first_of(judge(written(".2f", ".4e"), written(".4f", ".4e", by=0.011))) == (1, "loss")
     assert "If they are rounded" in " ".join(judge(written(".4f", ".1e"), written(".4f", ".4e"))["notes"])
 

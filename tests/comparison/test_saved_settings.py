@@ -59,13 +59,15 @@ def fit_trainer(folder, alpha=8, **arguments):
     model = peft.get_peft_model(transformers.GPT2LMHeadModel(config), lora)
     data = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(16, (2, 8))]
     arguments |= {"max_steps": 2, "logging_steps": 1, "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
-    arguments |= {"run_name": folder.name, "load_best_model_at_end": True, "use_cpu": True, "report_to": []}
+    arguments |= {"run_name": folder.name, "load_best_model_at_end": True, "use_cpu": True}
+    arguments |= {"report_to": ["tensorboard"]}
     trainer = transformers.Trainer(
         model, transformers.TrainingArguments(str(folder), **arguments), train_dataset=data, eval_dataset=data
     )
-    trainer.train()
+    trainer.save_metrics("train", trainer.train().metrics)
     trainer.save_model()
     trainer.save_state()
+    trainer.create_model_card()
 
 
 def fit_all(folder):
@@ -200,12 +202,27 @@ def test_a_trainer_s_own_files_count(tmp_path):
     assert judge(cut.parent, first)["verdict"] == "diverged"
 
 
-def test_a_config_s_paths_are_shown_and_a_choice_that_is_named_like_one_counts(tmp_path):
+def test_a_config_s_base_model_and_a_choice_that_is_named_like_a_path_count(tmp_path):
     first = trainer_folder(tmp_path / "a", config={"base_model_name_or_path": "org/a", "scan_dir": "forward"})
     moved = trainer_folder(tmp_path / "b", config={"base_model_name_or_path": "org/b", "scan_dir": "both"})
-    result = judge(moved, first)
-    assert changes(result) == {"config.json:scan_dir": ("forward", "both")}
-    assert any("base_model_name_or_path (org/a -> org/b)" in note for note in result["notes"])
+    assert changes(judge(moved, first)) == {
+        "config.json:base_model_name_or_path": ("org/a", "org/b"),
+        "config.json:scan_dir": ("forward", "both"),
+    }
+
+
+def test_the_text_of_any_object_counts_and_its_credentials_stay_behind(tmp_path, capsys):
+    def saved(name, norm=Norm.rms):
+        secrets = {"wandb_api_key": f"{name}-sesame", "db_password": f"{name}-sesame", "token": f"{norm}-sesame"}
+        return ckpt(tmp_path / name, args=argparse.Namespace(norm=norm, output_dir=tmp_path / name, **secrets))
+
+    assert judge(saved("again"), saved("a"))["verdict"] == "identical"
+    assert changes(judge(saved("b", Norm.layer), saved("a"))) == {
+        "args.norm": ("rms", "layer"),
+        "args.token": ("<secret>", "<secret>"),
+    }
+    assert status_of("bless", saved("a"), "--reason", "A test", "--name", "a", "--baselines", tmp_path / "kept") == 0
+    assert "sesame" not in f"{store.read(tmp_path / 'kept/a/checkpoint.parquet').metadata} {capsys.readouterr()}"
 
 
 def test_no_secret_is_printed_or_stored(tmp_path, capsys):
@@ -247,16 +264,18 @@ def test_the_class_of_a_hyperparameter_counts(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("before", "after", "listed"),
+    ("before", "after"),
     [
-        ({"rank_pattern": {"_orig_mod.q": 8}}, {"rank_pattern": {"_orig_mod.q": 64}}, None),
-        ({"label2id": {"_pad": 0}}, {"label2id": {"_pad": 5}}, None),
-        ({"drop_path": "0.1"}, {"drop_path": "0.3"}, None),
-        ({"_num_labels": 2}, {"_num_labels": 3}, "(2 -> 3)"),
-        ({"base_model_name_or_path": None}, {"base_model_name_or_path": "org/b"}, "(unset -> org/b)"),
+        ({"rank_pattern": {"_orig_mod.q": 8}}, {"rank_pattern": {"_orig_mod.q": 64}}),
+        ({"label2id": {"_pad": 0}}, {"label2id": {"_pad": 5}}),
+        ({"drop_path": "0.1"}, {"drop_path": "0.3"}),
+        ({"_num_labels": 2}, {"_num_labels": 3}),
+        ({"sliding_window": None}, {}),
+        ({"data_version": "1.2.0"}, {"data_version": "1.3.0"}),
+        ({"base_model_name_or_path": None}, {"base_model_name_or_path": "org/b"}),
     ],
 )
-def test_a_difference_in_a_config_counts_or_is_listed(before, after, listed, tmp_path):
+def test_a_difference_in_a_config_counts(before, after, tmp_path):
     result = judge(trainer_folder(tmp_path / "b", config=after), trainer_folder(tmp_path / "a", config=before))
-    assert result["verdict"] == ("identical" if listed else "diverged")
-    assert not listed or any(listed in note for note in result["notes"])
+    ((reference, run),) = changes(result).values()
+    assert (result["verdict"], reference != run) == ("diverged", True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pyarrow.compute as pc
 
 from accuracy_kit.compare import naming
-from accuracy_kit.compare.alignment import checkpoint_files, checkpoints, incidentals, logs, scalars
+from accuracy_kit.compare.alignment import checkpoint_files, checkpoints, earlier_readings, incidentals, logs, scalars
 from accuracy_kit.compare.coverage import Coverage, Ground
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
@@ -37,28 +37,25 @@ def align(run: Record, reference: Record, scope: Scope, coverage: Coverage) -> A
             f"nothing to compare: {run.path} is {run.metadata.traits.description}, and {reference.path} is "
             f"{reference.metadata.traits.description}. Compare a checkpoint with another, or with a run."
         )
+    notes: list[str] = []
     if any(traits.is_printed for traits in foreign):
         named = _named(Aligned(run, reference), scope, coverage)
-        common = scalars.in_common(named.run, named.reference, scope)
-        coverage.omit_between(Ground.not_held, "values that only one side keeps", named[:2], common[:2])
-        notes = [*common.notes, *named.notes]
+        sides = earlier_readings.in_common((named.run, named.reference), coverage, notes)
+        common = scalars.in_common(*sides, scope, coverage)
+        notes += [*common.notes, *named.notes]
         return Aligned(common.run, common.reference, notes, common.approximations, common.lone_steps, named.ignored)
     if has_log:
         # A log's names come from its lines' positions, so they are settled first.
         as_logs = _as_logs(run, reference, scope)
-        coverage.omit_between(Ground.not_held, "all but losses", (run, reference), as_logs[:2])
+        coverage.omit_between(Ground.not_held, "a run's rows other than losses", (run, reference), as_logs[:2])
         return _named(as_logs, scope, coverage)
-    shared = checkpoint_files.files_in_common(run, reference, scope)
-    coverage.omit_between(Ground.not_held, "files that only one side has", (run, reference), shared[:2])
-    named = _named(Aligned(*shared), scope, coverage)
-    ours, theirs, notes = incidentals.without_incidentals(named.run, named.reference)
-    coverage.omit_between(Ground.incidental, "paths and times", named[:2], (ours, theirs))
-    named = Aligned(ours, theirs, [*notes, *named.notes], ignored=named.ignored)
-    if all(traits.has_steps for traits in foreign):
-        return named
-    ours, theirs, notes = checkpoints.tensors_in_common(named.run, named.reference, scope)
-    coverage.omit_between(Ground.not_held, "what a checkpoint has no counterpart of", named[:2], (ours, theirs))
-    return Aligned(ours, theirs, [*notes, *named.notes], ignored=named.ignored)
+    sides = checkpoint_files.files_in_common((run, reference), coverage, notes)
+    named = _named(Aligned(*sides), scope, coverage)
+    sides = earlier_readings.in_common((named.run, named.reference), coverage, notes)
+    sides = incidentals.without_incidentals(sides, coverage, notes)
+    if not all(traits.has_steps for traits in foreign):
+        sides = checkpoints.tensors_in_common(sides, scope, coverage, notes)
+    return Aligned(*sides, [*notes, *named.notes], ignored=named.ignored)
 
 
 def _named(aligned: Aligned, scope: Scope, coverage: Coverage) -> Aligned:

@@ -3,40 +3,50 @@
 import dataclasses
 import re
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from accuracy_kit.compare import naming
-from accuracy_kit.compare.alignment.checkpoint_files import Sides
+from accuracy_kit.compare.alignment.accounts import Sides
+from accuracy_kit.compare.coverage import Coverage, Ground
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError, listed
 from accuracy_kit.records.schema import SCHEMA, Record
 
+Omitted = dict[str, tuple[int, int]]
+"""What the other side cannot hold, with how many rows of a run and of a checkpoint that is."""
 
-def tensors_in_common(run: Record, reference: Record, scope: Scope) -> Sides:
+
+def tensors_in_common(sides: Sides, scope: Scope, coverage: Coverage, notes: list[str]) -> Sides:
     if scope.steps or scope.from_step:
         raise IncomparableError("a checkpoint has no steps. Drop --steps and --from-step.")
-    if run.metadata.traits.is_training:
-        return _against_run(run, reference)
-    if reference.metadata.traits.is_training:
-        live, saved, notes = _against_run(reference, run)
-        return saved, live, notes
-    if not run.metadata.traits.has_names and reference.metadata.traits.has_names:
-        return _against_named(run, reference, is_blessed=reference.metadata.source == "baseline")
-    if not reference.metadata.traits.has_names and run.metadata.traits.has_names:
-        array, named, notes = _against_named(reference, run, is_blessed=False)
-        return named, array, notes
+    run, reference = sides
+    for order in (1, -1):
+        one, other = sides[::order]
+        if one.metadata.traits.is_training:
+            omitted: Omitted = {}
+            live, saved = _against_run(one, other, omitted, notes)
+            for what, rows in omitted.items():
+                coverage.omit(Ground.not_held, what, *rows[::order])
+            return (live, saved) if order == 1 else (saved, live)
+    for order in (1, -1):
+        one, other = sides[::order]
+        if not one.metadata.traits.has_names and other.metadata.traits.has_names:
+            array, named = _against_named(one, other, order == 1 and other.metadata.source == "baseline", notes)
+            kept = (array, named) if order == 1 else (named, array)
+            coverage.omit_between(Ground.not_held, "what lies beside the one array", sides, kept)
+            return kept
     if not _names(run.rows) & _names(reference.rows):
         ours, theirs = (dict(enumerate(side.rows.to_pylist())) for side in (run, reference))
         if not any(naming.likely_pairs(ours, theirs)):
             raise _no_name_in_common(run, _names(run.rows), reference, _names(reference.rows))
-    return run, reference, []
+    return sides
 
 
-def _against_named(array: Record, named: Record, is_blessed: bool) -> Sides:
+def _against_named(array: Record, named: Record, is_blessed: bool, notes: list[str]) -> Sides:
     """Hold a lone array against the other side's only tensor, or against the one to whose name it was renamed."""
     own, names = min(_names(array.tensor_rows), default=""), _names(named.tensor_rows)
     if own not in names and len(names) != 1:
@@ -49,10 +59,11 @@ def _against_named(array: Record, named: Record, is_blessed: bool) -> Sides:
     array, _ = naming.renamed(array, [(f"^{re.escape(own)}$", name.replace("\\", "\\\\"))])
     if not is_blessed:  # what was blessed must still be saved
         named = dataclasses.replace(named, rows=named.rows.filter(pc.field("name") == name))
-    return array, named, [f"the array in {array.path} is held against {name}"]
+    notes.append(f"the array in {array.path} is held against {name}")
+    return array, named
 
 
-def _against_run(live: Record, saved: Record) -> Sides:
+def _against_run(live: Record, saved: Record, omitted: Omitted, notes: list[str]) -> Sides:
     recorded = live.of_kind("checkpoint")
     state = live.of_kind("weight", "buffer").filter(pc.field("step") == live.metadata.steps)
     if not len(recorded) and "weight" not in state["kind"].to_pylist():
@@ -61,26 +72,34 @@ def _against_run(live: Record, saved: Record) -> Sides:
             "Record the weights, or name the checkpoint in the profile, and run again."
         )
     what = "the checkpoint that it recorded" if len(recorded) else "its final weights and buffers"
-    notes = [f"a checkpoint's tensors are held against {what}, and against nothing else of a run"]
+    notes.append(f"a checkpoint's tensors are held against {what}, and against nothing else of a run")
+    omitted["a checkpoint's numbers and text, of which a run has none"] = 0, len(saved.plain_rows)
+    omitted["a run's steps, of which a checkpoint has only the end"] = len(live.rows) - len(recorded or state), 0
+    saved_tensors = len(saved.tensor_rows)
     if not len(recorded):
-        saved, state = _model_in(saved, live), _as_saved(state, live, saved)
+        saved, state = _model_in(saved, live), _in_saved_dtype(state, live, saved)
     tensors = saved.tensor_rows
     ours = _names(recorded) or _names(state).union(*live.metadata.ties)
     theirs = _names(tensors)
     if prefix := _prefix_in(saved, theirs, ours):
         tensors = _below(prefix, tensors)
         notes.append(f"only the checkpoint's tensors under {prefix!r} are taken, without that prefix")
-    rows = recorded if len(recorded) else _as_state_dict(state, live.metadata.ties, _names(tensors))
+    rows = recorded if len(recorded) else _as_state_dict(state, live, _names(tensors))
     if not _names(rows) & _names(tensors):
         # A wrapper's prefix may also be on the run's side, but then it must be on every weight.
         prefix = _prefix_in(live, ours, theirs)
         if not prefix or not all(name.startswith(prefix) for name in _names(rows)):
             raise _no_name_in_common(live, ours, saved, theirs)
         if not len(recorded):
-            rows = _as_state_dict(state, live.metadata.ties, {prefix + name for name in theirs})
+            rows = _as_state_dict(state, live, {prefix + name for name in theirs})
         rows = _below(prefix, rows)
         notes.append(f"the run's names are taken without their prefix {prefix!r}")
-    return _at_step(live, rows, live.metadata.steps), _at_step(saved, tensors, live.metadata.steps), notes
+    omitted["a checkpoint's tensors that are not the model's weights or buffers"] = 0, saved_tensors - len(tensors)
+    omitted["other ranks' copies, ties, and buffers that the training never changed"] = (
+        len(recorded or state) - len(rows),
+        0,
+    )
+    return _at_step(live, rows, live.metadata.steps), _at_step(saved, tensors, live.metadata.steps)
 
 
 def _model_in(saved: Record, live: Record) -> Record:
@@ -89,10 +108,10 @@ def _model_in(saved: Record, live: Record) -> Record:
             f"{saved.path} does not hold the weights whole and under the names that {live.path} has. Compare it "
             "with another checkpoint, name it as the profile's checkpoint, or save with --ckpt-format torch_dist."
         )
-    return naming.without(saved, saved.metadata.traits.other_state)
+    return naming.without(saved, [*saved.metadata.traits.other_state, "*_extra_state", "*_extra_state.*"])
 
 
-def _as_saved(state: pa.Table, live: Record, saved: Record) -> pa.Table:
+def _in_saved_dtype(state: pa.Table, live: Record, saved: Record) -> pa.Table:
     """Put the main weights in the model's dtype, if that is how the checkpoint has them."""
     if not saved.metadata.traits.has_compute_weights:
         return state
@@ -136,15 +155,20 @@ def _no_name_in_common(one: Record, ours: set[str], other: Record, theirs: set[s
     )
 
 
-def _as_state_dict(state: pa.Table, ties: list[list[str]], saved: Collection[str]) -> pa.Table:
-    """A state_dict has rank 0's tensors, may lack some buffers, and has a tied weight under any of its names."""
-    rows = {}
+def _as_state_dict(state: pa.Table, live: Record, saved: Collection[str]) -> pa.Table:
+    """A state_dict has rank 0's tensors, and a tied weight under any of its names.
+
+    It may lack a buffer that the model builds again, but not one that the training changed.
+    """
+    rows, versions = {}, defaultdict(set)
+    for row in live.of_kind("buffer", columns=["name", "rank", "digest"]).to_pylist():
+        versions[row["name"], row["rank"]].add(row["digest"])
     for row in state.to_pylist():
         if row["rank"]:
             continue
-        aliases = next((group for group in ties if row["name"] in group), [row["name"]])
+        aliases = next((group for group in live.metadata.ties if row["name"] in group), [row["name"]])
         names = [name for name in aliases if name in saved]
-        if not names and row["kind"] == "weight":
+        if not names and (row["kind"] == "weight" or len(versions[row["name"], row["rank"]]) > 1):
             names = [row["name"]]
         for name in names:
             if name == row["name"] or name not in rows:

@@ -15,6 +15,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from accuracy_kit.compare.alignment.accounts import Sides
+from accuracy_kit.compare.coverage import Coverage
 from accuracy_kit.compare.naming import ignore_flag
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError, listed
@@ -27,7 +29,6 @@ from accuracy_kit.records.traits import Logging, means_at
 _HALF_A_FOURTH_DIGIT = 5e-4  # Trainer prints four digits, and drops trailing zeros
 _SUMS_ROUNDING = 1e-6  # it adds in FP32 between lines, so its total depends on logging_steps
 
-Sides = tuple[Record, Record]
 Agreement = Callable[[Sides, Metric], bool | None]
 """Whether the two sides agree on a metric at all the steps that they share, or None if those are too few to tell."""
 
@@ -37,7 +38,7 @@ def require_log_for_flags(sides: Sides, scope: Scope) -> None:
     has_run = any(side.metadata.traits.is_training for side in sides)
     for flag, is_given, applies, needed in (
         ("--shift", scope.shift, _movable(sides) is not None, "a log that does not say how it counts its steps"),
-        ("--log-every", scope.log_every, logs, "a log of metrics"),
+        ("--log-every", scope.log_every, any(side.metadata.traits.is_printed for side in sides), "a log of metrics"),
         ("--averaged", scope.averaged, any(log.averages is None for log in logs), "a log whose losses may be means"),
         ("--next-rate", scope.next_rate, logs, "a log of metrics"),
         ("--step-loss", scope.step_loss, logs and has_run, "a run against a log of metrics"),
@@ -113,23 +114,26 @@ def doubt_on_origins(sides: Sides, scope: Scope) -> str:
     return doubt if by else ""
 
 
-def require_same_overall_loss(sides: Sides, scope: Scope) -> None:
+def check_overall_loss(sides: Sides, scope: Scope, coverage: Coverage) -> None:
     """Trainer's closing train_loss is all that shows the steps after its last line. A resume changes it too."""
     texts = [log.overall_loss for side in sides if (log := side.metadata.traits.logging) and log.overall_loss]
     is_ignored = any(fnmatchcase("train_loss", pattern) for pattern in scope.ignore)
-    if len(texts) < 2 or scope.steps or scope.from_step or is_ignored or "loss" not in (scope.only or ["loss"]):
+    if scope.steps or scope.from_step or is_ignored or "loss" not in (scope.only or ["loss"]):
         return
-    if all(reach(side) == max(_steps_by_name(side)["loss"], default=0) for side in sides):
+    paths = f"{sides[0].path} and {sides[1].path}"
+    if len(texts) == 1 and sides[0].metadata.traits.description == sides[1].metadata.traits.description:
+        coverage.doubt(f"only one of {paths} has the closing train_loss", "Give whole logs, or --ignore train_loss")
+    if len(texts) < 2:
         return
     ours, theirs = map(float, texts)
     rtol, atol = scope.tolerance or (0.0, 0.0)
     rounding = sum(min(10.0 ** -places(text) / 2, _HALF_A_FOURTH_DIGIT * abs(theirs)) for text in texts)
     is_rounded_alike = places(texts[0]) == places(texts[1])
     if not abs(ours - theirs) <= atol + (rtol + _SUMS_ROUNDING) * abs(theirs) + (0 if is_rounded_alike else rounding):
-        raise IncomparableError(
-            f"the logged losses of {sides[0].path} and {sides[1].path} match, but their train_loss, the mean of all "
-            f"steps, is {texts[0]} and {texts[1]}. Either the steps after the last line differ, or one training was "
-            "resumed. Log the last step too, or after a resume give --ignore train_loss."
+        coverage.doubt(
+            f"the train_loss of {paths}, the mean of all steps, is {texts[0]} and {texts[1]}",
+            "Either the steps after the last line differ, or one training was resumed. Log the last step too, or "
+            "after a resume give --ignore train_loss",
         )
 
 
@@ -164,14 +168,6 @@ def require_same_extent(sides: Sides, metrics: Collection[Metric], scope: Scope)
                     f"{side.path} has no {name} for step {missing[0]}, where {other.path} has one. Give whole logs, "
                     f"or leave it out with {ignore_flag(name)}."
                 )
-
-
-def one_sided(record: Record, metrics: Collection[Metric]) -> list[str]:
-    """Name a printed source's metrics that the other side lacks."""
-    common = {name for _, name in metrics}
-    names = [name for name in record.rows["name"].unique().to_pylist() if name not in common]
-    is_worth_naming = names and record.metadata.traits.is_printed
-    return [f"not compared, since only {record.path} has them: {listed(names)}"] if is_worth_naming else []
 
 
 def _steps_by_name(record: Record, scope: Scope | None = None) -> dict[str, list[int]]:

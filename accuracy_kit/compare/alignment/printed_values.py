@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
@@ -11,7 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from accuracy_kit.compare.alignment.accounts import UNJUDGED
 from accuracy_kit.compare.alignment.step_losses import FP32_ROUNDING, StepLosses
+from accuracy_kit.compare.coverage import Coverage, Ground
+from accuracy_kit.compare.naming import ignore_flag
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
 from accuracy_kit.readers.metric_names import LOSS, Metric, is_occasional
@@ -21,6 +25,8 @@ from accuracy_kit.records.schema import SCHEMA, Record
 from accuracy_kit.records.traits import FP32, Mean
 
 _LEAST_TELLING_VALUES = 2
+_COARSEST = 0.005
+"""How far rounding to three digits can move a value, as a share of it."""
 
 
 class _Pair(NamedTuple):
@@ -53,7 +59,7 @@ class Side:
         """Return the steps that the value may cover."""
         kind, name = metric
         # What a trainer logs beside its loss, such as an accuracy, covers the same steps.
-        is_mean = kind in ("loss", "buffer") and not is_occasional(name) if self._has_own_metrics else kind == "loss"
+        is_mean = (kind == "loss" or (kind == "buffer" and self._has_own_metrics)) and not is_occasional(name)
         return self._means[step] if is_mean and step in self._means else [(step, step, 1)]
 
     def format_of(self, metric: Metric) -> str | None:
@@ -120,7 +126,7 @@ def agree(run: Side, reference: Side, metric: Metric, scope: Scope) -> bool | No
 
 
 def reconciled(
-    run: Side, ours: pa.Table, reference: Side, theirs: pa.Table, scope: Scope
+    run: Side, ours: pa.Table, reference: Side, theirs: pa.Table, scope: Scope, coverage: Coverage
 ) -> tuple[pa.Table, pa.Table, list[str], bool]:
     """Make equal what only rounding sets apart, and drop the means that the other side cannot form.
 
@@ -128,11 +134,14 @@ def reconciled(
     """
     our_rows, their_rows = ({_point(row): row for row in rows.to_pylist()} for rows in (ours, theirs))
     dropped, averaged, is_rounded, last_loss = [], False, False, 0
+    unformed: dict[str, int] = {}
     for point in sorted(our_rows.keys() & their_rows.keys()):
         step, metric = point
         pair = _best_pair(run, reference, metric, step, scope)
         if pair is None:
             dropped.append(step)
+            if metric[0] in (scope.only or [metric[0]]):
+                unformed.setdefault(metric[1], step)
             del our_rows[point], their_rows[point]
             continue
         for row, value in ((our_rows[point], pair.ours), (their_rows[point], pair.theirs)):
@@ -148,10 +157,32 @@ def reconciled(
             "Log every step, or compare the rest, as with --only grad_norm."
         )
     notes = ["a log's loss is the mean since its previous line, and is held against that mean"] if averaged else []
-    if dropped:
-        notes.append(f"{len(dropped):,} mean losses are not compared, since the other side cannot form the same mean")
+    for name, step in unformed.items():
+        what = f"the means of {name} in {run.path} and {reference.path} cover different steps at step {step}"
+        coverage.doubt(what, f"Log both at the same steps, or leave it out with {ignore_flag(name)}")
+    coverage.omit(*(UNJUDGED if unformed else (Ground.asked, "--only")), len(dropped), len(dropped))
     our_table, their_table = (pa.Table.from_pylist(list(rows.values()), SCHEMA) for rows in (our_rows, their_rows))
     return our_table, their_table, notes, is_rounded
+
+
+def require_precision(run: Side, reference: Side, scope: Scope, coverage: Coverage) -> None:
+    """Numbers that are not the same agree only as far as they were printed, which takes three digits to mean much."""
+    rtol, atol = scope.tolerance or (0.0, 0.0)
+    for metric in sorted(run.values.keys() & reference.values.keys()):
+        ours, theirs = run.values[metric], reference.values[metric]
+        steps = [step for step in ours.keys() & theirs.keys() if step >= (scope.from_step or 0)]
+        steps = [step for step in steps if math.isfinite(ours[step]) and math.isfinite(theirs[step])]
+        pairs = [(ours[step], theirs[step]) for step in steps]
+        is_asked = metric[0] in (scope.only or [metric[0]])
+        if not is_asked or all(abs(one - other) <= atol + rtol * abs(other) for one, other in pairs):
+            continue
+        size = statistics.median(larger for pair in pairs if (larger := max(map(abs, pair))))
+        for side in (run, reference):
+            rounding = statistics.median(side.rounding(metric, step) for step in steps)
+            if rounding > max(_COARSEST * size * (1 + 1e-9), atol + rtol * size):
+                what = f"{side.path} prints {metric[1]} only to within {rounding:.1g}, and it is about {size:.2g}"
+                remedy = f"Log more digits, admit that with --atol {rounding:.1g}, or give {ignore_flag(metric[1])}"
+                coverage.doubt(what, remedy)
 
 
 def _point(row: dict[str, Any]) -> tuple[int, Metric]:

@@ -13,12 +13,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from accuracy_kit.compare.alignment import logs, printed_values
+from accuracy_kit.compare.alignment import logs, lone_values, printed_values
+from accuracy_kit.compare.alignment.accounts import Sides
 from accuracy_kit.compare.alignment.step_losses import StepLosses
+from accuracy_kit.compare.coverage import Coverage, Ground
 from accuracy_kit.compare.pairing import partners
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError, listed
-from accuracy_kit.readers.metric_names import LOSS
 from accuracy_kit.readers.scalars import Curve, digest_of, gaps_in
 from accuracy_kit.records import limits
 from accuracy_kit.records.schema import LOGGED_RATE, PRINTED, SCHEMA, Record
@@ -38,16 +39,16 @@ class Common(NamedTuple):
     """How many steps only the run recorded, and how many only the reference."""
 
 
-def in_common(run: Record, reference: Record, scope: Scope) -> Common:
+def in_common(run: Record, reference: Record, scope: Scope, coverage: Coverage) -> Common:
     try:
-        return _in_common(run, reference, scope)
+        return _in_common(run, reference, scope, coverage)
     except IncomparableError as error:
         if "--shift" in str(error) or not (doubt := logs.doubt_on_origins((run, reference), scope)):
             raise
         raise IncomparableError(f"{error}{doubt}") from None
 
 
-def _in_common(run: Record, reference: Record, scope: Scope) -> Common:
+def _in_common(run: Record, reference: Record, scope: Scope, coverage: Coverage) -> Common:
     within = (pc.field("step") >= (scope.from_step or 0)) & (pc.field("step") <= (scope.steps or limits.STEPS))
     has_own_metrics = any(side.metadata.traits.logging for side in (run, reference))
     is_from_log = has_own_metrics or any(
@@ -57,22 +58,31 @@ def _in_common(run: Record, reference: Record, scope: Scope) -> Common:
     needed = pc.field("step") <= (scope.steps or limits.STEPS) if is_from_log else within
     notes: list[str] = []
     if has_own_metrics:
-        (run, reference), notes = logs.settled((run, reference), scope)
+        given = run, reference
+        (run, reference), notes = logs.settled(given, scope)
+        coverage.omit_between(Ground.asked, "--shift, --next-rate", given, (run, reference))
         notes += logs.other_readings((run, reference), scope, partial(_agree, needed, scope))
     (all_ours, our_losses), (all_theirs, their_losses) = _both_scalars((run, reference), needed, scope)
     notes += [losses.note for losses in (our_losses, their_losses) if losses]
     ours, theirs = all_ours.filter(within), all_theirs.filter(within)
+    ledgers = [lone_values.Ledger((run, reference), place, scope, coverage) for place in (0, 1)]
+    for ledger, side, rows in zip(ledgers, (run, reference), (ours, theirs), strict=True):
+        asked = len(side.rows.select(["step"]).filter(within))
+        ledger.omit(Ground.asked, "--steps, --from-step", len(side.rows) - asked)
+        ledger.omit(Ground.not_held, "what a run records and the log does not show", asked - len(rows))
     _require_as_long(run, reference, scope)
     blanks = [_blank_metrics(run, ours, theirs), _blank_metrics(reference, theirs, ours)]
     for side, blank in zip((run, reference), blanks, strict=True):
         if blank:
             _require_no_gaps(side, blank, scope)
+    is_lone = [~_has_partner(ours, theirs, _METRIC), ~_has_partner(theirs, ours, _METRIC)]
     if has_own_metrics or set(run.metadata.traits.kinds or ()) != set(reference.metadata.traits.kinds or ()):
-        ours = ours.filter(_has_partner(ours, theirs, _METRIC))
-        theirs = theirs.filter(_has_partner(theirs, ours, _METRIC))
+        common = ours.filter(~is_lone[0])
         if not scope.only:
-            _require_common_loss(run, reference, ours)
-        notes.append(f"the two sides have in common: {', '.join(pc.unique(ours['name']).to_pylist()) or 'nothing'}")
+            _require_common_loss(run, reference, common)
+        notes.append(f"the two sides have in common: {', '.join(pc.unique(common['name']).to_pylist()) or 'nothing'}")
+    shared = {(row["kind"], row["name"]) for row in ours.filter(~is_lone[0]).select(_METRIC).to_pylist()}
+    ours, theirs = ledgers[0].without_metrics(ours, is_lone[0]), ledgers[1].without_metrics(theirs, is_lone[1])
     if not _has_partner(ours, theirs, _POINT).any():
         raise IncomparableError(
             f"nothing to compare: {run.path} and {reference.path} have no metric at a step in common. "
@@ -86,14 +96,16 @@ def _in_common(run: Record, reference: Record, scope: Scope) -> Common:
             _require_early_start(side, other, scope)
     if has_own_metrics:
         # The rates that --next-rate moved are meant to be at other steps.
-        unmoved = [metric for metric in metrics if metric[0] != "lr" or not scope.next_rate]
+        unmoved = [metric for metric in shared if metric[0] != "lr" or not scope.next_rate]
         logs.require_same_extent((run, reference), sorted(unmoved), scope)
-        if _agree(needed, scope, (run, reference), LOSS) is not False:
-            logs.require_same_overall_loss((run, reference), scope)
-        notes += [*logs.one_sided(run, metrics), *logs.one_sided(reference, metrics)]
+        logs.check_overall_loss((run, reference), scope, coverage)
+    lone_values.check_the_rest((run, reference), scope, coverage)
 
-    our_rows, our_lone_steps = _at_common_steps(ours, theirs)
-    their_rows, their_lone_steps = _at_common_steps(theirs, ours)
+    our_rows, our_lone_steps = _at_common_steps(ours, theirs, ledgers[0])
+    their_rows, their_lone_steps = _at_common_steps(theirs, ours, ledgers[1])
+    our_side = printed_values.Side(run, all_ours, scope, our_losses)
+    their_side = printed_values.Side(reference, all_theirs, scope, their_losses)
+    printed_values.require_precision(our_side, their_side, scope, coverage)
     approximations = [
         f"{side.path} is rounded to {side.metadata.decimals} decimals"
         for side in (run, reference)
@@ -103,18 +115,14 @@ def _in_common(run: Record, reference: Record, scope: Scope) -> Common:
         approximations += [
             f"{side.path} is rounded as printed" for side in (run, reference) if _is_rounded(side, metrics, scope)
         ]
-        our_side, their_side = (
-            printed_values.Side(run, all_ours, scope, our_losses),
-            printed_values.Side(reference, all_theirs, scope, their_losses),
-        )
         our_rows, their_rows, remarks, is_rounded = printed_values.reconciled(
-            our_side, our_rows, their_side, their_rows, scope
+            our_side, our_rows, their_side, their_rows, scope, coverage
         )
         notes += remarks
         if has_own_metrics and is_rounded and not approximations:
             approximations.append("some values are means, or match only to FP32's precision")
         if has_own_metrics:
-            notes += _unpaired(run, reference, metrics, our_rows, scope)
+            _require_paired(run, reference, shared, our_rows, scope)
         run, reference = _as_unrounded(run), _as_unrounded(reference)
     steps = np.unique(our_rows["step"].to_numpy())
     sides = [(run, ours), (reference, theirs)]
@@ -129,7 +137,7 @@ def _in_common(run: Record, reference: Record, scope: Scope) -> Common:
     )
 
 
-def _agree(needed: pc.Expression, scope: Scope, sides: logs.Sides, metric: tuple[str, str]) -> bool | None:
+def _agree(needed: pc.Expression, scope: Scope, sides: Sides, metric: tuple[str, str]) -> bool | None:
     ours, theirs = (
         printed_values.Side(side, rows.filter(pc.field("name") == metric[1]), scope, losses)
         for side, (rows, losses) in zip(sides, _both_scalars(sides, needed, scope), strict=True)
@@ -169,10 +177,10 @@ def _require_common_loss(run: Record, reference: Record, common: pa.Table) -> No
     )
 
 
-def _unpaired(
+def _require_paired(
     run: Record, reference: Record, metrics: Collection[tuple[str, str]], paired: pa.Table, scope: Scope
-) -> list[str]:
-    """Name the metrics that both sides have, but never at one step. The others cannot stand in for the loss."""
+) -> None:
+    """Both sides may have a metric, but never at one step. The others cannot stand in for the loss."""
     found = set(pc.unique(paired["name"]).to_pylist())
     wanted = {name for kind, name in metrics if kind in (scope.only or [kind])}
     names = sorted(wanted - found)
@@ -181,7 +189,6 @@ def _unpaired(
             f"nothing to compare: {run.path} and {reference.path} have no step in common for "
             f"{listed(names) or 'any metric'}. Log both at the same steps."
         )
-    return [f"not compared, since the two sides have them at different steps: {listed(names)}"] if names else []
 
 
 def _names(record: Record) -> set[str]:
@@ -206,10 +213,10 @@ def _steps_left_out(
     return reasons
 
 
-def _at_common_steps(rows: pa.Table, other: pa.Table) -> tuple[pa.Table, np.ndarray]:
+def _at_common_steps(rows: pa.Table, other: pa.Table, ledger: lone_values.Ledger) -> tuple[pa.Table, np.ndarray]:
     """Also give the steps that are dropped. A metric that the other side lacks altogether stays, as a divergence."""
-    is_kept = _has_partner(rows, other, _POINT) | ~_has_partner(rows, other, _METRIC)
-    return rows.filter(is_kept), np.unique(rows["step"].filter(~is_kept).to_numpy())
+    is_lone = ~_has_partner(rows, other, _POINT) & _has_partner(rows, other, _METRIC)
+    return ledger.without_steps(rows, is_lone), np.unique(rows["step"].filter(is_lone).to_numpy())
 
 
 def _as_unrounded(record: Record) -> Record:
@@ -281,7 +288,7 @@ def _has_partner(table: pa.Table, other: pa.Table, key: Sequence[str]) -> np.nda
     return partners(table, other.select(key).group_by(key).aggregate([]), key) >= 0
 
 
-def _both_scalars(sides: logs.Sides, within: pc.Expression, scope: Scope) -> list[tuple[pa.Table, StepLosses | None]]:
+def _both_scalars(sides: Sides, within: pc.Expression, scope: Scope) -> list[tuple[pa.Table, StepLosses | None]]:
     return [_scalars(side, other, within, scope) for side, other in (sides, sides[::-1])]
 
 

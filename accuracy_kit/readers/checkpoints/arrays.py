@@ -8,7 +8,7 @@ import numpy as np
 
 from accuracy_kit.errors import RecordError, gist
 from accuracy_kit.readers.checkpoints import folders
-from accuracy_kit.readers.checkpoints.stored import Opaque, RawFile, Text
+from accuracy_kit.readers.checkpoints.stored import Opaque, RawFile
 from accuracy_kit.records import digests, limits
 
 
@@ -29,7 +29,7 @@ def _of_npy(file: Path) -> dict[str, Any]:
     array = np.load(file, mmap_mode="r", allow_pickle=False)
     # np.save can be called again and again on one open file, and np.load sees only the first array.
     has_more = array.offset + array.nbytes < file.stat().st_size
-    return {"tensor": array} | ({"digest of the whole file": Text(RawFile.of(file).digest)} if has_more else {})
+    return {"tensor": array} | ({"digest of the whole file": RawFile.of(file).digest} if has_more else {})
 
 
 def _of_npz(file: Path) -> dict[str, Any]:

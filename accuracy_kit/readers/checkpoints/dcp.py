@@ -22,7 +22,7 @@ from torch import _weights_only_unpickler
 
 from accuracy_kit.errors import RecordError, gist
 from accuracy_kit.readers.checkpoints import folders, rank_pieces
-from accuracy_kit.readers.checkpoints.stored import Opaque, leaves
+from accuracy_kit.readers.checkpoints.stored import Opaque, entries_of
 from accuracy_kit.records import digests
 from accuracy_kit_kernels.digest import Shard
 
@@ -184,7 +184,7 @@ def _shards(name: str, entry: Any, pieces: _Pieces) -> list[Shard]:
 
 def _plain_values(name: str, content: bytes) -> list[tuple[str, Any]]:
     try:
-        return list(leaves(name, torch.load(io.BytesIO(content), map_location="cpu", weights_only=True), {}))
+        return entries_of(name, torch.load(io.BytesIO(content), map_location="cpu", weights_only=True))
     except pickle.UnpicklingError:
         return [(name, Opaque(digests.of_bytes(content)))]
 

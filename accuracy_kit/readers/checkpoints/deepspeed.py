@@ -17,19 +17,17 @@ import torch
 
 from accuracy_kit.capture.adapters.base import flat_shards
 from accuracy_kit.errors import RecordError
-from accuracy_kit.readers.checkpoints.pickles import Foreign
-from accuracy_kit.readers.checkpoints.stored import Stored, bits_of, leaves
+from accuracy_kit.readers.checkpoints.stored import Stored, bits_of, entries_of
 
 State = Mapping[str, Any]
 Entries = dict[str, Any]
 
 OTHER_STATE = ["optimizer:*", "engine:*", "rank[0-9]*:*"]
-NOTE = "DeepSpeed's settings, and its account of how the tensors were cut, are not compared"
 _FLAT_WEIGHTS = ("single_partition_of_fp32_groups", "fp32_flat_groups")
 _INNER_STATE = ("base_optimizer_state", "optimizer_state_dict")
-# The threshold is a setting, and the others describe the layout, so they differ between equal states.
+# The threshold repeats a setting, and the others are used up in putting the whole tensors together.
 _LEFT_OUT = (
-    *("ds_config", "ds_version", "clip_grad", "zero_stage", "dp_world_size", "mp_world_size", "partition_count"),
+    *("clip_grad", "zero_stage", "dp_world_size", "mp_world_size", "partition_count"),
     *("buffer_names", "param_shapes", "shared_params", "frozen_param_shapes", "frozen_param_fragments"),
     *("group_paddings", "param_alignment_paddings", "param_slice_mappings", "checkpoint_parallel_dimensions"),
     "universal_checkpoint_info",
@@ -60,10 +58,8 @@ class _Place(NamedTuple):
         return Stored(flats[0].dtype, self.shape, shards)
 
 
-def put_together(
-    tag: Path, models: Sequence[State], optimizers: Sequence[State], is_stage_3: bool, objects: dict[int, Foreign]
-) -> Entries:
-    """`models` and `optimizers` are what the ranks' files hold. `objects` collects the stand-ins."""
+def put_together(tag: Path, models: Sequence[State], optimizers: Sequence[State], is_stage_3: bool) -> Entries:
+    """`models` and `optimizers` are what the ranks' files hold."""
     try:
         _require_all_ranks(tag, models, optimizers, is_stage_3)
         optimizers = [saved["optimizer_state_dict"] for saved in optimizers]
@@ -74,9 +70,9 @@ def put_together(
         weights = {name: weights[first] for name, first in shared.items() if first in weights} | weights
         entries: Entries = {}
         for rank, model in enumerate(models):
-            _add(entries, rank, _of_model(model, weights, objects))
+            _add(entries, rank, _of_model(model, weights))
         for rank, optimizer in enumerate(optimizers):
-            _add(entries, rank, dict(_of_optimizer(optimizer, groups, rank, objects)))
+            _add(entries, rank, dict(_of_optimizer(optimizer, groups, rank)))
         return entries | dict(_moments(optimizers, groups))
     except (AttributeError, TypeError, ValueError, LookupError, ArithmeticError, RuntimeError) as error:
         raise RecordError(
@@ -159,16 +155,16 @@ def _frozen(models: Sequence[State]) -> dict[str, Stored]:
     return frozen
 
 
-def _of_model(model: State, weights: Mapping[str, Stored], objects: dict[int, Foreign]) -> Entries:
+def _of_model(model: State, weights: Mapping[str, Stored]) -> Entries:
     entries: Entries = {}
-    for name, entry in leaves("", model["module"], objects):
+    for name, entry in entries_of("", model["module"]):
         entries[name] = weights.get(name, entry)
         is_placeholder = isinstance(entry, Stored) and not entry.size  # as under ZeRO 3
         if name in weights and not is_placeholder and not _is_same(weights[name], entry, may_round=True):
             entries[f"module:{name}"] = entry
     rest = {key: value for key, value in model.items() if key not in ("module", "optimizer", *_LEFT_OUT)}
     for prefix, state in (("optimizer", model.get("optimizer") or {}), ("engine", rest)):
-        entries |= {f"{prefix}:{name}": entry for name, entry in leaves("", state, objects)}
+        entries |= {f"{prefix}:{name}": entry for name, entry in entries_of("", state)}
     return {**entries, **weights}
 
 
@@ -196,18 +192,17 @@ def _moments(optimizers: Sequence[State], groups: Sequence[_Group]) -> Iterator[
         yield from ((f"optimizer:{name}.{key}", place.within(flats)) for name, place in groups[index][0].items())
 
 
-def _of_optimizer(
-    optimizer: State, groups: Sequence[_Group], rank: int, objects: dict[int, Foreign]
-) -> Iterator[tuple[str, Any]]:
+def _of_optimizer(optimizer: State, groups: Sequence[_Group], rank: int) -> Iterator[tuple[str, Any]]:
     """All but the weights and the moments. A flat tensor's count of steps is that of each parameter in it."""
     states, settings = _inner(optimizer)
-    rest = {key: value for key, value in optimizer.items() if key not in (*_FLAT_WEIGHTS, *_INNER_STATE, *_LEFT_OUT)}
+    repeated = (*_FLAT_WEIGHTS, *_INNER_STATE, *_LEFT_OUT, "ds_version")
+    rest = {key: value for key, value in optimizer.items() if key not in repeated}
     rest["param_groups"] = [{key: value for key, value in group.items() if key != "params"} for group in settings]
     for index, state in states.items():
         places, flats = groups[index]
         own = {key: value for key, value in state.items() if not _is_elementwise(value, flats[rank])}
         rest |= dict.fromkeys(places, own)
-    return ((f"optimizer:{name}", entry) for name, entry in leaves("", rest, objects))
+    return ((f"optimizer:{name}", entry) for name, entry in entries_of("", rest))
 
 
 def _add(entries: Entries, rank: int, own: Entries) -> None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from accuracy_kit.errors import RecordError, listed
+from accuracy_kit.errors import RecordError
 from accuracy_kit.readers import text
 
 _TRACKER = "latest"
@@ -33,7 +33,7 @@ def is_root(folder: Path) -> bool:
 
 
 def latest_in(root: Path) -> tuple[Path, str]:
-    """Return the tag that `latest` names, or else the only one, and a note on what that leaves out."""
+    """Return the tag that `latest` names, or else the only one, and a note that says so."""
     tracker, tags = root / _TRACKER, sorted(path for path in root.iterdir() if path.is_dir() and is_tag(path))
     if tracker.is_file():
         content = "".join(text.prefixed_lines(tracker)).strip()
@@ -47,8 +47,7 @@ def latest_in(root: Path) -> tuple[Path, str]:
         chosen, reason = tags, "as the only tag"
         if len(tags) > 1:
             raise RecordError(f"{root} holds {len(tags)} tags and no file {_TRACKER}. Name one, such as {tags[-1]}.")
-    rest = sorted(path.name for path in root.iterdir() if path.name not in (chosen[0].name, _TRACKER, *_SCRIPTS))
-    return chosen[0], f"{chosen[0].name} is read, {reason}" + (f", and not {listed(rest)}" if rest else "")
+    return chosen[0], f"the weights are those of {chosen[0].name}, {reason}"
 
 
 def files_of(tag: Path) -> list[Path]:

@@ -3,7 +3,7 @@
 import codecs
 import re
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +18,8 @@ FIRST_RANK_METADATA = "__0.metadata"
 RANK_PIECES = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
 """What torch's HuggingFaceStorageWriter calls the files of one rank."""
 TRAINING_ARGUMENTS, TRAINER_STATE = "training_args.bin", "trainer_state.json"
+ABOVE = "../"
+"""It starts the name of a file that lies in a framework's root, outside the save that the root points to."""
 TORCH_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt")
 MODEL_FILE = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(bin|safetensors)")
 
@@ -29,11 +31,14 @@ _OTHER_TENSOR_SUFFIX = re.compile(
     r"\.(bin|np[yz]|pkl|pickle|joblib|gguf|ggml|onnx|onnx_data|data|h5|hdf5|keras|msgpack|pb|tflite|ot|pt2|pte|nemo"
     r"|mlmodel|engine|pdparams|pdopt|data-\d+-of-\d+|(pt|pth|ckpt|bin|safetensors)\.(gz|xz|bz2|zst|zip|tar))$"
 )
-# Logs and pictures differ between equal runs, and a vocabulary is often not copied with the weights.
 _NO_STATE = re.compile(
-    r".*\.(log|out|err|txt|md|csv|jsonl?|ya?ml|html|pdf|png|jpe?g|gif|mp4|wandb|pyc|swp|nsys-rep|trace\.json\.gz)"
-    r"|events\.out\.tfevents\..*|\.DS_Store|\._.*|\.nfs.*|Thumbs\.db|records\.parquet"
+    r".*\.(log|out|err|txt|md|csv|jsonl?|ya?ml|html|pdf|png|jpe?g|gif|mp4|wandb)"
+    r"|events\.out\.tfevents\..*|records\.parquet"
     r"|(tokenizer|spiece|spm|sentencepiece).*\.model(\.v\d+)?|.*\.spm"
+)
+# What a file system, an editor or a profiler leaves behind.
+_INCIDENTAL = re.compile(
+    r"\.DS_Store|\._.*|\.nfs.*|Thumbs\.db|\.gitattributes|.*\.(pyc|swp|nsys-rep|trace\.json(\.gz)?)"
 )
 _TOOLS_FOLDERS = (".git", ".cache")
 
@@ -41,13 +46,14 @@ _TOOLS_FOLDERS = (".git", ".cache")
 class CheckpointFiles(NamedTuple):
     files: Sequence[Path]
     """The files of the weights."""
-    promised: Sequence[str] = ()
-    """The names that an index lists."""
+    promised: Mapping[str, str] | None = None
+    """The names that an index lists, each with its file."""
+    index: Path | None = None
     is_distributed: bool = False
     companions: Sequence[Path] = ()
     """The rest of a training's state, such as optimizer.pt beside the weights."""
     others: Sequence[Path] = ()
-    """Second copies of the model, subfolders' files, other libraries' tensor files, and settings."""
+    """Second copies of the model, subfolders' files, other libraries' tensor files, settings and text."""
     overridden_by: str | None = None
     """The file beside an index that `from_pretrained` loads in place of the shards."""
     is_per_rank: bool = False
@@ -58,13 +64,21 @@ class CheckpointFiles(NamedTuple):
     """Where the files are, if the path that was given only points there."""
     notes: Sequence[str] = ()
     passed_over: Sequence[Path] = ()
-    """Text, logs and the like."""
+    """What file systems, editors and profilers left."""
     is_numpy: bool = False
 
     @property
     def is_in_pieces(self) -> bool:
         """Whether the weights are safetensors files that hold each rank's pieces of the tensors."""
         return len(self.files) > 1 and all(RANK_PIECES.fullmatch(file.name) for file in self.files)
+
+    @property
+    def lacks_index(self) -> bool:
+        return len(self.files) > 1 and not self.index and all(MODEL_FILE.fullmatch(file.name) for file in self.files)
+
+
+def is_consolidated_piece(label: str) -> bool:
+    return bool(re.fullmatch(f"sharded/{RANK_PIECES.pattern}", label))
 
 
 def is_safetensors(file: Path) -> bool:
@@ -168,7 +182,7 @@ def checkpoint_at(path: Path) -> CheckpointFiles | None:
         return _latest_in(path)
     if not weights.files and deepspeed_folders.is_root(path):
         tag, note = deepspeed_folders.latest_in(path)
-        return _with_the_rest(tag, _of_deepspeed(tag))._replace(folder=tag, notes=[note])
+        return _in_root(path, tag, _of_deepspeed(tag), note)
     return _with_the_rest(path, weights) if weights.files else None
 
 
@@ -177,7 +191,12 @@ def _latest_in(root: Path) -> CheckpointFiles:
     weights = _weights_in(folder)
     if not weights.is_distributed and not weights.is_per_rank:
         raise RecordError(f"{folder} has neither a .metadata nor mp_rank folders. Copy it whole, or save it again.")
-    return _with_the_rest(folder, weights)._replace(folder=folder, notes=[note])
+    return _in_root(root, folder, weights, note)
+
+
+def _in_root(root: Path, folder: Path, weights: CheckpointFiles, note: str) -> CheckpointFiles:
+    found = _with_the_rest(root, weights, folder)
+    return found._replace(folder=folder, notes=[note])
 
 
 def _of_deepspeed(tag: Path) -> CheckpointFiles:
@@ -221,10 +240,12 @@ def _weights_in(folder: Path) -> CheckpointFiles:
     return weights
 
 
-def _with_the_rest(folder: Path, weights: CheckpointFiles) -> CheckpointFiles:
+def _with_the_rest(root: Path, weights: CheckpointFiles, folder: Path | None = None) -> CheckpointFiles:
+    """`folder` is that of the weights, if they do not lie directly in `root`."""
+    folder = folder or root
     has_model = any(MODEL_FILE.fullmatch(file.name) for file in weights.files)
     companions, others, passed_over = [], [], []
-    for file in sorted({*_files_below(folder)} - {*weights.files}):
+    for file in sorted(set(_files_below(root)).difference(weights.files, [weights.index])):
         if file.suffix == ".distcp":
             _require_metadata_beside(file)
         elif file.name == megatron_folders.COMMON_STATE and megatron_folders.is_torch_dist(file.parent):
@@ -232,25 +253,24 @@ def _with_the_rest(folder: Path, weights: CheckpointFiles) -> CheckpointFiles:
         elif _is_rank_metadata(file) and not file.with_name(DCP_METADATA).is_file():
             _require_metadata_beside(file)
             others += [file] if file.name == FIRST_RANK_METADATA else []  # with which the others are read
-        elif is_meant_for_torch(file) or _holds_other_tensors(file) or is_config(file.name) or is_trainer_state(file):
+        elif _INCIDENTAL.fullmatch(file.name):
+            passed_over.append(file)
+        elif not _names_the_format(file):
             _require_file(file)
             is_second_copy = has_model and MODEL_FILE.fullmatch(file.name)
-            is_beside_weights = file.parent == folder or weights.is_per_rank
+            is_beside_weights = file.parent == folder or (weights.is_per_rank and file.is_relative_to(folder))
             if is_beside_weights and is_meant_for_torch(file) and not is_second_copy:
                 companions.append(file)
             else:
                 others.append(file)
-        elif not _describes_weights(file):
-            passed_over.append(file)
     return weights._replace(companions=companions, others=others, passed_over=passed_over)
 
 
-def _describes_weights(file: Path) -> bool:
-    is_megatron_s = file.name == "metadata.json" and file.with_name(DCP_METADATA).is_file()
-    return is_megatron_s or file.name.endswith(".index.json")
+def _names_the_format(file: Path) -> bool:
+    return file.name == "metadata.json" and megatron_folders.is_torch_dist(file.parent)
 
 
-def _holds_other_tensors(file: Path) -> bool:
+def holds_other_tensors(file: Path) -> bool:
     """Raw data has no signature, so any file that is not text may."""
     start = start_of(file, 1 << 16)
     if _OTHER_TENSOR_SUFFIX.search(file.name) or start.startswith((b"\x93NUMPY", b"GGUF", b"\x89HDF")):
@@ -300,7 +320,7 @@ def indexed_by(index: Path, document: Any) -> CheckpointFiles:
             raise RecordError(f"the index {index} points outside its folder, to {name!r}. Save the checkpoint again.")
         if not (index.parent / name).is_file():
             raise RecordError(f"the index {index} lists the shard {name}, which is missing. Copy all the shards.")
-    return CheckpointFiles([index.parent / name for name in sorted(set(places.values()))], list(places))
+    return CheckpointFiles([index.parent / name for name in sorted(set(places.values()))], places, index)
 
 
 def _require_all_shards(files: Sequence[Path]) -> None:

@@ -13,7 +13,7 @@ import torch
 from accuracy_kit.capture.adapters.base import flat_shards
 from accuracy_kit.errors import RecordError
 from accuracy_kit.readers.checkpoints import pickles
-from accuracy_kit.readers.checkpoints.stored import Stored, leaves
+from accuracy_kit.readers.checkpoints.stored import Stored, entries_of
 from accuracy_kit_kernels.digest import Shard
 
 Entries = list[tuple[str, Any]]
@@ -27,7 +27,6 @@ MODEL_NAMES: dict[str, Any] = {
 OWN_NAMES: dict[str, Any] = {"is_rearranged": True, "has_model_names": False}
 """The traits of the other formats."""
 
-_COUNTERS = ("args.consumed_train_samples", "args.consumed_valid_samples", "args.skipped_train_samples")
 _COMMON_STATE = "common_state/shard_0_1"
 _STACKED_LAYERS = re.compile(r"(?:^|\.)(?:decoder|encoder)\.layers\.(?!\d)")
 _BUCKET = re.compile(r"optimizer\.distributed\.dp_group_idx_\d+\.gbuf_idx_\d+\..*\.bucket_idx_\d+\.\w+$")
@@ -40,22 +39,12 @@ def is_training_state(metadata: Any) -> bool:
     return isinstance(names, dict) and "checkpoint_version" in names and "args" in names
 
 
-def unpack(objects: dict[int, pickles.Foreign], name: str, content: bytes) -> Entries:
+def unpack(name: str, content: bytes) -> Entries:
     """Take a pickled entry apart, since its bytes differ with paths and with which objects were shared."""
     value = pickles.load_torch_save(io.BytesIO(content), mmap=False)
     if "/shard_" in name and isinstance(value, list) and len(value) == 1:
         (value,) = value
-    return list(leaves("" if name == _COMMON_STATE else name, value, objects))
-
-
-def without_arguments(entries: Entries) -> tuple[Entries, list[str]]:
-    """The arguments are settings and paths, not results, but they do hold the position in the data."""
-    kept = [
-        (name, entry)
-        for name, entry in entries
-        if name.partition(".")[0] != "args" or name in _COUNTERS or isinstance(entry, Stored)
-    ]
-    return kept, ["of Megatron's arguments, only the counts of samples are compared"] * (len(kept) < len(entries))
+    return entries_of("" if name == _COMMON_STATE else name, value)
 
 
 def require_all_ranks(file: Path, entries: Entries, ranks: int) -> None:

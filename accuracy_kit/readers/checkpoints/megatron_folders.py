@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from accuracy_kit.errors import RecordError, listed
+from accuracy_kit.errors import RecordError
 from accuracy_kit.readers import text
 
 COMMON_STATE = "common.pt"
@@ -24,7 +24,7 @@ def is_bookkeeping(file: Path) -> bool:
 
 
 def latest_in(root: Path) -> tuple[Path, str]:
-    """Return the folder that the root's tracker names, and a note on what that leaves out."""
+    """Return the folder that the root's tracker names, and a note that says so."""
     tracker = root / _TRACKER
     content = "".join(text.prefixed_lines(tracker)).strip()
     if not re.fullmatch(r"[0-9]{1,12}|release", content):
@@ -35,9 +35,7 @@ def latest_in(root: Path) -> tuple[Path, str]:
     folder = root / (content if content == "release" else f"iter_{int(content):07d}")
     if not folder.is_dir():
         raise RecordError(f"{tracker} names {folder.name}, which is missing. Copy it, or name an iteration's folder.")
-    rest = sorted(path.name for path in root.iterdir() if path not in (folder, tracker) and not is_bookkeeping(path))
-    left_out = f", and not {listed(rest)}" if rest else ""
-    return folder, f"{folder.name} is read, as {_TRACKER} says{left_out}"
+    return folder, f"the weights are those of {folder.name}, as {_TRACKER} says"
 
 
 def is_torch_dist(folder: Path) -> bool:

@@ -1,6 +1,8 @@
 """Turn a checkpoint into a record, with the digests that a live run would give."""
 
+import itertools
 import struct
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,88 +13,117 @@ import pyarrow.compute as pc
 
 from accuracy_kit.capture.tensors import dtype_name
 from accuracy_kit.errors import RecordError, listed
-from accuracy_kit.readers.checkpoints import folders, rank_pieces, tensor_files
+from accuracy_kit.readers.checkpoints import documents, folders, packed, rank_pieces, tensor_files
 from accuracy_kit.readers.checkpoints.differences import HeldTensor
 from accuracy_kit.readers.checkpoints.folders import CheckpointFiles
-from accuracy_kit.readers.checkpoints.stored import Opaque, RawFile, Stored, leaves
+from accuracy_kit.readers.checkpoints.stored import Opaque, RawFile, Stored, entries_of
 from accuracy_kit.records import digests, entry_names, limits, redaction
 from accuracy_kit.records.rows import Box, Columns, Join, Numbers, Piece
 from accuracy_kit.records.schema import PLAIN, SCHEMA, Metadata, Record
 from accuracy_kit.records.traits import Traits
 from accuracy_kit_kernels.digest import lane_count, summarize
 
-_MOST_NAMED = 100
-
 
 def read(path: Path, found: CheckpointFiles) -> Record:
     """The weights keep their own names, and the entries of a folder's other files are named FILE:ENTRY."""
     entries: dict[str, Any] = {}
-    foreign: set[str] = set()
+    annotations: dict[str, set[str]] = defaultdict(set)
     folder, notes = found.folder or path, list(found.notes)
-    for prefix, weights in _weights(found):
+    for prefix, file, weights in _weights(found):
         _gather(entries, path, ((prefix + name, entry) for name, entry in weights.entries))
-        foreign |= weights.foreign
+        _gather(entries, path, _misplaced(found, file, weights))
         notes += weights.notes + [rank_pieces.ONE_RANK] * weights.holds_pieces
-    if missing := [name for name in found.promised if name not in entries]:
+        for key, text in weights.annotations.items():
+            annotations[key].add(text)
+    held = {name.partition(entry_names.UNPACKED)[0] for name in entries}
+    if missing := [name for name in found.promised or () if name not in held]:
         raise RecordError(f"the index of {path} lists {missing[0]}, which no shard holds. Copy the checkpoint again.")
-    _require_tensors(path, entries, foreign)
+    _require_tensors(path, entries)
+    _gather(entries, path, _annotations({key: " | ".join(sorted(texts)) for key, texts in annotations.items()}))
+    _gather(entries, path, [("index:file", "missing")] * found.lacks_index)
 
-    is_compared, uncounted = {}, dict[str, str]()
-    for file in sorted([*found.companions, *found.others]):
-        # A DCP folder has one label, however it was saved.
-        named = file.with_name(folders.DCP_METADATA) if folders.is_dcp_metadata(file) else file
-        label = _printable(named.relative_to(folder).as_posix())
+    files = _labelled(folder, [*found.companions, *found.others])
+    for label, file in files.items():
         contents = tensor_files.read(file)
-        is_compared[label] = contents.is_worth_comparing
-        if is_compared[label]:
-            _gather(entries, path, ((f"{label}:{name}", entry) for name, entry in contents.entries))
-            foreign |= contents.foreign
-            notes += contents.notes
-            uncounted |= {f"{label}:{name}": value for name, value in contents.uncounted.items()}
-    remarks = {
-        "not compared, since they are pickles without a tensor": [
-            file for file in is_compared if not is_compared[file]
-        ],
-        "compared by their bytes": [name for name, entry in entries.items() if isinstance(entry, RawFile)],
-        "the text in objects of these classes is not compared": sorted(map(_printable, foreign)),
-    }
-    notes = [*dict.fromkeys(notes), *(f"{remark}: {listed(names)}" for remark, names in remarks.items() if names)]
-    if names := [_printable(file.relative_to(folder).as_posix()) for file in found.passed_over]:
-        notes.append(f"not compared, since they are text, logs or the like: {listed(names, _MOST_NAMED)}")
+        own = [*contents.entries, *_annotations(contents.annotations)] or [(entry_names.EMPTY, None)]
+        _gather(entries, path, ((f"{label}:{name}", entry) for name, entry in own))
+        notes += contents.notes
+    notes = list(dict.fromkeys(notes))
+    if names := [name for name, entry in entries.items() if isinstance(entry, RawFile)]:
+        notes.append(f"compared by their bytes: {listed(names)}")
+    if names := list(_labelled(folder, found.passed_over)):
+        notes.append(f"not compared, since a file system, an editor or a profiler left them: {listed(names)}")
+    pieces = [file for label, file in files.items() if folders.is_consolidated_piece(label)]
     traits = Traits(
         "a checkpoint",
         ["checkpoint"],
         has_steps=False,
         is_folder=path.is_dir(),
         overridden_by=found.overridden_by,
-        has_all_settings=True,
+        has_other_pieces=bool(pieces) and not _repeat(pieces, entries),
         **weights.traits,
     )
-    record = _record(path, entries, Metadata("", form="checkpoint", notes=notes, companions=is_compared), traits)
-    return replace(record, uncounted=uncounted)
+    metadata = Metadata("", form="checkpoint", notes=notes, companions=dict.fromkeys(files, True))
+    return _record(path, entries, metadata, traits)
 
 
-def _weights(found: CheckpointFiles) -> Iterator[tuple[str, tensor_files.Contents]]:
-    """Yield the contents of the weights' files, each with the prefix of its names."""
+def _labelled(folder: Path, files: Sequence[Path]) -> dict[str, Path]:
+    labelled: dict[str, Path] = {}
+    for file in sorted(files):
+        # A DCP folder has one label, however it was saved.
+        named = file.with_name(folders.DCP_METADATA) if folders.is_dcp_metadata(file) else file
+        above, base = ("", folder) if file.is_relative_to(folder) else (folders.ABOVE, folder.parent)
+        label = documents.steady_label(_printable(above + named.relative_to(base).as_posix()), file)
+        numbered = itertools.chain([label], (f"{label}#{number}" for number in itertools.count(2)))
+        labelled[next(name for name in numbered if name not in labelled)] = file
+    return labelled
+
+
+def _annotations(texts: Mapping[str, str]) -> list[tuple[str, str]]:
+    return [(f"{entry_names.ANNOTATIONS}{key}", text) for key, text in texts.items()]
+
+
+def _misplaced(found: CheckpointFiles, file: Path, weights: tensor_files.Contents) -> list[tuple[str, Any]]:
+    """An index only repeats what its shards hold. Where it does not, a loader misses a tensor, so that is an entry."""
+    if not found.index or not found.promised or found.is_in_pieces:
+        return []
+    places = {name: found.promised.get(name) for name, entry in weights.entries if isinstance(entry, Stored)}
+    return [(f"index:{name}", place) for name, place in places.items() if found.index.parent / (place or "") != file]
+
+
+def _repeat(pieces: Sequence[Path], entries: Mapping[str, Any]) -> bool:
+    """Tell whether the ranks' pieces, put together, are the consolidated weights."""
+    try:
+        joined = dict(rank_pieces.read_safetensors(pieces))
+    except RecordError:
+        return False
+    if not all(isinstance(entries.get(name), Stored) for name in joined):
+        return False
+    return list(_columns(joined)["digest"]) == list(_columns({name: entries[name] for name in joined})["digest"])
+
+
+def _weights(found: CheckpointFiles) -> Iterator[tuple[str, Path, tensor_files.Contents]]:
+    """Yield the contents of the weights' files, each with the prefix of its names and with its first file."""
+    first = found.files[0]
     if found.is_deepspeed:
-        yield "", tensor_files.read_deepspeed(found.files)
+        yield "", first, tensor_files.read_deepspeed(found.files)
     elif found.is_in_pieces:
-        yield "", tensor_files.read_pieces(found.files)
+        yield "", first, tensor_files.read_pieces(found.files)
     elif found.is_numpy:
-        yield "", tensor_files.read_arrays(found.files[0])
+        yield "", first, tensor_files.read_arrays(first)
     elif found.is_per_rank:
         for file in found.files:
-            yield f"{file.parent.name}.", tensor_files.read_megatron_rank(file, len(found.files))
+            yield f"{file.parent.name}.", file, tensor_files.read_megatron_rank(file, len(found.files))
     else:
         for file in found.files[:1] if found.is_distributed else found.files:
-            yield "", tensor_files.read(file)
+            yield "", file, tensor_files.read(file)
 
 
 def of_entries(
     path: Path, nested: Mapping[str, Any], form: str, description: str, notes: Sequence[str], needs_tensors: bool = True
 ) -> Record:
     entries: dict[str, Any] = {}
-    _gather(entries, path, leaves("", nested, {}))
+    _gather(entries, path, entries_of("", nested))
     for name, entry in entries.items():
         # Any other object would be known by its repr, which may leave out what differs.
         if not isinstance(entry, Stored | int | float | complex | str | bytes | None):
@@ -100,26 +131,27 @@ def of_entries(
                 f"the reader of {path} gave a {type(entry).__name__} for {name}. Give tensors, arrays, numbers or text."
             )
     if needs_tensors:
-        _require_tensors(path, entries, set())
-    traits = Traits(description, ["checkpoint"], has_steps=False, is_folder=path.is_dir(), has_all_settings=True)
+        _require_tensors(path, entries)
+    traits = Traits(description, ["checkpoint"], has_steps=False, is_folder=path.is_dir())
     return _record(path, entries, Metadata("", form=form, notes=list(notes)), traits)
 
 
-def _require_tensors(path: Path, entries: Mapping[str, Any], foreign: set[str]) -> None:
+def _require_tensors(path: Path, entries: Mapping[str, Any]) -> None:
     if any(isinstance(entry, RawFile) for entry in entries.values()):
         raise RecordError(
             f"{path} is damaged, cut short, TorchScript or a pickle that only its own library can load. "
             "Save its state_dict() with torch.save."
         )
     if not any(isinstance(entry, Stored) for entry in entries.values()):
-        objects = f", only {listed(sorted(foreign))}" if foreign else ""
+        classes = sorted({entry for name, entry in entries.items() if name.endswith("__class__")})
+        objects = f", only {listed(classes)}" if classes else ""
         raise RecordError(
             f"the checkpoint {path} holds no tensors{objects}, so there is nothing to compare. Save it again."
         )
 
 
 def _gather(entries: dict[str, Any], path: Path, named: Iterable[tuple[str, Any]]) -> None:
-    for name, entry in named:
+    for name, entry in packed.unpacked(named):
         name = _printable(name)
         if name in entries:
             raise RecordError(
@@ -150,7 +182,7 @@ def _record(path: Path, entries: Mapping[str, Any], metadata: Metadata, traits: 
 
 def _without_credential(name: str, entry: Any) -> Any:
     """Not even its digest is kept, against which guesses could be tried."""
-    if entry is None or isinstance(entry, bool) or not entry_names.is_credential(name):
+    if entry is None or isinstance(entry, bool) or not entry_names.is_credential(name, isinstance(entry, str)):
         return entry
     return redaction.SECRET
 

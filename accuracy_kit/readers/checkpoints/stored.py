@@ -5,7 +5,8 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
+from pathlib import Path, PurePosixPath
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -83,10 +84,6 @@ class Opaque(NamedTuple):
     digest: str
 
 
-class Text(str):
-    """Text that earlier releases did not read. Its rows have their own dtype, and so can be left out against theirs."""
-
-
 class RawFile(NamedTuple):
     """A file that may hold tensors, and cannot be taken apart. Its bytes are compared."""
 
@@ -99,8 +96,19 @@ class RawFile(NamedTuple):
             return cls(hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest(), file.stat().st_size)
 
 
-def leaves(name: str, value: Any, objects: dict[int, Foreign], depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Yield the tensors and plain values in nested containers under dotted names. `objects` collects the stand-ins."""
+def entries_of(name: str, value: Any) -> list[tuple[str, Any]]:
+    """Return the tensors and plain values in nested containers and objects, under dotted names."""
+    objects: set[int] = set()
+    entries = list(_leaves(name, value, objects))
+    if not objects:
+        return entries
+    # Text is named as the object's owner knows it: a path or a member of an enumeration is one entry.
+    names = {name for name, _ in entries}
+    plain = _leaves(name, unwrapped(value, set(), keeps_tensors=False), set())
+    return entries + [(name, text) for name, text in plain if isinstance(text, str) and name not in names]
+
+
+def _leaves(name: str, value: Any, objects: set[int], depth: int = 0) -> Iterator[tuple[str, Any]]:
     if depth > limits.NESTING:
         raise RecordError(f"{name!r:.60} is nested more than {limits.NESTING} deep, or contains itself. Flatten it.")
     if isinstance(value, PickledArray):
@@ -109,7 +117,7 @@ def leaves(name: str, value: Any, objects: dict[int, Foreign], depth: int = 0) -
         value = value.item()
     if isinstance(value, Mapping | list | tuple) and not isinstance(value, Opaque):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from leaves(f"{name}.{key}" if name else str(key), item, objects, depth + 1)
+            yield from _leaves(f"{name}.{key}" if name else str(key), item, objects, depth + 1)
     elif isinstance(value, Foreign):
         yield from _leaves_of_object(name, value, objects, depth + 1)
     elif isinstance(value, np.ndarray):
@@ -128,16 +136,53 @@ def leaves(name: str, value: Any, objects: dict[int, Foreign], depth: int = 0) -
         yield name or "value", value
 
 
-def _leaves_of_object(name: str, value: Foreign, objects: dict[int, Foreign], depth: int) -> Iterator[tuple[str, Any]]:
-    """An object's text is left out, because it is mostly paths and names of runs."""
-    if id(value) in objects:  # objects often point back at their owners
+def _leaves_of_object(name: str, value: Foreign, objects: set[int], depth: int) -> Iterator[tuple[str, Any]]:
+    """All but its text."""
+    if id(value) in objects and not _is_a_call(value):  # objects often point back at their owners
         return
-    objects[id(value)] = value
-    yield from leaves(name, value.contents, objects, depth)
+    objects.add(id(value))
+    yield from _leaves(name, value.contents, objects, depth)
     state = {} if value.state is None else value.state
     attributes = state if isinstance(state, dict) else {"__state__": state}
     for part in ({"__arguments__": value.arguments}, attributes):
-        yield from (leaf for leaf in leaves(name, part, objects, depth) if not isinstance(leaf[1], str))
+        yield from (leaf for leaf in _leaves(name, part, objects, depth) if not isinstance(leaf[1], str))
+
+
+def _is_a_call(value: Foreign) -> bool:
+    return value.state is None and not value.contents and bool(value.arguments)
+
+
+def unwrapped(value: Any, seen: set[int], keeps_tensors: bool = True, depth: int = 0) -> Any:
+    """Replace the stand-ins for objects by the plain data that they were given."""
+    if depth > limits.NESTING:
+        raise RecordError(f"the settings are nested more than {limits.NESTING} deep. Flatten them.")
+    inner = partial(unwrapped, seen=seen, keeps_tensors=keeps_tensors, depth=depth + 1)
+    if isinstance(value, PickledArray):
+        value = value.value()
+    if isinstance(value, Mapping):
+        return {key: inner(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(inner, value))
+    if not isinstance(value, Foreign):
+        return value if keeps_tensors or not isinstance(value, torch.Tensor | np.ndarray) else None
+    if _is_a_call(value):
+        if value.origin.startswith("pathlib."):
+            return str(PurePosixPath(*map(str, value.arguments)))
+        return inner(value.arguments[0] if len(value.arguments) == 1 else value.arguments)
+    if id(value) in seen:  # objects often point back at their owners
+        return None
+    seen.add(id(value))
+    return inner(_data_of(value))
+
+
+def _data_of(value: Foreign) -> Any:
+    attributes = value.state if isinstance(value.state, dict) else {"__state__": value.state}
+    if not value.origin.startswith("omegaconf."):
+        arguments = {"__arguments__": value.arguments} if value.arguments else {}
+        return {"__class__": value.origin, **arguments, **attributes, **value.contents}
+    content = attributes.get("_content", attributes.get("_val"))
+    # A part of a config is pickled with the whole, from which it may take values by interpolation.
+    return {**content, "_parent": attributes.get("_parent")} if isinstance(content, dict) else content
 
 
 def _as_tensor(name: str, array: np.ndarray) -> torch.Tensor:

@@ -6,7 +6,6 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from accuracy_kit.readers.checkpoints import (
     dcp,
     deepspeed,
     deepspeed_folders,
+    documents,
     folders,
     megatron,
     megatron_folders,
@@ -27,31 +27,23 @@ from accuracy_kit.readers.checkpoints import (
     rank_pieces,
     settings,
 )
-from accuracy_kit.readers.checkpoints.stored import RawFile, Stored, leaves
+from accuracy_kit.readers.checkpoints.stored import RawFile, Stored, entries_of
 
 # The format from before torch 1.6 starts with a pickled number.
 _OLD_STARTS = [pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol) for protocol in range(2, 6)]
+_OF_THE_FORMAT = ("format", "DCP_SHARDING_INFO", "DCP_VERSION")
 
 
 @dataclass
 class Contents:
     entries: list[tuple[str, Any]]
-    foreign: set[str] = field(default_factory=set)
-    """The classes and functions that stand-ins replaced."""
-    is_plain_pickle: bool = False
     holds_pieces: bool = False
     """Whether the file says that its tensors are parts of larger ones."""
     notes: list[str] = field(default_factory=list)
     traits: dict[str, Any] = field(default_factory=dict)
     """What its format says about the whole checkpoint, by the names of `Traits`."""
-    uncounted: dict[str, str] = field(default_factory=dict)
-    """The paths and versions that a config holds beside its entries."""
-
-    @property
-    def is_worth_comparing(self) -> bool:
-        """Pickled arguments and histories hold no tensor, and differ between equal saves."""
-        has_data = any(isinstance(entry, Stored | RawFile | bytes | bytearray) for _, entry in self.entries)
-        return has_data or not (self.foreign or self.is_plain_pickle)
+    annotations: dict[str, str] = field(default_factory=dict)
+    """The free text in a safetensors header."""
 
 
 def read(file: Path) -> Contents:
@@ -73,7 +65,7 @@ def read(file: Path) -> Contents:
         return _read_plain_pickle(file)
     if folders.is_meant_for_torch(file):
         return _read_torch_save(file)
-    return _by_bytes(file)
+    return _by_bytes(file) if folders.holds_other_tensors(file) else Contents(documents.read(file))
 
 
 def read_arrays(file: Path) -> Contents:
@@ -91,26 +83,24 @@ def read_megatron_rank(file: Path, ranks: int) -> Contents:
     """Read one of the `ranks` files of a legacy Megatron checkpoint."""
     contents = _read_torch_save(file)
     megatron.require_all_ranks(file, contents.entries, ranks)
-    entries, notes = megatron.without_arguments(contents.entries)
-    return Contents(entries, contents.foreign, notes=notes, traits=megatron.OWN_NAMES)
+    return Contents(contents.entries, traits=megatron.OWN_NAMES)
 
 
 def read_deepspeed(files: Sequence[Path]) -> Contents:
     """Read the files of one tag."""
     models, optimizers = deepspeed_folders.models_among(files), deepspeed_folders.optimizers_among(files)
-    saved, objects = {}, dict[int, pickles.Foreign]()
+    saved = {}
     for file in files:
         with _loading(file):
             saved[file] = pickles.load_torch_save(file, _can_map(_zip_members(file)))
     of_models, of_optimizers = ([saved[file] for file in own] for own in (models, optimizers))
     is_stage_3 = deepspeed_folders.is_of_stage_3(models[0])
-    entries = deepspeed.put_together(files[0].parent, of_models, of_optimizers, is_stage_3, objects)
-    notes = [deepspeed.NOTE]
+    entries = deepspeed.put_together(files[0].parent, of_models, of_optimizers, is_stage_3)
+    notes = []
     if not optimizers and saved[models[0]].get("param_shapes"):
         notes.append("the ranks' optim_states.pt are missing, so the main weights and the optimizer are not compared")
     traits = {"is_rearranged": True, "has_compute_weights": not optimizers}
-    foreign = {found.origin for found in objects.values()}
-    return Contents(list(entries.items()), foreign, notes=notes, traits=traits | {"other_state": deepspeed.OTHER_STATE})
+    return Contents(list(entries.items()), notes=notes, traits=traits | {"other_state": deepspeed.OTHER_STATE})
 
 
 def _read_dcp(folder: Path) -> Contents:
@@ -118,18 +108,12 @@ def _read_dcp(folder: Path) -> Contents:
     is_torch_dist = megatron_folders.is_torch_dist(folder)
     if not is_torch_dist and not megatron.is_training_state(metadata):
         return Contents(dcp.read(folder, metadata))
-    objects: dict[int, pickles.Foreign] = {}
-    entries = dcp.read(folder, metadata, partial(megatron.unpack, objects))
-    contents = Contents(entries, {found.origin for found in objects.values()}, traits=megatron.OWN_NAMES)
+    contents = Contents(dcp.read(folder, metadata, megatron.unpack), traits=megatron.OWN_NAMES)
     if is_torch_dist:
-        contents.entries, contents.notes = megatron.as_logical(folder, metadata, entries)
+        contents.entries, contents.notes = megatron.as_logical(folder, metadata, contents.entries)
         contents.traits = megatron.MODEL_NAMES
         if (folder / megatron_folders.COMMON_STATE).exists():
-            common = _read_torch_save(folder / megatron_folders.COMMON_STATE)
-            contents.entries += common.entries
-            contents.foreign |= common.foreign
-    contents.entries, notes = megatron.without_arguments(contents.entries)
-    contents.notes += notes
+            contents.entries += _read_torch_save(folder / megatron_folders.COMMON_STATE).entries
     return contents
 
 
@@ -138,20 +122,20 @@ def _by_bytes(file: Path) -> Contents:
 
 
 def _unpacked(loaded: Any) -> Contents:
-    objects: dict[int, pickles.Foreign] = {}
-    entries = list(leaves("", loaded, objects))
-    if any(isinstance(entry, Stored) for _, entry in entries):
-        names, seen = {name for name, _ in entries}, set[int]()
-        entries += [entry for entry in settings.text_of_hyperparameters(loaded, seen) if entry[0] not in names]
-        objects = {key: found for key, found in objects.items() if key not in seen}
-    return Contents(entries, {found.origin for found in objects.values()})
+    return Contents(entries_of("", loaded))
 
 
 def _read_safetensors(file: Path) -> Contents:
     try:
         with safetensors.safe_open(file, "pt") as opened:
             entries = [(name, Stored.whole(opened.get_tensor(name))) for name in list(opened.keys())]
-            return Contents(entries, holds_pieces=any(map(any, rank_pieces.offsets_in(opened.metadata()).values())))
+            header = opened.metadata() or {}
+            return Contents(
+                entries,
+                holds_pieces=any(map(any, rank_pieces.offsets_in(header).values())),
+                traits={"has_annotations": True},
+                annotations={key: header[key] for key in sorted(header) if key not in _OF_THE_FORMAT},
+            )
     except Exception as error:
         raise rank_pieces.unreadable(file, error) from None
 
@@ -163,7 +147,8 @@ def _read_torch_save(file: Path) -> Contents:
             return _by_bytes(file)
         loaded = pickles.load_torch_save(file, _can_map(members))
         contents = _unpacked(loaded)
-        if file.name == folders.TRAINING_ARGUMENTS and not contents.is_worth_comparing:
+        has_tensors = any(isinstance(entry, Stored) for _, entry in contents.entries)
+        if file.name == folders.TRAINING_ARGUMENTS and isinstance(loaded, pickles.Foreign) and not has_tensors:
             return Contents(settings.of_arguments(loaded))
         return contents
 
@@ -205,7 +190,6 @@ def _read_plain_pickle(file: Path) -> Contents:
             has_more = bool(stream.read(1))
     except Exception:  # joblib, for one, writes raw arrays amid the pickle
         return _by_bytes(file)
-    contents.is_plain_pickle = True
     return _by_bytes(file) if has_more else contents
 
 
@@ -218,12 +202,10 @@ def _read_numpy(file: Path) -> Contents:
 
 
 def _read_config(file: Path) -> Contents:
-    uncounted: dict[str, str] = {}
     try:
-        entries = list(leaves("", dict(settings.of_config(text.parse_json(file), uncounted)), {}))
+        return Contents(settings.of_config(text.parse_json(file)))
     except (RecordError, AttributeError, RecursionError):  # JSON with comments, or no object
         return _by_bytes(file)
-    return Contents(entries, uncounted=uncounted)
 
 
 def _read_trainer_state(file: Path) -> Contents:
