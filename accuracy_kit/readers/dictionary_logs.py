@@ -76,13 +76,17 @@ def read_lines(path: Path) -> Record | None:
     """Read JSON lines or printed dictionaries, amid any other output."""
     entries: list[Entry] = []
     bars: list[list[tuple[int, int]]] = []  # those after each entry, with (0, 0) for any other line
+    others: list[Entry] = []
     damage, is_printed, is_quoted = None, False, False
     for number, line in enumerate(text.lines(path), 1):
         cleaned = text.STRAY.sub("", line) if "{" in line else line
         opening = _OPENING.search(cleaned)
-        if opening and _MARK.search(cleaned):
-            written = cleaned[opening.start() : cleaned.rfind("}") + 1]
-            fields = _fields(written)
+        written = cleaned[opening.start() : cleaned.rfind("}") + 1] if opening else ""
+        is_marked = bool(opening and _MARK.search(cleaned))
+        fields = _fields(written) if is_marked or (written and written == cleaned.strip()) else None
+        if fields and not (is_marked and _is_entry(fields)):
+            others.append(_aside(f"{path}, line {number}", fields))
+        if opening and is_marked:
             if fields is None and (_has_loss(cleaned) or not cleaned[: opening.start()].strip()):
                 damage = damage or text.broken_line_error(path, number, line)
             elif fields and _is_entry(fields):
@@ -107,9 +111,20 @@ def read_lines(path: Path) -> Record | None:
         raise damage
     writer = _writer(labels, is_printed, is_quoted)
     if is_printed:
-        entries = _numbered_by_bars(entries, bars)
+        entries = _numbered_by_bars(entries, bars) + others
         return log_record(path, entries, writer, form="printed", description="a log of printed dictionaries")
-    return log_record(path, entries, writer, form="json-lines", description="a file of JSON lines")
+    return log_record(path, entries + others, writer, form="json-lines", description="a file of JSON lines")
+
+
+def _aside(place: str, fields: Mapping[str, str]) -> Entry:
+    """A dictionary without a step or a loss may hold settings, or a final score."""
+    steady = {
+        SUMMARY + label: value
+        for label, value in fields.items()
+        if not metric_names.is_incidental(label)
+        and not entry_names.is_incidental_text(f"args.{label.replace('/', '.')}")
+    }
+    return Entry(place, None, steady)
 
 
 def _has_loss(line: str) -> bool:

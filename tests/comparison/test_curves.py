@@ -43,7 +43,7 @@ def test_golden_values_are_never_identical_and_their_last_decimal_counts(tmp_pat
     result = judge(moved, reference)
     assert (result["verdict"], result["first"]["step"]) == ("diverged", 4)
     assert result["steps_only_in"] == {"run": 0, "reference": 3}
-    assert judge(moved, reference, atol=2e-5)["differing"]["within_tolerance"] == 7
+    assert judge(moved, reference, atol=2e-5, from_step=4)["differing"]["within_tolerance"] == 7
     assert judge(golden(tmp_path / "d", **{"num-zeros": [1] * 10}), reference)["verdict"] == "diverged"
 
 

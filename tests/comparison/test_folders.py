@@ -313,7 +313,8 @@ def test_so_is_a_run_that_recorded_its_checkpoint(tmp_path):
 
     run = ending_with("a", ["head.npy"])
     result = judge(run.path, as_first_release(run, tmp_path / "old", {}))
-    assert (result["verdict"], result["not_compared"]["run"]) == ("identical", 1)
+    left_out = {omission["what"]: omission["run"] for omission in result["coverage"]["left_out"]}
+    assert (result["verdict"], left_out["what an earlier release did not read"]) == ("identical", 1)
     assert judge(run.path, ending_with("b", []).path)["verdict"] == "diverged"
 
 

@@ -134,7 +134,7 @@ def test_each_format_compares_with_every_other(log, name):
     for other in map(log, KNOWN):
         result = judge(good, other, ignore=lone_in(good, other))
         assert (result["passed"], result["compared"]["steps"]) == (True, 9)
-        assert first_of(judge(other, bad)) == (6, "loss")
+        assert first_of(judge(other, bad, ignore=lone_in(good, other))) == (6, "loss")
 
 
 @pytest.mark.parametrize(
@@ -301,6 +301,17 @@ def test_other_text_or_counters_give_no_verdict(log, label, values):
     first, second = (log(table(STEPS, [f"{row[1]},{x}" for row in ROWS], f"step,loss,{label}")) for x in values)
     assert f"--ignore {label}" in answer("compare", first, second, expect=2)["reason"]
     assert answer("compare", first, second, "--ignore", label)["passed"]
+
+
+@pytest.mark.parametrize("name", ["json lines", "trainer"])
+def test_a_final_score_without_a_step_counts(log, name):
+    def ending_with(score, place):
+        last = {"test_f1": score, "output_dir": place, "test_runtime": len(place)}
+        return log(f"{text_of(name)}{json.dumps(last) if name == 'json lines' else last}\n")
+
+    assert judge(ending_with(0.5, "again"), ending_with(0.5, "a"))["passed"]
+    for other in (ending_with(0.75, "a"), log(name)):
+        assert "test_f1" in answer("compare", other, ending_with(0.5, "a"), expect=2)["reason"]
 
 
 def test_an_older_baseline_passes_without_the_results_that_it_took_for_timings(log, tmp_path):

@@ -270,7 +270,7 @@ def test_the_class_of_a_hyperparameter_counts(tmp_path):
         ({"label2id": {"_pad": 0}}, {"label2id": {"_pad": 5}}),
         ({"drop_path": "0.1"}, {"drop_path": "0.3"}),
         ({"_num_labels": 2}, {"_num_labels": 3}),
-        ({"sliding_window": None}, {}),
+        ({"sliding_window": None, "n": 1}, {"n": 1}),
         ({"data_version": "1.2.0"}, {"data_version": "1.3.0"}),
         ({"base_model_name_or_path": None}, {"base_model_name_or_path": "org/b"}),
     ],

@@ -1,4 +1,4 @@
-"""The folder of which format_2/settings.parquet is the baseline, from a release that read fewer of its settings."""
+"""The folder of which format_2/settings.parquet and texts.parquet are baselines, from releases that read less of it."""
 
 import argparse
 import json

@@ -67,6 +67,8 @@ def in_common(sides: Sides, coverage: Coverage, notes: list[str]) -> Sides:
         is_alike = new.metadata.traits.is_printed == old.metadata.traits.is_printed
         if not (unread := _unread(old, new)) or not is_alike or "checkpoint" in new.kinds ^ old.kinds:
             continue
+        if labels := sorted(new.metadata.traits.texts):
+            notes.append(f"not compared, since {old.path} was made without text: {listed(labels)}")
         ours, theirs = _by_name(new), _by_name(old)
         lone = [row for name, row in ours.items() if name not in theirs and not old.metadata.traits.is_training]
         names = [row["name"] for row in lone if any(_ENTRIES[what](row) for what in unread if what in _ENTRIES)]

@@ -15,19 +15,23 @@ import xxhash
 
 from accuracy_kit.errors import RecordError
 from accuracy_kit.readers import event_files, text
-from accuracy_kit.records import entry_names, limits
+from accuracy_kit.records import entry_names
 from accuracy_kit.records.timings import is_timing
 
 _EVENTS = re.compile(r"events\.out\.tfevents\..*")
 _LOG = re.compile(r".*\.(log|out|err|wandb)|workerlog\.\d+|(.*_)?(log|logs|stdout|stderr)(\.txt)?|records\.parquet")
 _STARTED = re.compile(r"[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d_[^/]*|(?<=tfevents\.).*|\d{4}-?\d\d-?\d\d[-_T]?[-:_\d]*\d")
 _JOB = re.compile(r"(?<=slurm-)\d+")
-_MOMENT = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d+:\d\d(:\d\d)?([.,]\d+)?|[\d.]+ ?(it/s|s/it|ms|s|sec|seconds)\b")
+_MOMENT = re.compile(
+    r"\d{4}[-/]\d\d[-/]\d\d|\d{1,2}:\d\d:\d\d([.,]\d+)?|[\d.]{1,20} ?(it/s|s/it|ms|s|sec|seconds)(?![\w=:])"
+)
 _MEASURED = re.compile(r"""([A-Za-z_][\w/() -]{0,80}?)['"]? ?[:=] *['"]?[\d.,]+(?:e[-+]?\d+)?""")
-_WRITTEN_TO = re.compile(r"(?i)\b((?:sav|writ|logg)\w*\b.{0,60}?\b(?:to|in|at):? )\S+")
+_WRITTEN_TO = re.compile(r"(?i)\b((?:sav|writ|logg)\w*\b.{0,60}?\b(?:to|in|at):? )\S*/\S*")
 _PROGRESS_BAR = re.compile(r"\d+%\|[^|]*\| *\d+/\d+ \[[^]]*\]")
 _CARD_NAME = re.compile(r"(?m)^(- name: |model_name: |# Model Card for |(?<=-->\n\n)# ).*")
 _YAML_KEY = re.compile(r"( *)([\w.-]+):(?: +(.*))?\n?")
+_MOST_PARSED = 1 << 26
+"""A larger file is digested as it is."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,7 @@ def _digest(parts: Iterable[bytes]) -> Digest:
 def _reader_of(file: Path) -> Callable[[Path], Iterable[str]] | None:
     if _EVENTS.fullmatch(file.name):
         return _events
-    if file.stat().st_size > limits.JSON_BYTES:
+    if file.stat().st_size > _MOST_PARSED:
         return None
     if is_log(file):
         return _log
@@ -131,7 +135,8 @@ def _yaml(file: Path) -> Iterator[str]:
 def _model_card(file: Path) -> Iterator[str]:
     """`Trainer` names the model after its folder."""
     card = "".join(_lines(file))
-    yield _CARD_NAME.sub(r"\1", card) if "generated_from_trainer" in card else card
+    is_generated = "generated_from_trainer" in card or "information the Trainer had access to" in card
+    yield _CARD_NAME.sub(r"\1", card) if is_generated else card
 
 
 def _log(file: Path) -> Iterator[str]:

@@ -48,7 +48,7 @@ class CheckpointFiles(NamedTuple):
     """The files of the weights."""
     promised: Mapping[str, str] | None = None
     """The names that an index lists, each with its file."""
-    index: Path | None = None
+    index_file: Path | None = None
     is_distributed: bool = False
     companions: Sequence[Path] = ()
     """The rest of a training's state, such as optimizer.pt beside the weights."""
@@ -74,7 +74,9 @@ class CheckpointFiles(NamedTuple):
 
     @property
     def lacks_index(self) -> bool:
-        return len(self.files) > 1 and not self.index and all(MODEL_FILE.fullmatch(file.name) for file in self.files)
+        return (
+            len(self.files) > 1 and not self.index_file and all(MODEL_FILE.fullmatch(file.name) for file in self.files)
+        )
 
 
 def is_consolidated_piece(label: str) -> bool:
@@ -245,7 +247,7 @@ def _with_the_rest(root: Path, weights: CheckpointFiles, folder: Path | None = N
     folder = folder or root
     has_model = any(MODEL_FILE.fullmatch(file.name) for file in weights.files)
     companions, others, passed_over = [], [], []
-    for file in sorted(set(_files_below(root)).difference(weights.files, [weights.index])):
+    for file in sorted(set(_files_below(root)).difference(weights.files, [weights.index_file])):
         if file.suffix == ".distcp":
             _require_metadata_beside(file)
         elif file.name == megatron_folders.COMMON_STATE and megatron_folders.is_torch_dist(file.parent):

@@ -85,10 +85,12 @@ def _annotations(texts: Mapping[str, str]) -> list[tuple[str, str]]:
 
 def _misplaced(found: CheckpointFiles, file: Path, weights: tensor_files.Contents) -> list[tuple[str, Any]]:
     """An index only repeats what its shards hold. Where it does not, a loader misses a tensor, so that is an entry."""
-    if not found.index or not found.promised or found.is_in_pieces:
+    if not found.index_file or not found.promised or found.is_in_pieces:
         return []
     places = {name: found.promised.get(name) for name, entry in weights.entries if isinstance(entry, Stored)}
-    return [(f"index:{name}", place) for name, place in places.items() if found.index.parent / (place or "") != file]
+    return [
+        (f"index:{name}", place) for name, place in places.items() if found.index_file.parent / (place or "") != file
+    ]
 
 
 def _repeat(pieces: Sequence[Path], entries: Mapping[str, Any]) -> bool:
