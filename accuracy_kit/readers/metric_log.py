@@ -161,7 +161,7 @@ def digests_of(entries: Iterable[Entry], labels: Collection[str]) -> dict[str, s
         for label, text in entry.fields.items():
             if label in labels and not (text == entry.step and metric_names.step_label([label]) and "/" not in text):
                 value = repr(float(text)) if NUMBER.fullmatch(text) else text
-                values[label][step[1] if step else f"entry {place}", value] = None
+                values[metric_names.plain(label)][step[1] if step else f"entry {place}", value] = None
     return {label: digests.of_bytes(ascii(sorted(own)).encode()) for label, own in values.items()}
 
 

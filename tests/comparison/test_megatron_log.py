@@ -119,7 +119,7 @@ def test_every_field_but_the_timings_counts(log):
     text = "".join(lines())
     assert first_of(judge(log(text.replace("scale: 1.0", "scale: 2.0")), log(text))) == (1, "loss-scale")
     assert first_of(judge(log(lines(more=" drift: 3.5 |")), log(lines(more=" drift: 4.5 |")))) == (1, "drift")
-    with pytest.raises(AccuracyKitError, match="differ in their global batch size"):
+    with pytest.raises(AccuracyKitError, match="differ in their global_batch_size"):
         judge(log(text.replace("size:    16", "size:    32")), log(text))
 
 

@@ -301,6 +301,7 @@ def test_other_text_or_counters_give_no_verdict(log, label, values):
     first, second = (log(table(STEPS, [f"{row[1]},{x}" for row in ROWS], f"step,loss,{label}")) for x in values)
     assert f"--ignore {label}" in answer("compare", first, second, expect=2)["reason"]
     assert answer("compare", first, second, "--ignore", label)["passed"]
+    assert judge(log(first.read_text().replace(label, label.upper())), first)["passed"]
 
 
 @pytest.mark.parametrize("name", ["json lines", "trainer"])

@@ -163,8 +163,8 @@ def _of_model(model: State, weights: Mapping[str, Stored]) -> Entries:
         if name in weights and not is_placeholder and not _is_same(weights[name], entry, may_round=True):
             entries[f"module:{name}"] = entry
     rest = {key: value for key, value in model.items() if key not in ("module", "optimizer", *_LEFT_OUT)}
-    if isinstance(settings := rest.get("ds_config"), dict):
-        rest["ds_config"] = {key: value for key, value in settings.items() if key != "zero_optimization"}  # the layout
+    if isinstance(settings := rest.get("ds_config"), dict):  # those of ZeRO describe the layout too
+        rest["ds_config"] = {key: value for key, value in settings.items() if not str(key).startswith("zero_")}
     for prefix, state in (("optimizer", model.get("optimizer") or {}), ("engine", rest)):
         entries |= {f"{prefix}:{name}": entry for name, entry in entries_of("", state)}
     return {**entries, **weights}
