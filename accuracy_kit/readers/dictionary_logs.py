@@ -11,7 +11,8 @@ from typing import Any
 from accuracy_kit.errors import RecordError
 from accuracy_kit.readers import metric_names, precision, text
 from accuracy_kit.readers.metric_log import NUMBER, TRAINER, Entry, Writer, log_record, trainer_format, writer_of
-from accuracy_kit.readers.metric_names import LOSS, RATE, SWIFT_STEP, Metric
+from accuracy_kit.readers.metric_names import LOSS, RATE, SUMMARY, SWIFT_STEP, Metric
+from accuracy_kit.records import entry_names
 from accuracy_kit.records.schema import Record
 
 _OPENING = re.compile(r"""\{\s*["']""")
@@ -38,9 +39,14 @@ def read_state(path: Path) -> Record | None:
     steps = [logs.get("step") for logs in history if "loss" in logs]
     is_kept = type(interval) is int and interval > 0 and interval in steps
     is_kept = is_kept and all(step in (1, last_step) or (type(step) is int and step % interval == 0) for step in steps)
+    rest = {
+        SUMMARY + key: repr(value)
+        for key, value in state.items()
+        if key != "log_history" and not entry_names.is_incidental(f"trainer_state.json:{key}", is_text=True)
+    }
     return log_record(
         path,
-        _entries_of(path, history),
+        [*_entries_of(path, history), Entry(str(path), "0", rest)],
         dataclasses.replace(TRAINER, format_of=_python_format),
         form="trainer-state",
         description="a Trainer's state",
@@ -70,13 +76,17 @@ def read_lines(path: Path) -> Record | None:
     """Read JSON lines or printed dictionaries, amid any other output."""
     entries: list[Entry] = []
     bars: list[list[tuple[int, int]]] = []  # those after each entry, with (0, 0) for any other line
+    others: list[Entry] = []
     damage, is_printed, is_quoted = None, False, False
     for number, line in enumerate(text.lines(path), 1):
         cleaned = text.STRAY.sub("", line) if "{" in line else line
         opening = _OPENING.search(cleaned)
-        if opening and _MARK.search(cleaned):
-            written = cleaned[opening.start() : cleaned.rfind("}") + 1]
-            fields = _fields(written)
+        written = cleaned[opening.start() : cleaned.rfind("}") + 1] if opening else ""
+        is_marked = bool(opening and _MARK.search(cleaned))
+        fields = _fields(written) if is_marked or (written and written == cleaned.strip()) else None
+        if fields and not (is_marked and _is_entry(fields)):
+            others.append(_aside(f"{path}, line {number}", fields))
+        if opening and is_marked:
             if fields is None and (_has_loss(cleaned) or not cleaned[: opening.start()].strip()):
                 damage = damage or text.broken_line_error(path, number, line)
             elif fields and _is_entry(fields):
@@ -101,9 +111,20 @@ def read_lines(path: Path) -> Record | None:
         raise damage
     writer = _writer(labels, is_printed, is_quoted)
     if is_printed:
-        entries = _numbered_by_bars(entries, bars)
+        entries = _numbered_by_bars(entries, bars) + others
         return log_record(path, entries, writer, form="printed", description="a log of printed dictionaries")
-    return log_record(path, entries, writer, form="json-lines", description="a file of JSON lines")
+    return log_record(path, entries + others, writer, form="json-lines", description="a file of JSON lines")
+
+
+def _aside(place: str, fields: Mapping[str, str]) -> Entry:
+    """A dictionary without a step or a loss may hold settings, or a final score."""
+    steady = {
+        SUMMARY + label: value
+        for label, value in fields.items()
+        if not metric_names.is_incidental(label)
+        and not entry_names.is_incidental_text(f"args.{label.replace('/', '.')}")
+    }
+    return Entry(place, None, steady)
 
 
 def _has_loss(line: str) -> bool:
