@@ -1,6 +1,7 @@
 """Turn runs into baselines. Nothing else writes one."""
 
 import dataclasses
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,13 +11,13 @@ import pyarrow.compute as pc
 from filelock import FileLock
 
 from accuracy_kit.baselines import find
-from accuracy_kit.compare import preconditions
+from accuracy_kit.compare import distance, preconditions
 from accuracy_kit.compare.compare import opinion_by_noise, weigh
 from accuracy_kit.compare.findings.one_run import findings_of
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import AccuracyKitError, RecordError
-from accuracy_kit.launch.provenance import VOLATILE
+from accuracy_kit.launch.provenance import FIRST_CHANGE, SEARCH_PATHS, VOLATILE
 from accuracy_kit.records import digests, store
 from accuracy_kit.records.atomic import remove_leftovers, replacing
 from accuracy_kit.records.schema import Record
@@ -99,7 +100,9 @@ def _require_sound(run: Record) -> None:
 
 
 def _prepare(run: Record, reason: str, target: Path, folder: Path) -> Blessing:
-    provenance = {key: value for key, value in run.metadata.provenance.items() if key not in VOLATILE}
+    provenance = {
+        key: value for key, value in run.metadata.provenance.items() if key not in VOLATILE or key == SEARCH_PATHS
+    }
     metadata = dataclasses.replace(run.metadata, source="baseline", reason=reason, provenance=provenance)
     baseline = Record(run.rows, metadata, target)
     path = find.locate(run, folder)
@@ -127,18 +130,43 @@ def _prepare(run: Record, reason: str, target: Path, folder: Path) -> Blessing:
     )
     # A blessing that was killed between its two files left the old text.
     text = target.with_suffix(".txt")
-    is_described = text.is_file() and text.read_bytes().replace(b"\r", b"") == _review_text(old).encode()
+    is_described = text.is_file() and _gist(text.read_bytes()) == _gist(_review_text(old).encode())
+    first = _first_change(change) or (
+        old.metadata.provenance.get(FIRST_CHANGE) if old.metadata.reason == reason else ""
+    )
+    if first:
+        baseline = Record(
+            run.rows, dataclasses.replace(metadata, provenance=provenance | {FIRST_CHANGE: first}), target
+        )
     return Blessing(baseline, change, written=not (same and path == target and is_described))
+
+
+def _first_change(change: Comparison) -> str | None:
+    if not len(differences := change.differences):
+        return None
+    (run, reference), row = differences[0], differences[0].row
+    words = [f"step {row['step']}"] * bool(change.steps) + list(dict.fromkeys([row["kind"], row["name"]]))
+    words += [] if row["rank"] is None else [f"rank {row['rank']}"]
+    words += [] if run and reference else ["which is new" if run else "which is gone"]
+    others = len(differences.effective(row["kind"], row["step"])) - 1
+    return ", ".join(words) + f" (and {others:,} more)" * (others > 0)
+
+
+def _gist(text: bytes) -> bytes:
+    """Without its line endings and losses. The digests tell which record it describes."""
+    return re.sub(rb"(?m)^( *\d+)  \S* +(\w+)$", rb"\1 \2", text.replace(b"\r", b""))
 
 
 def _review_text(baseline: Record) -> str:
     """What a reviewer sees of the binary file in a diff."""
     metadata = baseline.metadata
+    first = metadata.provenance.get(FIRST_CHANGE)
     lines = [
         f"profile: {metadata.name}",
         f"environment: {metadata.environment['key']}",
         f"reason: {_printable(metadata.reason or '')}",
         f"records: {len(baseline.rows)}",
+        *([f"first change: {_printable(str(first))}"] if first else []),
         *([f"noise floor: from {metadata.reruns} reruns"] if metadata.reruns else []),
         *(f"mask: {_printable(name)}" for name in metadata.masks),
         *(_printable(f"{seen['code'] or 'note'}: {seen['message']}") for seen in metadata.observations),
@@ -149,6 +177,8 @@ def _review_text(baseline: Record) -> str:
         tensors = baseline.rows.select(["digest", "name"]).to_pylist()
         return "\n".join([*lines[:-1], *(f"{row['digest']}  {_printable(row['name'])}" for row in tensors)]) + "\n"
     losses = {row["step"]: f"{row['value']:.9g}" for row in baseline.of_kind("loss").to_pylist()}
+    if metadata.traits.is_training:
+        losses |= {step: f"{loss.value:.9g}" for step, loss in distance.step_losses(baseline.rows).items()}
     steps = pc.run_end_encode(baseline.rows["step"].combine_chunks())
     start = 0
     for step, end in zip(steps.values.to_pylist(), steps.run_ends.to_pylist(), strict=True):

@@ -8,12 +8,15 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
 import accuracy_kit_kernels
 from accuracy_kit import patching
@@ -21,7 +24,7 @@ from accuracy_kit.capture import dtensors, launcher, modules
 from accuracy_kit.capture.tensors import are_dense, digest, is_freed
 from accuracy_kit.launch import protocol
 from accuracy_kit.profile import files
-from accuracy_kit.records.traces import Event, kept_path, trace_path
+from accuracy_kit.records.traces import DIGITS, Event, Source, View, kept_path, trace_path, values_path
 from accuracy_kit_kernels.dispatch import is_faking, is_wrapper, unintercepted
 
 _OWN_FOLDERS = (files.PACKAGE / name for name in ("capture", "portable", "launch"))
@@ -33,16 +36,37 @@ _RECORDER = str(files.PACKAGE / "capture" / "")
 _PASSING_ON = ("patches.py", "tracing.py", "determinism.py")
 _OVERWRITING = ("copy_", "fill_", "zero_")
 _UNSET = ("empty", "new_empty", "resize", "set_", "record_stream", "_local_scalar_dense")
+_MOST_VIEWS = 8
+
+
+@dataclass
+class _Memory:
+    """What is known of one storage. A view is never read, since its memory may not have been filled yet."""
+
+    writer: int | None = None
+    is_received: bool = False
+    views: dict[str, tuple[View, ...]] = field(default_factory=dict)
+    """By layout."""
+
+
+class _Call(NamedTuple):
+    module: str
+    inputs: list[str]
+    sources: list[Source]
+    began: int
 
 
 class _Tracer(TorchDispatchMode):
-    def __init__(self, step: int, keep: int | None) -> None:
+    def __init__(self, step: int, keep: int | None, since: int | None = None) -> None:
+        """With `since` it begins at that step, and the training may end before `step` does."""
         super().__init__()
-        self.step, self.is_on, self._keep = step, step <= 1, keep
+        self._step, self._keep, self._since = step, keep, since
+        self._current, self._is_on = min(step, 1), (since or step) <= 1
         self._events: list[Event] = []
-        self._calls: list[tuple[str, list[str], int]] = []
+        self._calls: list[_Call] = []
         self._names: dict[int, str] = {}
         self._origins: dict[int, tuple[str, str]] = {}
+        self._memories = WeakIdKeyDictionary()
         self._lock, self._process = threading.Lock(), os.getpid()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -50,66 +74,109 @@ class _Tracer(TorchDispatchMode):
         if any(map(is_wrapper, types)):
             return func(*args, **kwargs) if is_faking() else NotImplemented
         name = func.overloadpacket.__name__
-        # A collective's result arrives later, and a view has no arithmetic.
-        if (
-            not self._is_tracing()
-            or (func.is_view and name != "lift_fresh")
-            or "c10d" in func.namespace
-            or name.startswith(_UNSET)
-        ):
+        if not self._is_tracing() or name.startswith(_UNSET):
             return func(*args, **kwargs)
+        if "c10d" in func.namespace:  # its result arrives later
+            result = func(*args, **kwargs)
+            for tensor in _readable(tree_leaves((args, result))):
+                self._memory_of(tensor).is_received = True
+            return result
+        if func.is_view and name != "lift_fresh":
+            result = func(*args, **kwargs)
+            self._add_view(str(func), tree_leaves((args, kwargs)), tree_leaves(result))
+            return result
         is_blind = name in _OVERWRITING or (name.endswith("_") and torch.Tag.nondeterministic_seeded in func.tags)
         read = tree_leaves((args[1:] if is_blind or name == "lift_fresh" else args, {**kwargs, "out": None}))
-        inputs = _digests(read)
-        result = func(*args, **kwargs)
         written = [item for item, declared in zip(args, func._schema.arguments, strict=False) if declared.is_write]
-        numbers = [repr(item) for item in read if isinstance(item, int | float | str)]
-        self._add(str(func), inputs, tree_leaves(written if result is None else result), ", ".join(numbers))
+        inputs, sources, targets = _digests(read), self._sources(read), self._sources(written[:1])
+        result = func(*args, **kwargs)
+        event = Event(str(func), "", "", False, _spelled(read), inputs, [], None, sources, next(iter(targets), None))
+        self._add(event, tree_leaves(written if result is None else result))
         return result
 
     def _is_tracing(self) -> bool:
-        return self.is_on and os.getpid() == self._process
+        return self._is_on and os.getpid() == self._process
 
     def before_module(self, module: nn.Module, args: Any) -> None:
         if self._is_tracing():
             if not self._calls and id(module) not in self._names:
                 self._names |= {id(part): prefix[:-1] for prefix, part in modules.modules_of({"": module})}
             name = self._names.get(id(module)) or type(modules.unwrapped(module)).__name__
-            inputs = _digests([*tree_leaves(args), *module._parameters.values()])
-            self._calls.append((name, inputs, len(self._events)))
+            read = [*tree_leaves(args), *module._parameters.values()]
+            self._calls.append(_Call(name, _digests(read), self._sources(read), len(self._events)))
 
     def after_module(self, module: nn.Module, args: Any, output: Any) -> None:
         """A kernel that goes past the dispatcher shows only here."""
         if self._is_tracing() and self._calls:
-            _, inputs, began = self._calls[-1]
-            self._add(f"{type(module).__name__}.forward", inputs, tree_leaves(output), "", began)
+            _, inputs, sources, began = self._calls[-1]
+            event = Event(f"{type(module).__name__}.forward", "", "", False, "", inputs, [], began, sources)
+            self._add(event, tree_leaves(output))
             self._calls.pop()
 
-    def _add(
-        self, operator: str, inputs: list[str], outputs: list[Any], arguments: str, began: int | None = None
-    ) -> None:
-        tensors, (place, is_beyond_engine) = _readable(outputs), _place()
-        if not tensors or place is None:
+    def _add(self, event: Event, outputs: list[Any]) -> None:
+        if not (tensors := _readable(outputs)) or not (site := self._site()):
             return
-        module, node = self._calls[-1][0] if self._calls else "", torch._C._current_autograd_node()
+        module, place, is_backward = site
+        with self._lock:
+            if len(self._events) == self._keep:
+                _save(tensors)
+            for memory in map(self._memory_of, tensors):
+                if event.began is None or (memory.writer is None and not memory.is_received):
+                    memory.writer, memory.is_received = len(self._events), False
+            event = event._replace(module=module, place=place, is_backward=is_backward, step=self._current)
+            self._events.append(event._replace(outputs=_digests(tensors)))
+
+    def _add_view(self, operator: str, arguments: list[Any], results: list[Any]) -> None:
+        if not (viewed := _readable(arguments[:1])) or not (site := self._site()):
+            return
+        known = self._memory_of(viewed[0]).views
+        before = known.setdefault(_layout(viewed[0]), ())[-_MOST_VIEWS:]
+        for part, result in enumerate(_readable(results)):
+            # A view back to the tensor itself, or to what it was taken from, is none.
+            if known.get(layout := _layout(result)) != () and layout != _layout(viewed[0]):
+                spelled = _spelled(arguments) + f", part {part}" * (len(results) > 1)
+                known[layout] = (*before, View(operator, *site, spelled))
+
+    def _site(self) -> tuple[str, str, bool] | None:
+        """The module, the place, and whether it is in the backward. None for the recorder's own work."""
+        place, is_beyond_engine = _place()
+        if place is None:
+            return None
+        module, node = self._calls[-1].module if self._calls else "", torch._C._current_autograd_node()
         if node is not None and not self._calls:
             module, origin = self._origins.get(node._sequence_nr(), (module, place))
             # A hook, or a backward that was written in Python, has a line of its own.
             place = origin if is_beyond_engine or not place else place
         else:
             self._origins.setdefault(torch._C._autograd._get_sequence_nr() - 1, (module, place))
-        with self._lock:
-            if len(self._events) == self._keep:
-                _save(tensors)
-            is_backward = node is not None
-            self._events.append(
-                Event(operator, module, place, is_backward, arguments, inputs, _digests(tensors), began)
-            )
+        return module, place, node is not None
 
-    def write(self) -> None:
-        self.is_on = False
-        if folder := launcher.out():
+    def _memory_of(self, tensor: torch.Tensor) -> _Memory:
+        memory: _Memory = self._memories.setdefault(tensor.untyped_storage(), _Memory())
+        return memory
+
+    def _sources(self, items: list[Any]) -> list[Source]:
+        found = [(self._memory_of(tensor), _layout(tensor)) for tensor in _readable(items)]
+        return [
+            Source(memory.writer, layout, memory.views.get(layout, ()), memory.is_received) for memory, layout in found
+        ]
+
+    def reached(self, step: int) -> None:
+        self._current = step + 1
+        is_last = step == self._step or (step == self._step - 1 and self._since is not None)
+        if self._is_on and is_last and (folder := launcher.out()):
             trace_path(folder, launcher.place_in_launch()[0]).write_text(json.dumps(self._events))
+        self._is_on = (self._since or self._step) - 1 <= step < self._step
+
+
+def _layout(tensor: torch.Tensor) -> str:
+    return f"{list(tensor.shape)} {list(tensor.stride())} {tensor.storage_offset()} {tensor.dtype}"
+
+
+def _spelled(arguments: list[Any]) -> str:
+    return ", ".join(
+        "end" if item == sys.maxsize else repr(item) for item in arguments if isinstance(item, int | float | str)
+    )
 
 
 def _readable(items: list[Any]) -> list[torch.Tensor]:
@@ -119,14 +186,22 @@ def _readable(items: list[Any]) -> list[torch.Tensor]:
 
 @unintercepted
 def _digests(items: list[Any]) -> list[str]:
-    return [digest(tensor)[:16] for tensor in _readable(items)]
+    return [digest(tensor)[:DIGITS] for tensor in _readable(items)]
 
 
 @unintercepted
 def _save(tensors: list[torch.Tensor]) -> None:
     if folder := launcher.out():
         copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
-        torch.save({"output": copies}, kept_path(folder, launcher.place_in_launch()[0]))
+        rank = launcher.place_in_launch()[0]
+        torch.save({"output": copies}, kept_path(folder, rank))
+        np.savez(values_path(folder, rank), *map(_as_array, copies))
+
+
+def _as_array(tensor: torch.Tensor) -> np.ndarray:
+    """NumPy lacks the narrow floats."""
+    is_narrow = tensor.is_floating_point() and tensor.dtype.itemsize < 4
+    return (tensor.float() if is_narrow else tensor).numpy(force=True)
 
 
 def _place() -> tuple[str | None, bool]:
@@ -166,7 +241,4 @@ def tracing() -> Iterator[None]:
 def reached(step: int) -> None:
     """The recording has closed this step. Step 0 is all that came before the training."""
     if tracer := _tracer():
-        if step == tracer.step and tracer.is_on:
-            tracer.write()
-        elif step == tracer.step - 1:
-            tracer.is_on = True
+        tracer.reached(step)

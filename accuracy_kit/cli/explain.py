@@ -13,7 +13,7 @@ from accuracy_kit.cli.options import BaselinesOption, Format, FormatOption
 from accuracy_kit.readers.registry import open_one
 from accuracy_kit.records.schema import Metadata
 from accuracy_kit.reports import distances
-from accuracy_kit.reports.comparison import as_json, describe, place_of
+from accuracy_kit.reports.comparison import as_json, commands_for_names, describe, place_of
 from accuracy_kit.reports.layout import Section
 
 if TYPE_CHECKING:
@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 _HOW = {
     "output": "its input tensors agree, and its output does not",
     "sequence": "the two sides run different operators from here on",
-    "input": "its input differs, though all operators before it agree: it came from outside torch or another rank",
+    "view": "the two sides take different views of a tensor here, so the next operator is given other elements",
+    "operand": "the two sides give it different tensors",
+    "received": "its input differs, though this rank's operators before it agree: it came from another rank",
+    "input": "its input differs, and no traced operator made it so: it is from an earlier step or from outside torch",
 }
 
 
@@ -69,11 +72,12 @@ def _sections(found: "Explanation") -> list[Section]:
         follow_up["code"] = [f"accuracy-kit bisect --good {found.good_commit[:10]} {target}"]
     return [
         ("First", described["First"]),
+        ("Set aside", described["Set aside"]),
         ("Evidence", found.evidence),
         *(_culprit(found.culprit) if found.culprit else ()),
-        *((label, described[label]) for label in ("Cause", "Unstable", "Injected", "Settings", "Environment")),
+        *((label, described[label]) for label in ("Cause", "Note", "Unstable", "Injected", "Settings", "Environment")),
         ("Limits", found.limits),
-        ("Next", follow_up.get(found.cause, [])),
+        ("Next", [*follow_up.get(found.cause, []), *commands_for_names(found.comparison)]),
     ]
 
 
@@ -89,7 +93,8 @@ def _target(metadata: Metadata) -> str:
 def _culprit(culprit: "Culprit") -> list[Section]:
     site = culprit.run or culprit.reference
     assert site is not None
-    when = f"step {culprit.step}, rank {culprit.rank}{', in the backward' if site.backward else ''}"
+    when = f"{'after ' * culprit.is_after_training}step {culprit.step}, rank {culprit.rank}"
+    when += ", in the backward" * site.backward
     ours = _lines(culprit.run) if culprit.run else ["none: the step had ended"]
     theirs = _lines(culprit.reference) if culprit.reference else ["no further operator"]
     module = f"the one named {site.module}" if (site.module or "").isdecimal() else site.module
@@ -98,7 +103,17 @@ def _culprit(culprit: "Culprit") -> list[Section]:
         ("Module", [module or "none: outside any module's forward"]),
         ("Operator", [*ours, f"{when}: {_HOW[culprit.how]}"]),
         ("Reference", [] if theirs == ours else theirs),
+        ("Given", _given(*culprit.given) if culprit.given else []),
         ("Size", [where + distances.of_elements(culprit.elements)] if culprit.elements else []),
+        ("Where", distances.of_where(culprit.where) if culprit.where else []),
+    ]
+
+
+def _given(ours: "Site | None", theirs: "Site | None") -> list[str]:
+    return [
+        f"in the {label}, the output of {' at '.join(_lines(site))}"
+        for label, site in (("run", ours), ("reference", theirs))
+        if site
     ]
 
 

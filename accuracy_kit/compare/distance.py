@@ -1,10 +1,22 @@
 """How far apart two rows are."""
 
-from typing import Any
+import math
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from accuracy_kit.compare.pairing import Difference
+from accuracy_kit.compare.pairing import Difference, Differences, Row, rows_of
+
+
+class StepLoss(NamedTuple):
+    """The sum of the losses that a rank ran backward in a step, averaged over the ranks that have any."""
+
+    value: float
+    passes: int
+    ranks: int
 
 
 def ulps(a: float, b: float, dtype: str = "float32") -> int | None:
@@ -27,6 +39,58 @@ def of_scalar(difference: Difference) -> dict[str, Any] | None:
     is_float = run["dtype"] == reference["dtype"] and run["dtype"].startswith("float")
     distance = ulps(reference["value"], run["value"], run["dtype"]) if is_float else None
     return {"step": run["step"], "reference": reference["value"], "run": run["value"], "ulps": distance}
+
+
+def small_value(row: Row) -> str | None:
+    """Of an input with few elements. Formats 1 and 2 kept no values, but a single one's magnitude."""
+    if row["kind"] != "input" or row["shape"] is None:
+        return None
+    is_narrow = row["dtype"] in ("float32", "float16", "bfloat16")
+    if row["value"] is not None:
+        return _spelled(row["value"], is_narrow)
+    if row["values"]:
+        return f"[{', '.join(_spelled(value, is_narrow=True) for value in row['values'])}]"
+    if math.prod(row["shape"]) == 1 and row["max_abs"] is not None and not row["non_finite"]:
+        return f"{'±' * bool(row['max_abs'])}{_spelled(row['max_abs'], is_narrow)}"
+    return None
+
+
+def _spelled(value: float, is_narrow: bool) -> str:
+    return str(np.float32(value) if is_narrow else value).removesuffix(".0")
+
+
+def small_values(difference: Difference) -> dict[str, str] | None:
+    """Both sides', if they tell the two apart."""
+    run, reference = (row and small_value(row) for row in difference)
+    if not run or not reference:
+        return None
+    is_signless = "±" in run + reference
+    same = run.strip("[]±-") == reference.strip("[]±-") if is_signless else run == reference
+    return None if same else {"reference": reference, "run": run}
+
+
+def step_losses(rows: pa.Table) -> dict[int, StepLoss]:
+    """Of a training's rows, by step. Accumulation has already divided its losses by their number."""
+    is_plain = (pc.field("kind") == "loss") & pc.match_substring_regex(pc.field("name"), r"^loss(#\d+)?$")
+    losses = rows.select(["step", "kind", "name", "rank", "value"]).filter(is_plain & pc.field("value").is_valid())
+    totals = losses.group_by(["step", "rank"], use_threads=False).aggregate([("value", "sum"), ("value", "count")])
+    by_step = defaultdict(list)
+    for total in totals.to_pylist():
+        by_step[total["step"]].append((total["value_sum"], total["value_count"]))
+    return {
+        step: StepLoss(sum(value for value, _ in ranks) / len(ranks), max(count for _, count in ranks), len(ranks))
+        for step, ranks in sorted(by_step.items())
+    }
+
+
+def of_step_loss(differences: Differences) -> tuple[int, StepLoss, StepLoss] | None:
+    """The first step at which two trainings' losses differ, with the reference's and the run's."""
+    first = differences.first("loss")
+    if not first or first.row["name"].partition("#")[0] != "loss" or any(row and row["replica"] for row in first):
+        return None
+    step = first.row["step"]
+    theirs, ours = (step_losses(rows_of(side, step, "loss")) for side in (differences.reference, differences.run))
+    return (step, theirs[step], ours[step]) if ours and theirs else None
 
 
 def of_first_token(difference: Difference) -> dict[str, Any] | None:

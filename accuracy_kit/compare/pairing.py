@@ -1,5 +1,6 @@
 """Pair the rows of two tables, and find those that differ."""
 
+import copy
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -66,7 +67,7 @@ class Difference(NamedTuple):
 
 
 class Differences:
-    """All rows that differ between two tables, in the order of execution."""
+    """All rows that differ between two tables, in the order of execution until a cause is put first."""
 
     def __init__(self, run: pa.Table, reference: pa.Table) -> None:
         self.run, self.reference = run, reference
@@ -94,7 +95,7 @@ class Differences:
         self.steps, self._kinds = steps[order], kinds[order]
         self._in_run = np.concatenate([changed, np.full(len(missing), -1)])[order]
         self._in_reference = np.concatenate([partner[changed], missing])[order]
-        self._is_renamed = np.zeros(len(order), bool)
+        self._is_renamed, self._is_aside = np.zeros(len(order), bool), np.zeros(len(order), bool)
         if self.only_in_run and self.only_in_reference:
             copies, wholes = self._pair_copies(run, self._in_run, reference, self._in_reference)
             self._count_as_paired(copies, copies, wholes)
@@ -134,9 +135,22 @@ class Differences:
         if indices:
             self._keep(np.concatenate([indices, np.delete(np.arange(len(self)), indices)]))
 
+    def set_aside(self, unwanted: np.ndarray) -> None:
+        """Put differences last that explain nothing. They still count."""
+        self._is_aside = self._is_aside | unwanted
+        self._keep(np.argsort(self._is_aside, kind="stable"))
+
+    def without(self, *kinds: str) -> "Differences":
+        """The others, in the order of execution."""
+        kept = np.flatnonzero(~np.isin(self._kinds, [KINDS.index(kind) for kind in kinds]))
+        others = copy.copy(self)
+        others._is_aside = np.zeros(len(self), bool)
+        others._keep(kept[np.lexsort((self._kinds[kept], self.steps[kept]))])
+        return others
+
     def _keep(self, selection: np.ndarray) -> None:
-        columns = (self.steps, self._kinds, self._in_run, self._in_reference, self._is_renamed)
-        self.steps, self._kinds, self._in_run, self._in_reference, self._is_renamed = (
+        columns = (self.steps, self._kinds, self._in_run, self._in_reference, self._is_renamed, self._is_aside)
+        self.steps, self._kinds, self._in_run, self._in_reference, self._is_renamed, self._is_aside = (
             item[selection] for item in columns
         )
 
@@ -157,6 +171,16 @@ class Differences:
     @property
     def renamed(self) -> np.ndarray:
         return np.flatnonzero(self._is_renamed)
+
+    @property
+    def aside(self) -> np.ndarray:
+        return np.flatnonzero(self._is_aside)
+
+    def columns(self, names: Sequence[str], indices: np.ndarray | None = None) -> pa.Table:
+        """Of each difference's row in the run, or else in the reference."""
+        places = np.where(self._in_run >= 0, self._in_run, len(self.run) + self._in_reference)
+        both = pa.concat_tables([self.run.select(names), self.reference.select(names)], promote_options="permissive")
+        return both.take(places if indices is None else places[indices])
 
     def one_sided(self, kind: str) -> np.ndarray:
         return np.flatnonzero((self._kinds == KINDS.index(kind)) & (np.minimum(self._in_run, self._in_reference) < 0))
@@ -186,6 +210,11 @@ class Differences:
     def indices(self, kind: str, step: int | None = None) -> np.ndarray:
         found = self._kinds == KINDS.index(kind)
         return np.flatnonzero(found if step is None else found & (self.steps == step))
+
+    def effective(self, kind: str, step: int | None = None) -> np.ndarray:
+        """Those that were not set aside."""
+        found = self.indices(kind, step)
+        return found[~self._is_aside[found]]
 
     def first(self, kind: str, step: int | None = None) -> Difference | None:
         found = self.indices(kind, step)

@@ -12,6 +12,7 @@ from typing import Any
 
 import pyarrow.compute as pc
 
+from accuracy_kit.compare import distance, effects, naming
 from accuracy_kit.compare.coverage import Ground
 from accuracy_kit.compare.result import Change, Comparison, Finding
 from accuracy_kit.compare.unseen import Unseen
@@ -20,7 +21,7 @@ from accuracy_kit.records.schema import PLAIN, Record
 from accuracy_kit.reports import distances, noise
 from accuracy_kit.reports.layout import Section, count
 
-_MOST_CHANGES, _MOST_TENSORS, _LONGEST_VALUE = 8, 4, 200
+_MOST_CHANGES, _MOST_TENSORS, _MOST_ASIDE, _LONGEST_VALUE = 8, 4, 3, 200
 
 
 def title_of(comparison: Comparison, label: str = "") -> str:
@@ -42,7 +43,7 @@ def place_of(record: Record) -> str:
 
 def as_json(comparison: Comparison) -> dict[str, Any]:
     differences = comparison.differences
-    first = differences[0] if len(differences) else None
+    first, loss = differences[0] if len(differences) else None, _step_loss(comparison)
     return {
         "verdict": comparison.verdict,
         "passed": comparison.passed,
@@ -65,8 +66,11 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
             "only_in_reference": comparison.tally.only_in_reference,
         },
         "first": first and {key: first.row[key] for key in ("step", "kind", "name", "rank")},
+        "first_values": first and distance.small_values(first),
+        "set_aside": _set_aside(comparison),
         "noise": noise.as_json(comparison),
         "first_loss": comparison.first_loss,
+        "step_loss": loss and {"step": loss[0], "reference": loss[1].value, "run": loss[2].value},
         "first_token": comparison.first_token,
         "unnamed_token": comparison.unnamed_token,
         "tensors": [
@@ -95,6 +99,7 @@ def describe(comparison: Comparison) -> list[Section]:
             ("Tensors", _tensors(comparison)),
             ("Values", _changes(comparison.values, _MOST_TENSORS)),
             ("Before", [_before(comparison)] if comparison.steps else []),
+            ("Set aside", _aside_lines(comparison)),
             ("Loss", _loss(comparison)),
         ]
     return [
@@ -174,30 +179,72 @@ def _compared(comparison: Comparison) -> str:
 
 def _first(comparison: Comparison) -> str:
     row = comparison.differences[0].row
-    others = len(comparison.differences.indices(row["kind"], row["step"])) - 1
+    others = len(comparison.differences.effective(row["kind"], row["step"])) - 1
     rank = "" if row["rank"] is None else f", rank {row['rank']}"
     step = f"step {row['step']}, " if comparison.steps else ""
     what = ", ".join(dict.fromkeys([row["kind"], row["name"]]))
     return f"{step}{what}{rank}{f' (and {others:,} more)' if others > 0 else ''}"
 
 
+def _are_runs(comparison: Comparison) -> bool:
+    return comparison.run.metadata.traits.is_training and comparison.reference.metadata.traits.is_training
+
+
 def _before(comparison: Comparison) -> str:
-    step, first = comparison.differences[0].row["step"], comparison.first_step
-    records = comparison.tally.before
-    if not records:
+    differences, first, records = comparison.differences, comparison.first_step, comparison.tally.before
+    step, kind = (differences[0].row[key] for key in ("step", "kind"))
+    last = step - 1
+    if kind in effects.OUTCOMES and _are_runs(comparison):
+        of_the_step = (pc.field("step") == step) & ~pc.field("kind").isin(effects.OUTCOMES)
+        trained = len(differences.run.select(["step", "kind"]).filter(of_the_step))
+        last, records = (step, records + trained) if trained else (last, records)
+    if not records and not (len(differences.aside) and step >= first):
         return "nothing: the first records compared differ"
-    if step <= first:
+    if last < first:
         span = "the initial state is"
-    elif step == first + 1:
+    elif last == first:
         span = f"step {first} is"
     else:
-        span = f"steps {first} to {step - 1} are"
-    return f"{span} {'matching' if comparison.approximations else 'identical'} ({count(records, 'record')})"
+        span = f"steps {first} to {last} are"
+    extent = "but for what is set aside" if len(differences.aside) else f"({count(records, 'record')})"
+    return f"{span} {'matching' if comparison.approximations else 'identical'} {extent}"
+
+
+def _set_aside(comparison: Comparison) -> list[dict[str, Any]]:
+    """The first of each kind and way to differ, with how many names differ so."""
+    differences, aside = comparison.differences, comparison.differences.aside
+    rows = differences.columns(["kind", "name"], aside).to_pylist() if len(aside) else []
+    groups: dict[tuple[str, bool, bool], dict[str, int]] = defaultdict(dict)
+    for index, row in zip(aside.tolist(), rows, strict=True):
+        ours, theirs = (bool(places[index] >= 0) for places in differences.places)
+        groups[row["kind"], ours, theirs].setdefault(row["name"].partition("#")[0], index)
+    found = []
+    for names in groups.values():
+        run, reference = first = differences[min(names.values())]
+        how = f"only in the {'run' if run else 'reference'}"
+        how = f"{reference['dtype']} -> {run['dtype']}" if run and reference else how
+        found.append({key: first.row[key] for key in ("step", "kind", "name")} | {"how": how, "names": len(names)})
+    return found
+
+
+def _aside_lines(comparison: Comparison) -> list[str]:
+    groups, lines = _set_aside(comparison), []
+    for group in groups[:_MOST_ASIDE]:
+        more = f" (and {group['names'] - 1:,} more)" if group["names"] > 1 else ""
+        lines.append(f"step {group['step']}, {group['kind']}, {group['name']}{more}: {group['how']}")
+    others = dict.fromkeys(group["kind"] for group in groups[_MOST_ASIDE:])
+    return lines + [f"and more of {', '.join(others)} (--format json)"] * bool(others)
+
+
+def _step_loss(comparison: Comparison) -> tuple[int, distance.StepLoss, distance.StepLoss] | None:
+    return distance.of_step_loss(comparison.differences) if _are_runs(comparison) else None
 
 
 def _loss(comparison: Comparison) -> list[str]:
-    lines = []
-    if loss := comparison.first_loss:
+    lines, whole = [], _step_loss(comparison)
+    if whole and any(side.passes * side.ranks > 1 for side in whole[1:]):
+        lines.append(f"step {whole[0]}: {distances.of_step_losses(*whole[1:])}")
+    elif loss := comparison.first_loss:
         lines.append(f"step {loss['step']}: {distances.of_values(loss)}")
     if token := comparison.first_token:
         index = ", ".join(map(str, token["index"]))
@@ -279,6 +326,21 @@ def _setting(value: Any) -> str:
     return value[:10] if is_hash else value
 
 
+def commands_for_names(comparison: Comparison) -> list[str]:
+    """What pairs the two sides, if their weights have other names."""
+    renaming = effects.renaming(comparison.differences) if _are_runs(comparison) else None
+    if not renaming:
+        return []
+    sides = " ".join(shlex.quote(place_of(side)) for side in (comparison.run, comparison.reference))
+    rule = naming.rule_for(*renaming.pairs[0]) if renaming.pairs else None
+    ours, theirs = ({re.sub((rule or "")[:-1], "", name) for name in names} for names in renaming[:2])
+    return [
+        *([f"accuracy-kit compare {sides} --rename {shlex.quote(rule)}"] if rule and ours == theirs else []),
+        "accuracy-kit tap --out taps/run -- COMMAND    and the reference's command into taps/reference",
+        "accuracy-kit parity taps/run taps/reference",
+    ]
+
+
 def _next_commands(comparison: Comparison, offers_blessing: bool) -> list[str]:
     if comparison.passed:
         return []
@@ -295,8 +357,12 @@ def _next_commands(comparison: Comparison, offers_blessing: bool) -> list[str]:
     has_baseline = comparison.reference.metadata.source == "baseline"
     if comparison.by_noise:
         commands.insert(0, f"accuracy-kit compare {run} {shlex.quote(place_of(comparison.reference))} --noise")
-    if len(differences) and not comparison.noise and has_baseline and comparison.run.metadata.was_launched:
-        commands.insert(0, f"accuracy-kit explain {run}")
+    if len(differences) and not comparison.noise and comparison.run.metadata.was_launched:
+        if has_baseline:
+            commands.insert(0, f"accuracy-kit explain {run}")
+        elif comparison.reference.metadata.was_launched:
+            commands.append(f"accuracy-kit explain {run} {shlex.quote(place_of(comparison.reference))}")
+    commands += commands_for_names(comparison)
     run += f" --name {shlex.quote(comparison.run.metadata.name)}" if comparison.run.is_named_by_user else ""
     is_sound = not comparison.run.metadata.injected and comparison.is_run_sound
     if offers_blessing and has_baseline and is_sound and comparison.run.metadata.name:

@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow.compute as pc
 
 from accuracy_kit.compare import distance
+from accuracy_kit.compare.extents import Extent, Where
 from accuracy_kit.compare.pairing import Difference, Differences, Row, rows_of
 from accuracy_kit.readers.precision import is_fp32, single
 from accuracy_kit.records.schema import PRINTED
@@ -13,6 +14,7 @@ from accuracy_kit.records.tensor_data import Elements
 from accuracy_kit.reports.layout import count
 
 _MOST_COPIES = 4
+_NARROWEST_BLOCK = 4
 
 
 def of_first(differences: Differences) -> list[str]:
@@ -59,14 +61,18 @@ def _figures(row: Row) -> str:
 def _of_row(difference: Difference) -> list[str]:
     run, reference = difference
     if not run or not reference:
-        return [f"only in the {'run' if run else 'reference'}"]
+        value = f", where it is {shown}" if (shown := distance.small_value(difference.row)) else ""
+        return [f"only in the {'run' if run else 'reference'}{value}"]
     if run["name"] != reference["name"]:
         return [f"named {reference['name']} in the reference"]
+    if small := distance.small_values(difference):
+        dtypes = f" ({reference['dtype']} -> {run['dtype']})" if run["dtype"] != reference["dtype"] else ""
+        return [f"{small['reference']} -> {small['run']}{dtypes}"]
     if (run["dtype"], run["shape"]) != (reference["dtype"], reference["shape"]):
         return [
             f"{reference['dtype']} {reference['shape']} -> {run['dtype']} {run['shape']}, which no tolerance admits"
         ]
-    if scalar := distance.of_scalar(difference):
+    if run["kind"] != "input" and (scalar := distance.of_scalar(difference)):
         values = scalar["reference"], scalar["run"]
         if run["dtype"] == PRINTED and all(is_fp32(repr(value)) for value in values):  # as the log spells them
             return [" -> ".join(str(single(value)) for value in values)]
@@ -90,6 +96,38 @@ def of_elements(found: Elements) -> str:
         f"{found.differing:,} of {count(found.total, 'element')} differ{beyond}, first at index {found.first_index}: "
         f"{first}; at most {ulps}{found.max_absolute:.3g} absolute, {found.max_relative:.3g} relative"
     )
+
+
+def of_where(found: Where) -> list[str]:
+    if not found.extents:
+        return [f"throughout the tensor, of shape {found.shape}"] if found.shape else []
+    large = "" if found.above is None else f"throughout, but by more than {found.above:.2g} "
+    return [f"{large}only in these parts of the tensor, of shape {found.shape}:", *map(_of_extent, found.extents)]
+
+
+def _of_extent(extent: Extent) -> str:
+    spans, size = extent.spans, extent.size
+    listed = ", ".join(str(first) if first == last else f"{first} to {last}" for first, last in spans)
+    listed += ", ..." * (sum(last - first + 1 for first, last in spans) < extent.count)
+    where = f"dimension {extent.dimension}{', if it goes sample by sample' * extent.is_folded}"
+    line = f"{extent.name}{'s' * (extent.count > 1)} {listed} ({extent.count:,} of {size:,} in {where})"
+    is_block = len(spans) == 1 and not size % extent.count and not spans[0][0] % extent.count
+    if is_block and extent.count >= _NARROWEST_BLOCK and extent.name == "column":
+        line += f", which is block {spans[0][0] // extent.count} of {size // extent.count}, such as a head or a shard"
+    return line
+
+
+def of_step_losses(reference: distance.StepLoss, run: distance.StepLoss) -> str:
+    values = of_values({"reference": reference.value, "run": run.value, "ulps": None})
+    if reference.value == run.value:
+        values = f"{run.value:.9g} on both sides, from other parts"
+    parts = []
+    for words, counts in (
+        ("summed over {} micro-batches", (reference.passes, run.passes)),
+        ("averaged over {} ranks", (reference.ranks, run.ranks)),
+    ):
+        parts += [words.format(" -> ".join(map(str, dict.fromkeys(counts))))] * (max(counts) > 1)
+    return f"{values} ({', '.join(parts)})"
 
 
 def of_values(pair: dict[str, Any]) -> str:

@@ -3,12 +3,16 @@
 import dataclasses
 import re
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
+from accuracy_kit.compare import effects
 from accuracy_kit.compare.compare import compare, weigh
+from accuracy_kit.compare.pairing import Differences
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import AccuracyKitError, RevisionError, TrainingError
@@ -22,6 +26,7 @@ from accuracy_kit.workflows.leftovers import Leftovers
 from accuracy_kit.workflows.trials import Say, Trial, gist, last_words
 
 Cause = Literal["none", "code", "environment", "nondeterminism", "code and environment", "unknown"]
+_NO_ENVIRONMENT = "the baseline's environment cannot be reproduced here, so no operator is named"
 
 
 @dataclass
@@ -66,16 +71,31 @@ def _has_its_command(trial: Trial) -> bool:
     return secrets.is_whole(trial.overrides.get("command", ()))
 
 
+class _Apart(NamedTuple):
+    """Where two records' values first differ or, if none do, their rows."""
+
+    step: int
+    is_after_update: bool
+    in_values: bool
+
+    @classmethod
+    def of(cls, differences: Differences, counted: np.ndarray) -> "_Apart":
+        real = counted & effects.in_values(differences)
+        row = differences[int((real if real.any() else counted).argmax())].row
+        return cls(row["step"], row["kind"] in effects.OUTCOMES, bool(real.any()))
+
+
 class _Inquiry:
     def __init__(self, explanation: Explanation, stack: ExitStack, folder: Path, build: str | None, say: Say) -> None:
         self._found, self._stack, self._folder, self._say = explanation, stack, folder, say
         self._run, self._reference = explanation.comparison.run, explanation.comparison.reference
-        self._last = max(explanation.comparison.differences[0].row["step"], 1)
+        differences = explanation.comparison.differences
+        self._first = _Apart.of(differences, np.ones(len(differences), bool))
+        # What follows an update is known to be whole only once the next step is.
+        self._last = min(max(self._first.step + self._first.is_after_update, 1), self._run.metadata.steps)
         self._repository: revisions.Repository | None = None
-        try:
+        with suppress(RevisionError):
             self._repository = stack.enter_context(revisions.repository(build))
-        except RevisionError:
-            explanation.limits.append("there is no git repository here, so the baseline's code cannot be run")
 
     def settle(self, ours: Trial, theirs: Trial) -> None:
         found = self._found
@@ -87,12 +107,6 @@ class _Inquiry:
             self._settle_unrepeatable(ours, again, is_its_code, leftovers.advice())
             return
         found.evidence.append("a repeat of the run gives the run's bits")
-        sound = dataclasses.replace(ours, inject=theirs.inject)
-        if sound != ours and self._step_apart(self._try(sound, "without-the-fault"), self._reference) is None:
-            found.cause = "code"
-            found.evidence.append("the injected fault is the whole difference")
-            self._zoom(ours, sound, self._step_apart(self._run, self._reference))
-            return
         if not _has_its_command(theirs):
             found.cause = "unknown"
             found.limits.append(
@@ -100,16 +114,18 @@ class _Inquiry:
                 "Make a run with them, and give it as the reference"
             )
             return
+        if self._settle_with_the_same_files(ours, dataclasses.replace(theirs, tree=ours.tree)):
+            return
         today = self._baseline_today(replay.in_environment_of(theirs, ours))
         if today is None:
-            self._settle_without_its_commit(ours, theirs)
+            self._settle_without_its_commit()
             return
         old, record, is_exact = today
         commit = f"the baseline's commit {str(found.good_commit)[:10]}, run in the run's environment,"
         if self._step_apart(record, self._reference) is None:
             found.cause = "code"
             found.evidence.append(f"{commit} still gives the baseline's bits")
-            self._zoom(ours, old, self._step_apart(self._run, self._reference))
+            self._zoom(ours, old, self._first)
         elif not is_exact and not self._surroundings_differ(record, self._reference):
             found.cause = "unknown"
             found.limits.append(f"{commit} does not give the baseline's bits, but the baseline had uncommitted changes")
@@ -117,30 +133,56 @@ class _Inquiry:
             found.cause = "environment"
             found.evidence.append(f"{commit} gives the run's bits, and not the baseline's")
             self._zoom_into_environment(old, dataclasses.replace(theirs, tree=old.tree))
-        elif (step := self._step_apart(self._try(old, "baseline-repeated"), record)) is not None:
+        elif apart := self._step_apart(self._try(old, "baseline-repeated"), record):
             found.cause = "nondeterminism"
-            found.evidence.append(f"{commit} differs from itself at step {step}")
-            self._zoom(old, old, step)
+            found.evidence.append(f"{commit} differs from itself at step {apart.step}")
+            self._zoom(old, old, apart)
         else:
             found.cause = "code and environment"
             found.evidence.append(f"{commit} gives neither the baseline's bits nor the run's")
             self._zoom(ours, old, self._step_apart(again, record))
 
-    def _settle_without_its_commit(self, ours: Trial, theirs: Trial) -> None:
+    def _settle_with_the_same_files(self, ours: Trial, theirs: Trial) -> bool:
+        """Whether the reference's settings or its environment bring its bits back, for which no commit is needed."""
+        found, here = self._found, replay.in_environment_of(theirs, ours)
+        what = "the injected fault" if here == dataclasses.replace(ours, inject=here.inject) else "the settings"
+        record = self._run if here == ours else self._attempt(here, "with-its-settings")
+        if here != ours and record and not self._step_apart(record, self._reference):
+            found.cause = "code"
+            found.evidence.append(f"the same files give the reference's bits: the whole difference is in {what}")
+            self._zoom(ours, here, self._first)
+            return True
+        then = None if theirs == here else self._attempt(theirs, "in-its-environment")
+        if not then or self._step_apart(then, self._reference):
+            return False
+        found.evidence.append("in the reference's environment, the same files give the reference's bits")
+        if record and self._step_apart(record, self._run):
+            found.cause = "code and environment"
+            found.evidence.append("its settings in the run's environment give neither side's bits")
+        elif record:
+            found.cause = "environment"
+        else:
+            found.cause = "code and environment"
+            found.limits.append(
+                "the reference's settings do not run in the run's environment, so the two are not told apart"
+            )
+        self._zoom(ours, theirs, self._first)
+        return True
+
+    def _settle_without_its_commit(self) -> None:
         self._found.cause = "unknown"
         if self._surroundings_differ(self._run, self._reference):
             self._found.evidence.append("the recorded environments differ")
-            if self._zoom_into_environment(ours, replay.in_environment_of(ours, theirs)):
-                self._found.cause = "environment"
+            self._found.limits.append(_NO_ENVIRONMENT)
         else:
             self._found.evidence.append("the recorded environments are the same, so suspect the code or the data")
 
     def _settle_unrepeatable(self, ours: Trial, again: Record, is_its_code: bool, advice: str | None) -> None:
-        found, step = self._found, self._step_apart(self._try(ours, "repeated-again"), again)
-        if step is not None:
+        found, apart = self._found, self._step_apart(self._try(ours, "repeated-again"), again)
+        if apart:
             found.cause = "nondeterminism"
-            found.evidence.append(f"two repeats of the run differ from each other at step {step}")
-            self._zoom(ours, ours, step)
+            found.evidence.append(f"two repeats of the run differ from each other at step {apart.step}")
+            self._zoom(ours, ours, apart)
             return
         is_baseline = self._step_apart(again, self._reference) is None
         found.evidence.append(
@@ -175,6 +217,7 @@ class _Inquiry:
     def _baseline_today(self, trial: Trial) -> tuple[Trial, Record, bool] | None:
         """A baseline is often made from uncommitted changes, and then committed with them."""
         if not self._repository:
+            self._found.limits.append("there is no git repository here, so the baseline's code cannot be run")
             return None
         commit, uncommitted = self._code_of(self._reference)
         blessed_in = self._repository.last_change(self._reference.path)
@@ -200,23 +243,21 @@ class _Inquiry:
         self._found.good_commit, old, record = ran[0]
         return old, record, self._found.good_commit == commit and not uncommitted
 
-    def _zoom_into_environment(self, today: Trial, then: Trial) -> bool:
-        """Whether the baseline's environment could be brought back."""
-        try:
-            if then != today and self._step_apart(self._try(then, "baseline-as-it-was"), self._reference) is None:
-                self._found.evidence.append(
-                    "with the baseline's own device and variables, it gives the baseline's bits"
-                )
-                self._zoom(today, then, self._step_apart(self._run, self._reference))
-                return True
-        except TrainingError:
-            pass
-        self._found.limits.append("the baseline's environment cannot be reproduced here, so no operator is named")
-        return False
+    def _zoom_into_environment(self, today: Trial, then: Trial) -> None:
+        record = None if then == today else self._attempt(then, "baseline-as-it-was")
+        if record and not self._step_apart(record, self._reference):
+            self._found.evidence.append("in the baseline's own environment, it gives the baseline's bits")
+            self._zoom(today, then, self._first)
+        else:
+            self._found.limits.append(_NO_ENVIRONMENT)
 
-    def _zoom(self, ours: Trial, theirs: Trial, step: int | None) -> None:
+    def _zoom(self, ours: Trial, theirs: Trial, apart: _Apart | None) -> None:
+        if not apart or not apart.in_values:
+            self._found.limits.append("no operator is named, since no value differs that both sides hold")
+            return
+        after = self._run.metadata.steps if apart.is_after_update else None
         try:
-            self._found.culprit = zoom((ours, theirs), step or 0, self._folder, self._say)
+            self._found.culprit = zoom((ours, theirs), apart.step, self._folder, self._say, after)
         except AccuracyKitError as error:
             self._found.limits.append(f"no operator is named: {error}")
 
@@ -228,21 +269,23 @@ class _Inquiry:
     def _try(self, trial: Trial, label: str) -> Record:
         """Only as far as the first bad step."""
         self._say(f"running {self._folder / label}")
-        if self._last < self._run.metadata.steps:
-            trial = trial.with_settings(
-                steps=self._last, **({"checkpoint": ""} if "command" in trial.overrides else {})
-            )
-        return trial.run(self._folder / label)
+        return (trial.until(self._last) if self._last < self._run.metadata.steps else trial).run(self._folder / label)
 
-    def _step_apart(self, one: Record, other: Record) -> int | None:
+    def _attempt(self, trial: Trial, label: str) -> Record | None:
+        """Today's files need not take the reference's flags, and its environment may be gone."""
+        try:
+            return self._try(trial, label)
+        except TrainingError as error:
+            self._say(last_words(error))
+            return None
+
+    def _step_apart(self, one: Record, other: Record) -> _Apart | None:
         differences = weigh(one, other, Scope(steps=self._last)).differences
         # Between the steps of its cadence, only a run that ends records its state.
         is_due = self._last % one.metadata.profile.get("record", {}).get("every", 1) == 0
-        for index in range(len(differences)):
-            ours, theirs = found = differences[index]
-            if (ours and theirs) or is_due or found.row["step"] < self._last:
-                return found.row["step"]
-        return None
+        is_whole = is_due or one.metadata.steps == other.metadata.steps
+        counted = (np.minimum(*differences.places) >= 0) | (differences.steps < self._last) | is_whole
+        return _Apart.of(differences, counted) if counted.any() else None
 
     @staticmethod
     def _code_of(record: Record) -> tuple[str | None, str | None]:

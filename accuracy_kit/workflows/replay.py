@@ -1,17 +1,22 @@
 """Turn a record's metadata back into a trial. A record may come from anywhere, so what it would run needs consent."""
 
 import dataclasses
+import re
 from pathlib import Path
 from typing import Any
 
 from accuracy_kit.errors import AccuracyKitError, ProfileError, RecordError
-from accuracy_kit.launch.provenance import VARIABLES
+from accuracy_kit.launch import search_paths
+from accuracy_kit.launch.provenance import SEARCH_PATHS, VARIABLES
 from accuracy_kit.profile import files, loading
 from accuracy_kit.records import local_commands, secrets
 from accuracy_kit.records.schema import Record, flattened
 from accuracy_kit.workflows import revisions
 from accuracy_kit.workflows.own_commands import CODE_KEYS
 from accuracy_kit.workflows.trials import Trial
+
+_INTERPRETER = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed")
+_SET_BY_LAUNCHER = ("PYTHONHASHSEED", "CUBLAS_WORKSPACE_CONFIG")
 
 
 def profile_of(run: Record, given: str | None) -> Path | None:
@@ -38,7 +43,7 @@ def _is_tracked(file: Path) -> bool:
 
 
 def trial_of(record: Record, file: Path | None, other: Record) -> Trial:
-    """With the settings, device and variables that the record had. `other` may have the words that it hides."""
+    """With the settings, device, variables and interpreter that it had. `other` may have the words that it hides."""
     metadata = record.metadata
     if not metadata.was_launched:
         raise RecordError(
@@ -59,7 +64,11 @@ def trial_of(record: Record, file: Path | None, other: Record) -> Trial:
     }
     device = "cpu" if is_command or metadata.environment.get("device") == "cpu" else "cuda"
     variables = {name: metadata.provenance.get(name) for name in VARIABLES}
-    return Trial(file, overrides, device, metadata.injected, variables)
+    variables |= {name: str(metadata.provenance[name]) for name in _SET_BY_LAUNCHER if name in metadata.provenance}
+    trial = Trial(file, overrides, device, metadata.injected, variables)
+    if paths := search_paths.recall(metadata.provenance.get(SEARCH_PATHS)):
+        return dataclasses.replace(trial, variables=variables | paths.variables, interpreter=paths.interpreter)
+    return trial
 
 
 def require_command(trial: Trial, record: Record) -> None:
@@ -71,7 +80,18 @@ def require_command(trial: Trial, record: Record) -> None:
 
 
 def in_environment_of(trial: Trial, other: Trial) -> Trial:
-    return dataclasses.replace(trial, device=other.device, variables=other.variables)
+    """The interpreter that a command names is part of its environment, as is all that leads up to it."""
+    ours, theirs = (list(side.overrides.get("command", ())) for side in (trial, other))
+    if (start := _past_interpreter(ours)) and (end := _past_interpreter(theirs)):
+        is_alike = len({Path(word).name.rstrip("0123456789.") for word in (ours[start - 1], theirs[end - 1])}) == 1
+        trial = trial.with_settings(command=[*theirs[:end], *ours[start:]]) if is_alike else trial
+    return dataclasses.replace(trial, device=other.device, variables=other.variables, interpreter=other.interpreter)
+
+
+def _past_interpreter(command: list[str]) -> int:
+    """0 if it names none."""
+    is_program = (not word.startswith("-") and _INTERPRETER.fullmatch(Path(word).name) for word in command)
+    return next((place for place, found in enumerate(is_program, 1) if found), 0)
 
 
 def foreign_code(trial: Trial) -> dict[str, Any]:

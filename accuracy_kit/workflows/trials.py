@@ -39,9 +39,15 @@ class Trial:
     layer: guard.Layer | None = None
     """Set for trials that must see each other's files. Any other has a layer of its own."""
     leftovers: Leftovers | None = field(default=None, compare=False)
+    interpreter: str = sys.executable
+    """The launcher's, which is also that of the reference training."""
 
     def with_settings(self, **overrides: Any) -> "Trial":
         return replace(self, overrides={**self.overrides, **overrides})
+
+    def until(self, step: int) -> "Trial":
+        """A command that is stopped early has no checkpoint."""
+        return self.with_settings(steps=step, **({"checkpoint": ""} if "command" in self.overrides else {}))
 
     def checked(self) -> tuple[str, Profile | CommandProfile]:
         """Its name and settings. Bad input shows here, before anything runs."""
@@ -84,7 +90,7 @@ class Trial:
         flags = ["--out", str(out.absolute()), "--format", "json", "--device", self.device]
         flags += ["--inject", self.inject] if self.inject else []
         flags += [f"--set={key}={json.dumps(value, ensure_ascii=False)}" for key, value in overrides.items()]
-        command = [*module_command("accuracy_kit"), "run", *flags, *last]
+        command = [self.interpreter, *module_command("accuracy_kit")[1:], "run", *flags, *last]
         status, printed, errors = self._guarded(command, folder, variables, out)
         if status:
             raise _failure(status, printed, errors)

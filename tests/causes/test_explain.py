@@ -4,6 +4,8 @@ import ast
 import os
 import subprocess
 import sys
+import sysconfig
+import venv
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from accuracy_kit.compare.operators import first_parting, module_around
 from accuracy_kit.launch.protocol import TRACE_VARIABLE
 from accuracy_kit.records.traces import Event
 from accuracy_kit.workflows.first_operator import zoom
+from accuracy_kit.workflows.replay import in_environment_of
 from accuracy_kit.workflows.trials import Trial
 from program import kit, report, sets
 from project import MODEL, NUDGED, SCRIPT
@@ -70,6 +73,99 @@ def test_an_injected_fault_is_the_code_and_needs_no_commit(tmp_path):
     kit(*run, "bad", "--inject", "stale-weights", cwd=tmp_path)
     result = report("explain", "bad", "good", cwd=tmp_path)
     assert (result["cause"], result["good_commit"], result["culprit"]["step"]) == ("code", None, 2)
+
+
+FLAGGED = """\
+import gc; gc.disable()
+import sys
+
+import torch
+
+try:
+    from library import SHIFT
+except ImportError:
+    SHIFT = 0
+
+torch.manual_seed(0)
+model = torch.nn.Linear(6, 5)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+average = model.weight.detach().clone()
+for step in range(3):
+    x, weights = torch.randn(4, 7, 6), torch.rand(4, 1, 1)
+    weights = weights[:1] if "--first" in sys.argv else weights[:]
+    (model(x).add(SHIFT) * weights).square().mean().backward()
+    optimizer.step()
+    average.lerp_(model.weight.detach(), 0.9 if "--decay" in sys.argv else 0.1)
+    if step == 1 and "--early" in sys.argv:
+        torch.save({"average": average}, "early.pt")
+torch.save({"average": average}, "last.pt")
+"""
+
+
+def recorded(folder, out, *flags, python=sys.executable, env=None):
+    (folder / "train.py").write_text(FLAGGED)
+    kit("run", "--out", out, "--", python, "train.py", *flags, cwd=folder, env=env)
+
+
+def line_of(words):
+    return next(number for number, line in enumerate(FLAGGED.splitlines(), 1) if words in line)
+
+
+def test_a_flag_needs_no_git_and_the_view_and_its_samples_are_named(tmp_path):
+    recorded(tmp_path, "good")
+    recorded(tmp_path, "bad", "--first")
+    text = " ".join(kit("explain", "bad", "good", "--yes", cwd=tmp_path).stdout.split())
+    assert text.startswith("CODE")
+    for phrase in (f"train.py:{line_of('--first')}:", "different views", "samples 1 to 3 (3 of 4 in dimension 0)"):
+        assert phrase in text
+    assert ("outside torch" in text, "another rank" in text, "Limits" in text) == (False, False, False)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("shared", [[], pytest.param(["--early"], marks=pytest.mark.long)])
+def test_what_is_saved_is_traced_back_to_where_it_was_built_up(tmp_path, shared):
+    recorded(tmp_path, "good", *shared)
+    recorded(tmp_path, "bad", "--decay", *shared)
+    result = report("explain", "bad", "good", "--yes", cwd=tmp_path)
+    first, culprit = result["first"], result["culprit"]
+    assert (result["cause"], first["kind"], first["step"]) == ("code", "saved", 2 if shared else 3)
+    assert (culprit["how"], culprit["run"]["line"], culprit["run"]["arguments"]) == ("output", line_of("lerp"), "0.9")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "way", ["PYTHONPATH", *(pytest.param(way, marks=pytest.mark.long) for way in ("PATH", "word"))]
+)
+def test_two_interpreters_are_replayed(tmp_path, way):
+    for name, shift in (("old", 0), ("new", 1)):
+        home = tmp_path / f"{name}-environment"
+        venv.create(home, symlinks=True)
+        (libraries,) = home.glob("lib/*/site-packages")
+        (libraries / "outer.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
+        (libraries / "library.py").write_text(f"SHIFT = {shift}")
+        ways = {
+            "PYTHONPATH": {"env": {"PYTHONPATH": str(libraries)}},
+            "PATH": {"python": "python", "env": {"PATH": f"{home / 'bin'}{os.pathsep}{os.environ['PATH']}"}},
+            "word": {"python": home / "bin" / "python"},
+        }
+        recorded(tmp_path, name, **ways[way])
+    result = report("explain", "new", "old", "--yes", cwd=tmp_path)
+    assert (result["cause"], result["not_reproduced"]) == ("environment", [])
+    assert (result["culprit"]["run"]["operator"], result["culprit"]["run"]["arguments"]) == ("aten.add.Tensor", "1")
+
+
+@pytest.mark.parametrize(
+    ("theirs", "expected"),
+    [
+        ("old/bin/python3.11 a.py --old", "new/bin/python a.py --old"),
+        ("env BUG=1 python a.py --old", "new/bin/python a.py --old"),
+        ("torchrun a.py --old", "torchrun a.py --old"),
+        ("./train.sh --old", "./train.sh --old"),
+    ],
+)
+def test_the_interpreter_is_environment_and_its_arguments_are_settings(theirs, expected):
+    trials = (Trial(None, {"command": command.split()}) for command in (theirs, "new/bin/python a.py --new"))
+    assert in_environment_of(*trials).overrides["command"] == expected.split()
 
 
 @pytest.mark.gpu

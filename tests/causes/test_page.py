@@ -2,6 +2,7 @@
 
 import html
 import re
+import shutil
 
 from accuracy_kit.compare.compare import compare
 from accuracy_kit.reports import pictures
@@ -67,9 +68,10 @@ def test_it_stays_usable_with_ten_thousand_tensors(baseline, tmp_path):
 
 
 def test_no_verdict_replaces_an_old_page_but_no_other_file(tmp_path):
-    kit("compare", SMOKE_BASELINE, SMOKE_BASELINE, "--html", "page.html", cwd=tmp_path)
+    shutil.copy(SMOKE_BASELINE, tmp_path / "copy.parquet")
+    kit("compare", "copy.parquet", SMOKE_BASELINE, "--html", "page.html", cwd=tmp_path)
     kit("compare", "missing", "--html", "page.html", cwd=tmp_path, expect=2)
     assert "NO-VERDICT" in (tmp_path / "page.html").read_text()
     (tmp_path / "model.pt").write_text("precious")
-    kit("compare", SMOKE_BASELINE, SMOKE_BASELINE, "--html", "model.pt", cwd=tmp_path, expect=2)
+    kit("compare", "copy.parquet", SMOKE_BASELINE, "--html", "model.pt", cwd=tmp_path, expect=2)
     assert (tmp_path / "model.pt").read_text() == "precious"

@@ -1,8 +1,9 @@
 """A run names its commit and its uncommitted changes as earlier releases did."""
 
 import subprocess
+import sys
 
-from accuracy_kit.launch import provenance
+from accuracy_kit.launch import provenance, search_paths
 from accuracy_kit.records import digests
 
 
@@ -28,3 +29,18 @@ def test_it_follows_the_user_s_git_variables_and_needs_no_repository(project, tm
     assert state() == (project.first, False, None)
     monkeypatch.setenv("PATH", "")
     assert state() == (None, None, None)
+
+
+def test_search_paths_stay_with_the_user_and_out_of_the_record(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", "/home/someone/libraries")
+    described = provenance.describe()
+    key = described[provenance.SEARCH_PATHS]
+    found = search_paths.recall(key)
+    assert (found.interpreter, found.variables["PYTHONPATH"]) == (sys.executable, "/home/someone/libraries")
+    assert "someone" not in str(described)
+    (file,) = tmp_path.rglob(key)
+    assert [search_paths.recall(other) for other in (str(file), f"../paths/{key}", None, "0" * 32)] == [None] * 4
+    file.write_bytes(file.read_bytes()[:-3])
+    assert search_paths.recall(key) is None
+    assert search_paths.recall(provenance.describe()[provenance.SEARCH_PATHS]) == found

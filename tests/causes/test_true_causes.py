@@ -85,8 +85,8 @@ def test_one_gradient_that_changes_is_not_every_gradient_scaled(compared):
 @pytest.mark.parametrize(
     ("call", "phrase"),
     [
-        (lambda model, x: model(x, mask=torch.ones(4)), "only this run gives the model the input mask"),
-        (lambda model, x: model(x.double()), "is float64, and float32 in the reference"),
+        (lambda model, x: model(x, mask=torch.ones(4)) / 2, "only this run gives the model the input mask"),
+        (lambda model, x: model(x.bfloat16()), "is bfloat16, and float32 in the reference"),
         (lambda model, x: model(x + 1), "different data at step 1"),
     ],
 )

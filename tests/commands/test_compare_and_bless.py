@@ -84,14 +84,36 @@ def test_bless_shows_the_change_and_the_project_baseline_then_comes_first(smoke,
     assert "token 5" in kit("bless", "nudged", "--reason", "A new seed", cwd=tmp_path).stdout
     kit("compare", "nudged", cwd=tmp_path)
     kit("compare", smoke.path, cwd=tmp_path, expect=1)
+    (tmp_path / "elsewhere").mkdir()
     kit("compare", smoke.path, "--baselines", "elsewhere", cwd=tmp_path)
     folder = tmp_path / "baselines" / "smoke"
     assert sorted(path.name for path in folder.iterdir()) == ["portable.parquet", "portable.txt"]
-    assert "reason: A new seed" in (folder / "portable.txt").read_text()
+    text = (folder / "portable.txt").read_text()
+    assert ("reason: A new seed" in text, "first change: step 3, token_loss, sequence.7\n" in text) == (True, True)
     assert not {"created", "command"} & set(store.read(folder / "portable.parquet").metadata.provenance)
     assert "UNCHANGED" in kit("bless", "nudged", "--reason", "Again", cwd=tmp_path).stdout
+    assert (folder / "portable.txt").read_text() == text
+    assert "first_change" not in kit("compare", smoke.path, cwd=tmp_path, expect=1).stdout
     assert "A new seed" in kit("show", "smoke", cwd=tmp_path).stdout
     assert SMOKE_BASELINE.read_bytes() == bundled
+
+
+def test_the_text_tells_what_the_latest_blessing_changed(baseline, tmp_path):
+    def blessed(label, reason, change=None, **metadata):
+        (blessing,) = bless([variant(baseline, tmp_path / label, change, **metadata)], reason, tmp_path / "baselines")
+        lines = blessing.baseline.path.with_suffix(".txt").read_text().splitlines()
+        return blessing.written, [line for line in lines if line.startswith("first change")]
+
+    def other_gradient(rows):
+        find(rows, 2, "grad", "embedding.weight").update(digest="0" * 32)
+
+    changed = ["first change: step 2, grad, embedding.weight"]
+    assert blessed("same", "First") == (True, [])
+    assert blessed("other", "Second", other_gradient) == (True, changed)
+    assert blessed("again", "Second", other_gradient) == (False, changed)
+    (tmp_path / "baselines" / "smoke" / "portable.txt").unlink()
+    assert blessed("mended", "Second", other_gradient) == (True, changed)
+    assert blessed("masked", "Third", other_gradient, masks=["bias"]) == (True, [])
 
 
 def test_a_baseline_keeps_its_observations_and_masks_and_is_renewed_when_only_they_change(smoke, tmp_path):

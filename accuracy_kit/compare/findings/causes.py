@@ -1,14 +1,16 @@
 """Say why two runs part, and put the difference that explains it first."""
 
-from accuracy_kit.compare import seeding
+from accuracy_kit.compare import effects, seeding
+from accuracy_kit.compare.findings.aftermath import causes_after
 from accuracy_kit.compare.findings.changed_weights import changed_weights
 from accuracy_kit.compare.findings.two_runs import causes_of
 from accuracy_kit.compare.pairing import Differences
 from accuracy_kit.compare.result import Finding
-from accuracy_kit.records.schema import Metadata
+from accuracy_kit.records.schema import KINDS, Metadata
 
 # The other causes rest on all that came before being bit for bit the same.
 _AMID_NOISE = ("input-differs", "lr-differs", "gradient-scaled", "clipping-off")
+_NO_EFFECT = "the rows that differ are on one side only or have another dtype. That has no effect on any other row"
 
 
 def explained(
@@ -16,12 +18,45 @@ def explained(
 ) -> tuple[list[Finding], list[str]]:
     """Causes and notes. A cause is read off the first difference, which a view that `is_narrowed` may hide."""
     causes, notes = list[Finding](), list[str]()
+    if not len(differences):
+        return causes, notes
+    are_runs = run.traits.is_training and reference.traits.is_training
     if is_amid_noise and not is_narrowed:
         causes = [cause for cause in causes_of(differences, run) if cause.code in _AMID_NOISE]
-    elif not is_narrowed and run.traits.is_training and reference.traits.is_training:
-        changed = changed_weights(differences, run)
-        differences.lead_with(changed.causes)
-        causes, notes = [*changed.findings, *causes_of(differences, run)], list(changed.notes)
-    if len(differences):
-        notes += seeding.notes_on(differences[0].row, run, reference)
-    return causes, notes
+        causes += causes_after(differences, None)
+    elif not is_narrowed and are_runs:
+        causes, notes = _bit_for_bit(differences, run)
+    if are_runs and (renaming := effects.renaming(differences)):
+        notes.append(_of_names(renaming))
+    return causes, notes + seeding.notes_on(differences[0].row, run, reference)
+
+
+def _bit_for_bit(differences: Differences, run: Metadata) -> tuple[list[Finding], list[str]]:
+    lead = effects.lead_with_effect(differences)
+    if not lead.has_effect:
+        # Clipping that has had nothing to scale yet will have its effect in a longer run.
+        return [cause for cause in causes_of(differences, run) if cause.code == "clipping-off"], [_NO_EFFECT]
+    causes, training = list[Finding](), differences
+    if differences[0].row["kind"] in effects.OUTCOMES:
+        training = differences.without(*effects.OUTCOMES)
+        if len(training) and not effects.lead_with_effect(training).has_effect:
+            training = training.without(*KINDS)
+        causes += causes_after(differences, training)
+    changed = changed_weights(training, run)
+    training.lead_with(changed.causes)
+    notes = list(changed.notes)
+    if lead.doubtful:
+        notes.append(f"the buffer {lead.doubtful['name']} may be the cause, if the model reads it")
+    return [*causes, *changed.findings, *causes_of(training, run)], notes
+
+
+def _of_names(renaming: effects.Renaming) -> str:
+    ours, theirs, pairs = renaming
+    if pairs:
+        example = f"{pairs[0][0]} is {pairs[0][1]} there, and {len(pairs):,} of them start with the same bits"
+    else:
+        example = f"it has {ours[0]}, and the reference has {theirs[0]}"
+    return (
+        f"names were changed: {len(ours):,} of this run's weights are not in the reference, and {len(theirs):,} of the "
+        f"reference's are not in this run ({example}). Rows pair by name, and `parity` pairs modules under any names"
+    )

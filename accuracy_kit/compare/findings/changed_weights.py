@@ -38,7 +38,7 @@ def changed_weights(differences: Differences, metadata: Metadata) -> ChangedWeig
     if last is None or any(seen["code"] == "stale-weights" and seen["step"] == step for seen in metadata.observations):
         return ChangedWeights()
     before = _by_name(rows_of(differences.run, last, "weight"))
-    has_other_inputs = bool(len(differences.indices("input", step)))
+    has_other_inputs = bool(len(differences.effective("input", step)))
     used = list(_as_used(differences, step, before)) if last == step - 1 else []
     frozen = list(_without_gradients(differences, last, before))
     # What both sides change may follow from the step's own data, as a renormalised embedding or a codebook does.

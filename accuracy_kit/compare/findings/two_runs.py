@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from accuracy_kit.compare import distance
 from accuracy_kit.compare.pairing import Difference, Differences, equal_digests, partners, rows_of
 from accuracy_kit.compare.result import Finding
 from accuracy_kit.records.schema import AMP_SCALE, Metadata
@@ -45,13 +46,26 @@ def causes_of(differences: Differences, metadata: Metadata) -> Iterator[Finding]
 def _other_input(first: Difference, differences: Differences) -> str:
     (run, reference), step, name = first, first.row["step"], first.row["name"]
     if not run or not reference:
-        return f"only {'this run' if run else 'the reference'} gives the model the input {name} at step {step}"
-    if run["dtype"] != reference["dtype"]:
-        return f"the input {name} at step {step} is {run['dtype']}, and {reference['dtype']} in the reference"
-    message = f"the model was given different data at step {step}, first in {name}"
+        value = f", which is {shown}" if (shown := distance.small_value(first.row)) else ""
+        return f"only {'this run' if run else 'the reference'} gives the model the input {name} at step {step}{value}"
+    inputs = (differences[index] for index in differences.effective("input", step))
+    data = next((found for found in inputs if _is_other_data(found)), None)
+    if values := distance.small_values(first):
+        message = f"the input {name} at step {step} is {values['run']}, and {values['reference']} in the reference"
+        message += f". The data in {data.row['name']} differs too" if data else ""
+    elif run["dtype"] != reference["dtype"]:
+        message = f"the input {name} at step {step} is {run['dtype']}, and {reference['dtype']} in the reference"
+        return message + (f". The data in {data.row['name']} differs too" if data else "")
+    else:
+        message = f"the model was given different data at step {step}, first in {name}"
     if generator := differences.first("rng", step):
         message += f". The {generator.row['name']} generator's state differs too, so the data may be drawn from it"
     return message
+
+
+def _is_other_data(difference: Difference) -> bool:
+    run, reference = difference
+    return bool(run and reference and run["dtype"] == reference["dtype"] and not distance.small_values(difference))
 
 
 def _is_router(name: str, differences: Differences) -> bool:
