@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from accuracy_kit.compare.compare import Whole, covered, differences_of, weigh
 from accuracy_kit.compare.coverage import Coverage
+from accuracy_kit.compare.effects import in_values
 from accuracy_kit.compare.findings.changed_weights import last_step_with_weights
 from accuracy_kit.compare.findings.one_run import Survey
 from accuracy_kit.compare.result import Comparison, Tally
@@ -52,11 +53,12 @@ def _sweep(sides: list["_Side"], scope: Scope, pool: ThreadPoolExecutor) -> tupl
                 steps[f"{label} {code}"] = part.rows["step"][(part.kind_codes == code).argmax()].as_py()
         steps |= {kind: differences.steps[found[0]] for kind in KINDS if len(found := differences.indices(kind))}
         steps |= {"any": differences.steps[0]} if len(differences) else {}
+        steps |= {"values": differences.steps[real.argmax()]} if (real := in_values(differences)).any() else {}
         for step in sorted({step for label, step in steps.items() if label not in shown}):
             for side, window in zip(sides, windows, strict=True):
                 side.kept[step] = _at(window, step)
         # A weight that changed outside an update shows against the last weights that both sides share.
-        agreed = None if "any" in shown else last_step_with_weights(ours.rows, before=int(steps.get("any", _END - 1)))
+        agreed = None if "values" in shown else last_step_with_weights(ours.rows, int(steps.get("values", _END - 1)))
         if agreed is not None:
             for side, window in zip(sides, windows, strict=True):
                 side.last_agreed = {agreed: _at(window, agreed)}

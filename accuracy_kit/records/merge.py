@@ -179,12 +179,13 @@ def _ending_with(run: Record, checkpoint: Record) -> Record:
     tensors, found = checkpoint.tensor_rows, checkpoint.metadata
     steps = pa.repeat(pa.scalar(run.metadata.steps, pa.int32()), len(tensors))
     rows = pa.concat_tables([run.rows, tensors.set_column(0, SCHEMA.field("step"), steps)])
+    of_files = {key: getattr(found.traits, key) for key in ("is_rearranged", "is_folder", "has_other_pieces")}
     metadata = dataclasses.replace(
         run.metadata,
         companions=found.companions,
         notes=found.notes,
         with_nan=found.with_nan,
-        traits=dataclasses.replace(run.metadata.traits, is_rearranged=found.traits.is_rearranged),
+        traits=dataclasses.replace(run.metadata.traits, **of_files),
     )
     return Record(rows, metadata, run.path)
 

@@ -25,6 +25,7 @@ def write(path: Path, comparison: Comparison) -> None:
     sections = [
         section for section in sections_of(comparison) if section[1] and section[0] not in ("Settings", "Environment")
     ]
+    are_runs = all(side.metadata.traits.is_training for side in (comparison.run, comparison.reference))
     _write(
         path,
         {
@@ -36,7 +37,7 @@ def write(path: Path, comparison: Comparison) -> None:
                 for label, found in changes.items()
                 for key, before, after in found
             ],
-            "curves": pictures.curves(comparison.differences),
+            "curves": pictures.curves(comparison.differences, are_runs),
             "noise": noise.points(comparison),
             # With --noise the differences are only those beyond it, and the rest would be drawn as the same.
             "spread": None if comparison.noise else pictures.spread(comparison.differences),

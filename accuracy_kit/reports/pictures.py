@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from accuracy_kit.compare.distance import ordinals
+from accuracy_kit.compare.distance import ordinals, step_losses
 from accuracy_kit.compare.pairing import Differences, partners
 from accuracy_kit.records.schema import KINDS
 
@@ -15,10 +15,10 @@ _SPREAD_LEVELS = ["no row", "same", "norm off by < 1e-6", "< 1e-4", "< 1e-2", "<
 _TOKEN_LEVELS = ["no token", "same", "1", "≤ 16", "≤ 1,024", "≤ 2^20", "more"]
 
 
-def curves(differences: Differences) -> list[dict[str, Any]]:
+def curves(differences: Differences, are_runs: bool = False) -> list[dict[str, Any]]:
     found = []
     for kind in ("loss", "grad_norm", "param_norm"):
-        sides = [_means(table, kind) for table in (differences.run, differences.reference)]
+        sides = [_means(table, kind, are_runs) for table in (differences.run, differences.reference)]
         if steps := sorted({*sides[0], *sides[1]}):
             run, reference = (np.array([side.get(step, np.nan) for step in steps]) for side in sides)
             with np.errstate(invalid="ignore"):
@@ -30,8 +30,10 @@ def curves(differences: Differences) -> list[dict[str, Any]]:
     return found
 
 
-def _means(table: pa.Table, kind: str) -> dict[int, float]:
-    """Over ranks and micro-batches. Golden values also have other losses."""
+def _means(table: pa.Table, kind: str, is_training: bool) -> dict[int, float]:
+    """Over ranks, and but for a training's loss over micro-batches. Golden values also have other losses."""
+    if kind == "loss" and is_training and (whole := step_losses(table)):
+        return {step: loss.value for step, loss in whole.items()}
     rows = table.select(["step", "kind", "name", "value"]).filter(
         (pc.field("kind") == kind) & pc.field("value").is_valid()
     )

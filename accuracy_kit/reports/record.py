@@ -3,8 +3,10 @@
 import dataclasses
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
+from accuracy_kit.compare.distance import step_losses
 from accuracy_kit.compare.findings.one_run import findings_of, notes_on
 from accuracy_kit.compare.unseen import unseen_in
 from accuracy_kit.records import token_steps
@@ -33,8 +35,10 @@ def title_of(record: Record, is_faulty: bool) -> str:
 
 
 def outcome(record: Record) -> list[Section]:
-    metadata, losses = record.metadata, record.of_kind("loss", columns=["name", "value"])
-    losses = (losses.filter(pc.field("name") == "loss") if metadata.traits.is_printed else losses)["value"].drop_null()
+    metadata, rows = record.metadata, record.of_kind("loss", columns=["step", "kind", "name", "rank", "value"])
+    losses = (rows.filter(pc.field("name") == "loss") if metadata.traits.is_printed else rows)["value"].drop_null()
+    if metadata.traits.is_training and (whole := step_losses(rows)):
+        losses = pa.array([loss.value for loss in whole.values()])
     size = f"{count(metadata.steps - metadata.first_step, 'step')} on {count(metadata.ranks, 'rank')}"
     resumed = f", resumed after step {metadata.first_step}" if metadata.first_step else ""
     records = count(record.size, "record")

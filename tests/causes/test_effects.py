@@ -9,7 +9,10 @@ from torch import nn
 from accuracy_kit import Recorder
 from accuracy_kit.compare.compare import compare
 from accuracy_kit.readers.runs import open_record
+from accuracy_kit.records import large, store
 from accuracy_kit.reports.comparison import as_json, sections_of
+from accuracy_kit.reports.record import outcome
+from accuracy_kit.workflows import check
 from program import variant
 
 
@@ -149,7 +152,18 @@ def test_the_loss_is_the_step_s(tmp_path):
     result = Result(run, reference)
     assert result.json["step_loss"] == {"step": 1, "reference": theirs[0], "run": pytest.approx(ours[0], 1e-12)}
     assert result.lines["Loss"] == f"step 1: {theirs[0]:.9g} -> {ours[0]:.9g} (summed over 1 -> 4 micro-batches)"
+    assert dict(outcome(run))["Loss"] == [f"{ours[0]:.6g} -> {ours[-1]:.6g}"]
     assert "parity" not in result.lines["Next"]
+
+
+def test_a_large_run_leads_with_the_same_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "_GROUP_ROWS", 10)
+    monkeypatch.setattr(large, "ROWS", 0)
+    run, _ = train(tmp_path / "run", has_spare=True, between=lambda model, step: step == 2 and model.body.bias.zero_())
+    reference, _ = train(tmp_path / "reference")
+    streamed = check.Check()(run.path, reference.path)
+    assert as_json(streamed) == as_json(compare(run, reference))
+    assert [finding.code for finding in streamed.findings] == ["weight-changed"]
 
 
 def saving(at, convert=lambda weight: weight, key="weight"):

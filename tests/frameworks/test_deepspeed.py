@@ -383,7 +383,7 @@ def test_a_root_without_latest_needs_a_single_tag(folder, copied):
     with pytest.raises(RecordError, match="2 tags and no file latest"):
         open_one(root)
     (root / "latest").write_text("other")
-    assert "other is read, as latest says, and not global_step3" in open_one(root).metadata.notes
+    assert "the weights are those of other, as latest says" in open_one(root).metadata.notes
     (root / "latest").write_text("../zero 2/other")
     with pytest.raises(RecordError, match="no saved tag"):
         open_one(root)
