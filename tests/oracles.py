@@ -81,7 +81,11 @@ def sketch(values, first=0):
     """As docs/records.md defines it, for the elements from the logical index `first` on."""
     terms = [[] for _ in range(32)]
     for index, value in enumerate(values, first):
-        is_negative = (_keys(index % 1024)[0] ^ _keys(1024 + index // 1024)[0]) >> 31
-        place = index + _keys(index % 1024 // 32)[1] // 2 + _keys(1024 + index // 2**17)[1] // 2
-        terms[place % 32] += [-value if is_negative else value] if math.isfinite(value) else []
+        row, column = divmod(index, 1024)
+        sign = (-1) ** (_keys(column)[0] * _keys(1024 + row)[0] % 2**32 // 2**31)
+        factor = 1 + ((row * 0x9E3779B9 + 2**31) % 2**32 - 2**31) / 2**33
+        for block in range(4) if math.isfinite(value) else ():
+            place = column + 584 * (column // 8) // 8**block + _keys(1024 + row // 128)[1] // 2 // 8**block
+            half = (-1) ** (_keys(column)[1] // 2 ** (31 - block)) / 2
+            terms[8 * block + place % 8].append(value * sign * factor * half)
     return list(map(math.fsum, terms))

@@ -14,7 +14,16 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from accuracy_kit import patching
-from accuracy_kit.capture import determinism, exact_norm, graphs, launcher, patches, rounding_noise, stopping
+from accuracy_kit.capture import (
+    determinism,
+    exact_norm,
+    graphs,
+    launcher,
+    no_dropout,
+    patches,
+    rounding_noise,
+    stopping,
+)
 from accuracy_kit.capture.adapters.base import Training
 from accuracy_kit.capture.adapters.deepspeed.engines import is_initializing
 from accuracy_kit.capture.float_clipping import FloatClipping
@@ -138,6 +147,8 @@ def start() -> None:
     lasting = ExitStack()
     lasting.enter_context(tracing())
     lasting.enter_context(rounding_noise.if_asked())
+    if not launcher.profile().get("dropout", True):
+        lasting.enter_context(no_dropout.switched_off())
     if launcher.wants_exact_norm():
         # clip_grad_norm_ looks the first up at each call, so even a reference that was imported earlier gets it.
         for owner, name in ((nn.utils.clip_grad, "_get_total_norm"), (nn.utils, "get_total_norm")):

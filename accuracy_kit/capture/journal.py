@@ -14,25 +14,26 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from accuracy_kit.capture import graphs
+from accuracy_kit.capture import graphs, pooling
 from accuracy_kit.capture.tensors import dtype_name, is_freed
 from accuracy_kit.errors import RecordError, suggest
 from accuracy_kit.records.parts import PartWriter
 from accuracy_kit.records.rows import Box, Reading
 from accuracy_kit.records.schema import AFTER_A_STEP, KINDS
 from accuracy_kit_kernels import backends
-from accuracy_kit_kernels.digest import Shard, lane_count, pooled_lanes, summarize
+from accuracy_kit_kernels.digest import Shard, lane_count, summarize
 from accuracy_kit_kernels.dispatch import is_wrapper, unintercepted
 
 # A step is written after this many seconds even if the next never ends.
 _PATIENCE = 1.0
 # Inputs may have a new shape at every step.
 _MOST_LAYOUTS = 1024
-# Data and generators are the same or not, so a distance would mean nothing.
+# Integers of these kinds are the same or not, so a distance would mean nothing.
 _UNSKETCHED = ("input", "rng")
+# Another layout divides these otherwise, along their first dimension.
+_BY_SAMPLE = ("input", "activation", "evaluation")
 # A step's tokens, masks and generator states are cheaper to copy than to digest one by one, up to this many bytes.
 _MOST_COPIED = 1 << 18
-_INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 
 _Layout = tuple[tuple[Any, ...], ...]
 """Names, dtypes and local shapes, and for shards their logical shapes and offsets."""
@@ -125,11 +126,20 @@ class Journal:
         if are_copies:
             results = self._fetch(list(map(_local, held)), copy=True)
         else:
-            found = [*summarize(held, sketch=self._sketches and kinds[0] not in _UNSKETCHED)]
-            if self._is_pooled(kinds):
-                found.append(pooled_lanes(list(map(_local, held))))
-            results = self._fetch([result for result in found if result is not None])
+            results = self._fetch(self._summary(kinds[0], layout[0], held))
         self._keep(Entry(layout, _checked(kinds), per_rank, is_fallback, None, results, are_copies))
+
+    def _summary(self, kind: str, names: Sequence[str], held: Sequence[Shard | torch.Tensor]) -> list[torch.Tensor]:
+        is_exact = kind in _UNSKETCHED and not any(_local(item).is_floating_point() for item in held)
+        lanes, statistics = summarize(held, sketch=self._sketches and not is_exact)
+        assert statistics is not None
+        if not self._sketches or kind not in _BY_SAMPLE:
+            return [lanes, statistics]
+        tensors = list(map(_local, held))
+        masks = pooling.masks_of(names, tensors) if kind == "input" else [None] * len(tensors)
+        if not is_exact:
+            statistics = torch.cat([statistics, pooling.sketches(tensors, masks)], 1)
+        return [lanes, statistics, *([pooling.hashes(tensors, masks).to(lanes.device)] if kind == "input" else [])]
 
     def _keep(self, entry: Entry) -> None:
         usual = self.captured if graphs.is_capturing() else self._entries
@@ -155,9 +165,6 @@ class Journal:
             entry = entry._replace(layout=layout, results=[result[places] for result in entry.results])
         if places:
             self._entries.append(entry._replace(kinds=kinds, results=self._fetch(entry.results, copy=True)))
-
-    def _is_pooled(self, kinds: Sequence[str]) -> bool:
-        return self._sketches and kinds[0] == "input"
 
     @unintercepted
     def add_values(
@@ -293,12 +300,16 @@ class Journal:
     def _arrays(self, entries: list[Entry]) -> Iterator[list[np.ndarray]]:
         """Each entry's results. The copies that they hold are digested here, all together."""
         copies = [result for entry in entries if entry.are_copies for result in entry.results]
-        columns = _digested(copies, is_pooled=self._sketches) if copies else []
+        columns = _digested(copies) if copies else []
         end = 0
         for entry in entries:
             if entry.are_copies:
                 start, end = end, end + len(entry.results)
-                yield [column[start:end] for column in (columns if self._is_pooled(entry.kinds) else columns[:2])]
+                arrays = [column[start:end] for column in columns]
+                if self._sketches and entry.kinds[0] == "input":
+                    masks = pooling.masks_of(entry.layout[0], entry.results)
+                    arrays.append(pooling.hashes(entry.results, masks).numpy())
+                yield arrays
             else:
                 yield [result.numpy() for result in entry.results]
 
@@ -323,17 +334,16 @@ def _require_memory(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> No
 def _is_whole_and_integer(item: Shard | torch.Tensor) -> bool:
     """A float's statistics could change in their last places if the host took them over from a GPU."""
     is_whole = not isinstance(item, Shard) or (item.local.shape == item.shape and not any(item.offset))
-    return is_whole and _local(item).dtype in _INTEGERS
+    return is_whole and _local(item).dtype in pooling.INTEGERS
 
 
-def _digested(copies: list[torch.Tensor], is_pooled: bool) -> list[np.ndarray]:
-    """The lanes, the statistics and perhaps the pooled lanes."""
+def _digested(copies: list[torch.Tensor]) -> list[np.ndarray]:
+    """The lanes and the statistics."""
     try:
         backend = backends.resolve(torch.device("cpu"))
     except backends.BackendError:  # the one that was chosen is for the GPU
         backend = "auto"
-    found = [*summarize(copies, backend=backend), pooled_lanes(copies, backend) if is_pooled else None]
-    return [column.numpy() for column in found if column is not None]
+    return [column.numpy() for column in summarize(copies, backend=backend) if column is not None]
 
 
 def _as_hex(array: np.ndarray) -> str:

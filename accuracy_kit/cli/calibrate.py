@@ -27,21 +27,25 @@ def calibrate(
 
     Example: accuracy-kit calibrate runs/train-1
     """
-    from accuracy_kit.compare.noise import floors
+    from accuracy_kit.compare.noise import floors, sight
     from accuracy_kit.workflows import calibrate as workflow
 
     record = workflow.calibrate(open_one(run), reruns, profile, lambda code: options.ask_to_run(code, yes), output.note)
     widened = floors.widened(record)
-    last = floors.last_narrow_step(widened)
-    sights, wide, place = floors.sights(widened, last), record.metadata.steps - last, place_of(record)
+    last = sight.last_narrow_step(widened)
+    sights, wide, place = sight.sights(widened, 0, last), record.metadata.steps - last, place_of(record)
     if format == Format.json:
-        facts = {"last_step": last, "steps_left_out": wide, "sights": [sight._asdict() for sight in sights]}
+        facts = {"last_step": last, "steps_left_out": wide, "sights": [it._asdict() for it in sights]}
         output.result_json({"run": place, "reruns": reruns, **facts})
         return
     quoted = shlex.quote(place)
+    steps = f" --steps {last}" * bool(wide)
     sections = [
         ("Can see", sight_lines(sights)),
-        ("Too wide", [f"{count(wide, 'step')} after step {last}, which --noise will leave out"] if wide else []),
-        ("Next", [f"accuracy-kit compare OTHER_RUN {quoted} --noise", f'accuracy-kit bless {quoted} --reason "..."']),
+        ("Too wide", [f"{count(wide, 'step')} after step {last}, of which --noise can prove nothing"] if wide else []),
+        (
+            "Next",
+            [f"accuracy-kit compare OTHER_RUN {quoted} --noise{steps}", f'accuracy-kit bless {quoted} --reason "..."'],
+        ),
     ]
     output.report(f"CALIBRATED  {place} ({count(reruns, 'rerun')})", sections, format, "green")

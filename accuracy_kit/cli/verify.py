@@ -11,7 +11,7 @@ from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit.reports.comparison import as_json
 
-_SEVERITY = ("identical", "within_tolerance", "diverged")
+_SEVERITY = ("identical", "within_tolerance", "within_noise", "diverged")
 
 
 def verify(
@@ -37,6 +37,9 @@ def verify(
     assignments: options.SetOption = None,
     device: options.DeviceOption = Device.cpu,
     inject: options.InjectOption = None,
+    noise: Annotated[
+        bool, typer.Option("--noise", help="With --vary or --against: measure what rounding explains, and admit it.")
+    ] = False,
     format: FormatOption = Format.text,
 ) -> None:
     """Check a profile against itself, with no baseline: is it repeatable, resumable, and the same in a variant?
@@ -44,6 +47,8 @@ def verify(
     Example: accuracy-kit verify smoke --repeat --resume 5
 
     Example: accuracy-kit verify train.toml --against main
+
+    Example: accuracy-kit verify train.toml --vary MICRO_BATCHES=4 --noise
     """
     from accuracy_kit.workflows import verify as workflow
 
@@ -51,7 +56,7 @@ def verify(
     checks = workflow.Checks(
         repeat or not (resume or vary or against is not None), resume, tuple(vary or ()), against, build
     )
-    scope = Scope(options.items("--only", only), tolerance=options.tolerance_of(rtol, atol))
+    scope = Scope(options.items("--only", only), tolerance=options.tolerance_of(rtol, atol), noise=noise)
     documents: list[dict[str, Any]] = []
     try:
         with closing(workflow.verify(trial, checks, scope, out, output.note)) as outcomes:

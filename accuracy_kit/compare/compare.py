@@ -12,18 +12,21 @@ from accuracy_kit.compare.coverage import Coverage, Ground
 from accuracy_kit.compare.findings.causes import explained
 from accuracy_kit.compare.findings.checkpoints import examine, findings_of_tensors, fusions, match_renamed
 from accuracy_kit.compare.findings.one_run import findings_of, notes_on, settle
+from accuracy_kit.compare.noise.regrouping import has_same_samples
 from accuracy_kit.compare.pairing import Differences
 from accuracy_kit.compare.result import Comparison, Finding, Tally
 from accuracy_kit.compare.scope import Scope, tolerated
 from accuracy_kit.compare.unseen import HIDING, refused, unseen_between
 from accuracy_kit.errors import IncomparableError, suggest
-from accuracy_kit.records.schema import AFTER_A_STEP, KINDS, Record
-from accuracy_kit.records.token_steps import are_hashed
+from accuracy_kit.records.schema import AFTER_A_STEP, FORMAT_VERSION, KINDS, Record
 
 if TYPE_CHECKING:
     from accuracy_kit.compare.noise.judging import Noise
 
-_HASHED_AMID_NOISE = "tokens' losses that are hashed (record.token_steps) are judged by their norm alone"
+_SAME_SAMPLES = (
+    "step {step} has the same samples in both runs, divided or padded otherwise, which changes the rounding. "
+    "To see whether it changes more, use --noise"
+)
 
 
 class Whole(NamedTuple):
@@ -54,11 +57,9 @@ def weigh(run: Record, reference: Record, scope: Scope | None = None, whole: Who
 
     ours, theirs, coverage = run, reference, Coverage()
     if scope.noise:
-        from accuracy_kit.compare.noise import floors, judging  # pandas is slow to load
+        from accuracy_kit.compare.noise import judging  # pandas is slow to load
 
         judging.require_floor(run, reference)
-        theirs = floors.widened(theirs)
-        last_narrow_step = floors.last_narrow_step(theirs)
     readers_notes = dict.fromkeys([*ours.metadata.notes, *theirs.metadata.notes])
     aligned = covered(ours, theirs, scope, coverage)
     coverage = whole.coverage if whole else coverage
@@ -73,15 +74,15 @@ def weigh(run: Record, reference: Record, scope: Scope | None = None, whole: Who
         raise IncomparableError(
             "nothing to compare: the rows that were asked for are all of the initial state. Widen --only or --steps."
         )
-    noise = judging.judge(ours, theirs, last_narrow_step) if scope.noise and len(differences) else None
+    noise = judged_by_noise(run, reference, scope, coverage) if scope.noise and len(differences) else None
     if noise:
         differences, tally = noise.differences, _tally_of(noise, tally)
     examined = examine(differences, ours, theirs, scope.tolerance)
     notes = [*aligned.notes, *readers_notes, *notes_on(run.metadata)]
-    if noise and any(are_hashed(side.rows).any() for side in (ours, theirs)):
-        notes.append(_HASHED_AMID_NOISE)
     causes = [*findings_of_tensors(differences, examined, last_step), *fusions(differences, ours, theirs, last_step)]
     found, remarks = explained(differences, run.metadata, reference.metadata, bool(scope.only), bool(noise))
+    if not noise and (step := _only_rearranged(found, ours, theirs)):
+        found, remarks = [], [_SAME_SAMPLES.format(step=step)]
     causes, notes = causes + found, notes + remarks
     asked = [f"rtol = {scope.tolerance.rtol:g} and atol = {scope.tolerance.atol:g}"] if scope.tolerance else []
     of_run, of_reference = whole.findings if whole else (findings_of(run), findings_of(reference))
@@ -110,6 +111,22 @@ def weigh(run: Record, reference: Record, scope: Scope | None = None, whole: Who
     )
 
 
+def judged_by_noise(run: Record, reference: Record, scope: Scope, coverage: Coverage) -> "Noise":
+    """`coverage` gets what is left out, or in doubt, beyond what `covered` tells it."""
+    from accuracy_kit.compare.noise import judging
+
+    whole = covered(run, reference, dataclasses.replace(scope, only=(), steps=None, from_step=None), Coverage())
+    end_alike = _end_alike(whole.run, whole.reference)
+    return judging.judge(whole.run, whole.reference, coverage, lambda side: _narrowed(side, scope, end_alike))
+
+
+def _only_rearranged(causes: Sequence[Finding], run: Record, reference: Record) -> int | None:
+    """The step at which other inputs are blamed, if they hold the same samples."""
+    steps = [cause.step for cause in causes if cause.code == "input-differs"]
+    is_pooled_alike = run.metadata.made_in_format == reference.metadata.made_in_format == FORMAT_VERSION
+    return steps[0] if steps and is_pooled_alike and has_same_samples(run, reference, steps[0]) else None
+
+
 def opinion_by_noise(run: Record, reference: Record, scope: Scope) -> Comparison | str | None:
     """What --noise would give, or why it would give no verdict. None if the reference has no floor."""
     if not reference.metadata.reruns or not run.metadata.traits.is_training:
@@ -123,14 +140,14 @@ def opinion_by_noise(run: Record, reference: Record, scope: Scope) -> Comparison
 def _tally_of(noise: "Noise", bitwise: Tally) -> Tally:
     beyond = noise.differences
     return Tally(
-        bitwise.steps - noise.wide_steps,
-        int((beyond.run["step"].to_numpy() <= noise.last_step).sum()),
+        bitwise.steps,
+        beyond.paired,
         len(beyond),
         beyond.only_in_run,
         beyond.only_in_reference,
         len(noise.rows) - len(beyond),
-        sum(noise.left_out[0].values()),
-        sum(noise.left_out[1].values()),
+        bitwise.left_out_of_run + sum(noise.left_out[0].values()),
+        bitwise.left_out_of_reference + sum(noise.left_out[1].values()),
         bitwise.ignored,
     )
 

@@ -195,6 +195,8 @@ def _settings(profile: Mapping[str, Any]) -> dict[str, Any]:
     settings = flattened(profile)
     for key in ("record.sketches", token_steps.KEY):  # they change no row's digest
         settings.pop(key, None)
+    if "command" in settings:
+        settings.setdefault("dropout", True)
     return settings
 
 

@@ -156,6 +156,7 @@ class CommandProfile(Common):
     accuracy_mode: bool = False
     numerics: Literal["portable", "native"] = "native"
     deterministic: bool = True
+    dropout: bool = True
     checkpoint: str | None = None
     first_step: Annotated[int, Field(ge=0, le=limits.STEPS)] = 0
     resume: Resume = Resume()

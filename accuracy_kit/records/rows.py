@@ -17,9 +17,11 @@ import numpy as np
 
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import digests, small_inputs
-from accuracy_kit.records.schema import AFTER_A_STEP, KINDS, SKETCH
+from accuracy_kit.records.schema import AFTER_A_STEP, KINDS
 
 LANES = 8
+COUNT_BITS = 28
+"""The lowest bits of a pooled hash count its samples."""
 Columns = dict[str, list[Any]]
 
 
@@ -240,7 +242,7 @@ class Reading(NamedTuple):
     results: list[str]
     """In hex: the exact values of one box, or the int64 lanes and FP64 statistics of all.
 
-    Each box's sketch may follow its statistics, and inputs may have their pooled lanes as a third result.
+    Each box's sketch and pooled sketch may follow its statistics. Inputs may have pooled hashes as a third result.
     """
 
 
@@ -348,12 +350,13 @@ def _numbers(sources: Sequence[_Source], results: Sequence[list[str]]) -> Number
         lanes += bytes.fromhex(texts[0])
         statistics.append(np.frombuffer(bytes.fromhex(texts[1]), "<f8").reshape(len(source.boxes), -1))
         for text in texts[2:]:
-            pooled |= enumerate(np.frombuffer(bytes.fromhex(text), "<i8").reshape(-1, LANES).sum(1).tolist(), count)
+            hashes = np.frombuffer(bytes.fromhex(text), "<i8").reshape(len(source.boxes), -1)
+            pooled |= enumerate(hashes[:, 0].tolist(), count)
         count += len(source.boxes)
     sketches = None
-    if any(part.shape[1] > 3 for part in statistics):
+    if (width := max(part.shape[1] for part in statistics)) > 3:
         sketches = np.concatenate(
-            [part[:, 3:] if part.shape[1] > 3 else np.full((len(part), SKETCH), np.nan) for part in statistics]
+            [part[:, 3:] if part.shape[1] == width else np.full((len(part), width - 3), np.nan) for part in statistics]
         )
     common = np.concatenate([part[:, :3] for part in statistics])
     return Numbers(np.frombuffer(lanes, "<i8").reshape(count, LANES), common, values, sketches, pooled)

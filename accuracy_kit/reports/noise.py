@@ -1,15 +1,15 @@
 """Say how a run stands against a noise floor, and how sharp that test was."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.reports import distances
-from accuracy_kit.reports.layout import Section, count, share
+from accuracy_kit.reports.layout import Section, share
 
 if TYPE_CHECKING:
-    from accuracy_kit.compare.noise.floors import Sight
+    from accuracy_kit.compare.noise.sight import Claim, Sight
 
 _MOST_POINTS = 3000
 _BLUNT = 0.1
@@ -20,6 +20,14 @@ _ROUTING = (
 _MAYBE_ROUTING = (
     "the model has experts, and one token that rounding sends to another can do this, if none did in the reruns. "
     "If it is only a few floors, calibrate with more --reruns or on more tokens"
+)
+_DROPOUT = (
+    "the runs draw random numbers, and from step {step} on they may give other ones to a sample. Another dropout mask "
+    "is beyond noise and still no bug, so make both runs with --set dropout=false"
+)
+_PRECISION = (
+    "the gradients are off by as much as a lower precision makes them, such as TF32, FP16 or BF16. If only this run "
+    "uses one, calibrate it and exchange the two"
 )
 
 
@@ -32,7 +40,8 @@ def as_json(comparison: Comparison) -> dict[str, Any] | None:
     """The place is that of the worst row. A red bitwise result has this too, if there is a floor."""
     judged = _judged(comparison)
     if not judged or not (noise := judged.noise):
-        unused = dict.fromkeys(("limit", "first", "smallest_visible_error", "sights", "last_step", "left_out"))
+        keys = "limit", "first", "smallest_visible_error", "sure_to_see", "sights", "last_step", "left_out"
+        unused = dict.fromkeys(keys)
         same = {"verdict": comparison.verdict, "worst_ratio": 0.0, **_key(None), "steps_left_out": 0, **unused}
         return same if comparison.admits_noise else None
     return {
@@ -41,7 +50,8 @@ def as_json(comparison: Comparison) -> dict[str, Any] | None:
         **_key(noise.worst),
         "limit": noise.limit,
         "first": None if noise.first is None else _key(noise.first) | {"ratio": float(noise.first["ratio"])},
-        "smallest_visible_error": noise.sights[0].typical,
+        "smallest_visible_error": noise.sights[0].typical if noise.sights else None,
+        "sure_to_see": {kind: claim._asdict() for kind, claim in noise.claims.items()},
         "sights": [sight._asdict() for sight in noise.sights],
         "last_step": noise.last_step,
         "steps_left_out": noise.wide_steps,
@@ -74,20 +84,22 @@ def opinion_lines(opinion: Comparison | str | None) -> list[str]:
         ratio = noise.first["ratio"]
         return [f"beyond noise from {_place(noise.first)}{f' ({_floors(ratio)})' if ratio < math.inf else ''}"]
     worst = "" if noise.worst is None else f" (at most {_floors(noise.worst['ratio'])})"
-    extent = f" up to step {noise.last_step}" if noise.wide_steps else ""
+    seen = "".join(
+        f"; an error of {share(it.typical)} in a typical gradient would have shown" for it in noise.sights[:1]
+    )
     but = "" if opinion.passed else ", but a finding makes it red"
-    return [f"within noise{extent}{worst}; an error of {share(noise.sights[0].typical)} would have shown{but}"]
+    return [f"within noise{worst}{seen}{but}"]
 
 
 def of_first(comparison: Comparison) -> list[str]:
     assert comparison.noise
     row = comparison.noise.first
     if row is None or not row["ratio"] < math.inf:
-        exact = row is not None and row["kind"] in ("input", "lr")
+        exact = row is not None and row["kind"] == "input" and all(comparison.differences[0])
         run, reference = comparison.differences[0]
-        is_pooled = run and reference and run["norm"] is None and run["value"] is None
-        pooled = ["pooled over all ranks and micro-batches"] if is_pooled else []
-        return [*distances.of_first(comparison.differences), *pooled, *["it must be exactly the same"] * exact]
+        if run and reference and run["norm"] is None and run["value"] is None and exact:
+            return ["the samples differ, whatever their order, their padding and their division into calls"]
+        return [*distances.of_first(comparison.differences), *["it must be exactly the same"] * exact]
     size = row["size"]
     apart, floor = (share(row[key] / size) if size else f"{row[key]:.2g}" for key in ("distance", "floor"))
     return [f"off by {apart}, where rounding moves it by {floor}: {_floors(row['ratio'])}"]
@@ -100,18 +112,25 @@ def sections_of(comparison: Comparison) -> list[Section]:
     worst, first, doubts = noise.worst, noise.first, []
     is_sized = first is not None and first["ratio"] < math.inf
     if is_sized and first is not None and noise.other_draws is not None and noise.other_draws <= first["step"]:
-        doubts.append(
-            f"the runs draw other random numbers from step {noise.other_draws} on. Another dropout mask is beyond "
-            "noise and still no bug, so compare them without dropout"
-        )
+        doubts.append(_DROPOUT.format(step=noise.other_draws))
+    if noise.fits_lower_precision:
+        doubts.append(_PRECISION)
     if noise.has_experts and (first is None or is_sized):
         doubts.append(_ROUTING if first is None else _MAYBE_ROUTING)
-    if first is None and noise.sights[0].typical > _BLUNT:
+    if first is None and noise.sights and noise.sights[0].typical > _BLUNT:
         doubts.append("the floor is wide, so this rules out only gross errors. Repeat both runs in FP32 if you can")
     lines = []
     if worst is not None and worst["ratio"] < math.inf:
         lines.append(f"{_place(worst)}: {_floors(worst['ratio'])}; the limit is {noise.limit:g}")
-    return [("Worst", lines), ("Could see", sight_lines(noise.sights)), ("Doubt", doubts)]
+    sure = _claim_lines(noise.claims) if first is None else []
+    return [("Worst", lines), ("Could see", sight_lines(noise.sights)), ("Sure to see", sure), ("Doubt", doubts)]
+
+
+def _claim_lines(claims: Mapping[str, "Claim"]) -> list[str]:
+    shares = ", ".join(f"{kind} {share(claim.share)}" for kind, claim in claims.items() if claim.share)
+    norms = ", ".join(f"{kind} {claim.norm:.2g}" for kind, claim in claims.items() if claim.norm)
+    lines = [f"in any row at any step, an error above this share of it: {shares}"] if shares else []
+    return lines + [f"in rows that are nothing but rounding, an error above this norm: {norms}"] * bool(norms)
 
 
 def sight_lines(sights: Sequence["Sight"]) -> list[str]:
@@ -123,21 +142,10 @@ def sight_lines(sights: Sequence["Sight"]) -> list[str]:
 
 
 def left_out(comparison: Comparison) -> list[str]:
-    noise = comparison.noise
-    assert noise
-    lines = []
-    if noise.wide_steps:
-        lines.append(
-            f"{count(noise.wide_steps, 'step')} after step {noise.last_step}, in which the floor is too wide. Their "
-            "inputs and learning rates are still compared"
-        )
-    for side, kinds in zip(("run", "reference"), noise.left_out, strict=True):
-        if kinds:
-            listed = ", ".join(f"{number:,} {kind}" for kind, number in kinds.items())
-            lines.append(f"records of the {side} with no counterpart or no floor: {listed}")
-    if comparison.tally.ignored:
-        lines.append(f"{count(comparison.tally.ignored, 'record')} by --ignore")
-    return lines
+    return [
+        f"{ours:,} records of the run and {theirs:,} of the reference: {what}"
+        for (_, what), (ours, theirs) in comparison.coverage.omitted.items()
+    ]
 
 
 def points(comparison: Comparison) -> dict[str, Any] | None:

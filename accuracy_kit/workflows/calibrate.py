@@ -3,27 +3,29 @@
 import dataclasses
 import math
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from accuracy_kit.compare import preconditions
-from accuracy_kit.compare.compare import covered
+from accuracy_kit.compare.compare import judged_by_noise
 from accuracy_kit.compare.coverage import Coverage
-from accuracy_kit.compare.noise import floors, judging
+from accuracy_kit.compare.noise import floors, judging, sight
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError, RecordError, TrainingError
 from accuracy_kit.launch.protocol import NOISE_VARIABLE
 from accuracy_kit.records import local_commands, store, token_steps
-from accuracy_kit.records.schema import Record
+from accuracy_kit.records.schema import AFTER_A_STEP, Record
 from accuracy_kit.workflows import own_commands, replay
 from accuracy_kit.workflows.leftovers import Leftovers
 from accuracy_kit.workflows.trials import Say, Trial
 
 _LATER_LIMIT = 10 * floors.LIMIT
 """After the first step, a near tie may have sent the run another way than all of a few reruns."""
+_LASTING = ("input", "lr", "grad", "weight", "buffer", *AFTER_A_STEP, "checkpoint")
+RERUNS = 4
 
 
 def calibrate(run: Record, count: int, profile: str | None, ask: Callable[[dict[str, Any]], None], say: Say) -> Record:
@@ -38,24 +40,24 @@ def calibrate(run: Record, count: int, profile: str | None, ask: Callable[[dict[
     trial.say_limits(say)
     leftovers = Leftovers(run)
     with leftovers.blamed():
-        calibrated = with_floor(run, _noisy_reruns(run, dataclasses.replace(trial, leftovers=leftovers), count, say))
+        calibrated = with_floor(run, [*noisy_reruns(run, dataclasses.replace(trial, leftovers=leftovers), count, say)])
     local_commands.move_out_of(run)
     store.write(calibrated)
     return calibrated
 
 
-def _noisy_reruns(run: Record, trial: Trial, count: int, say: Say) -> list[Record]:
-    reruns = []
-    with tempfile.TemporaryDirectory(prefix="calibrate-", dir=run.path.parent) as folder:
-        for number in range(count):
-            say(f"rerun {number + 1} of {count}")
-            noisy = dataclasses.replace(trial, variables={**trial.variables, NOISE_VARIABLE: str(number)})
+def noisy_reruns(run: Record, trial: Trial, count: int, say: Say) -> Iterator[Record]:
+    """Each is made when it is asked for."""
+    for number in range(count):
+        say(f"rerun {number + 1} of {count}")
+        noisy = dataclasses.replace(trial, variables={**trial.variables, NOISE_VARIABLE: str(number)})
+        with tempfile.TemporaryDirectory(prefix="calibrate-", dir=run.path.parent) as folder:
             try:
-                reruns.append(noisy.run(Path(folder, str(number))))
+                rerun = noisy.run(Path(folder, str(number)))
             except TrainingError as error:
                 reason = str(error).partition(f"\n{Path(folder).absolute()}")[0]
                 raise TrainingError(f"rerun {number + 1} failed, so {run.path} has no new floor: {reason}") from None
-    return reruns
+        yield rerun
 
 
 def _require_run(run: Record) -> None:
@@ -81,11 +83,11 @@ def with_floor(run: Record, reruns: Sequence[Record]) -> Record:
     calibrated = floors.measured(run, reruns)
     row = _first_unrepeated(run, spread, step)
     # Reruns with opposite noise are twice as far from each other as from the run, so their spread alone may be wide.
-    is_too_wide, is_scattered = (floors.last_narrow_step(floors.widened(side)) < step for side in (calibrated, spread))
+    is_too_wide, is_scattered = (sight.last_narrow_step(floors.widened(side)) < step for side in (calibrated, spread))
     if is_too_wide and (is_scattered or row is None):
         raise IncomparableError(
-            f"already at step {step}, the reruns of {run.path} are so far apart that their floor would admit an error "
-            f"of {floors.WIDEST:.0%}. Check with `verify --repeat` that the training is seeded. If it is, train in a "
+            f"already at step {step}, the reruns of {run.path} are so far apart that their floor would admit a gross "
+            "error. Check with `verify --repeat` that the training is seeded. If it is, train in a "
             "wider dtype or on more data in each step."
         )
     if row is not None:
@@ -97,17 +99,12 @@ def with_floor(run: Record, reruns: Sequence[Record]) -> Record:
 
 
 def _first_unrepeated(run: Record, spread: Record, first_step: int) -> pd.Series | None:
-    wide, scope = floors.widened(spread), Scope(steps=min(run.metadata.steps, spread.metadata.steps))
-    rows = judging.judge(*_compared(run, wide, scope), max(floors.last_narrow_step(wide), first_step)).rows
+    scope = Scope(steps=min(run.metadata.steps, spread.metadata.steps))
+    rows = judged_by_noise(run, spread, scope, Coverage()).rows
     # Opposite noise has the same square. Where a gradient is nothing else, two reruns agree in Adam's second moment.
     all_noise = rows.loc[(rows["kind"] == "grad") & (rows["floor"] > rows["size"]), "name"]
     is_moot = (rows["kind"] == "optimizer") & rows["name"].str.rsplit(".", n=1).str[0].isin(all_noise)
-    is_early = (rows["step"] <= first_step) & rows["is_beyond"] & ~is_moot
-    is_far = rows["kind"].isin(["grad", "weight"]) & rows["ratio"].between(_LATER_LIMIT, math.inf, inclusive="neither")
+    is_early = (rows["step"] <= first_step) & (rows["ratio"] > floors.LIMIT) & ~is_moot
+    is_far = rows["kind"].isin(_LASTING) & rows["ratio"].between(_LATER_LIMIT, math.inf, inclusive="neither")
     found = rows[is_early | is_far]
     return found.iloc[0] if len(found) else None
-
-
-def _compared(run: Record, reference: Record, scope: Scope) -> tuple[Record, Record]:
-    aligned = covered(run, reference, scope, Coverage())
-    return aligned.run, aligned.reference

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from accuracy_kit.errors import IncomparableError, ProfileError, TrainingError
 from accuracy_kit.launch import guard
 from accuracy_kit.launch.folders import workspace
 from accuracy_kit.profile.settings import CommandProfile, Profile
-from accuracy_kit.records import secrets
+from accuracy_kit.records import secrets, store, token_steps
 from accuracy_kit.records.schema import Record
 from accuracy_kit.workflows import revisions
 from accuracy_kit.workflows.trials import Say, Trial
@@ -42,11 +42,17 @@ class Outcome(NamedTuple):
 
 def verify(trial: Trial, checks: Checks, scope: Scope, out: Path | None, say: Say) -> Generator[Outcome, None, None]:
     """Each outcome as soon as it is known. `scope` applies to `vary` and `against`: the others are bit for bit."""
+    if scope.noise:
+        trial = trial.with_settings(**{"record.sketches": True, token_steps.KEY: "all"})
     name, profile = trial.checked()
     variant = _variant(trial, profile, checks.vary)
     _require_resumable(profile, checks.resume)
-    if (scope.tolerance or scope.only) and not (checks.vary or checks.against):
-        raise ProfileError("--rtol, --atol and --only apply to --vary and --against. Add one of those, or drop them.")
+    if (scope.tolerance or scope.only or scope.noise) and not (checks.vary or checks.against):
+        raise ProfileError(
+            "--noise, --rtol, --atol and --only apply to --vary and --against. Add one of those, or drop them."
+        )
+    if scope.noise and scope.tolerance:
+        raise ProfileError("--noise measures what --rtol and --atol guess. Give one or the other.")
     if checks.build and checks.against is None:
         raise ProfileError("--build applies to --against. Add that, or drop it.")
     trial.say_limits(say)
@@ -63,19 +69,40 @@ def verify(trial: Trial, checks: Checks, scope: Scope, out: Path | None, say: Sa
                 yield Outcome("resume", _resume(runner, trial, profile, straight, checks.resume).proven())
             if variant:
                 varied = runner.run(variant, "varied")
-                result = compare(varied, straight, for_tolerance(scope, straight))
+                result = _held_against(varied, straight, trial, scope, say)
                 changes = secrets.without_secrets([f"{name}={value}" for name, value in variant.variables.items()])
                 notes = [f"varied the environment variable {change}" for change in changes]
                 yield Outcome("vary", _with_notes(result, *notes))
         if checks.against is not None:
-            sides = []
-            for label, commit in commits.items():
-                with repository.checkout(commit) as tree:
-                    sides.append(runner.run(dataclasses.replace(trial, tree=tree), label))
-            result = compare(sides[0], sides[1], for_tolerance(scope, sides[1]))
+            with repository.checkout(commits["working-tree"]) as tree:
+                changed = runner.run(dataclasses.replace(trial, tree=tree), "working-tree")
+            with repository.checkout(commits["revision"]) as tree:
+                earlier = dataclasses.replace(trial, tree=tree)
+                result = _held_against(changed, runner.run(earlier, "revision"), earlier, scope, say)
             if commits["working-tree"] == commits["revision"]:
                 result = _with_notes(result, f"the working tree is {checks.against} itself: git sees no change in it")
             yield Outcome("against", result)
+
+
+def _held_against(run: Record, reference: Record, trial: Trial, scope: Scope, say: Say) -> Comparison:
+    """`trial` made the reference. No rerun is made if the bits agree, and one pair if its floor is enough to pass."""
+    if not scope.noise:
+        return compare(run, reference, for_tolerance(scope, reference))
+    with suppress(IncomparableError):
+        if not len((same := compare(run, reference, dataclasses.replace(scope, noise=False))).differences):
+            return dataclasses.replace(same, admits_noise=True)
+    from accuracy_kit.workflows import calibrate  # pandas is slow to load
+
+    def by_floor_of(reruns: Sequence[Record]) -> Comparison:
+        store.write(calibrated := calibrate.with_floor(reference, reruns))
+        return compare(run, calibrated, scope)
+
+    reruns = calibrate.noisy_reruns(reference, trial, calibrate.RERUNS, say)
+    pair = [next(reruns), next(reruns)]
+    with suppress(IncomparableError):
+        if (result := by_floor_of(pair)).passed:
+            return result
+    return by_floor_of([*pair, *reruns])
 
 
 def _with_notes(comparison: Comparison, *notes: str) -> Comparison:

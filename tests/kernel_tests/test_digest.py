@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import oracles
-from accuracy_kit_kernels.digest import Shard, lane_count, pooled_lanes, summarize
+from accuracy_kit_kernels.digest import Shard, lane_count, pooled_sketches, summarize
 from samples import BACKENDS, random_bits, seeds, spread_floats, strided, with_specials
 
 pytestmark = [
@@ -126,14 +126,26 @@ def test_a_sketch_has_about_the_length_of_its_tensor_whatever_the_structure(back
         summarize([item.to(device) for item in tensors], sketch=True, backend=backend).statistics[:, 3:].norm(dim=1)
     )
     shares = [float(length / tensor.norm()) for length, tensor in zip(lengths.cpu(), tensors, strict=True)]
-    # Equal rows cancel as their signs do, so a tensor that is one constant is measured more roughly.
-    assert 0.4 < shares.pop(1) < 1.6
     assert all(0.5 < share < 1.6 for share in shares), shares
 
 
-@pytest.mark.parametrize("shape", [(6,), (6, 1), (6, 700), (6, 3, 5)], ids=str)
-def test_pooled_lanes_are_the_sum_over_the_samples(backend, device, shape):
-    batch = random_bits(shape, torch.int64, 9)
-    expected = [sum(lane) % 2**64 for lane in zip(*map(oracles.lanes, batch), strict=True)]
-    for row in pooled_lanes([batch.to(device), strided(batch.flip(0).to(device))], backend).tolist():
-        assert [lane % 2**64 for lane in row[:4]] == expected
+def test_no_constant_cancels_at_any_size(backend, device):
+    tensors = [torch.ones(rows * 1024, device=device) for rows in range(1, 17)]
+    lengths = summarize(tensors, sketch=True, backend=backend).statistics[:, 3:].norm(dim=1).cpu()
+    assert ((lengths / (1024 * torch.arange(1, 17)).sqrt() - 1).abs() < 0.5).all()
+
+
+def test_no_two_elements_of_a_row_or_a_column_cancel(backend, device):
+    if backend == "triton" and device == "cpu":
+        pytest.skip("the interpreter is slow, and the definition is the same")
+    for places, least in ((range(1024), 0.7), (range(5, 2**17, 1024), 1e-3)):
+        units = [Shard(torch.ones(1, device=device), (2**17,), (place,)) for place in places]
+        sketches = summarize(units, sketch=True, backend=backend).statistics[:, 3:]
+        assert torch.pdist(torch.cat([sketches, -sketches]).cpu()).min() > least
+
+
+@pytest.mark.parametrize("shape", [(6,), (6, 1), (6, 700), (6, 3, 5), (2, 2**14)], ids=str)
+def test_a_pooled_sketch_is_the_sum_over_the_samples(backend, device, shape):
+    batch = torch.randn(shape, generator=torch.Generator().manual_seed(9))
+    expected = pytest.approx(sketch(list(batch), "reference"), abs=1e-9)
+    assert pooled_sketches([batch.to(device), strided(batch.flip(0).to(device))], backend).tolist() == [expected] * 2

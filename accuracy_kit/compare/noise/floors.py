@@ -1,128 +1,135 @@
-"""The floor of a row is how far rounding alone moves it.
+"""The floor of a row is how far rounding alone moves it. That of a weight's row is how far it moves the update.
 
 A record keeps what was measured. A few reruns are a small sample, so each comparison widens that by what else it knows.
 """
 
 import dataclasses
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from accuracy_kit.compare.noise.distances import distances, element_counts, numbers, sizes
+from accuracy_kit.compare.noise import derived
+from accuracy_kit.compare.noise.derived import LEFT_BEHIND, RESOLUTION, UPDATE, of_kinds
+from accuracy_kit.compare.noise.distances import (
+    are_floats,
+    distances,
+    element_counts,
+    numbers,
+    sizes,
+    with_floors,
+)
 from accuracy_kit.compare.pairing import partners
-from accuracy_kit.records.schema import SCHEMA, Record
-from accuracy_kit.records.token_steps import are_hashed
+from accuracy_kit.records.schema import Record
 
 LIMIT = 3.0
 """A distance of more floors than this is beyond noise."""
-WIDEST = 0.75
-"""A step says nothing once a typical gradient could be off by this share, and still be within the limit."""
 
-# A sketch is stored in FP32, so that is the finest that a wider dtype is seen in.
-_LAST_PLACES = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-22, "float64": 2.0**-22}
+_HALF_PLACES = {"bfloat16": 2.0**-8, "float16": 2.0**-11}
 _ALL_NOISE = 0.5
 _ADAMS_EPSILON = 1e-8
 _FEWEST_TIES = 0.1
-_EXACT = ("input", "rng", "lr", "checkpoint")
-
-
-class Sight(NamedTuple):
-    """The errors that would have been beyond noise at a step, as shares of the gradient."""
-
-    step: int
-    typical: float
-    noisiest: float
-    noisiest_name: str
+_SUMMARIES = ("loss", "grad_norm", "clip_coef", "param_norm")
+_WEIGHTS = ("weight", "compute_weight", "cast_weight")
 
 
 def measured(run: Record, reruns: Iterable[Record]) -> Record:
     """The run, with each row's largest distance to the reruns. A rerun that lacks a row says nothing of it."""
-    floors, count = np.full(len(run.rows), np.nan), 0
+    ours = derived.with_known_sketches(run.rows)
+    our_updates, places = derived.updates(ours)
+    floors, count = np.full(len(ours), np.nan), 0
     for rerun in reruns:
-        partner = partners(run.rows, rerun.rows)
-        paired = np.flatnonzero((partner >= 0) & ~run.is_of(*_EXACT))
-        floors[paired] = np.fmax(floors[paired], distances(run.rows.take(paired), rerun.rows.take(partner[paired])))
-        count += 1
-    rows = _with_floors(run.rows, floors)
+        theirs = derived.with_known_sketches(rerun.rows)
+        found = _to_partners(ours, theirs)
+        found[places] = _to_partners(our_updates, derived.updates(theirs)[0])
+        floors, count = np.fmax(floors, found), count + 1
+    floors[run.is_of("rng", "lr") | (run.is_of("input") & ~are_floats(ours))] = 0  # no rounding of a model moves them
+    rows = with_floors(run.rows, floors)
     return dataclasses.replace(run, rows=rows, metadata=dataclasses.replace(run.metadata, reruns=count))
 
 
-def _with_floors(rows: pa.Table, floors: np.ndarray) -> pa.Table:
-    with np.errstate(over="ignore"):
-        column = pa.array(floors.astype(np.float32), mask=np.isnan(floors))
-    return rows.set_column(SCHEMA.get_field_index("floor"), SCHEMA.field("floor"), column)
+def _to_partners(ours: pa.Table, theirs: pa.Table) -> np.ndarray:
+    found, partner = np.full(len(ours), np.nan), partners(ours, theirs)
+    paired = np.flatnonzero(partner >= 0)
+    found[paired] = distances(ours.take(paired), theirs.take(partner[paired]))
+    return found
+
+
+def with_updates(record: Record) -> Record:
+    rows = derived.with_known_sketches(record.rows)
+    return dataclasses.replace(record, rows=pa.concat_tables([rows, derived.updates(rows)[0]]))
 
 
 @np.errstate(all="ignore")
 def widened(record: Record) -> Record:
-    """With the floors that a comparison uses."""
-    rows = record.rows.select(["step", "kind", "name", "dtype"]).to_pandas()
-    size, floor = sizes(record.rows), numbers(record.rows["floor"])
+    """With rows for the updates, and with the floors that a comparison uses."""
+    stored = derived.with_known_sketches(record.rows)
+    updates, places = derived.updates(stored)
+    table = pa.concat_tables([stored, updates])
+    rows = table.select(["step", "kind", "name", "dtype"]).to_pandas()
+    size, floor, counts = sizes(table), numbers(table["floor"]).copy(), element_counts(table)
+    # A weight is off by no more than all its updates are.
+    weights = np.flatnonzero(record.is_of("weight"))
+    floor[weights] = pd.Series(floor[weights]).groupby(derived.series_of(stored)[weights]).cumsum()
     own = rows["share"] = np.where(size > 0, floor / size, np.nan)
     is_all_noise = own > _ALL_NOISE  # as the gradient of a key's bias is, which is zero but for rounding
 
     # A token that changes its expert moves only some tensors, and in another run it would be another token.
-    rows["role"] = rows["name"].str.replace(r"\d+", "", regex=True)
+    rows["role"] = rows["name"].str.replace(r"#?\d+", "", regex=True).mask(rows["kind"] == "input", rows["name"])
     peers = rows.assign(share=np.where(is_all_noise, np.nan, own)).groupby(["step", "kind", "role"])["share"]
     share = np.fmax(own, peers.transform("max").to_numpy())
 
-    # One number's distance may be small by chance in every rerun.
+    # One number's distance may be small by chance in every rerun. So may that of two norms.
     typical = rows["step"].map(rows[rows["kind"] == "grad"].groupby("step")["share"].median()).to_numpy()
-    counts = element_counts(record.rows)
-    is_summary = record.is_of("loss", "grad_norm", "clip_coef", "param_norm") | are_hashed(record.rows)
+    has_only_norm = table["sketch"].is_null().to_numpy() & table["values"].is_null().to_numpy() & (counts > 1)
+    is_result = of_kinds(table, "evaluation", "activation", "buffer", *LEFT_BEHIND) & (counts == 1) & (floor > 0)
+    is_summary = of_kinds(table, *_SUMMARIES) | is_result | (has_only_norm & ~of_kinds(table, "input", "rng"))
     share = np.where(is_summary, np.fmax(share, typical), share * (1 + 8 / np.maximum(counts, 1)))
 
-    share = np.fmax(share * np.where(is_all_noise, 10, 1), rows["dtype"].map(_LAST_PLACES).fillna(0).to_numpy())
-    wide = np.where(np.isnan(floor), np.nan, np.fmax(floor, share * size))
-    return dataclasses.replace(record, rows=_with_floors(record.rows, wide))
+    least = rows["dtype"].map(_HALF_PLACES).fillna(RESOLUTION).to_numpy() * are_floats(table) * size
+    least[len(stored) :] = RESOLUTION * size[places]
+    # A schedule that nears 0 keeps the rounding of its peak.
+    is_rate = of_kinds(table, "lr")
+    least[is_rate] += 2.0**-50 * size[is_rate].max(initial=0)
+    wide = np.fmax(np.fmax(floor, share * np.where(is_all_noise, 10, 1) * size), least)
+    return dataclasses.replace(record, rows=with_floors(table, np.where(np.isnan(floor), np.nan, wide)))
 
 
 @np.errstate(all="ignore")
-def tipped_updates(record: Record) -> np.ndarray:
-    """For each row of a weight, how far one element may be off. It is 0 for the other rows.
+def slack(record: Record) -> np.ndarray:
+    """For each row of a widened record, how far two of its elements may be off beyond its floor.
 
-    Adam moves an element by the whole rate, and where the gradient is near zero, rounding chooses the direction. In a
-    small tensor that is too rare for the reruns to meet it. A gradient that is unlikely to have such an element, as a
-    small one in FP32, excuses nothing.
+    Such tips are too rare in a small tensor for the reruns to meet them. In half precision, an update that is near a
+    tie moves its weight by a whole last place, or not at all.
     """
-    rows = record.rows.select(["step", "name"]).to_pandas()
+    table = record.rows
+    rows = table.select(["step", "kind", "name", "dtype"]).to_pandas()
+    is_update, is_weight = derived.are_updates(table), record.is_of(*_WEIGHTS)
+    rows["name"] = rows["name"].str.removesuffix(UPDATE)
+    place = 2 * rows["dtype"].map(_HALF_PLACES).fillna(0) * numbers(table["max_abs"])
+    found = np.where(is_update, place.groupby([rows["step"], rows["kind"], rows["name"]]).transform("max"), 0)
     if not rows.loc[record.is_of("optimizer"), "name"].str.contains("exp_avg|square_avg").any():
-        return np.zeros(len(rows))
+        return found
+    moves, keys = _tipped_by_adam(record, rows), pd.MultiIndex.from_frame(rows[["step", "name"]])
+    latest, in_all = (series.reindex(keys).fillna(0).to_numpy() for series in (moves, moves.groupby("name").cumsum()))
+    found += np.where(is_update, latest, in_all) * is_weight
+    # What is saved, or kept as a moving average, has other names.
+    shapes = pc.binary_join(table["shape"].cast(pa.list_(pa.string())), ",").to_pandas()
+    of_like = pd.Series(in_all * is_weight).groupby([rows["step"], shapes]).transform("max").to_numpy()
+    is_untrained = is_weight & ~rows["name"].isin(rows.loc[record.is_of("grad"), "name"]).to_numpy()
+    is_moved = numbers(table["floor"]) > 2 * RESOLUTION * sizes(table)
+    return np.where((record.is_of(*LEFT_BEHIND) | (is_untrained & is_moved)) & are_floats(table), of_like, found)
+
+
+def _tipped_by_adam(record: Record, rows: pd.DataFrame) -> pd.Series:
+    """By step and name. Adam moves an element by the whole rate, and where the gradient is near zero, rounding chooses
+    the direction. A gradient that is unlikely to have such an element, as a small one in FP32, excuses nothing.
+    """
     size, floor, counts = sizes(record.rows), numbers(record.rows["floor"]), element_counts(record.rows)
     expected_ties = counts * LIMIT * floor / size
     rows = rows.assign(rate=size, noise=np.where(expected_ties < _FEWEST_TIES, 0, floor / np.sqrt(counts)))
     rates = rows[record.is_of("lr")].groupby("step")["rate"].max()
     noise = rows[record.is_of("grad")].groupby(["step", "name"])["noise"].max()
-    moves = np.minimum(LIMIT * noise / _ADAMS_EPSILON, 2).mul(rates, level="step").groupby("name").cumsum()
-    found = moves.reindex(pd.MultiIndex.from_frame(rows[["step", "name"]])).fillna(0).to_numpy()
-    return found * record.is_of("weight", "compute_weight", "cast_weight")
-
-
-@np.errstate(all="ignore")
-def _visible_errors(record: Record) -> pd.DataFrame:
-    """For each `step` and `name` of a gradient, the `error` that would reach the limit, as a share of the gradient."""
-    rows = record.of_kind("grad")
-    found = rows.select(["step", "name"]).to_pandas().assign(error=LIMIT * numbers(rows["floor"]) / sizes(rows))
-    is_skipped = found["step"].isin(record.skipped_steps.to_pylist())
-    return found[(sizes(rows) > 0) & ~is_skipped].fillna({"error": np.inf})
-
-
-def last_narrow_step(record: Record) -> int:
-    """The last step before the floor is too wide. A floor that has once been so does not count again."""
-    typical = _visible_errors(record).groupby("step")["error"].median()
-    wide = typical.index[typical > WIDEST]
-    return int(wide[0]) - 1 if len(wide) else record.metadata.steps
-
-
-def sights(record: Record, last_step: int) -> list[Sight]:
-    """Of the sharpest step, and of the bluntest if that is another."""
-    visible = _visible_errors(record)
-    typical = visible[visible["step"] <= last_step].groupby("step")["error"].median()
-    found = []
-    for step in dict.fromkeys([typical.idxmin(), typical.idxmax()]) if len(typical) else ():
-        noisiest = visible.loc[visible.loc[visible["step"] == step, "error"].idxmax()]
-        found.append(Sight(int(step), float(typical[step]), float(noisiest["error"]), noisiest["name"]))
-    return found
+    return np.minimum(LIMIT * noise / _ADAMS_EPSILON, 2).groupby("name").cummax().mul(rates, level="step")

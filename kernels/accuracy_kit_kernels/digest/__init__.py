@@ -1,16 +1,15 @@
 """Integer lanes that identify a tensor's bits and add up over its shards, with its statistics and its sketch."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 
 from accuracy_kit_kernels import backends, spans
-from accuracy_kit_kernels.digest.keys import SKETCH, STATISTICS, lane_count
+from accuracy_kit_kernels.digest.keys import BAND, SKETCH, STATISTICS, lane_count
 
-__all__ = ["Shard", "Summary", "lane_count", "pooled_lanes", "summarize"]
+__all__ = ["Shard", "Summary", "lane_count", "pooled_sketches", "summarize"]
 
 
 class Shard(NamedTuple):
@@ -55,15 +54,21 @@ def summarize(
     return Summary(*backends.load(__name__, device, backend).summarize(launches, len(shards), width, device))
 
 
-def pooled_lanes(batches: Sequence[torch.Tensor], backend: str | None = None) -> torch.Tensor:
-    """For each tensor on one device, the sum of the lanes of its slices along the first dimension.
+def pooled_sketches(batches: Sequence[torch.Tensor], backend: str | None = None) -> torch.Tensor:
+    """For each tensor on one device, the sum of the sketches of its slices along the first dimension.
 
     So it does not depend on the samples' order, and adds up over the parts of a batch.
     """
-    strides = ([0, *spans.row_major_strides(batch.shape[1:])] for batch in batches)
-    cut = (spans.cut(batch, owner, own, 0) for owner, (batch, own) in enumerate(zip(batches, strides, strict=True)))
-    device, launches = batches[0].device, spans.launches(chain.from_iterable(cut))
-    return backends.load(__name__, device, backend).summarize(launches, len(batches), 0, device)[0]
+    device = batches[0].device
+    launches = spans.launches(span for owner, batch in enumerate(batches) for span in _samples(batch, owner))
+    _, numbers = backends.load(__name__, device, backend).summarize(launches, len(batches), STATISTICS + SKETCH, device)
+    return numbers[:, STATISTICS:]
+
+
+def _samples(batch: torch.Tensor, owner: int) -> Iterator[spans.Span]:
+    if batch.shape[1:].numel() >= BAND // 8:  # the kernels are quickest on spans that do not turn back
+        return (span for sample in batch.detach() for span in spans.whole(sample, owner))
+    return spans.cut(batch, owner, [0, *spans.row_major_strides(batch.shape[1:])], 0)
 
 
 def _spans(shard: Shard, owner: int) -> Iterator[spans.Span]:

@@ -15,7 +15,18 @@ from numba.extending import intrinsic
 from accuracy_kit_kernels import numba_tools as tools
 from accuracy_kit_kernels.digest import formats
 from accuracy_kit_kernels.digest.formats import BFLOAT16, BYTE, FLOAT16, FLOAT32, FLOAT64, SIGNED
-from accuracy_kit_kernels.digest.keys import BAND, COLUMNS, MAX_LANES, SKETCH, STATISTICS, keys, places, signs
+from accuracy_kit_kernels.digest.keys import (
+    BAND,
+    BLOCK,
+    BLOCKS,
+    COLUMNS,
+    GOLDEN,
+    MAX_LANES,
+    STATISTICS,
+    halves,
+    keys,
+    places,
+)
 from accuracy_kit_kernels.numba_tools import array_at, helper, kernel
 from accuracy_kit_kernels.spans import Span
 from accuracy_kit_kernels.splitmix import INCREMENT, MULTIPLIERS
@@ -41,10 +52,10 @@ _COLUMN_KEYS, _KEY_THIRDS = _KEYS.to(torch.uint32), _in_thirds(_KEYS)
 _KEY_TABLES = (_COLUMN_KEYS.data_ptr(), _KEY_THIRDS.data_ptr())
 _KEYS_BEFORE = np.pad(_KEYS.numpy().cumsum(axis=1), ((0, 0), (1, 0))).astype(np.uint64)
 """For each column, the sum of the keys of those before it."""
-_COLUMN_SIGNS = signs(torch.arange(COLUMNS, device="cpu")).numpy()
+_COLUMN_HALVES = halves(torch.arange(COLUMNS, device="cpu")).T.contiguous().numpy()
 _COLUMN_PLACES = (
-    places(torch.arange(COLUMNS, device="cpu")) - keys(torch.tensor(COLUMNS, device="cpu"))[1] // 2
-).numpy()
+    places(torch.arange(COLUMNS, device="cpu"), torch.tensor(0, device="cpu")).T.byte().contiguous().numpy()
+)
 """Without the band's part, which is added later."""
 _INCREMENT, _FIRST, _SECOND = np.uint64(INCREMENT), np.uint64(MULTIPLIERS[0]), np.uint64(MULTIPLIERS[1])
 
@@ -127,8 +138,8 @@ def _run(first: int, last: int, table: np.ndarray, key_tables: Any, lanes: np.nd
                 numbers[task, 2] += others
             if is_sketched:
                 columns = array_at(np.int64(by_column.ctypes.data) + 8 * (index % COLUMNS), count, np.float64)
-                sign = -1.0 if _row_keys(index // COLUMNS)[0] >> np.uint64(31) else 1.0
-                _add_signed(columns, sign, start, form, size, values)
+                column_keys = array_at(key_tables[0] + 4 * (index % COLUMNS), count, np.uint32)
+                _add_signed(columns, column_keys, index // COLUMNS, start, form, size, values)
                 used = max(used, index % COLUMNS + count)
             position, index, within = position + count, index + count, within + count
             if within == run:
@@ -297,25 +308,33 @@ def _measure_narrow(data: np.ndarray, widen: Any) -> tuple[float, float, Any]:
 
 
 @helper
-def _add_signed(columns: np.ndarray, sign: float, start: int, form: int, size: int, values: int) -> None:
-    count = len(columns)
+def _add_signed(
+    columns: np.ndarray, column_keys: np.ndarray, row: int, start: int, form: int, size: int, values: int
+) -> None:
+    count, key = len(columns), np.uint32(_row_keys(row)[0])
+    factor = 1.0 + np.int32(row * GOLDEN) * 2.0**-33
     if form == FLOAT32:
-        _add_narrow(columns, sign, array_at(start, count, np.float32), tools.as_stored)
+        _add_narrow(columns, column_keys, key, factor, array_at(start, count, np.float32), tools.as_stored)
     elif form == BFLOAT16:
-        _add_narrow(columns, sign, array_at(start, count, np.uint16), tools.as_stored)
+        _add_narrow(columns, column_keys, key, factor, array_at(start, count, np.uint16), tools.as_stored)
     elif form == FLOAT16:
-        _add_narrow(columns, sign, array_at(start, count, np.uint16), _float16)
+        _add_narrow(columns, column_keys, key, factor, array_at(start, count, np.uint16), _float16)
     else:
         for index in range(count):
             value = _number(start + index * size, form, size, values)
-            columns[index] += sign * value if abs(value) < np.inf else 0.0
+            signed = -factor if np.uint32(key * column_keys[index]) >> 31 else factor
+            columns[index] += signed * value if abs(value) < np.inf else 0.0
 
 
 @_reordering
-def _add_narrow(columns: np.ndarray, sign: float, data: np.ndarray, widen: Any) -> None:
+def _add_narrow(
+    columns: np.ndarray, column_keys: np.ndarray, key: Any, factor: float, data: np.ndarray, widen: Any
+) -> None:
     for index in range(len(data)):
         value = widen(data[index])
-        columns[index] += sign * np.float64(tools.select(abs(value) < np.float32(np.inf), value, np.float32(0)))
+        bits = tools.float32_bits(tools.select(abs(value) < np.float32(np.inf), value, np.float32(0)))
+        sign = np.uint32(np.uint32(key * column_keys[index]) & np.uint32(0x80000000))
+        columns[index] += factor * np.float64(tools.float32_from_bits(np.uint32(bits ^ sign)))
 
 
 @helper
@@ -327,9 +346,11 @@ def _float16(bits: Any) -> Any:
 @helper
 def _move_to_sketch(by_column: np.ndarray, used: int, band: int, sketch: np.ndarray) -> None:
     """The columns from `used` on are zero, as most are for a bias."""
-    turn = np.int64(_row_keys(band)[1]) // 2
+    turns = np.int64(_row_keys(band)[1]) >> 1
     for column in range(used):
-        sketch[(_COLUMN_PLACES[column] + turn) % SKETCH] += _COLUMN_SIGNS[column] * by_column[column]
+        for block in range(BLOCKS):
+            place = BLOCK * block + (_COLUMN_PLACES[column, block] + (turns >> 3 * block)) % BLOCK
+            sketch[place] += _COLUMN_HALVES[column, block] * by_column[column]
         by_column[column] = 0.0
 
 

@@ -33,6 +33,7 @@ _FOR_LANES, _FOR_STATISTICS = {"UNROLL": 4, "num_warps": 4}, {"UNROLL": 8, "num_
 
 _COLUMNS, _LANES = tl.constexpr(keys.COLUMNS), tl.constexpr(keys.MAX_LANES)
 _STATISTICS, _SKETCH, _BAND = map(tl.constexpr, (keys.STATISTICS, keys.SKETCH, keys.BAND))
+_BLOCKS, _BLOCK, _GOLDEN = map(tl.constexpr, (keys.BLOCKS, keys.BLOCK, keys.GOLDEN))
 _INCREMENT, _FIRST, _SECOND = map(tl.constexpr, (splitmix.INCREMENT, *splitmix.MULTIPLIERS))
 _UNSIGNED = {1: tl.uint8, 2: tl.uint16, 4: tl.uint32, 8: tl.uint64}
 _SIGNED = {2: tl.int16, 4: tl.int32, 8: tl.int64}
@@ -156,7 +157,7 @@ def _add_chunks(
                 largest = tl.maximum(largest, tl.max(tl.abs(wide)))
                 others += tl.sum(other)
                 if WIDTH > _STATISTICS and NUMBERS == 1:
-                    signed = wide * _sign(row_low ^ column_low)
+                    signed = _signed(wide, row_low, column_low) * _factor(index // _COLUMNS)
                     _add_to_sketch(partials + WIDTH * task, signed, index % _COLUMNS, index // _BAND)
 
     if partials is not None:
@@ -183,6 +184,7 @@ def _add_rows(
     low, high = tl.zeros([_COLUMNS], tl.uint64), tl.zeros([_COLUMNS], tl.uint64)
     squares, by_column = tl.zeros([_COLUMNS], tl.float64), tl.zeros([_COLUMNS], tl.float64)
     largest, others = _finite(tl.zeros([_COLUMNS], NUMBER), None)
+    sign_keys = _keys(columns)[0].to(tl.uint32)
     for rows in range(0, count // _COLUMNS, UNROLL):
         for row in tl.static_range(UNROLL):
             words = tl.load(data + (rows + row) * _COLUMNS + columns)
@@ -195,31 +197,45 @@ def _add_rows(
                 else:
                     value, other = _finite(words.to(NUMBER, bitcast=True), byte_values)
                     others += other
+                if WIDTH > _STATISTICS:
+                    value = _signed(value, row_low, sign_keys)
                 squares = tl.fma(value.to(tl.float64), value.to(tl.float64), squares)
                 largest = tl.maximum(largest, tl.abs(value))
                 if WIDTH > _STATISTICS:
-                    by_column = tl.fma(value.to(tl.float64), _sign(row_low), by_column)
+                    by_column = tl.fma(value.to(tl.float64), _factor(first_row + rows + row), by_column)
     total = tl.sum(squares) if WIDTH > 0 else tl.zeros([], tl.float64)
     if total < INFINITY:
         column_low, column_high = _keys(columns)
         _add_lanes(lanes, low * column_low, high * column_high)
         if WIDTH > _STATISTICS:
             own = partials + WIDTH * tl.program_id(0)
-            _add_to_sketch(own, by_column * _sign(column_low), columns, first_row * _COLUMNS // _BAND)
+            _add_to_sketch(own, by_column, columns, first_row * _COLUMNS // _BAND)
     return total, tl.max(largest).to(tl.float64), tl.sum(others)
 
 
 @triton.jit
-def _sign(key: Value) -> Value:
-    return 1.0 - 2.0 * (key >> 31).to(tl.float64)
+def _signed(value: Value, row_key: Value, column_key: Value) -> Value:
+    sign = (row_key.to(tl.uint32) * column_key.to(tl.uint32)) >> 31
+    BITS: tl.constexpr = tl.uint64 if value.dtype == tl.float64 else tl.uint32
+    return (value.to(BITS, bitcast=True) ^ (sign.to(BITS) << (BITS.primitive_bitwidth - 1))).to(
+        value.dtype, bitcast=True
+    )
+
+
+@triton.jit
+def _factor(row: Value) -> Value:
+    return 1.0 + (row.to(tl.int64) * _GOLDEN).to(tl.int32).to(tl.float64) * 2.0**-33
 
 
 @triton.jit
 def _add_to_sketch(partial: Value, signed: Value, columns: Value, bands: Value) -> None:
     """Atomics take no registers. Their order shows only in FP64's last bits, and a sketch is kept in FP32."""
-    turns = (_keys(columns // _SKETCH)[1] >> 1) + (_keys(_COLUMNS + bands)[1] >> 1)
-    places = ((columns.to(tl.uint64) + turns) % _SKETCH).to(tl.int32)
-    tl.atomic_add(partial + _STATISTICS + places, signed, signed != 0, sem="relaxed")
+    own, signs = columns.to(tl.int32), _keys(columns)[1].to(tl.uint32)
+    code, turns = own // _BLOCK * 73 << 3, (_keys(_COLUMNS + bands)[1] >> 1).to(tl.int32)
+    for block in tl.static_range(_BLOCKS):
+        places = _BLOCK * block + ((own + (code >> 3 * block) + (turns >> 3 * block)) & (_BLOCK - 1))
+        term = signed * tl.where((signs >> (31 - block)) & 1 == 0, 0.5, -0.5)
+        tl.atomic_add(partial + _STATISTICS + places, term, signed != 0, sem="relaxed")
 
 
 @triton.jit

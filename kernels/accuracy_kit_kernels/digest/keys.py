@@ -8,7 +8,10 @@ COLUMNS = 1024
 MAX_LANES = 8
 STATISTICS, SKETCH = 3, 32
 BAND = 128 * COLUMNS
-"""Within this many elements a column keeps its place in the sketch, so that a kernel can sum by column first."""
+"""Within this many elements a column keeps its places in the sketch, so that a kernel can sum by column first."""
+BLOCKS, BLOCK = 4, 8
+"""A sketch has this many blocks of this many sums, and half of each element goes into one sum of each block."""
+GOLDEN = 0x9E3779B9
 
 
 def lane_count(dtype: torch.dtype) -> int:
@@ -22,12 +25,23 @@ def keys(numbers: torch.Tensor) -> torch.Tensor:
     return torch.stack([bits, bits >> 32]) & 0xFFFFFFFF | 1
 
 
-def signs(numbers: torch.Tensor) -> torch.Tensor:
-    """1 or -1 for each number. An element's sign in the sketch is its column's times its row's."""
-    return 1.0 - 2 * (keys(numbers)[0] >> 31).double()
+def factors(indices: torch.Tensor) -> torch.Tensor:
+    """What each element is multiplied by before it is added to the others of its column.
+
+    The sign is the element's own, so no pattern cancels as a whole. The size is its row's, and no two rows of a band
+    have the same, so no pair of elements cancels either.
+    """
+    rows = indices // COLUMNS
+    is_negative = keys(COLUMNS + rows)[0] * keys(indices % COLUMNS)[0] >> 31 & 1
+    return (1 + (rows * GOLDEN << 32 >> 32).double() * 2.0**-33) * (1 - 2 * is_negative)
 
 
-def places(indices: torch.Tensor) -> torch.Tensor:
-    """The sketch's sum for each logical index. Each 32 neighbours take turns, from a start of their own."""
-    groups, bands = indices % COLUMNS // SKETCH, COLUMNS + indices // BAND
-    return (indices + keys(groups)[1] // 2 + keys(bands)[1] // 2) % SKETCH
+def halves(columns: torch.Tensor) -> torch.Tensor:
+    """For each block, each column's factor."""
+    return torch.stack([0.5 - (keys(columns)[1] >> 31 - block & 1).double() for block in range(BLOCKS)])
+
+
+def places(columns: torch.Tensor, band_keys: torch.Tensor) -> torch.Tensor:
+    """For each block, each column's sum. No two columns of a band have the same in all four."""
+    code, turns = columns // BLOCK * 73 << 3, band_keys >> 1
+    return torch.stack([BLOCK * at + (columns + (code >> 3 * at) + (turns >> 3 * at)) % BLOCK for at in range(BLOCKS)])

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 
 from accuracy_kit_kernels.digest import formats
-from accuracy_kit_kernels.digest.keys import COLUMNS, MAX_LANES, STATISTICS, keys, places, signs
+from accuracy_kit_kernels.digest.keys import BAND, COLUMNS, MAX_LANES, STATISTICS, factors, halves, keys, places
 from accuracy_kit_kernels.spans import Span
 
 _CHUNK = 1 << 16
@@ -60,5 +60,6 @@ def _add_statistics(into: torch.Tensor, elements: torch.Tensor, indices: torch.T
     into[1] = torch.maximum(into[1], finite.abs().max())
     into[2] += (~values.isfinite()).sum()
     if len(into) > STATISTICS and not elements.is_complex():
-        signed = finite * signs(indices % COLUMNS) * signs(COLUMNS + indices // COLUMNS)
-        into[STATISTICS:].index_add_(0, places(indices), signed)
+        columns, band_keys = indices % COLUMNS, keys(COLUMNS + indices // BAND)[1]
+        terms = finite * factors(indices) * halves(columns)
+        into[STATISTICS:].index_add_(0, places(columns, band_keys).flatten(), terms.flatten())

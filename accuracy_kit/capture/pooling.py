@@ -1,0 +1,67 @@
+"""Sum up a batch so that neither its order, nor its division into calls, nor its padding shows."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+
+from accuracy_kit.records.rows import COUNT_BITS
+from accuracy_kit_kernels import splitmix
+from accuracy_kit_kernels.digest import pooled_sketches
+
+INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_MASK = re.compile(r"(.*?)(attention|attn|padding)_mask")
+_IGNORED = -100
+_MOST_WIDENED = 1 << 20  # elements at a time
+Masks = Sequence[torch.Tensor | None]
+
+
+def masks_of(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> Masks:
+    """For each input of a call, the positions that its mask keeps. A `decoder_attention_mask` is the decoder's."""
+    masks = {
+        found[1].removesuffix("key_"): (tensor == 0) if found[2] == "padding" else (tensor != 0)
+        for name, tensor in zip(names, tensors, strict=True)
+        if tensor.ndim == 2 and tensor.dtype in INTEGERS and (found := _MASK.fullmatch(name))
+    }
+
+    def own(name: str, tensor: torch.Tensor) -> torch.Tensor | None:
+        fitting = [prefix for prefix, mask in masks.items() if mask.shape == tensor.shape[:2]]
+        named = [prefix for prefix in fitting if name.startswith(prefix)]
+        is_target = "label" in name  # it counts wherever it is not ignored
+        return masks[max(named, key=len)] if named and not is_target else None
+
+    return list(map(own, names, tensors))
+
+
+def sketches(tensors: Sequence[torch.Tensor], masks: Masks) -> torch.Tensor:
+    kept = [
+        tensor if mask is None else torch.where(_spread(mask, tensor), tensor.detach(), tensor.new_zeros(()))
+        for tensor, mask in zip(tensors, masks, strict=True)
+    ]
+    return pooled_sketches(kept)
+
+
+def hashes(tensors: Sequence[torch.Tensor], masks: Masks) -> torch.Tensor:
+    """For each tensor of integers, the sum of its samples' hashes, and in the lowest bits how many they are."""
+    totals = torch.zeros(len(tensors), 1, dtype=torch.int64, device=tensors[0].device)
+    for total, tensor, mask in zip(totals, tensors, masks, strict=True):
+        if tensor.dtype in INTEGERS and tensor.numel():
+            batch, count = torch.atleast_1d(tensor), max(_MOST_WIDENED // tensor.shape[1:].numel(), 1)
+            for start in range(0, len(batch), count):
+                total += _hash(batch[start : start + count], None if mask is None else mask[start : start + count])
+    return totals
+
+
+def _hash(batch: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+    words = batch.long().reshape(len(batch), -1)
+    is_kept = words != _IGNORED if batch.dtype == torch.int64 else torch.ones_like(words, dtype=torch.bool)
+    if mask is not None:
+        is_kept &= _spread(mask, batch).expand(batch.shape).reshape(words.shape)
+    # Places count from the first that is kept, so padding may be on either side. Zeros at the end add nothing.
+    places = is_kept.cummax(1).values.cumsum(1)
+    sums = (words * is_kept * (splitmix.outputs(1, places) | 1)).sum(1)
+    return (((splitmix.outputs(2, sums) << COUNT_BITS) + 1) * is_kept.any(1)).sum()
+
+
+def _spread(mask: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    return mask.reshape(*mask.shape, *[1] * (tensor.ndim - 2))
