@@ -39,7 +39,7 @@ def calibrate(
         output.result_json({"run": place, "reruns": reruns, **facts})
         return
     quoted = shlex.quote(place)
-    steps = f" --steps {last}" * bool(wide)
+    steps = f" --steps {last}" * bool(wide and last > record.metadata.first_step)
     sections = [
         ("Can see", sight_lines(sights)),
         ("Too wide", [f"{count(wide, 'step')} after step {last}, of which --noise can prove nothing"] if wide else []),

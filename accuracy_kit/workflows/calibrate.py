@@ -83,7 +83,7 @@ def with_floor(run: Record, reruns: Sequence[Record]) -> Record:
     calibrated = floors.measured(run, reruns)
     row = _first_unrepeated(run, spread, step)
     # Reruns with opposite noise are twice as far from each other as from the run, so their spread alone may be wide.
-    is_too_wide, is_scattered = (sight.last_narrow_step(floors.widened(side)) < step for side in (calibrated, spread))
+    is_too_wide, is_scattered = (sight.last_steady_step(floors.widened(side)) < step for side in (calibrated, spread))
     if is_too_wide and (is_scattered or row is None):
         raise IncomparableError(
             f"already at step {step}, the reruns of {run.path} are so far apart that their floor would admit a gross "

@@ -20,12 +20,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from accuracy_kit.compare.compare import compare
+from accuracy_kit.compare.compare import weigh
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
 from accuracy_kit.readers.registry import open_one
 from accuracy_kit.workflows.calibrate import with_floor
-from noise_trainings import ALL, BUGS, HARMLESS, train
+from noise_trainings import ALL, BUGS, HARMLESS, STEPS, train
 
 DTYPES = ("float32", "bfloat16")
 RERUNS = [f"rerun {number}" for number in range(4)]
@@ -49,7 +49,7 @@ class Outcome(NamedTuple):
     """By more than 1%, at any step."""
     smallest_error: float
     steps: int
-    """How many were judged. None is no verdict, and a bug then counts as missed."""
+    """With fewer than all there is no verdict. The report then advises --steps with this number."""
 
 
 def changes_of(model: str, skipped: list[str]) -> list[str]:
@@ -100,14 +100,16 @@ def judge(case: Case, runs: Path, skipped: list[str]) -> dict[str, Outcome]:
     except IncomparableError:
         return {change: Outcome(False, np.nan, is_loss_off(change), np.nan, 0) for change in changes}
     for change in changes:
-        result = compare(open_one(case.folder(runs, change)), reference, Scope(noise=True))
-        noise = result.noise
+        result = weigh(open_one(case.folder(runs, change)), reference, Scope(noise=True))
+        noise, steps = result.noise, result.steps
+        if not result.is_red and not result.passed:
+            steps = noise.last_step if noise.wide_steps else 0
         outcomes[change] = Outcome(
-            not result.passed,
+            result.is_red,
             noise.worst["ratio"] if noise and noise.worst is not None else 0.0,
             is_loss_off(change),
-            noise.sights[0].typical if noise else np.nan,
-            result.steps,
+            noise.sights[0].typical if noise and noise.sights else np.nan,
+            steps,
         )
     return outcomes
 
@@ -120,7 +122,10 @@ def table(cases: list[Case], judged: list[dict[str, Outcome]]) -> Iterator[str]:
                 found[row, case.dtype].append(outcome)
     for title, rows, pick in (("Harmless change", [*HARMLESS, "All harmless"], max), ("Bug", [*BUGS, "All bugs"], min)):
         floors = f"{'Most' if pick is max else 'Fewest'} floors"
-        columns = [title, "Runs", "Red in FP32", floors, "Red in BF16", floors, "No verdict", "1% loss, FP32", "BF16"]
+        columns = [title, "Runs"]
+        for dtype in ("FP32", "BF16"):
+            columns += [f"{dtype}: red", "Passed", "No verdict", floors]
+        columns += ["1% loss, FP32", "BF16"]
         yield f"\n| {' | '.join(columns)} |"
         yield "|---" * len(columns) + "|"
         for row in (row for row in rows if (row, DTYPES[0]) in found):
@@ -128,14 +133,16 @@ def table(cases: list[Case], judged: list[dict[str, Outcome]]) -> Iterator[str]:
             cells = [row, len(sides[0])]
             for side in sides:
                 ratio = pick((item.worst_ratio for item in side if item.steps), default=np.nan)
-                cells += [sum(item.is_red for item in side), f"{ratio:.1f}" if ratio < 100 else f"{ratio:,.0f}"]
-            cells.append(sum(not item.steps for side in sides for item in side))
+                red, unjudged = sum(item.is_red for item in side), sum(item.steps < STEPS for item in side)
+                cells += [red, len(side) - red - unjudged, unjudged, f"{ratio:.1f}" if ratio < 100 else f"{ratio:,.0f}"]
             cells += [sum(item.is_loss_off for item in side) for side in sides]
             yield f"| {' | '.join(map(str, cells))} |"
     yield ""
     for model, dtype in itertools.product(ALL, DTYPES):
         errors, steps = ([getattr(item, key) for item in found[model, dtype]] for key in ("smallest_error", "steps"))
-        extent = f"in {min(steps)} to {max(steps)} steps; no verdict in {steps.count(0)} of {len(steps)} runs"
+        extent = (
+            f"in {min(steps)} to {max(steps)} steps; no verdict in {len(steps) - steps.count(STEPS)} of {len(steps)}"
+        )
         yield f"{model}, {dtype}: sees {np.nanmedian(errors):.2g} of a gradient, {extent}"
 
 

@@ -136,8 +136,6 @@ def test_no_constant_cancels_at_any_size(backend, device):
 
 
 def test_no_two_elements_of_a_row_or_a_column_cancel(backend, device):
-    if backend == "triton" and device == "cpu":
-        pytest.skip("the interpreter is slow, and the definition is the same")
     for places, least in ((range(1024), 0.7), (range(5, 2**17, 1024), 1e-3)):
         units = [Shard(torch.ones(1, device=device), (2**17,), (place,)) for place in places]
         sketches = summarize(units, sketch=True, backend=backend).statistics[:, 3:]

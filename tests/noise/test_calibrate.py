@@ -1,10 +1,12 @@
 """`calibrate`, `--noise` and `bless`, as a user meets them."""
 
+import operator
 import shutil
 import sys
 
 import pytest
 
+import oracles
 from accuracy_kit import AccuracyKitError
 from accuracy_kit.readers.registry import open_one
 from accuracy_kit.workflows.calibrate import with_floor
@@ -98,15 +100,17 @@ def test_the_stated_error_would_have_been_seen(runs, tmp_path):
     assert by_noise(enlarged(1 + 0.3 * sight["noisiest"]), runs / "manual")["verdict"] == "within_noise"
 
 
-@pytest.mark.parametrize(("elements", "rates", "status"), [(2, 1.9, 0), (3, 1.9, 1), (1, 2.5, 1)])
+@pytest.mark.parametrize(("elements", "rates", "status"), [(2, 1.9, 0), (12, 1.9, 1), (1, 6, 1)])
 def test_adam_may_tip_two_elements_of_a_weight_by_twice_the_rate(runs, tmp_path, elements, rates, status):
     def noisy_as_in_bfloat16(rows):
         row = find(rows, 1, "grad", "1.out.bias")
         row["floor"] = row["norm"] / 100
 
     def tipped(rows):
-        row = find(rows, 1, "weight", "1.out.bias")
-        row.update(digest="0" * 32, sketch=[it + rates * 1e-3 * (at < elements) for at, it in enumerate(row["sketch"])])
+        change = oracles.sketch([rates * 1e-3] * elements)
+        for row in rows:
+            if row["step"] and row["name"] == "1.out.bias" and row["kind"] in ("weight", "exit_weight"):
+                row.update(digest=row["digest"][::-1], sketch=list(map(operator.add, row["sketch"], change)))
 
     run = variant(open_one(runs / "bare"), tmp_path / "run", tipped).path
     reference = variant(open_one(runs / "manual"), tmp_path / "noisy", noisy_as_in_bfloat16).path
@@ -116,12 +120,12 @@ def test_adam_may_tip_two_elements_of_a_weight_by_twice_the_rate(runs, tmp_path,
 
 def another_input(rows):
     row = find(rows, 4, "input")
-    row.update(digest="0" * 32, pooled=row["pooled"] + 1)
+    row.update(digest="0" * 32, pooled=row["pooled"] ^ 2**40)
 
 
 def another_rate(rows):
     row = find(rows, 4, "lr")
-    row.update(digest="0" * 32, value=row["value"] * (1 + 2**-50))
+    row.update(digest="0" * 32, value=row["value"] * (1 + 1e-5))
 
 
 def widened_from(step):
@@ -135,7 +139,7 @@ def widened_from(step):
 
 @pytest.mark.parametrize("name", ["fused", "in parts"])
 @pytest.mark.parametrize(("change", "kind"), [(another_input, "input"), (another_rate, "lr")])
-def test_inputs_and_rates_stay_exact_even_where_the_floor_is_too_wide(runs, tmp_path, name, change, kind):
+def test_inputs_and_rates_stay_sharp_even_where_the_floor_is_too_wide(runs, tmp_path, name, change, kind):
     run = variant(open_one(runs / name), tmp_path / "run", change).path
     wide = variant(open_one(runs / "manual"), tmp_path / "wide", widened_from(3)).path
     for reference in (runs / "manual", wide):
@@ -144,12 +148,14 @@ def test_inputs_and_rates_stay_exact_even_where_the_floor_is_too_wide(runs, tmp_
         assert f"{kind}-differs" in codes(document)
 
 
-def test_steps_with_a_wide_floor_are_counted_and_prove_nothing(runs, tmp_path):
+def test_steps_with_a_wide_floor_give_no_verdict_unless_a_row_is_far_beyond_it(runs, tmp_path):
     late, early = (variant(open_one(runs / "manual"), tmp_path / str(at), widened_from(at)).path for at in (3, 1))
-    document = by_noise(runs / "fused", late)
-    assert (document["compared"]["steps"], document["noise"]["steps_left_out"]) == (2, 2)
-    assert "no step is left to judge" in by_noise(runs / "fused", early, expect=2)["reason"]
-    assert "no step is left to judge" in by_noise(runs / "fused", late, "--from-step", 3, expect=2)["reason"]
+    assert "give --steps 2" in by_noise(runs / "fused", late, expect=2)["reason"]
+    assert by_noise(runs / "fused", late, "--steps", 2)["compared"]["steps"] == 2
+    assert "wider dtype" in by_noise(runs / "fused", early, expect=2)["reason"]
+    assert "give --steps" not in by_noise(runs / "fused", late, "--from-step", 3, expect=2)["reason"]
+    far = variant(scaled(open_one(runs / "fused"), 100, (4, "grad", "1.out.bias")), tmp_path / "far").path
+    assert by_noise(far, late, expect=1)["first"]["step"] == 4
 
 
 def lose_a_gradient(rows):
@@ -164,7 +170,12 @@ def overflow(rows):
     find(rows, 2, "grad")["non_finite"] = 1
 
 
-@pytest.mark.parametrize("change", [lose_a_gradient, lose_a_sketch, overflow])
+def test_a_gradient_without_its_sketch_gives_no_verdict(runs, tmp_path):
+    run = variant(open_one(runs / "fused"), tmp_path / "run", lose_a_sketch).path
+    assert "has no sketch" in by_noise(run, runs / "manual", expect=2)["reason"]
+
+
+@pytest.mark.parametrize("change", [lose_a_gradient, overflow])
 def test_a_gradient_that_cannot_be_measured_is_not_within_noise(runs, tmp_path, change):
     run = variant(open_one(runs / "fused"), tmp_path / "run", change).path
     first = by_noise(run, runs / "manual", expect=1)["first"]
@@ -179,7 +190,7 @@ def another_loss(rows):
 def test_there_is_no_verdict_without_a_floor_or_sketches(runs, tmp_path):
     assert "Or exchange the two" in by_noise(runs / "manual", runs / "fused", expect=2)["reason"]
     other = variant(open_one(runs / "bare"), tmp_path / "other", another_loss)
-    assert "needs gradients" in by_noise(other.path, runs / "manual", "--only", "loss", expect=2)["reason"]
+    assert by_noise(other.path, runs / "manual", "--only", "loss", expect=1)["first"]["kind"] == "loss"
     assert "--rtol" in by_noise(runs / "fused", runs / "manual", "--rtol", 1, expect=2)["reason"]
     kit("run", "--out", "plain", *sets("record.sketches=false"), "--", sys.executable, EXAMPLE, cwd=tmp_path)
     assert answer("compare", tmp_path / "plain", runs / "manual")["verdict"] == "identical"

@@ -26,9 +26,11 @@ FAULTY = {
 }
 
 
-def by_noise(folder, name, reference):
+def by_noise(folder, name, reference, steps=None):
     reruns = [open_one(folder / f"{reference} {rerun}") for rerun in range(runs.RERUNS)]
-    return compare(open_one(folder / name), with_floor(open_one(folder / reference), reruns), Scope(noise=True))
+    return compare(
+        open_one(folder / name), with_floor(open_one(folder / reference), reruns), Scope(noise=True, steps=steps)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +57,8 @@ def assert_within_noise(result, least_steps=3):
 
 @pytest.mark.parametrize("name", CORRECT)
 def test_megatron_on_two_ranks_is_within_noise_of_one(megatron, name):
-    assert_within_noise(by_noise(megatron, name, name.split()[0]), 1 if "bf16" in name else 3)
+    steps = 1 if "bf16" in name else None
+    assert_within_noise(by_noise(megatron, name, name.split()[0], steps), steps or 3)
 
 
 @pytest.mark.parametrize("name", FAULTY)

@@ -135,16 +135,15 @@ def test_a_first_release_baseline_is_refused_for_hashes_of_wide_losses(tmp_path)
 @pytest.mark.parametrize(
     ("ours", "theirs"), [([], "all"), ("all", []), pytest.param([], [], marks=[pytest.mark.sweep, pytest.mark.long])]
 )
-def test_noise_judges_hashed_steps_by_their_norm(ours, theirs, tmp_path):
+def test_under_noise_the_norm_of_hashed_steps_can_be_red_and_proves_nothing(ours, theirs, tmp_path):
     run, *reruns = (
         open_one(recorded(tmp_path / str(noise), noise=noise, token_steps=theirs)) for noise in (0, 2e-6, -2e-6)
     )
     reference = variant(with_floor(run, reruns), tmp_path / "calibrated").path
     for parts in (1, 2):
         options = {"parts": parts, "noise": 1e-6, "token_steps": ours}
-        near = judge(recorded(tmp_path / f"near {parts}", **options), reference, noise=True)
-        assert (near["verdict"], near["not_compared"]) == ("within_noise", {"run": 0, "reference": 0})
-        assert "norm alone" in near["notes"][-1]
+        with pytest.raises(AccuracyKitError, match="only hashed"):
+            judge(recorded(tmp_path / f"near {parts}", **options), reference, noise=True)
         far = recorded(tmp_path / f"far {parts}", lambda step, losses: losses + 1e-3 * (step == 2), **options)
         first = judge(far, reference, noise=True)["first"]
         assert (first["step"], first["kind"]) == (2, "token_loss")

@@ -36,7 +36,7 @@ FLAGS = {
     "compare": "only steps from-step require-same ignore rename rtol atol micro-batches html name strict baselines "
     "format noise",
     "bless": "reason name micro-batches baselines",
-    "verify": "repeat resume vary against build only rtol atol out steps set device inject format",
+    "verify": "repeat resume vary against build only rtol atol out steps set device inject format noise",
     "explain": "profile build yes baselines format",
     "bisect": "good bad build only rtol atol steps set device format",
     "show": "step micro-batches baselines format",
@@ -58,7 +58,7 @@ def test_a_record_of_format_1_opens_whole():
     assert compare(record, record).passed
 
 
-def test_records_of_format_2_open_whole_and_keep_their_floor():
+def test_records_of_format_2_open_whole_and_their_floor_asks_for_a_new_one():
     records = []
     for name, sha256 in FORMAT_2_SHA256.items():
         path = Path(__file__).parent / "format_2" / name
@@ -68,7 +68,8 @@ def test_records_of_format_2_open_whole_and_keep_their_floor():
         assert records[-1].rows.to_pandas()[list(stored)].equals(stored)
     calibrated, other = records
     assert not compare(other, calibrated).passed
-    assert compare(other, calibrated, Scope(noise=True)).verdict == "within_noise"
+    with pytest.raises(accuracy_kit.AccuracyKitError, match=r"earlier release.*`calibrate` it"):
+        compare(other, calibrated, Scope(noise=True))
 
 
 def test_the_python_names():

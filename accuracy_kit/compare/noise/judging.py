@@ -21,7 +21,7 @@ from accuracy_kit.errors import IncomparableError
 from accuracy_kit.records.schema import Record
 
 FAR = 10.0
-"""Where the floor is too wide for a pass, runs part quickly, and it takes this many floors to be beyond noise."""
+"""Once rounding takes the gradients far away, runs part quickly, and it takes this many floors to be beyond noise."""
 _FIRST_FORMAT = 3
 _SKETCH_MARGIN = 3.0
 """By how much a sketch may fall short of a distance."""
@@ -106,8 +106,9 @@ def judge(
 
     is_output = rows["kind"].isin(_OUTPUTS) & (rows["count"] > 1)
     is_blurred = is_output & (LIMIT * rows["floor"] > sight.WIDEST * rows["size"])
-    is_wide = (rows["step"] > last_narrow) & ~rows["kind"].isin(["input", "lr"])
-    rows["is_beyond"] = rows["ratio"] > np.where(is_wide | is_blurred, FAR, LIMIT)
+    own_step = rows["step"].mask(rows["kind"].isin(["input", "lr"]), 0)  # these do not drift with the weights
+    is_wide, is_unsteady = own_step > last_narrow, own_step > sight.last_steady_step(wide)
+    rows["is_beyond"] = rows["ratio"] > np.where(is_unsteady | is_blurred, FAR, LIMIT)
     differences.drop(~rows["is_beyond"].to_numpy())
     if is_wide.any():
         coverage.doubt(*_too_wide(last_narrow, steps[steps > reference.metadata.first_step]))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from accuracy_kit.compare.noise.derived import are_updates
+from accuracy_kit.compare.noise.derived import UPDATE, are_updates
 from accuracy_kit.compare.noise.distances import element_counts, numbers, sizes
 from accuracy_kit.compare.noise.floors import LIMIT
 from accuracy_kit.records.schema import Record
@@ -44,19 +44,24 @@ def _visible_errors(record: Record, wanted: np.ndarray) -> pd.DataFrame:
     return found[(size > 0) & ~is_skipped].fillna({"error": np.inf})
 
 
+def last_steady_step(widened: Record) -> int:
+    """The last step before rounding alone takes a typical gradient far away. Later ones do not count again."""
+    typical = _visible_errors(widened, widened.is_of("grad")).groupby("step")["error"].median()
+    wide = typical.index[typical > WIDEST]
+    return int(wide[0]) - 1 if len(wide) else widened.metadata.steps
+
+
 def last_narrow_step(widened: Record) -> int:
-    """The last step before a gross error could pass. A floor that has once been so wide does not count again."""
+    """The last step before a gross error could pass: in a typical gradient, in most of the update, or a reversal."""
     gradients = _visible_errors(widened, widened.is_of("grad"))
     updates = _visible_errors(widened, are_updates(widened.rows))
-    updates = updates[updates["name"].str.rpartition(" ")[0].isin(gradients["name"])] if len(updates) else updates
-    wide = []
-    for rows, widest in ((gradients, WIDEST), (updates, _WIDEST_UPDATE)):
-        typical = rows.groupby("step")["error"].median()
-        wide += list(typical.index[typical > widest])
+    updates = updates[updates["name"].isin(gradients["name"] + UPDATE)]
+    blind = (updates["count"] * (updates["error"] > _WIDEST_UPDATE)).groupby(updates["step"]).sum()
+    wide = [last_steady_step(widened) + 1, *blind.index[blind > updates.groupby("step")["count"].sum() / 2]]
     # One that is zero but for rounding has no direction to reverse.
     matters = gradients["element"] > _NEGLIGIBLE * gradients.groupby("step")["element"].transform("median")
     wide += list(gradients.loc[matters & (gradients["count"] >= _FEW) & (gradients["error"] > _REVERSED), "step"])
-    return int(min(wide)) - 1 if wide else widened.metadata.steps
+    return int(min(wide)) - 1
 
 
 def sights(widened: Record, first_step: int, last_step: int) -> list[Sight]:

@@ -30,6 +30,7 @@ from accuracy_kit_kernels.triton_tools import (
 
 _ROWS = keys.BAND // keys.COLUMNS
 _FOR_LANES, _FOR_STATISTICS = {"UNROLL": 4, "num_warps": 4}, {"UNROLL": 8, "num_warps": 8, **FEW_REGISTERS}
+_FOR_SKETCH = _FOR_STATISTICS | {"UNROLL": 4}  # the keys of its signs take registers
 
 _COLUMNS, _LANES = tl.constexpr(keys.COLUMNS), tl.constexpr(keys.MAX_LANES)
 _STATISTICS, _SKETCH, _BAND = map(tl.constexpr, (keys.STATISTICS, keys.SKETCH, keys.BAND))
@@ -76,7 +77,7 @@ def _launch(spans: list[Span], dtype: torch.dtype, results: torch.Tensor, number
         NUMBER=number,
         ROWS=_ROWS,
         WIDTH=width,
-        **(_FOR_STATISTICS if width else _FOR_LANES),
+        **(_FOR_SKETCH if is_sketched else _FOR_STATISTICS if width else _FOR_LANES),
     )
     if numbers is not None:
         ends = dict(zip(columns[2], [*starts[1:], tasks], strict=True))  # an owner's spans are neighbours
@@ -158,7 +159,7 @@ def _add_chunks(
                 others += tl.sum(other)
                 if WIDTH > _STATISTICS and NUMBERS == 1:
                     signed = _signed(wide, row_low, column_low) * _factor(index // _COLUMNS)
-                    _add_to_sketch(partials + WIDTH * task, signed, index % _COLUMNS, index // _BAND)
+                    _add_to_sketch(partials + WIDTH * task, signed, index % _COLUMNS, index // _BAND, SUMS_FIRST=False)
 
     if partials is not None:
         tl.store(partials + WIDTH * task, squares)
@@ -209,7 +210,7 @@ def _add_rows(
         _add_lanes(lanes, low * column_low, high * column_high)
         if WIDTH > _STATISTICS:
             own = partials + WIDTH * tl.program_id(0)
-            _add_to_sketch(own, by_column, columns, first_row * _COLUMNS // _BAND)
+            _add_to_sketch(own, by_column, columns, first_row * _COLUMNS // _BAND, SUMS_FIRST=True)
     return total, tl.max(largest).to(tl.float64), tl.sum(others)
 
 
@@ -228,14 +229,22 @@ def _factor(row: Value) -> Value:
 
 
 @triton.jit
-def _add_to_sketch(partial: Value, signed: Value, columns: Value, bands: Value) -> None:
-    """Atomics take no registers. Their order shows only in FP64's last bits, and a sketch is kept in FP32."""
+def _add_to_sketch(partial: Value, signed: Value, columns: Value, bands: Value, SUMS_FIRST: tl.constexpr) -> None:
+    """Summing first pays once for a band, and not in a loop.
+
+    The atomics' order shows only in FP64's last bits, and a sketch is kept in FP32.
+    """
     own, signs = columns.to(tl.int32), _keys(columns)[1].to(tl.uint32)
     code, turns = own // _BLOCK * 73 << 3, (_keys(_COLUMNS + bands)[1] >> 1).to(tl.int32)
     for block in tl.static_range(_BLOCKS):
-        places = _BLOCK * block + ((own + (code >> 3 * block) + (turns >> 3 * block)) & (_BLOCK - 1))
+        places = (own + (code >> 3 * block) + (turns >> 3 * block)) & (_BLOCK - 1)
         term = signed * tl.where((signs >> (31 - block)) & 1 == 0, 0.5, -0.5)
-        tl.atomic_add(partial + _STATISTICS + places, term, signed != 0, sem="relaxed")
+        first = partial + _STATISTICS + _BLOCK * block
+        if SUMS_FIRST:
+            sums = tl.sum(tl.where(places[:, None] == tl.arange(0, _BLOCK)[None, :], term[:, None], 0.0), 0)
+            tl.atomic_add(first + tl.arange(0, _BLOCK), sums, sem="relaxed")
+        else:
+            tl.atomic_add(first + places, term, signed != 0, sem="relaxed")
 
 
 @triton.jit
