@@ -139,7 +139,7 @@ class Journal:
         masks = pooling.masks_of(names, tensors) if kind == "input" else [None] * len(tensors)
         if not is_exact:
             statistics = torch.cat([statistics, pooling.sketches(tensors, masks)], 1)
-        return [lanes, statistics, *([pooling.hashes(tensors, masks).to(lanes.device)] if kind == "input" else [])]
+        return [lanes, statistics, *([pooling.hashes(tensors, masks, lanes.device)] if kind == "input" else [])]
 
     def _keep(self, entry: Entry) -> None:
         usual = self.captured if graphs.is_capturing() else self._entries

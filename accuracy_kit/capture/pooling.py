@@ -41,14 +41,15 @@ def sketches(tensors: Sequence[torch.Tensor], masks: Masks) -> torch.Tensor:
     return pooled_sketches(kept)
 
 
-def hashes(tensors: Sequence[torch.Tensor], masks: Masks) -> torch.Tensor:
+def hashes(tensors: Sequence[torch.Tensor], masks: Masks, device: torch.device | str = "cpu") -> torch.Tensor:
     """For each tensor of integers, the sum of its samples' hashes, and in the lowest bits how many they are."""
-    totals = torch.zeros(len(tensors), 1, dtype=torch.int64, device=tensors[0].device)
+    totals = torch.zeros(len(tensors), 1, dtype=torch.int64, device=device)
     for total, tensor, mask in zip(totals, tensors, masks, strict=True):
         if tensor.dtype in INTEGERS and tensor.numel():
             batch, count = torch.atleast_1d(tensor), max(_MOST_WIDENED // tensor.shape[1:].numel(), 1)
             for start in range(0, len(batch), count):
-                total += _hash(batch[start : start + count], None if mask is None else mask[start : start + count])
+                part = slice(start, start + count)
+                total += _hash(batch[part].to(device), None if mask is None else mask[part].to(device))
     return totals
 
 

@@ -69,7 +69,8 @@ def require_floor(run: Record, reference: Record) -> None:
                 f"--noise compares two runs, and {side.path} is {side.metadata.traits.description}. Use --rtol for it."
             )
     is_baseline = reference.metadata.source == "baseline"
-    anew = f"With the code that it was made by, make a run and `calibrate` it{', and `bless` it' * is_baseline}."
+    steps = "`calibrate` it and `bless` it" if is_baseline else "and `calibrate` it"
+    anew = f"With the code that it was made by, make a run, {steps}."
     if reference.metadata.made_in_format < _FIRST_FORMAT:
         raise IncomparableError(f"{reference.path} is from an earlier release, whose sketches are of no use. {anew}")
     if not reference.metadata.reruns:

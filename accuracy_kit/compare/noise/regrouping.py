@@ -16,7 +16,7 @@ from accuracy_kit.compare.coverage import Coverage, Ground
 from accuracy_kit.compare.noise import derived, pooling
 from accuracy_kit.compare.noise.distances import distances, numbers, with_columns
 from accuracy_kit.compare.noise.pooling import Sides, name_of, ranks_of
-from accuracy_kit.compare.pairing import Row, partners
+from accuracy_kit.compare.pairing import Row, equal_digests, partners
 from accuracy_kit.records.schema import SCHEMA, Record, codes_of
 
 _OF_DATA = ("input", "activation", "token_loss", "loss", "lr", "evaluation")
@@ -46,7 +46,7 @@ class Regrouping:
     def __init__(self, run: Record, reference: Record, limit: float, coverage: Coverage) -> None:
         self._sides, self._limit, self._coverage = (run, reference), limit, coverage
         self._is_one_framework = run.metadata.adapter == reference.metadata.adapter
-        self._is_one_layout = self._is_one_framework and run.metadata.ranks == reference.metadata.ranks
+        self._is_one_layout = self._is_one_framework and _roles(run) == _roles(reference)
         self.left_out = Counter[str](), Counter[str]()
         """Of the run and of the reference, by kind."""
         self.rearranged: int | None = None
@@ -87,6 +87,11 @@ class Regrouping:
     def _in_common(self, place: int, rows: pa.Table, other: pa.Table) -> pa.Table:
         is_lone, is_kept = partners(rows, other) < 0, np.ones(len(rows), bool)
         is_kept[is_lone & derived.are_updates(rows)] = False  # the weights' own rows tell
+        # An optimizer counts the steps once for each expert that a rank holds. Each count stands against the first.
+        repeats = np.flatnonzero(is_lone & derived.of_kinds(rows, "optimizer"))
+        numbered = rows.take(repeats)
+        numbered = with_columns(numbered, name=pc.replace_substring_regex(numbered["name"], r"#\d+$", ""))
+        is_kept[repeats[equal_digests(numbered, other, partners(numbered, other))]] = False
         indices = np.flatnonzero(is_lone & is_kept)
         lone = rows.select(["kind", "name", "norm"]).take(indices).to_pylist()
         # An unused weight's gradient is None in one layout, and zeros in another, of which the optimizer keeps a state.
@@ -140,10 +145,11 @@ class Regrouping:
             yield from _step_losses(steps, pooling.DIVISORS[:1] if has_same_calls else pooling.DIVISORS)
 
     def _likeness(self, inputs: Iterable[Sides], tokens: Iterable[Sides]) -> tuple[bool, bool]:
-        """Whether the model is called as often on as many samples, and whether on the same in the same order."""
+        """Whether the model is called as often, and whether on the same samples in the same order."""
         inputs, tokens = list(filter(all, inputs)), list(filter(all, tokens))
         are_alike = [_forms(ours) == _forms(theirs) for ours, theirs in inputs]
-        has_same_calls = self._is_one_layout and any(are_alike)
+        others = sum(_forms(ours).keys() != _forms(theirs).keys() for ours, theirs in inputs)
+        has_same_calls = self._is_one_layout and others < min(len(inputs), 2)
         if not all(are_alike):
             return has_same_calls, False
         # Samples in another order would move their tokens' losses too.
@@ -168,6 +174,12 @@ class Regrouping:
 def _in_order(tables: Sequence[pa.Table]) -> pa.Table:
     rows = pa.concat_tables(tables)
     return rows.take(np.lexsort([codes_of(rows["kind"]), rows["step"].to_numpy()]))
+
+
+def _roles(side: Record) -> tuple[int, set[int | None], set[int | None]]:
+    """How many ranks there are, which of them get data, and which have a loss."""
+    fed, last = (set(side.of_kind(kind, columns=["rank"])["rank"].to_pylist()) for kind in ("input", "loss"))
+    return side.metadata.ranks, fed, last
 
 
 def _kinds_and_names(rows: pa.Table) -> set[tuple[str, str]]:
@@ -214,10 +226,11 @@ def _content(row: Row) -> tuple[Any, ...]:
 
 
 def _lacks_a_row(sides: Sides) -> bool:
-    """A loss may go backward in parts, but on every rank."""
+    """A loss may go backward in parts, and an evaluation have other batches, but on every rank."""
     fewer, more = sorted(map(_forms, sides), key=len)
     is_subset = len(fewer) < len(more) and all(more.get(key) == shape for key, shape in fewer.items())
-    return is_subset and (sides[0][0]["kind"] not in ("loss", "lr") or ranks_of(sides[0]) != ranks_of(sides[1]))
+    may_be_more = sides[0][0]["kind"] in ("loss", "lr", "evaluation")
+    return is_subset and (not may_be_more or ranks_of(sides[0]) != ranks_of(sides[1]))
 
 
 def _are_near(sides: Sides, limit: float, least: float = 0.0) -> bool:
