@@ -15,7 +15,7 @@ _MOST_POINTS = 3000
 _BLUNT = 0.1
 _ROUTING = (
     "rounding sends tokens that are near a tie to another expert. The floor includes the tokens that changed in the "
-    "reruns, so it hides a routing bug that moves no more of them"
+    "reruns, which is why the errors above are no smaller"
 )
 _MAYBE_ROUTING = (
     "the model has experts, and one token that rounding sends to another can do this, if none did in the reruns. "

@@ -17,7 +17,7 @@ from accuracy_kit.records.schema import SKETCH
 POOLED = " (pooled)"
 Sides = tuple[list[Row], list[Row]]
 """Of the run and of the reference. A pooled row's `counted` says over how many parts an error in one is spread."""
-DIVISORS = tuple(itertools.product((False, True), repeat=2))
+DIVISORS = (False, False), (True, False), (False, True), (True, True)
 """A step's loss is the sum of its parts, or their mean over the ranks, or over each rank's calls, or over both."""
 
 
