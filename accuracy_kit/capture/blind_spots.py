@@ -28,6 +28,7 @@ class BlindSpots:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._copies: list[dict[str, str]] = []
+        gc.collect()  # a dead tensor must not excuse a live one with its bits
         self._there_before = self._lookalikes(-math.inf)
         """The weight may come to resemble any of these, such as those of an earlier training."""
         self._next_search = 2
@@ -44,6 +45,8 @@ class BlindSpots:
         """A copy that was found before has moved on since, and may be gone by the end."""
         if self._copies:
             self._look_for_copies()
+            # It may move on again, and never be saved again.
+            self._next_search = min(self._next_search, self._recording.steps - self._recording.first_step + 2)
 
     def before_stop(self) -> None:
         """The last search, while the script's variables are still alive."""
@@ -92,7 +95,7 @@ class BlindSpots:
         return {
             (name, _as_it_may_be_saved(tensor))
             for tensor in _live_tensors(trained[name].shape, starts)
-            if _is_torchs_own(tensor, memory)
+            if memory.holds(tensor)
             and _memory_of(tensor) not in known
             and likeness(tensor, trained[name]) > resemblance
         }
@@ -100,6 +103,7 @@ class BlindSpots:
     def _known_memory(self, parameters: list[torch.Tensor]) -> set[int]:
         adapter = self._recording.adapter
         known = [*parameters, *(buffer for _, buffer in modules.buffers_of(adapter.models))]
+        known += [item for _, module in modules.modules_of(adapter.models) for item in _derived_weights(module)]
         computing = (piece for model in adapter.models.values() for _, piece in adapter.compute_weights(model))
         known += [piece.local if isinstance(piece, Shard) else piece for piece in computing]
         for optimizer in self._recording.optimizers:
@@ -107,6 +111,13 @@ class BlindSpots:
             known += [tensor for _, tensor in tensors_in("", [state for _, state in optimizer.state.items()])]
         known += [item.grad for item in known if item.is_leaf and item.grad is not None]
         return {_memory_of(local) for local in map(local_floats, known) if local is not None}
+
+
+def _derived_weights(module: nn.Module) -> list[torch.Tensor]:
+    """Pruning and the norms of weights compute them anew for each pass, from recorded parameters."""
+    sources = (key.rpartition("_") for key in module._parameters)
+    derived = (vars(module).get(name) for name, _, ending in sources if ending in ("orig", "v"))
+    return [item for item in derived if isinstance(item, torch.Tensor)]
 
 
 def _as_it_may_be_saved(tensor: torch.Tensor) -> str:
@@ -118,11 +129,6 @@ def _place_in_vector(name: str, weights: dict[str, torch.Tensor]) -> tuple[int, 
     """The length of all the weights laid end to end, and where this one starts."""
     sizes = [weight.numel() for weight in weights.values()]
     return sum(sizes), sum(sizes[: list(weights).index(name)])
-
-
-def _is_torchs_own(tensor: torch.Tensor, memory: Memory) -> bool:
-    """Memory that another library has mapped is none of the training's, and is never read."""
-    return memory.holds(tensor) and tensor.untyped_storage().resizable()
 
 
 def _memory_of(tensor: torch.Tensor) -> int:

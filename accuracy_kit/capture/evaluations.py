@@ -2,21 +2,23 @@
 
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from accuracy_kit.capture import graphs, modules
-from accuracy_kit.capture.contents import tensors_within
+from accuracy_kit.capture.contents import tensors_returned
+from accuracy_kit.capture.journal import Entry
 from accuracy_kit.capture.recording import Recording
 from accuracy_kit.capture.tensors import are_dense
 from accuracy_kit_kernels.dispatch import unintercepted
 
 _MOST_COPIED, _MOST_HELD = 1 << 22, 1 << 26  # bytes of one call, and of all
+_WATCHED_STEPS = 4
 _REMEDY = 'or accept that with allow_unseen = ["evaluation"]'
 _TOO_LARGE = (
-    "after the last step the model ran in training mode with gradients on, and what it returned is not recorded. "
+    "the model ran in training mode with gradients on, none came back, and what it returned is not recorded. "
     f"Evaluate under torch.no_grad() or after model.eval(), {_REMEDY}"
 )
 _NO_TENSOR = f"in an evaluation a module returned no tensor. Pass its result to Recorder.record, {_REMEDY}"
@@ -24,13 +26,22 @@ _NO_TENSOR = f"in an evaluation a module returned no tensor. Pass its result to 
 Outputs = list[tuple[str, torch.Tensor]]
 
 
+class _Call(NamedTuple):
+    """One that a gradient may yet come back to. Without copies and entries, its outputs are lost."""
+
+    module: int
+    copies: Outputs
+    entries: list[Entry]
+
+
 class Evaluations:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._trained: set[int] = set()
         self._names: dict[int, tuple[weakref.ref[nn.Module], str | None]] = {}
-        self._waiting: dict[object, Outputs | None] = {}
-        """Copies of outputs that a gradient may yet come back to, or None for those too large to copy."""
+        self._waiting: dict[object, _Call] = {}
+        self._unreached: set[int] = set()
+        """The modules that are known to have such calls, as a GAN's generator does."""
         self._held, self._step = 0, recording.steps
 
     def is_switched_to_evaluation(self, module: nn.Module) -> bool:
@@ -42,20 +53,20 @@ class Evaluations:
         is_checkpointed = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
         if is_checkpointed or (name := self._name_of(module, is_held)) is None:
             return
-        outputs = list(tensors_within(name, output, into_objects=False)) or list(tensors_within(name, output))
+        outputs = list(tensors_returned(name, output))
         nodes = [node for _, tensor in outputs if (node := tensor.grad_fn)] if torch.is_grad_enabled() else []
         if nodes and module.training:
             self._trained.add(id(module))
         if not nodes or self.is_switched_to_evaluation(module):
             self._record(outputs)
-            if not outputs and output is not None and not torch.is_grad_enabled():
+            if not outputs and output is not None and not (module.training and torch.is_grad_enabled()):
                 self._recording.adapter.unseen["evaluation"] = _NO_TENSOR
         elif not graphs.is_capturing():
-            self._await_gradient(outputs, nodes)
+            self._await_gradient(self._kept(id(module), outputs), nodes)
 
-    def _await_gradient(self, outputs: Outputs, nodes: list[Any]) -> None:
+    def _await_gradient(self, call: _Call, nodes: list[Any]) -> None:
         waiting, key = self._waiting, object()
-        waiting[key] = self._copies_of(outputs)
+        waiting[key] = call
 
         def forget(_: object) -> None:
             waiting.pop(key, None)
@@ -64,14 +75,20 @@ class Evaluations:
             node.register_prehook(forget)
 
     @unintercepted
-    def _copies_of(self, outputs: Outputs) -> Outputs | None:
-        tensors = [tensor for _, tensor in outputs]
-        size = sum(tensor.nbytes for tensor in tensors) if are_dense(tensors) else _MOST_HELD
+    def _kept(self, module: int, outputs: Outputs) -> _Call:
+        """To read a large output in every step would slow the training, nearly always for nothing."""
+        recording, tensors = self._recording, [tensor for _, tensor in outputs]
+        if not are_dense(tensors):
+            return _Call(module, [], [])
+        size = sum(tensor.nbytes for tensor in tensors)
         self._held = self._held if self._waiting else 0
-        if size > _MOST_COPIED or self._held > _MOST_HELD:
-            return None
-        self._held += size
-        return [(name, tensor.detach().clone()) for name, tensor in outputs]
+        if size <= _MOST_COPIED and self._held <= _MOST_HELD:
+            self._held += size
+            return _Call(module, [(name, tensor.detach().clone()) for name, tensor in outputs], [])
+        with recording.journal.held_back() as entries:
+            if module in self._unreached or recording.steps < recording.first_step + _WATCHED_STEPS:
+                self._record(outputs)
+        return _Call(module, [], entries)
 
     def after_update(self) -> None:
         if self._step != self._recording.steps:
@@ -79,14 +96,17 @@ class Evaluations:
             self._record_unreached(self._recording)
             self._waiting.clear()
 
-    def at_the_end(self, recording: Recording) -> list[dict[str, str]]:
-        """Return what stays unseen. `recording` may be a copy, which writes an end that is not yet final."""
+    def at_the_end(self, recording: Recording) -> None:
+        """`recording` may be a copy, which writes an end that is not yet final."""
         self._record_unreached(recording)
-        return [{"kind": "evaluation", "reason": _TOO_LARGE}] if None in self._waiting.values() else []
 
     def _record_unreached(self, recording: Recording) -> None:
-        for outputs in filter(None, self._waiting.values()):
-            recording.add_tensors(["evaluation"], outputs, per_rank=True)
+        for module, copies, entries in list(self._waiting.values()):
+            self._unreached.add(module)
+            recording.add_tensors(["evaluation"], copies, per_rank=True)
+            recording.journal.add_held(entries)
+            if not copies and not entries:
+                recording.adapter.unseen["evaluation"] = _TOO_LARGE
 
     def _record(self, outputs: Outputs) -> None:
         self._recording.add_tensors(["evaluation"], outputs, per_rank=True)
@@ -99,7 +119,7 @@ class Evaluations:
             name: str | None = None
             if is_held:
                 name = next((prefix for prefix, part in modules.modules_of(models) if part is inner), "") + "output"
-            elif any(parts_like(module, models.values())):
+            elif any(parts_like(module, models.values())) or _is_scripted_from(module, models.values()):
                 name = "copy.output"
             known = self._names[id(module)] = weakref.ref(module), name
         return known[1]
@@ -111,6 +131,10 @@ def parts_like(module: nn.Module, originals: Iterable[nn.Module]) -> Iterator[tu
     for prefix, part in modules.modules_of({"": module}):
         alike = (model for model in models if type(part) is type(model) and _shapes_of(part) == _shapes_of(model))
         yield from ((prefix, model) for model in alike)
+
+
+def _is_scripted_from(module: nn.Module, models: Iterable[nn.Module]) -> bool:
+    return isinstance(module, torch.jit.ScriptModule) and _shapes_of(module) in map(_shapes_of, models)
 
 
 def _shapes_of(module: nn.Module) -> dict[str, torch.Size]:

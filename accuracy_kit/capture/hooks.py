@@ -110,11 +110,11 @@ class Hooks(patches.Listener):
             self._shield.run(self.recording.rest, functools.partial(self._last_look, is_final=False))
 
     def _last_look(self, recording: Recording, is_final: bool) -> list[dict[str, str]]:
-        unseen = self._evaluations.at_the_end(recording)
+        self._evaluations.at_the_end(recording)
         self._aftermath.at_the_end(recording)
-        if self._blind_spots:
-            unseen += self._blind_spots.at_the_end() if is_final else self._blind_spots.at_rest()
-        return unseen
+        if not self._blind_spots:
+            return []
+        return self._blind_spots.at_the_end() if is_final else self._blind_spots.at_rest()
 
     def _hears(self, call: str) -> bool:
         """A data loader's forked workers inherit the hooks."""

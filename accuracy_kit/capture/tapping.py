@@ -19,6 +19,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from accuracy_kit.capture import dtensors, launcher
+from accuracy_kit.capture.contents import tensors_returned
 from accuracy_kit.capture.modules import has_weights, modules_of, owners_of, parameters_of, unwrapped
 from accuracy_kit.capture.tensors import are_dense, dtype_name, is_freed, tensors_in
 from accuracy_kit.errors import RecordError
@@ -218,7 +219,7 @@ def _opened(value: Any) -> Any:
         return {field.name: _opened(getattr(value, field.name, None)) for field in dataclasses.fields(value)}
     if isinstance(value, SimpleNamespace | torch.distributions.Distribution):
         return _opened(vars(value))
-    return value
+    return value if isinstance(value, torch.Tensor | int | float) else dict(tensors_returned("", value))
 
 
 @unintercepted

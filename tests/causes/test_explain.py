@@ -70,7 +70,7 @@ def test_an_unseeded_generator_is_nondeterminism(blessed):
 def test_an_injected_fault_is_the_code_and_needs_no_commit(tmp_path):
     run = ("run", "invariant", *sets("parallel.ranks=1", "model.layers=1", "steps=2"), "--out")
     kit(*run, "good", cwd=tmp_path)
-    kit(*run, "bad", "--inject", "stale-weights", cwd=tmp_path)
+    kit(*run, "bad", "--inject", "stale-weights", cwd=tmp_path, expect=1)
     result = report("explain", "bad", "good", cwd=tmp_path)
     assert (result["cause"], result["good_commit"], result["culprit"]["step"]) == ("code", None, 2)
 
@@ -95,6 +95,7 @@ for step in range(3):
     weights = weights[:1] if "--first" in sys.argv else weights[:]
     (model(x).add(SHIFT) * weights).square().mean().backward()
     optimizer.step()
+    optimizer.zero_grad()
     average.lerp_(model.weight.detach(), 0.9 if "--decay" in sys.argv else 0.1)
     if step == 1 and "--early" in sys.argv:
         torch.save({"average": average}, "early.pt")

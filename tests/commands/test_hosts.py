@@ -136,7 +136,7 @@ def test_every_launcher_exits_with_the_verdict_and_an_old_folder_is_left_alone(c
     assert "hosts" not in open_record(next(cluster.folder.glob("baselines/*/*.parquet"))).metadata.provenance
     first, second = cluster.both("--check", *arguments, out="red", RATE="0.2")
     assert "DIVERGED" in ended(first, 1)
-    assert "did not pass" in ended(second, 1)
+    assert "is no pass" in ended(second, 1)
     before = contents(cluster.out)
     for launcher in cluster.both(*arguments):
         assert "--out run" in ended(launcher, 2)
@@ -211,7 +211,7 @@ def test_a_host_is_not_heard_before_it_has_checked_the_terms(tmp_path, monkeypat
 
     monkeypatch.setattr(agreement, "differences", listening)
     first, second = (hosts.Place(2, node, tmp_path, 30, {}) for node in (0, 1))
-    leader = hosts.Leader(first, {"steps": 1}, False)
+    leader = hosts.Leader(first, {"steps": 1})
     with pytest.raises(AccuracyKitError, match="steps is 2 there"):
         hosts.Follower(second, {"steps": 2}).follow(CommandProfile(command=["true"]))
     leader.conclude(2, None)

@@ -2,10 +2,12 @@
 
 import copy
 import dataclasses
+import io
 import pickle
 import sys
 import threading
 import warnings
+from collections import deque
 
 import pytest
 import safetensors.torch
@@ -158,9 +160,66 @@ def test_training_is_no_evaluation(loop, tmp_path):
     assert rows(tmp_path, "evaluation") == []
 
 
-def test_a_large_output_that_only_the_end_shows_to_be_an_evaluation_is_unseen(tmp_path):
-    loops.plain(tmp_path, meddle=after(3, lambda model: model(torch.ones(600_000, 5))))
-    assert [gap["kind"] for gap in open_record(tmp_path).metadata.unseen] == ["evaluation"]
+@pytest.mark.parametrize(("at", "is_seen"), [([2], True), ([2, 6], True), ([6], False), ([7], False)])
+def test_a_large_output_that_no_gradient_reaches_is_recorded_or_unseen(at, is_seen, tmp_path):
+    model = nn.Linear(1, 2)
+    with Recorder(model, optimizer := torch.optim.SGD(model.parameters()), tmp_path):
+        for step in range(1, 8):
+            model(torch.ones(1)).sum().backward()
+            optimizer.step()
+            if step in at:
+                model(torch.ones(600_000, 1))
+    assert len(rows(tmp_path, "evaluation")) == len(at) * is_seen
+    assert [gap["kind"] for gap in open_record(tmp_path).metadata.unseen] == ["evaluation"] * (not is_seen)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    weights: object
+
+
+def with_attribute(tensor):
+    module = nn.Identity()
+    module.table = tensor
+    return module
+
+
+def quantised(tensor):
+    model = nn.Sequential(nn.Linear(2, 2, bias=False))
+    model[0].weight.data = tensor
+    with warnings.catch_warnings(action="ignore"):
+        return torch.ao.quantization.quantize_dynamic(model)
+
+
+@pytest.mark.parametrize("hold", [Slotted, with_attribute, quantised, lambda tensor: {"eval/loss": deque([tensor])}])
+def test_a_tensor_is_found_in_whatever_holds_it(hold, tmp_path):
+    for name, scale in (("a", 1), ("b", 1), ("c", 2)):
+        held = hold(torch.eye(2) * scale)
+        loops.plain(tmp_path / name, meddle=after(3, lambda model, held=held: torch.save(held, io.BytesIO())))
+    assert judge(tmp_path / "b", tmp_path / "a")["passed"]
+    assert judge(tmp_path / "c", tmp_path / "a")["first"]["kind"] == "saved"
+
+
+def test_an_object_beside_a_tensor_is_a_result_too(tmp_path):
+    def evaluate(model):
+        model.register_forward_hook(lambda *call: (torch.distributions.Normal(call[2] * 2, 1), call[2]))
+        model.eval()(torch.ones(5))
+
+    loops.plain(tmp_path, meddle=after(3, evaluate))
+    assert {"output.0.loc", "output.1"} <= {name for _, name, _ in rows(tmp_path, "evaluation")}
+
+
+def test_an_average_that_numpy_has_read_is_noticed_and_a_derived_weight_is_none(tmp_path):
+    kept = {}
+
+    def export(step, model):
+        kept["average"] = kept.get("average", model[2].weight.detach()).lerp(model[2].weight.detach(), 0.1)
+        kept["average"].numpy()
+
+    loops.plain(tmp_path / "exported", meddle=export)
+    nn.utils.spectral_norm((model := loops.network())[2])
+    loops.plain(tmp_path / "normed", model)
+    assert [len(open_record(tmp_path / name).metadata.unseen) for name in ("exported", "normed")] == [1, 0]
 
 
 def test_a_crashed_run_is_compared_on_its_whole_steps(tmp_path):

@@ -13,6 +13,7 @@ _SAMPLE, _ROWS, _PROBES, _CHUNK = 512, 64, 16, 1 << 22
 _MOST_AXES, _MOST_COLUMN_PAIRS, _MOST_BLOCKS = 5, 1 << 30, 64
 _LEAST_ROWS = 8  # with fewer, some column would be near any other by chance
 _MASKED = 1e30  # masks are -inf in one implementation, and the lowest float in another
+_LARGE = 5e3
 _UNDERFLOW = 1e-30  # where one softmax gives zero, another may give less than this
 _ZEROS_OF_A_RELU = 0.05  # a GELU gives a few too, where it saturates, but its slope has no jump there
 NEAR = 0.3
@@ -197,7 +198,10 @@ def distance(ours: np.ndarray, theirs: np.ndarray, least_size: float = 0.0) -> D
     sums, is_exact = np.zeros(5), True
     for one, other in _chunks(ours, theirs):
         is_exact &= np.array_equal(one.view(np.int64), other.view(np.int64))
-        is_masked = (one <= -_MASKED) & (other <= -_MASKED)
+        # Any large value that both sides share, such as a mask of -1e9, would drown the errors of the rest.
+        is_masked = ((one <= -_MASKED) & (other <= -_MASKED)) | (
+            (one == other) & (abs(one) >= _LARGE) & np.isfinite(one)
+        )
         one, other = np.where(is_masked, 0, one), np.where(is_masked, 0, other)
         gap = one - other
         has_zero = (one == 0) | (other == 0)

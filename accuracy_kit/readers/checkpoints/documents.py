@@ -30,6 +30,9 @@ _WRITTEN_TO = re.compile(r"(?i)\b((?:sav|writ|logg)\w*\b.{0,60}?\b(?:to|in|at):?
 _PROGRESS_BAR = re.compile(r"\d+%\|[^|]*\| *\d+/\d+ \[[^]]*\]")
 _CARD_NAME = re.compile(r"(?m)^(- name: |model_name: |# Model Card for |(?<=-->\n\n)# ).*")
 _YAML_KEY = re.compile(r"( *)([\w.-]+):(?: +(.*))?\n?")
+# Anywhere else, a key such as `time` or `save` may be data.
+_OF_METRICS = re.compile(r"(?i)(.*[-_.])?(metrics|results|summary|logs?|logging|history|progress|stats|scalars)")
+_OF_SETTINGS = re.compile(r"(?i).*(config|cfg|conf|params|parameters|args|arguments|settings|options|opts?|hydra).*")
 _MOST_PARSED = 1 << 26
 """A larger file is digested as it is."""
 
@@ -86,37 +89,46 @@ def _lines(file: Path) -> Iterator[str]:
         yield from stream
 
 
-def _steady(value: Any, is_logged: bool, keys: str = "") -> Any:
-    """In a file of settings, a key such as `dt` is no timing. In a vocabulary, any word is the key of a number."""
+def _is_timing(file: Path, key: str) -> bool:
+    return bool(_OF_METRICS.fullmatch(file.stem)) and is_timing(key)
+
+
+def _is_incidental(file: Path, keys: str) -> bool:
+    group = "args" if file.stem.endswith(("args", "run_config")) else "hparams"
+    has_places = _OF_SETTINGS.fullmatch(file.stem) or _OF_METRICS.fullmatch(file.stem)
+    return bool(has_places) and entry_names.is_incidental_text(f"{group}.{keys}")
+
+
+def _steady(value: Any, file: Path, keys: str = "") -> Any:
     if isinstance(value, list):
-        return [_steady(item, is_logged, keys) if isinstance(item, list | dict) else item for item in value]
+        return [_steady(item, file, keys) if isinstance(item, list | dict) else item for item in value]
     if not isinstance(value, dict):
         return value
     return {
-        key: _steady(item, is_logged, f"{keys}{key}.") if isinstance(item, list | dict) else item
+        key: _steady(item, file, f"{keys}{key}.") if isinstance(item, list | dict) else item
         for key, item in value.items()
-        if not (is_logged and is_timing(key))
-        and not (isinstance(item, str) and entry_names.is_incidental_text(f"args.{keys}{key}"))
+        if not _is_timing(file, key) and not (isinstance(item, str) and _is_incidental(file, keys + key))
     }
 
 
-def _canonical(written: str, is_logged: bool) -> str:
-    return json.dumps(_steady(json.loads(written, object_pairs_hook=text.with_unique_keys), is_logged), sort_keys=True)
+def _canonical(written: str, file: Path) -> str:
+    return json.dumps(_steady(json.loads(written, object_pairs_hook=text.with_unique_keys), file), sort_keys=True)
 
 
 def _json(file: Path) -> Iterator[str]:
-    yield _canonical("".join(_lines(file)), is_logged=file.stem.endswith(("results", "metrics", "summary")))
+    yield _canonical("".join(_lines(file)), file)
 
 
 def _json_lines(file: Path) -> Iterator[str]:
-    return (_canonical(line, is_logged=True) for line in _lines(file) if line.strip())
+    return (_canonical(line, file) for line in _lines(file) if line.strip())
 
 
 def _table(file: Path) -> Iterator[str]:
     """Lightning's columns come in any order."""
     rows = csv.reader(_lines(file), delimiter="\t" if file.suffix == ".tsv" else ",")
     labels = next(rows, [])
-    kept = [place for place, label in sorted(enumerate(labels), key=lambda item: item[1]) if not is_timing(label)]
+    in_order = sorted(enumerate(labels), key=lambda item: item[1])
+    kept = [place for place, label in in_order if not _is_timing(file, label)]
     yield repr([labels[place] for place in kept])
     for row in rows:
         yield repr([*(row[place : place + 1] for place in kept), *row[len(labels) :]])
@@ -127,7 +139,7 @@ def _yaml(file: Path) -> Iterator[str]:
     for line in _lines(file):
         if found := _YAML_KEY.fullmatch(line):
             above = [*(outer for outer in above if outer[0] < len(found[1])), (len(found[1]), found[2])]
-            if found[3] and entry_names.is_incidental_text(".".join(["args", *(key for _, key in above)])):
+            if found[3] and _is_incidental(file, ".".join(key for _, key in above)):
                 continue
         yield line
 
