@@ -11,13 +11,17 @@ import torch
 from torch import nn
 
 from accuracy_kit.capture import dtensors, modules
-from accuracy_kit.capture.tensors import has_elements
+from accuracy_kit.capture.tensors import has_elements, tensors_in
 from accuracy_kit_kernels.dispatch import unintercepted
 
 _MOST_OBJECTS = 3
 """How many objects deep the search goes. Containers do not count."""
 _CONTAINERS = (Mapping, list, tuple, deque)
 _PATH = re.compile(r"(?:~|\.{0,2})/.*|.*/.*\.(?:ckpt|pt|pth|bin|safetensors)")
+# Any other number may be a time, or an id.
+_TO_RESUME_BY = re.compile(
+    r"(?:.*\.)?(?:param_groups\.\d+\.(?!params\.).*|(?:global_)?step|(?:last_)?epoch|iter(?:ation|_num)?|lr|_last_lr\.\d+)"
+)
 _LEAVES = (str, bytes, int, float, type(None), type, types.ModuleType, types.FunctionType, types.MethodType)
 
 
@@ -41,8 +45,10 @@ def _within(
     elif not isinstance(value, _LEAVES) and id(value) not in above and not is_passed(value):
         is_object = not isinstance(value, _CONTAINERS)
         for place, (key, item) in enumerate(_items_of(value) if depth or not is_object else ()):
-            if not isinstance(item, _LEAVES):
-                inner = f"{name}{'.' * bool(name)}{key if _is_steady(key) else place}"
+            inner = f"{name}{'.' * bool(name)}{key if _is_steady(key) else place}"
+            if isinstance(item, int | float) and _TO_RESUME_BY.fullmatch(inner):
+                yield from tensors_in(inner, item, numbers=True)
+            elif not isinstance(item, _LEAVES):
                 yield from _within(inner, item, depth - is_object, (*above, id(value)), is_passed)
 
 

@@ -136,10 +136,12 @@ class Journal:
         if not self._sketches or kind not in _BY_SAMPLE:
             return [lanes, statistics]
         tensors = list(map(_local, held))
-        masks = pooling.masks_of(names, tensors) if kind == "input" else [None] * len(tensors)
+        if kind != "input":
+            return [lanes, torch.cat([statistics, pooling.sketches_of_outputs(tensors)], 1)]
+        masks = pooling.masks_of(names, tensors)
         if not is_exact:
             statistics = torch.cat([statistics, pooling.sketches(tensors, masks)], 1)
-        return [lanes, statistics, *([pooling.hashes(tensors, masks, lanes.device)] if kind == "input" else [])]
+        return [lanes, statistics, pooling.hashes(tensors, masks, lanes.device)]
 
     def _keep(self, entry: Entry) -> None:
         usual = self.captured if graphs.is_capturing() else self._entries

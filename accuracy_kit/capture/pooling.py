@@ -1,7 +1,7 @@
 """Sum up a batch so that neither its order, nor its division into calls, nor its padding shows."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -13,6 +13,8 @@ INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch
 _MASK = re.compile(r"(.*?)(attention|attn|padding)_mask")
 _IGNORED = -100
 _MOST_WIDENED = 1 << 20  # elements at a time
+_MOST_WEIGHTED = 1 << 24
+_GOLDEN = 0x9E3779B9
 Masks = Sequence[torch.Tensor | None]
 
 
@@ -39,6 +41,24 @@ def sketches(tensors: Sequence[torch.Tensor], masks: Masks) -> torch.Tensor:
         for tensor, mask in zip(tensors, masks, strict=True)
     ]
     return pooled_sketches(kept)
+
+
+def sketches_of_outputs(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Each sample counts by a weight that depends on its values, so that values which move between samples show."""
+    return torch.stack([sum(pooled_sketches([part])[0] for part in _weighted(tensor)) for tensor in tensors])  # type: ignore[misc]
+
+
+def _weighted(batch: torch.Tensor) -> Iterator[torch.Tensor]:
+    if batch.ndim < 2 or not batch.numel() or not batch.is_floating_point():
+        yield batch
+        return
+    width, dtype = batch.shape[1:].numel(), torch.float64 if batch.dtype == torch.float64 else torch.float32
+    signs = (torch.arange(width, device=batch.device) * _GOLDEN >> 31 & 1).to(dtype) * 2 - 1
+    for part in batch.detach().split(max(_MOST_WEIGHTED // width, 1)):
+        samples = part.reshape(len(part), width).to(dtype)
+        finite = samples.nan_to_num(0, 0, 0)
+        leaning = (finite * signs).sum(1) / finite.square().sum(1).sqrt()
+        yield (samples * (1 + leaning.nan_to_num(0, 0, 0)[:, None] / 8)).view(part.shape)
 
 
 def hashes(tensors: Sequence[torch.Tensor], masks: Masks, device: torch.device | str = "cpu") -> torch.Tensor:

@@ -98,6 +98,7 @@ def test_spawned_ranks_that_never_agree_on_their_weights_are_found(folder):
         "train.py",
         "torch.multiprocessing.spawn(as_rank, nprocs=2)",
         cwd=folder,
+        expect=1,
     )
     assert "replicas-differ" in codes(json.loads(result.stdout))
 

@@ -15,6 +15,7 @@ from accuracy_kit.capture import no_dropout, pooling
 from accuracy_kit.capture.rounding_noise import rounding_noise
 from accuracy_kit.compare.compare import compare
 from accuracy_kit.compare.scope import Scope
+from accuracy_kit.errors import IncomparableError
 from accuracy_kit.readers.registry import open_one
 from accuracy_kit.reports import noise
 from accuracy_kit.workflows.calibrate import with_floor
@@ -59,10 +60,17 @@ def train(out, *how):
             optimizer.zero_grad()
             if "reversed" in how:
                 model.head.weight.data = 2 * before - model.head.weight.data
+        if "scrambled" in how:
+            model.register_forward_hook(lambda *call: torch.cat([call[2][:, :6], call[2][:, 6:].roll(1, 0)], 1))
         with torch.no_grad():
             for part in torch.arange(8).chunk(parts):
                 model(tokens[part] ^ ("other evaluation" in how), features[part], attention_mask=mask[part])
         state = model.state_dict() | ({"statistics": torch.zeros(8)} if "zeroed" in how else {})
+        state |= {
+            "lr": 1.0 if "other rate" in how else 0.1,
+            "scores": model.head.weight.detach().flatten().float().clone(),
+        }
+        state["scores"][1] = (torch.nan if "nan" in how else -torch.inf) if "masked" in how else 0
         torch.save(state | ({"head.weight": before} if "stale" in how else {}), out.with_suffix(".pt"))
     return open_one(out)
 
@@ -100,7 +108,9 @@ def test_rounded_padded_and_divided_data_from_a_frozen_encoder_are_within_noise(
         ("fp32", "other token", "input"),
         ("fp32", "lost buffer", "buffer"),
         ("fp32", "other evaluation", "evaluation"),
+        ("fp32", "scrambled", "evaluation"),
         ("fp32", "zeroed", "saved"),
+        ("fp32", "other rate", "saved"),
         ("bf16", "reversed", "weight"),
         ("bf16", "stale", "saved"),
     ],
@@ -114,6 +124,11 @@ def test_a_bug_that_no_gradient_need_show_is_red(by_noise, base, bug, kind, layo
 )
 def test_other_masks_and_another_precision_get_a_hint(by_noise, base, how, hint):
     assert hint in " ".join(dict(noise.sections_of(by_noise(base, how)))["Doubt"])
+
+
+def test_an_infinity_that_may_have_become_nan_is_no_pass(by_noise):
+    with pytest.raises(IncomparableError, match="cannot tell from NaN"):
+        by_noise("masked", "nan", "rounded")
 
 
 def test_a_bitwise_result_does_not_call_a_split_batch_other_data(by_noise):

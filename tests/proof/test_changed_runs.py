@@ -76,9 +76,9 @@ def train(out, change=None, chance=None):
             nn.utils.clip_grad_norm_(weights.values(), 1.0)
             passing(step, "clipped_grad", kept)
             passing(step, "lr", {"": optimizer.param_groups[0]["lr"]})
+            passing(step, "buffer", {"mean": model[1].running_mean, "variance": model[1].running_var})
             optimizer.step()
             passing(step, "weight", weights)
-            passing(step, "buffer", {"mean": model[1].running_mean, "variance": model[1].running_var})
             moments = {name: optimizer.state[weights[name]]["momentum_buffer"] for name in kept}
             passing(step, "optimizer", moments)
             with (
@@ -105,7 +105,6 @@ def on_ranks(out, ranks, monkeypatch, changed_rank=None, *change):
 @pytest.fixture
 def small_heap():
     """Each recording searches the heap."""
-    gc.collect()
     gc.freeze()
     yield
     gc.unfreeze()
@@ -115,7 +114,9 @@ def small_heap():
     "seeds", [range(40), pytest.param(range(40, 2540), marks=[pytest.mark.sweep, pytest.mark.long])]
 )
 def test_no_change_passes(seeds, tmp_path, monkeypatch, small_heap):
+    monkeypatch.chdir(tmp_path)  # each recording asks git about its folder
     originals = {ranks: on_ranks(tmp_path / str(ranks), ranks, monkeypatch) for ranks in (1, 2)}
+    gc.freeze()
     changed = 0
     for seed in seeds:
         chance = random.Random(seed)

@@ -120,6 +120,12 @@ def slack(record: Record) -> np.ndarray:
     of_like = pd.Series(in_all * is_weight).groupby([rows["step"], shapes]).transform("max").to_numpy()
     is_untrained = is_weight & ~rows["name"].isin(rows.loc[record.is_of("grad"), "name"]).to_numpy()
     is_moved = numbers(table["floor"]) > 2 * RESOLUTION * sizes(table)
+    # What has the bits of a recorded tensor, such as a moment or a buffer, has that tensor's excuse.
+    bits, is_state = table["digest"].to_pandas(), record.is_of(*_WEIGHTS, "buffer", "optimizer") & ~is_update
+    of_same = bits.map(pd.Series(found)[is_state].groupby(bits[is_state]).max()).to_numpy(float)
+    of_like = np.where(
+        record.is_of(*LEFT_BEHIND) & ~np.isnan(of_same) & ~bits.isin(bits[is_untrained]), of_same, of_like
+    )
     return np.where((record.is_of(*LEFT_BEHIND) | (is_untrained & is_moved)) & are_floats(table), of_like, found)
 
 

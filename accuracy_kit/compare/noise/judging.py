@@ -18,7 +18,7 @@ from accuracy_kit.compare.noise.pooling import POOLED
 from accuracy_kit.compare.noise.regrouping import Regrouping
 from accuracy_kit.compare.pairing import Differences, partners
 from accuracy_kit.errors import IncomparableError
-from accuracy_kit.records.schema import Record
+from accuracy_kit.records.schema import AFTER_A_STEP, Record
 
 FAR = 10.0
 """Once rounding takes the gradients far away, runs part quickly, and it takes this many floors to be beyond noise."""
@@ -110,6 +110,7 @@ def judge(
     own_step = rows["step"].mask(rows["kind"].isin(["input", "lr"]), 0)  # these do not drift with the weights
     is_wide, is_unsteady = own_step > last_narrow, own_step > sight.last_steady_step(wide)
     rows["is_beyond"] = rows["ratio"] > np.where(is_unsteady | is_blurred, FAR, LIMIT)
+    _doubt_lone_inputs(rows, coverage)
     differences.drop(~rows["is_beyond"].to_numpy())
     if is_wide.any():
         coverage.doubt(*_too_wide(last_narrow, steps[steps > reference.metadata.first_step]))
@@ -147,6 +148,7 @@ def _measured(run: pa.Table, reference: pa.Table, slack: pd.Series) -> pd.DataFr
         distance=distance,
         floor=np.where(is_paired, floor, 0),
         is_measurable=is_measurable,
+        is_finite=reference["non_finite"].fill_null(0).to_numpy() == 0,
         sure=np.where(is_measurable & np.isfinite(sure), sure, 0),  # any other row passes only with the same bits
     )
 
@@ -155,11 +157,23 @@ def _measured(run: pa.Table, reference: pa.Table, slack: pd.Series) -> pd.DataFr
 def _differing(differences: Differences, paired: pd.DataFrame) -> pd.DataFrame:
     in_run, in_reference = differences.places
     lone = differences.run.select(_KEYS).take(in_run[in_reference < 0]).to_pandas()
-    lone = lone.assign(size=np.nan, count=1.0, distance=np.inf, floor=0.0, is_measurable=True, sure=0.0)
+    lone = lone.assign(size=np.nan, count=1.0, distance=np.inf, floor=0.0, is_measurable=True, is_finite=True, sure=0.0)
     places = np.where(in_reference >= 0, in_reference, len(paired) + np.cumsum(in_reference < 0) - 1)
     rows = (pd.concat([paired, lone]) if len(lone) else paired).iloc[places].reset_index(drop=True)
     ratio = np.where(rows["distance"] == 0, 0, rows["distance"] / rows["floor"])
     return rows.assign(ratio=np.nan_to_num(ratio, nan=0, posinf=np.inf))
+
+
+def _doubt_lone_inputs(rows: pd.DataFrame, coverage: Coverage) -> None:
+    """Pooled tokens differ too where the first dimension is time, and then nothing else does."""
+    is_pooled = rows["is_beyond"] & (rows["kind"] == "input") & rows["name"].str.endswith(POOLED) & (rows["floor"] == 0)
+    if is_pooled.any() and is_pooled.equals(rows["is_beyond"]):
+        rows["is_beyond"] = False
+        for name in rows.loc[is_pooled, "name"].str.removesuffix(POOLED).unique():
+            coverage.doubt(
+                f"The input {name} has other samples along its first dimension, though all that follows from it agrees",
+                f"If that dimension is not the batch, leave it out with --ignore '{name}*'",
+            )
 
 
 def _too_wide(last_narrow: int, steps: np.ndarray) -> tuple[str, str]:
@@ -181,6 +195,11 @@ def _note_doubts(rows: pd.DataFrame, is_blurred: pd.Series, coverage: Coverage) 
             "Compare it with --rtol",
         ),
         (has_no_floor, "has no floor, since the reruns lack it or have it in another form", "Make it repeatable"),
+        (
+            ~rows["is_finite"] & rows["kind"].isin(["buffer", "activation", "checkpoint", *AFTER_A_STEP]),
+            "holds infinities, which a sketch cannot tell from NaN",
+            "Mask with a finite value",
+        ),
         (is_blurred[rows.index] & ~has_no_floor, "has a floor too wide to show a gross error", _SHARPER),
     ):
         names = rows.loc[unjudged, ["kind", "name"]].replace({"name": {r"#\d+$| \([a-z ]+\)$": ""}}, regex=True)
