@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from accuracy_kit.compare import earlier_formats, preconditions
+from accuracy_kit.compare import earlier_formats, preconditions, savers
 from accuracy_kit.compare.alignment import Aligned, align
 from accuracy_kit.compare.coverage import Coverage, Ground
 from accuracy_kit.compare.findings.causes import explained
@@ -175,7 +175,7 @@ def covered(run: Record, reference: Record, scope: Scope, coverage: Coverage) ->
     flags = {"--only": scope.only, "--steps": scope.steps, "--from-step": scope.from_step}
     coverage.omit_between(Ground.asked, ", ".join(flag for flag in flags if flags[flag]), sides, (ours, theirs))
     coverage.balance([len(run.rows), len(reference.rows)], [len(ours.rows), len(theirs.rows)])
-    return aligned._replace(run=ours, reference=theirs)
+    return aligned._replace(run=savers.told_apart(ours, theirs), reference=theirs)
 
 
 def _end_alike(run: Record, reference: Record) -> bool:

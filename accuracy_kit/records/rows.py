@@ -94,7 +94,8 @@ class Join:
             is_split = first.per_rank or first.box.name in disputed
             boxes = [self.pieces[index].box for index in distinct]
             if not is_split and covers_once(first.box.shape, [(box.offset, box.size) for box in boxes]):
-                yield _Row(distinct, None, False)
+                savers = len({self.pieces[index].rank for index in held}) if self._kind == "saved" else None
+                yield _Row(distinct, None, False, savers)
                 continue
             # Outside the steps each rank may rightly go its own way, and save or change what the others do not.
             must_agree = not first.per_rank and self._kind not in AFTER_A_STEP
@@ -124,6 +125,7 @@ class _Row(NamedTuple):
     pieces: list[int]
     rank: int | None
     replica: bool
+    savers: int | None = None
 
 
 class _Rows:
@@ -135,7 +137,7 @@ class _Rows:
             "rank": [row.rank for row in rows],
             "dtype": [first.box.dtype for first in firsts],
             "shape": [first.box.shape for first in firsts],
-            "counted": [first.counted for first in firsts],
+            "counted": [row.savers or first.counted for row, first in zip(rows, firsts, strict=True)],
             "replica": [row.replica for row in rows],
         }
         self._members = np.array([index for row in rows for index in row.pieces], np.int64)

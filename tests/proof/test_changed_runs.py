@@ -13,6 +13,7 @@ from torch import nn
 import oracles
 from accuracy_kit import Recorder
 from program import status_of
+from sweeps import cases
 
 STEPS = 2
 SITES = [
@@ -110,9 +111,7 @@ def small_heap():
     gc.unfreeze()
 
 
-@pytest.mark.parametrize(
-    "seeds", [range(40), pytest.param(range(40, 2540), marks=[pytest.mark.sweep, pytest.mark.long])]
-)
+@pytest.mark.parametrize("seeds", cases([[*range(20), 646]], long=[range(20, 1270), range(1270, 2520)]))
 def test_no_change_passes(seeds, tmp_path, monkeypatch, small_heap):
     monkeypatch.chdir(tmp_path)  # each recording asks git about its folder
     originals = {ranks: on_ranks(tmp_path / str(ranks), ranks, monkeypatch) for ranks in (1, 2)}

@@ -23,6 +23,7 @@ for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2"):
     signal.signal(getattr(signal, f"SIG{name}"), lambda number, _: heard.append(signal.Signals(number).name))
 os.chdir("ray")
 helper = "HELPER" in os.environ and subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+torch.manual_seed(0)
 model = torch.nn.Linear(2, 1)
 optimizer = torch.optim.SGD(model.parameters())
 batches = iter(torch.utils.data.DataLoader(torch.ones(99, 2), num_workers=int(os.environ.get("WORKERS", 0))))
