@@ -131,6 +131,22 @@ def test_an_infinity_that_may_have_become_nan_is_no_pass(by_noise):
         by_noise("masked", "nan", "rounded")
 
 
+def test_a_split_batch_whose_first_dimension_is_time_is_not_called_other_data(tmp_path):
+    def trained(name, parts, context):
+        torch.manual_seed(0)
+        model = nn.Embedding(32, 32)
+        with context, Recorder(model, optimizer := torch.optim.SGD(model.parameters(), 0.1), tmp_path / name):
+            for tokens in torch.randint(32, (6, 4)).chunk(parts, 1):
+                model(tokens).square().sum().backward()
+            optimizer.step()
+        return open_one(tmp_path / name)
+
+    reruns = [trained(str(number), 1, rounding_noise(number)) for number in range(2)]
+    reference = with_floor(trained("whole", 1, contextlib.nullcontext()), reruns)
+    with pytest.raises(IncomparableError, match="divided along its second dimension"):
+        compare(trained("split", 2, contextlib.nullcontext()), reference, Scope(noise=True))
+
+
 def test_a_bitwise_result_does_not_call_a_split_batch_other_data(by_noise):
     split, other = (by_noise("fp32", "in parts", *how, noise=False) for how in ([], ["other token"]))
     assert (split.findings, "the same samples" in split.notes[-1]) == ([], True)

@@ -105,7 +105,7 @@ def _as_loaded(sides: Sides, place: int, coverage: Coverage, notes: list[str]) -
 
 def _require_one_model(side: Record, other: Record) -> None:
     file = side.metadata.traits.overridden_by
-    # The first release left a note whenever it passed over such a file.
+    # Format 1 left a note whenever it passed over such a file.
     may_have_had_it = other.metadata.made_in_format == 1 and other.metadata.notes
     if file and file not in _files(other) and not may_have_had_it:
         raise IncomparableError(

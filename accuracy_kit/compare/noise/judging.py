@@ -110,7 +110,7 @@ def judge(
     own_step = rows["step"].mask(rows["kind"].isin(["input", "lr"]), 0)  # these do not drift with the weights
     is_wide, is_unsteady = own_step > last_narrow, own_step > sight.last_steady_step(wide)
     rows["is_beyond"] = rows["ratio"] > np.where(is_unsteady | is_blurred, FAR, LIMIT)
-    _doubt_lone_inputs(rows, coverage)
+    _doubt_time_major_inputs(rows, ours, theirs, coverage)
     differences.drop(~rows["is_beyond"].to_numpy())
     if is_wide.any():
         coverage.doubt(*_too_wide(last_narrow, steps[steps > reference.metadata.first_step]))
@@ -164,16 +164,27 @@ def _differing(differences: Differences, paired: pd.DataFrame) -> pd.DataFrame:
     return rows.assign(ratio=np.nan_to_num(ratio, nan=0, posinf=np.inf))
 
 
-def _doubt_lone_inputs(rows: pd.DataFrame, coverage: Coverage) -> None:
-    """Pooled tokens differ too where the first dimension is time, and then nothing else does."""
-    is_pooled = rows["is_beyond"] & (rows["kind"] == "input") & rows["name"].str.endswith(POOLED) & (rows["floor"] == 0)
-    if is_pooled.any() and is_pooled.equals(rows["is_beyond"]):
-        rows["is_beyond"] = False
-        for name in rows.loc[is_pooled, "name"].str.removesuffix(POOLED).unique():
+def _doubt_time_major_inputs(rows: pd.DataFrame, run: Record, reference: Record, coverage: Coverage) -> None:
+    """Pooling takes the first dimension for the samples. Where that is time, a split batch has other samples."""
+    beyond = rows[rows["is_beyond"]]
+    if not ((beyond["kind"] == "input") & beyond["name"].str.endswith(POOLED)).all():
+        return
+    names = beyond["name"].str.removesuffix(POOLED).unique()
+    if all(_is_split_along_second(name, run, reference) for name in names):
+        rows.loc[beyond.index, ["is_beyond", "is_measurable"]] = False, True
+        for name in names:
             coverage.doubt(
-                f"The input {name} has other samples along its first dimension, though all that follows from it agrees",
-                f"If that dimension is not the batch, leave it out with --ignore '{name}*'",
+                f"The input {name} is divided along its second dimension, so its samples cannot be paired",
+                f"All that follows from it agrees. Leave it out with --ignore '{name}*'",
             )
+
+
+def _is_split_along_second(name: str, *sides: Record) -> bool:
+    inputs = (side.of_kind("input", columns=["name", "shape"]).to_pylist() for side in sides)
+    ours, theirs = ([row["shape"] for row in rows if row["name"].partition("#")[0] == name] for rows in inputs)
+    if len(ours) == len(theirs) or any(len(shape) < 2 for shape in (*ours, *theirs)):
+        return False
+    return sum(shape[1] for shape in ours) == sum(shape[1] for shape in theirs)
 
 
 def _too_wide(last_narrow: int, steps: np.ndarray) -> tuple[str, str]:
