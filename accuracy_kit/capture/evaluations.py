@@ -93,14 +93,11 @@ class Evaluations:
     def after_update(self) -> None:
         if self._step != self._recording.steps:
             self._step = self._recording.steps
-            self._record_unreached(self._recording)
+            self.record_unreached(self._recording)
             self._waiting.clear()
 
-    def at_the_end(self, recording: Recording) -> None:
-        """`recording` may be a copy, which writes an end that is not yet final."""
-        self._record_unreached(recording)
-
-    def _record_unreached(self, recording: Recording) -> None:
+    def record_unreached(self, recording: Recording) -> None:
+        """At the end, `recording` may be a copy, which writes one that is not yet final."""
         for module, copies, entries in list(self._waiting.values()):
             self._unreached.add(module)
             recording.add_tensors(["evaluation"], copies, per_rank=True)

@@ -110,7 +110,7 @@ class Hooks(patches.Listener):
             self._shield.run(self.recording.rest, functools.partial(self._last_look, is_final=False))
 
     def _last_look(self, recording: Recording, is_final: bool) -> list[dict[str, str]]:
-        self._evaluations.at_the_end(recording)
+        self._evaluations.record_unreached(recording)
         self._aftermath.at_the_end(recording)
         if not self._blind_spots:
             return []
@@ -261,9 +261,9 @@ class Hooks(patches.Listener):
         nested, self._steps.nested = self._steps.nested, []
         self.recording.after_update(optimizer, nested)
         self._computed.clear()
-        self.recording.tapes.when_run(self._watchers.after_update)
-        for follower in filter(None, (self._evaluations, self._aftermath, self._blind_spots)):
-            self.recording.tapes.when_run(follower.after_update)  # type: ignore[attr-defined]
+        for follower in (self._watchers, self._evaluations, self._aftermath, self._blind_spots):
+            if follower:
+                self.recording.tapes.when_run(follower.after_update)
 
     # torch's calls.
 

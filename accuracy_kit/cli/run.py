@@ -14,6 +14,7 @@ from accuracy_kit.cli.exits import NO_VERDICT
 from accuracy_kit.cli.options import BaselinesOption, Device, Format, FormatOption
 from accuracy_kit.cli.suite import ReportFiles, run_suite
 from accuracy_kit.compare.findings.one_run import findings_of
+from accuracy_kit.compare.result import Finding
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.compare.unseen import unseen_in
 from accuracy_kit.errors import ProfileError
@@ -168,21 +169,21 @@ def _record_and_report(
     if check:
         output.note(f"recorded {place_of(record)}")
         conclude(check(record), format)
-    is_faulty = records.is_faulty(record)
+    findings = findings_of(record)
+    fault = next((finding for finding in findings if not finding.allowed), None)
     if format == Format.json:
-        output.result_json(records.as_json(record))
+        output.result_json(records.as_json(record, findings))
     else:
-        sections = [*records.outcome(record), ("Next", _next_commands(record, is_faulty))]
-        output.report(records.title_of(record, is_faulty), sections, format, "red" if is_faulty else None)
-    if is_faulty:
+        sections = [*records.outcome(record, findings), ("Next", _next_commands(record, fault))]
+        output.report(records.title_of(record, fault is not None), sections, format, "red" if fault else None)
+    if fault:
         raise typer.Exit(1)
 
 
-def _next_commands(record: Record, is_faulty: bool) -> list[str]:
+def _next_commands(record: Record, fault: Finding | None) -> list[str]:
     run = shlex.quote(place_of(record))
-    if is_faulty:
-        step = next(finding.step for finding in findings_of(record) if not finding.allowed)
-        return [f"accuracy-kit show {run} --step {step}", "if the finding is intended, name it in allow_findings"]
+    if fault:
+        return [f"accuracy-kit show {run} --step {fault.step}", "if the finding is intended, name it in allow_findings"]
     return [
         f"accuracy-kit compare {run}    against its baseline, or against a second run that you name",
         f'accuracy-kit bless {run} --reason "..."    if it is to be the first baseline',

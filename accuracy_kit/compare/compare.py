@@ -55,13 +55,13 @@ def weigh(run: Record, reference: Record, scope: Scope | None = None, whole: Who
         preconditions.require_kinds(side, other)
     preconditions.require_same(run, reference, scope.require_same)
 
-    ours, theirs, coverage = run, reference, Coverage()
+    coverage = Coverage()
     if scope.noise:
         from accuracy_kit.compare.noise import judging  # pandas is slow to load
 
         judging.require_floor(run, reference)
-    readers_notes = dict.fromkeys([*ours.metadata.notes, *theirs.metadata.notes])
-    aligned = covered(ours, theirs, scope, coverage)
+    readers_notes = dict.fromkeys([*run.metadata.notes, *reference.metadata.notes])
+    aligned = covered(run, reference, scope, coverage)
     coverage = whole.coverage if whole else coverage
     first_step, last_step = preconditions.step_range(aligned.run, aligned.reference, scope)
     ours, theirs = aligned.run, aligned.reference

@@ -1,6 +1,7 @@
 """Describe one record."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -8,6 +9,7 @@ import pyarrow.compute as pc
 
 from accuracy_kit.compare.distance import step_losses
 from accuracy_kit.compare.findings.one_run import findings_of, notes_on
+from accuracy_kit.compare.result import Finding
 from accuracy_kit.compare.unseen import unseen_in
 from accuracy_kit.records import token_steps
 from accuracy_kit.records.schema import KINDS, Metadata, Record
@@ -15,26 +17,25 @@ from accuracy_kit.reports.comparison import finding_lines, place_of, unseen_line
 from accuracy_kit.reports.layout import Section, count
 
 
-def as_json(record: Record) -> dict[str, Any]:
+def as_json(record: Record, findings: Sequence[Finding] | None = None) -> dict[str, Any]:
+    """Finding them takes a pass over all rows, so a caller that has the findings hands them in."""
+    findings = findings_of(record) if findings is None else findings
     return {
         "run": place_of(record),
         **dataclasses.asdict(record.metadata),
         "unseen": [gap._asdict() for gap in unseen_in(record)],
         "notes": [*record.metadata.notes, *notes_on(record.metadata)],
         "records": _kinds(record),
-        "findings": [dataclasses.asdict(finding) for finding in findings_of(record)],
+        "findings": [dataclasses.asdict(finding) for finding in findings],
     }
-
-
-def is_faulty(record: Record) -> bool:
-    return not all(finding.allowed for finding in findings_of(record))
 
 
 def title_of(record: Record, is_faulty: bool) -> str:
     return f"{'FAULTY' if is_faulty else 'RECORDED'}  {place_of(record)}"
 
 
-def outcome(record: Record) -> list[Section]:
+def outcome(record: Record, findings: Sequence[Finding] | None = None) -> list[Section]:
+    findings = findings_of(record) if findings is None else findings
     metadata, rows = record.metadata, record.of_kind("loss", columns=["step", "kind", "name", "rank", "value"])
     losses = (rows.filter(pc.field("name") == "loss") if metadata.traits.is_printed else rows)["value"].drop_null()
     if metadata.traits.is_training and (whole := step_losses(rows)):
@@ -57,7 +58,7 @@ def outcome(record: Record) -> list[Section]:
         ("Unfinished", (metadata.failure or "").splitlines()),
         ("Loss", [f"{losses[0].as_py():.6g} -> {losses[-1].as_py():.6g}"] if len(losses) else []),
         ("Injected", [metadata.injected] if metadata.injected else []),
-        ("Findings", finding_lines(findings_of(record)) or ["none"]),
+        ("Findings", finding_lines(findings) or ["none"]),
         ("Unstable", unstable_lines(metadata.nondeterministic)),
         ("Note", notes_on(metadata)),
         ("Unseen", unseen_lines(unseen_in(record))),

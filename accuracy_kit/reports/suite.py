@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from xml.etree import ElementTree
 
+from accuracy_kit.compare.findings.one_run import findings_of
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.records.schema import Record
 from accuracy_kit.reports import comparison as comparisons
@@ -62,10 +63,11 @@ def checked(name: str, comparison: Comparison) -> Entry:
 
 
 def recorded(name: str, record: Record) -> Entry:
-    document, is_faulty = records.as_json(record), records.is_faulty(record)
+    findings = findings_of(record)
+    document, is_faulty = records.as_json(record, findings), not all(finding.allowed for finding in findings)
     detail = _with_warnings(count(record.metadata.steps, "step"), document)
     word, title = "faulty" if is_faulty else "recorded", records.title_of(record, is_faulty)
-    return Entry(name, int(is_faulty), word, detail, title, records.outcome(record), document)
+    return Entry(name, int(is_faulty), word, detail, title, records.outcome(record, findings), document)
 
 
 def without_verdict(name: str, reason: str, results: Mapping[str, object] = {}) -> Entry:
