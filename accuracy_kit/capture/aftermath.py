@@ -1,14 +1,19 @@
 """Record what a training leaves behind: what it saves, and the weights that it ends with."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
 
-from accuracy_kit.capture import saves
+import torch
+
+from accuracy_kit.capture import launcher, modules
 from accuracy_kit.capture.adapters.base import Piece
 from accuracy_kit.capture.journal import Entry
 from accuracy_kit.capture.memory import Memory
 from accuracy_kit.capture.recording import Recording
+from accuracy_kit.capture.saves import Save
+from accuracy_kit.records import digests
+from accuracy_kit_kernels.digest import Shard
 
 _UNREADABLE = {
     "saved": "the script saved something that could not be read ({why}). Name that file as the profile's "
@@ -24,17 +29,19 @@ class Aftermath:
         self._thread = threading.current_thread()
         self._from_other_threads: list[Entry] = []
         """They come at no particular step, so they all count as the last one's."""
+        self._files: list[str] = []
 
     def after_update(self) -> None:
         self._thread = threading.current_thread()
 
-    def add_saved(self, saved: Any) -> None:
+    def add_saved(self, save: Save) -> None:
         recording = self._recording
         if threading.current_thread() is self._thread:
-            _add(recording, "saved", lambda: saves.pieces_of(saved))
+            _add(recording, "saved", save.pieces)
+            self._files.append(digests.of_bytes(save.file.encode(errors="replace"))[:8])
             return
         with recording.journal.held_back() as entries:
-            _add(recording, "saved", lambda: saves.pieces_of(saved))
+            _add(recording, "saved", save.pieces)
         self._from_other_threads += entries
 
     def at_the_end(self, recording: Recording) -> None:
@@ -42,6 +49,28 @@ class Aftermath:
         recording.journal.add_held(self._from_other_threads)
         if recording.adapter.records_exit_weights:
             _add(recording, "exit_weight", lambda: _still_there(recording))
+        recording.final_facts |= {"saved_as": self._files, "persistent": _persistent_buffers(recording)}
+
+
+def note_unrecorded(save: Save) -> None:
+    """A process that does not train has no rows to put a save in. What a data loader's worker saves is data."""
+    if not torch.utils.data.get_worker_info() and launcher.has_training_begun():
+        with contextlib.suppress(Exception):
+            if next(save.pieces(), None) is None:
+                return
+        launcher.mark_saving()
+
+
+def _persistent_buffers(recording: Recording) -> list[str]:
+    """Those that a state_dict has."""
+    kept = {
+        id(buffer)
+        for _, module in modules.modules_of(recording.adapter.models)
+        for key, buffer in module._buffers.items()
+        if key not in module._non_persistent_buffers_set
+    }
+    buffers = recording.adapter.buffers()
+    return [name for name, piece in buffers if id(piece.local if isinstance(piece, Shard) else piece) in kept]
 
 
 def _still_there(recording: Recording) -> list[Piece]:

@@ -22,10 +22,12 @@ from accuracy_kit.capture import (
     no_dropout,
     patches,
     rounding_noise,
+    saves,
     stopping,
 )
 from accuracy_kit.capture.adapters.base import Training
 from accuracy_kit.capture.adapters.deepspeed.engines import is_initializing
+from accuracy_kit.capture.aftermath import note_unrecorded
 from accuracy_kit.capture.float_clipping import FloatClipping
 from accuracy_kit.capture.hooks import Hooks
 from accuracy_kit.capture.options import Options
@@ -49,6 +51,7 @@ class _Starter(patches.Listener):
         self._undo = ExitStack()
         self._undo.enter_context(register_optimizer_step_pre_hook(self._on_step))
         self._undo.enter_context(departures.heard_by(self.leave, self.rest))
+        self._undo.enter_context(saves.heard_by(lambda save: None if self._session else note_unrecorded(save)))
         patches.listen(self)
         self._undo.callback(patches.stop_listening, self)
 

@@ -1,6 +1,8 @@
 """Find the tensors in whatever a script saves or a model returns, under names that hold no path and no address."""
 
+import os
 import re
+import time
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,17 +13,20 @@ import torch
 from torch import nn
 
 from accuracy_kit.capture import dtensors, modules
-from accuracy_kit.capture.tensors import has_elements, tensors_in
+from accuracy_kit.capture.tensors import has_elements
+from accuracy_kit.records.timings import is_timing
 from accuracy_kit_kernels.dispatch import unintercepted
 
 _MOST_OBJECTS = 3
 """How many objects deep the search goes. Containers do not count."""
 _CONTAINERS = (Mapping, list, tuple, deque)
 _PATH = re.compile(r"(?:~|\.{0,2})/.*|.*/.*\.(?:ckpt|pt|pth|bin|safetensors)")
-# Any other number may be a time, or an id.
-_TO_RESUME_BY = re.compile(
-    r"(?:.*\.)?(?:param_groups\.\d+\.(?!params\.).*|(?:global_)?step|(?:last_)?epoch|iter(?:ation|_num)?|lr|_last_lr\.\d+)"
+_SETTINGS = re.compile(
+    r"(?:.*\.)?(?:(?:\w+_)?(?:args|config|cfg|hparams|hyper_parameters|options|opts|settings)|__metadata__|loops"
+    r"|param_groups\.\d+\.params)(?:\..*)?"
 )
+"""What a training was given, and how it was divided. A change in these counts where it reaches a result."""
+_DAY = 86_400
 _LEAVES = (str, bytes, int, float, type(None), type, types.ModuleType, types.FunctionType, types.MethodType)
 
 
@@ -46,15 +51,33 @@ def _within(
         is_object = not isinstance(value, _CONTAINERS)
         for place, (key, item) in enumerate(_items_of(value) if depth or not is_object else ()):
             inner = f"{name}{'.' * bool(name)}{key if _is_steady(key) else place}"
-            if isinstance(item, int | float) and _TO_RESUME_BY.fullmatch(inner):
-                yield from tensors_in(inner, item, numbers=True)
+            if _are_numbers(item):
+                if not is_object and depth == _MOST_OBJECTS and _is_result(inner, item):
+                    yield from _dense(inner, np.array(item))
             elif not isinstance(item, _LEAVES):
                 yield from _within(inner, item, depth - is_object, (*above, id(value)), is_passed)
+
+
+def _are_numbers(item: Any) -> bool:
+    items = item if isinstance(item, list | tuple) and item else [item]
+    return all(isinstance(one, int | float | np.number) and not isinstance(one, bool) for one in items)
+
+
+def _is_result(name: str, numbers: Any) -> bool:
+    """As opposed to a setting, a measured time, a reading of the clock, or the process's own number."""
+    if _SETTINGS.fullmatch(name) or any(map(is_timing, name.split("."))):
+        return False
+    if isinstance(numbers, list | tuple):
+        return True
+    is_now = any(abs(numbers // unit - int(time.time())) < _DAY for unit in (1, 10**3, 10**6, 10**9))
+    return not is_now and not (numbers == os.getpid() and "pid" in name.lower())
 
 
 def _items_of(value: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, Mapping):
         return list(value.items())
+    if isinstance(value, tuple) and value and isinstance(value[0], str) and value[0] == "MT19937":
+        return enumerate(value[:2])  # NumPy's generator counts by its state, as the others do
     if isinstance(value, _CONTAINERS):
         return enumerate(list(value))
     if isinstance(value, nn.Module):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from accuracy_kit.capture import graphs, modules
+from accuracy_kit.capture import graphs, modules, patches
 from accuracy_kit.capture.contents import tensors_returned
 from accuracy_kit.capture.journal import Entry
 from accuracy_kit.capture.recording import Recording
@@ -22,6 +22,10 @@ _TOO_LARGE = (
     f"Evaluate under torch.no_grad() or after model.eval(), {_REMEDY}"
 )
 _NO_TENSOR = f"in an evaluation a module returned no tensor. Pass its result to Recorder.record, {_REMEDY}"
+_COMPILED = (
+    "a compiled function runs the model without gradients, and what happens within it is not seen. "
+    f"Compile the model in place of that function, {_REMEDY}"
+)
 
 Outputs = list[tuple[str, torch.Tensor]]
 
@@ -104,6 +108,11 @@ class Evaluations:
             recording.journal.add_held(entries)
             if not copies and not entries:
                 recording.adapter.unseen["evaluation"] = _TOO_LARGE
+
+    def note_compiled(self) -> None:
+        weights = modules.parameters_of(self._recording.adapter.models).values()
+        if any(weight.requires_grad and patches.is_evaluated_in_a_graph(weight) for weight in weights):
+            self._recording.adapter.unseen.setdefault("evaluation", _COMPILED)
 
     def _record(self, outputs: Outputs) -> None:
         self._recording.add_tensors(["evaluation"], outputs, per_rank=True)

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from accuracy_kit import patching
 from accuracy_kit.capture import determinism, dtensors, launcher, losses, modules, patches, saves, stopping
 from accuracy_kit.capture.adapters.base import Piece
-from accuracy_kit.capture.aftermath import Aftermath
+from accuracy_kit.capture.aftermath import Aftermath, note_unrecorded
 from accuracy_kit.capture.blind_spots import BlindSpots
 from accuracy_kit.capture.evaluations import Evaluations
 from accuracy_kit.capture.evidence.watchers import Watchers
@@ -111,6 +111,7 @@ class Hooks(patches.Listener):
 
     def _last_look(self, recording: Recording, is_final: bool) -> list[dict[str, str]]:
         self._evaluations.record_unreached(recording)
+        self._evaluations.note_compiled()
         self._aftermath.at_the_end(recording)
         if not self._blind_spots:
             return []
@@ -288,11 +289,13 @@ class Hooks(patches.Listener):
                     self._add_token_losses(FUSED_HEAD, values)
 
     @_shielded
-    def _on_save(self, saved: Any) -> None:
-        if os.getpid() == self._trainer:
-            self._aftermath.add_saved(saved)
-            if self._blind_spots:
-                self._blind_spots.after_save()
+    def _on_save(self, save: saves.Save) -> None:
+        if os.getpid() != self._trainer:
+            note_unrecorded(save)
+            return
+        self._aftermath.add_saved(save)
+        if self._blind_spots:
+            self._blind_spots.after_save()
 
     def _note_compute_weights(self, module: nn.Module | None) -> None:
         """After the forward pass, since a framework may refresh the weights in a hook as that begins."""

@@ -19,6 +19,7 @@ from accuracy_kit.launch.protocol import (
     stopped_path,
     training_path,
 )
+from accuracy_kit.records import parts
 
 
 def out() -> Path | None:
@@ -57,6 +58,21 @@ def mark_training() -> None:
     """The launcher minds the failure of a process that trained, even if its parent does not."""
     if folder := out():
         training_path(folder, os.getpid()).touch()
+        _saving_mark(folder).unlink(missing_ok=True)  # what it saved before training was no result
+
+
+def has_training_begun() -> bool:
+    return bool((folder := out()) and parts.ranks_present(folder))
+
+
+def mark_saving() -> None:
+    if folder := out():
+        with contextlib.suppress(OSError):
+            _saving_mark(folder).touch()
+
+
+def _saving_mark(folder: Path) -> Path:
+    return folder / parts.FOLDER / f"{parts.SAVED_ELSEWHERE}{os.uname().nodename}-{os.getpid()}"
 
 
 def mark_failed() -> None:

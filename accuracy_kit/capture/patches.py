@@ -6,12 +6,13 @@ The wrappers are in place only while someone listens, and stay out of the compil
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import nn, overrides
 from torch.nn.utils import clip_grad
+from torch.utils.weak import WeakIdKeyDictionary
 
 from accuracy_kit import patching
 from accuracy_kit.capture import exact_norm, graphs, launcher
@@ -70,6 +71,7 @@ class _State:
     hears_compiled_clipping = False
     module_hooks: tuple[Callable[[nn.Module], None], ...] = ()
     function_mode: Any = None
+    evaluated_in_graphs = WeakIdKeyDictionary()
 
 
 class _Thread(threading.local):
@@ -88,6 +90,7 @@ def listen(listener: Listener) -> None:
         for owner, name, wrapper in _WRAPPERS:
             patching.unseen_by_compiler(wrapper)
             _State.restore.enter_context(patching.wrapped(owner, name, wrapper))
+        _State.restore.enter_context(patching.once_imported("torch._dynamo.output_graph", _follow_compiler))
     _State.listeners = (*_State.listeners, listener)
 
 
@@ -137,6 +140,11 @@ def is_in_backward() -> bool:
 def is_recomputing() -> bool:
     """Activation checkpointing runs the forward again within the backward, however autograd's engine was called."""
     return _State.in_backward or torch._C._current_graph_task_id() != -1
+
+
+def is_evaluated_in_a_graph(parameter: torch.Tensor) -> bool:
+    """Whether a compiled function runs its module without gradients, where no call of a module is heard."""
+    return parameter in _State.evaluated_in_graphs
 
 
 def is_in_module() -> bool:
@@ -288,6 +296,21 @@ def _replay(original: Original, graph: Any) -> None:
     tell("before_replay", graph)
     original(graph)
     tell("after_replay", graph)
+
+
+def _follow_compiler(module: Any) -> None:
+    _State.restore.enter_context(patching.wrapped(module.OutputGraph, "call_user_compiler", _compile))
+
+
+def _compile(original: Original, tracer: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+    with suppress(AttributeError):
+        nodes = [node.meta for node in graph.graph.nodes if node.op != "placeholder"]
+        values = [meta.get("example_value") for meta in nodes if meta.get("nn_module_stack")]
+        if values and not _thread.in_module and not any(getattr(value, "grad_fn", None) for value in values):
+            for item in tracer.example_inputs():
+                if isinstance(item, nn.Parameter):
+                    _State.evaluated_in_graphs[item] = True
+    return original(tracer, graph, *args, **kwargs)
 
 
 def _rehearse(original: Original, *args: Any, **kwargs: Any) -> Any:

@@ -76,6 +76,7 @@ class Recording:
         self._news: dict[str, Any] = {}
         self._seeded_by_kit = seeds.relied_on()
         self.was_stopped = False
+        self.final_facts: dict[str, Any] = {}
         self.tapes = graphs.Tapes()
         header = {
             "ranks": self.ranks,
@@ -343,7 +344,7 @@ class Recording:
             "nondeterministic": determinism.unsteady_operators(),
             "seeded_by_kit": sorted(self._seeded_by_kit | seeds.relied_on()),
         }
-        self.journal.finish(facts)
+        self.journal.finish(facts | self.final_facts)
 
 
 @unintercepted

@@ -90,6 +90,8 @@ def weigh(run: Record, reference: Record, scope: Scope | None = None, whole: Who
     for kind, reason in refused(unseen, run, scope.allow_unseen):
         if kind in HIDING and _could_matter(kind, run, reference, scope):
             coverage.doubt(f"Unseen {kind}: {reason}", f"To go without it, give `compare` --allow-unseen {kind}")
+    if _could_matter("saved", run, reference, scope):
+        savers.doubt_exchanged_files(run.metadata, reference.metadata, coverage)
     return Comparison(
         run,
         reference,

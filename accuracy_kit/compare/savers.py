@@ -1,12 +1,22 @@
-"""Ranks that save the same tensor share one row, which counts them. With as many ranks, that count must agree."""
+"""What the rows of saved tensors do not tell by their names: which ranks saved them, and into which files."""
 
 import dataclasses
 
 import numpy as np
 import pyarrow as pa
 
+from accuracy_kit.compare.coverage import Coverage
 from accuracy_kit.compare.pairing import partners
-from accuracy_kit.records.schema import SCHEMA, Record
+from accuracy_kit.records.schema import SCHEMA, Metadata, Record
+
+
+def doubt_exchanged_files(run: Metadata, reference: Metadata, coverage: Coverage) -> None:
+    """A file's name may hold the time, so only those count that both runs have."""
+    common = set(run.saved_as) & set(reference.saved_as)
+    pairs = zip(run.saved_as, reference.saved_as, strict=False)
+    if len(run.saved_as) == len(reference.saved_as) and any(a != b and {a, b} <= common for a, b in pairs):
+        remedy = "Give `compare` the two folders of saved files, or leave the saves out with --only"
+        coverage.doubt("the runs saved their tensors under one another's file names", remedy)
 
 
 def told_apart(run: Record, reference: Record) -> Record:

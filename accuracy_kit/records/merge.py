@@ -19,6 +19,10 @@ from accuracy_kit.records.stage_names import StageNames
 
 _BATCH_ROWS = 1 << 16
 _BATCH_VALUES = 1 << 22
+_SAVED_ELSEWHERE = (
+    "a process that does not train saved tensors after the training had begun. Name that file as the profile's "
+    '`checkpoint`, and set allow_unseen = ["saved"]'
+)
 
 
 def merge(run: Path, failure: str | None = None, checkpoint: Record | None = None) -> Record:
@@ -112,8 +116,12 @@ class _Merger:
                 break
             if finished := "end" in entries[0]:
                 self._gaps = [gap for entry in entries for gap in entry.get("unseen", ())]
+                if any((self._run / parts.FOLDER).glob(f"{parts.SAVED_ELSEWHERE}*")):
+                    self._gaps.append({"kind": "saved", "reason": _SAVED_ELSEWHERE})
                 metadata = dataclasses.replace(
                     metadata,
+                    saved_as=[file for entry in entries for file in entry.get("saved_as", ())],
+                    persistent=_of_any(entries, "persistent"),
                     was_stopped=any(entry.get("was_stopped") for entry in entries),
                     nondeterministic=_of_any(entries, "nondeterministic"),
                     seeded_by_kit=_of_any(entries, "seeded_by_kit") if "seeded_by_kit" in entries[0] else None,

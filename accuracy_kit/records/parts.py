@@ -21,6 +21,8 @@ from accuracy_kit.records.schema import Metadata
 FOLDER = "parts"
 UNMATCHED = "unmatched "
 """Begins the capability by which a rank says that a pattern matches none of its names."""
+SAVED_ELSEWHERE = "saved-"
+"""Begins the name of the mark that a process leaves if it saves and does not train."""
 _END = b'"end": true}\n'
 
 

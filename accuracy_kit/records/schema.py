@@ -135,6 +135,10 @@ class Metadata:
     """The frozen weights that hold infinities from the start, and no NaN."""
     spares: list[str] = field(default_factory=list)
     """The weights that some ranks train, and of which another holds a copy that it neither runs nor trains."""
+    saved_as: list[str] = field(default_factory=list)
+    """A hash of the name of each file that was saved, in their order."""
+    persistent: list[str] = field(default_factory=list)
+    """The buffers that are known to belong in a checkpoint."""
     reruns: int = 0
     """How many runs with rounding-sized noise the rows' floors were measured from. 0 means that there are none."""
     reason: str | None = None

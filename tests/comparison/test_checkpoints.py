@@ -229,18 +229,19 @@ def test_a_run_finds_its_weights_under_a_prefix_or_gives_no_verdict(tmp_path):
         against(tmp_path, {"a": torch.ones(1)}, {"b": torch.zeros(2)})
 
 
-def test_a_checkpoint_may_lack_only_the_buffers_that_its_run_never_changed(tmp_path):
+def test_a_checkpoint_may_lack_only_the_buffers_that_its_model_builds_again(tmp_path):
     model = torch.nn.BatchNorm1d(2)
     model.register_buffer("table", torch.ones(2), persistent=False)
+    model.register_buffer("constant", torch.ones(2))
     optimizer = torch.optim.SGD(model.parameters())
     with Recorder(model, optimizer, out=tmp_path / "live"):
         model(torch.eye(2)).square().sum().backward()
         optimizer.step()
     torch.save(state := model.state_dict(), tmp_path / "whole")
-    del state["running_mean"]
-    torch.save(state, tmp_path / "lacking")
     assert judge(tmp_path / "whole", tmp_path / "live")["passed"]
-    assert judge(tmp_path / "lacking", tmp_path / "live")["first"]["name"] == "running_mean"
+    for lost in ("running_mean", "constant"):
+        torch.save({name: item for name, item in state.items() if name != lost}, tmp_path / "lacking")
+        assert judge(tmp_path / "lacking", tmp_path / "live")["first"]["name"] == lost
 
 
 def trainer_folder(folder, moment=1.0):

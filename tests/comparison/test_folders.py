@@ -107,6 +107,7 @@ TEMPLATES = {
     "metrics.csv": "step,step_time,loss\n1,{time},1.{value}\n",
     "logging.jsonl": '{{"loss": 1.{value}, "elapsed_time": "{time}s"}}\n',
     "README.md": "tags:\n- generated_from_trainer\n- name: {place}\n<!-- -->\n\n# {place}\nLoss: 1.{value}\n",
+    "eval.log": "epoch 1: 0.{time}s, took: {time} ms, onset error: {value}.5 ms\n",
     "train.log": "2026-03-02 10:00:0{time} loss: 1.{value} step_time: {time}.5\nSaving model to /{place}\n",
 }
 
@@ -125,7 +126,7 @@ def test_every_other_file_counts_but_for_its_places_and_times(name, tmp_path, ca
     same, without = with_document(tmp_path / "later", name, 1), folder_with(tmp_path / "without")
     for reference in ([good], where):
         statuses = [status_of("compare", folder, *reference) for folder in (same, without, changed)]
-        assert statuses == [0, 1, 2 if name == "train.log" else 1]
+        assert statuses == [0, 1, 2 if name.endswith(".log") else 1]
     assert status_of("compare", changed, good, "--ignore", name) == 0
     stored = store.read(tmp_path / "baselines" / "a" / "checkpoint.parquet")
     assert TOKEN not in f"{stored.metadata} {stored.rows.to_pylist()} {capsys.readouterr()}"

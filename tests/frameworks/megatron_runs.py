@@ -161,10 +161,10 @@ def train(arguments, out, change=None, **options):
         Recorder(models, optimizer, out, **options),
     ):
         results = [script.train_step(models, optimizer, step) for step in range(1, STEPS + 1)]
-    for model in models if settings.overlap_param_gather else ():
-        model.disable_forward_pre_hook()
-    if settings.save and not settings.fsdp:
-        script.save(chunks, settings.save)
+        for model in models if settings.overlap_param_gather else ():
+            model.disable_forward_pre_hook()
+        if settings.save and not settings.fsdp:
+            script.save(chunks, settings.save)
     mains = [main for leaf in leaves(optimizer) for group in leaf.param_groups for main in group["params"]]
     results.append([digest(getattr(main, "_local_tensor", main)) for main in mains])
     script.parallel_state.destroy_model_parallel()

@@ -115,6 +115,9 @@ def test_every_layout_starts_with_the_same_rows(folder, name):
 @pytest.mark.parametrize("name", split([name for name in NAMES if name not in ("one fp32", "fsdp")]))
 def test_the_last_weights_are_those_of_megatrons_own_checkpoint(folder, name):
     assert digests(open_one(folder / name), "cast_weight", STEPS) == saved_digests(folder / f"{name} saved")
+    recorded, on_disk = digests(open_one(folder / name), "saved", STEPS), saved_digests(folder / f"{name} saved")
+    assert {rank for _, rank in recorded} == {None}
+    assert recorded[key := ("embedding.word_embeddings.weight", None)] == on_disk[key]
 
 
 @pytest.mark.parametrize("name", split(NAMES))

@@ -1,11 +1,13 @@
 """What a training evaluates, saves and ends with is in its record, under names that are the same anywhere."""
 
+import argparse
 import copy
 import dataclasses
 import io
 import pickle
 import sys
 import threading
+import time
 import warnings
 from collections import deque
 
@@ -252,6 +254,68 @@ def test_a_rank_may_save_and_end_otherwise_than_the_rest(tmp_path, monkeypatch):
     shown, record = answer("show", tmp_path), open_record(tmp_path)
     assert (shown["finished"], shown["findings"], record.of_kind("saved")["rank"].to_pylist()) == (True, [], [None] * 2)
     assert record.of_kind("exit_weight")["rank"].to_pylist() == [None] * 4 + [0, 1] * 2
+
+
+def saving(state, *files):
+    return after(3, lambda model: [torch.save(state, file) for file in files])
+
+
+def test_saved_numbers_count_and_settings_and_times_do_not(tmp_path):
+    for name, position, clock in (("a", 7, 1), ("b", 7, 2), ("c", 8, 1)):
+        state = {"loader": {"position": position}, "best": [0.5, 0.25], "args": {"workers": clock}, "fused": clock > 1}
+        state |= {"elapsed": clock / 3, "written": time.time() + clock, "parsed": argparse.Namespace(port=clock)}
+        loops.plain(tmp_path / name, meddle=saving(state, io.BytesIO()))
+    assert [name for _, name, _ in rows(tmp_path / "a", "saved")] == ["loader.position", "best"]
+    assert judge(tmp_path / "b", tmp_path / "a")["passed"]
+    assert judge(tmp_path / "c", tmp_path / "a")["first"]["name"] == "loader.position"
+
+
+@pytest.mark.parametrize("save", [torch.save, safetensors.torch.save_file])
+def test_files_that_exchange_their_names_give_no_verdict(save, tmp_path):
+    def save_both(files):
+        return after(
+            3, lambda model: [save({"w": torch.ones(1) * at}, tmp_path / file) for at, file in enumerate(files)]
+        )
+
+    for name, files in (("a", ["model", "ema"]), ("b", ["model-2", "ema"]), ("c", ["ema", "model"])):
+        loops.plain(tmp_path / name, meddle=save_both(files))
+    assert answer("compare", tmp_path / "b", tmp_path / "a")["passed"]
+    assert "one another's file names" in answer("compare", tmp_path / "c", tmp_path / "a", expect=2)["reason"]
+
+
+@pytest.mark.parametrize("is_function", [True, False])
+def test_an_evaluation_within_a_compiled_function_is_unseen(is_function, tmp_path):
+    def evaluate(model):
+        with torch.no_grad():
+            torch.compile((lambda x: model(x) * 2) if is_function else model, backend="eager")(loops.batch()[0])
+
+    loops.plain(tmp_path, meddle=after(3, evaluate))
+    assert [gap["kind"] for gap in open_record(tmp_path).metadata.unseen] == ["evaluation"] * is_function
+    assert len(rows(tmp_path, "evaluation")) == (not is_function)
+
+
+SAVES_ELSEWHERE = """
+import os, sys, torch
+def save():
+    if os.fork() == 0:
+        torch.save(torch.ones(1), "other.pt")
+        os._exit(0)
+    os.wait()
+save()
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters())
+model(torch.ones(1)).sum().backward()
+optimizer.step()
+if sys.argv[1:]:
+    save()
+"""
+
+
+@pytest.mark.parametrize("later", [[], ["later"]])
+def test_what_another_process_saves_after_training_is_unseen(later, tmp_path):
+    (tmp_path / "train.py").write_text(SAVES_ELSEWHERE)
+    kit("run", "--out", "run", "--", sys.executable, "train.py", *later, cwd=tmp_path)
+    assert [gap["kind"] for gap in open_record(tmp_path / "run").metadata.unseen] == ["saved"] * len(later)
 
 
 TRAINER = """

@@ -95,7 +95,7 @@ def _against_run(live: Record, saved: Record, omitted: Omitted, notes: list[str]
         rows = _below(prefix, rows)
         notes.append(f"the run's names are taken without their prefix {prefix!r}")
     omitted["a checkpoint's tensors that are not the model's weights or buffers"] = 0, saved_tensors - len(tensors)
-    omitted["other ranks' copies, ties, and buffers that the training never changed"] = (
+    omitted["other ranks' copies, ties, and buffers that the model builds again"] = (
         len(recorded or state) - len(rows),
         0,
     )
@@ -158,9 +158,9 @@ def _no_name_in_common(one: Record, ours: set[str], other: Record, theirs: set[s
 def _as_state_dict(state: pa.Table, live: Record, saved: Collection[str]) -> pa.Table:
     """A state_dict has rank 0's tensors, and a tied weight under any of its names.
 
-    It may lack a buffer that the model builds again, but not one that the training changed.
+    It may lack a buffer that the model marks as not persistent, unless the training changed it.
     """
-    rows, versions = {}, defaultdict(set)
+    rows, versions, persistent = {}, defaultdict(set), set(live.metadata.persistent)
     for row in live.of_kind("buffer", columns=["name", "rank", "digest"]).to_pylist():
         versions[row["name"], row["rank"]].add(row["digest"])
     for row in state.to_pylist():
@@ -168,7 +168,8 @@ def _as_state_dict(state: pa.Table, live: Record, saved: Collection[str]) -> pa.
             continue
         aliases = next((group for group in live.metadata.ties if row["name"] in group), [row["name"]])
         names = [name for name in aliases if name in saved]
-        if not names and (row["kind"] == "weight" or len(versions[row["name"], row["rank"]]) > 1):
+        is_due = row["kind"] == "weight" or row["name"] in persistent or len(versions[row["name"], row["rank"]]) > 1
+        if not names and is_due:
             names = [row["name"]]
         for name in names:
             if name == row["name"] or name not in rows:

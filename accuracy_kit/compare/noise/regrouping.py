@@ -25,8 +25,8 @@ _COPIES = ("compute_weight", "cast_weight", "param_norm")
 _OF_FRAMEWORK = (*_COPIES, "input", "token_loss", "loss", "lr", "grad_norm", "optimizer", "exit_weight")
 """Each adapter records its own."""
 _OF_GRADIENTS = ("grad", "grad_norm", "clip_coef", "clipped_grad")
-_GENERATORS = {("uint8", 5056), ("uint32", 624)}
-"""How torch and NumPy save their states."""
+_GENERATORS = {("uint8", 5056), ("uint32", 624), ("int64", 625)}
+"""How torch, NumPy and Python save their states."""
 _IGNORE = "Make both runs alike in that, or leave it out with --ignore '{name}*'"
 
 

@@ -16,7 +16,7 @@ import xxhash
 from accuracy_kit.errors import RecordError
 from accuracy_kit.readers import event_files, text
 from accuracy_kit.records import entry_names
-from accuracy_kit.records.timings import is_timing
+from accuracy_kit.records.timings import has_a_word_of_timing, is_timing
 
 _EVENTS = re.compile(r"events\.out\.tfevents\..*")
 _LOG = re.compile(r".*\.(log|out|err|wandb)|workerlog\.\d+|(.*_)?(log|logs|stdout|stderr)(\.txt)?|records\.parquet")
@@ -26,6 +26,7 @@ _MOMENT = re.compile(
     r"\d{4}[-/]\d\d[-/]\d\d|\d{1,2}:\d\d:\d\d([.,]\d+)?|[\d.]{1,20} ?(it/s|s/it|ms|s|sec|seconds)(?![\w=:])"
 )
 _MEASURED = re.compile(r"""([A-Za-z_][\w/() -]{0,80}?)['"]? ?[:=] *['"]?[\d.,]+(?:e[-+]?\d+)?""")
+_OF_WORK = re.compile(r"(?i)(\d|took|taken|spent|step|iter|epoch|batch|data|total)\W*$")
 _WRITTEN_TO = re.compile(r"(?i)\b((?:sav|writ|logg)\w*\b.{0,60}?\b(?:to|in|at):? )\S*/\S*")
 _PROGRESS_BAR = re.compile(r"\d+%\|[^|]*\| *\d+/\d+ \[[^]]*\]")
 _CARD_NAME = re.compile(r"(?m)^(- name: |model_name: |# Model Card for |(?<=-->\n\n)# ).*")
@@ -158,7 +159,10 @@ def _log(file: Path) -> Iterator[str]:
 
 
 def _unless_timing(found: re.Match[str]) -> str:
-    return found[1] if is_timing(found[1]) else found[0]
+    """The mark parts a result from its unit, which would make it a duration."""
+    if is_timing(found[1]):
+        return found[1]
+    return found[0] if has_a_word_of_timing(found[1]) or _OF_WORK.search(found[1]) else f"{found[0]}\0"
 
 
 def _events(file: Path) -> list[str]:
