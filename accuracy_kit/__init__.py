@@ -9,10 +9,10 @@ if TYPE_CHECKING:
     from accuracy_kit import portable
     from accuracy_kit.capture.adapters.base import Adapter, Shard, UnknownInsides, flat_shards
     from accuracy_kit.capture.exact_norm import reproducible_norm
-    from accuracy_kit.capture.recorder import Recorder
-    from accuracy_kit.capture.tapping import tap
     from accuracy_kit.capture.tensors import digest
+    from accuracy_kit.observing.recorder import Recorder
     from accuracy_kit.parallel.clipping import clip_grad_norm_
+    from accuracy_kit.parity.watcher import tap
 
 __version__ = "0.2.0"
 __all__ = [
@@ -35,11 +35,11 @@ _HOMES = {
     "Shard": "capture.adapters.base",
     "UnknownInsides": "capture.adapters.base",
     "flat_shards": "capture.adapters.base",
-    "Recorder": "capture.recorder",
+    "Recorder": "observing.recorder",
     "clip_grad_norm_": "parallel.clipping",
     "digest": "capture.tensors",
     "reproducible_norm": "capture.exact_norm",
-    "tap": "capture.tapping",
+    "tap": "parity.watcher",
 }
 
 

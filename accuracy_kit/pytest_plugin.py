@@ -20,8 +20,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.fixture
 def accuracy(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Iterator["AccuracyFixture"]:
     """`accuracy.check("smoke")`, or `with accuracy.recording(model, optimizer): ...`"""
+    from accuracy_kit.baselines.check import Check
     from accuracy_kit.cli.pytest_fixture import AccuracyFixture
-    from accuracy_kit.workflows.check import Check
 
     config, given = request.config, request.config.getoption("--accuracy-baselines")
     baselines = config.invocation_params.dir / given if given else Path(config.rootpath, "baselines")

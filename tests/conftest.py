@@ -1,5 +1,6 @@
 import compileall
 import os
+import sys
 import tempfile
 from contextlib import ExitStack
 from unittest import mock
@@ -9,8 +10,10 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import warm
+from accuracy_kit.launch import guard
 from accuracy_kit.records import store
 from program import ROOT, SMOKE_BASELINE, kit
+from project import Project
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -87,3 +90,22 @@ def smoke(tmp_path_factory):
 @pytest.fixture(scope="session")
 def baseline():
     return store.read(SMOKE_BASELINE)
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path, sys.executable)
+
+
+@pytest.fixture
+def guard_kind(request, monkeypatch):
+    """Parametrize it with "python" or "mounts"."""
+    if request.param == "mounts":
+        monkeypatch.delenv(guard.CHOICE_VARIABLE)
+        monkeypatch.delenv(warm.VARIABLE, raising=False)
+        # Asked of the system, so that a broken probe fails the tests and does not skip them.
+        trial = "mkdir l u w m && unshare -m mount -t overlay overlay -o lowerdir=l,upperdir=u,workdir=w m"
+        with tempfile.TemporaryDirectory() as folder:
+            if os.system(f"cd {folder} && {trial} 2>/dev/null"):
+                pytest.skip("needs the right to mount an overlay")
+        assert guard.limits() is None

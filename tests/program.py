@@ -16,12 +16,12 @@ import pyarrow as pa
 import warm
 from accuracy_kit.cli.app import dispatch
 from accuracy_kit.cli.options import tolerance_of
-from accuracy_kit.compare.compare import compare
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.readers.registry import open_one
 from accuracy_kit.records import store
-from accuracy_kit.records.schema import SCHEMA, Record
+from accuracy_kit.records.schema import SCHEMA
 from accuracy_kit.reports.comparison import as_json
+from accuracy_kit.verdicts import compare
 
 ROOT = Path(__file__).parent.parent
 SMOKE_BASELINE = ROOT / "baselines" / "smoke" / "portable.parquet"
@@ -96,7 +96,9 @@ def variant(record, folder=None, change=None, **metadata):
         rows = table.to_pylist()
         changed = change(rows)
         table = pa.Table.from_pylist(rows if changed is None else changed, SCHEMA)
-    copy = Record(table, dataclasses.replace(record.metadata, **metadata), Path(folder or "variant") / store.FILE_NAME)
+    copy = type(record)(
+        table, dataclasses.replace(record.metadata, **metadata), Path(folder or "variant") / store.FILE_NAME
+    )
     if folder:
         folder.mkdir(parents=True)
         store.write(copy)

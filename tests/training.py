@@ -7,7 +7,7 @@ from accuracy_kit.parallel.collectives import World
 from accuracy_kit.profile import files, loading
 from accuracy_kit.records import parts, store
 from accuracy_kit.records.schema import Metadata
-from accuracy_kit.trainer import rank
+from accuracy_kit.reference import rank
 from ranks import on_ranks
 
 

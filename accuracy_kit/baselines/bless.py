@@ -11,16 +11,18 @@ import pyarrow.compute as pc
 from filelock import FileLock
 
 from accuracy_kit.baselines import find
+from accuracy_kit.checks import findings_of
 from accuracy_kit.compare import distance, preconditions
-from accuracy_kit.compare.compare import opinion_by_noise, weigh
-from accuracy_kit.compare.findings.one_run import findings_of
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import AccuracyKitError, RecordError
 from accuracy_kit.launch.provenance import FIRST_CHANGE, SEARCH_PATHS, VOLATILE
+from accuracy_kit.noise.report import Opinion
+from accuracy_kit.readers.runs import stored
 from accuracy_kit.records import digests, store
 from accuracy_kit.records.atomic import remove_leftovers, replacing
 from accuracy_kit.records.schema import Record
+from accuracy_kit.verdicts import opinion_by_noise, weigh
 
 _DECIDING = ("steps", "unseen", "companions", "observations", "masks", "spares", "ties", "with_nan", "capabilities")
 """The metadata that a verdict or a finding rests on. With the same rows, a change in it still needs a new baseline."""
@@ -33,7 +35,7 @@ class Blessing(NamedTuple):
     change: Comparison | str
     """The run against the baseline that it replaces, or why there is no such comparison."""
     written: bool
-    by_noise: Comparison | str | None = None
+    by_noise: Opinion | None = None
     """What --noise says of the run, if a baseline of its name has a floor."""
 
 
@@ -63,7 +65,7 @@ def bless(runs: Sequence[Record], reason: str, folder: Path) -> list[Blessing]:
     return blessings
 
 
-def _opinion(run: Record, folder: Path) -> Comparison | str | None:
+def _opinion(run: Record, folder: Path) -> Opinion | None:
     try:
         old = find.calibrated_baseline(run, folder)
     except RecordError:  # blessing is the way to replace a damaged baseline
@@ -84,11 +86,7 @@ def _require_sound(run: Record) -> None:
         )
     if metadata.first_step:
         raise RecordError(f"{run.path} was resumed after step {metadata.first_step}. Bless a run from the start.")
-    for kind, name, first, last in metadata.traits.gaps or ():
-        raise RecordError(
-            f"{run.path} lacks {name or kind} from step {first} to {last}, where it could check no run. "
-            "Bless a complete file."
-        )
+    run.require_blessable()
     for finding in findings_of(run):
         if finding.code == "non-finite":
             raise RecordError(f"{run.path} is non-finite: {finding.message}. Bless a run that stays finite.")
@@ -104,12 +102,12 @@ def _prepare(run: Record, reason: str, target: Path, folder: Path) -> Blessing:
         key: value for key, value in run.metadata.provenance.items() if key not in VOLATILE or key == SEARCH_PATHS
     }
     metadata = dataclasses.replace(run.metadata, source="baseline", reason=reason, provenance=provenance)
-    baseline = Record(run.rows, metadata, target)
+    baseline = type(run)(run.rows, metadata, target)
     path = find.locate(run, folder)
     if path is None:
         return Blessing(baseline, "a new baseline", written=True)
     try:
-        old = store.read(path)
+        old = stored(path).whole()
     except RecordError as error:
         return Blessing(baseline, f"it replaces a damaged baseline: {error}", written=True)
     preconditions.require_reproducible_norm(run, old)
@@ -135,9 +133,8 @@ def _prepare(run: Record, reason: str, target: Path, folder: Path) -> Blessing:
         old.metadata.provenance.get(FIRST_CHANGE) if old.metadata.reason == reason else ""
     )
     if first:
-        baseline = Record(
-            run.rows, dataclasses.replace(metadata, provenance=provenance | {FIRST_CHANGE: first}), target
-        )
+        metadata = dataclasses.replace(metadata, provenance=provenance | {FIRST_CHANGE: first})
+        baseline = dataclasses.replace(baseline, metadata=metadata)
     return Blessing(baseline, change, written=not (same and path == target and is_described))
 
 
@@ -173,11 +170,11 @@ def _review_text(baseline: Record) -> str:
         "",
         f"{'step':>5}  {'loss':<12}  digest of the step's rows",
     ]
-    if not metadata.traits.has_steps:
+    if not baseline.has_steps:
         tensors = baseline.rows.select(["digest", "name"]).to_pylist()
         return "\n".join([*lines[:-1], *(f"{row['digest']}  {_printable(row['name'])}" for row in tensors)]) + "\n"
     losses = {row["step"]: f"{row['value']:.9g}" for row in baseline.of_kind("loss").to_pylist()}
-    if metadata.traits.is_training:
+    if metadata.is_run:
         losses |= {step: f"{loss.value:.9g}" for step, loss in distance.step_losses(baseline.rows).items()}
     steps = pc.run_end_encode(baseline.rows["step"].combine_chunks())
     start = 0

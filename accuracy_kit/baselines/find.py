@@ -7,6 +7,7 @@ from pathlib import Path
 from accuracy_kit.compare import preconditions
 from accuracy_kit.errors import MissingBaselineError, RecordError
 from accuracy_kit.profile import files
+from accuracy_kit.readers.runs import stored
 from accuracy_kit.records import store
 from accuracy_kit.records.schema import Record
 
@@ -16,9 +17,7 @@ DEFAULT_FOLDER = Path("baselines")
 def relative_path(run: Record) -> Path:
     name, environment = run.metadata.name, str(run.metadata.environment.get("key", ""))
     if not name:
-        raise RecordError(
-            f"{run.path} is {run.metadata.traits.description}, which names no baseline. Name one with --name."
-        )
+        raise RecordError(f"{run.path} is {run.metadata.description}, which names no baseline. Name one with --name.")
     for part in (name, environment):
         if not re.fullmatch(r"\w[\w.+ -]*", part):
             raise RecordError(
@@ -35,7 +34,7 @@ def locate(run: Record, folder: Path) -> Path | None:
 
 def baseline_of(run: Record, folder: Path, steps: int | None = None) -> Record:
     """That of its environment or, under a name that the user gave, another tool's record."""
-    if not run.metadata.traits.counts_by_position:
+    if run.knows_its_steps:
         preconditions.require_whole(run, steps)
     path = locate(run, folder)
     if path is None and run.is_named_by_user:
@@ -57,7 +56,7 @@ def baseline_of(run: Record, folder: Path, steps: int | None = None) -> Record:
             f"exist.{note}",
             f'If this run is right, make it one: accuracy-kit bless {blessed} --reason "..."',
         )
-    return store.read(path)
+    return stored(path)
 
 
 def nearest_baseline(run: Record, folder: Path) -> Record:
@@ -84,7 +83,7 @@ def _calibrated(run: Record, folder: Path) -> list[Path]:
 def _nearest(run: Record, paths: list[Path]) -> Record:
     ours = preconditions.circumstances(run.metadata)
     return max(
-        map(store.read, paths),
+        map(stored, paths),
         key=lambda other: sum(
             ours.get(key) == value for key, value in preconditions.circumstances(other.metadata).items()
         ),
@@ -102,4 +101,4 @@ def _of_name(name: str, folder: Path) -> list[Path]:
 
 
 def _is_training(path: Path) -> bool:
-    return store.Stream(path).metadata.traits.is_training
+    return store.Stream(path).metadata.is_run

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import pyarrow.compute as pc
 
 from accuracy_kit.records import store, token_steps
+from accuracy_kit.records.kinds import Is, kinds_that
 from accuracy_kit.records.schema import Record
 
 LIMIT = 10**6
-_AT_A_CADENCE = ("compute_weight", "activation", "grad", "clipped_grad", "weight", "cast_weight", "buffer", "optimizer")
-"""The kinds that `record.every` thins out."""
+_AT_A_CADENCE = kinds_that(Is.at_a_cadence)
 
 
 def warning_of(baseline: Record) -> list[str]:
@@ -22,7 +22,7 @@ def warning_of(baseline: Record) -> list[str]:
         if left > LIMIT and size:
             lines.append(f"{what} take {_megabytes(size)}: {remedy}")
             left -= size
-    if baseline.metadata.traits.is_training and baseline.metadata.adapter != "reference":
+    if baseline.metadata.is_run and baseline.metadata.adapter != "reference":
         lines.append("a script with its own Recorder gives it the keys under `record` as arguments")
     return lines
 
@@ -48,9 +48,8 @@ def _tokens_share(baseline: Record) -> float:
 
 
 def _fewer_rows(baseline: Record) -> str:
-    traits = baseline.metadata.traits
-    if not traits.is_training:
-        return "bless a file with fewer steps" if traits.has_steps else "bless a file with fewer tensors"
+    if not baseline.metadata.is_run:
+        return "bless a file with fewer steps" if baseline.has_steps else "bless a file with fewer tensors"
     if 2 * baseline.is_of(*_AT_A_CADENCE).sum() < baseline.size:
         return "run fewer steps, since most of them are inputs and losses, which every step has"
     return "raise record.every, narrow record.include, or run fewer steps"

@@ -17,9 +17,9 @@ import torch
 from accuracy_kit.capture import graphs, pooling
 from accuracy_kit.capture.tensors import dtype_name, is_freed
 from accuracy_kit.errors import RecordError, suggest
+from accuracy_kit.records.kinds import AFTER_A_STEP, KINDS, Is, kinds_that
 from accuracy_kit.records.parts import PartWriter
 from accuracy_kit.records.rows import Box, Reading
-from accuracy_kit.records.schema import AFTER_A_STEP, KINDS
 from accuracy_kit_kernels import backends
 from accuracy_kit_kernels.digest import Shard, lane_count, summarize
 from accuracy_kit_kernels.dispatch import is_wrapper, unintercepted
@@ -28,10 +28,8 @@ from accuracy_kit_kernels.dispatch import is_wrapper, unintercepted
 _PATIENCE = 1.0
 # Inputs may have a new shape at every step.
 _MOST_LAYOUTS = 1024
-# Integers of these kinds are the same or not, so a distance would mean nothing.
-_UNSKETCHED = ("input", "rng")
-# Another layout divides these otherwise, along their first dimension.
-_BY_SAMPLE = ("input", "activation", "evaluation")
+_UNSKETCHED = kinds_that(Is.drawn)
+_BY_SAMPLE = kinds_that(Is.by_sample)
 # A step's tokens, masks and generator states are cheaper to copy than to digest one by one, up to this many bytes.
 _MOST_COPIED = 1 << 18
 

@@ -12,16 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from accuracy_kit import portable
-from accuracy_kit.capture import (
-    determinism,
-    dtensors,
-    environment,
-    graphs,
-    initial_weights,
-    launcher,
-    subclasses,
-    tracing,
-)
+from accuracy_kit.capture import determinism, dtensors, environment, graphs, initial_weights, launcher, subclasses
 from accuracy_kit.capture.adapters.base import Adapter, Piece, parameters_of
 from accuracy_kit.capture.generators import Generators
 from accuracy_kit.capture.journal import Entry, Journal
@@ -29,14 +20,16 @@ from accuracy_kit.capture.memory import Memory
 from accuracy_kit.capture.options import Options, matches
 from accuracy_kit.capture.tensors import are_dense, shards_of
 from accuracy_kit.errors import RecordError
+from accuracy_kit.explain import watcher
 from accuracy_kit.launch import seeds
 from accuracy_kit.records import limits
+from accuracy_kit.records.kinds import Is, kinds_that
 from accuracy_kit.records.small_inputs import SMALL_INPUTS
 from accuracy_kit_kernels import backends
 from accuracy_kit_kernels.digest import Shard
 from accuracy_kit_kernels.dispatch import unintercepted
 
-_AT_A_CADENCE = ("activation", "grad", "clipped_grad", "weight", "cast_weight", "buffer", "optimizer")
+_AT_A_CADENCE = kinds_that(Is.at_a_cadence)
 _MOST_SHOWN = 4
 LastLook = Callable[["Recording"], Sequence[Mapping[str, str]]]
 """It adds the rows that only the end has, and returns what stays unseen."""
@@ -312,7 +305,7 @@ class Recording:
             facts["unseen"] = self._gaps()
         self._news = {}
         self.journal.write(self.steps, facts, may_wait)
-        tracing.reached(self.steps)
+        watcher.reached(self.steps)
 
     def append_to_last_step(self) -> None:
         """What was added since the last step ended belongs to that step after all."""

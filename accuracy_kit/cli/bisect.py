@@ -31,7 +31,7 @@ def bisect(
 
     Example: accuracy-kit bisect train.toml --good v1.2 --build "make kernels"
     """
-    from accuracy_kit.workflows import bisect as workflow
+    from accuracy_kit.verify import bisect as workflow
 
     trial = options.trial_of(context, profile, steps, assignments, device, None)
     scope = Scope(options.items("--only", only), tolerance=options.tolerance_of(rtol, atol))

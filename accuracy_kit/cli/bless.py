@@ -14,7 +14,6 @@ from accuracy_kit.compare.unseen import unseen_in
 from accuracy_kit.readers.registry import open_all, require_pattern_used
 from accuracy_kit.reports.comparison import describe, place_of, unseen_lines
 from accuracy_kit.reports.layout import Section, as_text, count
-from accuracy_kit.reports.noise import opinion_lines
 
 
 def bless(
@@ -39,7 +38,7 @@ def bless(
         # What the replaced baseline lacked no longer matters.
         sections = [section for section in sections if section[0] != "Unseen"]
         sections.append(("Unseen", unseen_lines(unseen_in(baseline))))
-        sections.append(("Noise", opinion_lines(by_noise)))
+        sections.append(("Noise", by_noise.lines() if by_noise else []))
         if written and by_noise and not baseline.metadata.reruns:
             sections.append(
                 ("Floor", ["the new baseline has none. Calibrate the run and bless it again to give it one"])

@@ -8,10 +8,10 @@ import typer
 
 from accuracy_kit.cli import options, output
 from accuracy_kit.cli.options import Format, FormatOption
+from accuracy_kit.noise.report import sight_lines
 from accuracy_kit.readers.registry import open_one
 from accuracy_kit.reports.comparison import place_of
 from accuracy_kit.reports.layout import count
-from accuracy_kit.reports.noise import sight_lines
 
 
 def calibrate(
@@ -27,8 +27,8 @@ def calibrate(
 
     Example: accuracy-kit calibrate runs/train-1
     """
-    from accuracy_kit.compare.noise import floors, sight
-    from accuracy_kit.workflows import calibrate as workflow
+    from accuracy_kit.noise import calibrate as workflow
+    from accuracy_kit.noise import floors, sight
 
     record = workflow.calibrate(open_one(run), reruns, profile, lambda code: options.ask_to_run(code, yes), output.note)
     widened = floors.widened(record)

@@ -6,14 +6,14 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from accuracy_kit.baselines.check import Check
 from accuracy_kit.cli import options, output
 from accuracy_kit.cli.options import BaselinesOption, Format, FormatOption
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
-from accuracy_kit.records.traits import StepLoss
+from accuracy_kit.logs.traits import StepLoss
 from accuracy_kit.reports import page
-from accuracy_kit.workflows.check import Check
 
 
 class Side(StrEnum):

@@ -59,7 +59,7 @@ def _norm_verdict(provider: str, failure: str | None) -> str:
 
 def diagnose() -> dict[str, Any]:
     result = subprocess.run(
-        module_command("accuracy_kit.trainer.diagnosis"), capture_output=True, text=True, check=False
+        module_command("accuracy_kit.reference.diagnosis"), capture_output=True, text=True, check=False
     )
     if result.returncode:
         cause = (result.stderr.strip().splitlines() or [f"exit status {result.returncode}"])[-1]

@@ -17,8 +17,8 @@ from accuracy_kit.reports.comparison import as_json, commands_for_names, describ
 from accuracy_kit.reports.layout import Section
 
 if TYPE_CHECKING:
-    from accuracy_kit.workflows.explain import Explanation
-    from accuracy_kit.workflows.first_operator import Culprit, Site
+    from accuracy_kit.explain.explain import Explanation
+    from accuracy_kit.explain.first_operator import Culprit, Site
 
 _HOW = {
     "output": "its input tensors agree, and its output does not",
@@ -45,7 +45,7 @@ def explain(
 
     Example: accuracy-kit explain runs/train-2
     """
-    from accuracy_kit.workflows import explain as workflow
+    from accuracy_kit.explain import explain as workflow
 
     record = open_one(run)
     other = open_one(reference) if reference else nearest_baseline(record, options.baselines_folder(baselines))

@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
+from accuracy_kit import text
 from accuracy_kit.cli import options, output
 from accuracy_kit.cli.options import Format, FormatOption
 from accuracy_kit.errors import IncomparableError
-from accuracy_kit.readers import text
 from accuracy_kit.reports import page
 
 
@@ -47,10 +47,10 @@ def parity(
 
     Example: accuracy-kit parity trainer.npy rollout.json --precision bfloat16
     """
-    from accuracy_kit.compare.parity import log_probs, verdict
-    from accuracy_kit.readers.log_probs import read
-    from accuracy_kit.records import taps
-    from accuracy_kit.reports.parity import of_log_probs, of_taps
+    from accuracy_kit.parity import taps, verdict
+    from accuracy_kit.parity.log_probs import judging
+    from accuracy_kit.parity.log_probs.reading import read
+    from accuracy_kit.parity.report import of_log_probs, of_taps
 
     for path in (run, reference):
         if not path.exists():
@@ -66,7 +66,7 @@ def parity(
         rules = [rule for given in mapping or () for rule in _rules(given)]
         report = of_taps(verdict.parity(taps.read(run), taps.read(reference), rules, ignore or (), least))
     else:
-        report = of_log_probs(log_probs.agreement(read(run, key), read(reference, key), least))
+        report = of_log_probs(judging.agreement(read(run, key), read(reference, key), least))
     passed = report.facts["passed"]
     if html:
         page.write_parity(html, report.title, passed, report.sections, report.errors)

@@ -10,13 +10,13 @@ from typing import Any, Literal
 
 import accuracy_kit
 from accuracy_kit.baselines.bless import bless
+from accuracy_kit.baselines.check import Check
 from accuracy_kit.errors import AccuracyKitError, MissingBaselineError, output_of
 from accuracy_kit.readers.runs import open_record
 from accuracy_kit.records import digests
 from accuracy_kit.records.schema import Record
 from accuracy_kit.reports.comparison import sections_of, title_of, unseen_lines
 from accuracy_kit.reports.layout import as_text, inert
-from accuracy_kit.workflows.check import Check
 from accuracy_kit.workflows.run import Request, prepare
 
 _ADVICE = 'If this is intended, run the test with --accuracy-bless "REASON".'

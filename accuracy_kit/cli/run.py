@@ -8,23 +8,23 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from accuracy_kit.baselines.check import Check, require_all_seen
+from accuracy_kit.checks import findings_of
 from accuracy_kit.cli import options, output
 from accuracy_kit.cli.compare import conclude
 from accuracy_kit.cli.exits import NO_VERDICT
 from accuracy_kit.cli.options import BaselinesOption, Device, Format, FormatOption
 from accuracy_kit.cli.suite import ReportFiles, run_suite
-from accuracy_kit.compare.findings.one_run import findings_of
 from accuracy_kit.compare.result import Finding
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.compare.unseen import unseen_in
 from accuracy_kit.errors import ProfileError
-from accuracy_kit.readers.alignment_log import lines_of
+from accuracy_kit.logs.formats.alignment_log import lines_of
 from accuracy_kit.records.atomic import replacing
 from accuracy_kit.records.schema import Record
 from accuracy_kit.reports import record as records
 from accuracy_kit.reports.comparison import place_of
 from accuracy_kit.workflows import own_commands
-from accuracy_kit.workflows.check import Check, require_all_seen
 
 if TYPE_CHECKING:
     from accuracy_kit.launch.hosts import Place

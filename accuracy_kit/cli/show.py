@@ -52,7 +52,7 @@ def show(
     else:
         word = record.metadata.source.upper() if record.metadata.finished else "UNFINISHED"
         output.result(as_text(f"{word}  {place_of(record)}", [*outcome(record), *details(record)]))
-        if not record.metadata.traits.has_steps:
+        if not record.has_steps:
             output.result("")
             _rows(record, 0, format)
 

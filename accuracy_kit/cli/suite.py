@@ -9,18 +9,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from accuracy_kit.baselines.check import Check
 from accuracy_kit.cli import output
 from accuracy_kit.cli.exits import reason_for, stop_signals
 from accuracy_kit.errors import AccuracyKitError, ProfileError, RecordError, listed
 from accuracy_kit.launch import folders
 from accuracy_kit.profile import files
-from accuracy_kit.readers.text import start_of
 from accuracy_kit.records.atomic import replacing
 from accuracy_kit.records.schema import Record
 from accuracy_kit.reports import suite as reports
 from accuracy_kit.reports.layout import inert
 from accuracy_kit.reports.suite import Entry, Suite
-from accuracy_kit.workflows.check import Check
+from accuracy_kit.text import start_of
 
 if TYPE_CHECKING:
     from accuracy_kit.workflows.run import Request

@@ -18,7 +18,7 @@ def tap(context: typer.Context, out: options.OutOption = None, format: FormatOpt
 
     Example: accuracy-kit tap --out taps/ported -- python port.py
     """
-    from accuracy_kit.launch.tap import tap_command
+    from accuracy_kit.parity.launching import tap_command
 
     if not context.obj:
         raise ProfileError("there is no command to tap. Give one after `--`, as in `tap --out DIR -- python model.py`.")

@@ -50,7 +50,7 @@ def verify(
 
     Example: accuracy-kit verify train.toml --vary MICRO_BATCHES=4 --noise
     """
-    from accuracy_kit.workflows import verify as workflow
+    from accuracy_kit.verify import verify as workflow
 
     trial = options.trial_of(context, profile, steps, assignments, device, inject)
     checks = workflow.Checks(

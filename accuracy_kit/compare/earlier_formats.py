@@ -7,9 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from accuracy_kit.compare import seeding
+from accuracy_kit.compare.accounts import Sides, of_one, without_names
 from accuracy_kit.compare.coverage import Coverage, Ground
 from accuracy_kit.compare.pairing import partners
-from accuracy_kit.errors import IncomparableError
+from accuracy_kit.errors import IncomparableError, listed
 from accuracy_kit.records.schema import AMP_SCALE, FUSED_HEAD, Record
 
 
@@ -29,6 +30,20 @@ def in_common(run: Record, reference: Record, coverage: Coverage) -> tuple[Recor
     return _without(sides, seeded, "generators that the two releases seed each in its way", coverage)
 
 
+def unread_by(old: Record, new: Record) -> list[str]:
+    return [what for what in old.metadata.unread if what not in new.metadata.unread]
+
+
+def without_unread(
+    sides: Sides, place: int, names: list[str], shown: list[str], coverage: Coverage, notes: list[str]
+) -> Sides:
+    """The side at `place` has rows of these names, which the other's release did not read."""
+    old = sides[1 - place].path
+    if names:
+        notes.append(f"not compared, since {old} was made without them: {listed(shown)}. Bless again to cover them")
+    return without_names(sides, of_one(place, names), Ground.not_held, "what an earlier release did not read", coverage)
+
+
 def _without(
     sides: tuple[Record, Record], unwanted: list[np.ndarray], what: str, coverage: Coverage
 ) -> tuple[Record, Record]:
@@ -42,9 +57,9 @@ def _without(
 
 def _otherwise(new: Record, old: Record) -> str | None:
     """How format 1 recorded what `new` holds, if not as it is done today."""
-    if new.metadata.traits.is_rearranged and "checkpoint" in old.kinds:
+    if dataclasses.asdict(new.metadata)["details"].get("is_rearranged") and "checkpoint" in old.kinds:
         return "read this framework's checkpoints under other names"
-    if not (new.metadata.traits.is_training and old.metadata.traits.is_training):
+    if not (new.metadata.is_run and old.metadata.is_run):
         return None
     if new.metadata.adapter not in ("torch", "reference"):
         return f"did not know the names of a training under {new.metadata.adapter}"

@@ -11,18 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from accuracy_kit.compare.pairing import Differences, Row
-from accuracy_kit.records.schema import AFTER_A_STEP, KINDS, codes_of
+from accuracy_kit.records.kinds import KINDS, OUTCOMES, Is, codes_of, kinds_that
 
-OUTCOMES = (*AFTER_A_STEP, "checkpoint")
-"""What a training leaves behind."""
 _RESULTS = ("loss", "grad", "weight")
 """If these agree, all that went into them has had no effect."""
-_GIVEN = ("input", "lr")
-"""No row before them goes into them."""
-_UPDATED = ("weight", "cast_weight", "optimizer")
-_UNREAD = ("buffer", "param_norm", "saved", "exit_weight", "checkpoint")
-"""No row shows that the training reads them."""
-_OF_WEIGHTS = ("compute_weight", "grad", "clipped_grad", *_UPDATED)
+_GIVEN = kinds_that(Is.given)
+_UPDATED = kinds_that(Is.updated)
+_UNREAD = kinds_that(Is.unread)
+_OF_WEIGHTS = kinds_that(Is.weight | Is.gradient | Is.updated)
 _NORMS_ROUNDING = 2.0**-22
 _ROUNDING = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 

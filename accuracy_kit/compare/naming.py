@@ -57,8 +57,8 @@ def renamed(record: Record, rules: Sequence[tuple[str, str]]) -> tuple[Record, i
             )
     column = pa.array(new, pa.string()).take(pc.index_in(record.rows["name"], old))
     rows = record.rows.set_column(2, record.rows.field("name"), column)
-    held = {after: record.held[before] for after, before in sources.items() if before in record.held}
-    return dataclasses.replace(record, rows=rows, held=held), sum(after != before for after, before in sources.items())
+    changed = {before: after for after, before in sources.items() if after != before}
+    return record.renamed(rows, changed), len(changed)
 
 
 def likely_pairs(ours: dict[int, Row], theirs: dict[int, Row]) -> Iterator[tuple[int, int]]:

@@ -1,7 +1,7 @@
 """Pair the rows of two tables, and find those that differ."""
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from accuracy_kit.errors import IncomparableError
-from accuracy_kit.records.schema import KINDS, PLAIN, codes_of
+from accuracy_kit.records.kinds import KINDS, codes_of
+from accuracy_kit.records.schema import PLAIN
 from accuracy_kit.records.token_steps import are_hashed
 
 Row = dict[str, Any]
@@ -185,10 +186,9 @@ class Differences:
     def one_sided(self, kind: str) -> np.ndarray:
         return np.flatnonzero((self._kinds == KINDS.index(kind)) & (np.minimum(self._in_run, self._in_reference) < 0))
 
-    def with_values(self, names: Collection[str]) -> np.ndarray:
-        """Those whose row in the run holds its values, or has one of the names."""
-        is_named = pc.is_in(self.run["name"], pa.array(names, pa.string())).to_numpy()
-        return np.flatnonzero(np.append(_has_values(self.run) | is_named, False)[self._in_run])
+    def with_values(self) -> np.ndarray:
+        """Those whose row in the run holds its values."""
+        return np.flatnonzero(np.append(_has_values(self.run), False)[self._in_run])
 
     def plain(self) -> np.ndarray:
         """Those of a checkpoint's entries that are no tensor on either side."""

@@ -17,9 +17,9 @@ _WAY_TO_A_NORM = " torch's clip_grad_norm_ gives a norm, and with a threshold of
 def require_whole(record: Record, steps: int | None = None) -> None:
     """With `steps`, it need only be whole so far."""
     metadata = record.metadata
-    if steps and metadata.traits.is_training and metadata.steps >= steps > metadata.first_step:
+    if steps and metadata.is_run and metadata.steps >= steps > metadata.first_step:
         return
-    if not metadata.finished and metadata.traits.counts_by_position:
+    if not metadata.finished and not record.knows_its_steps:
         raise IncomparableError(
             f"{record.path} is unfinished, with {metadata.steps} whole steps: {metadata.failure}. "
             f"Give a whole log, or compare the whole steps with --steps {max(metadata.steps, 1)}."
@@ -30,12 +30,12 @@ def require_whole(record: Record, steps: int | None = None) -> None:
             f"{record.path} is unfinished, with {metadata.steps} whole steps: {metadata.failure}\n"
             f"Make the run again{way}. `accuracy-kit show` prints what it holds."
         )
-    if not metadata.traits.is_training and not record.size:
+    if not metadata.is_run and not record.size:
         why = "".join(f" ({note})" for note in metadata.notes)
         raise IncomparableError(
             f"{record.path} is empty: it holds no value{why}, so there is nothing to compare. Check the file."
         )
-    if not record.size or (metadata.steps <= metadata.first_step and metadata.traits.has_steps):
+    if not record.size or (metadata.steps <= metadata.first_step and record.has_steps):
         raise IncomparableError(
             f"{record.path} is empty: it holds no training step, so there is nothing to compare. "
             "Record at least one optimizer step."
@@ -48,7 +48,7 @@ def require_reproducible_norm(record: Record, other: Record | None = None) -> No
     metadata = record.metadata
     if (
         demanding
-        and metadata.traits.is_training
+        and metadata.is_run
         and metadata.clips is not False
         and metadata.capabilities.get("reproducible_norm") is not True
     ):
@@ -62,7 +62,7 @@ def require_reproducible_norm(record: Record, other: Record | None = None) -> No
 
 def require_kinds(record: Record, other: Record | None = None) -> None:
     """What either profile requires must be on both sides, or it would not be compared."""
-    for demanding in (record, other) if record.metadata.traits.is_training else ():
+    for demanding in (record, other) if record.metadata.is_run else ():
         required = demanding.metadata.profile.get("require_kinds", ()) if demanding else ()
         if demanding and (missing := [kind for kind in required if kind not in record.kinds]):
             why = "".join(f" For {kind}, {reason}." for kind, reason in unseen_in(record) if kind in missing)
@@ -96,7 +96,7 @@ def circumstances(metadata: Metadata) -> dict[str, Any]:
 
 
 def step_range(run: Record, reference: Record, scope: Scope) -> tuple[int, int]:
-    if not (run.metadata.traits.has_steps and reference.metadata.traits.has_steps):
+    if not (run.has_steps and reference.has_steps):
         return run.metadata.steps + 1, run.metadata.steps
     for side in (run, reference) if _count_by_position(run, reference) else ():
         if not scope.steps or side.metadata.steps < scope.steps:
@@ -154,4 +154,4 @@ def require_pairable_ranks(run: Record, reference: Record) -> None:
 
 
 def _count_by_position(*sides: Record) -> bool:
-    return any(side.metadata.traits.counts_by_position for side in sides)
+    return not all(side.knows_its_steps for side in sides)

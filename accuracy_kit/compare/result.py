@@ -2,23 +2,21 @@
 
 import dataclasses
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import pyarrow.compute as pc
 
-from accuracy_kit.compare import distance, plain_entries, preconditions
+from accuracy_kit.compare import distance, preconditions
 from accuracy_kit.compare.coverage import Coverage
 from accuracy_kit.compare.pairing import Differences
 from accuracy_kit.compare.unseen import Unseen
-from accuracy_kit.records import entry_names, token_steps
-from accuracy_kit.records.schema import Record, flattened
-from accuracy_kit.records.tensor_data import Elements
+from accuracy_kit.records import token_steps
+from accuracy_kit.records.schema import Metadata, Record, flattened
 
-if TYPE_CHECKING:
-    from accuracy_kit.compare.noise.judging import Noise
+Sections = dict[str, Sequence[str]]
+"""A report's lines by their labels."""
 
 
 @dataclass(frozen=True)
@@ -29,16 +27,39 @@ class Finding:
     allowed: bool = False
 
 
-class TensorDifference(NamedTuple):
-    name: str
-    elements: Elements | None
-    transformation: tuple[str, str] | None
-
-
 class Change(NamedTuple):
     key: str
     reference: Any
     run: Any
+
+
+def settle(findings: Iterable[Finding], metadata: Metadata) -> list[Finding]:
+    """Keep the earliest of each code, and mark those that the profile accepts."""
+    accepted = metadata.profile.get("allow_findings", [])
+    earliest: dict[str, Finding] = {}
+    for finding in sorted(findings, key=lambda finding: (finding.step, finding.code != "non-finite")):
+        earliest.setdefault(finding.code, finding)
+    return [dataclasses.replace(found, allowed=code in accepted) for code, found in earliest.items()]
+
+
+class Detail:
+    """What a feature adds to a comparison and to its reports."""
+
+    def findings(self, step: int) -> list[Finding]:
+        return []
+
+    def settings(self) -> list[Change]:
+        return []
+
+    def amend(self, sections: Sections, comparison: "Comparison") -> Sections:
+        return sections
+
+    def as_json(self, comparison: "Comparison") -> dict[str, Any]:
+        return {}
+
+    def pictures(self) -> dict[str, Any]:
+        """For the HTML page."""
+        return {}
 
 
 @dataclass(frozen=True)
@@ -98,14 +119,15 @@ class Comparison:
     one_sided_steps: tuple[int, int] = (0, 0)
     """How many steps only the run recorded, and only the reference."""
     notes: Sequence[str] = ()
-    tensors: Sequence[TensorDifference] = ()
-    micro_batches: int = 1
     unseen: Sequence[Unseen] = ()
-    noise: "Noise | None" = None
-    """Set if the bits differ and were judged against a floor. `differences` then has only what is beyond it."""
-    admits_noise: bool = False
-    by_noise: "Comparison | str | None" = None
-    """For a red bitwise result whose reference has a floor: what --noise gives, or why it gives no verdict."""
+    looser_verdict: str | None = None
+    """Set if the bits differ and another judge has weighed them. `differences` then has only what it refused."""
+    details: Sequence[Detail] = ()
+    flags: str = ""
+    """Those that a command needs to read the run as it was read here."""
+
+    def with_detail(self, detail: Detail | None) -> Self:
+        return dataclasses.replace(self, details=[*self.details, detail]) if detail else self
 
     @property
     def nondeterministic(self) -> list[str]:
@@ -121,7 +143,7 @@ class Comparison:
     def verdict(self) -> str:
         if len(self.differences):
             return "diverged"
-        return "within_noise" if self.noise else "within_tolerance" if self.approximations else "identical"
+        return self.looser_verdict or ("within_tolerance" if self.approximations else "identical")
 
     @property
     def passed(self) -> bool:
@@ -143,32 +165,22 @@ class Comparison:
 
     @property
     def settings(self) -> list[Change]:
-        if not self._are_runs:
-            changes = [Change(*found[1:]) for found in self.plain_changes if entry_names.is_setting(found.name)]
-            return sorted(changes, key=lambda change: change.key.count("/"))  # subfolders often repeat them
+        if not self.are_runs:
+            return [change for detail in self.details for change in detail.settings()]
         ours, theirs = self.run.metadata.profile, self.reference.metadata.profile
         return _changes(_settings(theirs), _settings(ours))
 
     @property
-    def values(self) -> list[Change]:
-        """A checkpoint's other numbers and text that differ, such as its epoch or its optimizer's rate."""
-        return [Change(*found[1:]) for found in self.plain_changes if not entry_names.is_setting(found.name)]
-
-    @cached_property
-    def plain_changes(self) -> list[plain_entries.PlainChange]:
-        return list(plain_entries.changes(self.differences, self.run, self.reference))
-
-    @property
     def environment(self) -> list[Change]:
-        if not self._are_runs:
+        if not self.are_runs:
             return []
         return _changes(
             preconditions.circumstances(self.reference.metadata), preconditions.circumstances(self.run.metadata)
         )
 
     @property
-    def _are_runs(self) -> bool:
-        return self.run.metadata.traits.is_training and self.reference.metadata.traits.is_training
+    def are_runs(self) -> bool:
+        return self.run.metadata.is_run and self.reference.metadata.is_run
 
     @property
     def first_loss(self) -> dict[str, Any] | None:

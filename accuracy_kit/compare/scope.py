@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from accuracy_kit.compare.pairing import Difference, Differences
+from accuracy_kit.records.kinds import Is, kinds_that
 from accuracy_kit.records.schema import Record
 from accuracy_kit.records.tensor_data import Tolerance
-from accuracy_kit.records.traits import StepLoss
 
-_SCALAR_KINDS = ("loss", "grad_norm", "lr", "param_norm")
+_SCALAR_KINDS = kinds_that(Is.logged)
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Scope:
     """Whether a log's losses are means since the previous one, where it does not say."""
     next_rate: str | None = None
     """The side, "run" or "reference", that logs the next step's learning rate."""
-    step_loss: StepLoss | None = None
+    step_loss: str | None = None
     allow_unseen: Sequence[str] = ()
     """It adds to what the run's profile allows."""
 
@@ -53,9 +53,8 @@ def tolerated(differences: Differences, run: Record, reference: Record, asked: T
     result = np.zeros(len(differences), bool)
     tolerance = _with_rounding(asked, run.metadata.decimals, reference.metadata.decimals)
     if tolerance is not None:
-        with_data = run.held.keys() & reference.held.keys()
-        for index in differences.with_values(with_data):
-            result[index] = _is_near(differences[index], run, reference, tolerance)
+        for index in differences.with_values():
+            result[index] = _is_near(differences[index], tolerance)
     return result
 
 
@@ -68,17 +67,14 @@ def _with_rounding(asked: Tolerance | None, *decimals: int | None) -> Tolerance 
     return Tolerance(rtol, atol + half)
 
 
-def _is_near(difference: Difference, run: Record, reference: Record, tolerance: Tolerance) -> bool:
+def _is_near(difference: Difference, tolerance: Tolerance) -> bool:
     ours, theirs = difference
     if not ours or not theirs or any(ours[key] != theirs[key] for key in ("name", "dtype", "shape")):
         return False
     for column in ("value", "values"):
         if ours[column] is not None and theirs[column] is not None:
             return _admits(tolerance, np.array(ours[column]), np.array(theirs[column]), ours["dtype"])
-    if ours["name"] not in run.held or ours["name"] not in reference.held:
-        return False
-    elements = run.held[ours["name"]].elements(reference.held[ours["name"]], tolerance)
-    return elements is not None and not elements.beyond_tolerance
+    return False
 
 
 def _admits(tolerance: Tolerance, ours: np.ndarray, theirs: np.ndarray, dtype: str) -> bool:

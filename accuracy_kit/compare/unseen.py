@@ -36,10 +36,10 @@ def unseen_in(record: Record) -> list[Unseen]:
     """Another tool's file claims no more than it holds, so only what its reader noted counts."""
     metadata = record.metadata
     reasons = {gap["kind"]: gap["reason"] for gap in metadata.unseen}
-    if metadata.traits.is_training and metadata.steps > metadata.first_step:
+    if metadata.is_run and metadata.steps > metadata.first_step:
         usual = _MISSING if metadata.adapter else _MISSING | {"compute_weight": _BEFORE_ADAPTERS}
         reasons = {kind: reason for kind, reason in usual.items() if kind not in record.kinds} | reasons
-    if metadata.traits.is_training and not metadata.adapter and (nameless := _nameless(record)):
+    if metadata.is_run and not metadata.adapter and (nameless := _nameless(record)):
         reasons["names"] = f"the tensors {listed(nameless)} have no names. Make the run again with this release"
     return [Unseen(*item) for item in reasons.items()]
 

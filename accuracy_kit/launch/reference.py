@@ -71,7 +71,7 @@ def supervise(job: Job, on_step: OnStep) -> Failure | None:
     reading, writing = os.pipe()
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as waits, open(reading, "rb", 0) as events:
         arguments = [json.dumps(job.model_dump(), default=str), str(writing), str(waits.fileno())]
-        command = [*module_command("accuracy_kit.trainer"), *arguments]
+        command = [*module_command("accuracy_kit.reference"), *arguments]
         files: dict[str, Any] = {"stdout": output, "stderr": output, "pass_fds": (writing, waits.fileno())}
         try:
             with open(writing, "wb", 0) as ours, started(command, os.environ, start_new_session=True, **files) as child:

@@ -1,13 +1,18 @@
 """The keys of a profile, with their types, ranges and defaults."""
 
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
 from accuracy_kit.errors import ProfileError
 from accuracy_kit.records import limits, token_steps
-from accuracy_kit.records.schema import Kind
+from accuracy_kit.records.kinds import KINDS
+
+if TYPE_CHECKING:
+    Kind = str
+else:
+    Kind = Literal[KINDS]
 
 Count = Annotated[int, Field(ge=1, le=2**20)]
 Steps = Annotated[int, Field(ge=1, le=limits.STEPS)]

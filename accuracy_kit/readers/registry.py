@@ -5,21 +5,21 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 
+from accuracy_kit import checkpoints, logs, text
+from accuracy_kit.checkpoints.folders import LFS_POINTER
 from accuracy_kit.errors import AccuracyKitError, RecordError
-from accuracy_kit.readers import (
+from accuracy_kit.logs.formats import (
     alignment_log,
-    checkpoints,
     dictionary_logs,
     event_files,
     golden_values,
     loss_file,
     megatron_log,
     printed_logs,
-    runs,
     tables,
-    text,
 )
-from accuracy_kit.readers.checkpoints.folders import LFS_POINTER
+from accuracy_kit.logs.traits import traits_of
+from accuracy_kit.readers import runs
 from accuracy_kit.records.schema import Record
 
 Reader = Callable[[Path], Record | list[Record] | None]
@@ -61,7 +61,7 @@ def open_all(
     """
     records = []
     for record in _read(path, pattern):
-        if micro_batches and record.metadata.traits.counts_by_position:
+        if micro_batches and isinstance(record, logs.TokenLog):
             record = alignment_log.regrouped(record, micro_batches)
         records.append(record.named(name))
     return records
@@ -69,8 +69,8 @@ def open_all(
 
 def require_pattern_used(pattern: str | None, records: Sequence[Record]) -> None:
     """Otherwise the user would believe that its groups were compared."""
-    logs = [record.metadata.traits.logging for record in records if record.metadata.source != "baseline"]
-    if pattern is not None and not any(log and log.pattern for log in logs):
+    kept = [traits_of(record).logging for record in records if record.metadata.source != "baseline"]
+    if pattern is not None and not any(log and log.pattern for log in kept):
         paths = " or ".join(str(record.path) for record in records)
         raise RecordError(f"--pattern {pattern} matches no line of {paths}. Correct it, or drop it.")
 

@@ -4,10 +4,27 @@ import zipfile
 import zlib
 from pathlib import Path
 
+from accuracy_kit.checkpoints import Checkpoint
 from accuracy_kit.errors import RecordError
-from accuracy_kit.readers.text import start_of
-from accuracy_kit.records import limits, merge, parts, store
+from accuracy_kit.logs import Curves, TokenLog
+from accuracy_kit.records import large, limits, merge, parts, store
 from accuracy_kit.records.schema import Record
+from accuracy_kit.text import start_of
+
+_SOURCES = {"checkpoint": Checkpoint, "curves": Curves, "token_losses": TokenLog}
+
+
+def stored(path: Path) -> Record:
+    """A record's file. A large run's rows stay there until they are needed."""
+    return _typed(large.opened(path))
+
+
+def _typed(record: Record) -> Record:
+    if record.metadata.is_run:
+        return record
+    if (source := _SOURCES.get(record.metadata.holds)) is None:
+        raise RecordError(f"{record.path} holds {record.metadata.holds!r}, which this release cannot. Upgrade it.")
+    return source(record.rows, record.metadata, record.path)
 
 
 def read(path: Path) -> list[Record] | None:
@@ -33,9 +50,9 @@ def open_records(path: Path) -> list[Record]:
     if not path.exists():
         raise RecordError(f"{path} does not exist. Give a run's folder or a .parquet record.")
     if path.is_file():
-        records = _unzip(path) if start_of(path).startswith(b"PK") else [store.read(path)]
+        records = _unzip(path) if start_of(path).startswith(b"PK") else [stored(path)]
     elif (path / store.FILE_NAME).exists():
-        records = [store.read(path / store.FILE_NAME)]
+        records = [stored(path / store.FILE_NAME)]
     elif (path / parts.FOLDER).is_dir():
         records = [merge.merge(path)]
     else:
@@ -72,6 +89,6 @@ def _unzip(path: Path) -> list[Record]:
             names = sorted(name for name in archive.namelist() if Path(name).name == store.FILE_NAME)
             if any(archive.getinfo(name).file_size > limits.ZIPPED_BYTES for name in names):
                 raise RecordError(f"{path} holds a record of more than {limits.ZIPPED_BYTES:,} bytes. Unpack it first.")
-            return [store.read(Path(f"{path}/{name}"), archive.read(name)) for name in names]
+            return [_typed(store.read(Path(f"{path}/{name}"), archive.read(name))) for name in names]
     except (zipfile.BadZipFile, zlib.error, OSError, EOFError, ValueError, RuntimeError) as error:
         raise RecordError(f"{path} is a damaged zip file: {error}. Download it again.") from None

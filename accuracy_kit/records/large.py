@@ -1,38 +1,40 @@
-"""A run that has just been written, and is too large to load without need."""
+"""A run that is too large to load without need."""
 
+import copy
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from accuracy_kit.errors import RecordError
 from accuracy_kit.records import store
 from accuracy_kit.records.schema import SCHEMA, Record
 
 ROWS = 1 << 18
 _BYTES = 1 << 27
+"""A row of tokens' losses can have megabytes."""
 
 
-def is_large(stream: store.Stream) -> bool:
-    """By its rows or, since a row of tokens' losses can have megabytes, by its file."""
-    return stream.size > ROWS or stream.path.stat().st_size > _BYTES
-
-
-def opened(path: Path) -> Record:
-    """A small record is read at once. A large one's rows stay in the file until `rows` is asked for."""
+def opened(path: Path, is_trusted: bool = False) -> Record:
+    """A large run's rows stay in the file until `rows` is asked for. One that was just written `is_trusted`."""
     stream = store.Stream(path)
-    if not is_large(stream):
+    if not stream.metadata.is_run or (stream.size <= ROWS and path.stat().st_size <= _BYTES):
         return stream.whole()
+    if not is_trusted:
+        ends = [(steps[0], steps[-1], (np.diff(steps) >= 0).all()) for steps in map(_steps, stream.tables())]
+        if not all(is_sorted for *_, is_sorted in ends) or (np.diff(np.ravel([end[:2] for end in ends])) < 0).any():
+            raise RecordError(f"the steps of {path} are out of order. Make the run again.")
     record = _LargeRecord(SCHEMA.empty_table(), stream.metadata, path)
     del vars(record)["rows"]  # which uncovers the property
     vars(record)["stream"] = stream
     return record
 
 
-def path_if_unread(record: Record) -> Path | None:
-    """The file that holds just this record, if its rows are only there."""
-    return record.path if isinstance(record, _LargeRecord) and record.is_unread else None
+def _steps(rows: pa.Table) -> np.ndarray:
+    return rows["step"].to_numpy()
 
 
 class _LargeRecord(Record):
@@ -52,6 +54,11 @@ class _LargeRecord(Record):
     def size(self) -> int:
         return self.stream.size if self.is_unread else super().size
 
+    def whole(self) -> Record:
+        record = copy.copy(self)
+        vars(record)["rows"] = self.rows
+        return record
+
     def scan(self, columns: Collection[str]) -> Iterator[pa.Table]:
         return store.scan(self.path, columns) if self.is_unread else super().scan(columns)
 
@@ -64,10 +71,10 @@ class _LargeRecord(Record):
             yield self
             return
         pending = SCHEMA.empty_table()
-        for rows in self.stream.tables():
+        for rows in store.scan(self.path, SCHEMA.names):
             pending = pa.concat_tables([pending, rows])
             # More rows of the last step may follow.
-            whole = pc.index(pending["step"], pending["step"][-1]).as_py()
-            yield Record(pending.slice(0, whole), self.metadata, self.path)
+            if whole := pc.index(pending["step"], pending["step"][-1]).as_py():
+                yield Record(pending.slice(0, whole), self.metadata, self.path)
             pending = pending.slice(whole)
         yield Record(pending, self.metadata, self.path)

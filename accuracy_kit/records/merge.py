@@ -13,8 +13,9 @@ import pyarrow.compute as pc
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import gc_pause, large, parts, store, token_steps
 from accuracy_kit.records.audit.audit import Audit
+from accuracy_kit.records.kinds import AFTER_A_STEP
 from accuracy_kit.records.rows import Columns, Reader
-from accuracy_kit.records.schema import AFTER_A_STEP, SCHEMA, Metadata, Record, Scan
+from accuracy_kit.records.schema import SCHEMA, Metadata, Record, Scan
 from accuracy_kit.records.stage_names import StageNames
 
 _BATCH_ROWS = 1 << 16
@@ -187,13 +188,12 @@ def _ending_with(run: Record, checkpoint: Record) -> Record:
     tensors, found = checkpoint.tensor_rows, checkpoint.metadata
     steps = pa.repeat(pa.scalar(run.metadata.steps, pa.int32()), len(tensors))
     rows = pa.concat_tables([run.rows, tensors.set_column(0, SCHEMA.field("step"), steps)])
-    of_files = {key: getattr(found.traits, key) for key in ("is_rearranged", "is_folder", "has_other_pieces")}
     metadata = dataclasses.replace(
         run.metadata,
         companions=found.companions,
         notes=found.notes,
         with_nan=found.with_nan,
-        traits=dataclasses.replace(run.metadata.traits, **of_files),
+        details={key: getattr(found.details, key) for key in ("is_rearranged", "is_folder", "has_other_pieces")},
     )
     return Record(rows, metadata, run.path)
 
@@ -230,7 +230,7 @@ def _capabilities(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
 def finish(run: Path, failure: str | None = None, checkpoint: Record | None = None) -> Record:
     """Write the merged record, and remove the parts if it holds all that they did. A large one is never held whole."""
     _finish(run, failure, checkpoint)
-    return large.opened(run / store.FILE_NAME)
+    return large.opened(run / store.FILE_NAME, is_trusted=True)
 
 
 def _finish(run: Path, failure: str | None, checkpoint: Record | None) -> Metadata:

@@ -1,16 +1,30 @@
 """Bring what an earlier release stored to today's form, as it is loaded. The file itself is never changed."""
 
-import dataclasses
 from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any
 
 import pyarrow as pa
 
-from accuracy_kit.records.traits import BY_FORM, METRICS_BY_FORM
-
 _OF_RECORDING = {"every": 1, "include": ["*"], "exclude": [], "per_rank": [], "activations": []}
 _KINDS_OF_FORMAT_3 = ["evaluation", "saved", "exit_weight"]
+_SCALARS = ["loss", "grad", "grad_norm", "lr", "buffer", "param_norm"]
+_TRAITS_OF_FORMAT_1: dict[str, dict[str, Any]] = {
+    "run": {},
+    "checkpoint": {"description": "a checkpoint", "kinds": ["checkpoint"], "has_steps": False},
+    "log": {"description": "an alignment log", "kinds": ["token_loss", "loss"], "counts_by_position": True},
+    "golden": {"description": "a file of golden values", "kinds": _SCALARS, "is_printed": True, "declares_end": True},
+    "losses": {"description": "a file of losses", "kinds": ["loss"], "is_printed": True},
+}
+METRICS_BY_FORM = {
+    "losses": ["loss"],
+    "nanogpt": ["loss", "eval_loss", "eval_train_loss"],
+    "torchtitan": ["loss", "grad_norm", "eval_loss"],
+    "megatron": ["*loss*", "grad_norm", "group.0"],
+    # These hold the metrics that their author picked from a log, by name.
+    "golden": ["loss"],
+    "pattern": ["loss"],
+}
 
 
 class Unread(StrEnum):
@@ -28,9 +42,17 @@ class Unread(StrEnum):
 
 def metadata(stored: Mapping[str, Any]) -> Mapping[str, Any]:
     """A record that was blessed again by a later release still says which format its rows were made in."""
-    if "made_in_format" in stored:
+    if "holds" in stored:
         return stored
-    traits = stored.get("traits") or dataclasses.asdict(BY_FORM[stored.get("form", "run")])
+    stored = stored if "made_in_format" in stored else _in_format_3(stored)
+    traits = stored["traits"]
+    marks = {"is_printed": "curves", "counts_by_position": "token_losses", "kinds": "checkpoint"}
+    holds = next((holds for mark, holds in marks.items() if traits.get(mark) not in (None, False)), "run")
+    return {**stored, "holds": holds, "description": traits.get("description", "a run"), "details": traits}
+
+
+def _in_format_3(stored: Mapping[str, Any]) -> Mapping[str, Any]:
+    traits = stored.get("traits") or _TRAITS_OF_FORMAT_1[stored.get("form", "run")]
     origin = 1 if "traits" not in stored or traits.get("may_lack_files") else 2
     profile = {key: value for key, value in stored.get("profile", {}).items() if key != "keep_plain_record"}
     later_kinds = []

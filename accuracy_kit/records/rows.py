@@ -17,7 +17,7 @@ import numpy as np
 
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import digests, small_inputs
-from accuracy_kit.records.schema import AFTER_A_STEP, KINDS
+from accuracy_kit.records.kinds import AFTER_A_STEP, KINDS, Is, kinds_that
 
 LANES = 8
 COUNT_BITS = 28
@@ -225,9 +225,8 @@ def covers_once(shape: Sequence[int], boxes: Sequence[tuple[Sequence[int], Seque
     return not any(corners.values())
 
 
-# These come about in the backward pass, which meets the parameters last to first.
-_BACKWARD = ("grad", "clipped_grad")
-_AS_THEY_COME = ("activation", "evaluation", "saved")
+_BACKWARD = kinds_that(Is.gradient)
+_AS_THEY_COME = kinds_that(Is.in_any_order)
 _AS_USED = ("compute_weight", *_BACKWARD)
 
 

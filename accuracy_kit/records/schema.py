@@ -1,19 +1,19 @@
 """The columns and metadata of a record."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from accuracy_kit.records import migrate, secrets
-from accuracy_kit.records.tensor_data import Held
-from accuracy_kit.records.traits import BY_FORM, Logging, Traits
+from accuracy_kit.records.kinds import KINDS, codes_of
 
 FORMAT_VERSION = 3
 
@@ -21,33 +21,6 @@ PRINTED = "decimal"
 """The dtype of a value that was read from text, and so has no last place to count distances in."""
 PLAIN = "python "
 """How the dtype starts for a checkpoint's entry that is no tensor."""
-
-# In the order of a step.
-Kind = Literal[
-    "input",
-    "rng",
-    "compute_weight",
-    "activation",
-    "token_loss",
-    "loss",
-    "grad",
-    "grad_norm",
-    "clip_coef",
-    "clipped_grad",
-    "lr",
-    "weight",
-    "cast_weight",
-    "buffer",
-    "optimizer",
-    "param_norm",
-    "evaluation",
-    "saved",
-    "exit_weight",
-    "checkpoint",
-]
-KINDS: tuple[str, ...] = get_args(Kind)
-AFTER_A_STEP = ("evaluation", "saved", "exit_weight")
-"""These come about between updates, and count as rows of the step before."""
 
 AMP_SKIPPED = "amp.skipped"
 """An `optimizer` row under a gradient scaler. Its value is above 0 if the step was skipped."""
@@ -90,6 +63,8 @@ SCHEMAS = {1: SCHEMA_1, 2: SCHEMA, FORMAT_VERSION: SCHEMA}
 SKETCH = 32
 """How many sums a sketch has."""
 
+Holds = Literal["run", "checkpoint", "curves", "token_losses"]
+_Fields = TypeVar("_Fields")
 Scan = Callable[[Collection[str]], Iterable[pa.Table]]
 """Goes through all rows of a record in tables of bounded size, which have at least the columns that are named."""
 
@@ -145,7 +120,11 @@ class Metadata:
     """Why a baseline was blessed."""
     form: str = "run"
     """The name of the format that the rows were read from. It names a baseline, and decides nothing."""
-    traits: Traits = field(default_factory=Traits)
+    holds: Holds = "run"
+    description: str = "a run"
+    """What messages call the source."""
+    details: Any = field(default_factory=dict)
+    """What only its reader's feature understands: a dataclass of that feature's or, once stored, its fields."""
     decimals: int | None = None
     """What the source rounded its values to, if it did."""
     micro_batches: int = 1
@@ -171,21 +150,22 @@ class Metadata:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Metadata":
         """Keys that a later release added are passed over."""
-        stored = migrate.metadata(stored)
-        traits = _known(Traits, stored["traits"])
-        if isinstance(traits.logging, dict):
-            traits = replace(traits, logging=_known(Logging, traits.logging))
-        return _known(cls, {**stored, "traits": traits})
+        return typed(cls, migrate.metadata(stored))
 
-    def as_foreign(self, traits: Traits | None = None) -> "Metadata":
+    def as_foreign(self, holds: Holds, description: str, details: Any) -> "Metadata":
         """Another tool's file says nothing of its environment, so its form names its baseline."""
-        traits = traits or BY_FORM[self.form]
-        return replace(self, source=self.form, traits=traits, finished=True, environment={"key": self.form})
+        own = replace(self, source=self.form, finished=True, environment={"key": self.form})
+        return replace(own, holds=holds, description=description, details=details)
+
+    @property
+    def is_run(self) -> bool:
+        """Whether the recorder made it from a live training."""
+        return self.holds == "run"
 
     @property
     def was_launched(self) -> bool:
         """By `accuracy-kit run`, so that the profile says how to run it again."""
-        return self.traits.is_training and "seed" in self.profile
+        return self.is_run and "seed" in self.profile
 
     @property
     def clip_grad(self) -> float | None:
@@ -198,28 +178,50 @@ class Metadata:
         return self.capabilities.get("clips") if self.clip_grad is None else self.clip_grad != 0
 
 
-def _known(kind: type[Any], stored: Mapping[str, Any]) -> Any:
-    return kind(**{item.name: stored[item.name] for item in fields(kind) if item.name in stored})
+def typed(kind: type[_Fields], stored: Any) -> _Fields:
+    """A dataclass from its stored fields, or itself."""
+    if isinstance(stored, kind):
+        return stored
+    names = {item.name for item in fields(kind)}  # type: ignore[arg-type]
+    known = stored if isinstance(stored, Mapping) else {}
+    return kind(**{name: value for name, value in known.items() if name in names})
 
 
 @dataclass(frozen=True)
 class Record:
-    """Rows in the order of execution, and where they came from."""
+    """A run's rows in the order of execution. Features make subclasses for other tools' files."""
 
     rows: pa.Table
     metadata: Metadata
     path: Path
-    held: Mapping[str, Held] = field(default_factory=dict)
-    """The tensors whose data is at hand, by name."""
     is_named_by_user: bool = False
-    plain: Mapping[str, Any] = field(default_factory=dict)
-    """A checkpoint's entries that are no tensors, by name. They may be secrets, and are never stored."""
+    has_steps: ClassVar[bool] = True
+    """False for the state of one moment."""
+    knows_its_steps: ClassVar[bool] = True
+    """False if they are settled only against the other side."""
 
-    def named(self, name: str | None) -> "Record":
+    def named(self, name: str | None) -> Self:
         """For the baseline of that name, in place of its profile's."""
-        return (
-            self if name is None else replace(self, metadata=replace(self.metadata, name=name), is_named_by_user=True)
-        )
+        record = copy.copy(self)  # which leaves a large one unread
+        if name is not None:
+            vars(record).update(metadata=replace(self.metadata, name=name), is_named_by_user=True)
+        return record
+
+    def renamed(self, rows: pa.Table, names: Mapping[str, str]) -> Self:
+        """With rows whose old names have become new ones."""
+        return replace(self, rows=rows)
+
+    def whole(self) -> "Record":
+        """With all rows in memory, as one window."""
+        return self
+
+    @property
+    def flags(self) -> str:
+        """Those that a command needs to read the file like this, each after a space."""
+        return ""
+
+    def require_blessable(self) -> None:
+        """Raise if the source has a flaw of its own that makes it no baseline."""
 
     @property
     def size(self) -> int:
@@ -272,11 +274,6 @@ class Record:
     def of_kind(self, *kinds: str, columns: Collection[str] = SCHEMA.names) -> pa.Table:
         """With fewer columns it is quicker."""
         return self.rows.select([name for name in SCHEMA.names if name in columns]).filter(self.is_of(*kinds))
-
-
-def codes_of(kinds: pa.ChunkedArray) -> np.ndarray:
-    """Places in KINDS. An unknown kind comes after them."""
-    return pc.index_in(kinds, pa.array(KINDS)).fill_null(len(KINDS)).to_numpy()
 
 
 def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

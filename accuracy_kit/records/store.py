@@ -100,10 +100,12 @@ class Draft:
 
 
 def scan(path: Path, columns: Collection[str]) -> Iterator[pa.Table]:
-    """Some columns of a file that this process has written. The seal covers all columns, so it is not checked."""
+    """Some columns of a file that is known to be whole. The seal covers all columns, so it is not checked."""
+    wanted = pa.schema([field for field in SCHEMA if field.name in columns])
     with _parquet(path) as file:
+        present = [name for name in wanted.names if name in file.schema_arrow.names]
         for group in range(file.num_row_groups):
-            yield file.read_row_group(group, [name for name in SCHEMA.names if name in columns])
+            yield migrate.rows(file.read_row_group(group, present), wanted).cast(wanted)
 
 
 def column_bytes(path: Path) -> Counter[str]:

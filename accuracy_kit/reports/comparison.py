@@ -14,14 +14,15 @@ import pyarrow.compute as pc
 
 from accuracy_kit.compare import distance, effects, naming
 from accuracy_kit.compare.coverage import Ground
-from accuracy_kit.compare.result import Change, Comparison, Finding
+from accuracy_kit.compare.result import Change, Comparison, Finding, Sections
 from accuracy_kit.compare.unseen import Unseen
 from accuracy_kit.records import store, token_steps
-from accuracy_kit.records.schema import PLAIN, Record
-from accuracy_kit.reports import distances, noise
+from accuracy_kit.records.kinds import OUTCOMES
+from accuracy_kit.records.schema import Record
+from accuracy_kit.reports import distances
 from accuracy_kit.reports.layout import Section, count
 
-_MOST_CHANGES, _MOST_TENSORS, _MOST_ASIDE, _LONGEST_VALUE = 8, 4, 3, 200
+_MOST_CHANGES, _MOST_ASIDE, _LONGEST_VALUE = 8, 3, 200
 
 
 def title_of(comparison: Comparison, label: str = "") -> str:
@@ -33,7 +34,11 @@ def verdict_word(comparison: Comparison) -> str:
 
 
 def sections_of(comparison: Comparison, offers_blessing: bool = True) -> list[Section]:
-    return [*describe(comparison), ("Next", _next_commands(comparison, offers_blessing))]
+    return list(described(comparison, _next_commands(comparison, offers_blessing)).items())
+
+
+def describe(comparison: Comparison) -> list[Section]:
+    return [section for section in described(comparison).items() if section[0] != "Next"]
 
 
 def place_of(record: Record) -> str:
@@ -44,10 +49,10 @@ def place_of(record: Record) -> str:
 def as_json(comparison: Comparison) -> dict[str, Any]:
     differences = comparison.differences
     first, loss = differences[0] if len(differences) else None, _step_loss(comparison)
-    return {
+    document = {
         "verdict": comparison.verdict,
         "passed": comparison.passed,
-        "reason": f"the first difference is at {_first(comparison)}" if first else _compared(comparison),
+        "reason": f"the first difference is at {_first(comparison)}" if first else compared_line(comparison),
         "run": place_of(comparison.run),
         "reference": place_of(comparison.reference),
         "compared": {"steps": comparison.steps, "records": comparison.tally.paired},
@@ -68,20 +73,18 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
         "first": first and {key: first.row[key] for key in ("step", "kind", "name", "rank")},
         "first_values": first and distance.small_values(first),
         "set_aside": _set_aside(comparison),
-        "noise": noise.as_json(comparison),
+        "noise": None,
         "first_loss": comparison.first_loss,
         "step_loss": loss and {"step": loss[0], "reference": loss[1].value, "run": loss[2].value},
         "first_token": comparison.first_token,
         "unnamed_token": comparison.unnamed_token,
-        "tensors": [
-            {"name": name, **(dataclasses.asdict(elements) if elements else {}), "finding": how and how[0]}
-            for name, elements, how in comparison.tensors
-        ],
+        "tensors": [],
         "findings": [dataclasses.asdict(finding) for finding in comparison.findings],
         "settings": [change._asdict() for change in comparison.settings],
-        "values": [change._asdict() for change in comparison.values],
+        "values": [],
         "environment": [change._asdict() for change in comparison.environment],
     }
+    return document | {key: value for detail in comparison.details for key, value in detail.as_json(comparison).items()}
 
 
 def no_verdict_as_json(reason: str, results: Mapping[str, object]) -> dict[str, Any]:
@@ -89,39 +92,34 @@ def no_verdict_as_json(reason: str, results: Mapping[str, object]) -> dict[str, 
     return {"verdict": "incomparable", "passed": False, "reason": reason, **nothing, **results}
 
 
-def describe(comparison: Comparison) -> list[Section]:
-    sections: list[Section] = []
-    if comparison.noise and len(comparison.differences):
-        sections.append(("First", [_first(comparison), *noise.of_first(comparison)]))
-    elif len(comparison.differences):
-        sections += [
-            ("First", [_first(comparison), *_first_distance(comparison)]),
-            ("Tensors", _tensors(comparison)),
-            ("Values", _changes(comparison.values, _MOST_TENSORS)),
-            ("Before", [_before(comparison)] if comparison.steps else []),
-            ("Set aside", _aside_lines(comparison)),
-            ("Loss", _loss(comparison)),
-        ]
-    return [
-        *sections,
-        ("Cause" if sections else "Finding", finding_lines(comparison.findings)),
-        ("Unstable", unstable_lines(comparison.nondeterministic if len(comparison.differences) else [])),
-        ("Noise", noise.opinion_lines(comparison.by_noise)),
-        *noise.sections_of(comparison),
-        ("Compared", [_compared(comparison)]),
-        ("Not bitwise", comparison.approximations),
-        ("Unseen", unseen_lines(comparison.unseen)),
-        ("Note", comparison.notes),
-        ("Left out", _left_out(comparison)),
-        ("Injected", [fault] if (fault := comparison.run.metadata.injected) else []),
-        ("Settings", _changes(comparison.settings)),
-        ("Environment", _changes(comparison.environment)),
-    ]
+def described(comparison: Comparison, commands: Sequence[str] = ()) -> Sections:
+    sections: Sections = {}
+    if len(comparison.differences):
+        sections = {
+            "First": [_first(comparison), *distances.of_first(comparison.differences)],
+            "Before": [_before(comparison)] if comparison.steps else [],
+            "Set aside": _aside_lines(comparison),
+            "Loss": _loss(comparison),
+        }
+    sections |= {
+        "Cause" if sections else "Finding": finding_lines(comparison.findings),
+        "Unstable": unstable_lines(comparison.nondeterministic if len(comparison.differences) else []),
+        "Compared": [compared_line(comparison)],
+        "Not bitwise": comparison.approximations,
+        "Unseen": unseen_lines(comparison.unseen),
+        "Note": comparison.notes,
+        "Left out": _left_out(comparison),
+        "Injected": [fault] if (fault := comparison.run.metadata.injected) else [],
+        "Settings": change_lines(comparison.settings),
+        "Environment": change_lines(comparison.environment),
+        "Next": commands,
+    }
+    for detail in comparison.details:
+        sections = detail.amend(sections, comparison)
+    return sections
 
 
 def _left_out(comparison: Comparison) -> list[str]:
-    if comparison.noise:
-        return noise.left_out(comparison)
     rows, lines = comparison.left_out, []
     if any(rows.values()):
         ignored = f", {comparison.tally.ignored:,} of them by --ignore" if comparison.tally.ignored else ""
@@ -136,20 +134,6 @@ def _left_out(comparison: Comparison) -> list[str]:
     return lines
 
 
-def _first_distance(comparison: Comparison) -> list[str]:
-    changes, first = comparison.plain_changes, comparison.differences[0]
-    if changes and all(row is None or row["name"] == changes[0].name for row in first):
-        return [_from_to(changes[0].reference, changes[0].run)]
-    return distances.of_first(comparison.differences)
-
-
-def _tensors(comparison: Comparison) -> list[str]:
-    if len(comparison.plain_changes) == len(comparison.differences):
-        tensors = len(comparison.differences.run.filter(~pc.starts_with(pc.field("dtype"), PLAIN)))
-        return [f"no tensor differs ({tensors:,} compared), only settings, numbers or text"] * bool(tensors)
-    return [f"{name}: {distances.of_elements(found)}" for name, found, _ in comparison.tensors[:_MOST_TENSORS] if found]
-
-
 def finding_lines(findings: Sequence[Finding]) -> list[str]:
     return [f"{found.code}{' (allowed)' if found.allowed else ''}: {found.message}" for found in findings]
 
@@ -162,14 +146,14 @@ def unseen_lines(unseen: Sequence[Unseen]) -> list[str]:
     return [f"{kind}: {reason}" for kind, reason in unseen]
 
 
-def _compared(comparison: Comparison) -> str:
+def compared_line(comparison: Comparison, how: str | None = None) -> str:
     steps = f"{count(comparison.steps, 'step')}, " if comparison.steps else ""
     parts = [f"{steps}{count(comparison.tally.paired, 'record')}"]
     one_sided = {"the run": comparison.tally.only_in_run, "the reference": comparison.tally.only_in_reference}
     changed = comparison.tally.differing - sum(one_sided.values())
     agreement = "all match" if comparison.approximations else "all bit for bit the same"
-    if comparison.noise:
-        parts.append(f"{comparison.tally.tolerated:,} differ within noise, and {changed or 'none'} beyond it")
+    if how:
+        parts.append(how)
     else:
         parts.append(f"{changed:,} differ" if comparison.tally.differing else agreement)
         parts += [f"{comparison.tally.tolerated:,} only within the tolerance"] if comparison.tally.tolerated else []
@@ -186,16 +170,12 @@ def _first(comparison: Comparison) -> str:
     return f"{step}{what}{rank}{f' (and {others:,} more)' if others > 0 else ''}"
 
 
-def _are_runs(comparison: Comparison) -> bool:
-    return comparison.run.metadata.traits.is_training and comparison.reference.metadata.traits.is_training
-
-
 def _before(comparison: Comparison) -> str:
     differences, first, records = comparison.differences, comparison.first_step, comparison.tally.before
     step, kind = (differences[0].row[key] for key in ("step", "kind"))
     last = step - 1
-    if kind in effects.OUTCOMES and _are_runs(comparison):
-        of_the_step = (pc.field("step") == step) & ~pc.field("kind").isin(effects.OUTCOMES)
+    if kind in OUTCOMES and comparison.are_runs:
+        of_the_step = (pc.field("step") == step) & ~pc.field("kind").isin(OUTCOMES)
         trained = len(differences.run.select(["step", "kind"]).filter(of_the_step))
         last, records = (step, records + trained) if trained else (last, records)
     if not records and not (len(differences.aside) and step >= first):
@@ -237,7 +217,7 @@ def _aside_lines(comparison: Comparison) -> list[str]:
 
 
 def _step_loss(comparison: Comparison) -> tuple[int, distance.StepLoss, distance.StepLoss] | None:
-    return distance.of_step_loss(comparison.differences) if _are_runs(comparison) else None
+    return distance.of_step_loss(comparison.differences) if comparison.are_runs else None
 
 
 def _loss(comparison: Comparison) -> list[str]:
@@ -270,14 +250,14 @@ def _why_unnamed(token: dict[str, Any]) -> list[str]:
     ]
 
 
-def _changes(changes: Sequence[Change], most: int = _MOST_CHANGES) -> list[str]:
-    lines = [f"{key}: {_from_to(reference, run)}" for key, reference, run in itemised(changes)]
+def change_lines(changes: Sequence[Change], most: int = _MOST_CHANGES) -> list[str]:
+    lines = [f"{key}: {from_to(reference, run)}" for key, reference, run in itemised(changes)]
     if len(lines) > most:
         lines[most:] = [f"and {len(lines) - most} more (--format json)"]
     return lines
 
 
-def _from_to(reference: Any, run: Any) -> str:
+def from_to(reference: Any, run: Any) -> str:
     """Of a long text, such as a chat template, only the stretch where the two part is shown."""
     texts = [_setting(reference), _setting(run)]
     if texts[0] == texts[1] and reference != run:  # such as a number and its digits
@@ -328,7 +308,7 @@ def _setting(value: Any) -> str:
 
 def commands_for_names(comparison: Comparison) -> list[str]:
     """What pairs the two sides, if their weights have other names."""
-    renaming = effects.renaming(comparison.differences) if _are_runs(comparison) else None
+    renaming = effects.renaming(comparison.differences) if comparison.are_runs else None
     if not renaming:
         return []
     sides = " ".join(shlex.quote(place_of(side)) for side in (comparison.run, comparison.reference))
@@ -346,18 +326,10 @@ def _next_commands(comparison: Comparison, offers_blessing: bool) -> list[str]:
         return []
     run, differences = shlex.quote(place_of(comparison.run)), comparison.differences
     step = differences[0].row["step"] if len(differences) else comparison.findings[0].step
-    traits = comparison.run.metadata.traits
-    grouping = (
-        f" --micro-batches {comparison.micro_batches}"
-        if traits.counts_by_position and comparison.micro_batches > 1
-        else ""
-    )
-    pattern = f" --pattern {shlex.quote(traits.logging.pattern)}" if traits.logging and traits.logging.pattern else ""
-    commands = [f"accuracy-kit show {run}{f' --step {step}' if traits.has_steps else ''}{grouping}{pattern}"]
+    at = f" --step {step}" * comparison.run.has_steps
+    commands = [f"accuracy-kit show {run}{at}{comparison.flags}"]
     has_baseline = comparison.reference.metadata.source == "baseline"
-    if comparison.by_noise:
-        commands.insert(0, f"accuracy-kit compare {run} {shlex.quote(place_of(comparison.reference))} --noise")
-    if len(differences) and not comparison.noise and comparison.run.metadata.was_launched:
+    if len(differences) and not comparison.looser_verdict and comparison.run.metadata.was_launched:
         if has_baseline:
             commands.insert(0, f"accuracy-kit explain {run}")
         elif comparison.reference.metadata.was_launched:
@@ -366,5 +338,5 @@ def _next_commands(comparison: Comparison, offers_blessing: bool) -> list[str]:
     run += f" --name {shlex.quote(comparison.run.metadata.name)}" if comparison.run.is_named_by_user else ""
     is_sound = not comparison.run.metadata.injected and comparison.is_run_sound
     if offers_blessing and has_baseline and is_sound and comparison.run.metadata.name:
-        commands.append(f'accuracy-kit bless {run}{pattern} --reason "..."    if this is intended')
+        commands.append(f'accuracy-kit bless {run}{comparison.flags} --reason "..."    if this is intended')
     return commands

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
 import pyarrow.compute as pc
 
 from accuracy_kit.compare import distance
 from accuracy_kit.compare.extents import Extent, Where
 from accuracy_kit.compare.pairing import Difference, Differences, Row, rows_of
-from accuracy_kit.readers.precision import is_fp32, single
 from accuracy_kit.records.schema import PRINTED
 from accuracy_kit.records.tensor_data import Elements
 from accuracy_kit.reports.layout import count
@@ -74,8 +74,9 @@ def _of_row(difference: Difference) -> list[str]:
         ]
     if run["kind"] != "input" and (scalar := distance.of_scalar(difference)):
         values = scalar["reference"], scalar["run"]
-        if run["dtype"] == PRINTED and all(is_fp32(repr(value)) for value in values):  # as the log spells them
-            return [" -> ".join(str(single(value)) for value in values)]
+        if run["dtype"] == PRINTED and np.array_equal(_single(values), values, equal_nan=True):
+            # As the log spells them.
+            return [" -> ".join(map(str, _single(values)))]
         return [of_values(scalar)]
     if run["norm"] is None or reference["norm"] is None:
         return []
@@ -84,6 +85,11 @@ def _of_row(difference: Difference) -> list[str]:
     if all(before == after for before, after in pairs.values()):
         return [f"the bits differ, and the norm is {pairs['norm'][0]} on both sides"]
     return [", ".join(f"{label} {before} -> {after}" for label, (before, after) in pairs.items())]
+
+
+@np.errstate(over="ignore")
+def _single(values: tuple[float, float]) -> np.ndarray:
+    return np.array(values, np.float32)
 
 
 def of_elements(found: Elements) -> str:

@@ -3,11 +3,18 @@
 import math
 import re
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 Section = tuple[str, Sequence[str]]
 _WIDTH = 110
+
+
+def inserted(
+    sections: Mapping[str, Sequence[str]], after: str, added: Mapping[str, Sequence[str]]
+) -> dict[str, Sequence[str]]:
+    items, end = list(sections.items()), list(sections).index(after) + 1
+    return dict([*items[:end], *added.items(), *items[end:]])
 
 
 def as_text(title: str, sections: Iterable[Section]) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records.atomic import replacing
-from accuracy_kit.reports import noise, pictures
+from accuracy_kit.reports import pictures
 from accuracy_kit.reports.comparison import itemised, sections_of, title_of
 from accuracy_kit.reports.layout import Section, strict
 
@@ -25,7 +25,6 @@ def write(path: Path, comparison: Comparison) -> None:
     sections = [
         section for section in sections_of(comparison) if section[1] and section[0] not in ("Settings", "Environment")
     ]
-    are_runs = all(side.metadata.traits.is_training for side in (comparison.run, comparison.reference))
     _write(
         path,
         {
@@ -37,11 +36,10 @@ def write(path: Path, comparison: Comparison) -> None:
                 for label, found in changes.items()
                 for key, before, after in found
             ],
-            "curves": pictures.curves(comparison.differences, are_runs),
-            "noise": noise.points(comparison),
-            # With --noise the differences are only those beyond it, and the rest would be drawn as the same.
-            "spread": None if comparison.noise else pictures.spread(comparison.differences),
-            "tokens": None if comparison.noise else pictures.token_distances(comparison.differences),
+            "curves": pictures.curves(comparison.differences, comparison.are_runs),
+            "spread": pictures.spread(comparison.differences),
+            "tokens": None if comparison.looser_verdict else pictures.token_distances(comparison.differences),
+            **{key: picture for detail in comparison.details for key, picture in detail.pictures().items()},
         },
     )
 

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from accuracy_kit.compare.distance import ordinals, step_losses
 from accuracy_kit.compare.pairing import Differences, partners
-from accuracy_kit.records.schema import KINDS
+from accuracy_kit.records.kinds import KINDS
 
 _POINTS, _COLUMNS, _TOKEN_COLUMNS, _TOKEN_STEPS, _TOKEN_ROWS = 2000, 100, 512, 12, 256
 _SPREAD_LEVELS = ["no row", "same", "norm off by < 1e-6", "< 1e-4", "< 1e-2", "< 1", "more", "on one side only"]

@@ -7,12 +7,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from accuracy_kit.checks import findings_of, notes_on
 from accuracy_kit.compare.distance import step_losses
-from accuracy_kit.compare.findings.one_run import findings_of, notes_on
 from accuracy_kit.compare.result import Finding
 from accuracy_kit.compare.unseen import unseen_in
 from accuracy_kit.records import token_steps
-from accuracy_kit.records.schema import KINDS, Metadata, Record
+from accuracy_kit.records.kinds import KINDS
+from accuracy_kit.records.schema import Metadata, Record
 from accuracy_kit.reports.comparison import finding_lines, place_of, unseen_lines, unstable_lines
 from accuracy_kit.reports.layout import Section, count
 
@@ -20,9 +21,11 @@ from accuracy_kit.reports.layout import Section, count
 def as_json(record: Record, findings: Sequence[Finding] | None = None) -> dict[str, Any]:
     """Finding them takes a pass over all rows, so a caller that has the findings hands them in."""
     findings = findings_of(record) if findings is None else findings
+    metadata = dataclasses.asdict(record.metadata)
+    metadata["traits"] = metadata.pop("details")
     return {
         "run": place_of(record),
-        **dataclasses.asdict(record.metadata),
+        **metadata,
         "unseen": [gap._asdict() for gap in unseen_in(record)],
         "notes": [*record.metadata.notes, *notes_on(record.metadata)],
         "records": _kinds(record),
@@ -37,22 +40,18 @@ def title_of(record: Record, is_faulty: bool) -> str:
 def outcome(record: Record, findings: Sequence[Finding] | None = None) -> list[Section]:
     findings = findings_of(record) if findings is None else findings
     metadata, rows = record.metadata, record.of_kind("loss", columns=["step", "kind", "name", "rank", "value"])
-    losses = (rows.filter(pc.field("name") == "loss") if metadata.traits.is_printed else rows)["value"].drop_null()
-    if metadata.traits.is_training and (whole := step_losses(rows)):
+    losses = (rows.filter(pc.field("name") == "loss") if metadata.holds == "curves" else rows)["value"].drop_null()
+    if metadata.is_run and (whole := step_losses(rows)):
         losses = pa.array([loss.value for loss in whole.values()])
     size = f"{count(metadata.steps - metadata.first_step, 'step')} on {count(metadata.ranks, 'rank')}"
     resumed = f", resumed after step {metadata.first_step}" if metadata.first_step else ""
     records = count(record.size, "record")
-    if metadata.traits.is_training:
+    if metadata.is_run:
         first = ("Profile", [f"{metadata.name}: {size}{resumed}, {records}"])
     else:
-        extent = (
-            [size if metadata.traits.counts_by_position else count(metadata.steps, "step")]
-            if metadata.traits.has_steps
-            else []
-        )
+        extent = [count(metadata.steps, "step") if record.knows_its_steps else size] if record.has_steps else []
         rounding = [] if metadata.decimals is None else [f"rounded to {metadata.decimals} decimals"]
-        first = ("Source", [", ".join([metadata.traits.description, *extent, records, *rounding]), *metadata.notes])
+        first = ("Source", [", ".join([metadata.description, *extent, records, *rounding]), *metadata.notes])
     return [
         first,
         ("Unfinished", (metadata.failure or "").splitlines()),
@@ -76,7 +75,7 @@ def details(record: Record) -> list[Section]:
         ("Tokens", _kept_tokens(metadata)),
         ("Records", _pairs(_kinds(record))),
         ("Settings", [*_pairs(top), *(f"[{name}] {line}" for name, table in tables.items() for line in _pairs(table))]),
-        ("Environment", _pairs(metadata.environment) if metadata.traits.is_training else []),
+        ("Environment", _pairs(metadata.environment) if metadata.is_run else []),
         ("Provenance", _pairs(metadata.provenance)),
         ("Capabilities", _pairs(metadata.capabilities)),
     ]

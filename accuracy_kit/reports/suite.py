@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from xml.etree import ElementTree
 
-from accuracy_kit.compare.findings.one_run import findings_of
+from accuracy_kit.checks import findings_of
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.records.schema import Record
 from accuracy_kit.reports import comparison as comparisons

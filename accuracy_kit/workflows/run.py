@@ -12,14 +12,14 @@ from typing import Any, Literal
 
 import xxhash
 
+from accuracy_kit import checkpoints
+from accuracy_kit.checkpoints.folders import checkpoint_at
 from accuracy_kit.errors import AccuracyKitError, ProfileError, TrainingError, suggest
 from accuracy_kit.launch import agreement, command, folders, hosts, provenance
 from accuracy_kit.launch.protocol import FAULTS
 from accuracy_kit.launch.reference import Failure, Job, Join, OnStep, supervise
 from accuracy_kit.profile import files, loading
 from accuracy_kit.profile.settings import CommandProfile, Profile
-from accuracy_kit.readers import checkpoints
-from accuracy_kit.readers.checkpoints.folders import checkpoint_at
 from accuracy_kit.records import local_commands, merge, parts, secrets
 from accuracy_kit.records.redaction import SECRET
 from accuracy_kit.records.schema import Metadata, Record

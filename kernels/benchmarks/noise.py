@@ -20,11 +20,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from accuracy_kit.compare.compare import weigh
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
+from accuracy_kit.noise.calibrate import with_floor
+from accuracy_kit.noise.report import noise_of
 from accuracy_kit.readers.registry import open_one
-from accuracy_kit.workflows.calibrate import with_floor
+from accuracy_kit.verdicts import weigh
 from noise_trainings import ALL, BUGS, HARMLESS, STEPS, train
 
 DTYPES = ("float32", "bfloat16")
@@ -64,7 +65,7 @@ def record(cases: list[Case], launch: str, options: argparse.Namespace) -> None:
     import torch
     import torch.distributed as dist
 
-    from accuracy_kit.capture.rounding_noise import rounding_noise
+    from accuracy_kit.noise.watcher import rounding_noise
 
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False  # TF32 is another precision, and no other rounding of FP32
@@ -101,7 +102,7 @@ def judge(case: Case, runs: Path, skipped: list[str]) -> dict[str, Outcome]:
         return {change: Outcome(False, np.nan, is_loss_off(change), np.nan, 0) for change in changes}
     for change in changes:
         result = weigh(open_one(case.folder(runs, change)), reference, Scope(noise=True))
-        noise, steps = result.noise, result.steps
+        noise, steps = noise_of(result), result.steps
         if not result.is_red and not result.passed:
             steps = noise.last_step if noise.wide_steps else 0
         outcomes[change] = Outcome(

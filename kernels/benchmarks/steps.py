@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 from accuracy_kit.parallel.collectives import World
 from accuracy_kit.profile import files, loading
-from accuracy_kit.trainer import components
-from accuracy_kit.trainer.trainer import Trainer
+from accuracy_kit.reference import components
+from accuracy_kit.reference.trainer import Trainer
 from timing import Result, median_seconds
 
 # 100M parameters

@@ -12,9 +12,9 @@ import torch
 
 import deepspeed_runs as runs
 from accuracy_kit import digest
-from accuracy_kit.compare.findings.one_run import findings_of, notes_on
+from accuracy_kit.checkpoints import pickles
+from accuracy_kit.checks import findings_of, notes_on
 from accuracy_kit.errors import RecordError
-from accuracy_kit.readers.checkpoints import pickles
 from accuracy_kit.readers.registry import open_one
 from accuracy_kit.records.schema import AMP_SCALE
 from deepspeed_runs import EXACT, NUDGED, STEPS, Case

@@ -11,7 +11,7 @@ import megatron_runs as runs
 import sweeps
 from accuracy_kit import digest
 from accuracy_kit.capture.adapters.megatron.placement import Cutter, Placement
-from accuracy_kit.compare.findings.one_run import findings_of
+from accuracy_kit.checks import findings_of
 from accuracy_kit.readers.registry import open_one
 from megatron_runs import STEPS
 from program import judge

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from accuracy_kit.compare.findings.one_run import findings_of
+from accuracy_kit.checks import findings_of
 from accuracy_kit.readers.registry import open_one
 from program import COMMAND, ROOT, codes, judge
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from accuracy_kit.compare.findings.one_run import findings_of, notes_on
+from accuracy_kit.checks import findings_of, notes_on
 from accuracy_kit.compare.unseen import unseen_in
 from accuracy_kit.readers.registry import open_one
 from program import codes, judge, status_of

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from accuracy_kit import Recorder
-from accuracy_kit.compare.findings.one_run import findings_of
+from accuracy_kit.checks import findings_of
 from accuracy_kit.readers.registry import open_one
 from program import ROOT
 

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import nn
 
 from accuracy_kit import Recorder, digest
-from accuracy_kit.compare.findings.one_run import findings_of
+from accuracy_kit.checks import findings_of
 from accuracy_kit.readers.registry import open_one
 from ranks import on_ranks
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from accuracy_kit.compare.findings.one_run import findings_of
+from accuracy_kit.checks import findings_of
 from accuracy_kit.readers.runs import open_record
 from program import judge, kit, report, sets
 

@@ -1,6 +1,6 @@
 """The compiled primitives of portable numerics have the bits of their references.
 
-tests/numerics holds those against fractions and float64.
+tests/portable holds those against fractions and float64.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""The GPU's fused products have the bits of the CPU's, which tests/numerics holds against fractions."""
+"""The GPU's fused products have the bits of the CPU's, which tests/portable holds against fractions."""
 
 import math
 

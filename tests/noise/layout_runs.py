@@ -10,7 +10,7 @@ import torch.distributed as dist
 import deepspeed_runs
 import megatron_runs
 import torch_runs
-from accuracy_kit.capture.rounding_noise import rounding_noise
+from accuracy_kit.noise.watcher import rounding_noise
 
 RERUNS = 4
 

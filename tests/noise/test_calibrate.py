@@ -8,8 +8,8 @@ import pytest
 
 import oracles
 from accuracy_kit import AccuracyKitError
+from accuracy_kit.noise.calibrate import with_floor
 from accuracy_kit.readers.registry import open_one
-from accuracy_kit.workflows.calibrate import with_floor
 from browser import rendered
 from program import ROOT, answer, codes, find, kit, sets, status_of, variant
 

@@ -11,14 +11,15 @@ from torch import nn
 from torch.nn import functional
 
 from accuracy_kit import Recorder
-from accuracy_kit.capture import no_dropout, pooling
-from accuracy_kit.capture.rounding_noise import rounding_noise
-from accuracy_kit.compare.compare import compare
+from accuracy_kit.capture import pooling
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
+from accuracy_kit.noise import no_dropout
+from accuracy_kit.noise.calibrate import with_floor
+from accuracy_kit.noise.watcher import rounding_noise
 from accuracy_kit.readers.registry import open_one
-from accuracy_kit.reports import noise
-from accuracy_kit.workflows.calibrate import with_floor
+from accuracy_kit.reports.comparison import sections_of
+from accuracy_kit.verdicts import compare
 from program import codes, kit, report
 
 
@@ -123,7 +124,7 @@ def test_a_bug_that_no_gradient_need_show_is_red(by_noise, base, bug, kind, layo
     ("base", "how", "hint"), [("dropout", "trimmed", "--set dropout=false"), ("fp32", "autocast", "lower precision")]
 )
 def test_other_masks_and_another_precision_get_a_hint(by_noise, base, how, hint):
-    assert hint in " ".join(dict(noise.sections_of(by_noise(base, how)))["Doubt"])
+    assert hint in " ".join(dict(sections_of(by_noise(base, how)))["Doubt"])
 
 
 def test_an_infinity_that_may_have_become_nan_is_no_pass(by_noise):

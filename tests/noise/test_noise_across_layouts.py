@@ -3,10 +3,11 @@
 import pytest
 
 import layout_runs as runs
-from accuracy_kit.compare.compare import compare
 from accuracy_kit.compare.scope import Scope
+from accuracy_kit.noise.calibrate import with_floor
+from accuracy_kit.noise.report import noise_of
 from accuracy_kit.readers.registry import open_one
-from accuracy_kit.workflows.calibrate import with_floor
+from accuracy_kit.verdicts import compare
 from ranks import on_ranks
 
 pytestmark = pytest.mark.sweep
@@ -50,9 +51,9 @@ def others(tmp_path_factory):
 
 
 def assert_within_noise(result, least_steps=3):
-    assert (result.verdict, result.passed) == ("within_noise", True), result.noise and result.noise.first
-    assert result.noise.last_step >= least_steps
-    assert not any(kinds.keys() & {"grad", "weight"} for kinds in result.noise.left_out)
+    assert (result.verdict, result.passed) == ("within_noise", True), noise_of(result) and noise_of(result).first
+    assert noise_of(result).last_step >= least_steps
+    assert not any(kinds.keys() & {"grad", "weight"} for kinds in noise_of(result).left_out)
 
 
 @pytest.mark.parametrize("name", CORRECT)
@@ -63,7 +64,7 @@ def test_megatron_on_two_ranks_is_within_noise_of_one(megatron, name):
 
 @pytest.mark.parametrize("name", FAULTY)
 def test_a_reduction_that_is_left_out_shows_at_the_next_gradient(megatron, name):
-    first = by_noise(megatron, name, name.split()[0]).noise.first
+    first = noise_of(by_noise(megatron, name, name.split()[0])).first
     assert (first["step"], first["kind"]) == (1, "grad")
     assert first["name"].startswith("decoder.layers.2.mlp.linear_fc1.layer_norm")
 
@@ -76,5 +77,5 @@ def test_each_adapter_is_within_noise_of_plain_training(others, name, reference)
 
 
 def test_a_pipeline_that_drops_a_micro_batch_is_not(others):
-    first = by_noise(others, "dropped", "alone").noise.first
+    first = noise_of(by_noise(others, "dropped", "alone")).first
     assert (first["step"], first["kind"]) == (1, "grad")

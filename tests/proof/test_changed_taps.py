@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch import nn
 
-from accuracy_kit.records import taps
+from accuracy_kit.parity import taps
 from program import status_of
 from small_ports import Model, Port, stages, tapped, tapped_pipeline, tapped_replicas
 from sweeps import cases

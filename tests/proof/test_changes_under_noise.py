@@ -16,13 +16,13 @@ from torch import nn
 from torch.nn import functional
 
 from accuracy_kit.capture.journal import Journal
-from accuracy_kit.capture.rounding_noise import rounding_noise
-from accuracy_kit.compare.compare import weigh
 from accuracy_kit.compare.scope import Scope
+from accuracy_kit.noise.calibrate import with_floor
+from accuracy_kit.noise.watcher import rounding_noise
 from accuracy_kit.records import merge
 from accuracy_kit.records.schema import SCHEMA
-from accuracy_kit.reports import noise
-from accuracy_kit.workflows.calibrate import with_floor
+from accuracy_kit.reports.comparison import as_json
+from accuracy_kit.verdicts import weigh
 from accuracy_kit_kernels.digest import Shard
 
 STEPS, RANKS = 3, 2
@@ -124,7 +124,7 @@ def sweep(dtype, count, folder):
     healthy = weigh(run, reference, Scope(noise=True))
     assert (healthy.verdict, healthy.passed) == ("within_noise", True)
     claims, places = (
-        noise.as_json(healthy)["sure_to_see"],
+        as_json(healthy)["noise"]["sure_to_see"],
         {key_of(row): at for at, row in enumerate(run.rows.to_pylist())},
     )
     assert places.keys() == tensors.keys()

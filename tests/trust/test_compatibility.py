@@ -10,10 +10,10 @@ import typer.main
 
 import accuracy_kit
 from accuracy_kit.cli.app import app
-from accuracy_kit.compare.compare import compare
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.profile.settings import CommandProfile, Profile
 from accuracy_kit.records import store
+from accuracy_kit.verdicts import compare
 from program import ROOT
 
 FROZEN = Path(__file__).parent / "format_1" / "record.parquet"

@@ -15,11 +15,10 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 import sweeps
-from accuracy_kit import Recorder
-from accuracy_kit.compare import compare
+from accuracy_kit import Recorder, verdicts
 from accuracy_kit.errors import AccuracyKitError
+from accuracy_kit.logs.formats import alignment_log
 from accuracy_kit.profile import loading
-from accuracy_kit.readers import alignment_log
 from accuracy_kit.readers.registry import open_one
 from accuracy_kit.records import limits, merge, store
 from accuracy_kit.records.schema import FORMAT_VERSION, SCHEMA
@@ -182,7 +181,7 @@ def open_damaged(good, samples, name, data):
             assert loading.load(samples / name, {}).steps >= 1
         else:
             record = open_one(samples / name.partition("/")[0])
-            assert compare.compare(record, record).tally.paired
+            assert verdicts.compare(record, record).tally.paired
             if name in ("record", "runs.zip"):
                 assert record.rows.equals(good.rows)
     except AccuracyKitError as error:
@@ -196,7 +195,7 @@ def test_an_unexpected_error_exits_2_even_in_an_import(monkeypatch, tmp_path):
     (tmp_path / "pyarrow.py").write_text("raise ImportError('a broken install')")
     result = kit("show", cwd=tmp_path, env={"PYTHONPATH": str(tmp_path)}, expect=2, unexpected=True)
     assert "a broken install" in result.stderr
-    monkeypatch.setattr(compare, "Differences", lambda *_: math.sqrt(-1))
+    monkeypatch.setattr(alignment, "Differences", lambda *_: math.sqrt(-1))
     assert status_of("compare", SMOKE_BASELINE, SMOKE_BASELINE) == 2
 
 

@@ -11,8 +11,8 @@ import torch
 
 import first_release
 import megatron_saves
+from accuracy_kit.baselines import check
 from accuracy_kit.records import large, store
-from accuracy_kit.workflows import check
 from program import answer, judge, report, sets, status_of
 
 STORED = Path(__file__).parent / "format_1"

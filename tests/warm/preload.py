@@ -11,6 +11,8 @@ with gc_pause.loading():  # the collector would touch, and so copy, every page i
     import torch.distributed.run  # noqa: F401
 
     from accuracy_kit.portable import context  # noqa: F401
-    from accuracy_kit.trainer import processes, warmup  # noqa: F401
+    from accuracy_kit.reference import (
+        warmup,
+    )
 
     warmup.load_cpu_kernels()

@@ -45,5 +45,5 @@ if "ACCURACY_KIT_TREE" in os.environ and "accuracy_kit_tree" not in sys.modules:
 if "ACCURACY_KIT_PACKAGES" in os.environ and not any(hasattr(finder, "_homes") for finder in sys.meta_path):
     sys.meta_path.insert(0, _Finder(json.loads(os.environ["ACCURACY_KIT_PACKAGES"])))
     if not _IS_TOO_OLD:
-        importlib.import_module("accuracy_kit.launch.guest").arrive()
+        importlib.import_module("accuracy_kit.observing.guest").arrive()
 _hand_over()

@@ -9,8 +9,8 @@ import sys
 
 _MODULES = {
     "accuracy_kit": "cli",
-    "accuracy_kit.trainer": "torch",
-    "accuracy_kit.trainer.diagnosis": "torch",
+    "accuracy_kit.reference": "torch",
+    "accuracy_kit.reference.diagnosis": "torch",
     "torch.distributed.run": "torch",
 }
 _SCRIPTS = {"accuracy-kit": "cli", "pytest": None}

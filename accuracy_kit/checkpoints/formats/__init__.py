@@ -1,0 +1,1 @@
+"""One reader for each way to save tensors and settings."""

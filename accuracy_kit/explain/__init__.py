@@ -1,0 +1,1 @@
+"""Find the change, the operator and the line behind a difference."""

@@ -1,0 +1,209 @@
+"""Read logs with a dictionary for each entry: trainer_state.json, JSON lines, and the lines that `Trainer` prints."""
+
+import dataclasses
+import itertools
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from accuracy_kit import text
+from accuracy_kit.errors import RecordError
+from accuracy_kit.logs import metric_names, precision
+from accuracy_kit.logs.metric_log import NUMBER, TRAINER, Entry, Writer, log_record, trainer_format, writer_of
+from accuracy_kit.logs.metric_names import LOSS, RATE, SUMMARY, SWIFT_STEP, Metric
+from accuracy_kit.records import entry_names
+from accuracy_kit.records.schema import Record
+
+_OPENING = re.compile(r"""\{\s*["']""")
+_MARK = re.compile(r"""(?:loss|step|steps|iter|iteration)["']\s*:\s*["']?(?:[-\d]|nan|inf)""", re.IGNORECASE)
+_PAIR = r"'([^']*)': (?:'([^']*)'|(?:tensor|np\.float\d+)\(([^,()]*)[^()]*\)|([^,{}']*))"
+_PRINTED = re.compile(rf"\{{{_PAIR}(?:, {_PAIR})*\}}")
+_BAR = re.compile(r"\|\s*(\d{1,9})/(\d{1,9}) \[")
+_QUOTED_LOSS = re.compile(r"'loss': '")
+_SWIFT_DECIMALS = 8
+
+
+def read_state(path: Path) -> Record | None:
+    """Read trainer_state.json."""
+    if not text.is_json(path) or not any('"log_history"' in line for line in itertools.islice(text.lines(path), 50)):
+        return None
+    state = text.parse_json(path)
+    history = state.get("log_history")
+    if not isinstance(history, list) or not all(isinstance(logs, dict) for logs in history):
+        raise RecordError(f"{path}: log_history is not a list of objects. Give the file as `Trainer` wrote it.")
+    if not history:
+        raise RecordError(f"{path} has an empty log_history. Train with logging_steps below the number of steps.")
+    interval, last_step = (state.get(key) for key in ("logging_steps", "global_step"))
+    # With logging_strategy="epoch" the file still states an interval, which its entries then do not keep to.
+    steps = [logs.get("step") for logs in history if "loss" in logs]
+    is_kept = type(interval) is int and interval > 0 and interval in steps
+    is_kept = is_kept and all(step in (1, last_step) or (type(step) is int and step % interval == 0) for step in steps)
+    rest = {
+        SUMMARY + key: repr(value)
+        for key, value in state.items()
+        if key != "log_history" and not entry_names.is_incidental(f"trainer_state.json:{key}", is_text=True)
+    }
+    return log_record(
+        path,
+        [*_entries_of(path, history), Entry(str(path), "0", rest)],
+        dataclasses.replace(TRAINER, format_of=_python_format),
+        form="trainer-state",
+        description="a Trainer's state",
+        interval=interval if is_kept else None,
+        last_step=last_step if type(last_step) is int else None,
+    )
+
+
+def read_array(path: Path) -> Record | None:
+    """Read a JSON array of entries, such as a log_history that was saved by itself."""
+    start = "".join(line[:100] for line in itertools.islice(text.lines(path), 5))
+    if not re.match(r'\s*\[\s*\{\s*"', start):
+        return None
+    history = text.parse_json(path, "[")
+    if not all(isinstance(logs, dict) for logs in history):
+        raise RecordError(f"{path} is a JSON array of more than objects. Give one object for each step.")
+    entries = _entries_of(path, history)
+    writer = _writer({label for entry in entries for label in entry.fields}, is_printed=False, is_quoted=False)
+    return log_record(path, entries, writer, form="json-array", description="a JSON array of metrics")
+
+
+def _entries_of(path: Path, history: Sequence[Mapping[str, Any]]) -> list[Entry]:
+    return [_entry(f"{path}, entry {number}", dict(_flat(logs))) for number, logs in enumerate(history, 1)]
+
+
+def read_lines(path: Path) -> Record | None:
+    """Read JSON lines or printed dictionaries, amid any other output."""
+    entries: list[Entry] = []
+    bars: list[list[tuple[int, int]]] = []  # those after each entry, with (0, 0) for any other line
+    others: list[Entry] = []
+    damage, is_printed, is_quoted = None, False, False
+    for number, line in enumerate(text.lines(path), 1):
+        cleaned = text.STRAY.sub("", line) if "{" in line else line
+        opening = _OPENING.search(cleaned)
+        written = cleaned[opening.start() : cleaned.rfind("}") + 1] if opening else ""
+        is_marked = bool(opening and _MARK.search(cleaned))
+        fields = _fields(written) if is_marked or (written and written == cleaned.strip()) else None
+        if fields and not (is_marked and _is_entry(fields)):
+            others.append(_aside(f"{path}, line {number}", fields))
+        if opening and is_marked:
+            if fields is None and (_has_loss(cleaned) or not cleaned[: opening.start()].strip()):
+                damage = damage or text.broken_line_error(path, number, line)
+            elif fields and _is_entry(fields):
+                if written not in line:
+                    raise text.stray_byte_error(path, number, line)
+                entries.append(_entry(f"{path}, line {number}", fields))
+                bars.append([])
+                is_printed |= opening[0].endswith("'")
+                is_quoted |= bool(_QUOTED_LOSS.search(written))
+        elif entries and line.lstrip().startswith("{") and not line.endswith("\n") and "}" not in line:
+            damage = damage or text.broken_line_error(path, number, line)
+        elif bars and len(bars[-1]) < 4 and text.STRAY.sub("", line).strip():
+            bar = _BAR.search(line)
+            bars[-1].append((int(bar[1]), int(bar[2])) if bar else (0, 0))
+    labels = {label for entry in entries for label in entry.fields}
+    # Amid other output, a dictionary without a loss is likelier to hold settings than results.
+    if not any(map(_is_loss, labels)) and (is_printed or not _is_all_json_lines(path)):
+        return None
+    if not entries:
+        raise RecordError(f"{path} has JSON lines, but none with a step or a loss. Give each a `step` and a `loss`.")
+    if damage:
+        raise damage
+    writer = _writer(labels, is_printed, is_quoted)
+    if is_printed:
+        entries = _numbered_by_bars(entries, bars) + others
+        return log_record(path, entries, writer, form="printed", description="a log of printed dictionaries")
+    return log_record(path, entries + others, writer, form="json-lines", description="a file of JSON lines")
+
+
+def _aside(place: str, fields: Mapping[str, str]) -> Entry:
+    """A dictionary without a step or a loss may hold settings, or a final score."""
+    steady = {
+        SUMMARY + label: value
+        for label, value in fields.items()
+        if not metric_names.is_incidental(label)
+        and not entry_names.is_incidental_text(f"args.{label.replace('/', '.')}")
+    }
+    return Entry(place, None, steady)
+
+
+def _has_loss(line: str) -> bool:
+    return bool(re.search(r"""["'](eval_)?loss["']\s*:""", line))
+
+
+def _fields(written: str) -> dict[str, str] | None:
+    """Return the values as they are written, or None if this is no whole dictionary."""
+    if _PRINTED.fullmatch(written):
+        values = {label: "".join(value) for label, *value in re.findall(_PAIR, written)}
+        return {label: "" if value == "None" else value for label, value in values.items()}
+    try:
+        logs = json.loads(written, parse_float=str, object_pairs_hook=text.with_unique_keys)
+        # ms-swift ends with a copy of the whole state, which is no entry.
+        return {} if "log_history" in logs else dict(_flat(logs))
+    except (ValueError, RecursionError):
+        return None
+
+
+def _flat(logs: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for label, value in logs.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{label}/")
+        else:
+            yield prefix + label, "" if value is None else str(value)
+
+
+def _is_entry(fields: Mapping[str, str]) -> bool:
+    """Other dictionaries, such as settings, have neither a step nor a number as their loss."""
+    has_step = metric_names.step_label(filter(fields.get, fields)) not in (None, "steps")
+    losses = [value for label, value in fields.items() if _is_loss(label)]
+    return has_step or any(value[:1].isdigit() or NUMBER.fullmatch(value) for value in losses)
+
+
+def _is_loss(label: str) -> bool:
+    return metric_names.common_metric(label) == LOSS or label == "eval_loss"
+
+
+def _is_all_json_lines(path: Path) -> bool:
+    first = list(itertools.islice(filter(None, map(str.strip, text.lines(path))), 20))
+    return len(first) > 1 and all(line.startswith('{"') and line.endswith("}") for line in first)
+
+
+def _entry(place: str, fields: Mapping[str, str]) -> Entry:
+    filled = {label: value for label, value in fields.items() if value}
+    label = metric_names.step_label(filled)
+    return Entry(place, filled[label] if label else None, filled, [label for label in fields if label not in filled])
+
+
+def _writer(labels: set[str], is_printed: bool, is_quoted: bool) -> Writer:
+    is_swift = SWIFT_STEP in labels
+    if not is_swift and not (is_printed and {"loss", "learning_rate", "epoch"} <= labels):
+        return writer_of(labels)
+
+    def format_of(metric: Metric, texts: Sequence[str]) -> str | None:
+        if is_quoted:  # since version 5, `Trainer` prints four digits in quotes, after any rounding by ms-swift
+            return f".{_SWIFT_DECIMALS}f .3E" if is_swift else ".3E"
+        form = _python_format(metric, texts)
+        is_rounded = is_swift and max(map(precision.places, texts)) <= _SWIFT_DECIMALS
+        return f".{_SWIFT_DECIMALS}f" if is_rounded and (metric, form) != (LOSS, ".4f") else form
+
+    return dataclasses.replace(TRAINER, format_of=format_of)
+
+
+def _python_format(metric: Metric, texts: Sequence[str]) -> str | None:
+    """The rate is written in full, however few digits that takes."""
+    return None if metric == RATE else trainer_format(metric, texts)
+
+
+def _numbered_by_bars(entries: list[Entry], bars: Sequence[Sequence[tuple[int, int]]]) -> list[Entry]:
+    """`Trainer` prints no step, but tqdm draws its bar again right after each line, unless buffering parts them."""
+    after_losses = [[*after, (0, 0)][0] for entry, after in zip(entries, bars, strict=True) if "loss" in entry.fields]
+    steps, totals = [0, *(step for step, _ in after_losses)], {total for _, total in after_losses}
+    if len(totals) != 1 or steps != sorted(set(steps)) or any(entry.step for entry in entries):
+        return entries
+    found = [next((str(step) for step, total in after if total in totals), None) for after in bars]
+    are_all_found = all(step for entry, step in zip(entries, found, strict=True) if "eval_loss" in entry.fields)
+    return [
+        entry._replace(step=step) if are_all_found or "loss" in entry.fields else entry
+        for entry, step in zip(entries, found, strict=True)
+    ]

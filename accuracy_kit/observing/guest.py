@@ -1,0 +1,26 @@
+"""What each Python process of a launched command does as it starts. It loads torch only if the script does."""
+
+import importlib
+import json
+import os
+import sys
+from types import ModuleType
+
+from accuracy_kit import patching
+from accuracy_kit.launch import departures, protocol, seeds
+
+
+def arrive() -> None:
+    profile = json.loads(os.environ[protocol.PROFILE_VARIABLE])
+    if profile["deterministic"]:
+        seeds.seed_generators(profile["seed"])
+    departures.follow_workers()
+    patching.once_imported("torch", _start_observing)
+
+
+def _start_observing(torch: ModuleType) -> None:
+    observer = "parity.watcher" if protocol.TAP_VARIABLE in os.environ else "observing.automatic"
+    try:
+        importlib.import_module(f"accuracy_kit.{observer}").start()
+    except ImportError as error:
+        sys.exit(f"accuracy-kit cannot record in {sys.executable}: {error}. Install it in that environment too.")

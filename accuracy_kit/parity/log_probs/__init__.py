@@ -1,0 +1,1 @@
+"""Parity between two files of tokens' log-probabilities."""

@@ -1,0 +1,195 @@
+"""Compare the log-probabilities that two programs gave the same tokens."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from accuracy_kit.compare.coverage import Coverage, Ground
+from accuracy_kit.compare.result import Finding
+from accuracy_kit.errors import IncomparableError
+from accuracy_kit.parity.log_probs.values import LogProbs
+from accuracy_kit.parity.taps import PRECISIONS, Precision, coarsest
+
+
+class Limit(NamedTuple):
+    mean: float
+    largest: float
+
+
+LIMITS: dict[Precision, Limit] = {
+    "float64": Limit(1e-10, 1e-9),
+    "float32": Limit(2e-4, 2e-3),
+    "tf32": Limit(0.01, 0.2),
+    "float16": Limit(0.01, 0.2),
+    "bfloat16": Limit(0.06, 1.0),
+}
+_WORST, _LEAST_TOKENS = 5, 16
+
+
+class Token(NamedTuple):
+    place: list[int]
+    token: int | None
+    run: float
+    reference: float
+
+
+@dataclass(frozen=True)
+class Agreement:
+    run: LogProbs
+    reference: LogProbs
+    matched: int
+    unmatched: int
+    """Places for which only one side has a value."""
+    largest: float
+    mean: float
+    kl: float
+    """Of the run from the reference. It is an estimate, which assumes that the reference sampled the tokens."""
+    worst: list[Token]
+    findings: list[Finding]
+    precision: Precision
+    coverage: Coverage
+
+    def is_within(self, precision: Precision) -> bool:
+        return not self.findings and self.mean <= LIMITS[precision].mean and self.largest <= LIMITS[precision].largest
+
+    @property
+    def verdict(self) -> str:
+        if not self.is_within(self.precision):
+            return "diverged"
+        return "within_noise" if self.largest else "identical"
+
+    @property
+    def explained_by(self) -> Precision | None:
+        return next(filter(self.is_within, [name for name in PRECISIONS if name != "tf32"]), None)
+
+
+@np.errstate(all="ignore")
+def agreement(run: LogProbs, reference: LogProbs, precision: Precision = "float64") -> Agreement:
+    """Raises IncomparableError when there can be no verdict."""
+    ours, theirs = _of_one_shape(run, reference)
+    is_whole = run.is_distribution and reference.is_distribution
+    # `gather` leaves a last axis of one element.
+    axis = -2 if is_whole else max((at for at, size in enumerate(ours.shape) if size > 1), default=-1)
+    coverage = Coverage()
+    if not is_whole:
+        ours, theirs = _without_padding(ours, theirs, axis, coverage)
+    has_both = ~np.ma.getmaskarray(ours) & ~np.ma.getmaskarray(theirs)
+    matched, unmatched = int(has_both.sum()), int((np.ma.getmaskarray(ours) != np.ma.getmaskarray(theirs)).sum())
+    if not matched:
+        raise IncomparableError(
+            f"too few pairs: {run.path} and {reference.path} both have a value for {matched:,} tokens, and only one "
+            f"has for {unmatched:,}. Save the same tokens on both sides, or give both a mask."
+        )
+    one, other = ours.data[has_both], theirs.data[has_both]
+    gaps = np.where(one == other, 0, one - other)
+    sizes = np.where(np.isnan(gaps), np.inf, np.abs(gaps))
+    findings = _shift(ours, theirs, axis)
+    if not findings:
+        if run.values.size != reference.values.size:
+            raise _other_shapes(run, reference)
+        _require_same_tokens(run, reference)
+        findings = _temperature(ours, theirs, is_whole)
+    weights = np.exp(other) if is_whole else np.ones_like(other)
+    kl = np.nansum(np.where(weights > 0, weights * (np.expm1(gaps) - gaps), 0)) / weights.sum()
+    places, tokens = np.argwhere(has_both), _tokens(run, reference, ours.shape)
+    worst = [
+        Token(places[at].tolist(), None if tokens is None else int(tokens[tuple(places[at])]), one[at], other[at])
+        for at in np.argsort(-sizes, kind="stable")[:_WORST]
+        if sizes[at]
+    ]
+    precision = coarsest(precision, run.precision, reference.precision)
+    facts = float(sizes.max()), float(sizes.mean()), float(kl) if np.isfinite(sizes).all() else math.inf
+    for side, own, others in ((run, ours, theirs), (reference, theirs, ours)):
+        if len(lacking := np.argwhere(np.ma.getmaskarray(own) & ~np.ma.getmaskarray(others))):
+            coverage.doubt(
+                f"{side.path} lacks {len(lacking):,} values that the other has, the first at {lacking[0].tolist()}",
+                "Save the same tokens on both sides, or give both a `mask` that hides these",
+            )
+    result = Agreement(run, reference, matched, unmatched, *facts, worst, findings, precision, coverage)
+    if result.verdict != "diverged":
+        coverage.require_proof(matched=matched, unmatched=unmatched)
+    return result
+
+
+def _of_one_shape(run: LogProbs, reference: LogProbs) -> tuple[np.ma.MaskedArray, np.ma.MaskedArray]:
+    """A side that has one more token in each row may have kept the first one's place, which is a shift."""
+    ours, theirs = run.values, reference.values
+    if ours.squeeze().shape == theirs.squeeze().shape:
+        return ours, theirs.reshape(ours.shape)
+    if ours.shape[:-1] != theirs.shape[:-1] or abs(ours.shape[-1] - theirs.shape[-1]) != 1:
+        raise _other_shapes(run, reference)
+    length = min(ours.shape[-1], theirs.shape[-1])
+    return ours[..., :length], theirs[..., :length]
+
+
+def _without_padding(
+    ours: np.ma.MaskedArray, theirs: np.ma.MaskedArray, axis: int, coverage: Coverage
+) -> tuple[np.ma.MaskedArray, np.ma.MaskedArray]:
+    """Zeros at the ends of a row, where the other side has none or zeros too, would dilute the mean."""
+    is_empty = (ours.filled(0) == 0) & (theirs.filled(0) == 0)
+    leading, trailing = (np.logical_and.accumulate(side, axis) for side in (is_empty, np.flip(is_empty, axis)))
+    is_padding = leading | np.flip(trailing, axis)
+    counts = (int((is_padding & ~np.ma.getmaskarray(side)).sum()) for side in (ours, theirs))
+    coverage.omit(Ground.incidental, "zeros that pad a row", *counts)
+    return np.ma.masked_where(is_padding, ours), np.ma.masked_where(is_padding, theirs)
+
+
+def _other_shapes(run: LogProbs, reference: LogProbs) -> IncomparableError:
+    return IncomparableError(
+        f"{run.path} has the shape {list(run.values.shape)}, and {reference.path} has {list(reference.values.shape)}. "
+        "Save the same tokens on both sides, in the same arrangement."
+    )
+
+
+def _tokens(run: LogProbs, reference: LogProbs, shape: tuple[int, ...]) -> np.ndarray | None:
+    known = (side.tokens for side in (run, reference) if side.tokens is not None)
+    return next((tokens.reshape(shape) for tokens in known if tokens.size == math.prod(shape)), None)
+
+
+def _require_same_tokens(run: LogProbs, reference: LogProbs) -> None:
+    if run.tokens is None or reference.tokens is None or run.tokens.size != reference.tokens.size:
+        return
+    counted = ~(np.ma.getmaskarray(run.values).ravel() | np.ma.getmaskarray(reference.values).ravel())
+    counted &= (run.tokens.ravel() >= 0) & (reference.tokens.ravel() >= 0)  # labels hide a token as -100
+    if other := int(((run.tokens.ravel() != reference.tokens.ravel()) & counted).sum()):
+        raise IncomparableError(
+            f"{run.path} and {reference.path} differ in {other:,} of their tokens. Score the same tokens on both sides."
+        )
+
+
+def _mean_gap(ours: np.ma.MaskedArray, theirs: np.ma.MaskedArray) -> float:
+    gaps = np.ma.masked_invalid(ours - theirs).compressed()
+    return float(np.abs(gaps).mean()) if len(gaps) >= 3 else math.nan
+
+
+def _shift(ours: np.ma.MaskedArray, theirs: np.ma.MaskedArray, axis: int) -> list[Finding]:
+    ours, theirs, as_given = ours.swapaxes(axis, -1), theirs.swapaxes(axis, -1), _mean_gap(ours, theirs)
+    for word, one, other in (("later", ours[..., 1:], theirs[..., :-1]), ("earlier", ours[..., :-1], theirs[..., 1:])):
+        if (gap := _mean_gap(one, other)) < as_given / 4:
+            message = (
+                f"each value comes one token {word} than in the reference. Moved back, the mean difference falls from "
+                f"{as_given:.2g} to {gap:.2g}. Position t's logits score token t + 1"
+            )
+            return [Finding("shifted", message, 0)]
+    return []
+
+
+def _temperature(ours: np.ma.MaskedArray, theirs: np.ma.MaskedArray, is_whole: bool) -> list[Finding]:
+    """A temperature divides the logits, and then moves each position by a constant of its own."""
+    is_unknown = np.ma.getmaskarray(np.ma.masked_invalid(ours - theirs))
+    sides = [np.ma.array(side.data, mask=is_unknown) for side in (ours, theirs)]
+    one, other = ((side - side.mean(-1 if is_whole else None, keepdims=True)).compressed() for side in sides)
+    if len(one) < _LEAST_TOKENS or np.array_equal(one, other):
+        return []
+    # Against the mean of both, noise on either side gives no slope.
+    factor, explained = one.std() / other.std(), np.corrcoef(one - other, one + other)[0, 1] ** 2
+    if not (abs(factor - 1) > 0.02 and explained > (0.9 if is_whole else 0.5) and np.corrcoef(one, other)[0, 1] > 0.9):
+        return []
+    side, temperature = ("the reference", factor) if factor < 1 else ("the run", 1 / factor)
+    message = (
+        f"{side} looks as if its logits were divided by a temperature of {'' if is_whole else 'about '}"
+        f"{temperature:.2g}, or the other's by {1 / temperature:.2g}. That explains {explained:.0%} of the differences"
+    )
+    return [Finding("temperature", message, 0)]

@@ -1,0 +1,160 @@
+"""Read per-token log-probabilities, with their mask and their tokens, from .npy, .npz, safetensors, .pt or JSON."""
+
+import json
+import math
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from accuracy_kit.errors import RecordError, listed, suggest
+from accuracy_kit.parity.log_probs.values import LogProbs
+from accuracy_kit.parity.taps import PRECISIONS, Precision
+from accuracy_kit.records import limits
+
+_VALUES, _MASK, _TOKENS = (re.compile(text, re.I) for text in (r"log_?p", r"mask$", r"(^|[._])(tokens|ids|labels)$"))
+_NOT_FINITE = re.compile(r"-?(nan|inf|infinity)", re.I)
+"""JSON has no such numbers, so some writers quote them."""
+_UNNAMED, _MOST_AXES = "tensor", 32
+_Leaves = list[tuple[str, Any]]
+
+
+def read(path: Path, key: str | None = None) -> LogProbs:
+    leaves, precisions = (_of_json(path), {}) if path.suffix.lower() in (".json", ".jsonl") else _of_tensors(path)
+    arrays = _arrays(path, leaves)
+    name = _chosen(path, arrays, key)
+    if name != key and not _VALUES.search(name):
+        _require_no_better(path, name, key, leaves)
+    values = np.ma.atleast_1d(arrays.pop(name).astype(np.float64))
+    if (values > 1e-3).any():
+        raise RecordError(
+            f"{path} has the value {values.max():g}, and a log-probability is at most 0. Save those, and not logits, "
+            "probabilities or losses."
+        )
+    fitting = {other: array for other, array in arrays.items() if array.shape == values.shape}
+    for other in filter(_MASK.search, fitting):
+        values = np.ma.masked_where(_hidden(path, other, fitting[other].filled(0)), values)
+    known = (np.ma.masked_invalid(array).filled(-1) for other, array in fitting.items() if _TOKENS.search(other))
+    return LogProbs(path, values, _precision(values, precisions.get(name, "float32")), next(known, None))
+
+
+def _hidden(path: Path, name: str, mask: np.ndarray) -> np.ndarray:
+    """Read the wrong way round, a mask would leave only the padding, which always agrees."""
+    if "pad" in name.lower() or (mask < 0).any():
+        raise RecordError(
+            f"{name} in {path} may mark the tokens that count or those that do not. Save it as `mask`, with 1 for "
+            "each token that counts and 0 for the others."
+        )
+    return mask == 0
+
+
+def _require_no_better(path: Path, name: str, key: str | None, leaves: _Leaves) -> None:
+    """A file's only array of floats may be its rewards."""
+    if key and name != _UNNAMED:
+        raise RecordError(f"--key {key}: {path} has no such array, and only {name}. Give both arrays one name.")
+    if meant := next(filter(_VALUES.search, (_split(other)[0] for other, _ in leaves)), None):
+        raise RecordError(
+            f"{meant} in {path} is no array of floating-point numbers. Save it as one, or take {name} with --key."
+        )
+
+
+def _precision(values: np.ma.MaskedArray, stored: str) -> Precision:
+    """BF16 results are widened for NumPy, and still have only their 8 bits. Round numbers prove nothing."""
+    narrow = values.compressed().astype(np.float32)
+    if len(np.unique(narrow)) >= 32 and not (narrow.view(np.uint32) & 0xFFFF).any():
+        return "bfloat16"
+    # Python's floats are FP64, whatever computed them.
+    return stored if stored in PRECISIONS[1:] else "float32"
+
+
+def _of_json(path: Path) -> _Leaves:
+    limits.require_size(path, limits.JSON_BYTES, "a JSON file")
+    try:
+        content = path.read_bytes()
+        is_in_lines = path.suffix.lower() == ".jsonl"
+        document = (
+            list(map(json.loads, filter(bytes.strip, content.splitlines()))) if is_in_lines else json.loads(content)
+        )
+        return _flattened("", document)
+    except (ValueError, RecursionError) as error:
+        raise RecordError(f"{path} is not valid JSON, or is cut short: {error}. Save it again, whole.") from None
+
+
+def _flattened(name: str, value: Any) -> _Leaves:
+    if (
+        isinstance(value, str)
+        and _NOT_FINITE.fullmatch(value)
+        and (_VALUES.search(name) or _split(name)[0] == _UNNAMED)
+    ):
+        return [(name, float(value))]
+    if not isinstance(value, dict | list):
+        return [(name, value)]
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return [leaf for key, item in items for leaf in _flattened(f"{name}.{key}", item)]
+
+
+def _of_tensors(path: Path) -> tuple[_Leaves, dict[str, str]]:
+    from accuracy_kit.checkpoints.formats import tensor_files
+    from accuracy_kit.checkpoints.stored import Stored, values_of
+
+    leaves, precisions = [], {}
+    for name, entry in tensor_files.read(path).entries:
+        if isinstance(entry, Stored) and not entry.dtype.is_complex:
+            precisions[_split(name)[0]] = str(entry.dtype).removeprefix("torch.")
+            values = values_of(entry.read(tuple(slice(0, size) for size in entry.shape))).reshape(entry.shape)
+            leaves.append((name, values if entry.dtype.is_floating_point else values.astype(np.int64)))
+        else:
+            leaves.append((name, entry))
+    return leaves, precisions
+
+
+def _split(name: str) -> tuple[str, tuple[int, ...]]:
+    """A name's words say which array it is of, and its numbers where in it."""
+    parts = name.split(".")
+    words = ".".join(part for part in parts if part and not part.isdecimal())
+    return words or _UNNAMED, tuple(int(part) for part in parts if part.isdecimal())
+
+
+def _arrays(path: Path, leaves: _Leaves) -> dict[str, np.ma.MaskedArray]:
+    """Lists, also of unequal lengths or of one object for each sequence, become padded arrays."""
+    pieces = defaultdict(list)
+    for name, value in leaves:
+        if isinstance(value, int | float | np.ndarray):
+            words, place = _split(name)
+            pieces[words].append((place, np.asarray(value)))
+    arrays = {}
+    for name, found in pieces.items():
+        extents = {(*(at + 1 for at in place), *value.shape) for place, value in found}
+        if len(set(map(len, extents))) == 1 and all(value.dtype.kind in "biuf" for _, value in found):
+            shape = tuple(map(max, zip(*extents, strict=True)))
+            if math.prod(shape) > limits.ROWS or len(shape) > _MOST_AXES:
+                raise RecordError(
+                    f"{name} in {path} has the shape {list(shape)}, and the limit is {limits.ROWS:,} values along "
+                    f"{_MOST_AXES} axes. Save fewer, as one list for each sequence."
+                )
+            array = np.ma.masked_all(shape, np.result_type(*{value.dtype for _, value in found}))
+            for place, value in found:
+                array[(*place, *map(slice, value.shape))] = value
+            arrays[name] = array
+    return arrays
+
+
+def _chosen(path: Path, arrays: dict[str, np.ma.MaskedArray], key: str | None) -> str:
+    floats = [
+        name for name, array in arrays.items() if array.dtype.kind == "f" and array.ndim and not _MASK.search(name)
+    ]
+    if not floats:
+        raise RecordError(
+            f"{path} holds no array of floating-point numbers, or is damaged. Give log-probabilities as .npy, .npz, "
+            ".safetensors, .pt or .json."
+        )
+    if key in floats:
+        return key
+    if key and len(floats) > 1:
+        raise RecordError(f"--key {key}: {path} has no such array. {suggest(key, floats)}")
+    named = list(filter(_VALUES.search, floats)) or floats
+    if len(named) > 1:
+        raise RecordError(f"{path} has several arrays that may be meant: {listed(named)}. Choose one with --key.")
+    return named[0]

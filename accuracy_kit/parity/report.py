@@ -1,0 +1,197 @@
+"""Say how two implementations stand to each other: where the error jumps, and what had no partner."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from accuracy_kit.compare.coverage import Coverage
+from accuracy_kit.errors import listed
+from accuracy_kit.parity.judging import Judged, Walk
+from accuracy_kit.parity.log_probs.judging import LIMITS, Agreement
+from accuracy_kit.parity.pairing import Ground
+from accuracy_kit.parity.sides import roles
+from accuracy_kit.parity.verdict import Parity
+from accuracy_kit.reports.layout import Section, count, share
+
+_LAYER = re.compile(r"(?:[^.]*\.)*?\d+(?=\.|$)")
+_MOST_LINES = 40
+
+
+class Report(NamedTuple):
+    title: str
+    sections: list[Section]
+    facts: dict[str, Any]
+    errors: list[list[Any]] | None = None
+    """For the HTML page: each pair's error, limit and label."""
+
+
+def _title(verdict: str, run: object, reference: object) -> str:
+    return f"{verdict.upper()}  {run} against {reference}"
+
+
+def of_taps(result: Parity) -> Report:
+    shown, every = result.shown, [(walk, item) for walk in result.walks for item in walk.judged]
+    first, gradients = shown.first, sum(walk.is_gradient(item) for walk, item in every)
+    compared = f"{count(len(every) - gradients, 'pair')} of outputs, {gradients:,} of gradients"
+    lone = [[side.label(at) for side, at in found] for found in result.unmatched]
+    sections: list[Section] = [
+        ("First", list(_first_lines(shown, first)) if first else []),
+        ("By layer", _by_layer(shown)),
+        ("Could see", [] if first else [_sight([item.sight for _, item in every])]),
+        ("Compared", [compared]),
+        ("Left out", _left_out(result.coverage)),
+        ("Unmatched", [] if first else list(_unmatched_lines(result))),
+        ("Doubt", list(_doubts(shown))),
+    ]
+    facts = {
+        "verdict": result.verdict,
+        "passed": not first,
+        "first": first and _pair_facts(shown, first),
+        "smallest_error_seen": None if first else max(item.sight for _, item in every),
+        "matched": len(every),
+        "unmatched": sum(map(len, lone)),
+        "unmatched_names": dict(zip(("run", "reference"), lone, strict=True)),
+        "pairs": [_pair_facts(walk, item) for walk, item in every],
+        "coverage": result.coverage.as_json(),
+        "findings": [],
+        "notes": list(_doubts(shown)),
+    }
+    sound = len(shown.up_to_first)
+    errors = [
+        [
+            it.distance.error,
+            it.limit if place < sound else None,
+            f"{_pair_label(shown, it)}: {share(it.distance.error)}",
+        ]
+        for place, it in enumerate(shown.judged)
+    ]
+    return Report(_title(result.verdict, shown.ours.path, shown.theirs.path), sections, facts, errors)
+
+
+def _left_out(coverage: Coverage) -> list[str]:
+    return [f"{what}: {ours:,} of A, {theirs:,} of B" for (_, what), (ours, theirs) in coverage.omitted.items()]
+
+
+def _pair_facts(result: Walk, item: Judged) -> dict[str, Any]:
+    return {
+        "name": result.ours.name_of(item.pair.ours),
+        "reference_name": result.theirs.name_of(item.pair.theirs),
+        "rank": result.ours.rank_of(item.pair.ours),
+        "reference_rank": result.theirs.rank_of(item.pair.theirs),
+        "kind": "grad" if result.is_gradient(item) else "output",
+        "error": item.distance.error,
+        "limit": item.limit,
+    }
+
+
+def _pair_label(result: Walk, item: Judged) -> str:
+    return f"{result.ours.label(item.pair.ours)}, against {result.theirs.label(item.pair.theirs)}"
+
+
+def _first_lines(result: Walk, first: Judged) -> Iterator[str]:
+    yield _pair_label(result, first)
+    error = first.distance.error
+    amount = f"off by {share(error)}" if math.isfinite(error) else "not finite on one side, or zero in the reference"
+    excuses = f"{first.precision} and the error before it ({share(first.before)})"
+    yield f"{amount}, where {excuses} explain {share(first.limit)}"
+    if first.is_scaled:
+        yield f"it is the reference's times {first.distance.factor:.4g}"
+    elif first.is_reordered:
+        yield "it has the reference's values in another order"
+    elif first.pair.ground == Ground.PLACE:
+        yield "their contents are unrelated, so they were paired by their place and size"
+    reached = max((it.pair.ours for it in result.up_to_first[:-1]), default=-1)
+    if not result.is_gradient(first) and (lone := [at for at in result.unmatched[0] if reached < at < first.pair.ours]):
+        yield f"the error may begin earlier, in what has no partner: {listed([result.ours.label(at) for at in lone])}"
+    reached = max((it.pair.theirs for it in result.up_to_first[:-1]), default=-1)
+    passed = [at for at in result.theirs.landmarks if reached < at < first.pair.theirs and at in result.unmatched[1]]
+    if passed and not result.is_gradient(first):
+        labels = listed([result.theirs.label(at) for at in passed])
+        yield f"a layer may be missing: before this, the reference has modules with weights and no partner: {labels}"
+    if result.is_gradient(first):
+        earlier = [item for item in result.up_to_first[:-1] if result.is_gradient(item)]
+        if earlier:
+            last = result.ours.name_of(earlier[-1].pair.ours)
+            yield f"the outputs agree, and so does the backward pass as far as {last}"
+        else:
+            yield "the outputs agree, and this is the first gradient: check that both sides compute the same loss"
+
+
+def _by_layer(result: Walk) -> list[str]:
+    """The largest error in each numbered block, and in each module outside of them."""
+    layers: dict[str, list[float]] = {}
+    marked = None
+    for item in result.judged:
+        name = result.ours.name_of(item.pair.ours)
+        name = name.rpartition(".")[0] or name if result.is_gradient(item) else name
+        layer = found[0] if (found := _LAYER.match(name)) else name
+        layer += result.ours.on_rank(item.pair.ours)
+        errors = layers.setdefault(layer, [-1.0, -1.0])
+        errors[result.is_gradient(item)] = max(errors[result.is_gradient(item)], item.distance.error)
+        marked = layer if item is result.first else marked
+    stride, width = -(-len(layers) // _MOST_LINES), max(map(len, layers))
+    lines = []
+    for place, (layer, (forward, backward)) in enumerate(layers.items()):
+        if place % stride == 0 or place == len(layers) - 1 or layer == marked:
+            cells = [f"{layer:<{width}}", f"{share(forward) if forward >= 0 else '':<7}"]
+            cells += [f"gradients {share(backward)}"] * (backward >= 0) + ["<- first"] * (layer == marked)
+            lines.append("  ".join(cells).rstrip())
+    return lines
+
+
+def _sight(sights: Sequence[float]) -> str:
+    typical, widest = share(sorted(sights)[len(sights) // 2]), share(max(sights))
+    return f"an error of {widest} in any pair, and of {typical} in a typical one"
+
+
+def _unmatched_lines(result: Parity) -> Iterator[str]:
+    for lone in filter(None, result.unmatched):
+        yield f"{len(lone):,} in {lone[0][0].path}: {roles(lone)}"
+
+
+def _doubts(result: Walk) -> Iterator[str]:
+    sides, first = (result.ours, result.theirs), result.first
+    for side in sides:
+        if first and side.is_random:
+            yield f"{side.path} drew random numbers, and other ones are beyond noise. Call model.eval() first"
+    has_experts = any("expert" in entry.name for side in sides for entry in side.entries)
+    if first and has_experts and first.precision not in ("float32", "float64"):
+        yield "the model has experts, and a token that rounding sends to another one can do this. Tap both in float32"
+
+
+def of_log_probs(result: Agreement) -> Report:
+    limit, passed, other = LIMITS[result.precision], result.verdict != "diverged", result.explained_by
+    worst = [
+        f"{place}{'' if token is None else f', token {token}'}: {reference:.6g} -> {run:.6g}"
+        for place, token, run, reference in result.worst
+    ]
+    lone = f"; {result.unmatched:,} more have a value on one side alone" if result.unmatched else ""
+    advice = f"the rounding of {other} would explain this. If a side computed in it, pass --precision {other}"
+    sections: list[Section] = [
+        ("Difference", [f"largest {result.largest:.3g}, mean {result.mean:.3g}"]),
+        ("Could see", [f"{limit.largest:g} in one value, and {limit.mean:g} in the mean, for {result.precision}"]),
+        ("KL", [f"{result.kl:.3g} nats a token, if the reference sampled them"]),
+        ("Worst", worst),
+        ("Cause", [f"{finding.code}: {finding.message}" for finding in result.findings]),
+        ("Compared", [count(result.matched, "value") + lone]),
+        ("Left out", _left_out(result.coverage)),
+        ("Doubt", [advice] if other and not passed else []),
+    ]
+    facts = {
+        "verdict": result.verdict,
+        "passed": passed,
+        "first": None,
+        "matched": result.matched,
+        "unmatched": result.unmatched,
+        "max_difference": result.largest,
+        "mean_difference": result.mean,
+        "smallest_error_seen": limit.largest,
+        "smallest_mean_error_seen": limit.mean,
+        "coverage": result.coverage.as_json(),
+        "kl": result.kl,
+        "worst": [token._asdict() for token in result.worst],
+        "precision": result.precision,
+        "findings": [{"code": finding.code, "message": finding.message} for finding in result.findings],
+    }
+    return Report(_title(result.verdict, result.run.path, result.reference.path), sections, facts)

@@ -1,0 +1,128 @@
+"""Hold every rank of one tap against the other, and give the verdict."""
+
+import difflib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from accuracy_kit.compare.coverage import Coverage
+from accuracy_kit.errors import IncomparableError
+from accuracy_kit.parity import account, pairing
+from accuracy_kit.parity.judging import Walk
+from accuracy_kit.parity.pairing import Ground
+from accuracy_kit.parity.sides import Side, is_named, sides_of
+from accuracy_kit.parity.taps import Precision, Tap
+
+
+@dataclass(frozen=True)
+class Parity:
+    walks: list[Walk]
+    shown: Walk
+    """The one in which a difference comes earliest."""
+    unmatched: list[list[tuple[Side, int]]]
+    coverage: Coverage
+
+    @property
+    def verdict(self) -> str:
+        if self.shown.first:
+            return "diverged"
+        is_exact = all(_is_exact(walk) for walk in self.walks)
+        return "identical" if is_exact and not any(self.unmatched) else "within_noise"
+
+
+def _is_exact(walk: Walk) -> bool:
+    return not walk.healed and all(
+        item.distance.is_exact
+        and not (item.pair.is_partial or pairing.is_transposed(walk.ours, walk.theirs, item.pair))
+        for item in walk.judged
+    )
+
+
+def parity(
+    run: Tap,
+    reference: Tap,
+    mapping: Sequence[tuple[str, str]] = (),
+    ignore: Sequence[str] = (),
+    precision: Precision = "float64",
+) -> Parity:
+    """Raises IncomparableError when there can be no verdict."""
+    ours, theirs = sides_of(run, ignore), sides_of(reference, ignore)
+    _require_matches(ignore, (run, reference), (*ours, *theirs))
+    count = max(len(ours), len(theirs))
+    lanes = [(ours[at * len(ours) // count], theirs[at * len(theirs) // count]) for at in range(count)]
+    lanes = [both for both in lanes if all(len(side.ignored) < len(side.kept) for side in both)] or lanes[:1]
+    demanded = [[list(pairing.mapped(*both, *rule)) for rule in mapping] for both in lanes]
+    for (pattern, replacement), *found in zip(mapping, *demanded, strict=True):
+        if not any(found):
+            raise IncomparableError(
+                f"--map {pattern}={replacement} gives no two tensors of one size. Check both names in the taps' "
+                "tap.json files. Fused projections pair without a map."
+            )
+    walks = [
+        Walk(*both, [pair for pairs in found for pair in pairs], precision)
+        for both, found in zip(lanes, demanded, strict=True)
+    ]
+    problems = [_incomparable(walk) for walk in walks]
+    red = [walk for walk, problem in zip(walks, problems, strict=True) if walk.first and not problem]
+    if not red and any(problems):
+        raise IncomparableError(next(filter(None, problems)))
+    coverage = Coverage()
+    unmatched = account.settle(coverage, walks, (run, reference), ignore, is_red=bool(red))
+    if not red:
+        coverage.require_proof()
+    return Parity(walks, min(red, key=lambda walk: len(walk.up_to_first), default=walks[0]), unmatched, coverage)
+
+
+def _require_matches(ignore: Sequence[str], taps: Sequence[Tap], sides: Sequence[Side]) -> None:
+    names = {name for side in sides for at in side.kept for name in side.selectors(at)} if ignore else set()
+    names |= {name for tap in taps for absent in account.absent_from(tap) for name in absent.selectors}
+    for glob in ignore:
+        if not is_named(names, [glob]):
+            close = difflib.get_close_matches(glob, sorted(names), n=1)
+            remedy = f"Did you mean {close[0]}?" if close else "The names are in the taps' tap.json files."
+            raise IncomparableError(f"--ignore {glob} matches nothing in either tap. {remedy}")
+
+
+def _incomparable(walk: Walk) -> str | None:
+    """Why the two passes are not of the same thing, if so."""
+    sides, first = (walk.ours, walk.theirs), walk.first
+    sound = [item for item in walk.up_to_first if walk.ours.is_float(item.pair.ours) or item is first]
+    if first and len(sound) == 1 and not first.pair.is_near and first.pair.ground != Ground.CONTENT:
+        sound = []
+    if (first or not sound) and _have_other_tokens(*sides):
+        return f"{walk.ours.path} and {walk.theirs.path} were given other tokens. Feed both models the same batch."
+    paired = {item.pair.ours for item in sound}, {item.pair.theirs for item in sound}
+    ends = (first.pair.ours, first.pair.theirs) if first else (math.inf, math.inf)
+    spared = {pair.ours for pair in walk.spared}, {pair.theirs for pair in walk.spared}
+    wanted = [
+        [at for at in side.landmarks if at <= end and at not in side.ignored and at not in left]
+        for side, end, left in zip(sides, ends, spared, strict=True)
+    ]
+    counts = [(len(found.intersection(own)), len(own)) for found, own in zip(paired, wanted, strict=True)]
+    shares = sorted((found + 1) / (total + 1) if first else found / max(total, 1) for found, total in counts)
+    if sound and shares[1] >= 1 / 2 and shares[0] >= 1 / 8:
+        return None
+    told = " and ".join(
+        f"{len(found.intersection(side.landmarks))} of {len(side.landmarks)} in {side.path}{side.on_rank(0)}"
+        for side, found in zip(sides, paired, strict=True)
+    )
+    return (
+        f"too few pairs: of the outputs of modules with weights, {told} have a partner. Give both models the same "
+        "weights and the same input, and turn dropout off. Modules under torch.compile are not seen, so set "
+        "TORCH_COMPILE_DISABLE=1 for those."
+    )
+
+
+def _have_other_tokens(ours: Side, theirs: Side) -> bool:
+    """Tokens are looked up in a table, so other ones would look like a wrong table."""
+    given = [
+        [
+            np.sort(side.values(at), axis=None).tolist()
+            for at, entry in enumerate(side.entries)
+            if entry.enters_weights and "int" in entry.dtype
+        ]
+        for side in (ours, theirs)
+    ]
+    return all(given) and given[0][0] not in given[1] and given[1][0] not in given[0]

@@ -1,0 +1,1 @@
+"""Answer a question by running the training again: `verify` and `bisect`."""

@@ -1,0 +1,135 @@
+"""Each bug is caught just as the manual's table says, and no correct training raises an alarm."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from accuracy_kit.capture.evidence.windows import READS_DIVISORS
+from accuracy_kit.checks import findings_of, notes_on
+from accuracy_kit.compare.scope import Scope
+from accuracy_kit.verdicts import compare
+from catalogue import BUGS, CASES, CORRECT, TRAININGS
+from forked_runs import command_of, recorded_run
+from program import ROOT, codes, kit, report
+from tiny_parts import BATCH, FEATURES
+from versions import has_torch
+
+PAGE = (ROOT / "docs" / "silent-bugs.md").read_text()
+CAUGHT = dict(re.findall(r"^\| `(\w+)`[ *]*\|[^|]*\| (.*) \|$", PAGE, re.MULTILINE))
+NAMED = {
+    "replicas_in_norm": "as if each were counted 2 times",
+    "clip_before_unscale": "divided by 1024",
+    "averaged_after_clipping": "clipping to 0.1 ",
+    "reused_module": "1.block.weight (and 1 more) was given several gradients, and they count with the shares 1 : 0",
+    "cleared_between_micro_batches": "the shares 0 : 1",
+    "short_last_window": "step 3 has 1 micro-batch, but each loss is divided by 3",
+    "tied_stages": "head.weight starts equal to embed.weight",
+    "stages_from_one_seed": "layer1.weight starts as a copy of layer0.weight",
+    "empty_export": "is empty",
+    "saves_before_the_last_update": "as it was at step 5",
+    "saves_one_layer_untrained": "0.weight (and 1 more) is in it as it was before training",
+    "left_in_eval_mode": "step 4 trains in evaluation mode",
+    "checkpointing_cuts_the_graph": "body.block.weight (and 1 more) is trainable, but got no gradient",
+    "rollouts_from_stale_weights": "0.weight never moved",
+    "rng_after_fetch": "generator",
+    "moments_rounded_on_resume": "the optimizer's state",
+}
+
+
+def caught_by(way):
+    return pytest.mark.parametrize("name", [name for name, caught in CAUGHT.items() if caught.startswith(way)])
+
+
+def skip_if_unreadable(name):
+    if name == "short_last_window" and not READS_DIVISORS and not has_torch("2.11"):
+        pytest.skip("this torch does not let the check read a loss's divisor")
+
+
+def test_the_table_is_complete():
+    assert CAUGHT.keys() == BUGS.keys() >= NAMED.keys()
+    assert all(caught.startswith(("One run", "`verify", "A baseline")) for caught in CAUGHT.values())
+    assert set(re.findall(r"`(\w+)` \*", PAGE)) == {name for name, bug in BUGS.items() if "https:" in bug.__doc__}
+    assert f"the {len(CORRECT)} other correct trainings" in PAGE
+
+
+@caught_by("One run")
+def test_one_run_names_it(name, recorded):
+    skip_if_unreadable(name)
+    (finding,) = findings_of(recorded(name, bug=True).record)
+    assert CAUGHT[name] == f"One run: `{finding.code}`"
+    assert NAMED.get(name, "") in finding.message
+
+
+@pytest.mark.parametrize("name", ["short_last_window", "reused_module"])
+def test_it_is_named_under_portable_numerics_too(name, tmp_path):
+    skip_if_unreadable(name)
+    (finding,) = findings_of(recorded_run(name, 1, True, tmp_path, numerics="portable").record)
+    assert NAMED[name] in finding.message
+
+
+@caught_by("A baseline")
+def test_only_a_baseline_catches_it(name, recorded):
+    faulty, correct = recorded(name, bug=True).record, recorded(name).record
+    assert (findings_of(faulty), compare(faulty, correct, Scope()).verdict) == ([], "diverged")
+    notes = [NAMED.get(name, "") in note for note in notes_on(faulty.metadata)]
+    assert (notes, notes_on(correct.metadata)) == ([True] * ("note" in CAUGHT[name]), [])
+
+
+@caught_by("`verify")
+@pytest.mark.parametrize("bug", [True, pytest.param(False, marks=pytest.mark.sweep)])
+def test_a_resume_shows_it(name, bug, tmp_path):
+    command = command_of(name, 1, bug)
+    saving, loading = ["--save", "{checkpoint}", "--save-at", "{step}"], ["--load", "{checkpoint}"]
+    lines = [f"command = {json.dumps(command)}", "steps = 4", "[resume]"]
+    lines += [f"save = {json.dumps(command + saving)}", f"load = {json.dumps(command + loading)}"]
+    (tmp_path / "train.toml").write_text("\n".join(lines))
+    result = report("verify", "train.toml", "--resume", 2, cwd=tmp_path, expect=int(bug))
+    assert [NAMED[name] in finding["message"] for finding in result["findings"][:1]] == [True] * bug
+
+
+@pytest.mark.parametrize("name", TRAININGS)
+def test_a_correct_training_has_no_finding(name, recorded):
+    """With its switch off, each bug's training is a correct one too."""
+    assert findings_of(recorded(name).record) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "told"),
+    [
+        ("distillation", "teacher.0.weight starts as a copy of student.0.weight"),
+        ("upcycled_experts", "body.experts.1.weight starts as a copy of body.experts.0.weight"),
+        ("untied_head", "untied on purpose"),
+        ("preference_optimization", "never moved"),
+        ("clamped_logit_scale", "logit_scale changed between the update of step 2 and the forward pass of step 3"),
+        ("saves_best_weights", "as it was at step 1"),
+    ],
+)
+def test_what_can_be_intended_gets_a_note(name, told, recorded):
+    assert told in notes_on(recorded(name).record.metadata)[0]
+
+
+def test_inputs_of_other_dimensions_under_one_name_are_no_replicas(recorded):
+    inputs = recorded("clamped_logit_scale").record.of_kind("input").to_pylist()
+    shapes = {row["name"]: row["shape"] for row in inputs if row["name"].startswith("args")}
+    assert shapes == {"args.0": [BATCH, FEATURES], "args.0#2": [BATCH]}
+
+
+@pytest.mark.parametrize(("name", "bug"), CASES)
+def test_recording_changes_no_bit(name, bug, recorded, unrecorded):
+    assert recorded(name, bug).checksums == unrecorded(name, bug)
+
+
+def test_a_finding_blocks_blessing_and_a_note_does_not(recorded, tmp_path):
+    faulty, noted = (recorded(name, bug=True).record.path for name in ("reused_module", "left_in_eval_mode"))
+    assert "gradient-lost" in kit("bless", faulty, "--reason", "None", cwd=tmp_path, expect=2).stderr
+    assert codes(report("compare", faulty, shutil.copy(faulty, tmp_path), cwd=tmp_path, expect=1)) == ["gradient-lost"]
+    assert "trains in evaluation mode" in " ".join(kit("show", noted, cwd=tmp_path).stdout.split())
+    kit("bless", noted, "--reason", "A note is no fault", cwd=tmp_path)
+
+
+def test_the_loss_is_shown_without_its_scale(recorded):
+    scaled, plain = (recorded(name).record for name in ("loss_scaling", "clipping_by_value"))
+    first, expected = (record.of_kind("loss")["value"][0].as_py() for record in (scaled, plain))
+    assert first == pytest.approx(expected, rel=0.01)
