@@ -10,7 +10,6 @@ import functools
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -77,51 +76,11 @@ def unseen_by_compiler(function: Callable[..., Any]) -> None:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
 
 
-class _Finder:
-    """Lets the other finders decide where a module comes from, and acts once it has loaded."""
-
-    def __init__(self) -> None:
-        self.actions: dict[str, list[Callable[[ModuleType], object]]] = {}
-        self._sought: set[str] = set()
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if not self.actions.get(name) or name in self._sought:
-            return None
-        self._sought.add(name)  # another finder may ask all the rest in turn
-        try:
-            others = (finder.find_spec(name, path, target) for finder in sys.meta_path if hasattr(finder, "find_spec"))
-            spec = next(filter(None, others), None)
-        finally:
-            self._sought.discard(name)
-        if spec is not None and hasattr(spec.loader, "exec_module"):
-            self._follow(spec.loader, name)
-        return spec
-
-    def _follow(self, loader: Any, name: str) -> None:
-        execute = loader.exec_module
-
-        def execute_and_act(module: ModuleType) -> None:
-            execute(module)
-            if module.__name__ == name:  # a loader may serve several
-                vars(loader).pop("exec_module", None)
-                for action in self.actions.pop(name, ()):
-                    action(module)
-
-        loader.exec_module = execute_and_act
-
-
-_finder = _Finder()
-
-
 def once_imported(name: str, action: Callable[[ModuleType], object]) -> ExitStack:
     """Act on a module now if it is loaded, and otherwise as soon as that happens."""
-    undo = ExitStack()
-    if name in sys.modules:
-        action(sys.modules[name])
-        return undo
-    if _finder not in sys.meta_path:
-        sys.meta_path.insert(0, _finder)
-    waiting = _finder.actions.setdefault(name, [])
-    waiting.append(action)
-    undo.callback(waiting.remove, action)
+    import wrapt  # not before a rerun's guard is in place, since the modules that it loads hold on to os's functions
+
+    wanted, undo = [action], ExitStack()
+    undo.callback(wanted.clear)
+    wrapt.register_post_import_hook(lambda module: [act(module) for act in wanted], name)
     return undo

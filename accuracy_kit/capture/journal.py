@@ -290,11 +290,10 @@ class Journal:
             count = len(known)
             if (key := known.setdefault(entry.layout, count)) == count:
                 described[key] = _boxes(*entry.layout)
-            results = list(map(_as_hex, arrays))
-            readings.append(Reading(key, entry.kinds, entry.per_rank, entry.is_fallback, entry.counted, results))
+            readings.append(Reading(key, entry.kinds, entry.per_rank, entry.is_fallback, entry.counted, arrays))
         if "evidence" in line:
-            line = line | {"evidence": _with_tensors(line["evidence"], lambda tensor: _as_hex(tensor.numpy()))}
-        self._writer.write_step(line | {"layouts": described}, readings)
+            line = line | {"evidence": _with_tensors(line["evidence"], torch.Tensor.numpy)}
+        self._writer.write(line | {"layouts": described, "readings": readings})
         self._layouts = known
 
     def _arrays(self, entries: list[Entry]) -> Iterator[list[np.ndarray]]:
@@ -344,10 +343,6 @@ def _digested(copies: list[torch.Tensor]) -> list[np.ndarray]:
     except backends.BackendError:  # the one that was chosen is for the GPU
         backend = "auto"
     return [column.numpy() for column in summarize(copies, backend=backend) if column is not None]
-
-
-def _as_hex(array: np.ndarray) -> str:
-    return array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes().hex()
 
 
 def _with_tensors(value: Any, convert: Callable[[torch.Tensor], Any]) -> Any:

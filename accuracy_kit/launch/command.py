@@ -153,7 +153,7 @@ def quoting(problem: str, profile: CommandProfile, out: Path, node: int) -> Fail
 
 
 def _environment(profile: CommandProfile, out: Path, node: int) -> dict[str, str]:
-    specs = {name: importlib.util.find_spec(name) for name in ("accuracy_kit", "accuracy_kit_kernels")}
+    specs = {name: importlib.util.find_spec(name) for name in ("accuracy_kit", "accuracy_kit_kernels", "wrapt")}
     homes = {name: str(Path(spec.origin).parent.parent) for name, spec in specs.items() if spec and spec.origin}
     return {
         **os.environ,

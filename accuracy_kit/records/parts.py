@@ -7,15 +7,15 @@ import contextlib
 import copy
 import dataclasses
 import json
-import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records.atomic import replacing
-from accuracy_kit.records.rows import Reading
 from accuracy_kit.records.schema import Metadata
 
 FOLDER = "parts"
@@ -23,13 +23,13 @@ UNMATCHED = "unmatched "
 """Begins the capability by which a rank says that a pattern matches none of its names."""
 SAVED_ELSEWHERE = "saved-"
 """Begins the name of the mark that a process leaves if it saves and does not train."""
-_END = b'"end": true}\n'
 
 
 class PartWriter:
     def __init__(self, run: Path, rank: int, header: dict[str, Any]) -> None:
         (run / FOLDER).mkdir(parents=True, exist_ok=True)
         self._ending, self._has_ending = _ending_of(run, rank), False
+        self._end_mark: Path | None = _end_mark(run, rank)
         try:
             self._file: BinaryIO = path_of(run, rank).open("xb")
         except FileExistsError:
@@ -41,6 +41,8 @@ class PartWriter:
 
     def finish(self, facts: Mapping[str, Any]) -> None:
         self.write({**facts, "end": True})
+        if self._end_mark:
+            self._end_mark.touch()
 
     def close(self) -> None:
         # Without its end the part counts as unfinished, so an error here would only hide the first one.
@@ -51,6 +53,7 @@ class PartWriter:
         """A writer of the lines that follow this part's, unless it gets more of its own."""
         twin = copy.copy(self)
         twin._file, twin._has_ending, self._has_ending = self._ending.open("wb"), False, True
+        twin._end_mark = None
         return twin
 
     def withdraw_ending(self) -> None:
@@ -59,20 +62,8 @@ class PartWriter:
             self._ending.unlink(missing_ok=True)
 
     def write(self, entry: dict[str, Any]) -> None:
-        self._append(json.dumps(entry))
-
-    def write_step(self, entry: dict[str, Any], readings: Sequence[Reading]) -> None:
-        """The same as `write` with the readings as the last field.
-
-        Their hex is most of the line and needs no escapes, for which JSON's encoder would search it twice.
-        """
-        texts = []
-        for *fields, results in readings:
-            quoted = '", "'.join(results)
-            texts.append(f'{json.dumps(fields)[:-1]}, ["{quoted}"]]')
-        self._append(f'{json.dumps(entry)[:-1]}, "readings": [{", ".join(texts)}]}}')
-
-    def _append(self, line: str) -> None:
+        """Arrays are written as little-endian bytes in hex."""
+        line = json.dumps(entry, default=_as_hex)
         try:
             self.withdraw_ending()
             self._file.write(f"{line}\n".encode())
@@ -81,6 +72,14 @@ class PartWriter:
             raise RecordError(
                 f"cannot write {self._file.name}: {error.strerror}. Free some space on its disk."
             ) from None
+
+
+def _as_hex(array: np.ndarray) -> str:
+    return array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes().hex()
+
+
+def _end_mark(run: Path, rank: int) -> Path:
+    return run / FOLDER / f"finished-{rank}"
 
 
 def path_of(run: Path, rank: int) -> Path:
@@ -99,45 +98,44 @@ def ranks_present(run: Path) -> list[int]:
 
 def entries(run: Path, rank: int) -> Iterator[dict[str, Any]]:
     """The header and then the other whole lines."""
-    yield from _lines(path_of(run, rank))
-    yield from _lines(_ending_of(run, rank))
+    yield from _Lines(path_of(run, rank))
+    yield from _Lines(_ending_of(run, rank))
 
 
-def _lines(path: Path) -> Iterator[dict[str, Any]]:
-    """The file is reopened for each: there may be thousands."""
-    position = 0
-    while path.exists():
-        with path.open("rb") as file:
-            file.seek(position)
-            line = file.readline()
-        if not line.endswith(b"\n"):
-            return
-        position += len(line)
-        try:
-            yield json.loads(line)
-        except ValueError:
-            raise RecordError(f"{path} is damaged before byte {position}. Make the run again.") from None
+class _Lines:
+    """Each pass gives the lines that are new. The file is reopened for each, since there may be thousands of files."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._position = path, 0
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        while self._path.exists():
+            with self._path.open("rb") as file:
+                file.seek(self._position)
+                line = file.readline()
+            if not line.endswith(b"\n"):
+                return
+            self._position += len(line)
+            try:
+                yield json.loads(line)
+            except ValueError:
+                raise RecordError(f"{self._path} is damaged at byte {self._position}. Make the run again.") from None
 
 
 class Progress:
-    """Follows a rank's part as it grows, reading no more than the start of each line."""
+    """Follows a rank's part as it grows."""
 
     def __init__(self, run: Path, rank: int = 0) -> None:
-        self._path, self._position = path_of(run, rank), 0
+        self._lines = _Lines(path_of(run, rank))
         self.ranks, self._last = 0, -1
 
     def new_steps(self) -> Iterator[int]:
-        if not self._path.exists():
-            return
-        with self._path.open("rb") as file:
-            file.seek(self._position)
-            while (line := file.readline()).endswith(b"\n"):
-                if not self._position:
-                    self.ranks = json.loads(line)["ranks"]
-                elif (found := re.match(rb'{"step": (\d+)', line)) and int(found[1]) > self._last:
-                    self._last = int(found[1])
+        with contextlib.suppress(RecordError):  # the merge reports a damaged part
+            for entry in self._lines:
+                self.ranks = self.ranks or entry["ranks"]
+                if entry.get("step", -1) > self._last:
+                    self._last = entry["step"]
                     yield self._last
-                self._position += len(line)
 
 
 def last_step(run: Path, rank: int = 0) -> int:
@@ -161,12 +159,7 @@ def environment_of(run: Path, rank: int) -> dict[str, Any]:
 
 
 def is_finished(run: Path, rank: int) -> bool:
-    try:
-        with path_of(run, rank).open("rb") as file:
-            file.seek(-len(_END), os.SEEK_END)
-            return file.read() == _END
-    except OSError:
-        return False
+    return _end_mark(run, rank).exists()
 
 
 def write_plan(run: Path, metadata: Metadata) -> None:

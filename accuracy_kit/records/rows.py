@@ -240,8 +240,8 @@ class Reading(NamedTuple):
     is_fallback: bool
     """Whether to drop it if its step has other readings of the kind."""
     counted: int | None
-    results: list[str]
-    """In hex: the exact values of one box, or the int64 lanes and FP64 statistics of all.
+    results: list[Any]
+    """Arrays, or their bytes in hex: the exact values of one box, or the int64 lanes and FP64 statistics of all.
 
     Each box's sketch and pooled sketch may follow its statistics. Inputs may have pooled hashes as a third result.
     """

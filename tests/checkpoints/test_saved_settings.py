@@ -91,7 +91,6 @@ def saves(tmp_path_factory):
 
 
 @pytest.mark.sweep
-@pytest.mark.long
 def test_lightning(saves):
     def against_first(name):
         return judge(saves / name / "last.ckpt", saves / "lightning" / "last.ckpt")
@@ -109,7 +108,6 @@ def test_lightning(saves):
 
 
 @pytest.mark.sweep
-@pytest.mark.long
 def test_a_trainer(saves, tmp_path):
     where = ("--name", "trainer", "--baselines", tmp_path)
     assert status_of("bless", saves / "trainer", "--reason", "A test", *where) == 0

@@ -72,7 +72,7 @@ DEFAULT = [name for table in (LAYOUTS, SPECIAL) for cases in table.values() for 
 
 
 def split(names):
-    return sweeps.cases([name for name in names if name in DEFAULT], long=[name for name in names if name in SWEPT])
+    return sweeps.cases([name for name in names if name in DEFAULT], [name for name in names if name in SWEPT])
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ from program import COMMAND, kit, report, sets
 from project import Project
 
 SCRIPT = Path(__file__).with_name("saving_script.py").read_text()
-MOUNTS = pytest.param("mounts", marks=[pytest.mark.sweep, pytest.mark.long])
+MOUNTS = pytest.param("mounts", marks=pytest.mark.sweep)
 pytestmark = [
     pytest.mark.parametrize("guard_kind", ["python", MOUNTS], indirect=True),
     pytest.mark.usefixtures("guard_kind"),

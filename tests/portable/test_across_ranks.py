@@ -185,15 +185,12 @@ def test_a_rank_sends_what_it_would_in_a_ring(three, four):
         assert [results["traffic"] for results in everyones] == [pytest.approx(ring)] * ranks
 
 
-LONG = [pytest.mark.sweep, pytest.mark.long]
-
-
 @pytest.mark.parametrize(
     ("machine", "layouts"),
     [
         pytest.param("sse", "ddp fsdp", marks=pytest.mark.sweep),
-        pytest.param("this cpu", "hsdp tp", marks=LONG),
-        pytest.param("sse", "hsdp tp", marks=LONG),
+        pytest.param("this cpu", "hsdp tp", marks=pytest.mark.sweep),
+        pytest.param("sse", "hsdp tp", marks=[pytest.mark.sweep, pytest.mark.long]),
         pytest.param("gpu", "fsdp", marks=pytest.mark.gpu),
         pytest.param("gpu", "hsdp tp", marks=pytest.mark.gpu),
     ],
@@ -211,7 +208,6 @@ def test_the_records_are_the_committed_ones(machine, layouts, tmp_path):
 
 
 @pytest.mark.sweep
-@pytest.mark.long
 @pytest.mark.parametrize("layout", ["hsdp", "tp"])
 def test_the_other_layouts_agree_with_float64(layout):
     assert max(on_ranks(4, rank_runs.gradient_error, layout)) < 2e-5

@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 
 import sweeps
 from accuracy_kit import Recorder, verdicts
+from accuracy_kit.compare import alignment
 from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit.logs.formats import alignment_log
 from accuracy_kit.profile import loading

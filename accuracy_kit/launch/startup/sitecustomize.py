@@ -38,12 +38,16 @@ def _hand_over() -> None:
 
 
 # Another copy of this file may have handed over to it, as when a revision that is run holds the kit itself.
+_is_first = not any(hasattr(finder, "_homes") for finder in sys.meta_path)
+_homes = json.loads(os.environ.get("ACCURACY_KIT_PACKAGES", "{}")) if _is_first else {}
+if "wrapt" in _homes:  # last, so that a script gets its own release
+    sys.meta_path.append(_Finder({"wrapt": _homes.pop("wrapt")}))
 if "ACCURACY_KIT_LAYER" in os.environ and "accuracy_kit_guard" not in sys.modules:
     importlib.import_module("accuracy_kit_guard").install(json.loads(os.environ["ACCURACY_KIT_LAYER"]))
 if "ACCURACY_KIT_TREE" in os.environ and "accuracy_kit_tree" not in sys.modules:
     importlib.import_module("accuracy_kit_tree").install(*json.loads(os.environ["ACCURACY_KIT_TREE"]))
-if "ACCURACY_KIT_PACKAGES" in os.environ and not any(hasattr(finder, "_homes") for finder in sys.meta_path):
-    sys.meta_path.insert(0, _Finder(json.loads(os.environ["ACCURACY_KIT_PACKAGES"])))
+if _homes:
+    sys.meta_path.insert(0, _Finder(_homes))
     if not _IS_TOO_OLD:
         importlib.import_module("accuracy_kit.observing.guest").arrive()
 _hand_over()
