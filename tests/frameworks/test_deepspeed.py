@@ -20,6 +20,7 @@ from accuracy_kit.records.schema import AMP_SCALE
 from deepspeed_runs import EXACT, NUDGED, STEPS, Case
 from program import ROOT, free_port, judge, kit, sets, status_of
 from ranks import on_ranks
+from versions import needs
 
 ON_PATH = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 TWICE = {"gradient_accumulation_steps": 2}
@@ -446,6 +447,7 @@ def test_the_trainer_under_the_launcher_is_recorded_with_its_checkpoint(tmp_path
 
 
 @pytest.mark.gpu
+@needs("deepspeed")
 @pytest.mark.parametrize("stage", [2, 3])
 def test_on_a_gpu_it_repeats_with_no_finding(stage, tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]

@@ -1,6 +1,5 @@
 """Real GPU trainings, at a length at which attention's backward pass is nondeterministic by default."""
 
-import importlib.util
 import os
 import subprocess
 import sys
@@ -12,13 +11,15 @@ import pytest
 from accuracy_kit.checks import findings_of
 from accuracy_kit.readers.runs import open_record
 from program import judge, kit, report, sets
+from versions import needs
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, needs("transformers")]
 
 SCRIPT = str(Path(__file__).with_name("gpu_trainings.py"))
 NUDGED = "model.layers.1.mlp.up_proj.weight"
-NEEDS = {"liger": "liger_kernel", "liger-cross-entropy": "liger_kernel", "torchao": "torchao"}
-WAYS = ["eager", "compiled", "reduce-overhead", "graph-of-step", "graph-of-passes", "callables", *NEEDS]
+NEEDS = {"liger": "liger-kernel", "liger-cross-entropy": "liger-kernel", "torchao": "torchao"}
+WAYS = ["eager", "compiled", "reduce-overhead", "graph-of-step", "graph-of-passes", "callables"]
+WAYS += [pytest.param(way, marks=needs(package)) for way, package in NEEDS.items()]
 
 
 def command_for(way):
@@ -47,8 +48,6 @@ def alone(folder, way):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_it_repeats_is_blessed_and_goes_red_for_one_bit(way, tmp_path):
-    if way in NEEDS and not importlib.util.find_spec(NEEDS[way]):
-        pytest.skip(f"needs {NEEDS[way]}")
     with ThreadPoolExecutor() as pool:
         unrecorded = pool.submit(alone, tmp_path / "alone", way)
         first = record(tmp_path / "first", way)

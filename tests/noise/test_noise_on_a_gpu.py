@@ -7,6 +7,7 @@ import pytest
 
 from accuracy_kit import tap
 from program import ROOT, answer, kit
+from versions import needs
 
 pytestmark = pytest.mark.gpu
 
@@ -20,6 +21,7 @@ def test_a_floor_from_the_gpu_passes_the_cpu_and_not_a_wrong_scale(tmp_path):
     assert answer("compare", tmp_path / "wrong", tmp_path / "gpu", "--noise", expect=1)["noise"]["first"]["step"] == 1
 
 
+@needs("transformers")
 @pytest.mark.parametrize("slip", [None, "scale"])
 def test_a_port_on_the_gpu_is_held_against_an_original_on_the_cpu(slip, tmp_path):
     example = runpy.run_path(str(ROOT / "examples" / "ported_gpt2.py"))

@@ -3,6 +3,7 @@
 After an intended change of arithmetic, copy FOLDER/rules.json there and bless the runs with `--baselines`.
 """
 
+import functools
 import json
 import runpy
 import sys
@@ -15,10 +16,15 @@ from cases import CASES, RANDOM, inputs, run_on_each
 from program import ROOT
 from unchanged_cases import UNCHANGED
 
-EXAMPLE = runpy.run_path(str(ROOT / "examples" / "portable_models.py"))
 RUNS = ["gpt2", "llama", "mixtral", "gpt2-autocast", "llama-autocast", "mixtral-bfloat16"]
 VISION = runpy.run_path(str(ROOT / "examples" / "portable_vision.py"))
 VISION_RUNS = ["resnet", "vit", "unet", "resnet-autocast", "unet-autocast"]
+
+
+@functools.cache
+def language_models():
+    """Only these need transformers."""
+    return runpy.run_path(str(ROOT / "examples" / "portable_models.py"))
 
 
 def rule_digests(device):
@@ -32,7 +38,7 @@ def rule_digests(device):
 
 def record(name, device, out):
     model_name, _, precision = name.partition("-")
-    example = VISION if name in VISION_RUNS else EXAMPLE
+    example = VISION if name in VISION_RUNS else language_models()
     options = {"dtype": torch.bfloat16} if precision == "bfloat16" else {}
     with portable():
         model, optimizer = example["build"](model_name, device, **options)

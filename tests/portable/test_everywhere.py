@@ -16,6 +16,7 @@ from accuracy_kit.readers.runs import open_record
 from accuracy_kit.reports.comparison import describe
 from accuracy_kit.verdicts import compare
 from program import ROOT
+from versions import needs
 
 EXPECTED = Path(__file__).parent / "expected"
 ALL_RUNS = everywhere.RUNS + everywhere.VISION_RUNS
@@ -36,7 +37,11 @@ MACHINES = {
             pytest.param(machine, ALL_RUNS, marks=[pytest.mark.sweep, pytest.mark.long])
             for machine in ("this cpu", "avx2", "sse")
         ),
-        *(pytest.param("gpu", ALL_RUNS[start::3], marks=pytest.mark.gpu) for start in range(3)),
+        pytest.param("gpu", everywhere.VISION_RUNS, marks=pytest.mark.gpu),
+        *(
+            pytest.param("gpu", everywhere.RUNS[start::2], marks=[pytest.mark.gpu, needs("transformers", pinned=True)])
+            for start in range(2)
+        ),
     ],
 )
 def test_the_bits_are_the_committed_ones(machine, runs, tmp_path):
@@ -63,8 +68,8 @@ def test_the_bits_are_the_committed_ones(machine, runs, tmp_path):
 @pytest.mark.parametrize("name", ["gpt2", "llama", "mixtral"])
 def test_the_first_step_agrees_with_float64(name, autocast, loss_error, gradient_error):
     with portable():
-        model, _ = everywhere.EXAMPLE["build"](name, "cpu")
-        batch = everywhere.EXAMPLE["batch"]("cpu")
+        model, _ = everywhere.language_models()["build"](name, "cpu")
+        batch = everywhere.language_models()["batch"]("cpu")
     model.eval()  # torch would draw other dropout masks
     wide = copy.deepcopy(model).double()
     if name == "mixtral":

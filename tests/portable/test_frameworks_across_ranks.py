@@ -14,7 +14,7 @@ from program import ROOT, free_port, judge, kit, sets
 from ranks import on_ranks
 from samples import DEVICES, spread_floats
 from test_everywhere import EXPECTED, MACHINES
-from versions import needs_torch
+from versions import needs, needs_torch
 
 pytestmark = needs_torch("2.11")
 
@@ -72,7 +72,10 @@ def draw_as_megatron_does(device):
 
 @pytest.mark.parametrize(
     "device",
-    [pytest.param("cpu", marks=[pytest.mark.sweep, pytest.mark.long]), pytest.param("cuda", marks=pytest.mark.gpu)],
+    [
+        pytest.param("cpu", marks=[pytest.mark.sweep, pytest.mark.long]),
+        pytest.param("cuda", marks=[pytest.mark.gpu, needs("megatron-core")]),
+    ],
 )
 def test_megatrons_ranks_keep_their_own_random_streams(device):
     assert on_ranks(2, draw_as_megatron_does, device) == [True, True]
