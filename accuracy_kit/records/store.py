@@ -118,13 +118,6 @@ def column_bytes(path: Path) -> Counter[str]:
     return sizes
 
 
-def is_parquet(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(4) == _MAGIC
-
-
 def read(path: Path, content: bytes | None = None) -> Record:
     """The record in the file `path`, or in `content` if that is given."""
     return Stream(path, content).whole()

@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from accuracy_kit.compare.compare import Scope, compare
 from accuracy_kit.compare.distance import ulps
+from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
+from accuracy_kit.verdicts import compare
 from program import find, variant
 
 

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from accuracy_kit.checks import findings_of
-from accuracy_kit.compare.compare import Scope, compare
+from accuracy_kit.compare.scope import Scope
 from accuracy_kit.launch.protocol import FAULTS
 from accuracy_kit.profile import files
 from accuracy_kit.records import store
+from accuracy_kit.verdicts import compare
 from program import variant
 from training import job_of, train
 

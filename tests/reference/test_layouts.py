@@ -5,10 +5,11 @@ import random
 import pytest
 
 import sweeps
-from accuracy_kit.compare.compare import Scope, compare
+from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError, ProfileError
 from accuracy_kit.profile import files
 from accuracy_kit.records import store
+from accuracy_kit.verdicts import compare
 from program import kit, sets
 from training import job_of, profile_of, train
 
