@@ -1,4 +1,8 @@
-"""Dispatch tokens to their experts and combine the results, across real ranks. Each is the other's backward."""
+"""Dispatch tokens to their experts and combine the results, across real ranks. Each is the other's backward.
+
+With `expand` a row travels for each token and expert, and the sum is rounded once, whatever the topology. Without it,
+each rank first sums its own rows and rounds them. With `multiple_reduction`, each rank and then each node does.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol

@@ -39,6 +39,7 @@ def _norm_counts_replicas(right: Components, profile: Profile) -> Components:
 
 
 def _norm_drops_shards(right: Components, profile: Profile) -> Components:
+    """The filter for TP's duplicates drops GTP's shards too."""
     return _miscounting(right, lambda axes: axes | {"gtp"} if "tp" in axes else axes)
 
 
@@ -58,6 +59,8 @@ def _norm_skips_expert_gtp(right: Components, profile: Profile) -> Components:
 
 
 def _combine_row_by_node(right: Components, profile: Profile) -> Components:
+    """Top-k weights are selected by node, and not by rank."""
+
     def reducer(
         rows: torch.Tensor, weights: torch.Tensor | None, reduction: Reduction, biases: Sequence[torch.Tensor]
     ) -> Payload:

@@ -1,6 +1,7 @@
 """The manual's commands run as they are written, and print what it shows. One that should fail says so."""
 
 import inspect
+import json
 import os
 import re
 import shutil
@@ -58,12 +59,21 @@ def output_of(command, folder, env):
     return result.stdout
 
 
+def environment_in(folder):
+    paths = {"PATH": str(Path(sys.executable).parent), "PYTHONPATH": str(folder / "src")}
+    joined = {name: os.pathsep.join(filter(None, [path, os.environ.get(name)])) for name, path in paths.items()}
+    return warm.environment(joined) | AUTHOR
+
+
 def folder_for(page, folder):
     """With the files that the page speaks of."""
-    if page.name == "finding-a-cause.md":
+    if page.name in ("finding-a-cause.md", "agents.md"):
         project = Project(folder, sys.executable)
         (project.root / "build.sh").touch(0o755)
         project.git("tag", "v1.2", project.commit("A build script"))
+        if page.name == "agents.md":
+            for command in ("run train.toml --out runs/good", "bless runs/good --reason Good"):
+                output_of(f"accuracy-kit {command}", project.root, environment_in(project.root))
         project.commit("The culprit", NUDGED)
         project.commit("Harmless")
         return project.root
@@ -97,28 +107,40 @@ def pages_with_commands():
 
 @pytest.mark.parametrize("page", pages_with_commands(), ids=lambda page: page.name)
 def test_the_commands_run(page, tmp_path):
-    folder, printed = folder_for(page, tmp_path), ""
-    paths = {"PATH": str(Path(sys.executable).parent), "PYTHONPATH": str(folder / "src")}
-    env = warm.environment(
-        {name: os.pathsep.join(filter(None, [path, os.environ.get(name)])) for name, path in paths.items()}
-    )
-    latest = ""
+    folder, printed = folder_for(page, tmp_path), []
+    env = environment_in(folder)
     for language, file, block in blocks_of(page):
         if file:
             (folder / file).write_text(block)
         elif language == "sh":
-            latest = "".join(output_of(command, folder, env | AUTHOR) for command in commands_in(block))
-            printed += latest
+            printed.append("".join(output_of(command, folder, env) for command in commands_in(block)))
         elif language == "text":
-            assert is_shown_in(block, latest), f"{block}\nis not in\n\n{latest}"
+            assert is_shown_in(block, printed[-1]), f"{block}\nis not in\n\n{printed[-1]}"
     if page.name == "finding-a-cause.md":
-        assert len(re.findall(r"FOUND  \w{40} The culprit|is the first .?bad.? commit(?s:.*)The culprit", printed)) == 2
+        named = r"FOUND  \w{40} The culprit|is the first .?bad.? commit(?s:.*)The culprit"
+        assert len(re.findall(named, "".join(printed))) == 2
+    if page.name == "agents.md":
+        assert_the_keys_lead_to_the_cause(folder, *map(json.loads, printed))
+
+
+def assert_the_keys_lead_to_the_cause(folder, red, explained, bisected):
+    good, culprit = output_of("git rev-parse v1.2 main~", folder, None).split()
+    assert (red["passed"], red["findings"], red["first"]["step"]) == (False, [], 1)
+    assert (explained["passed"], explained["cause"], explained["good_commit"]) == (False, "code", good)
+    site = explained["culprit"]["run"]
+    assert "* SCALE" in (folder / site["file"]).read_text().splitlines()[site["line"] - 1]
+    assert (bisected["first_bad_commit"], bisected["uncommitted"]) == (culprit, False)
 
 
 def test_output_that_the_manual_shows_must_be_there_and_in_order():
     printed = "DIVERGED  a\n\n  First   step 2, loss\n  Next    show\n"
     assert is_shown_in("DIVERGED a\n  First step ..., loss\n", printed)
     assert not any(is_shown_in(block, printed) for block in ("First step 3, ...", "First", "Next show\nDIVERGED a"))
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"\(docs/([\w-]+\.md)\)", (ROOT / "README.md").read_text().partition("## Documentation")[2])
+    assert sorted(listed) == sorted(page.name for page in (ROOT / "docs").glob("*.md"))
 
 
 def test_the_python_reference_has_every_public_name_and_argument():
