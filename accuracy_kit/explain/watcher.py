@@ -27,13 +27,13 @@ from accuracy_kit.launch import protocol
 from accuracy_kit.profile import files
 from accuracy_kit_kernels.dispatch import is_faking, is_wrapper, unintercepted
 
-_OWN_FOLDERS = (files.PACKAGE / name for name in ("capture", "portable", "launch"))
+_RECORDER = tuple(str(files.PACKAGE / name) for name in ("capture", "checks", "observing"))
+_OWN_FOLDERS = (*_RECORDER, *(files.PACKAGE / name for name in ("explain", "noise", "portable", "launch")))
 _LIBRARIES = (
     patching.__file__,
     *map(str, (*torch.__path__, *accuracy_kit_kernels.__path__, *_OWN_FOLDERS)),
 )
-_RECORDER = str(files.PACKAGE / "capture" / "")
-_PASSING_ON = ("patches.py", "tracing.py", "determinism.py")
+_PASSING_ON = ("patches.py", "determinism.py")
 _OVERWRITING = ("copy_", "fill_", "zero_")
 _UNSET = ("empty", "new_empty", "resize", "set_", "record_stream", "_local_scalar_dense")
 _MOST_VIEWS = 8
