@@ -44,7 +44,7 @@ class NoiseReport(Detail):
         if not (noise := self.noise):
             return sections
         if "First" in sections:
-            sections |= {"First": [sections["First"][0], *_of_first(noise)], "Before": [], "Set aside": [], "Loss": []}
+            sections["First"] = [*sections["First"], *_of_first(noise)]
         tally = comparison.tally
         beyond = tally.differing - tally.only_in_run - tally.only_in_reference
         how = f"{tally.tolerated:,} differ within noise, and {beyond or 'none'} beyond it"

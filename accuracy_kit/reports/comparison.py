@@ -94,7 +94,9 @@ def no_verdict_as_json(reason: str, results: Mapping[str, object]) -> dict[str, 
 
 def described(comparison: Comparison, commands: Sequence[str] = ()) -> Sections:
     sections: Sections = {}
-    if len(comparison.differences):
+    if len(comparison.differences) and comparison.looser_verdict:  # its judge says how far
+        sections = {"First": [_first(comparison)]}
+    elif len(comparison.differences):
         sections = {
             "First": [_first(comparison), *distances.of_first(comparison.differences)],
             "Before": [_before(comparison)] if comparison.steps else [],

@@ -78,7 +78,7 @@ def _of_row(difference: Difference) -> list[str]:
             # As the log spells them.
             return [" -> ".join(map(str, _single(values)))]
         return [of_values(scalar)]
-    if run["norm"] is None or reference["norm"] is None:
+    if any(row[key] is None for row in (run, reference) for key in ("norm", "max_abs")):
         return []
     labels = {"norm": "norm", "largest": "max_abs"}
     pairs = {label: (f"{reference[key]:.7g}", f"{run[key]:.7g}") for label, key in labels.items()}

@@ -158,9 +158,9 @@ def test_the_loss_is_the_step_s(tmp_path):
 
 def test_a_large_run_leads_with_the_same_row(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "_GROUP_ROWS", 10)
-    monkeypatch.setattr(large, "ROWS", 0)
     run, _ = train(tmp_path / "run", has_spare=True, between=lambda model, step: step == 2 and model.body.bias.zero_())
     reference, _ = train(tmp_path / "reference")
+    monkeypatch.setattr(large, "ROWS", 0)
     streamed = check.Check()(run.path, reference.path)
     assert as_json(streamed) == as_json(compare(run, reference))
     assert [finding.code for finding in streamed.findings] == ["weight-changed"]

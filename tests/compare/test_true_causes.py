@@ -165,8 +165,8 @@ def test_a_weight_that_follows_the_data_is_no_cause(compared):
 
 def test_a_large_run_names_the_weight_too(compared, monkeypatch):
     monkeypatch.setattr(store, "_GROUP_ROWS", 20)
-    monkeypatch.setattr(large, "ROWS", 0)
     whole = compared({"between": lambda model: model.head.bias.zero_(), "at": (4,)})
+    monkeypatch.setattr(large, "ROWS", 0)
     streamed = check.Check()(whole.run.path, whole.reference.path)
     assert len(streamed.differences.run) < len(whole.differences.run)
     assert (list(told(streamed)), as_json(streamed)) == (["weight-changed"], as_json(whole))
