@@ -49,7 +49,7 @@ def _within(
         yield from _dense(name or "tensor", value)
     elif not isinstance(value, _LEAVES) and id(value) not in above and not is_passed(value):
         is_object = not isinstance(value, _CONTAINERS)
-        for place, (key, item) in enumerate(_items_of(value) if depth or not is_object else ()):
+        for place, (key, item) in enumerate(items_of(value) if depth or not is_object else ()):
             inner = f"{name}{'.' * bool(name)}{key if _is_steady(key) else place}"
             if _are_numbers(item):
                 if not is_object and depth == _MOST_OBJECTS and _is_result(inner, item):
@@ -73,7 +73,7 @@ def _is_result(name: str, numbers: Any) -> bool:
     return not is_now and not (numbers == os.getpid() and "pid" in name.lower())
 
 
-def _items_of(value: Any) -> Iterable[tuple[Any, Any]]:
+def items_of(value: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, Mapping):
         return list(value.items())
     if isinstance(value, tuple) and value and isinstance(value[0], str) and value[0] == "MT19937":

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from accuracy_kit.checkpoints import fusion, transformations
+from accuracy_kit.checkpoints.elements import Elements
 from accuracy_kit.checkpoints.stored import Box, Stored, bits_of, ordinals_of, values_of
-from accuracy_kit.records.tensor_data import Elements, Tolerance
+from accuracy_kit.compare.scope import Tolerance
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,19 @@
 """Say what happened to a checkpoint's tensors."""
 
-import math
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from accuracy_kit.checkpoints.source import held_by
+from accuracy_kit.checkpoints.elements import Elements
+from accuracy_kit.checkpoints.source import Checkpoint
 from accuracy_kit.compare import naming
 from accuracy_kit.compare.pairing import Difference, Differences, Row
 from accuracy_kit.compare.result import Finding
+from accuracy_kit.compare.scope import Tolerance
 from accuracy_kit.records import entry_names
-from accuracy_kit.records.schema import PLAIN, Record
-from accuracy_kit.records.tensor_data import Elements, Tolerance
+from accuracy_kit.records.schema import PLAIN
 
 # Sizing reads the data again, and slowly. The first few tensors are always sized, and more up to this many elements.
 _LEAST_TENSORS, _MOST_ELEMENTS = 4, 1 << 27
@@ -39,23 +39,32 @@ def _is_setting(row: Row) -> bool:
     return row["dtype"].startswith(PLAIN) and entry_names.is_setting(row["name"])
 
 
-def examine(
-    differences: Differences, run: Record, reference: Record, tolerance: Tolerance | None
-) -> list[TensorDifference]:
-    found: list[TensorDifference] = []
+def _affordable(names: Iterable[str], side: Checkpoint) -> Iterator[str]:
     size = 0
-    for index in differences.indices("checkpoint") if held_by(run) and held_by(reference) else ():
-        ours, theirs = differences[index]
-        if ours and theirs and ours["digest"] != theirs["digest"]:
-            after, before = held_by(run).get(ours["name"]), held_by(reference).get(theirs["name"])
-            size += math.prod(ours["shape"])
-            if len(found) >= _LEAST_TENSORS and size > _MOST_ELEMENTS:
-                break
-            if after and before:
-                found.append(
-                    TensorDifference(ours["name"], after.elements(before, tolerance), after.transformation(before))
-                )
-    return found
+    for place, name in enumerate(names):
+        size += side.held[name].stored.size
+        if place >= _LEAST_TENSORS and size > _MOST_ELEMENTS:
+            return
+        yield name
+
+
+def _with_data(differences: Differences, sides: Sequence[Checkpoint]) -> list[Difference]:
+    has_data = all(side.held for side in sides)
+    return [differences[index] for index in differences.indices("checkpoint")] if has_data else []
+
+
+def examine(
+    differences: Differences, sides: Sequence[Checkpoint], tolerance: Tolerance | None
+) -> list[TensorDifference]:
+    run, reference = sides
+    before = {
+        ours["name"]: reference.held[theirs["name"]]
+        for ours, theirs in _with_data(differences, sides)
+        if ours and theirs and ours["digest"] != theirs["digest"]
+        if ours["name"] in run.held and theirs["name"] in reference.held
+    }
+    pairs = ((name, run.held[name], before[name]) for name in _affordable(before, run))
+    return [TensorDifference(name, new.elements(old, tolerance), new.transformation(old)) for name, new, old in pairs]
 
 
 def findings_of_tensors(differences: Differences, tensors: Sequence[TensorDifference], step: int) -> Iterator[Finding]:
@@ -69,25 +78,20 @@ def findings_of_tensors(differences: Differences, tensors: Sequence[TensorDiffer
         yield Finding("renamed", _renaming(moved), step)
 
 
-def fusions(differences: Differences, run: Record, reference: Record, step: int) -> Iterator[Finding]:
+def fusions(differences: Differences, sides: Sequence[Checkpoint], step: int) -> Iterator[Finding]:
     """Among the tensors that have no partner of their shape, find those that are several of the other side's."""
-    if not (held_by(run) and held_by(reference)):
-        return
-    changed = [differences[index] for index in differences.indices("checkpoint")]
+    changed = _with_data(differences, sides)
     lone = [pair for pair in changed if not (pair[0] and pair[1]) or pair[0]["shape"] != pair[1]["shape"]]
-    ours, theirs = (
-        {row["name"]: (row, held[row["name"]]) for pair in lone if (row := pair[place]) and row["name"] in held}
-        for place, held in enumerate((held_by(run), held_by(reference)))
-    )
-    directions = ("{} is the reference's {}", ours, theirs), ("the reference's {} is {}", theirs, ours)
-    for wording, own, others in directions:
-        parts, by_role, size = {name: held for name, (_, held) in others.items()}, defaultdict(list), 0
-        for place, (name, (row, held)) in enumerate(own.items()):
-            size += math.prod(row["shape"])
-            if place >= _LEAST_TENSORS and size > _MOST_ELEMENTS:
-                break
-            if how := held.joining(parts):
-                by_role[re.sub(r"\d+|weight|bias", "", name)].append((len(row["shape"]) < 2, wording.format(name, how)))
+    held = [
+        {row["name"]: side.held[row["name"]] for pair in lone if (row := pair[place]) and row["name"] in side.held}
+        for place, side in enumerate(sides)
+    ]
+    for place, wording in enumerate(("{} is the reference's {}", "the reference's {} is {}")):
+        by_role = defaultdict(list)
+        for name in _affordable(held[place], sides[place]):
+            if how := (whole := held[place][name]).joining(held[1 - place]):
+                is_vector = len(whole.stored.shape) < 2
+                by_role[re.sub(r"\d+|weight|bias", "", name)].append((is_vector, wording.format(name, how)))
         for found in by_role.values():
             yield Finding("fused", min(found, key=lambda item: item[0])[1] + _more(len(found) - 1), step)
 

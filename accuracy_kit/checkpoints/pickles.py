@@ -1,20 +1,28 @@
-"""Unpickle without running what a pickle names.
+"""The one unpickler for others' files. It runs nothing that a pickle names.
 
 Tensors, arrays and plain containers are rebuilt. Every other class or function becomes a `Foreign`, which only keeps
-what it is given. This module is also what `torch.load` takes as its `pickle_module`.
+what it is given. This module is also what torch's readers take as their `pickle_module`.
 """
 
 import io
 import pickle
 import re
 import sys
+import tarfile
+import zipfile
 from _compat_pickle import IMPORT_MAPPING
 from collections import OrderedDict
 from collections.abc import Callable
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import torch
+from torch import serialization
+
+
+class TorchScriptError(ValueError):
+    """The archive holds a program beside its tensors."""
 
 
 class Foreign:
@@ -50,6 +58,10 @@ class Foreign:
         return f"{self.origin}{self.arguments!r}"
 
 
+class Builder(Foreign):
+    """It stands for a class or function whose results are rebuilt, so it has no instances."""
+
+
 class PickledArray(Foreign):
     def value(self) -> Any:
         *_, shape, dtype, is_fortran, data = self.state
@@ -82,45 +94,62 @@ def _tensor_subclass(rebuild: Callable[..., Any], _: Any, arguments: tuple[Any, 
     return tensor
 
 
-def _storage(content: bytes) -> Any:
-    return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+def _bytearray(data: Any = b"", *_: str) -> bytearray:
+    return bytearray(data, "latin1") if isinstance(data, str) else bytearray(memoryview(data))
 
 
 _TENSOR_BUILDERS = ("tensor", "tensor_v2", "tensor_v3", "qtensor", "sparse_tensor", "meta_tensor_no_storage")
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_PARAMETERS = ("_utils._rebuild_parameter", "_utils._rebuild_parameter_with_state", "nn.parameter.Parameter")
+_CONSTANTS = {
+    **{f"torch.{name}": value for name, value in vars(torch).items() if type(value) in (torch.dtype, torch.qscheme)},
+    "torch.storage.UntypedStorage": serialization.StorageType("ByteStorage"),
+}
+_PLAIN: dict[str, Callable[..., Any]] = {
     **{f"torch._utils._rebuild_{name}": getattr(torch._utils, f"_rebuild_{name}") for name in _TENSOR_BUILDERS},
-    "torch._utils._rebuild_parameter": lambda data, *_: data,
-    "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
+    **{f"torch.{name}": lambda data, *_: data for name in _PARAMETERS},
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda data, dtype, *_: data.to(dtype=dtype),
     "torch._tensor._rebuild_from_type_v2": _tensor_subclass,
-    "torch.storage._load_from_bytes": _storage,
-    "torch.serialization._get_layout": torch.serialization._get_layout,
+    "torch.serialization._get_layout": serialization._get_layout,
     "torch.Size": torch.Size,
     "torch.device": torch.device,
-    "numpy.core.multiarray.scalar": _scalar,
-    "numpy.core.multiarray._reconstruct": lambda *_: PickledArray(),
-    "numpy.core.numeric._frombuffer": _array,
     "collections.OrderedDict": OrderedDict,
     "collections.Counter": dict,
     "builtins.set": set,
-    "builtins.frozenset": frozenset,
     "builtins.complex": complex,
-    "builtins.bytes": lambda: b"",
-    "builtins.bytearray": lambda data=b"": bytearray(memoryview(data)),
+    "builtins.bytearray": _bytearray,
     "_codecs.encode": lambda text, _: str.encode(text, "latin1"),
+}
+_BUILDERS: dict[str, Callable[..., Any]] = {
+    **_PLAIN,
+    "torch.storage._load_from_bytes": lambda content: load_torch_save(io.BytesIO(content)),
+    "numpy.core.multiarray.scalar": _scalar,
+    "numpy.core.multiarray._reconstruct": lambda *_: PickledArray(),
+    "numpy.core.numeric._frombuffer": _array,
+    "builtins.frozenset": frozenset,
+    "builtins.bytes": lambda: b"",
 }
 
 
+def is_plain(origin: str) -> bool:
+    """Whether it is among the names that torch itself loads with `weights_only`."""
+    return origin in _PLAIN or origin in _CONSTANTS or origin == "torch.Tensor"
+
+
 class Unpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes], encoding: str = "utf-8", admits: Callable[[str], bool] | None = None) -> None:
+        """`admits` is for a format that has a closed list of names. Any other then raises UnpicklingError."""
+        super().__init__(file, encoding=encoding)
+        self._admits = admits
+
     def find_class(self, module: str, name: str) -> Any:
-        module = IMPORT_MAPPING.get(module, module).replace("numpy._core", "numpy.core")
-        origin = f"{module}.{name}"
-        if function := _FUNCTIONS.get(origin):
-            # A pickle can set attributes on whatever it is handed, so it never gets the function itself.
-            return lambda *arguments: function(*arguments)
-        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype | torch.qscheme):
-            return vars(torch)[name]
-        if origin == "torch.storage.UntypedStorage":
-            return torch.serialization.StorageType("ByteStorage")
+        origin = f"{IMPORT_MAPPING.get(module, module).replace('numpy._core', 'numpy.core')}.{name}"
+        if self._admits and not self._admits(origin):
+            raise pickle.UnpicklingError(f"it names {origin}, which is no part of its format")
+        if origin in _CONSTANTS:
+            return _CONSTANTS[origin]
+        # A pickle could set attributes on a function, and cannot on such a class.
+        if build := _BUILDERS.get(origin):
+            return type("Builder", (Builder,), {"origin": origin, "__new__": lambda _, *arguments: build(*arguments)})
         return type("Foreign", (Foreign,), {"origin": origin})
 
 
@@ -128,11 +157,39 @@ def load(file: IO[bytes], **options: Any) -> Any:
     return Unpickler(file, **options).load()
 
 
-def load_torch_save(source: Any, mmap: bool) -> Any:
-    """Load with torch's own guard, and with stand-ins if that refuses something which the pickle names."""
-    try:
-        return torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)
-    except pickle.UnpicklingError:  # TorchScript, which torch would compile, has raised another error by now
-        if isinstance(source, io.BytesIO):
-            source.seek(0)
-        return torch.load(source, "cpu", sys.modules[__name__], weights_only=False, mmap=mmap)
+def load_plain_pickle(file: IO[bytes]) -> Any:
+    """All of the file must be one pickle. joblib, for one, writes raw arrays amid it."""
+    loaded = load(file, encoding="latin1")
+    if file.read(1):
+        raise ValueError("more follows its pickle")
+    return loaded
+
+
+def load_torch_save(file: Any, mapping: torch.UntypedStorage | None = None, **options: Any) -> Any:
+    """This is `torch.load`, less the ways in which that runs TorchScript or unpacks a tar file on the disk.
+
+    The tensors are views of `mapping`, if that is given, which has the bytes from the file's present place on.
+    """
+    if serialization._is_zipfile(file):
+        with serialization._open_zipfile_reader(file) as archive:
+            if serialization._is_torchscript_zip(archive):
+                raise TorchScriptError("it is TorchScript")
+            return serialization._load(archive, "cpu", sys.modules[__name__], overall_storage=mapping, **options)
+    if tarfile.is_tarfile(file):
+        raise ValueError("it is a tar file")
+    return serialization._legacy_load(file, "cpu", sys.modules[__name__], **options)
+
+
+def load_torch_file(path: Path) -> Any:
+    with path.open("rb") as file:
+        is_mappable = serialization._is_zipfile(file) and _is_uncompressed(path)
+        return load_torch_save(file, mapped(path) if is_mappable else None)
+
+
+def _is_uncompressed(path: Path) -> bool:
+    with zipfile.ZipFile(path) as archive:
+        return all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
+
+
+def mapped(path: Path) -> torch.UntypedStorage:
+    return torch.UntypedStorage.from_file(str(path), False, path.stat().st_size)  # type: ignore[return-value]

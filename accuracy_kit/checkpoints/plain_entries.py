@@ -4,11 +4,13 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from accuracy_kit.checkpoints.source import plain_of
+import numpy as np
+import pyarrow.compute as pc
+
+from accuracy_kit.checkpoints.source import Checkpoint, History
 from accuracy_kit.compare.pairing import Differences, Row
 from accuracy_kit.records import entry_names
-from accuracy_kit.records.schema import PLAIN, Record
-from accuracy_kit.records.tensor_data import History
+from accuracy_kit.records.schema import PLAIN
 
 NOT_KEPT, NULL = "<not kept>", "<null>"
 _NUMBERS = {f"{PLAIN}{kind.__name__}": kind for kind in (bool, int, float)}
@@ -21,8 +23,8 @@ class PlainChange(NamedTuple):
     run: Any
 
 
-def changes(differences: Differences, run: Record, reference: Record) -> Iterator[PlainChange]:
-    for index in differences.plain():
+def changes(differences: Differences, run: Checkpoint, reference: Checkpoint) -> Iterator[PlainChange]:
+    for index in _without_tensors(differences):
         ours, theirs = found = differences[index]
         name = found.row["name"]
         label, before, after = entry_names.shortened(name), _value(theirs, reference), _value(ours, run)
@@ -39,12 +41,20 @@ def changes(differences: Differences, run: Record, reference: Record) -> Iterato
         yield PlainChange(name, label, _shown(name, before), _shown(name, after))
 
 
-def _value(row: Row | None, record: Record) -> Any:
+def _without_tensors(differences: Differences) -> np.ndarray:
+    found = differences.indices("checkpoint")
+    for table, places in zip((differences.run, differences.reference), differences.places, strict=True):
+        is_plain = pc.starts_with(table["dtype"], PLAIN).fill_null(False).to_numpy()
+        found = found[np.append(is_plain, True)[places[found]]]  # a side that lacks the row has the place -1
+    return found
+
+
+def _value(row: Row | None, record: Checkpoint) -> Any:
     if row is None or row["dtype"] == f"{PLAIN}NoneType":
         return None
     if row["value"] is not None:
         return _NUMBERS.get(row["dtype"], float)(row["value"])
-    return plain_of(record).get(row["name"], record.metadata.texts.get(row["name"], NOT_KEPT))
+    return record.plain.get(row["name"], record.metadata.texts.get(row["name"], NOT_KEPT))
 
 
 def _shown(name: str, value: Any) -> Any:

@@ -3,7 +3,7 @@
 import itertools
 import struct
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,28 +12,28 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from accuracy_kit.capture.tensors import dtype_name
-from accuracy_kit.checkpoints import folders
+from accuracy_kit.checkpoints import file_kinds, folders
 from accuracy_kit.checkpoints.differences import HeldTensor
 from accuracy_kit.checkpoints.folders import CheckpointFiles
-from accuracy_kit.checkpoints.formats import documents, packed, rank_pieces, tensor_files
+from accuracy_kit.checkpoints.formats import dcp, documents, packed, rank_pieces, tensor_files
 from accuracy_kit.checkpoints.source import Checkpoint, Files
-from accuracy_kit.checkpoints.stored import Opaque, RawFile, Stored, entries_of
+from accuracy_kit.checkpoints.stored import Opaque, RawFile, Stored, entries_of, values_of
 from accuracy_kit.errors import RecordError, listed
 from accuracy_kit.records import digests, entry_names, limits, redaction
 from accuracy_kit.records.rows import Box, Columns, Join, Numbers, Piece
-from accuracy_kit.records.schema import PLAIN, SCHEMA, Metadata, Record
+from accuracy_kit.records.schema import PLAIN, SCHEMA, Metadata
 from accuracy_kit_kernels.digest import lane_count, summarize
 
 
-def read(path: Path, found: CheckpointFiles) -> Record:
+def read(path: Path, found: CheckpointFiles) -> Checkpoint:
     """The weights keep their own names, and the entries of a folder's other files are named FILE:ENTRY."""
     entries: dict[str, Any] = {}
     annotations: dict[str, set[str]] = defaultdict(set)
     folder, notes = found.folder or path, list(found.notes)
-    for prefix, file, weights in _weights(found):
-        _gather(entries, path, ((prefix + name, entry) for name, entry in weights.entries))
+    for file, weights in tensor_files.read_weights(found):
+        _gather(entries, path, weights.entries)
         _gather(entries, path, _misplaced(found, file, weights))
-        notes += weights.notes + [rank_pieces.ONE_RANK] * weights.holds_pieces
+        notes += [*weights.notes, *[rank_pieces.ONE_RANK] * weights.holds_pieces]
         for key, text in weights.annotations.items():
             annotations[key].add(text)
     held = {name.partition(entry_names.UNPACKED)[0] for name in entries}
@@ -54,13 +54,9 @@ def read(path: Path, found: CheckpointFiles) -> Record:
         notes.append(f"compared by their bytes: {listed(names)}")
     if names := list(_labelled(folder, found.passed_over)):
         notes.append(f"not compared, since a file system, an editor or a profiler left them: {listed(names)}")
-    pieces = [file for label, file in files.items() if folders.is_consolidated_piece(label)]
-    details = Files(
-        is_folder=path.is_dir(),
-        overridden_by=found.overridden_by,
-        has_other_pieces=bool(pieces) and not _repeat(pieces, entries),
-        **weights.traits,
-    )
+    pieces = [file for label, file in files.items() if file_kinds.is_consolidated_piece(label)]
+    details = replace(weights.files, is_folder=path.is_dir(), overridden_by=found.overridden_by)
+    details = replace(details, has_other_pieces=bool(pieces) and not _repeat(pieces, entries))
     metadata = Metadata("", form="checkpoint", notes=notes, companions=dict.fromkeys(files, True))
     return _record(path, entries, metadata.as_foreign("checkpoint", "a checkpoint", details))
 
@@ -70,7 +66,7 @@ def _labelled(folder: Path, files: Sequence[Path]) -> dict[str, Path]:
     for file in sorted(files):
         # A DCP folder has one label, however it was saved.
         named = file.with_name(folders.DCP_METADATA) if folders.is_dcp_metadata(file) else file
-        above, base = ("", folder) if file.is_relative_to(folder) else (folders.ABOVE, folder.parent)
+        above, base = ("", folder) if file.is_relative_to(folder) else (file_kinds.ABOVE, folder.parent)
         label = documents.steady_label(_printable(above + named.relative_to(base).as_posix()), file)
         numbered = itertools.chain([label], (f"{label}#{number}" for number in itertools.count(2)))
         labelled[next(name for name in numbered if name not in labelled)] = file
@@ -94,34 +90,31 @@ def _misplaced(found: CheckpointFiles, file: Path, weights: tensor_files.Content
 def _repeat(pieces: Sequence[Path], entries: Mapping[str, Any]) -> bool:
     """Tell whether the ranks' pieces, put together, are the consolidated weights."""
     try:
-        joined = dict(rank_pieces.read_safetensors(pieces))
+        joined = rank_pieces.read_safetensors(pieces)
     except RecordError:
         return False
-    if not all(isinstance(entries.get(name), Stored) for name in joined):
-        return False
-    return list(_columns(joined)["digest"]) == list(_columns({name: entries[name] for name in joined})["digest"])
+    return all(isinstance(entries.get(name), Stored) and whole.is_same(entries[name]) for name, whole in joined)
 
 
-def _weights(found: CheckpointFiles) -> Iterator[tuple[str, Path, tensor_files.Contents]]:
-    """Yield the contents of the weights' files, each with the prefix of its names and with its first file."""
-    first = found.files[0]
-    if found.is_deepspeed:
-        yield "", first, tensor_files.read_deepspeed(found.files)
-    elif found.is_in_pieces:
-        yield "", first, tensor_files.read_pieces(found.files)
-    elif found.is_numpy:
-        yield "", first, tensor_files.read_arrays(first)
-    elif found.is_per_rank:
-        for file in found.files:
-            yield f"{file.parent.name}.", file, tensor_files.read_megatron_rank(file, len(found.files))
-    else:
-        for file in found.files[:1] if found.is_distributed else found.files:
-            yield "", file, tensor_files.read(file)
+def values_in(file: Path) -> list[tuple[str, Any, str | None]]:
+    return [(name, *_as_values(entry)) for name, entry in tensor_files.read(file).entries]
+
+
+def _as_values(entry: Any) -> tuple[Any, str | None]:
+    if not isinstance(entry, Stored) or entry.dtype.is_complex:
+        return entry, None
+    values = values_of(entry.tensor()).reshape(entry.shape)
+    return values if entry.dtype.is_floating_point else values.astype("int64"), dtype_name(entry.dtype)
+
+
+def tensors_of_dcp(folder: Path) -> dict[str, Stored]:
+    entries = dict(dcp.read(dcp.read_metadata(folder / folders.DCP_METADATA)))
+    return {name: entries[name] for name in sorted(entries) if isinstance(entries[name], Stored)}
 
 
 def of_entries(
-    path: Path, nested: Mapping[str, Any], form: str, description: str, notes: Sequence[str], needs_tensors: bool = True
-) -> Record:
+    path: Path, nested: Mapping[str, Any], form: str, description: str, notes: Sequence[str], needs_tensors: bool
+) -> Checkpoint:
     entries: dict[str, Any] = {}
     _gather(entries, path, entries_of("", nested))
     for name, entry in entries.items():
@@ -168,7 +161,7 @@ def _printable(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()
 
 
-def _record(path: Path, entries: Mapping[str, Any], metadata: Metadata) -> Record:
+def _record(path: Path, entries: Mapping[str, Any], metadata: Metadata) -> Checkpoint:
     tensors = {name: entry for name, entry in entries.items() if isinstance(entry, Stored)}
     plain = {name: _without_credential(name, entry) for name, entry in entries.items() if name not in tensors}
     others = [_other_row(name, entry) for name, entry in plain.items()]

@@ -4,23 +4,24 @@ import hashlib
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
-from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
 
-from accuracy_kit.checkpoints.pickles import Foreign, PickledArray
-from accuracy_kit.errors import RecordError
+from accuracy_kit.checkpoints.pickles import Builder, Foreign, PickledArray
+from accuracy_kit.errors import RecordError, gist
 from accuracy_kit.records import limits
 from accuracy_kit_kernels.digest import Shard, formats
 from accuracy_kit_kernels.dispatch import is_in_memory
 
 Box = tuple[slice, ...]
+Entries = list[tuple[str, Any]]
 _SLAB = 1 << 19
 
 
@@ -55,6 +56,16 @@ class Stored:
                 target = tuple(slice(low - origin, high - origin) for low, high, origin, _ in spans)
                 result[target] = local[tuple(slice(low - origin, high - origin) for low, high, _, origin in spans)]
         return result
+
+    def tensor(self) -> torch.Tensor:
+        return self.read(tuple(slice(0, size) for size in self.shape))
+
+    def is_same(self, other: "Stored", may_round: bool = False) -> bool:
+        """Bit for bit. With `may_round`, this one is first rounded to the other's dtype."""
+        if self.shape != other.shape or not (may_round or self.dtype == other.dtype):
+            return False
+        slabs = ((self.read(box).to(other.dtype), other.read(box)) for box in self.boxes())
+        return self is other or all(np.array_equal(bits_of(ours), bits_of(theirs)) for ours, theirs in slabs)
 
     def has_nan(self) -> bool:
         return any(np.isnan(values_of(self.read(box))).any() for box in self.boxes())
@@ -96,7 +107,19 @@ class RawFile(NamedTuple):
             return cls(hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest(), file.stat().st_size)
 
 
-def entries_of(name: str, value: Any) -> list[tuple[str, Any]]:
+@contextmanager
+def refusing(problem: str, remedy: str = "Save or copy it again") -> Iterator[None]:
+    """A library may raise any error on a damaged file, and may warn of things that concern only its saving."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except RecordError:
+        raise
+    except Exception as error:
+        raise RecordError(f"{problem}: {gist(error)}. {remedy}.") from None
+
+
+def entries_of(name: str, value: Any) -> Entries:
     """Return the tensors and plain values in nested containers and objects, under dotted names."""
     objects: set[int] = set()
     entries = list(_leaves(name, value, objects))
@@ -129,9 +152,8 @@ def _leaves(name: str, value: Any, objects: set[int], depth: int = 0) -> Iterato
         if not is_in_memory(value):
             raise RecordError(f"{name} is a {type(value).__name__} on {value.device}, which holds no plain data")
         yield name or "tensor", Stored.whole(value if value.layout == torch.strided else value.to_dense())
-    elif isinstance(value, FunctionType) or (isinstance(value, type) and issubclass(value, Foreign)):
-        # The pickle only names this class or function.
-        yield name or "value", getattr(value, "origin", "")
+    elif isinstance(value, type) and issubclass(value, Foreign):  # the pickle only names this class or function
+        yield name or "value", value.origin
     else:
         yield name or "value", value
 
@@ -163,6 +185,8 @@ def unwrapped(value: Any, seen: set[int], keeps_tensors: bool = True, depth: int
         return {key: inner(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(inner, value))
+    if isinstance(value, type) and issubclass(value, Builder):  # baselines have no name for a defaultdict's factory
+        return ""
     if not isinstance(value, Foreign):
         return value if keeps_tensors or not isinstance(value, torch.Tensor | np.ndarray) else None
     if _is_a_call(value):

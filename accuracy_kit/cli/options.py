@@ -11,11 +11,11 @@ import typer
 
 from accuracy_kit.baselines.find import DEFAULT_FOLDER
 from accuracy_kit.cli import output
+from accuracy_kit.compare.scope import Tolerance
 from accuracy_kit.errors import IncomparableError, ProfileError
 from accuracy_kit.launch.protocol import FAULTS
 from accuracy_kit.profile import files
 from accuracy_kit.records import redaction
-from accuracy_kit.records.tensor_data import Tolerance
 
 if TYPE_CHECKING:
     from accuracy_kit.workflows.trials import Trial

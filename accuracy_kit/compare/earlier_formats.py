@@ -1,33 +1,38 @@
 """Find the rows that a record of today has in common with one of an earlier release, or refuse the pair."""
 
-import dataclasses
+from collections.abc import Callable
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from accuracy_kit.compare import seeding
-from accuracy_kit.compare.accounts import Sides, of_one, without_names
+from accuracy_kit.compare.accounts import Sides, of_one, without_names, without_rows
 from accuracy_kit.compare.coverage import Coverage, Ground
 from accuracy_kit.compare.pairing import partners
 from accuracy_kit.errors import IncomparableError, listed
 from accuracy_kit.records.schema import AMP_SCALE, FUSED_HEAD, Record
 
 
-def in_common(run: Record, reference: Record, coverage: Coverage) -> tuple[Record, Record]:
+def in_common(run: Record, reference: Record, coverage: Coverage) -> Sides:
     sides = run, reference
+    require_same_recording(sides, _otherwise)
+    for role, old, new in (("run", *sides), ("reference", *sides[::-1])):
+        if later := [kind for kind in old.metadata.later_kinds if kind not in new.metadata.later_kinds]:
+            what = f"kinds that the {role}'s release could not record; bless a new run to cover them"
+            sides = without_rows(sides, [side.is_of(*later) for side in sides], Ground.not_held, what, coverage)
+    seeded = [seeding.are_seeded_otherwise(side, run.metadata, reference.metadata) for side in sides]
+    what = "generators that the two releases seed each in its way"
+    return without_rows(sides, seeded, Ground.not_held, what, coverage)
+
+
+def require_same_recording(sides: Sides, otherwise: Callable[[Record, Record], str | None]) -> None:
+    """`otherwise` is given a later record and one of format 1, and says how that release differed, if it matters."""
     for new, old in (sides, sides[::-1]):
-        if old.metadata.made_in_format == 1 < new.metadata.made_in_format and (how := _otherwise(new, old)):
+        if old.metadata.made_in_format == 1 < new.metadata.made_in_format and (how := otherwise(new, old)):
             raise IncomparableError(
                 f"{old.path} is from a release that {how}, so it cannot be held against {new.path}. Make it again "
                 "with this release from the code that it stands for and, if it is a baseline, bless that."
             )
-    for role, old, new in (("run", *sides), ("reference", *sides[::-1])):
-        if later := [kind for kind in old.metadata.later_kinds if kind not in new.metadata.later_kinds]:
-            what = f"kinds that the {role}'s release could not record; bless a new run to cover them"
-            sides = _without(sides, [side.is_of(*later) for side in sides], what, coverage)
-    seeded = [seeding.are_seeded_otherwise(side, run.metadata, reference.metadata) for side in sides]
-    return _without(sides, seeded, "generators that the two releases seed each in its way", coverage)
 
 
 def unread_by(old: Record, new: Record) -> list[str]:
@@ -44,21 +49,7 @@ def without_unread(
     return without_names(sides, of_one(place, names), Ground.not_held, "what an earlier release did not read", coverage)
 
 
-def _without(
-    sides: tuple[Record, Record], unwanted: list[np.ndarray], what: str, coverage: Coverage
-) -> tuple[Record, Record]:
-    coverage.omit(Ground.not_held, what, *(int(mask.sum()) for mask in unwanted))
-    ours, theirs = (
-        dataclasses.replace(side, rows=side.rows.filter(~mask)) if mask.any() else side
-        for side, mask in zip(sides, unwanted, strict=True)
-    )
-    return ours, theirs
-
-
 def _otherwise(new: Record, old: Record) -> str | None:
-    """How format 1 recorded what `new` holds, if not as it is done today."""
-    if dataclasses.asdict(new.metadata)["details"].get("is_rearranged") and "checkpoint" in old.kinds:
-        return "read this framework's checkpoints under other names"
     if not (new.metadata.is_run and old.metadata.is_run):
         return None
     if new.metadata.adapter not in ("torch", "reference"):

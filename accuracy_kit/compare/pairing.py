@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 
 from accuracy_kit.errors import IncomparableError
 from accuracy_kit.records.kinds import KINDS, codes_of
-from accuracy_kit.records.schema import PLAIN
 from accuracy_kit.records.token_steps import are_hashed
 
 Row = dict[str, Any]
@@ -189,14 +188,6 @@ class Differences:
     def with_values(self) -> np.ndarray:
         """Those whose row in the run holds its values."""
         return np.flatnonzero(np.append(_has_values(self.run), False)[self._in_run])
-
-    def plain(self) -> np.ndarray:
-        """Those of a checkpoint's entries that are no tensor on either side."""
-        found = self.indices("checkpoint")
-        for table, places in ((self.run, self._in_run), (self.reference, self._in_reference)) if len(found) else ():
-            is_plain = pc.starts_with(table["dtype"], PLAIN).fill_null(False).to_numpy()
-            found = found[np.append(is_plain, True)[places[found]]]
-        return found
 
     def __len__(self) -> int:
         return len(self.steps)

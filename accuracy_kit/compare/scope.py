@@ -2,15 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from accuracy_kit.compare.pairing import Difference, Differences
 from accuracy_kit.records.kinds import Is, kinds_that
 from accuracy_kit.records.schema import Record
-from accuracy_kit.records.tensor_data import Tolerance
 
 _SCALAR_KINDS = kinds_that(Is.logged)
+
+
+class Tolerance(NamedTuple):
+    rtol: float = 0.0
+    atol: float = 0.0
+
+    def admits(self, values: np.ndarray, reference: np.ndarray) -> np.ndarray:
+        """An infinity or a NaN is near only its like."""
+        with np.errstate(all="ignore"):
+            return np.isclose(values, reference, self.rtol, self.atol, equal_nan=True)
 
 
 @dataclass(frozen=True)

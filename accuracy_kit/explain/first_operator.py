@@ -17,9 +17,7 @@ from accuracy_kit.errors import TrainingError
 from accuracy_kit.explain import traces
 from accuracy_kit.explain.operators import Parting, module_around, origin_of, parting_behind
 from accuracy_kit.launch import protocol
-from accuracy_kit.readers import registry
 from accuracy_kit.records.schema import Record
-from accuracy_kit.records.tensor_data import Elements
 from accuracy_kit.verdicts import weigh
 from accuracy_kit.workflows.trials import Say, Trial
 
@@ -46,7 +44,7 @@ class Culprit:
     run: Site | None
     reference: Site | None
     """None on a side whose step had ended."""
-    elements: Elements | None = None
+    elements: checkpoints.Elements | None = None
     measured_at: str | None = None
     """The module whose output `elements` describes, where the operators' own outputs are not counterparts."""
     where: extents.Where | None = None
@@ -134,12 +132,9 @@ def _parting(records: list[Record], step: int) -> tuple[Parting, int, list[trace
     return min(found, key=lambda item: (item[0].how == "received", item[0].how == "input", item[0].run))
 
 
-def _measure(runs: list[Record], rank: int) -> Elements | None:
+def _measure(runs: list[Record], rank: int) -> checkpoints.Elements | None:
     files = [traces.kept_path(run.path.parent, rank) for run in runs]
-    if not all(file.exists() for file in files):
-        return None
-    ours, theirs = (checkpoints.held_by(registry.open_one(file)) for file in files)
-    return next(filter(None, (ours[name].elements(theirs[name], None) for name in ours if name in theirs)), None)
+    return checkpoints.first_difference(*files) if all(file.exists() for file in files) else None
 
 
 def _locate(runs: list[Record], culprit: Culprit) -> extents.Where | None:

@@ -66,7 +66,7 @@ def _culprit(culprit: Culprit) -> list[Section]:
         ("Operator", [*ours, f"{when}: {_HOW[culprit.how]}"]),
         ("Reference", [] if theirs == ours else theirs),
         ("Given", _given(*culprit.given) if culprit.given else []),
-        ("Size", [where + distances.of_elements(culprit.elements)] if culprit.elements else []),
+        ("Size", [where + culprit.elements.in_words()] if culprit.elements else []),
         ("Where", distances.of_where(culprit.where) if culprit.where else []),
     ]
 

@@ -52,12 +52,7 @@ def settle(
     books = [_Book(walks, place) for place in (0, 1)]
     coverage.omit(Ground.asked, "tensors named by --ignore", *(len(book.spared) for book in books))
     if is_red:
-        lone = {
-            (side, at)
-            for walk in walks
-            for side, found in zip((walk.ours, walk.theirs), walk.unmatched, strict=True)
-            for at in found
-        }
+        lone = {(walk.sides[place], at) for walk in walks for place in (0, 1) for at in walk.unmatched[place]}
         return [[key for key in book.lone if key in lone] for book in books]
     for place, tap in enumerate(taps):
         for absent in absent_from(tap):
@@ -90,16 +85,16 @@ class _Book:
     """One tap's tensors, over all the walks that it is in."""
 
     def __init__(self, walks: Sequence[Walk], place: int) -> None:
-        sides = [(walk.ours, walk.theirs)[place] for walk in walks]
+        sides = [walk.sides[place] for walk in walks]
         self.path, self.rounding = sides[0].path, max(walk.rounding for walk in walks)
         self.sides = list(dict.fromkeys(sides))
         self.has_gradients = any(side.gradients for side in sides)
         self.spared = {(side, at) for side in sides for at in side.ignored}
         taken, as_result = defaultdict(list), defaultdict(list)
         for side, walk in zip(sides, walks, strict=True):
-            self.spared |= {(side, _end(pair, place)) for pair in walk.spared if not pair.views[place].part}
+            self.spared |= {(side, pair.ends[place]) for pair in walk.spared if not pair.views[place].part}
             for pair in walk.pairs:
-                taken[key := (side, _end(pair, place))].append(view := pair.views[place])
+                taken[key := (side, pair.ends[place])].append(view := pair.views[place])
                 # That the other model has more columns on its way does not make up for returning fewer.
                 if _joins_results(walk, pair) and len(view.part) == 2:
                     as_result[key].append(view)
@@ -112,25 +107,21 @@ class _Book:
     def _is_open(self, side: Side, at: int, taken: Sequence[views.View]) -> bool:
         if any(not view.part for view in taken):
             return False
-        if not taken and side.entries[at].kind != "grad":
+        if not taken and not side.is_gradient(at):
             return True
         is_left = np.ones(side.entries[at].shape, bool)
         for view in taken:
             is_left.transpose(view.axes)[view.part] = False
         rest = side.values(at)[is_left]
-        if side.entries[at].kind == "grad":  # none at all is the same as zero
+        if side.is_gradient(at):  # none at all is the same as zero
             floor = min(self.rounding, _NEGLIGIBLE) * side.gradient_sizes[at][1]
             return not views.root_mean_square(rest) <= floor or not (taken or floor)
         # What pads a vocabulary is zero, or masked.
         return bool(((rest != 0) & ~(rest <= -_MASKED)).any())
 
 
-def _end(pair: Pair, place: int) -> int:
-    return pair.theirs if place else pair.ours
-
-
 def _joins_results(walk: Walk, pair: Pair) -> bool:
-    return walk.ours.entries[pair.ours].is_result and walk.theirs.entries[pair.theirs].is_result
+    return all(entry.is_result for entry in walk.entries_of(pair))
 
 
 def _doubt_results(coverage: Coverage, book: _Book) -> None:
@@ -144,7 +135,7 @@ def _doubt_results(coverage: Coverage, book: _Book) -> None:
 
 def _doubt_gradients(coverage: Coverage, book: _Book, other: _Book) -> None:
     """A frozen weight, or a backward pass that is cut off, leaves all the other gradients as they were."""
-    lone = [(side, at) for side, at in book.open if side.entries[at].kind == "grad" and at not in side.between_stages]
+    lone = [(side, at) for side, at in book.open if side.is_gradient(at) and at not in side.between_stages]
     if lone and not other.has_gradients:
         remedy = "Run a backward pass on both sides, or pass --ignore 'grad:*'"
         coverage.doubt(f"only {book.path} has gradients", remedy)
@@ -170,10 +161,10 @@ def _doubt_unlike_ranks(coverage: Coverage, book: _Book) -> None:
 
 def _doubt_ends(coverage: Coverage, walk: Walk) -> None:
     """Nothing vouches for what comes after the last pair."""
-    sides, outputs = (walk.ours, walk.theirs), [it.pair for it in walk.judged if not walk.is_gradient(it)]
+    sides, outputs = walk.sides, [it.pair for it in walk.judged if not walk.is_gradient(it)]
     for place, side in enumerate(sides):
-        last = max((_end(pair, place) for pair in outputs), default=-1)
-        lone = (at for at in walk.unmatched[place] if at > last and side.entries[at].kind != "grad")
+        last = max((pair.ends[place] for pair in outputs), default=-1)
+        lone = (at for at in walk.unmatched[place] if at > last and not side.is_gradient(at))
         if tail := [at for at in lone if side.is_float(at)]:
             coverage.doubt(
                 f"nothing has a partner from {side.label(tail[0])} to the end of {side.path}, so an error there would "
@@ -189,27 +180,19 @@ def _doubt_ends(coverage: Coverage, walk: Walk) -> None:
 def _doubt_likely_partners(coverage: Coverage, walk: Walk, books: Sequence[_Book]) -> None:
     """That what follows agrees does not excuse two tensors that stand for the same thing."""
     ours, theirs = walk.ours, walk.theirs
-    anchors = [pair for pair in walk.pairs if ours.entries[pair.ours].kind != "grad"]
+    anchors = [pair for pair in walk.pairs if not ours.is_gradient(pair.ours)]
     explained = [item.pair for item in walk.healed if _is_by_weights(walk, item)]
-    lone = [
-        [at for at in found if side.entries[at].kind != "grad"]
-        for side, found in zip((ours, theirs), walk.unmatched, strict=True)
-    ]
+    lone = [[at for at in walk.unmatched[place] if not side.is_gradient(at)] for place, side in enumerate(walk.sides)]
     found = list(pairing.twins(ours, theirs, anchors, *pairing.without(explained, *lone)))
-    found += [(item.pair.ours, item.pair.theirs) for item in walk.healed if _is_of_one_thing(walk, item)]
+    found += [item.pair.ends for item in walk.healed if _is_of_one_thing(walk, item)]
     if ours.tokens is not None and theirs.tokens is not None:
         tokens = [(at, theirs.tokens) for at in {0, ours.tokens}.intersection(lone[0])]
         tokens += [(ours.tokens, at) for at in {0, theirs.tokens}.intersection(lone[1])]
         found += [both for both in tokens if _are_like_tokens(ours, theirs, *both)]
     # The outputs of weights need not have one size, since they may be fused or sharded.
-    own, others = pairing.without(
-        explained,
-        *(
-            [at for at in side.landmarks if (side, at) in book.is_open]
-            for side, book in zip((ours, theirs), books, strict=True)
-        ),
-    )
-    order = pairing.order_of(anchors)
+    unjudged = ([at for at in it.landmarks if (it, at) in books[place].is_open] for place, it in enumerate(walk.sides))
+    own, others = pairing.without(explained, *unjudged)
+    order = pairing.Order(pair.ends for pair in anchors)
     for one in own:
         start = bisect_left(others, order.start(one))
         found += [
@@ -237,15 +220,13 @@ def _rows(side: Side, at: int) -> int:
 
 def _is_of_one_thing(walk: Walk, item: Judged) -> bool:
     """Even if one of the two has another partner."""
-    are_of_weights = (
-        walk.ours.entries[item.pair.ours].leaves_weights and walk.theirs.entries[item.pair.theirs].leaves_weights
-    )
+    are_of_weights = all(entry.leaves_weights for entry in walk.entries_of(item.pair))
     return item.pair.ground == pairing.Ground.NAME or (item.is_reordered and are_of_weights)
 
 
 def _is_by_weights(walk: Walk, item: Judged) -> bool:
     """Whether a scale was folded into a module's weights."""
-    one, other = walk.ours.entries[item.pair.ours], walk.theirs.entries[item.pair.theirs]
+    one, other = walk.entries_of(item.pair)
     if pairing.have_like_weights(one, other):
         return False
     return item.is_scaled and pairing.have_like_weights(one, other, item.distance.factor)

@@ -12,7 +12,7 @@ import numpy as np
 from accuracy_kit.parity import pairing, views
 from accuracy_kit.parity.pairing import Ground, Pair, without
 from accuracy_kit.parity.sides import Side
-from accuracy_kit.parity.views import NEAR, Views
+from accuracy_kit.parity.views import NEAR, Fit
 
 _Module = tuple[int, str]
 _SAME_WEIGHTS, _MOST_TRIED = 0.1, 8
@@ -21,26 +21,23 @@ _SAME_WEIGHTS, _MOST_TRIED = 0.1, 8
 def pairs_of(ours: Side, theirs: Side, outputs: Sequence[Pair], demanded: Sequence[Pair]) -> list[Pair]:
     """`outputs` are the pairs that agree."""
     fitter, found = _Fitter(ours, theirs), list[Pair]()
-
     is_cut_alike = list(ours.cuts.values()) == list(theirs.cuts.values())
     comparable = [[at for at in it.gradients if is_cut_alike or at not in it.between_stages] for it in (ours, theirs)]
 
     def free() -> tuple[list[int], list[int]]:
         return without(found, *comparable)
 
-    found += [
-        pair for it in demanded if (pair := fitter.by_weights(it.ours, it.theirs) or fitter.plainly(it.ours, it.theirs))
-    ]
+    found += filter(None, (fitter.by_weights(*it.ends) or fitter.plainly(*it.ends) for it in demanded))
     found += _of_modules(fitter, outputs, *free())
     # What is left belongs to no module with a partner, as the weights of torch's MultiheadAttention do.
     guesses = [pair for pair in pairing.by_content(ours, theirs, *free()) if pair.is_near]
     found += filter(None, map(fitter.confirmed, guesses))
     if any(free()):
-        known, unfinished = {(it.ours, it.theirs) for it in found}, pairing.not_whole(found, *comparable)
-        guesses = [it for it in pairing.by_parts(ours, theirs, found, *unfinished) if (it.ours, it.theirs) not in known]
+        known, unfinished = {it.ends for it in found}, pairing.not_whole(found, *comparable)
+        guesses = [it for it in pairing.by_parts(ours, theirs, found, *unfinished) if it.ends not in known]
         found += filter(None, map(fitter.confirmed, guesses))
     found += filter(None, (fitter.plainly(*both) for both in pairing.namesakes(ours, theirs, *free())))
-    return sorted(found, key=lambda pair: (pair.ours, pair.theirs))
+    return sorted(found, key=lambda pair: pair.ends)
 
 
 class _Fitter:
@@ -61,7 +58,7 @@ class _Fitter:
                 return Pair(one, other, fit[1], Ground.DEMANDED)
         return None
 
-    def _fits(self, tensors: tuple[np.ndarray, np.ndarray], like: Pair | None) -> Iterator[tuple[float, Views] | None]:
+    def _fits(self, tensors: tuple[np.ndarray, np.ndarray], like: Pair | None) -> Iterator[Fit | None]:
         ours, theirs = tensors
         if like and like.is_partial:
             yield self._same_columns(tensors, like)
@@ -69,13 +66,9 @@ class _Fitter:
             yield 0.0, views.plain_views(ours.shape, theirs.shape)
         if ours.size == theirs.size:
             yield views.nearest_whole_views([views.samples(side) for side in tensors], (ours.shape, theirs.shape))
-        may_overlap = self.ours.lanes != self.theirs.lanes
-        if ours.size <= theirs.size:
-            yield views.nearest_parts(ours, theirs, True, may_overlap)
-        elif fit := views.nearest_parts(theirs, ours, True, may_overlap):
-            yield fit[0], (fit[1][1], fit[1][0])
+        yield views.either_within(views.nearest_parts, ours, theirs, True, self.ours.lanes != self.theirs.lanes)
 
-    def _same_columns(self, tensors: Sequence[np.ndarray], like: Pair) -> tuple[float, Views] | None:
+    def _same_columns(self, tensors: Sequence[np.ndarray], like: Pair) -> Fit | None:
         widths = self.ours.entries[like.ours].shape[-1], self.theirs.entries[like.theirs].shape[-1]
         return views.same_columns(tensors, widths, like.views)
 
@@ -97,16 +90,11 @@ class _Fitter:
 
     def confirmed(self, guess: Pair) -> Pair | None:
         """A pair by the gradients' content stands unless the weights speak against it."""
-        weights = self._weights(guess.ours, guess.theirs)
-        if (
-            weights
-            and views.sampled_distance(guess.views[0].of(weights[0]), guess.views[1].of(weights[1])) < _SAME_WEIGHTS
-        ):
-            return guess
-        if weights:
-            return self.by_weights(guess.ours, guess.theirs)
+        if weights := self._weights(*guess.ends):
+            distance = views.sampled_distance(guess.views[0].of(weights[0]), guess.views[1].of(weights[1]))
+            return guess if distance < _SAME_WEIGHTS else self.by_weights(*guess.ends)
         if not guess.is_partial:
-            return self.plainly(guess.ours, guess.theirs)
+            return self.plainly(*guess.ends)
         return guess if self.ours.size(guess.ours) != self.theirs.size(guess.theirs) else None
 
 

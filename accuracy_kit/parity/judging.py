@@ -13,7 +13,7 @@ import numpy as np
 from accuracy_kit.parity import gradients, pairing, views
 from accuracy_kit.parity.pairing import REORDERED, Ground, Pair
 from accuracy_kit.parity.sides import Side
-from accuracy_kit.parity.taps import Precision, coarsest
+from accuracy_kit.parity.taps import Entry, Precision, coarsest
 
 
 class Rounding(NamedTuple):
@@ -65,6 +65,7 @@ class Walk:
 
     def __init__(self, ours: Side, theirs: Side, demanded: Sequence[Pair], precision: Precision) -> None:
         self.ours, self.theirs, self._precision = ours, theirs, precision
+        self.sides = ours, theirs
         self.judged: list[Judged] = []
         self.healed: list[Judged] = []
         """Those that differ, although what follows them agrees."""
@@ -73,11 +74,11 @@ class Walk:
         self.first: Judged | None = None
         self._before, self._tipped, self._reached = 0.0, 0.0, (-1, -1)
         self._distances: dict[int, views.Distance] = {}
-        of_outputs = [pair for pair in demanded if ours.entries[pair.ours].kind != "grad"]
+        of_outputs = [pair for pair in demanded if not ours.is_gradient(pair.ours)]
         self._walk(pairing.pairs_of(ours, theirs, of_outputs))
         if not self.first:
             self._precision = coarsest(precision, *(entry.precision for entry in (*ours.entries, *theirs.entries)))
-            of_gradients = [pair for pair in demanded if ours.entries[pair.ours].kind == "grad"]
+            of_gradients = [pair for pair in demanded if ours.is_gradient(pair.ours)]
             self._walk(gradients.pairs_of(ours, theirs, self.pairs, of_gradients))
 
     @property
@@ -90,7 +91,7 @@ class Walk:
         is_cut_short = self.first and not self.is_gradient(self.first)
         ours, theirs = (
             [at for at in (side.outputs if is_cut_short else side.kept) if at not in side.ignored]
-            for side in (self.ours, self.theirs)
+            for side in self.sides
         )
         return pairing.without(self.pairs, ours, theirs)
 
@@ -104,8 +105,11 @@ class Walk:
         own, gain = _ROUNDING[self._precision]
         return own + gain * self._before
 
+    def entries_of(self, pair: Pair) -> tuple[Entry, Entry]:
+        return self.ours.entries[pair.ours], self.theirs.entries[pair.theirs]
+
     def is_gradient(self, item: Judged) -> bool:
-        return self.ours.entries[item.pair.ours].kind == "grad"
+        return self.ours.is_gradient(item.pair.ours)
 
     def _walk(self, pairs: Sequence[Pair]) -> None:
         is_spared = [pair.ours in self.ours.ignored or pair.theirs in self.theirs.ignored for pair in pairs]
@@ -130,7 +134,7 @@ class Walk:
         return one.of(self.ours.values(pair.ours)), other.of(self.theirs.values(pair.theirs))
 
     def _sizes(self, pair: Pair) -> tuple[float, float]:
-        return self.theirs.gradient_sizes[pair.theirs] if self.theirs.entries[pair.theirs].kind == "grad" else (0, 0)
+        return self.theirs.gradient_sizes[pair.theirs] if self.theirs.is_gradient(pair.theirs) else (0, 0)
 
     def _distance(self, pair: Pair) -> views.Distance:
         if id(pair) not in self._distances:
@@ -138,8 +142,8 @@ class Walk:
         return self._distances[id(pair)]
 
     def _judge(self, pair: Pair) -> Judged:
-        distance, is_gradient = self._distance(pair), self.ours.entries[pair.ours].kind == "grad"
-        sides = (self.ours, self._reached[0], pair.ours), (self.theirs, self._reached[1], pair.theirs)
+        distance, is_gradient = self._distance(pair), self.ours.is_gradient(pair.ours)
+        sides = list(zip(self.sides, self._reached, pair.ends, strict=True))
         since = (side.entries[at] for side, start, end in sides for at in (*range(start + 1, end), end))
         precision = self._precision if is_gradient else coarsest(self._precision, *(it.precision for it in since))
         own, gain = _ROUNDING[precision]
@@ -160,7 +164,7 @@ class Walk:
         return Judged(pair, distance, self._before, limit, precision, is_reordered, slack)
 
     def _is_firm(self, pair: Pair) -> bool:
-        has_one_role = pairing.have_one_role(self.ours.entries[pair.ours], self.theirs.entries[pair.theirs])
+        has_one_role = pairing.have_one_role(*self.entries_of(pair))
         return pair.ground == Ground.DEMANDED or (has_one_role and self.ours.is_float(pair.ours))
 
     def _heals(self, item: Judged, following: Sequence[Pair]) -> bool:
@@ -172,7 +176,7 @@ class Walk:
             return False
         later = [it for it in following if self._is_firm(it) and it.ground != Ground.PLACE]
         # The very next may lie on another branch.
-        is_twin = is_guess or pairing.are_of_one_sort(self.ours, self.theirs, item.pair.ours, item.pair.theirs)
+        is_twin = is_guess or pairing.are_of_one_sort(self.ours, self.theirs, *item.pair.ends)
         later = later[: REORDERED if is_twin or item.pair.ground == Ground.NAME else 1]
         limit = item.limit or self.rounding
         return bool(later) and all(self._distance(it).error <= 2 * limit for it in later)

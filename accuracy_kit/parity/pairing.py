@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import product
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from accuracy_kit.errors import IncomparableError
 from accuracy_kit.parity import views
 from accuracy_kit.parity.sides import Side, names_of
 from accuracy_kit.parity.taps import Entry
-from accuracy_kit.parity.views import NEAR, Views
+from accuracy_kit.parity.views import NEAR, Fit, Views
 
 REORDERED = 4
 """How far the order of two implementations may differ, as it does among query, key and value."""
@@ -39,6 +40,10 @@ class Pair:
     views: Views
     ground: Ground = Ground.CONTENT
     is_near: bool = True
+
+    @property
+    def ends(self) -> tuple[int, int]:
+        return self.ours, self.theirs
 
     @property
     def is_partial(self) -> bool:
@@ -70,10 +75,6 @@ class Order:
         return near[0][1] + one - near[0][0] if near else one
 
 
-def order_of(pairs: Iterable[Pair]) -> Order:
-    return Order((pair.ours, pair.theirs) for pair in pairs)
-
-
 def pairs_of(ours: Side, theirs: Side, demanded: Sequence[Pair]) -> list[Pair]:
     """In the order of our tensors. One tensor may have several partners, as a fused projection does."""
     free = without(demanded, ours.outputs, theirs.outputs)
@@ -88,7 +89,7 @@ def pairs_of(ours: Side, theirs: Side, demanded: Sequence[Pair]) -> list[Pair]:
     found += demanded
     results = list(_of_results(ours, theirs, found))
     found = [it for it in found if not (ours.entries[it.ours].is_result and theirs.entries[it.theirs].is_result)]
-    return _in_one_layout(ours, theirs, sorted(found + results, key=lambda pair: (pair.ours, pair.theirs)))
+    return _in_one_layout(ours, theirs, sorted(found + results, key=lambda pair: pair.ends))
 
 
 def without(pairs: Sequence[Pair], ours: Sequence[int], theirs: Sequence[int]) -> tuple[list[int], list[int]]:
@@ -110,9 +111,7 @@ def whole(ours: Side, theirs: Side, one: int, other: int, ground: Ground) -> Pai
     return Pair(one, other, (kept or fit)[1], ground, fit[0] < NEAR)
 
 
-def nearest_views(
-    ours: Side, theirs: Side, one: int, other: int, keeps_axes: bool = False
-) -> tuple[float, Views] | None:
+def nearest_views(ours: Side, theirs: Side, one: int, other: int, keeps_axes: bool = False) -> Fit | None:
     shapes = ours.entries[one].shape, theirs.entries[other].shape
     return views.nearest_whole_views((ours.samples(one), theirs.samples(other)), shapes, keeps_axes)
 
@@ -153,15 +152,13 @@ def _by_likeness(ours: Side, theirs: Side, own: list[int], others: list[int]) ->
         it for it in near if ours.entries[it.ours].leaves_weights and theirs.entries[it.theirs].leaves_weights
     ]
     unsettled = not_whole(of_weights, set(own).intersection(ours.landmarks), set(others).intersection(theirs.landmarks))
-    known = {(pair.ours, pair.theirs) for pair in near}
+    known = {pair.ends for pair in near}
     if unsettled != without(near, *unsettled):
         more = by_parts(ours, theirs, near, *unsettled)
-        near += [
-            it for it in more if (it.ours, it.theirs) not in known and ours.size(it.ours) != theirs.size(it.theirs)
-        ]
-    order, taken = order_of(near), ({pair.ours for pair in near}, {pair.theirs for pair in near})
+        near += [it for it in more if it.ends not in known and ours.size(it.ours) != theirs.size(it.theirs)]
+    order, taken = Order(it.ends for it in near), ({pair.ours for pair in near}, {pair.theirs for pair in near})
     far = [pair for pair in found if pair.ours not in taken[0] and pair.theirs not in taken[1]]
-    return near + [pair for pair in far if order.crossed(pair.ours, pair.theirs) <= REORDERED]
+    return near + [pair for pair in far if order.crossed(*pair.ends) <= REORDERED]
 
 
 def by_content(ours: Side, theirs: Side, own: Sequence[int], others: Sequence[int]) -> list[Pair]:
@@ -218,9 +215,9 @@ def by_parts(ours: Side, theirs: Side, anchors: Sequence[Pair], own: list[int], 
         [at for at in free if side.is_float(at) and side.has_content(at)]
         for side, free in ((ours, own), (theirs, others))
     )
-    forth = _parts_within(ours, theirs, order_of(anchors), own, others, 0)
-    back = _parts_within(theirs, ours, Order((it.theirs, it.ours) for it in anchors), others, own, 1)
-    return [Pair(*it) for it in forth] + [Pair(one, other, (both[1], both[0])) for other, one, both in back]
+    forth = _parts_within(ours, theirs, Order(it.ends for it in anchors), own, others, 0)
+    back = _parts_within(theirs, ours, Order(it.ends[::-1] for it in anchors), others, own, 1)
+    return [Pair(*it) for it in forth] + [Pair(one, other, both[::-1]) for other, one, both in back]
 
 
 def _parts_within(
@@ -257,7 +254,7 @@ def twins(
     ours: Side, theirs: Side, anchors: Sequence[Pair], own: Sequence[int], others: Sequence[int]
 ) -> Iterator[tuple[int, int]]:
     """A bug may leave nothing of the content. A tensor is still known by its place, its size and its role."""
-    order, by_size, is_one_plan = order_of(anchors), defaultdict(list), ours.plan == theirs.plan
+    order, by_size, is_one_plan = Order(it.ends for it in anchors), defaultdict(list), ours.plan == theirs.plan
     for other in others:
         by_size[theirs.size(other), theirs.is_float(other)].append(other)
     for one in own:
@@ -280,9 +277,8 @@ def are_of_one_sort(ours: Side, theirs: Side, at: int, other_at: int) -> bool:
         return True
     if (one.kind, one.module) != (other.kind, other.module):
         return False
-    is_torchs = (
-        one.kind == "output" and (one.module or "").startswith("torch.nn.") and ".container." not in (one.module or "")
-    )
+    module = one.module or ""
+    is_torchs = one.kind == "output" and module.startswith("torch.nn.") and ".container." not in module
     return is_torchs or (one.name, one.read_by) == (other.name, other.read_by)
 
 
@@ -296,15 +292,14 @@ def _of_results(ours: Side, theirs: Side, pairs: Sequence[Pair]) -> Iterator[Pai
     given = {(keys[0][key], keys[1][key]) for key in keys[0]} if keys[0].keys() == keys[1].keys() else set()
     if any(ours.size(one) != theirs.size(other) for one, other in given):
         given = set()
-    likely = {(it.ours, it.theirs) for it in pairs if it.is_near}
+    likely = {it.ends for it in pairs if it.is_near}
     known = {one for one, _ in likely}, {other for _, other in likely}
     results = set(ours.results), set(theirs.results)
     likely = {(one, other) for one, other in likely if one in results[0] and other in results[1]}
     rest = sorted(results[0] - {it[0] for it in likely}), sorted(results[1] - {it[1] for it in likely})
     offers = []
-    for one, other in given or likely | {(one, other) for one in rest[0][-_WINDOW:] for other in rest[1][-_WINDOW:]} | {
-        (one, other) for one in ours.results[-REORDERED:] for other in theirs.results[-REORDERED:]
-    }:
+    last = product(ours.results[-REORDERED:], theirs.results[-REORDERED:])
+    for one, other in given or likely.union(product(rest[0][-_WINDOW:], rest[1][-_WINDOW:]), last):
         is_cut = ours.size(one) != theirs.size(other)
         fit = _cut(ours, theirs, one, other) if is_cut else nearest_views(ours, theirs, one, other, keeps_axes=True)
         if fit and (not is_cut or fit[0] < NEAR or not (one in known[0] or other in known[1])):
@@ -317,13 +312,10 @@ def _of_results(ours: Side, theirs: Side, pairs: Sequence[Pair]) -> Iterator[Pai
             yield Pair(one, other, both, Ground.DEMANDED, not is_far)
 
 
-def _cut(ours: Side, theirs: Side, one: int, other: int) -> tuple[float, Views] | None:
+def _cut(ours: Side, theirs: Side, one: int, other: int) -> Fit | None:
     if min(ours.size(one), theirs.size(other)) == 1:  # a loss is no part of the logits
         return None
-    if ours.size(one) < theirs.size(other):
-        return views.nearest_cut(ours.values(one), theirs.values(other))
-    fit = views.nearest_cut(theirs.values(other), ours.values(one))
-    return fit and (fit[0], (fit[1][1], fit[1][0]))
+    return views.either_within(views.nearest_cut, ours.values(one), theirs.values(other))
 
 
 def is_transposed(ours: Side, theirs: Side, pair: Pair) -> bool:
@@ -352,7 +344,7 @@ def mapped(ours: Side, theirs: Side, pattern: str, replacement: str) -> Iterator
             except (re.error, IndexError) as error:
                 raise IncomparableError(f"--map {pattern}={replacement} is no valid pattern: {error}.") from None
             for other in others:
-                is_alike = (ours.entries[one].kind == "grad") == (theirs.entries[other].kind == "grad")
+                is_alike = ours.is_gradient(one) == theirs.is_gradient(other)
                 if is_alike and other not in taken and theirs.size(other) == ours.size(one):
                     taken.add(other)
                     yield whole(ours, theirs, one, other, Ground.DEMANDED)

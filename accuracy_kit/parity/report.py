@@ -2,16 +2,22 @@
 
 import math
 import re
+import shlex
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from accuracy_kit.compare.coverage import Coverage
 from accuracy_kit.errors import listed
 from accuracy_kit.parity.judging import Judged, Walk
 from accuracy_kit.parity.log_probs.judging import LIMITS, Agreement
+from accuracy_kit.parity.log_probs.reading import LogProbs
 from accuracy_kit.parity.pairing import Ground
-from accuracy_kit.parity.sides import roles
+from accuracy_kit.parity.sides import Side, roles
+from accuracy_kit.parity.taps import Tap
 from accuracy_kit.parity.verdict import Parity
+from accuracy_kit.reports import page
 from accuracy_kit.reports.layout import Section, count, share
 
 _LAYER = re.compile(r"(?:[^.]*\.)*?\d+(?=\.|$)")
@@ -25,9 +31,36 @@ class Report(NamedTuple):
     errors: list[list[Any]] | None = None
     """For the HTML page: each pair's error, limit and label."""
 
+    @property
+    def passed(self) -> bool:
+        return self.facts["passed"]
 
-def _title(verdict: str, run: object, reference: object) -> str:
-    return f"{verdict.upper()}  {run} against {reference}"
+    def write_page(self, path: Path) -> None:
+        sections = [section for section in self.sections if section[1]]
+        document = {"title": self.title, "passed": self.passed, "sections": sections, "errors": self.errors}
+        page.write_document(path, document)
+
+
+def of_tap(made: Tap) -> Report:
+    ranks, contents = [made, *made.later_ranks.values()], made.contents
+    kinds = Counter(entry.kind for rank in ranks for entry in rank.entries)
+    outputs, inputs, gradients = kinds["output"], kinds["input"], kinds["grad"]
+    kept = f"{count(outputs, 'output')}, {count(inputs, 'input')} and {count(gradients, 'gradient')}"
+    where = f", on {len(ranks)} of {contents.ranks} ranks" * (contents.ranks > 1)
+    sections: list[Section] = [
+        ("Kept", [f"{kept} of a {contents.model}{where}"]),
+        ("Doubt", ["the pass drew random numbers, as dropout does. Call model.eval()"] * contents.is_random),
+        ("Next", [f"accuracy-kit parity {shlex.quote(str(made.path))} OTHER_TAP"]),
+    ]
+    counts = {"ranks": len(ranks), "outputs": outputs, "inputs": inputs, "gradients": gradients}
+    return Report(f"TAPPED  {made.path}", sections, {"tap": str(made.path), "model": contents.model, **counts})
+
+
+def _of_verdict(
+    result: Parity | Agreement, sides: Sequence[Side | LogProbs], sections: list[Section], facts: dict[str, Any]
+) -> Report:
+    common = {"verdict": result.verdict, "passed": result.verdict != "diverged", "coverage": result.coverage.as_json()}
+    return Report(f"{result.verdict.upper()}  {sides[0].path} against {sides[1].path}", sections, common | facts)
 
 
 def of_taps(result: Parity) -> Report:
@@ -45,28 +78,19 @@ def of_taps(result: Parity) -> Report:
         ("Doubt", list(_doubts(shown))),
     ]
     facts = {
-        "verdict": result.verdict,
-        "passed": not first,
         "first": first and _pair_facts(shown, first),
         "smallest_error_seen": None if first else max(item.sight for _, item in every),
         "matched": len(every),
         "unmatched": sum(map(len, lone)),
         "unmatched_names": dict(zip(("run", "reference"), lone, strict=True)),
         "pairs": [_pair_facts(walk, item) for walk, item in every],
-        "coverage": result.coverage.as_json(),
         "findings": [],
         "notes": list(_doubts(shown)),
     }
     sound = len(shown.up_to_first)
-    errors = [
-        [
-            it.distance.error,
-            it.limit if place < sound else None,
-            f"{_pair_label(shown, it)}: {share(it.distance.error)}",
-        ]
-        for place, it in enumerate(shown.judged)
-    ]
-    return Report(_title(result.verdict, shown.ours.path, shown.theirs.path), sections, facts, errors)
+    labels = [f"{_pair_label(shown, it)}: {share(it.distance.error)}" for it in shown.judged]
+    errors = [[it.distance.error, it.limit if at < sound else None, labels[at]] for at, it in enumerate(shown.judged)]
+    return _of_verdict(result, shown.sides, sections, facts)._replace(errors=errors)
 
 
 def _left_out(coverage: Coverage) -> list[str]:
@@ -101,21 +125,22 @@ def _first_lines(result: Walk, first: Judged) -> Iterator[str]:
         yield "it has the reference's values in another order"
     elif first.pair.ground == Ground.PLACE:
         yield "their contents are unrelated, so they were paired by their place and size"
-    reached = max((it.pair.ours for it in result.up_to_first[:-1]), default=-1)
-    if not result.is_gradient(first) and (lone := [at for at in result.unmatched[0] if reached < at < first.pair.ours]):
-        yield f"the error may begin earlier, in what has no partner: {listed([result.ours.label(at) for at in lone])}"
-    reached = max((it.pair.theirs for it in result.up_to_first[:-1]), default=-1)
-    passed = [at for at in result.theirs.landmarks if reached < at < first.pair.theirs and at in result.unmatched[1]]
-    if passed and not result.is_gradient(first):
-        labels = listed([result.theirs.label(at) for at in passed])
-        yield f"a layer may be missing: before this, the reference has modules with weights and no partner: {labels}"
+    earlier = result.up_to_first[:-1]
     if result.is_gradient(first):
-        earlier = [item for item in result.up_to_first[:-1] if result.is_gradient(item)]
-        if earlier:
-            last = result.ours.name_of(earlier[-1].pair.ours)
-            yield f"the outputs agree, and so does the backward pass as far as {last}"
+        if last := next(filter(result.is_gradient, reversed(earlier)), None):
+            yield f"the outputs agree, and so does the backward pass as far as {result.ours.name_of(last.pair.ours)}"
         else:
             yield "the outputs agree, and this is the first gradient: check that both sides compute the same loss"
+        return
+    reached = [max((it.pair.ends[place] for it in earlier), default=-1) for place in (0, 1)]
+    ours, theirs = (
+        [at for at in lone if start < at < end]
+        for lone, start, end in zip(result.unmatched, reached, first.pair.ends, strict=True)
+    )
+    if labels := listed([result.ours.label(at) for at in ours]):
+        yield f"the error may begin earlier, in what has no partner: {labels}"
+    if labels := listed([result.theirs.label(at) for at in theirs if at in result.theirs.landmarks]):
+        yield f"a layer may be missing: before this, the reference has modules with weights and no partner: {labels}"
 
 
 def _by_layer(result: Walk) -> list[str]:
@@ -151,12 +176,13 @@ def _unmatched_lines(result: Parity) -> Iterator[str]:
 
 
 def _doubts(result: Walk) -> Iterator[str]:
-    sides, first = (result.ours, result.theirs), result.first
-    for side in sides:
-        if first and side.is_random:
+    if not (first := result.first):
+        return
+    for side in result.sides:
+        if side.is_random:
             yield f"{side.path} drew random numbers, and other ones are beyond noise. Call model.eval() first"
-    has_experts = any("expert" in entry.name for side in sides for entry in side.entries)
-    if first and has_experts and first.precision not in ("float32", "float64"):
+    has_experts = any("expert" in entry.name for side in result.sides for entry in side.entries)
+    if has_experts and first.precision not in ("float32", "float64"):
         yield "the model has experts, and a token that rounding sends to another one can do this. Tap both in float32"
 
 
@@ -179,8 +205,6 @@ def of_log_probs(result: Agreement) -> Report:
         ("Doubt", [advice] if other and not passed else []),
     ]
     facts = {
-        "verdict": result.verdict,
-        "passed": passed,
         "first": None,
         "matched": result.matched,
         "unmatched": result.unmatched,
@@ -188,10 +212,9 @@ def of_log_probs(result: Agreement) -> Report:
         "mean_difference": result.mean,
         "smallest_error_seen": limit.largest,
         "smallest_mean_error_seen": limit.mean,
-        "coverage": result.coverage.as_json(),
         "kl": result.kl,
         "worst": [token._asdict() for token in result.worst],
         "precision": result.precision,
         "findings": [{"code": finding.code, "message": finding.message} for finding in result.findings],
     }
-    return Report(_title(result.verdict, result.run.path, result.reference.path), sections, facts)
+    return _of_verdict(result, (result.run, result.reference), sections, facts)

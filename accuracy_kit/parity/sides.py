@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import itertools
 import math
 import re
 from collections import Counter, defaultdict
@@ -44,8 +45,8 @@ class Side:
         ]
         self.kept = [at for at in range(len(self.entries)) if self.size(at)]
         self.ignored = {at for at in self.kept if is_named(self.selectors(at), ignore)} if ignore else set()
-        self.outputs = [at for at in self.kept if self.entries[at].kind != "grad"]
-        self.gradients = [at for at in self.kept if self.entries[at].kind == "grad"]
+        self.outputs = [at for at in self.kept if not self.is_gradient(at)]
+        self.gradients = [at for at in self.kept if self.is_gradient(at)]
         self.results = [at for at in self.outputs if self.entries[at].is_result]
         self.landmarks = [at for at in self.outputs if self.entries[at].leaves_weights] or self.results
         self.end = self.landmarks[-1] if self.landmarks else len(self.entries)
@@ -81,6 +82,9 @@ class Side:
     def size(self, index: int) -> int:
         return math.prod(self.entries[index].shape)
 
+    def is_gradient(self, index: int) -> bool:
+        return self.entries[index].kind == "grad"
+
     def is_float(self, index: int) -> bool:
         return "float" in self.entries[index].dtype or "complex" in self.entries[index].dtype
 
@@ -103,7 +107,7 @@ class Side:
     def selectors(self, index: int) -> list[str]:
         """What --ignore may call it."""
         name = self.name_of(index)
-        return [name, f"rank:{self.rank_of(index)}", *[f"grad:{name}"] * (self.entries[index].kind == "grad")]
+        return [name, f"rank:{self.rank_of(index)}", *[f"grad:{name}"] * self.is_gradient(index)]
 
     def on_rank(self, index: int) -> str:
         return f" on rank {self.rank_of(index)}" if self.ranks > 1 else ""
@@ -132,10 +136,8 @@ class Side:
 
         A bias may have a gradient that is nothing but rounding. Its module's weight says how large that can be.
         """
-        own, largest = (
-            {at: views.root_mean_square(self.values(at)) for at in self.gradients},
-            defaultdict[object, float](float),
-        )
+        own = {at: views.root_mean_square(self.values(at)) for at in self.gradients}
+        largest = defaultdict[object, float](float)
         for at, size in own.items():
             if (module := self.module_of(at))[1] and math.isfinite(size):
                 largest[module] = max(largest[module], size)
@@ -162,15 +164,10 @@ def sides_of(tap: Tap, ignore: Sequence[str]) -> list[Side]:
     """A rank follows another in a pipeline if it was given what that one returned."""
     ranks = {0: tap} | tap.later_ranks
     following: dict[int, int] = {}
-    given = {
-        rank: {_content(it) for it in _sources(rank, ranks[rank]) if _is_given(it.entry)}
-        for rank in ranks
-        if len(ranks) > 1
-    }
-    for rank in given:
-        returned = {
-            _content(it) for it in _sources(rank, ranks[rank]) if it.entry.is_result and it.entry.kind == "output"
-        }
+    sources = {rank: _sources(rank, part) for rank, part in ranks.items() if tap.later_ranks}
+    given = {rank: {digest_of(it.values()) for it in own if _is_given(it.entry)} for rank, own in sources.items()}
+    for rank, own in sources.items():
+        returned = {digest_of(it.values()) for it in own if it.entry.is_result and it.entry.kind == "output"}
         earlier = {rank}
         while more := {one for one, other in following.items() if other in earlier} - earlier:
             earlier |= more
@@ -196,10 +193,6 @@ def _is_of_input(entry: Entry) -> bool:
     return entry.name.rpartition(".")[0] == "input"
 
 
-def _content(source: Source) -> str:
-    return digest_of(source.values())
-
-
 def _joined(stages: Sequence[tuple[int, Tap]]) -> list[list[Source]]:
     """The tensors in the order in which one rank would have computed them. Each is the sum of its sources."""
     every = [_sources(*stage) for stage in stages]
@@ -208,12 +201,9 @@ def _joined(stages: Sequence[tuple[int, Tap]]) -> list[list[Source]]:
     if len(stages) > 1:
         # A head that is tied to the embedding is a copy of it, and the two stages add their gradients later.
         head, table = (_gradients_at(gradients, stages[end][0], outputs[:: -1 if end else 1]) for end in (-1, 0))
-        for one, other in ((one, other) for one in head for other in table):
-            if (
-                len(one[0].entry.shape) == 2
-                and (digest := one[0].entry.weight_digest)
-                and digest == other[0].entry.weight_digest
-            ):
+        for one, other in itertools.product(head, table):
+            entry = one[0].entry
+            if len(entry.shape) == 2 and entry.weight_digest and entry.weight_digest == other[0].entry.weight_digest:
                 other += one
                 gradients = [it for it in gradients if it is not one]
     return outputs + gradients

@@ -13,7 +13,7 @@ from accuracy_kit.parity import account, pairing
 from accuracy_kit.parity.judging import Walk
 from accuracy_kit.parity.pairing import Ground
 from accuracy_kit.parity.sides import Side, is_named, sides_of
-from accuracy_kit.parity.taps import Precision, Tap
+from accuracy_kit.parity.taps import Entry, Precision, Tap
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,7 @@ class Parity:
 
 def _is_exact(walk: Walk) -> bool:
     return not walk.healed and all(
-        item.distance.is_exact
-        and not (item.pair.is_partial or pairing.is_transposed(walk.ours, walk.theirs, item.pair))
+        item.distance.is_exact and not (item.pair.is_partial or pairing.is_transposed(*walk.sides, item.pair))
         for item in walk.judged
     )
 
@@ -87,14 +86,14 @@ def _require_matches(ignore: Sequence[str], taps: Sequence[Tap], sides: Sequence
 
 def _incomparable(walk: Walk) -> str | None:
     """Why the two passes are not of the same thing, if so."""
-    sides, first = (walk.ours, walk.theirs), walk.first
+    sides, first = walk.sides, walk.first
     sound = [item for item in walk.up_to_first if walk.ours.is_float(item.pair.ours) or item is first]
     if first and len(sound) == 1 and not first.pair.is_near and first.pair.ground != Ground.CONTENT:
         sound = []
     if (first or not sound) and _have_other_tokens(*sides):
         return f"{walk.ours.path} and {walk.theirs.path} were given other tokens. Feed both models the same batch."
     paired = {item.pair.ours for item in sound}, {item.pair.theirs for item in sound}
-    ends = (first.pair.ours, first.pair.theirs) if first else (math.inf, math.inf)
+    ends = first.pair.ends if first else (math.inf, math.inf)
     spared = {pair.ours for pair in walk.spared}, {pair.theirs for pair in walk.spared}
     wanted = [
         [at for at in side.landmarks if at <= end and at not in side.ignored and at not in left]
@@ -118,11 +117,11 @@ def _incomparable(walk: Walk) -> str | None:
 def _have_other_tokens(ours: Side, theirs: Side) -> bool:
     """Tokens are looked up in a table, so other ones would look like a wrong table."""
     given = [
-        [
-            np.sort(side.values(at), axis=None).tolist()
-            for at, entry in enumerate(side.entries)
-            if entry.enters_weights and "int" in entry.dtype
-        ]
+        [np.sort(side.values(at), None).tolist() for at, it in enumerate(side.entries) if _are_tokens(it)]
         for side in (ours, theirs)
     ]
     return all(given) and given[0][0] not in given[1] and given[1][0] not in given[0]
+
+
+def _are_tokens(entry: Entry) -> bool:
+    return entry.enters_weights and "int" in entry.dtype

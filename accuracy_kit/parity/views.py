@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -36,6 +36,8 @@ class View(NamedTuple):
 
 
 Views = tuple[View, View]
+Fit = tuple[float, Views]
+"""How far apart two tensors are, by a sample, in these views of them."""
 
 
 @lru_cache(maxsize=256)
@@ -74,7 +76,7 @@ def plain_views(ours: Sequence[int], theirs: Sequence[int]) -> Views:
 
 def nearest_whole_views(
     sampled: Sequence[np.ndarray], shapes: Sequence[Sequence[int]], keeps_axes: bool = False
-) -> tuple[float, Views] | None:
+) -> Fit | None:
     """With `keeps_axes`, axes may be moved and merged, but no element may change its index along one."""
     distances, (ours, theirs) = apart(*sampled), (whole_views(tuple(shape)) for shape in shapes)
     for at in np.argsort(np.round(distances, 6), axis=None, kind="stable").tolist():
@@ -95,41 +97,47 @@ def sampled_distance(ours: np.ndarray, theirs: np.ndarray) -> float:
     return round(float(apart(one, other)[0, 0]), 6)
 
 
-def nearest_parts(
-    narrow: np.ndarray, wide: np.ndarray, by_any_axis: bool = False, may_overlap: bool = False
-) -> tuple[float, Views] | None:
+def _nearest(tensors: Sequence[np.ndarray], candidates: Iterable[Views]) -> Fit | None:
+    fits = ((sampled_distance(one.of(tensors[0]), other.of(tensors[1])), (one, other)) for one, other in candidates)
+    return min(fits, key=lambda fit: fit[0], default=None)
+
+
+def either_within(search: Callable[..., Fit | None], ours: np.ndarray, theirs: np.ndarray, *how: bool) -> Fit | None:
+    """`search` takes the smaller tensor first."""
+    if ours.size <= theirs.size:
+        return search(ours, theirs, *how)
+    return (fit := search(theirs, ours, *how)) and (fit[0], fit[1][::-1])
+
+
+def nearest_parts(narrow: np.ndarray, wide: np.ndarray, by_any_axis: bool, may_overlap: bool) -> Fit | None:
     """Find the narrow tensor as some of the wide one's columns. With `may_overlap`, some of its own will do."""
-    found = []
-    for one, other in itertools.product(*(_column_views(side.shape, by_any_axis) for side in (narrow, wide))):
-        for own, part in _columns(one.of(narrow), other.of(wide), may_overlap):
-            both = View(one.axes, own), View(other.axes, part)
-            found.append((sampled_distance(both[0].of(narrow), both[1].of(wide)), both))
-    best = min(found, key=lambda item: item[0], default=None)
-    return best if best and best[0] < NEAR else None
+    candidates = (
+        (View(one.axes, own), View(other.axes, part))
+        for one, other in itertools.product(*(_column_views(side.shape, by_any_axis) for side in (narrow, wide)))
+        for own, part in _columns(one.of(narrow), other.of(wide), may_overlap)
+    )
+    return best if (best := _nearest((narrow, wide), candidates)) and best[0] < NEAR else None
 
 
-def nearest_cut(narrow: np.ndarray, wide: np.ndarray) -> tuple[float, Views] | None:
+def nearest_cut(narrow: np.ndarray, wide: np.ndarray) -> Fit | None:
     """A vocabulary may be padded or sharded, and logits may be those of the last position alone."""
-    found = []
-    for one, other in itertools.product(*(_column_views(side.shape, False) for side in (narrow, wide))):
-        ours, theirs = one.of(narrow), other.of(wide)
-        for part in _cuts(ours.shape, theirs.shape):
-            if _are_nested(ours.shape, theirs[part].shape):
-                found.append((sampled_distance(ours, theirs[part]), (one, View(other.axes, part))))
-    return min(found, key=lambda item: item[0], default=None)
+    candidates = (
+        (one, View(other.axes, part))
+        for one, other in itertools.product(*(_column_views(side.shape, False) for side in (narrow, wide)))
+        for part in _cuts(one.of(narrow).shape, other.of(wide).shape)
+        if _are_nested(one.of(narrow).shape, other.of(wide)[part].shape)
+    )
+    return _nearest((narrow, wide), candidates)
 
 
-def same_columns(tensors: Sequence[np.ndarray], widths: Sequence[int], like: Views) -> tuple[float, Views] | None:
+def same_columns(tensors: Sequence[np.ndarray], widths: Sequence[int], like: Views) -> Fit | None:
     """Take the columns that `like` takes, along whichever axes of those widths fit best."""
-    found = []
-    for both in itertools.product(*(whole_views(side.shape) for side in tensors)):
-        if all(view.of(side).shape[-1:] == (width,) for view, side, width in zip(both, tensors, widths, strict=True)):
-            one, other = (
-                View(view.axes, model.part and (..., model.part[-1])) for view, model in zip(both, like, strict=True)
-            )
-            if (ours := one.of(tensors[0])).shape == (theirs := other.of(tensors[1])).shape:
-                found.append((sampled_distance(ours, theirs), (one, other)))
-    return min(found, key=lambda item: item[0], default=None)
+    ours, theirs = (
+        [View(it.axes, part and (..., part[-1])) for it in whole_views(side.shape) if it.of(side).shape[-1:] == (size,)]
+        for side, size, (_, part) in zip(tensors, widths, like, strict=True)
+    )
+    both = itertools.product(ours, theirs)
+    return _nearest(tensors, (it for it in both if it[0].of(tensors[0]).shape == it[1].of(tensors[1]).shape))
 
 
 def _column_views(shape: tuple[int, ...], by_any_axis: bool) -> list[View]:

@@ -19,7 +19,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from accuracy_kit.capture import dtensors, launcher
-from accuracy_kit.capture.contents import tensors_returned
+from accuracy_kit.capture.contents import items_of, tensors_returned
 from accuracy_kit.capture.modules import has_weights, modules_of, owners_of, parameters_of, unwrapped
 from accuracy_kit.capture.tensors import are_dense, dtype_name, is_freed, tensors_in
 from accuracy_kit.errors import RecordError
@@ -72,11 +72,9 @@ def _is_free(folder: Path, rank: int, ranks: int) -> bool:
 class _Pass:
     def __init__(self, model: nn.Module, folder: Path) -> None:
         self._model, self._folder = unwrapped(model), folder
-        self._names = {id(module): prefix.removesuffix(".") for prefix, module in modules_of({"": model})}
-        self._classes = {
-            prefix.removesuffix("."): f"{type(module).__module__}.{type(module).__name__}"
-            for prefix, module in modules_of({"": model})
-        }
+        modules = [(prefix.removesuffix("."), module) for prefix, module in modules_of({"": model})]
+        self._names = {id(module): name for name, module in modules}
+        self._classes = {name: f"{type(module).__module__}.{type(module).__name__}" for name, module in modules}
         self.contents = taps.Contents(type(self._model).__name__, ranks=launcher.place_in_launch()[1])
         self.gradient_hooks = contextlib.ExitStack()
         self._calls: list[tuple[nn.Module, list[torch.dtype]]] = []
@@ -210,15 +208,9 @@ def _outputs(output: Any, is_outermost: bool) -> list[tuple[str, torch.Tensor]]:
 
 
 def _opened(value: Any) -> Any:
-    """A result may be an object that holds its tensors as fields."""
-    if isinstance(value, dict):
-        return {key: _opened(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_opened(item) for item in value]
-    if dataclasses.is_dataclass(value):
-        return {field.name: _opened(getattr(value, field.name, None)) for field in dataclasses.fields(value)}
-    if isinstance(value, SimpleNamespace | torch.distributions.Distribution):
-        return _opened(vars(value))
+    """Unlike a recording, a tap keeps every number among a result's fields, and each tensor as it is."""
+    if isinstance(value, dict | list | tuple | SimpleNamespace) or dataclasses.is_dataclass(value):
+        return {key: _opened(item) for key, item in items_of(value) if key != "__dict__"}
     return value if isinstance(value, torch.Tensor | int | float) else dict(tensors_returned("", value))
 
 

@@ -6,7 +6,6 @@ from importlib import metadata
 from pathlib import Path
 
 from accuracy_kit import checkpoints, logs, text
-from accuracy_kit.checkpoints.folders import LFS_POINTER
 from accuracy_kit.errors import AccuracyKitError, RecordError
 from accuracy_kit.logs.formats import (
     alignment_log,
@@ -93,7 +92,7 @@ def _read(path: Path, pattern: str | None) -> list[Record]:
     start = text.start_of(path)
     if start.startswith(b"\x1f\x8b"):
         raise RecordError(f"{path} is compressed with gzip. Unpack it first.")
-    if start.startswith(LFS_POINTER):
+    if start.startswith(checkpoints.LFS_POINTER):
         raise RecordError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     if expression and not text.is_binary(path) and (record := printed_logs.read_by_pattern(expression, path)):
         return [record]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,9 @@ from accuracy_kit.records.rows import Columns, Reader
 from accuracy_kit.records.schema import SCHEMA, Metadata, Record, Scan
 from accuracy_kit.records.stage_names import StageNames
 
+Ending = Callable[[Record], Record]
+"""It is given a run's last rows, and adds what the launcher has found since the ranks ended."""
+
 _BATCH_ROWS = 1 << 16
 _BATCH_VALUES = 1 << 22
 _SAVED_ELSEWHERE = (
@@ -26,9 +29,9 @@ _SAVED_ELSEWHERE = (
 )
 
 
-def merge(run: Path, failure: str | None = None, checkpoint: Record | None = None) -> Record:
+def merge(run: Path, failure: str | None = None, ending: Ending | None = None) -> Record:
     """The steps that every rank finished. Without a `failure`, the record is finished if every part is."""
-    merger = _Merger(run, failure, checkpoint)
+    merger = _Merger(run, failure, ending)
     with gc_pause.paused():
         rows = pa.concat_tables(merger.tables)
         return Record(rows, merger.concluded(lambda _: [rows]), run / store.FILE_NAME)
@@ -37,14 +40,14 @@ def merge(run: Path, failure: str | None = None, checkpoint: Record | None = Non
 class _Merger:
     """It gives the rows a few steps at a time, and knows the metadata once they have ended."""
 
-    def __init__(self, run: Path, failure: str | None, checkpoint: Record | None) -> None:
+    def __init__(self, run: Path, failure: str | None, ending: Ending | None) -> None:
         self._run, self._reader = run, Reader()
         self._audit = Audit(self._reader)
         self._gaps: list[dict[str, str]] = []
         self._saved = [SCHEMA.empty_table()]
         with self._reading():
             self.metadata = parts.read_plan(run)
-        self.tables = self._tables(failure, checkpoint)
+        self.tables = self._tables(failure, ending)
 
     def concluded(self, scan: Scan) -> Metadata:
         """Some conclusions need another look at the rows."""
@@ -75,7 +78,7 @@ class _Merger:
                 f"cannot read {error.filename or self._run / parts.FOLDER}: {error.strerror}. Make it readable."
             ) from None
 
-    def _tables(self, failure: str | None, checkpoint: Record | None) -> Iterator[pa.Table]:
+    def _tables(self, failure: str | None, ending: Ending | None) -> Iterator[pa.Table]:
         batch = _Batch()
         with self._reading():
             for groups in self._steps(failure):
@@ -83,7 +86,7 @@ class _Merger:
                 if batch.is_full:
                     yield self._noted(batch.take())
             rest = Record(batch.take(), self.metadata, self._run)
-            rest = _ending_with(rest, checkpoint) if checkpoint else rest
+            rest = ending(rest) if ending else rest
             self.metadata = rest.metadata
             yield self._noted(rest.rows)
 
@@ -184,20 +187,6 @@ def _unseen(gaps: Sequence[dict[str, Any]], scan: Scan) -> list[dict[str, str]]:
     return [{"kind": kind, "reason": reason} for kind, reason in reasons.items()]
 
 
-def _ending_with(run: Record, checkpoint: Record) -> Record:
-    tensors, found = checkpoint.tensor_rows, checkpoint.metadata
-    steps = pa.repeat(pa.scalar(run.metadata.steps, pa.int32()), len(tensors))
-    rows = pa.concat_tables([run.rows, tensors.set_column(0, SCHEMA.field("step"), steps)])
-    metadata = dataclasses.replace(
-        run.metadata,
-        companions=found.companions,
-        notes=found.notes,
-        with_nan=found.with_nan,
-        details={key: getattr(found.details, key) for key in ("is_rearranged", "is_folder", "has_other_pieces")},
-    )
-    return Record(rows, metadata, run.path)
-
-
 class _Batch:
     """Arrow is slow with many small batches, and Python's lists are large."""
 
@@ -227,14 +216,14 @@ def _capabilities(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
 
 
-def finish(run: Path, failure: str | None = None, checkpoint: Record | None = None) -> Record:
+def finish(run: Path, failure: str | None = None, ending: Ending | None = None) -> Record:
     """Write the merged record, and remove the parts if it holds all that they did. A large one is never held whole."""
-    _finish(run, failure, checkpoint)
+    _finish(run, failure, ending)
     return large.opened(run / store.FILE_NAME, is_trusted=True)
 
 
-def _finish(run: Path, failure: str | None, checkpoint: Record | None) -> Metadata:
-    merger = _Merger(run, failure, checkpoint)
+def _finish(run: Path, failure: str | None, ending: Ending | None) -> Metadata:
+    merger = _Merger(run, failure, ending)
     try:
         with gc_pause.paused(), store.drafting(run / store.FILE_NAME) as draft:
             for rows in merger.tables:

@@ -235,16 +235,6 @@ class Record:
         """The record in parts that fit in memory, and that each hold whole steps."""
         yield self
 
-    @property
-    def tensor_rows(self) -> pa.Table:
-        """Of a checkpoint: without its numbers and text."""
-        return self.rows.filter(~pc.starts_with(pc.field("dtype"), PLAIN))
-
-    @property
-    def plain_rows(self) -> pa.Table:
-        """Of a checkpoint: its numbers and text."""
-        return self.rows.filter(pc.starts_with(pc.field("dtype"), PLAIN))
-
     @cached_property
     def kind_codes(self) -> np.ndarray:
         return codes_of(self.rows["kind"])

@@ -7,8 +7,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata, planner
 
-from accuracy_kit.checkpoints.formats.dcp import read as read_dcp
-from accuracy_kit.checkpoints.stored import Stored
+from accuracy_kit import checkpoints
 from accuracy_kit.errors import RecordError
 from accuracy_kit_kernels.digest import Shard
 
@@ -30,11 +29,10 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        entries = dict(read_dcp(folder))
-        self.tensors = {name: entries[name] for name in sorted(entries) if isinstance(entries[name], Stored)}
+        self.tensors = checkpoints.tensors_of_dcp(folder)
 
     def read(self, name: str) -> torch.Tensor:
-        return self.tensors[name].read(tuple(slice(0, size) for size in self.tensors[name].shape))
+        return self.tensors[name].tensor()
 
     def load(self, shards: Shards) -> None:
         """Fill shards in place, whatever layout saved them."""

@@ -131,6 +131,8 @@ def _left_out(comparison: Comparison) -> list[str]:
             for (ground, what), (ours, theirs) in comparison.coverage.omitted.items()
             if ground != Ground.asked
         ]
+        doubted = sum(map(sum, comparison.coverage.unjudged.values()))
+        lines += [f"{doubted:,} of them could not be judged"] * bool(doubted)
     for side, steps in zip(("run", "reference"), comparison.one_sided_steps, strict=True):
         lines += [f"{count(steps, 'step')} that only the {side} recorded"] if steps else []
     return lines

@@ -10,7 +10,6 @@ from accuracy_kit.compare import distance
 from accuracy_kit.compare.extents import Extent, Where
 from accuracy_kit.compare.pairing import Difference, Differences, Row, rows_of
 from accuracy_kit.records.schema import PRINTED
-from accuracy_kit.records.tensor_data import Elements
 from accuracy_kit.reports.layout import count
 
 _MOST_COPIES = 4
@@ -90,18 +89,6 @@ def _of_row(difference: Difference) -> list[str]:
 @np.errstate(over="ignore")
 def _single(values: tuple[float, float]) -> np.ndarray:
     return np.array(values, np.float32)
-
-
-def of_elements(found: Elements) -> str:
-    first = f"{found.reference} -> {found.run}"
-    if isinstance(found.run, float):
-        first = of_values({"reference": found.reference, "run": found.run, "ulps": None})
-    ulps = "" if found.max_ulps is None else f"{found.max_ulps:,} ULP, "
-    beyond = "" if found.beyond_tolerance is None else f" ({found.beyond_tolerance:,} beyond the tolerance)"
-    return (
-        f"{found.differing:,} of {count(found.total, 'element')} differ{beyond}, first at index {found.first_index}: "
-        f"{first}; at most {ulps}{found.max_absolute:.3g} absolute, {found.max_relative:.3g} relative"
-    )
 
 
 def of_where(found: Where) -> list[str]:

@@ -9,7 +9,7 @@ from accuracy_kit.errors import RecordError
 from accuracy_kit.records.atomic import replacing
 from accuracy_kit.reports import pictures
 from accuracy_kit.reports.comparison import itemised, sections_of, title_of
-from accuracy_kit.reports.layout import Section, strict
+from accuracy_kit.reports.layout import strict
 
 _TEMPLATE = Path(__file__).with_name("page.html")
 
@@ -25,7 +25,7 @@ def write(path: Path, comparison: Comparison) -> None:
     sections = [
         section for section in sections_of(comparison) if section[1] and section[0] not in ("Settings", "Environment")
     ]
-    _write(
+    write_document(
         path,
         {
             "title": title_of(comparison),
@@ -44,19 +44,15 @@ def write(path: Path, comparison: Comparison) -> None:
     )
 
 
-def write_parity(path: Path, title: str, passed: bool, sections: list[Section], errors: list[list[Any]] | None) -> None:
-    _write(path, {"title": title, "passed": passed, "sections": [it for it in sections if it[1]], "errors": errors})
-
-
 def write_no_verdict(path: Path, reason: str) -> None:
     """Or an older page, perhaps a green one, would pass for this result."""
-    _write(
+    write_document(
         path,
         {"title": "NO-VERDICT  nothing was compared", "passed": False, "sections": [("Reason", reason.splitlines())]},
     )
 
 
-def _write(path: Path, document: dict[str, Any]) -> None:
+def write_document(path: Path, document: dict[str, Any]) -> None:
     _require_writable(path)
     # With no "<" left in it, no name can end the script element.
     data = json.dumps(strict(document, lambda _: None), separators=(",", ":")).replace("<", "\\u003c")

@@ -13,7 +13,6 @@ from typing import Any, Literal
 import xxhash
 
 from accuracy_kit import checkpoints
-from accuracy_kit.checkpoints.folders import checkpoint_at
 from accuracy_kit.errors import AccuracyKitError, ProfileError, TrainingError, suggest
 from accuracy_kit.launch import agreement, command, folders, hosts, provenance
 from accuracy_kit.launch.protocol import FAULTS
@@ -62,14 +61,14 @@ def _provenance(file: Path | None) -> dict[str, Any]:
     return provenance.describe() | ({"profile_file": os.path.relpath(file.resolve())} if file and is_local else {})
 
 
-def _record(out: Path, existed: bool, failure: Failure | None, checkpoint: Record | None = None) -> Record:
+def _record(out: Path, existed: bool, failure: Failure | None, checkpoint: merge.Ending | None = None) -> Record:
     if failure and failure.refused and not parts.ranks_present(out):
         (folders.empty if existed else shutil.rmtree)(out)
         raise TrainingError(failure.message, output=failure.output)
     return _merged(out, failure, checkpoint)
 
 
-def _merged(out: Path, failure: Failure | None, checkpoint: Record | None) -> Record:
+def _merged(out: Path, failure: Failure | None, checkpoint: merge.Ending | None) -> Record:
     record = merge.finish(out, failure.message if failure else None, checkpoint)
     if not record.metadata.finished:
         logs = "" if failure and failure.refused else f" All output is in {out / 'logs'}."
@@ -78,24 +77,6 @@ def _merged(out: Path, failure: Failure | None, checkpoint: Record | None) -> Re
             output=failure.output if failure else "",
         )
     return record
-
-
-def _saved_checkpoint(path: Path, started: float) -> Record:
-    if not path.exists():
-        raise ProfileError(
-            f"the checkpoint {path} does not exist. The command must save it by the last step that is run."
-        )
-    if not (found := checkpoint_at(path)):
-        raise ProfileError(
-            f"{path} is no checkpoint. Name a torch.save or safetensors file, a folder of them or of DCP, "
-            "or the folder that Megatron saves to."
-        )
-    if stale := [file for file in (*found.files, *found.companions) if file.stat().st_ctime < started]:
-        raise ProfileError(
-            f"the checkpoint {stale[0]} is older than this run, so it proves nothing. Have the command save it, "
-            "or name only what it saves."
-        )
-    return checkpoints.import_reading().read(path, found)
 
 
 def _name_of(words: Sequence[str]) -> str:
@@ -143,11 +124,11 @@ class CommandLaunch:
         parts.write_plan(out, plan)
         return (out / parts.FOLDER).stat().st_ctime
 
-    def _with_checkpoint(self, failure: Failure | None, started: float) -> tuple[Failure | None, Record | None]:
+    def _with_checkpoint(self, failure: Failure | None, started: float) -> tuple[Failure | None, merge.Ending | None]:
         if failure or not self.profile.checkpoint:
             return failure, None
         try:
-            return None, _saved_checkpoint(Path(self.profile.checkpoint), started)
+            return None, checkpoints.saved_since(Path(self.profile.checkpoint), started).as_end_of
         except AccuracyKitError as error:
             return Failure(str(error), refused=True), None
 

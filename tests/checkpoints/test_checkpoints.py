@@ -1,10 +1,12 @@
 """Checkpoints in every format, and what is said of their differences."""
 
 import argparse
+import io
 import json
 import os
 import pickle
 import shutil
+import tarfile
 
 import numpy as np
 import pytest
@@ -328,6 +330,26 @@ def test_reading_runs_no_code(tmp_path):
         with pytest.raises(AccuracyKitError, match=cause):
             open_one(tmp_path / name)
     assert not (tmp_path / "sprung").exists()
+
+
+def test_neither_torch_s_switches_nor_its_safe_globals_change_what_is_read(tmp_path, monkeypatch):
+    torch.save({"x": torch.ones(1), "args": argparse.Namespace(lr=0.5)}, tmp_path / "file")
+    monkeypatch.setenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "1")
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        rows = open_one(tmp_path / "file").rows.to_pylist()
+    assert {row["name"]: row["value"] for row in rows} == {"x": None, "args.lr": 0.5, "args.__class__": None}
+
+
+def test_a_class_that_is_only_named_counts(tmp_path):
+    run, reference = ({"x": torch.ones(1), "container": kind} for kind in (set, bytearray))
+    assert against(tmp_path, run, reference)["first"]["name"] == "container"
+
+
+def test_a_tar_file_under_a_checkpoint_s_name_is_not_unpacked(tmp_path):
+    with tarfile.open(tmp_path / "model.pt", "w") as archive:
+        archive.addfile(tarfile.TarInfo("storages"), io.BytesIO())
+    with pytest.raises(AccuracyKitError, match=r"no torch\.save file: it is a tar file"):
+        open_one(tmp_path)
 
 
 def cut(path):

@@ -20,7 +20,7 @@ from accuracy_kit import Recorder, digest
 from accuracy_kit.baselines.bless import bless
 from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit.readers.registry import open_one
-from accuracy_kit.records import merge, store
+from accuracy_kit.records import store
 from accuracy_kit.records.schema import Metadata
 from accuracy_kit.verdicts import compare
 from program import judge, status_of, variant
@@ -130,6 +130,15 @@ def test_every_other_file_counts_but_for_its_places_and_times(name, tmp_path, ca
     assert status_of("compare", changed, good, "--ignore", name) == 0
     stored = store.read(tmp_path / "baselines" / "a" / "checkpoint.parquet")
     assert TOKEN not in f"{stored.metadata} {stored.rows.to_pylist()} {capsys.readouterr()}"
+
+
+def test_rows_under_a_doubt_are_counted_there_and_on_no_ground(tmp_path):
+    first, second = (with_document(tmp_path / str(value), "train.log", value) for value in (1, 2))
+    save_file({"w": torch.zeros(2)}, second / "model.safetensors")
+    result = judge(second, first)
+    (doubt,) = result["coverage"]["unjudged"]
+    assert (doubt["what"], doubt["run"], doubt["reference"]) == ("train.log differs in more than its times", 1, 1)
+    assert (result["verdict"], result["coverage"]["left_out"]) == ("diverged", [])
 
 
 def test_event_files_pair_whenever_and_wherever_they_were_written(tmp_path):
@@ -310,7 +319,7 @@ def test_so_is_a_run_that_recorded_its_checkpoint(tmp_path):
 
     def ending_with(name, files):
         saved = open_one(folder_with(tmp_path / name, files))
-        return variant(merge._ending_with(open_one(tmp_path / "live"), saved), tmp_path / f"run of {name}")
+        return variant(saved.as_end_of(open_one(tmp_path / "live")), tmp_path / f"run of {name}")
 
     run = ending_with("a", ["head.npy"])
     result = judge(run.path, as_first_release(run, tmp_path / "old", {}))

@@ -4,10 +4,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from accuracy_kit.baselines import check
-from accuracy_kit.compare.scope import Scope
+from accuracy_kit.compare.scope import Scope, Tolerance
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import large, store
-from accuracy_kit.records.tensor_data import Tolerance
 from accuracy_kit.reports.comparison import as_json, sections_of
 from accuracy_kit.verdicts import compare
 from program import find, variant

@@ -1,5 +1,6 @@
 """Real DeepSpeed, on two CPU ranks."""
 
+import io
 import math
 import os
 import re
@@ -316,7 +317,7 @@ def copied(folder, tmp_path):
 def edit(root, pattern, change):
     """DeepSpeed's classes stay in the file, so the tensors' bytes are changed where they lie."""
     (file,) = root.glob(f"*/{pattern}")
-    tensor = change(pickles.load_torch_save(file, mmap=False))
+    tensor = change(pickles.load_torch_save(io.BytesIO(file.read_bytes())))
     content, old = file.read_bytes(), tensor.detach().contiguous().view(torch.uint8).numpy().tobytes()
     assert content.count(old) == 1
     file.write_bytes(content.replace(old, bytes([old[0] ^ 1]) + old[1:]))

@@ -5,7 +5,7 @@ import numpy as np
 from accuracy_kit.checkpoints import findings
 from accuracy_kit.checkpoints.alignment import earlier_readings, files, incidentals, tensors
 from accuracy_kit.checkpoints.report import CheckpointReport
-from accuracy_kit.checkpoints.source import held_by
+from accuracy_kit.checkpoints.source import Checkpoint
 from accuracy_kit.compare.alignment import Aligned, named
 from accuracy_kit.compare.coverage import Coverage
 from accuracy_kit.compare.pairing import Differences
@@ -20,7 +20,8 @@ class _Entries(Aligned):
         return differences
 
     def tolerated(self, differences: Differences, scope: Scope) -> np.ndarray:
-        result, (run, reference) = super().tolerated(differences, scope), map(held_by, self.sides)
+        result = super().tolerated(differences, scope)
+        run, reference = (side.held if isinstance(side, Checkpoint) else {} for side in self.sides)
         for index in differences.indices("checkpoint") if scope.tolerance and run and reference else ():
             ours, theirs = differences[index]
             is_alike = ours and theirs and all(ours[key] == theirs[key] for key in ("name", "dtype", "shape"))
@@ -30,11 +31,13 @@ class _Entries(Aligned):
         return result
 
     def details(self, differences: Differences, scope: Scope) -> list[Detail]:
-        has_entries = len(differences.indices("checkpoint"))
-        return [CheckpointReport(differences, *self.sides, scope.tolerance)] if has_entries else []
+        if not len(differences.indices("checkpoint")):
+            return []
+        return [CheckpointReport(differences, list(map(Checkpoint.of, self.sides)), scope.tolerance)]
 
 
 def align(run: Record, reference: Record, scope: Scope, coverage: Coverage) -> Aligned:
+    earlier_readings.require_same_names((run, reference))
     notes: list[str] = []
     chosen = named(*files.files_in_common((run, reference), coverage, notes), scope, coverage)
     sides = earlier_readings.in_common(chosen.sides, coverage, notes)

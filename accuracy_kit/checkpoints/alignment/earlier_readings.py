@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 import pyarrow as pa
 
-from accuracy_kit.checkpoints import folders
-from accuracy_kit.checkpoints.source import plain_of
-from accuracy_kit.compare.accounts import UNJUDGED, Sides, without_names
+from accuracy_kit.checkpoints import file_kinds
+from accuracy_kit.checkpoints.source import Checkpoint
+from accuracy_kit.compare.accounts import Sides, in_doubt
 from accuracy_kit.compare.coverage import Coverage
-from accuracy_kit.compare.earlier_formats import unread_by, without_unread
+from accuracy_kit.compare.earlier_formats import require_same_recording, unread_by, without_unread
 from accuracy_kit.compare.pairing import Row
 from accuracy_kit.records import digests, entry_names
 from accuracy_kit.records.migrate import Unread
@@ -25,12 +25,9 @@ _OF_FORMAT = re.compile(r"([^:]*:)?__metadata__\..*|index:.*|[^:]*training_args\
 
 def _is_later_setting(row: Row) -> bool:
     name = row["name"]
-    is_empty = row["dtype"].removeprefix(PLAIN) in ("NoneType", "list", "dict") and folders.is_settings(_file(name))
-    return is_empty or any(form.fullmatch(name) for form in (_OF_CONFIG, _OF_FRAMEWORK, _OF_FORMAT))
-
-
-def _file(name: str) -> str:
-    return name.partition(":")[0]
+    is_empty = row["dtype"].removeprefix(PLAIN) in ("NoneType", "list", "dict")
+    is_empty_setting = is_empty and file_kinds.is_settings(name.partition(":")[0])
+    return is_empty_setting or any(form.fullmatch(name) for form in (_OF_CONFIG, _OF_FRAMEWORK, _OF_FORMAT))
 
 
 _ENTRIES: dict[str, Callable[[Row], bool]] = {
@@ -39,12 +36,20 @@ _ENTRIES: dict[str, Callable[[Row], bool]] = {
     Unread.objects: lambda row: row["dtype"] == _TEXT or ".__arguments__." in row["name"],
 }
 _FILES: dict[str, Callable[[str], bool]] = {
-    Unread.roots: lambda file: file.startswith(folders.ABOVE),
-    Unread.trainer_files: folders.is_trainer_file,
+    Unread.roots: lambda file: file.startswith(file_kinds.ABOVE),
+    Unread.trainer_files: file_kinds.is_trainer_file,
     Unread.subfolders: lambda file: (
-        "/" in file or not file.endswith(folders.TORCH_SUFFIXES) or bool(folders.MODEL_FILE.fullmatch(file))
+        "/" in file or not file.endswith(file_kinds.TORCH_SUFFIXES) or bool(file_kinds.MODEL_FILE.fullmatch(file))
     ),
 }
+
+
+def require_same_names(sides: Sides) -> None:
+    def otherwise(new: Record, old: Record) -> str | None:
+        is_renamed = "checkpoint" in old.kinds and Checkpoint.of(new).files.is_rearranged
+        return "read this framework's checkpoints under other names" if is_renamed else None
+
+    require_same_recording(sides, otherwise)
 
 
 def unread_files(old: Record, new: Record) -> list[str]:
@@ -85,18 +90,18 @@ def _with_unpacked_set_aside(
     """The bytes of a pickle cannot be held against what it holds."""
     parts = [name for name in ours if entry_names.UNPACKED in name and name not in theirs]
     wholes = {name: whole for name in parts if (whole := name.partition(entry_names.UNPACKED)[0]) in theirs}
-    if wholes:
-        old = sides[1 - place].path
-        coverage.doubt(f"{old} has {min(wholes.values())} only as a pickle's bytes", "Bless it again with this release")
+    if not wholes:
+        return sides
+    what = f"{sides[1 - place].path} has {min(wholes.values())} only as a pickle's bytes"
     names = [set(wholes), set(wholes.values())]
-    return without_names(sides, names[::-1] if place else names, *UNJUDGED, coverage)
+    return in_doubt(sides, names[::-1] if place else names, what, "Bless it again with this release", coverage)
 
 
 def _with_text_as_in(new: Record, theirs: dict[str, Row]) -> Record:
     """Format 2 gave some text a dtype of its own, which is a part of the digest."""
     if not (names := {name for name, row in theirs.items() if row["dtype"] == f"{PLAIN}Text"}):
         return new
-    rows, values = new.rows.to_pylist(), {**new.metadata.texts, **plain_of(new)}
+    rows, values = new.rows.to_pylist(), {**new.metadata.texts, **Checkpoint.of(new).plain}
     for row in (row for row in rows if row["name"] in names and row["name"] in values):
         value, dtype = values[row["name"]], theirs[row["name"]]["dtype"]
         content = ascii(value if isinstance(value, str) else json.dumps(value, default=repr))

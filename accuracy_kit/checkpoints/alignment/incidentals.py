@@ -6,8 +6,8 @@ from collections import defaultdict
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from accuracy_kit.checkpoints.source import files_of
-from accuracy_kit.compare.accounts import UNJUDGED, Sides, of_one, without_names
+from accuracy_kit.checkpoints.source import Checkpoint
+from accuracy_kit.compare.accounts import Sides, in_doubt, of_one, without_names
 from accuracy_kit.compare.coverage import Coverage, Ground
 from accuracy_kit.compare.naming import ignore_flag
 from accuracy_kit.compare.pairing import Row
@@ -25,9 +25,10 @@ def without_incidentals(sides: Sides, coverage: Coverage, notes: list[str]) -> S
     sides = _with_scores_numbered(sides[0]), _with_scores_numbered(sides[1])
     if any(side.metadata.is_run for side in sides):  # a run keeps only tensors
         return sides
-    ours, theirs = map(_plain_rows, sides)
-    tensors = {name for side in sides for name in side.tensor_rows["name"].unique().to_pylist()}
-    differing, credentials, logs = [], [], []
+    saved = list(map(Checkpoint.of, sides))
+    ours, theirs = map(_plain_rows, saved)
+    tensors = {name for side in saved for name in side.tensor_rows["name"].unique().to_pylist()}
+    differing, credentials = [], []
     for name in sorted((ours.keys() | theirs.keys()) - tensors):
         rows = [side[name] for side in (ours, theirs) if name in side]
         if len(rows) == 2 and rows[0]["digest"] == rows[1]["digest"]:
@@ -38,24 +39,22 @@ def without_incidentals(sides: Sides, coverage: Coverage, notes: list[str]) -> S
         elif entry_names.is_incidental(name, is_text):
             differing.append(name)
         elif len(rows) == 2 and rows[0]["dtype"] == f"{PLAIN}Digest" and name.endswith(f":{entry_names.FREE_TEXT}"):
-            logs.append(name)
             file = name.rpartition(":")[0]
             remedy = f"Give `compare` the two logs themselves, and leave them out here with {ignore_flag(file)}"
-            coverage.doubt(f"{file} differs in more than its times", remedy)
+            sides = in_doubt(sides, [[name]] * 2, f"{file} differs in more than its times", remedy, coverage)
     # A Trainer's folder repeats its files in each checkpoint-N, and they are named once.
     if names := sorted({re.sub(r"^checkpoint-\d+/", "", entry_names.shortened(name)) for name in differing}):
         notes.insert(0, f"these paths, names, times or versions differ, and do not count: {listed(names, _MOST_NAMED)}")
     sides = without_names(sides, [differing] * 2, Ground.incidental, "paths, names, times and versions", coverage)
     sides = without_names(sides, [credentials] * 2, Ground.incidental, "credentials", coverage)
-    sides = without_names(sides, [logs] * 2, *UNJUDGED, coverage)
     for place, own in enumerate((ours, theirs)):
-        if files_of(sides[place]).has_annotations and not files_of(sides[1 - place]).has_annotations:
+        if saved[place].files.has_annotations and not saved[1 - place].files.has_annotations:
             header = [name for name in own if name.startswith(entry_names.ANNOTATIONS)]
             sides = without_names(sides, of_one(place, header), Ground.not_held, "a safetensors header", coverage)
     return sides
 
 
-def _plain_rows(record: Record) -> dict[str, Row]:
+def _plain_rows(record: Checkpoint) -> dict[str, Row]:
     return {row["name"]: row for row in record.plain_rows.select(["name", "dtype", "digest", "value"]).to_pylist()}
 
 

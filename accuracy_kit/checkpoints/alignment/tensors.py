@@ -4,12 +4,13 @@ import dataclasses
 import re
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from accuracy_kit.checkpoints.source import files_of
+from accuracy_kit.checkpoints.source import Checkpoint, at_step
 from accuracy_kit.compare import naming
 from accuracy_kit.compare.accounts import Sides
 from accuracy_kit.compare.coverage import Coverage, Ground
@@ -17,37 +18,35 @@ from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError, listed
 from accuracy_kit.records.schema import SCHEMA, Record
 
-Omitted = dict[str, tuple[int, int]]
-"""What the other side cannot hold, with how many rows of a run and of a checkpoint that is."""
+Omit = Callable[[str, int, int], None]
+"""It books what the other side cannot hold, with how many rows of a run and of a checkpoint that is."""
 
 
 def tensors_in_common(sides: Sides, scope: Scope, coverage: Coverage, notes: list[str]) -> Sides:
     if scope.steps or scope.from_step:
         raise IncomparableError("a checkpoint has no steps. Drop --steps and --from-step.")
     run, reference = sides
-    for order in (1, -1):
-        one, other = sides[::order]
-        if one.metadata.is_run:
-            omitted: Omitted = {}
-            live, saved = _against_run(one, other, omitted, notes)
-            for what, rows in omitted.items():
-                coverage.omit(Ground.not_held, what, *rows[::order])
-            return (live, saved) if order == 1 else (saved, live)
-    for order in (1, -1):
-        one, other = sides[::order]
-        if not files_of(one).has_names and files_of(other).has_names:
-            array, named = _against_named(one, other, order == 1 and other.metadata.source == "baseline", notes)
-            kept = (array, named) if order == 1 else (named, array)
-            coverage.omit_between(Ground.not_held, "what lies beside the one array", sides, kept)
-            return kept
+    omit = partial(coverage.omit, Ground.not_held)
+    if run.metadata.is_run:
+        return _against_run(run, Checkpoint.of(reference), omit, notes)
+    if reference.metadata.is_run:
+        return _against_run(reference, Checkpoint.of(run), lambda what, *rows: omit(what, *rows[::-1]), notes)[::-1]
+    run, reference = Checkpoint.of(run), Checkpoint.of(reference)
+    if run.files.has_names != reference.files.has_names:
+        if reference.files.has_names:
+            kept = _against_named(run, reference, reference.metadata.source == "baseline", notes)
+        else:
+            kept = _against_named(reference, run, False, notes)[::-1]
+        coverage.omit_between(Ground.not_held, "what lies beside the one array", sides, kept)
+        return kept
     if not _names(run.rows) & _names(reference.rows):
-        ours, theirs = (dict(enumerate(side.rows.to_pylist())) for side in (run, reference))
+        ours, theirs = (dict(enumerate(side.rows.to_pylist())) for side in sides)
         if not any(naming.likely_pairs(ours, theirs)):
             raise _no_name_in_common(run, _names(run.rows), reference, _names(reference.rows))
     return sides
 
 
-def _against_named(array: Record, named: Record, is_blessed: bool, notes: list[str]) -> Sides:
+def _against_named(array: Checkpoint, named: Checkpoint, is_blessed: bool, notes: list[str]) -> Sides:
     """Hold a lone array against the other side's only tensor, or against the one to whose name it was renamed."""
     own, names = min(_names(array.tensor_rows), default=""), _names(named.tensor_rows)
     if own not in names and len(names) != 1:
@@ -57,14 +56,14 @@ def _against_named(array: Record, named: Record, is_blessed: bool, notes: list[s
             f"as in --rename {example}."
         )
     name = own if own in names else min(names)
-    array, _ = naming.renamed(array, [(f"^{re.escape(own)}$", name.replace("\\", "\\\\"))])
+    renamed, _ = naming.renamed(array, [(f"^{re.escape(own)}$", name.replace("\\", "\\\\"))])
     if not is_blessed:  # what was blessed must still be saved
         named = dataclasses.replace(named, rows=named.rows.filter(pc.field("name") == name))
     notes.append(f"the array in {array.path} is held against {name}")
-    return array, named
+    return renamed, named
 
 
-def _against_run(live: Record, saved: Record, omitted: Omitted, notes: list[str]) -> Sides:
+def _against_run(live: Record, saved: Checkpoint, omit: Omit, notes: list[str]) -> Sides:
     recorded = live.of_kind("checkpoint")
     state = live.of_kind("weight", "buffer").filter(pc.field("step") == live.metadata.steps)
     if not len(recorded) and "weight" not in state["kind"].to_pylist():
@@ -74,8 +73,8 @@ def _against_run(live: Record, saved: Record, omitted: Omitted, notes: list[str]
         )
     what = "the checkpoint that it recorded" if len(recorded) else "its final weights and buffers"
     notes.append(f"a checkpoint's tensors are held against {what}, and against nothing else of a run")
-    omitted["a checkpoint's numbers and text, of which a run has none"] = 0, len(saved.plain_rows)
-    omitted["a run's steps, of which a checkpoint has only the end"] = len(live.rows) - len(recorded or state), 0
+    omit("a checkpoint's numbers and text, of which a run has none", 0, len(saved.plain_rows))
+    omit("a run's steps, of which a checkpoint has only the end", len(live.rows) - len(recorded or state), 0)
     saved_tensors = len(saved.tensor_rows)
     if not len(recorded):
         saved, state = _model_in(saved, live), _in_saved_dtype(state, live, saved)
@@ -95,26 +94,23 @@ def _against_run(live: Record, saved: Record, omitted: Omitted, notes: list[str]
             rows = _as_state_dict(state, live, {prefix + name for name in theirs})
         rows = _below(prefix, rows)
         notes.append(f"the run's names are taken without their prefix {prefix!r}")
-    omitted["a checkpoint's tensors that are not the model's weights or buffers"] = 0, saved_tensors - len(tensors)
-    omitted["other ranks' copies, ties, and buffers that the model builds again"] = (
-        len(recorded or state) - len(rows),
-        0,
-    )
+    omit("a checkpoint's tensors that are not the model's weights or buffers", 0, saved_tensors - len(tensors))
+    omit("other ranks' copies, ties, and buffers that the model builds again", len(recorded or state) - len(rows), 0)
     return _at_step(live, rows, live.metadata.steps), _at_step(saved, tensors, live.metadata.steps)
 
 
-def _model_in(saved: Record, live: Record) -> Record:
-    if not files_of(saved).has_model_names:
+def _model_in(saved: Checkpoint, live: Record) -> Checkpoint:
+    if not saved.files.has_model_names:
         raise IncomparableError(
             f"{saved.path} does not hold the weights whole and under the names that {live.path} has. Compare it "
             "with another checkpoint, name it as the profile's checkpoint, or save with --ckpt-format torch_dist."
         )
-    return naming.without(saved, [*files_of(saved).other_state, "*_extra_state", "*_extra_state.*"])
+    return Checkpoint.of(naming.without(saved, [*saved.files.other_state, "*_extra_state", "*_extra_state.*"]))
 
 
-def _in_saved_dtype(state: pa.Table, live: Record, saved: Record) -> pa.Table:
+def _in_saved_dtype(state: pa.Table, live: Record, saved: Checkpoint) -> pa.Table:
     """Put the main weights in the model's dtype, if that is how the checkpoint has them."""
-    if not files_of(saved).has_compute_weights:
+    if not saved.files.has_compute_weights:
         return state
     cast = live.of_kind("cast_weight").filter(pc.field("step") == live.metadata.steps)
     by_name = {(row["name"], row["rank"]): row | {"kind": "weight"} for row in cast.to_pylist()}
@@ -179,6 +175,5 @@ def _as_state_dict(state: pa.Table, live: Record, saved: Collection[str]) -> pa.
 
 
 def _at_step(record: Record, rows: pa.Table, step: int) -> Record:
-    steps = pa.repeat(pa.scalar(step, pa.int32()), len(rows))
     metadata = dataclasses.replace(record.metadata, first_step=step, steps=step, ranks=1)
-    return dataclasses.replace(record, rows=rows.set_column(0, SCHEMA.field("step"), steps), metadata=metadata)
+    return dataclasses.replace(record, rows=at_step(rows, step), metadata=metadata)

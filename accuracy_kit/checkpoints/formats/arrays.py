@@ -6,23 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from accuracy_kit.checkpoints import folders
-from accuracy_kit.checkpoints.stored import Opaque, RawFile
-from accuracy_kit.errors import RecordError, gist
+from accuracy_kit.checkpoints import file_kinds
+from accuracy_kit.checkpoints.stored import Opaque, RawFile, refusing
+from accuracy_kit.errors import RecordError
 from accuracy_kit.records import digests, limits
 
 
 def load(file: Path) -> dict[str, Any]:
     """Return the arrays by name. That of an .npy file is mapped, and those of an .npz file are read into memory."""
-    try:
-        return _of_npy(file) if folders.is_npy(file) else _of_npz(file)
-    except RecordError:
-        raise
-    except Exception as error:
-        raise RecordError(
-            f"{file} is damaged or cut short, or holds Python objects, which only running code could load: "
-            f"{gist(error)}. Save it again, with arrays of numbers."
-        ) from None
+    problem = f"{file} is damaged or cut short, or holds Python objects, which only running code could load"
+    with refusing(problem, "Save it again, with arrays of numbers"):
+        return _of_npy(file) if file_kinds.is_npy(file) else _of_npz(file)
 
 
 def _of_npy(file: Path) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """Read torch.distributed.checkpoint (DCP) folders.
 
 torch's own reader unpickles the metadata unguarded, and copies every tensor into memory. So the metadata is read
-here, and each piece, which is a whole `torch.save` file, goes to torch's guarded loader as a part of a file mapping.
-With safetensors as the format, the tensors of one file share a safetensors file that ends it.
+here, and each piece, which is a whole `torch.save` file, is loaded as a part of a file mapping. With safetensors as
+the format, the tensors of one file share a safetensors file that ends it.
 """
 
 import io
@@ -10,41 +10,36 @@ import json
 import math
 import mmap
 import pickle
-import warnings
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import _weights_only_unpickler
 
-from accuracy_kit.checkpoints import folders
+from accuracy_kit.checkpoints import file_kinds, pickles
 from accuracy_kit.checkpoints.formats import rank_pieces
-from accuracy_kit.checkpoints.stored import Opaque, entries_of
-from accuracy_kit.errors import RecordError, gist
+from accuracy_kit.checkpoints.stored import Entries, Opaque, entries_of, refusing
+from accuracy_kit.errors import RecordError
 from accuracy_kit.records import digests
 from accuracy_kit_kernels.digest import Shard
 
-_METADATA_MODULES = (
-    "torch.distributed.checkpoint.metadata",
-    "torch.distributed.checkpoint.filesystem",
-    # Megatron keeps its plans of the saving there too.
-    "torch.distributed.checkpoint.planner",
-    "megatron.core.dist_checkpointing.strategies.torch",
+# Megatron keeps its plans of the saving there too.
+_OF_METADATA = re.compile(
+    r"torch\.distributed\.checkpoint\.(metadata|filesystem|planner)\.\w+|pathlib\.(_local\.)?\w*Path"
+    r"|megatron\.core\.dist_checkpointing\.strategies\.torch\.\w+"
 )
 
-Unpack = Callable[[str, bytes], list[tuple[str, Any]]]
-"""It takes apart an entry that is no tensor, given its name and its bytes."""
 
-
-class _Piece(NamedTuple):
+class Piece(NamedTuple):
     file: Path
     mapping: torch.UntypedStorage
     start: int
     end: int
-    is_raw: bool = False
+    is_raw: bool
     """Whether it is a tensor's elements alone, as safetensors keeps them."""
 
     def opened(self) -> mmap.mmap:
@@ -54,91 +49,92 @@ class _Piece(NamedTuple):
         stream.seek(self.start)
         return stream
 
-    def content(self) -> bytes:
-        with self.opened() as stream:
-            return stream.read()
-
     def tensor(self, dtype: torch.dtype) -> torch.Tensor:
         if self.is_raw:
             return torch.empty(0, dtype=dtype).set_(self.mapping[self.start : self.end])
-        # This is torch.load(mmap=True, weights_only=True), which itself takes only whole files.
-        with self.opened() as stream, torch.serialization._open_zipfile_reader(stream) as archive:  # type: ignore[arg-type]
-            storage = self.mapping[self.start : self.end]
-            return torch.serialization._load(archive, "cpu", _weights_only_unpickler, overall_storage=storage)
+        with self.opened() as stream:
+            return pickles.load_torch_save(stream, self.mapping[self.start : self.end], admits=pickles.is_plain)
 
 
-_Pieces = dict[tuple[int, ...], _Piece]
-"""The pieces of one entry, by their offsets in the tensor."""
+class Saved(NamedTuple):
+    """One entry, as one file of metadata describes it."""
+
+    description: dict[str, Any]
+    pieces: dict[tuple[int, ...], Piece]
+    """By their offsets in the tensor."""
+
+    @property
+    def is_tensor(self) -> bool:
+        return "chunks" in self.description
+
+    @property
+    def form(self) -> tuple[torch.dtype, tuple[int, ...]]:
+        properties = self.description["properties"].state  # a tuple, or in older releases a dictionary
+        return properties["dtype" if isinstance(properties, dict) else 0], tuple(self.description["size"])
+
+    def content(self) -> bytes:
+        (piece,) = self.pieces.values()
+        with piece.opened() as stream:
+            return stream.read()
+
+    def shards(self, name: str) -> Iterator[Shard]:
+        dtype, shape = self.form
+        for chunk in self.description["chunks"]:
+            # Megatron-FSDP gives them as plain tuples.
+            if math.prod(sizes := tuple(chunk.state["sizes"])):
+                local = self.pieces[offset := tuple(chunk.state["offsets"])].tensor(dtype).detach()
+                if local.dtype != dtype or local.numel() != math.prod(sizes):
+                    raise ValueError(f"a piece of {name} is not what the metadata says")
+                yield Shard(local.view(sizes), shape, offset)
 
 
-def read(folder: Path, metadata: Any = None, unpack: Unpack | None = None) -> list[tuple[str, Any]]:
-    metadata = metadata or read_metadata(folder)
+class Metadata(NamedTuple):
+    folder: Path
+    saved: dict[str, Saved]
+    of_megatron: Any
+
+
+def read_metadata(file: Path) -> Metadata:
+    folder = file.parent
+    if not file.is_file():
+        raise RecordError(f"{folder} is not a checkpoint: it has no .metadata. Give a finished run's folder.")
+    with refusing(f"{file} cannot be read", "Save the checkpoint again"), file.open("rb") as stream:
+        fields = pickles.load(stream, admits=lambda name: pickles.is_plain(name) or _OF_METADATA.fullmatch(name)).state
+        saved = {name: Saved(entry.state or {}, {}) for name, entry in fields["state_dict_metadata"].items()}
     with _reading(folder):
-        return list(_entries(metadata, _pieces(folder, metadata), unpack or _plain_values))
+        for name, offset, piece in _pieces(folder, fields["storage_data"]):
+            if name in saved:
+                saved[name].pieces[offset] = piece
+    return Metadata(folder, saved, fields.get("mcore_data"))
 
 
-def read_by_rank(folder: Path) -> list[tuple[str, Any]]:
-    """Read a folder that was saved with use_collectives=False, in which each rank has metadata of its own."""
-    ranks = [read_metadata(folder, file.name) for file in folders.metadata_of_ranks(folder)]
-    with _reading(folder):
-        saved = defaultdict(list)
-        for rank, metadata in enumerate(ranks):
-            pieces = _pieces(folder, metadata)
-            for name, entry in metadata.state_dict_metadata.items():
-                saved[name].append((rank, entry, pieces[name]))
-        return [entry for name, parts in saved.items() for entry in _of_ranks(name, parts)]
+def _reading(folder: Path) -> AbstractContextManager[None]:
+    return refusing(f"the checkpoint {folder} is damaged or cut short")
 
 
-def _of_ranks(name: str, parts: Sequence[tuple[int, Any, _Pieces]]) -> Iterator[tuple[str, Any]]:
-    (_, entry, pieces), *others = parts
-    if hasattr(entry, "chunks"):
-        saved = [(rank, shard) for rank, own, found in parts for shard in _shards(name, own, found)]
-        yield from rank_pieces.with_differing_copies(name, entry.properties.dtype, tuple(entry.size), saved)
-        return
-    content = _content(pieces)
-    yield from _plain_values(name, content)
-    for rank, _, found in others:
-        if (copy := _content(found)) != content:
-            yield from _plain_values(rank_pieces.name_of_copy(name, rank), copy)
+def _pieces(folder: Path, places: dict[Any, Any]) -> Iterator[tuple[str, tuple[int, ...], Piece]]:
+    mapping_of, spans_of = cache(_mapping), cache(_safetensors_spans)
+    for index, stored in places.items():
+        name, offset, place = index.state["fqn"], tuple(index.state.get("offset") or ()), stored.state
+        if extensions := place.get("transform_descriptors"):
+            raise ValueError(f"it was saved with the extensions {extensions}, which cannot be read")
+        mapping, file = mapping_of(folder, place["relative_path"]), folder / place["relative_path"]
+        start, end = place["offset"], place["offset"] + place["length"]
+        if shared := spans_of(file, start):
+            if (name, offset) not in shared:
+                raise ValueError(f"{file.name} lacks a piece of {name}, since safetensors keeps one to a name")
+            start, end = shared[name, offset]
+        if end > mapping.nbytes():
+            raise ValueError(f"{file.name} ends before {name} does")
+        yield name, offset, Piece(file, mapping, start, end, is_raw=bool(shared))
 
 
-@contextmanager
-def _reading(folder: Path) -> Iterator[None]:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    except FileNotFoundError as error:
-        raise RecordError(
-            f"the checkpoint {folder} lacks {Path(error.filename).name}. Copy all ranks' files."
-        ) from None
-    except Exception as error:
-        raise RecordError(
-            f"the checkpoint {folder} is damaged or cut short: {gist(error)}. Save or copy it again."
-        ) from None
-
-
-def _pieces(folder: Path, metadata: Any) -> dict[str, _Pieces]:
-    mappings: dict[Path, Any] = {}
-    spans: dict[tuple[Path, int], Any] = {}
-    pieces: dict[str, _Pieces] = defaultdict(dict)
-    for index, place in metadata.storage_data.items():
-        if getattr(place, "transform_descriptors", None):
-            raise ValueError(f"it was saved with the extensions {place.transform_descriptors}, which cannot be read")
-        file = folder / place.relative_path
-        if file not in mappings:
-            mappings[file] = torch.UntypedStorage.from_file(str(file), False, file.stat().st_size)
-        if (file, place.offset) not in spans:
-            spans[file, place.offset] = _safetensors_spans(file, place.offset)
-        offset = tuple(getattr(index, "offset", None) or ())
-        start, end = place.offset, place.offset + place.length
-        if shared := spans[file, place.offset]:
-            if (index.fqn, offset) not in shared:
-                raise ValueError(f"{file.name} lacks a piece of {index.fqn}, since safetensors keeps one to a name")
-            start, end = shared[index.fqn, offset]
-        if end > mappings[file].nbytes():
-            raise ValueError(f"{place.relative_path} ends before {index.fqn} does")
-        pieces[index.fqn][offset] = _Piece(file, mappings[file], start, end, is_raw=bool(shared))
-    return pieces
+def _mapping(folder: Path, name: str) -> torch.UntypedStorage:
+    if Path(name).name != name:
+        raise RecordError(f"the checkpoint {folder} points outside itself, to {name}. Save it again.")
+    if not (folder / name).exists():
+        raise RecordError(f"the checkpoint {folder} lacks {name}. Copy all ranks' files.")
+    return pickles.mapped(folder / name)
 
 
 def _safetensors_spans(file: Path, start: int) -> dict[tuple[str, tuple[int, ...]], tuple[int, int]]:
@@ -146,7 +142,7 @@ def _safetensors_spans(file: Path, start: int) -> dict[tuple[str, tuple[int, ...
     with file.open("rb") as stream:
         stream.seek(start)
         opening = stream.read(9)
-        if not folders.starts_safetensors(opening):
+        if not file_kinds.starts_safetensors(opening):
             return {}
         size = int.from_bytes(opening[:8], "little")
         if start + 8 + size > file.stat().st_size:
@@ -157,70 +153,42 @@ def _safetensors_spans(file: Path, start: int) -> dict[tuple[str, tuple[int, ...
     return {(name, offsets[name]): (data + first, data + last) for name, (first, last) in spans.items()}
 
 
-def _entries(metadata: Any, pieces: Mapping[str, _Pieces], unpack: Unpack) -> Iterator[tuple[str, Any]]:
-    for name, entry in metadata.state_dict_metadata.items():
-        if hasattr(entry, "chunks"):
-            shards = _shards(name, entry, pieces[name])
-            yield name, rank_pieces.joined(name, entry.properties.dtype, tuple(entry.size), shards)
-        else:
-            yield from unpack(name, _content(pieces[name]))
-
-
-def _content(pieces: _Pieces) -> bytes:
-    (piece,) = pieces.values()
-    return piece.content()
-
-
-def _shards(name: str, entry: Any, pieces: _Pieces) -> list[Shard]:
-    shape, dtype = tuple(entry.size), entry.properties.dtype
-    shards = []
-    # Megatron-FSDP gives the sizes as plain tuples.
-    for chunk in (chunk for chunk in entry.chunks if math.prod(chunk.sizes)):
-        local = pieces[tuple(chunk.offsets)].tensor(dtype).detach()
-        if local.dtype != dtype or local.numel() != math.prod(chunk.sizes):
-            raise ValueError(f"a piece of {name} is not what the metadata says")
-        shards.append(Shard(local.view(chunk.sizes), shape, tuple(chunk.offsets)))
-    return shards
-
-
-def _plain_values(name: str, content: bytes) -> list[tuple[str, Any]]:
+def _plain_values(name: str, content: bytes) -> Entries:
     try:
-        return entries_of(name, torch.load(io.BytesIO(content), map_location="cpu", weights_only=True))
+        return entries_of(name, pickles.load_torch_save(io.BytesIO(content), admits=pickles.is_plain))
     except pickle.UnpicklingError:
         return [(name, Opaque(digests.of_bytes(content)))]
 
 
-class _Described:
-    """An inert stand-in for the classes of DCP's metadata."""
-
-    def __init__(self, *arguments: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        # A tensor's properties are pickled as a tuple that starts with the dtype.
-        vars(self).update(state if isinstance(state, dict) else {"dtype": state[0]})
-
-
-class _MetadataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
-            return getattr(torch, name)
-        is_path = module in ("pathlib", "pathlib._local") and name.endswith("Path")
-        if module in _METADATA_MODULES or is_path or (module, name) == ("torch.serialization", "_get_layout"):
-            return type("Described", (_Described,), {})
-        raise pickle.UnpicklingError(f"it names {module}.{name}, which is no part of DCP's format")
+def read(metadata: Metadata, unpack: Callable[[str, bytes], Entries] = _plain_values) -> Entries:
+    """`unpack` takes apart an entry that is no tensor, given its name and its bytes."""
+    entries: Entries = []
+    with _reading(metadata.folder):
+        for name, saved in metadata.saved.items():
+            if saved.is_tensor:
+                entries.append((name, rank_pieces.joined(name, *saved.form, list(saved.shards(name)))))
+            else:
+                entries += unpack(name, saved.content())
+    return entries
 
 
-def read_metadata(folder: Path, name: str = folders.DCP_METADATA) -> Any:
-    try:
-        with (folder / name).open("rb") as file:
-            metadata = _MetadataUnpickler(file).load()
-        files = {place.relative_path for place in metadata.storage_data.values()}
-        outside = [name for name in files if Path(name).name != name]
-    except FileNotFoundError:
-        raise RecordError(f"{folder} is not a checkpoint: it has no .metadata. Give a finished run's folder.") from None
-    except Exception as error:
-        raise RecordError(f"{folder / name} cannot be read: {error}. Save the checkpoint again.") from None
-    if outside:
-        raise RecordError(f"the checkpoint {folder} points outside itself, to {outside[0]}. Save it again.")
-    return metadata
+def read_by_rank(files: Sequence[Path]) -> Entries:
+    """Read a folder that was saved with use_collectives=False, in which each rank has metadata of its own."""
+    copies = defaultdict[str, dict[int, Saved]](dict)
+    for rank, metadata in enumerate(map(read_metadata, files)):
+        for name, saved in metadata.saved.items():
+            copies[name][rank] = saved
+    with _reading(files[0].parent):
+        return [entry for name, by_rank in copies.items() for entry in _of_ranks(name, by_rank)]
+
+
+def _of_ranks(name: str, by_rank: dict[int, Saved]) -> Iterator[tuple[str, Any]]:
+    (_, first), *others = by_rank.items()
+    if first.is_tensor:
+        shards = [(rank, shard) for rank, saved in by_rank.items() for shard in saved.shards(name)]
+        yield from rank_pieces.with_differing_copies(name, *first.form, shards)
+        return
+    yield from _plain_values(name, content := first.content())
+    for rank, saved in others:
+        if (copy := saved.content()) != content:
+            yield from _plain_values(rank_pieces.name_of_copy(name, rank), copy)

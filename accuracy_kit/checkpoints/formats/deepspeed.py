@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from accuracy_kit.capture.adapters.base import flat_shards
-from accuracy_kit.checkpoints.stored import Stored, bits_of, entries_of
+from accuracy_kit.checkpoints.stored import Stored, entries_of, refusing
 from accuracy_kit.errors import RecordError
 
 State = Mapping[str, Any]
@@ -60,7 +60,8 @@ class _Place(NamedTuple):
 
 def put_together(tag: Path, models: Sequence[State], optimizers: Sequence[State], is_stage_3: bool) -> Entries:
     """`models` and `optimizers` are what the ranks' files hold."""
-    try:
+    problem = f"the DeepSpeed checkpoint {tag} is damaged, or of a kind that is not known"
+    with refusing(problem, "Save or copy it again, or compare its files one by one"):
         _require_all_ranks(tag, models, optimizers, is_stage_3)
         optimizers = [saved["optimizer_state_dict"] for saved in optimizers]
         groups = list(_groups(models[0], optimizers, is_stage_3))
@@ -74,11 +75,6 @@ def put_together(tag: Path, models: Sequence[State], optimizers: Sequence[State]
         for rank, optimizer in enumerate(optimizers):
             _add(entries, rank, dict(_of_optimizer(optimizer, groups, rank)))
         return entries | dict(_moments(optimizers, groups))
-    except (AttributeError, TypeError, ValueError, LookupError, ArithmeticError, RuntimeError) as error:
-        raise RecordError(
-            f"the DeepSpeed checkpoint {tag} is damaged, or of a kind that is not known: {error!r:.200}. "
-            "Save or copy it again, or compare its files one by one."
-        ) from None
 
 
 def _require_all_ranks(tag: Path, models: Sequence[State], optimizers: Sequence[State], is_stage_3: bool) -> None:
@@ -216,12 +212,5 @@ def _add(entries: Entries, rank: int, own: Entries) -> None:
 
 
 def _is_same(one: Any, other: Any, may_round: bool = False) -> bool:
-    """With `may_round`, `one` is first rounded to the dtype of `other`."""
-    if not isinstance(one, Stored) or not isinstance(other, Stored):
-        return repr(one) == repr(other)
-    if one is other:
-        return True
-    if one.shape != other.shape or not (may_round or one.dtype == other.dtype):
-        return False
-    slabs = ((one.read(box).to(other.dtype), other.read(box)) for box in one.boxes())
-    return all(np.array_equal(bits_of(ours), bits_of(theirs)) for ours, theirs in slabs)
+    are_tensors = isinstance(one, Stored) and isinstance(other, Stored)
+    return one.is_same(other, may_round) if are_tensors else repr(one) == repr(other)

@@ -7,6 +7,7 @@ import csv
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import xxhash
 
 from accuracy_kit import text
+from accuracy_kit.checkpoints.stored import Entries, RawFile
 from accuracy_kit.errors import RecordError
 from accuracy_kit.logs.formats import event_files
 from accuracy_kit.records import entry_names
@@ -56,23 +58,16 @@ def steady_label(label: str, file: Path) -> str:
     return _JOB.sub("N", _STARTED.sub("N", label)) if is_log(file) else label
 
 
-def read(file: Path) -> list[tuple[str, Any]]:
+def read(file: Path) -> Entries:
     """A log's free text may tell a time or a place in any way, so a difference in it proves nothing."""
     name = entry_names.FREE_TEXT if is_log(file) else entry_names.CONTENTS
     if parts := _reader_of(file):
-        try:
-            return [(name, _digest(part.encode(errors="surrogatepass") for part in parts(file)))]
-        except (RecordError, ValueError, RecursionError, csv.Error):  # it is not what its name says
-            pass
-    with file.open("rb") as stream:
-        return [(name, _digest(iter(lambda: stream.read(1 << 20), b"")))]
-
-
-def _digest(parts: Iterable[bytes]) -> Digest:
-    state = xxhash.xxh3_128()
-    for part in parts:
-        state.update(part)
-    return Digest(state.hexdigest())
+        with suppress(RecordError, ValueError, RecursionError, csv.Error):  # it is not what its name says
+            state = xxhash.xxh3_128()
+            for part in parts(file):
+                state.update(part.encode(errors="surrogatepass"))
+            return [(name, Digest(state.hexdigest()))]
+    return [(name, Digest(RawFile.of(file).digest))]
 
 
 def _reader_of(file: Path) -> Callable[[Path], Iterable[str]] | None:

@@ -4,28 +4,27 @@ import io
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from accuracy_kit.capture.adapters.base import flat_shards
 from accuracy_kit.checkpoints import pickles
-from accuracy_kit.checkpoints.stored import Stored, entries_of
+from accuracy_kit.checkpoints.formats import dcp
+from accuracy_kit.checkpoints.source import Files
+from accuracy_kit.checkpoints.stored import Entries, Stored, entries_of, refusing
 from accuracy_kit.errors import RecordError
 from accuracy_kit_kernels.digest import Shard
 
-Entries = list[tuple[str, Any]]
-
-MODEL_NAMES: dict[str, Any] = {
-    "is_rearranged": True,
-    "has_compute_weights": True,
-    "other_state": ["optimizer.*", "chained_*.optimizer.*", "*rng_state*", "rerun_state_machine*", "*._extra_state/*"],
-}
-"""The traits of torch_dist, whose keys are the names that a run records."""
-OWN_NAMES: dict[str, Any] = {"is_rearranged": True, "has_model_names": False}
-"""The traits of the other formats."""
+MODEL_NAMES = Files(
+    is_rearranged=True,
+    has_compute_weights=True,
+    other_state=["optimizer.*", "chained_*.optimizer.*", "*rng_state*", "rerun_state_machine*", "*._extra_state/*"],
+)
+"""Of torch_dist, whose keys are the names that a run records."""
+OWN_NAMES = Files(is_rearranged=True, has_model_names=False)
+"""Of the other formats."""
 
 _COMMON_STATE = "common_state/shard_0_1"
 _STACKED_LAYERS = re.compile(r"(?:^|\.)(?:decoder|encoder)\.layers\.(?!\d)")
@@ -33,15 +32,14 @@ _BUCKET = re.compile(r"optimizer\.distributed\.dp_group_idx_\d+\.gbuf_idx_\d+\..
 _ALIGNMENT = 64  # elements, at multiples of which the parameters start in a bucket
 
 
-def is_training_state(metadata: Any) -> bool:
+def is_training_state(metadata: dcp.Metadata) -> bool:
     """Tell whether a plain DCP folder is Megatron's, as in its fsdp_dtensor format."""
-    names = getattr(metadata, "state_dict_metadata", None)
-    return isinstance(names, dict) and "checkpoint_version" in names and "args" in names
+    return {"checkpoint_version", "args"} <= metadata.saved.keys()
 
 
 def unpack(name: str, content: bytes) -> Entries:
     """Take a pickled entry apart, since its bytes differ with paths and with which objects were shared."""
-    value = pickles.load_torch_save(io.BytesIO(content), mmap=False)
+    value = pickles.load_torch_save(io.BytesIO(content))
     if "/shard_" in name and isinstance(value, list) and len(value) == 1:
         (value,) = value
     return entries_of("" if name == _COMMON_STATE else name, value)
@@ -60,35 +58,27 @@ def require_all_ranks(file: Path, entries: Entries, ranks: int) -> None:
         )
 
 
-def as_logical(folder: Path, metadata: Any, entries: Entries) -> tuple[Entries, list[str]]:
+def as_logical(metadata: dcp.Metadata, entries: Entries) -> tuple[Entries, list[str]]:
     """Give a torch_dist checkpoint's tensors the model's shapes and each layer's number, and clear the padding."""
-    try:
-        writers = _writers(metadata)
-        logical, padding = [], 0
+    logical, padding = [], 0
+    with refusing(f"the checkpoint {metadata.folder} is damaged"):
         for name, entry in entries:
             if not isinstance(entry, Stored):
                 logical.append((name, entry))
                 continue
-            details = (getattr(metadata, "mcore_data", None) or {}).get(name, {})
-            if shape := details.get("nd_reformulated_orig_global_shape"):
+            if shape := (metadata.of_megatron or {}).get(name, {}).get("nd_reformulated_orig_global_shape"):
                 entry = _unflattened(entry, tuple(shape))
             elif _BUCKET.search(name) and len(entry.shape) == 1:
-                entry, cleared = _without_padding(entry, writers[name])
+                entry, cleared = _without_padding(entry, _writers(metadata.saved[name]))
                 padding += cleared
             logical += _by_layer(name, entry)
-    except (AttributeError, TypeError, ValueError, KeyError, ArithmeticError) as error:
-        raise RecordError(f"the checkpoint {folder} is damaged: {error}. Save or copy it again.") from None
     note = f"{padding:,} elements of the optimizer's buckets are padding, which Megatron saves uninitialised"
     return logical, [f"{note}, and count as zeros"] if padding else []
 
 
-def _writers(metadata: Any) -> dict[str, dict[int, str]]:
-    """Return the rank that wrote each piece of a bucket, by the piece's start. A file is named __RANK_N.distcp."""
-    writers: dict[str, dict[int, str]] = defaultdict(dict)
-    for index, place in metadata.storage_data.items():
-        if _BUCKET.search(index.fqn) and getattr(index, "offset", None):
-            writers[index.fqn][index.offset[0]] = place.relative_path.rpartition("_")[0]
-    return writers
+def _writers(bucket: dcp.Saved) -> dict[int, str]:
+    """Return the rank that wrote each piece, by the piece's start. A file is named __RANK_N.distcp."""
+    return {start: piece.file.name.rpartition("_")[0] for (start,), piece in bucket.pieces.items()}
 
 
 def _without_padding(bucket: Stored, writers: Mapping[int, str]) -> tuple[Stored, int]:
@@ -131,7 +121,7 @@ def _unflattened(saved: Stored, shape: tuple[int, ...]) -> Stored:
 def _by_layer(name: str, tensor: Stored) -> Iterator[tuple[str, Stored]]:
     """Layers that are alike are saved as one tensor, with the layer's number as its first dimension."""
     found = _STACKED_LAYERS.search(name)
-    if not found or len(tensor.shape) < 2 or not tensor.size or not _are_single_rows(tensor.shards):
+    if not (found and tensor.size and tensor.shape[1:]) or any(len(shard.local) != 1 for shard in tensor.shards):
         yield name, tensor
         return
     layers = defaultdict(list)
@@ -139,7 +129,3 @@ def _by_layer(name: str, tensor: Stored) -> Iterator[tuple[str, Stored]]:
         layers[offset[0]].append(Shard(local[0], tensor.shape[1:], tuple(offset[1:])))
     for layer, shards in sorted(layers.items()):
         yield f"{name[: found.end()]}{layer}.{name[found.end() :]}", Stored(tensor.dtype, tensor.shape[1:], shards)
-
-
-def _are_single_rows(shards: Sequence[Shard]) -> bool:
-    return all(shard.local.shape[0] == 1 for shard in shards)

@@ -4,14 +4,15 @@ Such a pickle names each of its tensors by an address, so its bytes differ betwe
 """
 
 import io
-import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from accuracy_kit.checkpoints import pickles
-from accuracy_kit.checkpoints.stored import Stored, entries_of
+from accuracy_kit.checkpoints.stored import Entries, Stored, entries_of, refusing
+from accuracy_kit.errors import RecordError
 from accuracy_kit.records.entry_names import UNPACKED
 
 _STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"PK")
@@ -32,17 +33,11 @@ def _content(entry: Any) -> bytes | None:
     if not isinstance(entry, Stored) or entry.dtype != torch.uint8 or len(entry.shape) != 1 or entry.size < 2:
         return None
     is_packed = entry.read((slice(0, 2),)).numpy().tobytes() in _STARTS
-    return entry.read((slice(0, entry.size),)).numpy().tobytes() if is_packed else None
+    return entry.tensor().numpy().tobytes() if is_packed else None
 
 
-def _within(content: bytes) -> list[tuple[str, Any]]:
-    """Nothing, unless all of the bytes are one pickle."""
-    stream = io.BytesIO(content)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            if content.startswith(b"PK"):
-                return entries_of("", pickles.load_torch_save(stream, mmap=False))
-            loaded = pickles.load(stream)
-            return [] if stream.read(1) else entries_of("", loaded)
-    except Exception:  # data that only starts like a pickle
-        return []
+def _within(content: bytes) -> Entries:
+    load = pickles.load_torch_save if content.startswith(b"PK") else pickles.load_plain_pickle
+    with suppress(RecordError), refusing("it only starts like a pickle"):
+        return entries_of("", load(io.BytesIO(content)))
+    return []

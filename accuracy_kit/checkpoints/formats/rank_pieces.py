@@ -5,14 +5,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import safetensors
 import torch
 
-from accuracy_kit.checkpoints.stored import Stored, bits_of
-from accuracy_kit.errors import RecordError, gist
+from accuracy_kit.checkpoints.stored import Entries, Stored, refusing
+from accuracy_kit.errors import RecordError
 from accuracy_kit.records import limits
 from accuracy_kit.records.rows import covers_once
 from accuracy_kit.text import start_of
@@ -56,36 +54,29 @@ def with_differing_copies(
     for rank, shard in saved:
         is_of_whole = tuple(shard.shape) == shape  # a tensor that is a rank's own may have any size
         first = firsts.setdefault((tuple(shard.offset), tuple(shard.local.shape)), shard) if is_of_whole else None
-        if first is None or (first is not shard and not _have_same_bits(first.local, shard.local)):
-            yield name_of_copy(name, rank), Stored.whole(shard.local)
+        copy = Stored.whole(shard.local)
+        if first is None or (first is not shard and not copy.is_same(Stored.whole(first.local))):
+            yield name_of_copy(name, rank), copy
     yield name, joined(name, dtype, shape, list(firsts.values()))
 
 
-def _have_same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return one.dtype == other.dtype and np.array_equal(bits_of(one.contiguous()), bits_of(other.contiguous()))
+def open_safetensors(file: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """Return a file's tensors, which are mapped, and the text in its header."""
+    require_only_tensors(file)
+    with refusing(f"{file} is a damaged or cut safetensors file"), safetensors.safe_open(file, "pt") as opened:
+        offsets_in(header := opened.metadata() or {})  # which may be damaged too
+        return {name: opened.get_tensor(name) for name in list(opened.keys())}, header
 
 
-def read_safetensors(files: Sequence[Path]) -> list[tuple[str, Any]]:
+def read_safetensors(files: Sequence[Path]) -> Entries:
     """Read the files of HuggingFaceStorageWriter(save_distributed=True). A tensor ends where its last piece does."""
     pieces = defaultdict(list)
-    try:
-        for file in files:
-            require_only_tensors(file)
-            with safetensors.safe_open(file, "pt") as opened:
-                offsets = offsets_in(opened.metadata())
-                for name in list(opened.keys()):
-                    local = opened.get_tensor(name)
-                    pieces[name].append((local, offsets.get(name, (0,) * local.ndim)))
-    except RecordError:
-        raise
-    except Exception as error:
-        raise unreadable(file, error) from None
-    try:
+    for tensors, header in map(open_safetensors, files):
+        offsets = offsets_in(header)
+        for name, local in tensors.items():
+            pieces[name].append((local, offsets.get(name, (0,) * local.ndim)))
+    with refusing(f"the checkpoint {files[0].parent} is not whole", "Copy all ranks' files, and no others"):
         return [(name, _up_to_last_piece(name, found)) for name, found in pieces.items()]
-    except (ValueError, TypeError) as error:
-        raise RecordError(
-            f"the checkpoint {files[0].parent} is not whole: {gist(error)}. Copy all ranks' files, and no others."
-        ) from None
 
 
 def _up_to_last_piece(name: str, pieces: Sequence[tuple[torch.Tensor, tuple[int, ...]]]) -> Stored:
@@ -103,7 +94,3 @@ def require_only_tensors(file: Path) -> None:
             f"{file} was saved with entries that are no tensors, which leaves a file that torch cannot load either. "
             "Give HuggingFaceStorageWriter tensors alone, or save with FileSystemWriter."
         )
-
-
-def unreadable(file: Path, error: Exception) -> RecordError:
-    return RecordError(f"{file} is a damaged or cut safetensors file: {gist(error)}. Save or copy it again.")

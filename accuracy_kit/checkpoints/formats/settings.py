@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from accuracy_kit.checkpoints.stored import entries_of, unwrapped
-from accuracy_kit.records.tensor_data import History
+from accuracy_kit.checkpoints.source import History
+from accuracy_kit.checkpoints.stored import Entries, entries_of, unwrapped
 
 _SETS = ("target_modules", "exclude_modules", "target_parameters")  # PEFT writes them in any order
 
 
-def of_config(settings: dict[str, Any]) -> list[tuple[str, Any]]:
+def of_config(settings: dict[str, Any]) -> Entries:
     return list(_entries("", _steady(settings, "peft_type" in settings)))
 
 
@@ -28,7 +28,7 @@ def _steady(settings: dict[str, Any], is_peft: bool) -> dict[str, Any]:
     return steady
 
 
-def of_trainer_state(state: dict[str, Any]) -> list[tuple[str, Any]]:
+def of_trainer_state(state: dict[str, Any]) -> Entries:
     """Each metric of the log is one entry, since a long training logs more values than a baseline should have rows."""
     logged = defaultdict(list)
     for line in state.pop("log_history", ()):
@@ -38,7 +38,7 @@ def of_trainer_state(state: dict[str, Any]) -> list[tuple[str, Any]]:
     return [*_entries("", state), *histories]
 
 
-def of_arguments(arguments: Any) -> list[tuple[str, Any]]:
+def of_arguments(arguments: Any) -> Entries:
     """Return the entries of a pickled TrainingArguments."""
     return list(_entries("", unwrapped(arguments, set())))
 

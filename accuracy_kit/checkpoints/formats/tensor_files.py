@@ -1,214 +1,138 @@
-"""Read one file of a checkpoint into named entries."""
+"""Read one file of a checkpoint, or the files of its weights, into named entries."""
 
 import pickle
-import warnings
-import zipfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import safetensors
 import torch
 
 from accuracy_kit import text
-from accuracy_kit.checkpoints import folders, pickles
-from accuracy_kit.checkpoints.formats import (
-    arrays,
-    dcp,
-    deepspeed,
-    deepspeed_folders,
-    documents,
-    megatron,
-    megatron_folders,
-    rank_pieces,
-    settings,
-)
-from accuracy_kit.checkpoints.stored import RawFile, Stored, entries_of
-from accuracy_kit.errors import RecordError, gist
+from accuracy_kit.checkpoints import file_kinds, folders, pickles
+from accuracy_kit.checkpoints.formats import arrays, dcp, deepspeed, documents, megatron, rank_pieces, settings
+from accuracy_kit.checkpoints.source import Files
+from accuracy_kit.checkpoints.stored import Entries, RawFile, Stored, entries_of, refusing
+from accuracy_kit.errors import RecordError
 
 # The format from before torch 1.6 starts with a pickled number.
 _OLD_STARTS = [pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol) for protocol in range(2, 6)]
 _OF_THE_FORMAT = ("format", "DCP_SHARDING_INFO", "DCP_VERSION")
+_DAMAGED = "is damaged, cut short or no torch.save file"
 
 
-@dataclass
-class Contents:
-    entries: list[tuple[str, Any]]
+class Contents(NamedTuple):
+    entries: Entries
+    notes: Sequence[str] = ()
+    files: Files = Files()
+    """What its format says about the whole checkpoint."""
     holds_pieces: bool = False
     """Whether the file says that its tensors are parts of larger ones."""
-    notes: list[str] = field(default_factory=list)
-    traits: dict[str, Any] = field(default_factory=dict)
-    """What its format says about the whole checkpoint, by the names of `Traits`."""
-    annotations: dict[str, str] = field(default_factory=dict)
+    annotations: Mapping[str, str] = {}
     """The free text in a safetensors header."""
+
+
+def read_weights(found: folders.CheckpointFiles) -> Iterator[tuple[Path, Contents]]:
+    """Files that are read together come under the first of them."""
+    first = found.files[0]
+    if found.form == "deepspeed":
+        yield first, _read_deepspeed(found.files)
+    elif found.is_in_pieces:
+        yield first, Contents(rank_pieces.read_safetensors(found.files), [rank_pieces.NO_SHAPES])
+    elif found.form == "numpy":
+        entries = entries_of("", {name: arrays.comparable(array) for name, array in arrays.load(first).items()})
+        yield first, Contents(entries, files=Files(has_names=not file_kinds.is_npy(first)))
+    elif found.form == "megatron_ranks":
+        for file in found.files:
+            megatron.require_all_ranks(file, entries := _read_torch_save(file), len(found.files))
+            entries = [(f"{file.parent.name}.{name}", entry) for name, entry in entries]
+            yield file, Contents(entries, files=megatron.OWN_NAMES)
+    else:
+        yield from ((file, read(file)) for file in ([first] if found.form == "dcp" else found.files))
 
 
 def read(file: Path) -> Contents:
     """What may hold tensors and cannot be taken apart becomes one entry, which is compared by its bytes."""
     if file.name == folders.DCP_METADATA:
-        return _read_dcp(file.parent)
+        return _read_dcp(file)
     if folders.is_dcp_metadata(file):
-        return Contents(dcp.read_by_rank(file.parent))
-    if folders.is_safetensors(file):
+        return Contents(dcp.read_by_rank(folders.metadata_of_ranks(file.parent)))
+    if file_kinds.is_safetensors(file):
         return _read_safetensors(file)
     rank_pieces.require_only_tensors(file)
-    if folders.is_config(file.name):
-        return _read_config(file)
-    if folders.is_trainer_state(file):
-        return _read_trainer_state(file)
-    if folders.is_numpy(file):
-        return _read_numpy(file)
+    if file_kinds.is_config(file.name):
+        return _or_by_bytes(file, lambda: settings.of_config(text.parse_json(file)))
+    if file_kinds.is_trainer_state(file):
+        return _or_by_bytes(file, lambda: settings.of_trainer_state(text.parse_json(file)))
+    if file_kinds.is_numpy(file):
+        return _or_by_bytes(file, lambda: entries_of("", arrays.load(file)))
     if _is_plain_pickle(file):
-        return _read_plain_pickle(file)
-    if folders.is_meant_for_torch(file):
-        return _read_torch_save(file)
-    return _by_bytes(file) if folders.holds_other_tensors(file) else Contents(documents.read(file))
+        with file.open("rb") as stream:
+            return _or_by_bytes(file, lambda: entries_of("", pickles.load_plain_pickle(stream)))
+    if file_kinds.is_meant_for_torch(file):
+        return Contents(_read_torch_save(file))
+    return Contents(_by_bytes(file) if file_kinds.holds_other_tensors(file) else documents.read(file))
 
 
-def read_arrays(file: Path) -> Contents:
-    """Read an .npy or .npz file that is a checkpoint by itself."""
-    contents = _unpacked({name: arrays.comparable(array) for name, array in arrays.load(file).items()})
-    contents.traits = {"has_names": not folders.is_npy(file)}
-    return contents
+def _by_bytes(file: Path) -> Entries:
+    return [("bytes", RawFile.of(file))]
 
 
-def read_pieces(files: Sequence[Path]) -> Contents:
-    return Contents(rank_pieces.read_safetensors(files), notes=[rank_pieces.NO_SHAPES])
+def _or_by_bytes(file: Path, take_apart: Callable[[], Entries]) -> Contents:
+    """Other tools use these names and signatures too, as for JSON with comments or arrays of objects."""
+    with suppress(RecordError), refusing("it is of another format"):
+        return Contents(take_apart())
+    return Contents(_by_bytes(file))
 
 
-def read_megatron_rank(file: Path, ranks: int) -> Contents:
-    """Read one of the `ranks` files of a legacy Megatron checkpoint."""
-    contents = _read_torch_save(file)
-    megatron.require_all_ranks(file, contents.entries, ranks)
-    return Contents(contents.entries, traits=megatron.OWN_NAMES)
-
-
-def read_deepspeed(files: Sequence[Path]) -> Contents:
+def _read_deepspeed(files: Sequence[Path]) -> Contents:
     """Read the files of one tag."""
-    models, optimizers = deepspeed_folders.models_among(files), deepspeed_folders.optimizers_among(files)
-    saved = {}
+    models, optimizers = folders.deepspeed.models_among(files), folders.deepspeed.optimizers_among(files)
+    saved: dict[Path, Any] = {}
     for file in files:
-        with _loading(file):
-            saved[file] = pickles.load_torch_save(file, _can_map(_zip_members(file)))
+        with refusing(f"{file} {_DAMAGED}"):
+            saved[file] = pickles.load_torch_file(file)
     of_models, of_optimizers = ([saved[file] for file in own] for own in (models, optimizers))
-    is_stage_3 = deepspeed_folders.is_of_stage_3(models[0])
+    is_stage_3 = folders.deepspeed.is_of_stage_3(models[0])
     entries = deepspeed.put_together(files[0].parent, of_models, of_optimizers, is_stage_3)
     notes = []
     if not optimizers and saved[models[0]].get("param_shapes"):
         notes.append("the ranks' optim_states.pt are missing, so the main weights and the optimizer are not compared")
-    traits = {"is_rearranged": True, "has_compute_weights": not optimizers}
-    return Contents(list(entries.items()), notes=notes, traits=traits | {"other_state": deepspeed.OTHER_STATE})
+    how = Files(is_rearranged=True, has_compute_weights=not optimizers, other_state=deepspeed.OTHER_STATE)
+    return Contents(list(entries.items()), notes, how)
 
 
-def _read_dcp(folder: Path) -> Contents:
-    metadata = dcp.read_metadata(folder)
-    is_torch_dist = megatron_folders.is_torch_dist(folder)
-    if not is_torch_dist and not megatron.is_training_state(metadata):
-        return Contents(dcp.read(folder, metadata))
-    contents = Contents(dcp.read(folder, metadata, megatron.unpack), traits=megatron.OWN_NAMES)
-    if is_torch_dist:
-        contents.entries, contents.notes = megatron.as_logical(folder, metadata, contents.entries)
-        contents.traits = megatron.MODEL_NAMES
-        if (folder / megatron_folders.COMMON_STATE).exists():
-            contents.entries += _read_torch_save(folder / megatron_folders.COMMON_STATE).entries
-    return contents
-
-
-def _by_bytes(file: Path) -> Contents:
-    return Contents([("bytes", RawFile.of(file))])
-
-
-def _unpacked(loaded: Any) -> Contents:
-    return Contents(entries_of("", loaded))
+def _read_dcp(file: Path) -> Contents:
+    metadata = dcp.read_metadata(file)
+    if folders.megatron.is_torch_dist(file.parent):
+        entries, notes = megatron.as_logical(metadata, dcp.read(metadata, megatron.unpack))
+        common = file.with_name(folders.megatron.COMMON_STATE)
+        return Contents(entries + (_read_torch_save(common) if common.exists() else []), notes, megatron.MODEL_NAMES)
+    if megatron.is_training_state(metadata):
+        return Contents(dcp.read(metadata, megatron.unpack), files=megatron.OWN_NAMES)
+    return Contents(dcp.read(metadata))
 
 
 def _read_safetensors(file: Path) -> Contents:
-    try:
-        with safetensors.safe_open(file, "pt") as opened:
-            entries = [(name, Stored.whole(opened.get_tensor(name))) for name in list(opened.keys())]
-            header = opened.metadata() or {}
-            return Contents(
-                entries,
-                holds_pieces=any(map(any, rank_pieces.offsets_in(header).values())),
-                traits={"has_annotations": True},
-                annotations={key: header[key] for key in sorted(header) if key not in _OF_THE_FORMAT},
-            )
-    except Exception as error:
-        raise rank_pieces.unreadable(file, error) from None
+    tensors, header = rank_pieces.open_safetensors(file)
+    return Contents(
+        [(name, Stored.whole(tensor)) for name, tensor in tensors.items()],
+        files=Files(has_annotations=True),
+        holds_pieces=any(map(any, rank_pieces.offsets_in(header).values())),
+        annotations={key: header[key] for key in sorted(header) if key not in _OF_THE_FORMAT},
+    )
 
 
-def _read_torch_save(file: Path) -> Contents:
-    with _loading(file):
-        members = _zip_members(file)
-        if any(member.filename.partition("/")[2] == "constants.pkl" for member in members):  # TorchScript
-            return _by_bytes(file)
-        loaded = pickles.load_torch_save(file, _can_map(members))
-        contents = _unpacked(loaded)
-        has_tensors = any(isinstance(entry, Stored) for _, entry in contents.entries)
-        if file.name == folders.TRAINING_ARGUMENTS and isinstance(loaded, pickles.Foreign) and not has_tensors:
-            return Contents(settings.of_arguments(loaded))
-        return contents
-
-
-def _can_map(members: Sequence[zipfile.ZipInfo]) -> bool:
-    return bool(members) and all(member.compress_type == zipfile.ZIP_STORED for member in members)
-
-
-@contextmanager
-def _loading(file: Path) -> Iterator[None]:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    except RecordError:
-        raise
-    except Exception as error:
-        raise RecordError(
-            f"{file} is damaged, cut short or no torch.save file: {gist(error)}. Save or copy it again."
-        ) from None
-
-
-def _zip_members(file: Path) -> list[zipfile.ZipInfo]:
-    if not text.start_of(file).startswith(b"PK"):
-        return []
-    with zipfile.ZipFile(file) as archive:
-        return archive.infolist()
+def _read_torch_save(file: Path) -> Entries:
+    with refusing(f"{file} {_DAMAGED}"), suppress(pickles.TorchScriptError):
+        entries = entries_of("", loaded := pickles.load_torch_file(file))
+        has_tensors = any(isinstance(entry, Stored) for _, entry in entries)
+        are_arguments = file.name == file_kinds.TRAINING_ARGUMENTS and isinstance(loaded, pickles.Foreign)
+        return settings.of_arguments(loaded) if are_arguments and not has_tensors else entries
+    return _by_bytes(file)
 
 
 def _is_plain_pickle(file: Path) -> bool:
     start = text.start_of(file, 32)
     is_old_torch_save = any(start.startswith(old) or old.startswith(start) for old in _OLD_STARTS)
     return start.startswith(b"\x80") and not is_old_torch_save
-
-
-def _read_plain_pickle(file: Path) -> Contents:
-    try:
-        with file.open("rb") as stream, warnings.catch_warnings(action="ignore"):
-            contents = _unpacked(pickles.load(stream, encoding="latin1"))
-            has_more = bool(stream.read(1))
-    except Exception:  # joblib, for one, writes raw arrays amid the pickle
-        return _by_bytes(file)
-    return _by_bytes(file) if has_more else contents
-
-
-def _read_numpy(file: Path) -> Contents:
-    """Beside weights, a file that cannot be taken apart into tensors is compared by its bytes."""
-    try:
-        return _unpacked(arrays.load(file))
-    except Exception:  # arrays of objects, above all
-        return _by_bytes(file)
-
-
-def _read_config(file: Path) -> Contents:
-    try:
-        return Contents(settings.of_config(text.parse_json(file)))
-    except (RecordError, AttributeError, RecursionError):  # JSON with comments, or no object
-        return _by_bytes(file)
-
-
-def _read_trainer_state(file: Path) -> Contents:
-    try:
-        return Contents(settings.of_trainer_state(text.parse_json(file)))
-    except (RecordError, AttributeError, TypeError):  # cut short, or another tool's
-        return _by_bytes(file)

@@ -38,7 +38,9 @@ def record_of(path: Path, document: Mapping[str, Any]) -> Record:
     }
     notes = [f"timing, memory and scheduling are not results: {', '.join(sorted(skipped))}"] if skipped else []
     description = "a file of golden values for inference"
-    return checkpoints.import_reading().of_entries(path, entries, "golden", description, notes, needs_tensors=False)
+    return checkpoints.tensor_record(
+        path, entries, form="golden", description=description, notes=notes, needs_tensors=False
+    )
 
 
 def _results(fields: Mapping[str, Any], skipped: set[str]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 from accuracy_kit.compare.coverage import Coverage, Ground
 from accuracy_kit.compare.result import Finding
 from accuracy_kit.errors import IncomparableError
-from accuracy_kit.parity.log_probs.values import LogProbs
+from accuracy_kit.parity.log_probs.reading import LogProbs
 from accuracy_kit.parity.taps import PRECISIONS, Precision, coarsest
 
 

@@ -4,13 +4,14 @@ import json
 import math
 import re
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from accuracy_kit import checkpoints
 from accuracy_kit.errors import RecordError, listed, suggest
-from accuracy_kit.parity.log_probs.values import LogProbs
 from accuracy_kit.parity.taps import PRECISIONS, Precision
 from accuracy_kit.records import limits
 
@@ -19,6 +20,21 @@ _NOT_FINITE = re.compile(r"-?(nan|inf|infinity)", re.I)
 """JSON has no such numbers, so some writers quote them."""
 _UNNAMED, _MOST_AXES = "tensor", 32
 _Leaves = list[tuple[str, Any]]
+
+
+@dataclass(frozen=True)
+class LogProbs:
+    path: Path
+    values: np.ma.MaskedArray
+    """In FP64. Padding is masked."""
+    precision: Precision
+    tokens: np.ndarray | None
+
+    @property
+    def is_distribution(self) -> bool:
+        """Whether the last axis runs over a whole vocabulary."""
+        with np.errstate(over="ignore"):
+            return self.values.ndim > 1 and bool(np.ma.allclose(np.ma.exp(self.values).sum(-1), 1, atol=0.05))
 
 
 def read(path: Path, key: str | None = None) -> LogProbs:
@@ -83,12 +99,8 @@ def _of_json(path: Path) -> _Leaves:
 
 
 def _flattened(name: str, value: Any) -> _Leaves:
-    if (
-        isinstance(value, str)
-        and _NOT_FINITE.fullmatch(value)
-        and (_VALUES.search(name) or _split(name)[0] == _UNNAMED)
-    ):
-        return [(name, float(value))]
+    if isinstance(value, str) and _NOT_FINITE.fullmatch(value):
+        return [(name, float(value) if _VALUES.search(name) or _split(name)[0] == _UNNAMED else value)]
     if not isinstance(value, dict | list):
         return [(name, value)]
     items = value.items() if isinstance(value, dict) else enumerate(value)
@@ -96,18 +108,8 @@ def _flattened(name: str, value: Any) -> _Leaves:
 
 
 def _of_tensors(path: Path) -> tuple[_Leaves, dict[str, str]]:
-    from accuracy_kit.checkpoints.formats import tensor_files
-    from accuracy_kit.checkpoints.stored import Stored, values_of
-
-    leaves, precisions = [], {}
-    for name, entry in tensor_files.read(path).entries:
-        if isinstance(entry, Stored) and not entry.dtype.is_complex:
-            precisions[_split(name)[0]] = str(entry.dtype).removeprefix("torch.")
-            values = values_of(entry.read(tuple(slice(0, size) for size in entry.shape))).reshape(entry.shape)
-            leaves.append((name, values if entry.dtype.is_floating_point else values.astype(np.int64)))
-        else:
-            leaves.append((name, entry))
-    return leaves, precisions
+    entries = checkpoints.values_in(path)
+    return [entry[:2] for entry in entries], {_split(name)[0]: dtype for name, _, dtype in entries if dtype}
 
 
 def _split(name: str) -> tuple[str, tuple[int, ...]]:

@@ -8,6 +8,7 @@ from accuracy_kit.errors import RecordError
 
 COMMON_STATE = "common.pt"
 """Where older releases keep the part of a torch_dist checkpoint that is not sharded."""
+FORMAT_FILE = "metadata.json"
 
 _TRACKER = "latest_checkpointed_iteration.txt"
 _RANK = re.compile(r"mp_rank_\d+(_\d+){0,2}")
@@ -40,7 +41,7 @@ def latest_in(root: Path) -> tuple[Path, str]:
 
 def is_torch_dist(folder: Path) -> bool:
     """Tell whether `dist_checkpointing.save` wrote the folder. Its zarr format is refused, or it would seem empty."""
-    file = folder / "metadata.json"
+    file = folder / FORMAT_FILE
     if b'"sharded_backend"' not in text.start_of(file, 256):
         return False
     settings = text.parse_json(file)

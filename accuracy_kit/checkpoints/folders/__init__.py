@@ -1,41 +1,23 @@
-"""Find the files of a checkpoint, and tell what each of them holds."""
+"""Find the files of a checkpoint, and tell its weights from the rest."""
 
-import codecs
 import re
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from accuracy_kit.checkpoints.formats import deepspeed_folders, megatron_folders
+from accuracy_kit.checkpoints import file_kinds
+from accuracy_kit.checkpoints.file_kinds import MODEL_FILE, RANK_PIECES
+from accuracy_kit.checkpoints.folders import deepspeed, megatron
 from accuracy_kit.errors import RecordError
 from accuracy_kit.text import parse_json
-from accuracy_kit.text import start_of as start_of
 
-LFS_POINTER = b"version https:"
 DCP_METADATA = ".metadata"
 FIRST_RANK_METADATA = "__0.metadata"
-RANK_PIECES = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
-"""What torch's HuggingFaceStorageWriter calls the files of one rank."""
-TRAINING_ARGUMENTS, TRAINER_STATE = "training_args.bin", "trainer_state.json"
-ABOVE = "../"
-"""It starts the name of a file that lies in a framework's root, outside the save that the root points to."""
-TORCH_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt")
-MODEL_FILE = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(bin|safetensors)")
 
 # A Hugging Face folder may hold one model in several formats. Its loader prefers them in this order.
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "model*.bin", "*.pt", "*.pth", "*.ckpt")
 _SHARD = re.compile(r"(.*-)(\d+)-of-(\d{1,6})(\.\w+)")
 _RANK_METADATA = re.compile(r"__\d+\.metadata")
-_OTHER_TENSOR_SUFFIX = re.compile(
-    r"\.(bin|np[yz]|pkl|pickle|joblib|gguf|ggml|onnx|onnx_data|data|h5|hdf5|keras|msgpack|pb|tflite|ot|pt2|pte|nemo"
-    r"|mlmodel|engine|pdparams|pdopt|data-\d+-of-\d+|(pt|pth|ckpt|bin|safetensors)\.(gz|xz|bz2|zst|zip|tar))$"
-)
-_NO_STATE = re.compile(
-    r".*\.(log|out|err|txt|md|csv|jsonl?|ya?ml|html|pdf|png|jpe?g|gif|mp4|wandb)"
-    r"|events\.out\.tfevents\..*|records\.parquet"
-    r"|(tokenizer|spiece|spm|sentencepiece).*\.model(\.v\d+)?|.*\.spm"
-)
 # What a file system, an editor or a profiler leaves behind.
 _INCIDENTAL = re.compile(
     r"\.DS_Store|\._.*|\.nfs.*|Thumbs\.db|\.gitattributes|.*\.(pyc|swp|nsys-rep|trace\.json(\.gz)?)"
@@ -46,26 +28,21 @@ _TOOLS_FOLDERS = (".git", ".cache")
 class CheckpointFiles(NamedTuple):
     files: Sequence[Path]
     """The files of the weights."""
+    form: Literal["files", "dcp", "megatron_ranks", "deepspeed", "numpy"] = "files"
     promised: Mapping[str, str] | None = None
     """The names that an index lists, each with its file."""
     index_file: Path | None = None
-    is_distributed: bool = False
     companions: Sequence[Path] = ()
     """The rest of a training's state, such as optimizer.pt beside the weights."""
     others: Sequence[Path] = ()
     """Second copies of the model, subfolders' files, other libraries' tensor files, settings and text."""
     overridden_by: str | None = None
     """The file beside an index that `from_pretrained` loads in place of the shards."""
-    is_per_rank: bool = False
-    """Whether each file of the weights is one rank's, in Megatron's legacy format."""
-    is_deepspeed: bool = False
-    """Whether the files are those of a DeepSpeed tag, which hold the weights in slices."""
     folder: Path | None = None
     """Where the files are, if the path that was given only points there."""
     notes: Sequence[str] = ()
     passed_over: Sequence[Path] = ()
     """What file systems, editors and profilers left."""
-    is_numpy: bool = False
 
     @property
     def is_in_pieces(self) -> bool:
@@ -79,60 +56,14 @@ class CheckpointFiles(NamedTuple):
         )
 
 
-def is_consolidated_piece(label: str) -> bool:
-    return bool(re.fullmatch(f"sharded/{RANK_PIECES.pattern}", label))
-
-
-def is_safetensors(file: Path) -> bool:
-    return starts_safetensors(start_of(file))
-
-
-def starts_safetensors(start: bytes) -> bool:
-    return start[4:9] == b"\0\0\0\0{"
-
-
-def is_npy(file: Path) -> bool:
-    return start_of(file).startswith(b"\x93NUMPY")
-
-
-def is_numpy(file: Path) -> bool:
-    return is_npy(file) or (file.suffix == ".npz" and start_of(file).startswith(b"PK"))
-
-
-def _starts_with_array(file: Path) -> bool:
-    """Tell an .npz file under any name, and even if it is cut, by the name in the first header of the archive."""
-    start = start_of(file, 1 << 12)
-    name = start[30 : 30 + int.from_bytes(start[26:28], "little")]
-    return start.startswith(b"PK\x03\x04") and name.endswith(b".npy")
-
-
-def is_config(name: str) -> bool:
-    return name.endswith("config.json")
-
-
-def is_trainer_file(name: str) -> bool:
-    return name.rpartition("/")[2] in (TRAINING_ARGUMENTS, TRAINER_STATE)
-
-
-def is_settings(name: str) -> bool:
-    return is_config(name) or is_trainer_file(name)
-
-
-def is_trainer_state(file: Path) -> bool:
-    return file.name == TRAINER_STATE and b'"global_step"' in start_of(file, 1 << 16)
-
-
 def is_dcp_metadata(file: Path) -> bool:
     """Tell whether it is the file that stands for a DCP folder. As in torch, the ranks' common one comes first."""
     return file.name == DCP_METADATA or (file.name == FIRST_RANK_METADATA and _is_saved_by_rank(file.parent))
 
 
 def _is_saved_by_rank(folder: Path) -> bool:
-    return not (folder / DCP_METADATA).is_file() and any(map(_is_rank_metadata, folder.glob("__*.metadata")))
-
-
-def _is_rank_metadata(file: Path) -> bool:
-    return bool(_RANK_METADATA.fullmatch(file.name))
+    names = (file.name for file in folder.glob("__*.metadata"))
+    return not (folder / DCP_METADATA).is_file() and any(map(_RANK_METADATA.fullmatch, names))
 
 
 def metadata_of_ranks(folder: Path) -> list[Path]:
@@ -149,85 +80,56 @@ def metadata_of_ranks(folder: Path) -> list[Path]:
     return files
 
 
-def is_meant_for_torch(file: Path) -> bool:
-    """Its name counts too, or a file whose saving failed would pass as absent. But raw data is named .bin as well."""
-    if file.suffix in TORCH_SUFFIXES or is_safetensors(file) or _is_torch_save(file):
-        return True
-    start = start_of(file)
-    return file.suffix == ".bin" and (len(start) < 16 or start.startswith((b"PK", LFS_POINTER)))
-
-
-def _is_torch_save(file: Path) -> bool:
-    start = start_of(file)
-    if not start.startswith(b"PK"):
-        return start[:1] == b"\x80" and start[1:2] in b"\x02\x03\x04\x05"
-    try:
-        with zipfile.ZipFile(file) as archive:
-            return any(name.endswith("/data.pkl") for name in archive.namelist())
-    except (zipfile.BadZipFile, ValueError, NotImplementedError):
-        with file.open("rb") as stream:
-            return b"/data.pkl" in stream.read(512)  # cut short, which its reader will say
-
-
 def checkpoint_at(path: Path) -> CheckpointFiles | None:
     """Return the files of the checkpoint at `path`. A folder is one if weights lie directly in it, or
     if Megatron or DeepSpeed saved it.
     """
     if path.is_file():
         if is_dcp_metadata(path):
-            return CheckpointFiles([path], is_distributed=True)
-        if is_safetensors(path) or _is_torch_save(path):
+            return CheckpointFiles([path], "dcp")
+        if file_kinds.is_safetensors(path) or file_kinds.is_torch_save(path):
             return CheckpointFiles([path])
-        return CheckpointFiles([path], is_numpy=True) if is_numpy(path) or _starts_with_array(path) else None
+        is_numpy = file_kinds.is_numpy(path) or file_kinds.starts_with_array(path)
+        return CheckpointFiles([path], "numpy") if is_numpy else None
     weights = _weights_in(path)
-    if not weights.files and megatron_folders.is_root(path):
-        return _latest_in(path)
-    if not weights.files and deepspeed_folders.is_root(path):
-        tag, note = deepspeed_folders.latest_in(path)
-        return _in_root(path, tag, _of_deepspeed(tag), note)
-    return _with_the_rest(path, weights) if weights.files else None
-
-
-def _latest_in(root: Path) -> CheckpointFiles:
-    folder, note = megatron_folders.latest_in(root)
-    weights = _weights_in(folder)
-    if not weights.is_distributed and not weights.is_per_rank:
-        raise RecordError(f"{folder} has neither a .metadata nor mp_rank folders. Copy it whole, or save it again.")
-    return _in_root(root, folder, weights, note)
-
-
-def _in_root(root: Path, folder: Path, weights: CheckpointFiles, note: str) -> CheckpointFiles:
-    found = _with_the_rest(root, weights, folder)
-    return found._replace(folder=folder, notes=[note])
+    if weights.files:
+        return _with_the_rest(path, weights, path)
+    if megatron.is_root(path):
+        folder, note = megatron.latest_in(path)
+        if (weights := _weights_in(folder)).form not in ("dcp", "megatron_ranks"):
+            raise RecordError(f"{folder} has neither a .metadata nor mp_rank folders. Copy it whole, or save it again.")
+    elif deepspeed.is_root(path):
+        folder, note = deepspeed.latest_in(path)
+        weights = _of_deepspeed(folder)
+    else:
+        return None
+    return _with_the_rest(path, weights, folder)._replace(folder=folder, notes=[note])
 
 
 def _of_deepspeed(tag: Path) -> CheckpointFiles:
-    files = deepspeed_folders.files_of(tag)
-    for file in files:
-        _require_file(file)
-    return CheckpointFiles(files, is_deepspeed=True)
+    return CheckpointFiles([_require_file(file) for file in deepspeed.files_of(tag)], "deepspeed")
 
 
 def _weights_in(folder: Path) -> CheckpointFiles:
     if (folder / DCP_METADATA).is_file():
-        common = [folder / megatron_folders.COMMON_STATE] if megatron_folders.is_torch_dist(folder) else []
+        common = [folder / megatron.COMMON_STATE] if megatron.is_torch_dist(folder) else []
         files = [folder / DCP_METADATA, *folder.glob("*.distcp"), *filter(Path.exists, common)]
-        return CheckpointFiles(files, is_distributed=True)
+        return CheckpointFiles(files, "dcp")
     if _is_saved_by_rank(folder):
-        return CheckpointFiles([*metadata_of_ranks(folder), *folder.glob("*.distcp")], is_distributed=True)
+        return CheckpointFiles([*metadata_of_ranks(folder), *folder.glob("*.distcp")], "dcp")
     for piece in folder.glob("*.distcp"):
         _require_metadata_beside(piece)
-    if megatron_folders.is_torch_dist(folder):
-        _require_metadata_beside(folder / megatron_folders.COMMON_STATE)
+    if megatron.is_torch_dist(folder):
+        _require_metadata_beside(folder / megatron.COMMON_STATE)
     files = next((found for pattern in _WEIGHTS if (found := sorted(folder.glob(pattern)))), [])
-    if all(map(megatron_folders.is_bookkeeping, files)):
-        if ranks := megatron_folders.files_of_ranks(folder):
-            return CheckpointFiles(ranks, is_per_rank=True)
-        if megatron_folders.is_root(folder):
+    if all(map(megatron.is_bookkeeping, files)):
+        if ranks := megatron.files_of_ranks(folder):
+            return CheckpointFiles(ranks, "megatron_ranks")
+        if megatron.is_root(folder):
             files = []
-    if all(file.suffix == ".pt" for file in files) and deepspeed_folders.is_tag(folder):
+    if all(file.suffix == ".pt" for file in files) and deepspeed.is_tag(folder):
         return _of_deepspeed(folder)
-    if files and all(map(deepspeed_folders.is_bookkeeping, files)) and deepspeed_folders.is_root(folder):
+    if files and all(map(deepspeed.is_bookkeeping, files)) and deepspeed.is_root(folder):
         files = []
     indexes = sorted(folder.glob("*.index.json"), key=lambda index: "safetensors" not in index.name)
     weights = CheckpointFiles(files)
@@ -242,50 +144,28 @@ def _weights_in(folder: Path) -> CheckpointFiles:
     return weights
 
 
-def _with_the_rest(root: Path, weights: CheckpointFiles, folder: Path | None = None) -> CheckpointFiles:
-    """`folder` is that of the weights, if they do not lie directly in `root`."""
-    folder = folder or root
+def _with_the_rest(root: Path, weights: CheckpointFiles, folder: Path) -> CheckpointFiles:
+    """`folder` is that of the weights, and may be `root` itself."""
     has_model = any(MODEL_FILE.fullmatch(file.name) for file in weights.files)
+    is_per_rank = weights.form == "megatron_ranks"
     companions, others, passed_over = [], [], []
     for file in sorted(set(_files_below(root)).difference(weights.files, [weights.index_file])):
-        if file.suffix == ".distcp":
-            _require_metadata_beside(file)
-        elif file.name == megatron_folders.COMMON_STATE and megatron_folders.is_torch_dist(file.parent):
+        if file.suffix == ".distcp" or (file.name == megatron.COMMON_STATE and megatron.is_torch_dist(file.parent)):
             _require_metadata_beside(file)  # with which it is read
-        elif _is_rank_metadata(file) and not file.with_name(DCP_METADATA).is_file():
+        elif _RANK_METADATA.fullmatch(file.name) and not file.with_name(DCP_METADATA).is_file():
             _require_metadata_beside(file)
             others += [file] if file.name == FIRST_RANK_METADATA else []  # with which the others are read
         elif _INCIDENTAL.fullmatch(file.name):
             passed_over.append(file)
-        elif not _names_the_format(file):
+        elif file.name != megatron.FORMAT_FILE or not megatron.is_torch_dist(file.parent):
             _require_file(file)
             is_second_copy = has_model and MODEL_FILE.fullmatch(file.name)
-            is_beside_weights = file.parent == folder or (weights.is_per_rank and file.is_relative_to(folder))
-            if is_beside_weights and is_meant_for_torch(file) and not is_second_copy:
+            is_beside_weights = file.is_relative_to(folder) if is_per_rank else file.parent == folder
+            if is_beside_weights and file_kinds.is_meant_for_torch(file) and not is_second_copy:
                 companions.append(file)
             else:
                 others.append(file)
     return weights._replace(companions=companions, others=others, passed_over=passed_over)
-
-
-def _names_the_format(file: Path) -> bool:
-    return file.name == "metadata.json" and megatron_folders.is_torch_dist(file.parent)
-
-
-def holds_other_tensors(file: Path) -> bool:
-    """Raw data has no signature, so any file that is not text may."""
-    start = start_of(file, 1 << 16)
-    if _OTHER_TENSOR_SUFFIX.search(file.name) or start.startswith((b"\x93NUMPY", b"GGUF", b"\x89HDF")):
-        return True
-    return not _NO_STATE.fullmatch(file.name) and not _is_text(start)
-
-
-def _is_text(start: bytes) -> bool:
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(start)
-    except UnicodeDecodeError:
-        return False
-    return not re.search(rb"[\x00-\x06\x0e-\x1a]", start)
 
 
 def _files_below(folder: Path, above: Sequence[Path] = ()) -> Iterator[Path]:
@@ -308,9 +188,10 @@ def _require_metadata_beside(piece: Path) -> None:
         )
 
 
-def _require_file(path: Path) -> None:
+def _require_file(path: Path) -> Path:
     if not path.is_file():
         raise RecordError(f"{path} is not a file. If it is a link, copy what it points to.")
+    return path
 
 
 def indexed_by(index: Path, document: Any) -> CheckpointFiles:
@@ -322,7 +203,7 @@ def indexed_by(index: Path, document: Any) -> CheckpointFiles:
             raise RecordError(f"the index {index} points outside its folder, to {name!r}. Save the checkpoint again.")
         if not (index.parent / name).is_file():
             raise RecordError(f"the index {index} lists the shard {name}, which is missing. Copy all the shards.")
-    return CheckpointFiles([index.parent / name for name in sorted(set(places.values()))], places, index)
+    return CheckpointFiles([index.parent / name for name in sorted(set(places.values()))], "files", places, index)
 
 
 def _require_all_shards(files: Sequence[Path]) -> None:
