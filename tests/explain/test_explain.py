@@ -276,7 +276,7 @@ def test_other_operators_are_measured_at_their_module_s_output(tmp_path, monkeyp
 
 TRACED = """\
 import torch
-from accuracy_kit.capture import tracing
+from accuracy_kit.explain import watcher as tracing
 
 class Negated(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())
