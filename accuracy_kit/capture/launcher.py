@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import time
 from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
@@ -10,16 +11,18 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from accuracy_kit.errors import AccuracyKitError, CapabilityError
+from accuracy_kit.launch import departures
 from accuracy_kit.launch.protocol import (
     OUT_VARIABLE,
     PROFILE_VARIABLE,
-    broken_path,
-    failed_path,
+    all_stopped,
+    mark_path,
     refusal_path,
     stopped_path,
-    training_path,
 )
 from accuracy_kit.records import parts
+
+_STOPPING = 30.0
 
 
 def out() -> Path | None:
@@ -54,10 +57,19 @@ def mark_stopped(rank: int) -> None:
         stopped_path(folder, rank).touch()
 
 
+def stop_together(rank: int) -> None:
+    """For workers that are all killed as soon as one of them stops. Each leaves its record whole before any does."""
+    departures.rest()
+    mark_stopped(rank)
+    deadline, folder = time.monotonic() + _STOPPING, out()
+    while folder and not all_stopped(folder, place_in_launch()[1]) and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
 def mark_training() -> None:
     """The launcher minds the failure of a process that trained, even if its parent does not."""
     if folder := out():
-        training_path(folder, os.getpid()).touch()
+        mark_path(folder, "training").write_text(str(place_in_launch()[0]))
         _saving_mark(folder).unlink(missing_ok=True)  # what it saved before training was no result
 
 
@@ -77,14 +89,14 @@ def _saving_mark(folder: Path) -> Path:
 
 def mark_failed() -> None:
     if folder := out():
-        failed_path(folder, os.getpid()).touch()
+        mark_path(folder, "failed").touch()
 
 
 def mark_broken(reason: str) -> None:
     """On a full disk the file may stay empty, or not be made. The unfinished part then tells."""
     if folder := out():
         with contextlib.suppress(OSError):
-            broken_path(folder, os.getpid()).write_text(reason, errors="backslashreplace")
+            mark_path(folder, "broken").write_text(reason, errors="backslashreplace")
 
 
 def wants_exact_norm() -> bool:

@@ -8,13 +8,21 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from accuracy_kit.capture import graphs, launcher, patches
+from accuracy_kit.launch import identity
 
 
 class Stop(SystemExit):
     """The steps that were asked for are recorded."""
 
 
+class StoppedTask(BaseException):
+    """The same for Ray, which takes an exit for a crash and runs the task again."""
+
+
 def stop(rank: int) -> NoReturn:
+    if identity.is_ray_worker():
+        launcher.stop_together(rank)
+        raise StoppedTask("accuracy-kit has recorded the steps that were asked for")
     launcher.mark_stopped(rank)
     raise Stop(0)
 

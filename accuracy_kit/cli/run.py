@@ -27,8 +27,8 @@ from accuracy_kit.reports.comparison import place_of
 from accuracy_kit.workflows import own_commands
 
 if TYPE_CHECKING:
-    from accuracy_kit.launch.hosts import Place
-    from accuracy_kit.workflows.run import CommandLaunch, HostLaunch, Launch
+    from accuracy_kit.launch.hosts import Hosts, Place
+    from accuracy_kit.workflows.run import CommandLaunch, Launch
 
 _NODE_TIMEOUT = 30.0
 
@@ -56,11 +56,13 @@ def run(
     nodes: Annotated[
         int | None, typer.Option(metavar="N", help="Make one record of a command from N hosts, which share --out.")
     ] = None,
-    node_rank: Annotated[int | None, typer.Option(metavar="R", help="This host's number, from 0 to N - 1.")] = None,
+    node_rank: Annotated[
+        int | None, typer.Option(metavar="R", help="This host's number, from 0 to N - 1, if the command needs one.")
+    ] = None,
     node_timeout: Annotated[
         float | None,
         typer.Option(
-            metavar="SECONDS", help=f"A host that is silent this long is lost. The default is {_NODE_TIMEOUT:g}."
+            metavar="SECONDS", help=f"How long the hosts have to report a failure. The default is {_NODE_TIMEOUT:g}."
         ),
     ] = None,
     noise: options.NoiseOption = False,
@@ -103,10 +105,11 @@ def run(
         chosen = None if runs_all else profiles or []
         raise typer.Exit(run_suite(request, chosen, folder, record, gate, ReportFiles(junit, summary), format))
     launch = prepare(request)
-    if not isinstance(launch, HostLaunch):
-        _record_and_report(launch, gate, alignment_log, strict, format)
-    elif launch.is_main:
-        with _sharing_status(launch):
+    if not place or not isinstance(launch, HostLaunch):
+        return _record_and_report(launch, gate, alignment_log, strict, format)
+    launch.join(place)
+    if launch.is_main:
+        with _sharing_status(launch.hosts):
             _record_and_report(launch, gate, alignment_log, strict, format)
     else:
         output.note(launch.label)
@@ -120,11 +123,11 @@ def _place(
 ) -> "Place | None":
     if nodes is None and rank is None and patience is None:
         return None
-    if nodes is None or rank is None or out is None:
-        needed = {"--nodes": nodes, "--node-rank": rank, "--out": out}
+    if nodes is None or out is None:
+        needed = {"--nodes": nodes, "--out": out}
         missing = " and ".join(flag for flag, value in needed.items() if value is None)
         raise ProfileError(
-            f"a run on several hosts also needs {missing}. Give each host --nodes N --node-rank R --out SHARED, "
+            f"a run on several hosts also needs {missing}. Give each host --nodes N --out SHARED, "
             "where SHARED is a new folder that all of them see."
         )
     from accuracy_kit.launch.hosts import Place
@@ -133,17 +136,17 @@ def _place(
 
 
 @contextmanager
-def _sharing_status(launch: "HostLaunch") -> Iterator[None]:
+def _sharing_status(hosts: "Hosts") -> Iterator[None]:
     """Every launcher exits as node 0 does, so that a scheduler sees a red check whichever task it looks at."""
     try:
         yield
     except typer.Exit as end:
-        launch.conclude(end.exit_code)
+        hosts.leave_verdict(end.exit_code)
         raise
     except BaseException as error:
-        launch.conclude(NO_VERDICT, str(error) or "it was interrupted")
+        hosts.leave_verdict(NO_VERDICT, str(error) or "it was interrupted")
         raise
-    launch.conclude(0)
+    hosts.leave_verdict(0)
 
 
 def _recorded(launch: "Launch | CommandLaunch", alignment_log: bool, refuses_unseen: bool) -> Record:

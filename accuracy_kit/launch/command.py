@@ -11,9 +11,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from accuracy_kit.errors import TrainingError
-from accuracy_kit.launch import guard, logs, protocol, signals
-from accuracy_kit.launch.processes import Child, Peers, started
+import psutil
+
+from accuracy_kit.errors import TrainingError, listed
+from accuracy_kit.launch import logs, protocol, signals
+from accuracy_kit.launch.processes import Child, started
 from accuracy_kit.launch.reference import INTERRUPTED, Failure, OnStep
 from accuracy_kit.profile import files
 from accuracy_kit.profile.settings import CommandProfile
@@ -40,16 +42,9 @@ class Node(NamedTuple):
     rank: int
     nodes: int
     is_called_off: Callable[[], bool]
-    peers: Peers = Peers()
 
 
 _ALONE = Node(0, 1, lambda: False)
-
-
-def determinism_variables(profile: CommandProfile) -> dict[str, str]:
-    """Those that must be set before Python starts. The user's own values win."""
-    usual = {"PYTHONHASHSEED": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if profile.deterministic else {}
-    return {name: os.environ.get(name, value) for name, value in usual.items()}
 
 
 def supervise_command(profile: CommandProfile, out: Path, on_step: OnStep) -> Failure | None:
@@ -60,9 +55,7 @@ def supervise_command(profile: CommandProfile, out: Path, on_step: OnStep) -> Fa
     if failure and (unfilled := _PLACEHOLDER.search(" ".join(profile.command))):
         advice = f"The command has {unfilled[0]}, which only `run --nodes N --node-rank R` fills in."
         failure = failure._replace(message=f"{failure.message}\n{advice}")
-    was_stopped = protocol.stopped_path(out, 0).exists()
-    failure = with_breakage(out, failure) or shortfall(profile, out) or _failed_trainer(profile, out, 0, was_stopped)
-    return refusal(out) or failure
+    return complaint(out, failure) or shortfall(profile, out) or _failed_trainer(profile, out, 0)
 
 
 def supervise_node(profile: CommandProfile, out: Path, on_step: OnStep, node: Node) -> Failure | None:
@@ -72,18 +65,15 @@ def supervise_node(profile: CommandProfile, out: Path, on_step: OnStep, node: No
     profile = profile.model_copy(update={"command": words})
     if (failure := _run(profile, out, on_step, node)) or protocol.broken_marks(out):
         return failure
-    if not protocol.trainers(out, node.rank):
+    if not protocol.marks(out, "training", node.rank):
         return quoting("the command ended without training, so this node has no rank", profile, out, node.rank)
-    return _failed_trainer(profile, out, node.rank, protocol.any_stopped(out))
+    return _failed_trainer(profile, out, node.rank)
 
 
-def refusal(out: Path) -> Failure | None:
-    path = protocol.refusal_path(out)
-    return Failure(path.read_text(), refused=True) if path.exists() else None
-
-
-def with_breakage(out: Path, failure: Failure | None) -> Failure | None:
-    """If the recorder failed, that comes first, whatever became of the training."""
+def complaint(out: Path, failure: Failure | None = None) -> Failure | None:
+    """If the recorder refused or failed, that comes first, whatever became of the training."""
+    if (refusal := protocol.refusal_path(out)).exists():
+        return Failure(refusal.read_text(), refused=True)
     if not (marks := protocol.broken_marks(out)):
         return failure
     texts = (mark.read_text(errors="replace").strip() for mark in marks)
@@ -104,12 +94,26 @@ def shortfall(profile: CommandProfile, out: Path) -> Failure | None:
     return quoting(problem, profile, out, 0)
 
 
-def _failed_trainer(profile: CommandProfile, out: Path, node: int, was_stopped: bool) -> Failure | None:
-    failed = protocol.failed_trainers(out, node)
-    if not failed or was_stopped:
+def _failed_trainer(profile: CommandProfile, out: Path, node: int) -> Failure | None:
+    failed = _failed_trainers(out, node)
+    if not failed or _are_stopped(out, node):
         return None
     problem = f"the process {failed[0]} trained and then failed, although the command itself did not"
     return quoting(problem, profile, out, node)
+
+
+def _failed_trainers(out: Path, node: int) -> list[int]:
+    return sorted(protocol.marks(out, "failed", node).keys() & protocol.marks(out, "training", node))
+
+
+def _are_stopped(out: Path, node: int) -> bool:
+    """Once a node's ranks were stopped by us, a rough teardown is our doing and not the script's."""
+    ranks = [_rank_of(mark) for mark in protocol.marks(out, "training", node).values()]
+    return bool(ranks) and all(protocol.stopped_path(out, rank).exists() for rank in ranks)
+
+
+def _rank_of(mark: Path) -> int:
+    return int(mark.read_text() or 0)
 
 
 @contextlib.contextmanager
@@ -118,8 +122,7 @@ def running(profile: CommandProfile, out: Path, variables: dict[str, str], node:
         launch = started(
             profile.command,
             _environment(profile, out, node.rank) | variables,
-            lambda: protocol.trainers(out, node.rank),
-            node.peers,
+            lambda: protocol.marks(out, "training", node.rank),
             stdin=subprocess.DEVNULL if os.isatty(0) else None,  # a question would go to the log, and wait unseen
             stdout=log,
             stderr=log,
@@ -157,10 +160,10 @@ def _environment(profile: CommandProfile, out: Path, node: int) -> dict[str, str
     homes = {name: str(Path(spec.origin).parent.parent) for name, spec in specs.items() if spec and spec.origin}
     return {
         **os.environ,
-        **determinism_variables(profile),
+        **protocol.determinism_variables(profile.deterministic),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(files.STARTUP), os.environ.get("PYTHONPATH")])),
         "PYTHONUNBUFFERED": "1",
-        "ACCURACY_KIT_PACKAGES": json.dumps(homes),
+        protocol.PACKAGES_VARIABLE: json.dumps(homes),
         protocol.OUT_VARIABLE: str(out.resolve()),
         protocol.NODE_VARIABLE: str(node),
         protocol.PROFILE_VARIABLE: profile.model_dump_json(),
@@ -189,27 +192,59 @@ class _Steps:
         return self._noticed_at is not None and self.last <= self._noticed_at + _STEPS_TO_STOP
 
 
+class _Deaths:
+    """Finds the ranks that ended first and without a word, since one's end brings down the others."""
+
+    def __init__(self, out: Path, node: int) -> None:
+        self._out, self._marks = out, lambda event: protocol.marks(out, event, node)
+        self._living, self._first = set[int](), set[int]()
+
+    def follow(self) -> None:
+        if not self._first:
+            trainers = self._marks("training")
+            before, self._living = self._living, set(filter(psutil.pid_exists, trainers))
+            self._first = {process for process in before - self._living if not self._has_end(trainers[process])}
+
+    def note(self, has_failed: bool = True) -> str:
+        trainers, failed, dead = self._marks("training"), self._marks("failed"), self._marks("dead")
+        cut = {process for process in self._first - failed.keys() if not self._has_end(trainers[process])}
+        reported = dead.keys() & trainers if has_failed else None
+        names = [f"rank {rank}" for rank in sorted({_rank_of(trainers[process]) for process in reported or cut})]
+        return f"; {listed(names)} ended abruptly" if names and not protocol.broken_marks(self._out) else ""
+
+    def _has_end(self, mark: Path) -> bool:
+        return parts.has_end(self._out, _rank_of(mark))
+
+
 def _watch(child: Child, profile: CommandProfile, out: Path, on_step: OnStep, node: Node) -> Failure | None:
-    steps = _Steps(profile, out, on_step)
+    steps, deaths = _Steps(profile, out, on_step), _Deaths(out, node.rank)
     child.before_notice = steps.note_notice
     while True:
         status = child.poll()
         steps.follow()
-        # Once every rank was stopped by us, a rough teardown is our doing and not the script's.
+        deaths.follow()
         if profile.steps and protocol.all_stopped(out, steps.progress.ranks):
             _linger(child, profile)
             return None
         if status is not None:
             if steps.may_be_saving and (status or steps.last != profile.steps):
                 child.count_as_interrupted()
-            if status == 0 and not guard.is_in_rerun():
+            if status == 0 and not protocol.is_in_rerun():
                 child.let_go()
-            return None if status == 0 or _others_stop_too(out, node) else _exit_failure(status, out)
+            # One host's ranks may be stopped and torn down before another's have reached their stop.
+            if (status == 0 and not deaths.note(has_failed=False)) or (node.nodes > 1 and _are_stopped(out, node.rank)):
+                return None
+            return Failure(f"the command {ending(status)}{deaths.note()}{_laggards(out)}")
         if not steps.may_be_saving and node.is_called_off():
-            return _last_words(child, out, node)
+            # This node may be where the trouble began, if its command is slow to exit.
+            if _status_within(child, _LAST_WORDS):
+                continue
+            failed = _failed_trainers(out, node.rank)
+            problem = f"the process {failed[0]} trained and then failed" if failed else "the command was stopped"
+            return Failure(f"{problem}{deaths.note()}") if failed or deaths.note() else CALLED_OFF
         if time.monotonic() > steps.deadline and not steps.may_be_saving and not protocol.broken_marks(out):
-            late = f"step {steps.last + 1} did not end within {profile.timeout:g} seconds{_laggards(out)}"
-            return Failure(f"{late}. If it is only slow, raise `timeout`")
+            late = f"step {steps.last + 1} did not end within {profile.timeout:g} seconds"
+            return Failure(f"{late}{deaths.note()}{_laggards(out)}. If it is only slow, raise `timeout`")
         time.sleep(_POLL if node.nodes == 1 else _SHARED_POLL)
 
 
@@ -233,30 +268,8 @@ def _status_within(child: Child, seconds: float) -> int | None:
     return status
 
 
-def _others_stop_too(out: Path, node: Node) -> bool:
-    """One host's ranks may be stopped and torn down before another's have reached their stop."""
-    deadline = time.monotonic() + _LINGER
-    while node.nodes > 1 and protocol.any_stopped(out) and time.monotonic() < deadline and not node.is_called_off():
-        if protocol.all_stopped(out, parts.rank_count(out)):
-            return True
-        time.sleep(_SHARED_POLL)
-    return False
-
-
-def _last_words(child: Child, out: Path, node: Node) -> Failure:
-    """The node that is called off may be where the trouble began, if its command is slow to exit."""
-    if status := _status_within(child, _LAST_WORDS):
-        return _exit_failure(status, out)
-    failed = protocol.failed_trainers(out, node.rank)
-    return Failure(f"the process {failed[0]} trained and then failed") if failed else CALLED_OFF
-
-
 def ending(status: int) -> str:
-    return f"exited with status {status}" if status > 0 else f"was killed by signal {-status}"
-
-
-def _exit_failure(status: int, out: Path) -> Failure:
-    return Failure(f"the command {ending(status)}{_laggards(out)}")
+    return f"exited with status {status}" if status >= 0 else f"was killed by signal {-status}"
 
 
 def _laggards(out: Path) -> str:

@@ -69,9 +69,13 @@ def _run_process(original: Callable[..., int], *args: Any, **kwargs: Any) -> int
     return status
 
 
-def _after_resting(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def rest() -> None:
     for leaver in _leavers:
         leaver.rest()
+
+
+def _after_resting(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    rest()
     return original(*args, **kwargs)
 
 

@@ -9,7 +9,7 @@ import re
 import signal
 import sys
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
 import psutil
@@ -110,6 +110,13 @@ def living(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
     return found
 
 
+def end_within(awaited: Collection[psutil.Process], seconds: float, gives_up: Callable[[], object] = bool) -> bool:
+    deadline = time.monotonic() + seconds
+    while (left := living(awaited)) and time.monotonic() < deadline and not gives_up():
+        time.sleep(_POLL)
+    return not left
+
+
 def _has_disposition(pid: int, kind: str, number: int) -> bool:
     """Without /proc, a process is taken to catch every signal."""
     try:
@@ -127,10 +134,7 @@ def _end_orphans(family: Family, saving: Collection[int]) -> None:
         addressees = family.addressees(signal.SIGTERM)
         awaited = heeding(addressees, signal.SIGTERM)
         send(addressees, signal.SIGTERM)
-    deadline = time.monotonic() + _ORPHANS_PATIENCE
-    while living(awaited) and time.monotonic() < deadline:
-        time.sleep(_POLL)
-    family.kill(is_whole=bool(living(awaited)))
+    family.kill(is_whole=not end_within(awaited, _ORPHANS_PATIENCE))
 
 
 if __name__ == "__main__":

@@ -26,12 +26,16 @@ def claim(out: Path | None, name: str) -> Path:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise taken
     try:
-        (out / parts.FOLDER).mkdir(parents=True)  # of two launches at once, only one gets past this
+        fill(out)
     except FileExistsError:
         raise taken from None
+    return out
+
+
+def fill(out: Path) -> None:
+    (out / parts.FOLDER).mkdir(parents=True)  # of two launches at once, only one gets past this
     (out / "logs").mkdir()
     local_commands.keep_out_of_git(out)
-    return out
 
 
 def empty(folder: Path) -> None:

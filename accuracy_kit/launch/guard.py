@@ -21,8 +21,8 @@ from pathlib import Path
 
 from accuracy_kit.errors import ProfileError
 from accuracy_kit.launch import fence, overlay
+from accuracy_kit.launch.protocol import LAYER_VARIABLE
 
-PLAN_VARIABLE = "ACCURACY_KIT_LAYER"
 CHOICE_VARIABLE = "ACCURACY_KIT_GUARD"
 _PREFIX = "ak-rerun-"  # short, since the paths of sockets in it have a limit
 
@@ -53,7 +53,7 @@ class Layer:
         plan = json.dumps(facts)
         door = overlay if self.memory else fence if fence.version() else None
         entering = [sys.executable, "-I", "-S", str(door.__file__), plan] if door else []
-        return [*entering, *command], {PLAN_VARIABLE: plan, **({} if self.memory else moved)}
+        return [*entering, *command], {LAYER_VARIABLE: plan, **({} if self.memory else moved)}
 
     def files_read(self) -> list[str]:
         """Those that were last changed within the `watched` times."""
@@ -76,10 +76,6 @@ def limits() -> str | None:
         return None
     fate = "is refused" if fence.version() else "is not guarded"
     return f"reruns discard what Python writes; what shell commands and other programs write {fate} here"
-
-
-def is_in_rerun() -> bool:
-    return PLAN_VARIABLE in os.environ
 
 
 def _covers_every_program() -> bool:

@@ -1,33 +1,34 @@
-"""Run one command from a launcher on each of several hosts.
+"""Make one run from a launcher on each of several hosts, which share nothing but its folder.
 
-Node 0 leads: it claims the folder, lets the commands start once all nodes have joined, calls them off if one fails or
-falls silent, and at last publishes the exit status. The others follow, and listen to node 0 alone.
+Each leaves a note there when it has joined, and another when its command has ended. Node 0 then merges the parts and
+leaves the verdict. A note is written once, and every wait for one has an end.
 """
 
+import contextlib
+import itertools
 import json
 import math
-import signal
+import os
+import re
 import socket
 import time
-import uuid
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from accuracy_kit.errors import ProfileError, RecordError, TrainingError, listed
-from accuracy_kit.launch import agreement, command, heartbeats, logs
-from accuracy_kit.launch.heartbeats import Heartbeat, Listener, State
-from accuracy_kit.launch.processes import Peers
+from accuracy_kit.launch import command, logs, protocol, provenance
 from accuracy_kit.launch.reference import INTERRUPTED, Failure, OnStep
 from accuracy_kit.profile.settings import CommandProfile
-from accuracy_kit.records import local_commands, parts, store
+from accuracy_kit.records import local_commands, redaction, secrets
 from accuracy_kit.records.atomic import replacing
+from accuracy_kit.records.schema import Metadata, flattened
 
 _POLL = 0.1
 _MOST_NODES = 100_000
 _QUOTED_FAILURES = 3
-_INVITATION = "invitation.json"
 
 
 @dataclass(frozen=True)
@@ -35,17 +36,17 @@ class Place:
     """Says which of a run's launchers this one is."""
 
     nodes: int
-    rank: int
+    rank: int | None
     out: Path
     patience: float
-    """After how many seconds of silence another launcher counts as lost."""
+    """How many seconds the others have to report, once a command has failed."""
     flags: Mapping[str, object]
     """Those that give the exit status its meaning, which all launchers must share."""
 
     def __post_init__(self) -> None:
         if not 1 <= self.nodes <= _MOST_NODES:
             raise ProfileError(f"--nodes {self.nodes} is not a number of hosts. Give one from 1 to {_MOST_NODES:,}.")
-        if not 0 <= self.rank < self.nodes:
+        if not 0 <= (self.rank or 0) < self.nodes:
             raise ProfileError(
                 f"--node-rank {self.rank} is not among --nodes {self.nodes}. "
                 f"Give each host its own number from 0 to {self.nodes - 1}."
@@ -54,245 +55,177 @@ class Place:
             raise ProfileError(f"--node-timeout {self.patience:g} is not usable. Give a number of seconds from 1.")
 
 
-def _lost(other: Listener, patience: float) -> str:
-    return (
-        f"{other.label} was lost: its launcher has been silent for {patience:g} seconds. "
-        "Check that host and the shared folder's free space, or raise --node-timeout if the folder is only slow."
-    )
+class Hosts:
+    """One launcher's view of all. Notes are filed by seat, which is --node-rank, or else the order of arrival."""
 
-
-def _output_of(nodes: Iterable[int], out: Path, profile: CommandProfile) -> str:
-    quotes = (logs.quoted(logs.end_of(out, node), f"node {node}'s", profile.command) for node in nodes)
-    return "\n".join(filter(None, quotes))
-
-
-class Leader:
-    """Node 0, in a folder that it has claimed."""
-
-    def __init__(self, place: Place, terms: Mapping[str, Any]) -> None:
-        self._place, run = place, uuid.uuid4().hex
-        folder = heartbeats.folder_of(place.out, 0)
-        folder.mkdir(parents=True)
-        with replacing(folder / _INVITATION) as file:
-            file.write(json.dumps({"terms": terms}).encode())
-        self._heart = Heartbeat(place.out, 0, run)
-        self._heart.start()
-        self._others = [Listener(place.out, node, run) for node in range(1, place.nodes)]
-        self._pending = list(self._others)
-        self._losses: list[str] = []
-        self._failures: dict[str, str] = {}
-        """By node, in the order in which they became known."""
-        self._quoted: list[int] = []
-        self._was_signalled = False
+    def __init__(self, place: Place, profile: CommandProfile) -> None:
+        self.place, self._profile, self._folder = place, profile, place.out / "hosts"
+        self._notes: dict[str, dict[int, Any]] = defaultdict(dict)
+        self._seats = list(range(place.nodes))
+        """In the order of the nodes."""
+        self._long_wait = profile.timeout + place.patience
+        self._seat = self._take_seat()
 
     @property
-    def hosts(self) -> list[str]:
-        return [self._heart.state.host, *(other.state.host if other.state else "?" for other in self._others)]
+    def node(self) -> int:
+        return self._seats.index(self._seat)
 
-    def supervise(self, profile: CommandProfile, on_step: OnStep) -> Failure | None:
-        """Return once every node's command has ended, or its launcher is lost."""
-        out, label = self._place.out, f"node 0 ({self._heart.state.host})"
+    @property
+    def names(self) -> list[str]:
+        return [self._notes["joined"][seat]["host"] for seat in self._seats]
+
+    def join(self, plan: Metadata, fill_folder: Callable[[], None]) -> None:
+        """Return once all have joined. No command starts before, so a folder with a free seat holds no old parts."""
+        place = self.place
+        facts = {key: value for key, value in plan.provenance.items() if key not in provenance.VOLATILE}
+        flags = {"--nodes": place.nodes, "having --node-rank": place.rank is not None, **place.flags}
+        terms = json.loads(json.dumps({**flags, **flattened(plan.profile), "the profile's name": plan.name, **facts}))
         try:
-            if not self._all_join(profile.timeout):
-                return Failure(self._account(), refused=True)
-            self._heart.post(phase="training")
-            node = command.Node(0, self._place.nodes, self._is_called_off, Peers(self._tell, self._signal))
-            failure = command.supervise_node(profile, out, on_step, node)
-            if failure and failure is not command.CALLED_OFF:
-                self._failures[label] = failure.message
-                self._quoted.append(0)
-            # A command often fails only because another host is gone, so hear from all before saying what happened.
-            while self._pending:
-                self._is_called_off()
-                time.sleep(_POLL)
-        except KeyboardInterrupt:
-            self._failures.setdefault(label, INTERRUPTED.message)
-            self._repeat(signal.SIGKILL if self._was_signalled else signal.SIGTERM)
-            self._heart.post(phase="stopping")
-        heartbeats.refresh(out / parts.FOLDER)
-        if not self._losses and (refusal := command.refusal(out)):
-            return refusal
-        failure = None
-        if self._losses or self._failures:
-            self._quoted = [] if self._losses else self._quoted[:_QUOTED_FAILURES]
-            failure = Failure(self._account(), output=_output_of(self._quoted, out, profile))
-        if failure := command.with_breakage(out, failure):
-            return failure
-        if problem := agreement.mixed_environments(out):
-            return Failure(problem, refused=True)
-        failure = command.shortfall(profile, out)
-        self._quoted = [0] if failure else []
-        return failure
-
-    def conclude(self, status: int, reason: str | None) -> None:
-        self._heart.post(phase="ended", status=status, reason=reason, quoted=self._quoted)
-        self._heart.close()
-
-    def _tell(self, number: int) -> None:
-        self._was_signalled = True
-        self._repeat(number)
-
-    def _repeat(self, number: int) -> None:
-        """Let all nodes know of the first signal, and of a second one."""
-        known = self._heart.state.signal
-        if known != number and (known is None or number == signal.SIGKILL):
-            self._heart.post(signal=number)
-
-    def _signal(self) -> int | None:
-        self._is_called_off()
-        return self._heart.state.signal
-
-    def _all_join(self, timeout: float) -> bool:
-        deadline = time.monotonic() + timeout
-        while not self._is_called_off():
-            absent = [other.label for other in self._others if other.state is None]
-            if not absent:
-                return True
-            if time.monotonic() > deadline:
-                self._losses.append(
-                    f"{listed(absent)} did not join within {timeout:g} seconds. Start the same command on each host, "
-                    "with its own --node-rank and an --out that is this same folder, or raise `timeout`."
-                )
-                break
-            time.sleep(_POLL)
-        return False
-
-    def _is_called_off(self) -> bool:
-        """Hear the nodes that are still at work, and tell them to stop if anything has gone wrong."""
-        for other in list(self._pending):
-            state = other.listen()
-            if state and state.signal:
-                self._repeat(state.signal)
-            if state and state.phase == "ended":
-                self._pending.remove(other)
-                if state.reason:
-                    self._failures[other.label] = state.reason
-                    self._quoted.append(other.node)
-            elif state and other.silence > self._place.patience:
-                self._pending.remove(other)
-                self._losses.append(_lost(other, self._place.patience))
-        has_trouble = bool(self._losses or self._failures)
-        if has_trouble and self._heart.state.phase != "stopping":
-            self._heart.post(phase="stopping")
-        return has_trouble
-
-    def _account(self) -> str:
-        failures = [f"{label}: {message}" for label, message in self._failures.items()]
-        quoted = 0 if self._losses else _QUOTED_FAILURES  # broken connections would push the loss off the screen
-        lines = [*self._losses, *failures[:quoted]]
-        if unquoted := list(self._failures)[quoted:]:
-            lines.append(f"The command also failed on {listed(unquoted)}.")
-        if len(failures) > 1 and quoted:
-            lines.append("One node's failure makes the others fail too, and may not be the first to be reported.")
-        if done := [other.label for other in self._others if other.state and other.state.status == 0]:
-            lines.append(f"The command ended without an error on {listed(done)}.")
-        return "\n".join(lines)
-
-
-class Follower:
-    """Any other node. It writes nothing before it has seen node 0 alive, so an earlier run's folder stays as it is."""
-
-    def __init__(self, place: Place, terms: Mapping[str, Any]) -> None:
-        self._place, self._terms = place, terms
-        self._leader = Listener(place.out, 0)
-
-    def follow(self, profile: CommandProfile) -> int:
-        """Do this node's part, and return node 0's verdict as an exit status. Without one, raise its reason."""
-        run = self._find_leader(profile.timeout).run
-        self._take_place()
-        heart = Heartbeat(self._place.out, self._place.rank, run)
-        try:
-            self._accept_invitation(profile)
-            heart.start()  # no sooner, since node 0 takes the first beat as consent and starts its command
-            failure = self._train(profile, heart)
-            reason = failure.message if failure and failure is not command.CALLED_OFF else None
-            heart.post(phase="ended", status=2 if failure else 0, reason=reason)
-            last = self._wait_while("joining", "training", "stopping")
+            self._hold_against_first(terms) if self._seat else fill_folder()
+            self._leave("joined", {"host": socket.gethostname(), "terms": None if self._seat else terms})
+            self._await_joining(self._seats)
         except BaseException as error:
-            heart.post(phase="ended", status=2, reason=str(error) or INTERRUPTED.message)
+            self._leave("ended", str(error) or INTERRUPTED.message)
             raise
-        finally:
-            heart.close()
-        if last.status == 1 or (last.status == 0 and not failure):
-            return last.status
-        output = _output_of(last.quoted, self._place.out, profile)
-        raise TrainingError(f"{self._leader.label} gave no verdict:\n{last.reason}", output=output)
+        protocol.spread_path(place.out).touch()
+        if place.rank is None:  # a node's number goes into seeds, so it must not be left to chance
+            self._seats.sort(key=lambda seat: self._notes["joined"][seat]["host"])
 
-    def _find_leader(self, timeout: float) -> State:
-        out, started = self._place.out, time.monotonic()
-        first, occupied_at = None, None
-        while True:
-            state, now = self._leader.listen(), time.monotonic()
-            if state and state.phase == "ended":
-                reason = f" It ended with:\n{state.reason}" if state.reason else ""
-                raise RecordError(f"--out {out} holds a run that is over. Give all hosts a new folder.{reason}")
-            if state and first and state != first:
-                return state
-            first = first or state
-            if occupied_at is None and out.exists() and (not out.is_dir() or any(out.iterdir())):
-                occupied_at = now
-            is_single_run = state is None and (out / store.FILE_NAME).exists()
-            if is_single_run or (occupied_at is not None and now - occupied_at > self._place.patience):
-                raise RecordError(
-                    f"--out {out} already exists, and {self._leader.label} is not at work in it. "
-                    "Give all hosts a new folder."
-                )
-            if occupied_at is None and now - started > timeout:
-                raise TrainingError(
-                    f"node 0 did not appear in {out} within {timeout:g} seconds. Start the same command with "
-                    "--node-rank 0 and an --out that is this same folder, or raise `timeout`."
-                )
-            time.sleep(_POLL)
-
-    def _take_place(self) -> None:
-        place = self._place
+    def run(self, on_step: OnStep) -> Failure | None:
+        """Run this host's command, and return what went wrong on any host."""
+        out, node = self.place.out, command.Node(self.node, self.place.nodes, lambda: bool(self._failures()))
+        failure = command.supervise_node(self._profile, out, on_step, node)
+        self._leave("ended", failure.message if failure and failure is not command.CALLED_OFF else None)
         try:
-            heartbeats.folder_of(place.out, place.rank).mkdir()  # of two launchers, only one gets past this
-        except FileExistsError:
-            holder = Listener(place.out, place.rank)
-            holder.listen()
-            raise ProfileError(
-                f"--node-rank {place.rank} on {socket.gethostname()} is taken: {holder.label} has joined {place.out} "
-                "already. Start one launcher on each host, each with its own --node-rank."
-            ) from None
+            # While none has failed, the others may be saving.
+            self._wait(lambda: not self._lacking("ended") or self._has_crash(), self._long_wait)
+            self._wait(lambda: not self._lacking("ended"), self.place.patience if self._has_crash() else 0)
+        except KeyboardInterrupt:
+            return INTERRUPTED
+        if lost := self._lacking("ended"):
+            return Failure(
+                f"{self._labels(lost)} was lost: its launcher has left no result. Check that host and the shared "
+                f"folder's free space, or raise --node-timeout if it is only slow.\n{self._account()}".strip()
+            )
+        if not (failures := self._failures()):
+            return None
+        nodes = [self._seats.index(seat) for seat in failures if seat in self._seats][:_QUOTED_FAILURES]
+        quotes = (logs.quoted(logs.end_of(out, node), f"node {node}'s", self._profile.command) for node in nodes)
+        failure = Failure(self._account(), output="\n".join(filter(None, quotes)))
+        return command.complaint(out, failure)
 
-    def _accept_invitation(self, profile: CommandProfile) -> None:
-        place = self._place
-        invitation = json.loads((heartbeats.folder_of(place.out, 0) / _INVITATION).read_bytes())
-        first, own = invitation["terms"], json.loads(json.dumps(self._terms))
+    def leave_verdict(self, status: int, reason: str | None = None) -> None:
+        self._leave("verdict", [status, reason])
+
+    def verdict(self) -> int:
+        """Return node 0's, as an exit status. If it has none, raise its reason."""
+        first = self._seats[0]
+        self._wait(lambda: first in self._notes["verdict"], self._long_wait)
+        late = f"It left none within {self._long_wait:g} seconds. If it is only slow, raise --node-timeout."
+        status, reason = self._notes["verdict"].get(first, (None, late))
+        if status not in (0, 1):
+            raise TrainingError(f"{self._labels([first])} gave no verdict:\n{reason}")
+        return int(status)
+
+    def _take_seat(self) -> int:
+        out, rank = self.place.out, self.place.rank
+        is_filled = out.exists() and (not out.is_dir() or bool({*os.listdir(out)} - {self._folder.name}))
+        ending = f" Its run ended with:\n{self._account()}" if self._failures() else ""
+        if ending or logs.path_of(out, 0).exists() or (is_filled and not (self._folder / "0.seat").exists()):
+            raise RecordError(f"--out {out} already exists, and is not empty. Give all hosts a new folder.{ending}")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        for seat in (wanted := self._seats if rank is None else [rank]):
+            with contextlib.suppress(FileExistsError):
+                (self._folder / f"{seat}.seat").touch(exist_ok=False)  # of two launchers, only one gets past this
+                return seat
+        raise RecordError(
+            f"--out {out} already exists, and this launcher's place in it is taken: {self._labels(wanted)} came first. "
+            "Start one launcher on each host, each with its own --node-rank or all with none, in a new folder."
+        )
+
+    def _hold_against_first(self, own: dict[str, Any]) -> None:
+        self._await_joining([0])
+        first = self._notes["joined"][0]["terms"]
         # A hidden word may hold the node's rank, which only the whole commands show.
-        if whole := local_commands.read(place.out, first):
-            first["command"], own["command"] = whole["command"], profile.command
-        if found := agreement.differences(first, own, place.rank):
+        if whole := local_commands.read(self.place.out, first):
+            first, own = first | {"command": whole["command"]}, own | {"command": self._profile.command}
+        if found := differences(first, own, self.place.rank or 0):
             raise ProfileError(
-                f"node {place.rank} was started otherwise than {self._leader.label}: {listed(found)}. "
+                f"{socket.gethostname()} was started otherwise than {self._labels([0])}: {listed(found)}. "
                 "Give every host the same code, profile, flags and command; only the node's rank may differ."
             )
 
-    def _train(self, profile: CommandProfile, heart: Heartbeat) -> Failure | None:
-        if self._wait_while("joining").phase != "training":
-            return command.CALLED_OFF
-        place = self._place
-        peers = Peers(lambda number: heart.post(signal=number), self._signal)
-        node = command.Node(place.rank, place.nodes, self._is_called_off, peers)
-        return command.supervise_node(profile, place.out, lambda step, loss: None, node)
+    def _await_joining(self, seats: Sequence[int]) -> None:
+        self._wait(lambda: self._notes["joined"].keys() >= {*seats} or self._failures(), self._profile.timeout)
+        if absent := [seat for seat in seats if seat not in self._notes["joined"]]:
+            raise TrainingError(
+                self._account()
+                or f"{self._labels(absent)} did not join within {self._profile.timeout:g} seconds. Start the same "
+                f"command on each host, with an --out that is the folder {self.place.out}, or raise `timeout`."
+            )
 
-    def _signal(self) -> int | None:
-        state = self._leader.listen()
-        return state.signal if state else None
+    def _leave(self, kind: str, content: object) -> None:
+        with replacing(self._folder / f"{self._seat}.{kind}") as file:
+            file.write(json.dumps(content).encode())
 
-    def _is_called_off(self) -> bool:
-        return self._hear().phase != "training"
+    def _read(self) -> None:
+        """By a listing, which makes an NFS client check what it has cached of the names."""
+        with contextlib.suppress(OSError):  # the next look tries again
+            for name in sorted(os.listdir(self._folder)):
+                found = re.fullmatch(r"([0-9]+)\.(joined|ended|verdict)", name)
+                if found and int(found[1]) not in self._notes[found[2]]:
+                    self._notes[found[2]][int(found[1])] = json.loads((self._folder / name).read_bytes())
 
-    def _wait_while(self, *phases: str) -> State:
-        while (state := self._hear()).phase in phases:
+    def _wait(self, is_over: Callable[[], object], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        self._read()
+        while not is_over() and time.monotonic() < deadline:
             time.sleep(_POLL)
-        return state
+            self._read()
 
-    def _hear(self) -> State:
-        state = self._leader.listen()
-        assert state is not None
-        if state.phase != "ended" and self._leader.silence > self._place.patience:
-            lost = _lost(self._leader, self._place.patience)
-            raise TrainingError(f"{lost}\nThe finished steps stay readable in {self._place.out}.")
-        return state
+    def _lacking(self, kind: str) -> list[int]:
+        return [seat for seat in self._seats if seat not in self._notes[kind]]
+
+    def _failures(self) -> dict[int, str]:
+        """By seat, in the order in which they became known."""
+        self._read()
+        return {seat: reason for seat, reason in self._notes["ended"].items() if reason}
+
+    def _has_crash(self) -> bool:
+        return bool({*self._failures().values()} - {INTERRUPTED.message})
+
+    def _labels(self, seats: Iterable[int]) -> str:
+        nodes = {seat: node for node, seat in enumerate(self._seats)}
+        hosts = {seat: f" ({note['host']})" for seat, note in self._notes["joined"].items()}
+        return listed([f"node {nodes.get(seat, seat)}{hosts.get(seat, '')}" for seat in seats])
+
+    def _account(self) -> str:
+        seats = list(failures := self._failures())
+        lines = [f"{self._labels([seat])}: {failures[seat]}" for seat in seats[:_QUOTED_FAILURES]]
+        if unquoted := seats[_QUOTED_FAILURES:]:
+            lines.append(f"The command also failed on {self._labels(unquoted)}.")
+        if len(seats) > 1:
+            lines.append("One node's failure makes the others fail too, and may not be the first to be reported.")
+        return "\n".join(lines)
+
+
+def differences(first: Mapping[str, Any], own: Mapping[str, Any], node: int) -> list[str]:
+    """Say how `node` was started otherwise than node 0, since one record describes them both."""
+    # A host may have the code without its repository.
+    unknown = () if first.get("commit") and own.get("commit") else ("commit", "dirty", "uncommitted")
+    keys = [key for key in {**first, **own} if key not in ("command", *unknown) and first.get(key) != own.get(key)]
+    found = [f"{key} is {own.get(key)!r} there and {first.get(key)!r} on node 0" for key in keys]
+    # Each host may have a token of its own. What is said of a difference is shared.
+    pairs = itertools.zip_longest(*map(redaction.redacted_words, (first["command"], own["command"])))
+    shared = itertools.zip_longest(*map(secrets.without_secrets, (own["command"], first["command"])))
+    for index, ((expected, word), shown) in enumerate(zip(pairs, shared, strict=True), start=1):
+        if expected is None or word is None or not _is_same_but_for_rank(expected, word, node):
+            there, on_first = ("missing" if item is None else repr(item) for item in shown)
+            return [f"word {index} of the command is {there} there and {on_first} on node 0", *found]
+    return found
+
+
+def _is_same_but_for_rank(first: str, own: str, node: int) -> bool:
+    """A shell may have filled in the node's rank already, as in torchrun's --node-rank=$SLURM_NODEID."""
+    pieces = itertools.zip_longest(re.split(r"(\d+)", first), re.split(r"(\d+)", own))
+    return all(theirs == ours or (theirs, ours) == ("0", str(node)) for theirs, ours in pieces)

@@ -17,7 +17,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from accuracy_kit import patching
-from accuracy_kit.launch.protocol import NODE_VARIABLE, OUT_VARIABLE
+from accuracy_kit.launch.protocol import CLUSTER_VARIABLE, NODE_VARIABLE, OUT_VARIABLE
 
 VARIABLE = "ACCURACY_KIT_PROCESS"
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
@@ -46,6 +46,10 @@ def name() -> str:
     return own.name if own else "0"
 
 
+def is_ray_worker() -> bool:
+    return any(word.endswith(_RAY_WORKERS) for word in sys.orig_argv)
+
+
 def take_on(on_change: Callable[[bool], None]) -> None:
     """Name this process, and later its forks. `on_change` hears of a new name, and whether a fork is the cause."""
     _adopt(_own_name())
@@ -62,10 +66,13 @@ def take_on(on_change: Callable[[bool], None]) -> None:
     def follow_actors(module: ModuleType) -> None:
         patching.wrapped(module.ActorClass, "_remote", _start_actor)
 
+    def follow_functions(module: ModuleType) -> None:
+        patching.wrapped(module.RemoteFunction, "_remote", _start_task)
+
     def follow_tasks(module: ModuleType) -> None:
         def begin(original: Callable[..., None], worker: Any, task: Any, *args: Any, **kwargs: Any) -> None:
             if worker.actor_id.is_nil() or name() == "ray":
-                _adopt(f"task{task.hex()}" if worker.actor_id.is_nil() else _name_of_actor(worker.actor_id))
+                _adopt(_name_of_task(task) if worker.actor_id.is_nil() else _name_left_for(worker.actor_id))
                 on_change(False)
             original(worker, task, *args, **kwargs)
 
@@ -77,6 +84,7 @@ def take_on(on_change: Callable[[bool], None]) -> None:
     os.register_at_fork(before=lambda: _children.update(["fork"]), after_in_child=in_fork)
     patching.once_imported("multiprocessing.process", follow_processes)
     patching.once_imported("ray.actor", follow_actors)
+    patching.once_imported("ray.remote_function", follow_functions)
     patching.once_imported("ray._private.worker", follow_tasks)
 
 
@@ -98,7 +106,7 @@ def _own_name() -> str:
     parent, rank = _inherited(), _rank(os.environ)
     if parent and parent.process in (None, os.getpid()):
         return parent.name
-    if any(word.endswith(_RAY_WORKERS) for word in sys.orig_argv):
+    if is_ray_worker():
         return "ray"  # which of the idle workers gets which work is chance, so each piece of work has the name
     if parent and rank not in (None, parent.rank):
         return str(rank)
@@ -143,16 +151,34 @@ def _start_actor(original: Callable[..., Any], actor_class: Any, *args: Any, **k
     handle = original(actor_class, *args, **kwargs)
     with contextlib.suppress(OSError, AttributeError):
         kind = _kind_by_home(actor_class.__ray_metadata__.modified_class)
-        _register(f"actor-{handle._actor_id.hex()}").symlink_to(_numbered(kind))
+        _register(handle._actor_id.hex()).symlink_to(_numbered(kind))
     return handle
 
 
-def _name_of_actor(actor: Any) -> str:
+def _start_task(original: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:
+    """A task's holds the number of its job, which is another each time on a cluster that goes on running."""
+    results = original(function, *args, **kwargs)
+    with contextlib.suppress(OSError, AttributeError):
+        if CLUSTER_VARIABLE in os.environ:
+            first = results[0] if isinstance(results, list) else getattr(results, "_generator_ref", results)
+            _register(first.task_id().hex()).symlink_to(_numbered(f"task-{_kind_by_home(function._function)}"))
+    return results
+
+
+def _name_of_task(task: Any) -> str:
+    if CLUSTER_VARIABLE not in os.environ:
+        return f"task{task.hex()}"
+    _children.clear()
+    return _name_left_for(task)
+
+
+def _name_left_for(work: Any) -> str:
     deadline = time.monotonic() + _ACTORS_PATIENCE
-    while time.monotonic() < deadline:
-        with contextlib.suppress(OSError):
-            return os.readlink(_register(f"actor-{actor.hex()}"))
-        time.sleep(0.01)
+    with contextlib.suppress(OSError):  # its host may not see the run's folder
+        link = _register(work.hex())
+        while not link.is_symlink() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return os.readlink(link)
     return "actor"
 
 

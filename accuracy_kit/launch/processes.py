@@ -1,6 +1,7 @@
 """Start child processes that get our signals, have the time to act on them, and do not outlive us."""
 
 import contextlib
+import math
 import os
 import signal
 import subprocess
@@ -10,7 +11,7 @@ import time
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import psutil
 
@@ -20,15 +21,9 @@ from accuracy_kit.profile import files
 
 _GRACE = 30.0  # seconds between SIGTERM and SIGKILL, where we end a child for a reason of our own
 _POLL = 0.02
-_SAVING_POLL = 0.1  # with peers, each turn reads a shared folder
 
-
-class Peers(NamedTuple):
-    """The launchers of the same run on other hosts, whose commands must stop together with ours."""
-
-    tell: Callable[[int], None] = lambda number: None
-    hear: Callable[[], int | None] = lambda: None
-    """The signal that one of them got. SIGKILL stands for a second one."""
+Trainers = Callable[[], Collection[int]] | None
+"""For a user's training, it says which processes have trained so far."""
 
 
 def module_command(module: str) -> list[str]:
@@ -41,15 +36,8 @@ def module_command(module: str) -> list[str]:
 class Child:
     """A command with all that it starts. Whoever waits for it must keep calling `poll`."""
 
-    def __init__(
-        self,
-        process: subprocess.Popen[bytes],
-        name: str,
-        inbox: signals.Inbox,
-        trainers: Callable[[], Collection[int]] | None,
-        peers: Peers,
-    ) -> None:
-        self.pid, self._process, self._inbox, self._trainers, self._peers = process.pid, process, inbox, trainers, peers
+    def __init__(self, process: subprocess.Popen[bytes], name: str, inbox: signals.Inbox, trainers: Trainers) -> None:
+        self.pid, self._process, self._inbox, self._trainers = process.pid, process, inbox, trainers
         self.family = family.Family(process.pid, name, trainers is not None)
         self._guardian = Guardian([*module_command(family.__name__), str(process.pid), name, str(trainers is not None)])
         self.notices = 0
@@ -83,13 +71,12 @@ class Child:
         for number in self._inbox.take():
             if number in signals.STOPS:
                 self._stops += 1
-                self._peers.tell(number if self._stops == 1 else signal.SIGKILL)
                 return number
             self.notices += 1
             addressees = [] if self._guardian.also_got(number) else self.family.addressees(number, self._trained())
             self.before_notice()
             family.send(addressees, number)
-        return self._peers.hear()
+        return None
 
     def _stop(self, number: int, is_sent: bool) -> NoReturn:
         addressees = self.family.addressees(number, self._trained())
@@ -108,11 +95,8 @@ class Child:
 
     def _await(self, awaited: Sequence[psutil.Process]) -> NoReturn:
         self._is_stopping = True
-        while family.living(awaited):
-            if self._next_stop() == signal.SIGKILL or self._stops > 1:
-                self.family.kill(is_whole=True)
-                break
-            time.sleep(_SAVING_POLL)
+        if not family.end_within(awaited, math.inf, lambda: self._next_stop() and self._stops > 1):
+            self.family.kill(is_whole=True)
         raise KeyboardInterrupt
 
     def end(self) -> None:
@@ -123,30 +107,22 @@ class Child:
 
     def _end_all(self) -> None:
         if not self._is_stopping and (addressees := self.family.addressees(signal.SIGTERM)):
-            awaited, deadline = family.heeding(self._awaited([]), signal.SIGTERM), time.monotonic() + _GRACE
+            awaited = family.heeding(self._awaited([]), signal.SIGTERM)
             family.send(addressees, signal.SIGTERM)
-            while family.living(awaited) and time.monotonic() < deadline and len(self._inbox.stops) < 2:
-                time.sleep(_POLL)
+            family.end_within(awaited, _GRACE, lambda: len(self._inbox.stops) > 1)
         self.family.kill()
 
 
 @contextlib.contextmanager
 def started(
-    command: Sequence[str],
-    variables: Mapping[str, str],
-    trainers: Callable[[], Collection[int]] | None = None,
-    peers: Peers | None = None,
-    **options: Any,
+    command: Sequence[str], variables: Mapping[str, str], trainers: Trainers = None, **options: Any
 ) -> Iterator[Child]:
-    """Run a command for the length of the block. `options` are Popen's, and must give it a process group of its own.
-
-    For a user's training, `trainers` says which processes have trained so far.
-    """
+    """Run a command for the length of the block. `options` are Popen's, and must give it a process group of its own."""
     name = uuid.uuid4().hex
     environment = {**variables, family.VARIABLE: f"{variables.get(family.VARIABLE, '')} {name}".strip()}
     with signals.held_back() as inbox:
         process = subprocess.Popen(command, env=environment, **{"stdin": subprocess.DEVNULL, **options})
-        child = Child(process, name, inbox, trainers, peers or Peers())
+        child = Child(process, name, inbox, trainers)
         try:
             yield child
         finally:

@@ -8,7 +8,7 @@ import json
 import os
 import select
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 OUT_VARIABLE = "ACCURACY_KIT_OUT"
 NODE_VARIABLE = "ACCURACY_KIT_NODE_RANK"
@@ -17,6 +17,10 @@ TRACE_VARIABLE = "ACCURACY_KIT_TRACE"
 NOISE_VARIABLE = "ACCURACY_KIT_NOISE"
 TAP_VARIABLE = "ACCURACY_KIT_TAP"
 TREE_VARIABLE = "ACCURACY_KIT_TREE"
+LAYER_VARIABLE = "ACCURACY_KIT_LAYER"
+PACKAGES_VARIABLE = "ACCURACY_KIT_PACKAGES"
+CLUSTER_VARIABLE = "ACCURACY_KIT_ON_CLUSTER"
+"""Set in a job on a Ray cluster that the command did not start."""
 
 _SLOT = 128
 
@@ -42,48 +46,41 @@ def waiting_for(waits: int, rank: int) -> str:
     return os.pread(waits, _SLOT, rank * _SLOT).rstrip(b"\0").decode(errors="replace")
 
 
+def is_in_rerun() -> bool:
+    return LAYER_VARIABLE in os.environ
+
+
+def determinism_variables(is_deterministic: bool) -> dict[str, str]:
+    """Those that must be set before Python starts. The user's own values win."""
+    usual = {"PYTHONHASHSEED": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if is_deterministic else {}
+    return {name: os.environ.get(name, value) for name, value in usual.items()}
+
+
 def refusal_path(run: Path) -> Path:
     return run / "parts" / "refusal.txt"
+
+
+def spread_path(run: Path) -> Path:
+    """Tells the merge that the ranks may be on several hosts."""
+    return run / "parts" / "spread"
 
 
 def stopped_path(run: Path, rank: int) -> Path:
     return run / "parts" / f"stopped-{rank}"
 
 
-def training_path(run: Path, process: int) -> Path:
-    return _mark(run, "training", os.environ.get(NODE_VARIABLE, "0"), process)
+def mark_path(run: Path, event: Literal["training", "failed", "dead", "broken"], process: int | None = None) -> Path:
+    """By default this process's. The mark "training" holds its rank, and "broken" says why the recorder failed."""
+    return run / "parts" / f"{event}-{os.environ.get(NODE_VARIABLE, '0')}-{process or os.getpid()}"
 
 
-def failed_path(run: Path, process: int) -> Path:
-    return _mark(run, "failed", os.environ.get(NODE_VARIABLE, "0"), process)
-
-
-def broken_path(run: Path, process: int) -> Path:
-    """The recorder has failed in that process, and the training goes on unrecorded. The file's text says why."""
-    return _mark(run, "broken", os.environ.get(NODE_VARIABLE, "0"), process)
+def marks(run: Path, event: str, node: int) -> dict[int, Path]:
+    """By process, of one node: processes on different hosts may have the same number."""
+    return {int(path.name.rpartition("-")[2]): path for path in sorted((run / "parts").glob(f"{event}-{node}-*"))}
 
 
 def broken_marks(run: Path) -> list[Path]:
     return sorted((run / "parts").glob("broken-*"))
-
-
-def _mark(run: Path, event: str, node: int | str, process: int) -> Path:
-    """Processes on different hosts may have the same number."""
-    return run / "parts" / f"{event}-{node}-{process}"
-
-
-def trainers(run: Path, node: int) -> list[int]:
-    """The processes of a node that trained."""
-    return sorted(int(path.name.rpartition("-")[2]) for path in (run / "parts").glob(f"training-{node}-*"))
-
-
-def failed_trainers(run: Path, node: int) -> list[int]:
-    """The processes of a node that trained and then failed."""
-    return [process for process in trainers(run, node) if _mark(run, "failed", node, process).exists()]
-
-
-def any_stopped(run: Path) -> bool:
-    return any((run / "parts").glob("stopped-*"))
 
 
 def all_stopped(run: Path, ranks: int) -> bool:

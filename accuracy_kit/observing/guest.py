@@ -7,7 +7,7 @@ import sys
 from types import ModuleType
 
 from accuracy_kit import patching
-from accuracy_kit.launch import departures, protocol, seeds
+from accuracy_kit.launch import departures, protocol, ray_jobs, seeds
 
 
 def arrive() -> None:
@@ -15,6 +15,7 @@ def arrive() -> None:
     if profile["deterministic"]:
         seeds.seed_generators(profile["seed"])
     departures.follow_workers()
+    ray_jobs.follow_drivers()
     patching.once_imported("torch", _start_observing)
 
 

@@ -1,6 +1,7 @@
 """Merge the ranks' parts into one record."""
 
 import dataclasses
+import itertools
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,8 +11,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from accuracy_kit.errors import RecordError
-from accuracy_kit.records import gc_pause, large, parts, store, token_steps
+from accuracy_kit.errors import RecordError, listed
+from accuracy_kit.records import gc_pause, large, limits, parts, store, token_steps
 from accuracy_kit.records.audit.audit import Audit
 from accuracy_kit.records.kinds import AFTER_A_STEP
 from accuracy_kit.records.rows import Columns, Reader
@@ -147,9 +148,12 @@ class _Merger:
         if unmatched := [key for key in metadata.capabilities if key.startswith(parts.UNMATCHED)]:
             failure = failure or f"{unmatched[0].removeprefix(parts.UNMATCHED)} matches nothing on any rank. Correct it"
         if headers and not complete:
-            failure = failure or f"only ranks {list(files)[:16]} of {metadata.ranks} recorded anything"
+            failure = failure or _missing(list(files), metadata.ranks)
         if not finished:
-            failure = failure or "it was stopped, or is still running"
+            cut = [f"rank {rank}" for rank in files if not parts.has_end(self._run, rank)]
+            failure = failure or f"{listed(cut) or 'it'} did not finish: it was stopped, or is still running"
+        if (self._run / parts.FOLDER / parts.SPREAD).exists():
+            failure = failure or _mixed(environments)
         # One rank on torch's own kernels ties the whole run to its environment.
         environment = min(
             environments.values(), key=lambda own: own.get("key") == "portable", default=metadata.environment
@@ -157,6 +161,26 @@ class _Merger:
         self.metadata = dataclasses.replace(
             metadata, steps=step, finished=failure is None, failure=failure, environment=environment
         )
+
+
+def _missing(present: list[int], ranks: int) -> str:
+    found = f"only ranks {present[:16]} of {ranks} recorded anything"
+    missing = [f"rank {rank}" for rank in sorted(set(range(min(ranks, limits.RANKS))) - set(present))]
+    return f"{found}. Check that {listed(missing)} trained, on a host that sees this folder" if missing else found
+
+
+def _mixed(environments: dict[int, dict[str, Any]]) -> str | None:
+    """A record names one environment, and its baseline is kept under that. Portable ranks may run anywhere."""
+    native = [(rank, own) for rank, own in environments.items() if own.get("key", "portable") != "portable"]
+    for (rank, own), (next_rank, other) in itertools.pairwise(native):
+        if own["key"] != other["key"]:
+            keys = [key for key in own if key != "key" and own[key] != other.get(key)] or ["key"]
+            facts = listed([f"{key} is {own[key]!r} and {other.get(key)!r}" for key in keys])
+            return (
+                f"ranks {rank} and {next_rank} ran in different environments ({facts}), and a record has only one. "
+                'Use hosts that are alike, or numerics = "portable".'
+            )
+    return None
 
 
 def _of_the_steps(rows: pa.Table) -> pa.Table:

@@ -23,6 +23,8 @@ UNMATCHED = "unmatched "
 """Begins the capability by which a rank says that a pattern matches none of its names."""
 SAVED_ELSEWHERE = "saved-"
 """Begins the name of the mark that a process leaves if it saves and does not train."""
+SPREAD = "spread"
+"""The name of the mark which says that the ranks may be on several hosts."""
 
 
 class PartWriter:
@@ -35,7 +37,7 @@ class PartWriter:
         except FileExistsError:
             raise RecordError(
                 f"{run} already holds a recording of rank {rank}. Record into a new folder, and start the processes "
-                "of one run as ranks of one group, as torchrun does."
+                "of one run as ranks of one group, as torchrun does. A rank that died cannot be started again."
             ) from None
         self.write(header)
 
@@ -142,24 +144,13 @@ def last_step(run: Path, rank: int = 0) -> int:
     return max(Progress(run, rank).new_steps(), default=0)
 
 
-def rank_count(run: Path) -> int:
-    """Return how many ranks the run has, or 0 if rank 0 has not said yet."""
-    return next(entries(run, 0), {}).get("ranks", 0)
-
-
-def environment_of(run: Path, rank: int) -> dict[str, Any]:
-    """Return the environment that a rank stated last. Few lines have one, so the others are not parsed."""
-    environment: dict[str, Any] = {}
-    with path_of(run, rank).open("rb") as file:
-        for line in file:
-            if b'"environment"' in line:
-                with contextlib.suppress(ValueError):  # the merge reports a damaged part
-                    environment = json.loads(line).get("environment", environment)
-    return environment
-
-
 def is_finished(run: Path, rank: int) -> bool:
     return _end_mark(run, rank).exists()
+
+
+def has_end(run: Path, rank: int) -> bool:
+    """Whether the part is whole if its process writes no more."""
+    return is_finished(run, rank) or _ending_of(run, rank).exists()
 
 
 def write_plan(run: Path, metadata: Metadata) -> None:

@@ -14,8 +14,9 @@ import xxhash
 
 from accuracy_kit import checkpoints
 from accuracy_kit.errors import AccuracyKitError, ProfileError, TrainingError, suggest
-from accuracy_kit.launch import agreement, command, folders, hosts, provenance
-from accuracy_kit.launch.protocol import FAULTS
+from accuracy_kit.launch import command, folders, provenance
+from accuracy_kit.launch.hosts import Hosts, Place
+from accuracy_kit.launch.protocol import FAULTS, determinism_variables
 from accuracy_kit.launch.reference import Failure, Job, Join, OnStep, supervise
 from accuracy_kit.profile import files, loading
 from accuracy_kit.profile.settings import CommandProfile, Profile
@@ -34,7 +35,7 @@ class Request:
     out: Path | None = None
     device: Literal["cpu", "cuda"] = "cpu"
     inject: str | None = None
-    place: hosts.Place | None = None
+    place: Place | None = None
     """Set if this is one of several launchers that make the run."""
 
 
@@ -110,23 +111,22 @@ class CommandLaunch:
     def run(self, on_step: OnStep) -> Record:
         existed = self._out is not None and self._out.exists()
         out = folders.claim(self._out, self.name)
-        started = self._write_plan(out, self._plan())
+        self._write_plan(out, self._plan())
         failure = command.supervise_command(self.profile, out, on_step)
-        return _record(out, existed, *self._with_checkpoint(failure, started))
+        return _record(out, existed, *self._with_checkpoint(out, failure))
 
     def _plan(self) -> Metadata:
-        facts = _provenance(self._file) | command.determinism_variables(self.profile)
+        facts = _provenance(self._file) | determinism_variables(self.profile.deterministic)
         return Metadata(name=self.name, profile=self.profile.model_dump(), provenance=facts)
 
-    def _write_plan(self, out: Path, plan: Metadata) -> float:
-        """Return when the run started, by the file system's clock, as the checkpoint's time will be."""
+    def _write_plan(self, out: Path, plan: Metadata) -> None:
         local_commands.write(out, self.profile.model_dump())
         parts.write_plan(out, plan)
-        return (out / parts.FOLDER).stat().st_ctime
 
-    def _with_checkpoint(self, failure: Failure | None, started: float) -> tuple[Failure | None, merge.Ending | None]:
+    def _with_checkpoint(self, out: Path, failure: Failure | None) -> tuple[Failure | None, merge.Ending | None]:
         if failure or not self.profile.checkpoint:
             return failure, None
+        started = (out / local_commands.FILE_NAME).stat().st_ctime  # by the same clock as the checkpoint's time
         try:
             return None, checkpoints.saved_since(Path(self.profile.checkpoint), started).as_end_of
         except AccuracyKitError as error:
@@ -134,36 +134,33 @@ class CommandLaunch:
 
 
 class HostLaunch(CommandLaunch):
-    """The user's own training, from a launcher on each host. Node 0 calls `run` and `conclude`, the others `follow`."""
+    """The user's own training, from a launcher on each host. All `join`; then node 0 runs, and the others follow."""
 
-    def __init__(self, request: Request, file: Path | None, profile: CommandProfile) -> None:
-        super().__init__(request, file, profile)
-        assert request.place is not None
-        self._place = request.place
-        self._leader: hosts.Leader | None = None
-        self.is_main = self._place.rank == 0
-        self.label = f"{self.name}, as node {self._place.rank} of {self._place.nodes}"
+    hosts: Hosts
+
+    def join(self, place: Place) -> None:
+        plan = self._plan()
+
+        def fill_folder() -> None:
+            folders.fill(place.out)
+            self._write_plan(place.out, plan)
+
+        self.hosts = Hosts(place, self.profile)
+        self.hosts.join(plan, fill_folder)
+        self.is_main, self.label = self.hosts.node == 0, f"{self.name}, as node {self.hosts.node} of {place.nodes}"
+        if self.is_main:
+            parts.write_plan(place.out, replace(plan, provenance=plan.provenance | {"hosts": self.hosts.names}))
 
     def run(self, on_step: OnStep) -> Record:
-        plan = self._plan()
-        out = folders.claim(self._place.out, self.name)
-        started = self._write_plan(out, plan)
-        self._leader = hosts.Leader(self._place, self._terms(plan))
-        failure = self._leader.supervise(self.profile, on_step)
-        parts.write_plan(out, replace(plan, provenance=plan.provenance | {"hosts": self._leader.hosts}))
+        out = self.hosts.place.out
+        failure = self.hosts.run(on_step) or command.complaint(out) or command.shortfall(self.profile, out)
         # Even a refused run keeps its folder, since the other nodes read the reason there.
-        return _merged(out, *self._with_checkpoint(failure, started))
-
-    def conclude(self, status: int, reason: str | None = None) -> None:
-        """Give the other nodes their exit status."""
-        if self._leader:
-            self._leader.conclude(status, reason)
+        return _merged(out, *self._with_checkpoint(out, failure))
 
     def follow(self) -> int:
-        return hosts.Follower(self._place, self._terms(self._plan())).follow(self.profile)
-
-    def _terms(self, plan: Metadata) -> dict[str, Any]:
-        return agreement.terms_of(plan, {"--nodes": self._place.nodes, **self._place.flags})
+        if failure := self.hosts.run(lambda step, loss: None):
+            raise TrainingError(failure.message, output=failure.output)
+        return self.hosts.verdict()
 
 
 class Launch:

@@ -53,7 +53,7 @@ def recorded_run(name, ranks, bug, folder, **settings):
     def run_in_forks(profile, out, on_step):
         variables = {protocol.OUT_VARIABLE: str(out), protocol.PROFILE_VARIABLE: profile.model_dump_json()}
         checksums.extend(_in_forks(ranks, _train_recorded, name, bug, export_of(name, folder), variables))
-        return command.refusal(out) or command.shortfall(profile, out)
+        return command.complaint(out) or command.shortfall(profile, out)
 
     launch = prepare(Request(None, settings_of(name, ranks, bug, folder) | settings, out=folder / "run"))
     with mock.patch.object(command, "supervise_command", run_in_forks):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import local_ray
 import warm
 from accuracy_kit.checks import findings_of
 from accuracy_kit.readers.runs import open_record
@@ -103,7 +104,7 @@ def test_zero_3_keeps_its_record_when_the_script_destroys_its_groups(tmp_path):
 
 @pytest.mark.sweep
 def test_rays_workers_make_one_record_and_have_repeatable_seeds_of_their_own(tmp_path):
-    options = {"cold": True, "env": {"RAY_USAGE_STATS_ENABLED": "0"}}
+    options = {"cold": True, "env": local_ray.variables(tmp_path)}
     record = harmless(tmp_path, "workers_of_ray", flags=sets("record.every=3"), **options)
     assert (record.metadata.ranks, record.metadata.steps, findings_of(record)) == (2, 8, [])
     assert sorted(set(record.of_kind("weight")["step"].to_pylist())) == [0, 3, 6, 8]

@@ -1,107 +1,26 @@
 """Several launchers on this machine make one record, as they would on several hosts."""
 
 import json
-import os
 import signal
-import socket
-import subprocess
 import sys
-import time
 from contextlib import ExitStack
 
-import psutil
 import pytest
 
-import warm
 from accuracy_kit.cli.app import dispatch
 from accuracy_kit.errors import AccuracyKitError
-from accuracy_kit.launch import agreement, heartbeats, hosts, protocol
-from accuracy_kit.profile.settings import CommandProfile
+from accuracy_kit.launch import hosts, protocol
 from accuracy_kit.readers.runs import open_record
 from accuracy_kit.records import parts
 from accuracy_kit.workflows import replay
-from program import COMMAND, free_port, judge, kit, variant
-
-SCRIPT = """
-import os, sys, time, torch
-node = int(os.environ["ACCURACY_KIT_NODE_RANK"])
-if sys.argv[1:] == ["ddp"]:
-    torch.distributed.init_process_group("gloo")
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 2))
-else:
-    os.environ.update(RANK=str(node), WORLD_SIZE="2")
-    torch.manual_seed(0)
-    exec(os.environ.get("BEFORE", ""))
-    model = torch.nn.Linear(3, 2)
-optimizer = torch.optim.SGD(model.parameters(), lr=float(os.environ.get("RATE", 0.1)))
-for step in range(1, 5):
-    optimizer.zero_grad()
-    model(torch.randn(4, 3)).square().sum().backward()
-    optimizer.step()
-    if step == 2:
-        exec(os.environ.get("AFTER_TWO", ""))
-"""
-PLAIN = ["--", sys.executable, "train.py"]
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
-HANG = {"AFTER_TWO": "open(f'hanging-{node}', 'w').close(); time.sleep(600)"}
-HOST = socket.gethostname()
-
-
-class Cluster:
-    def __init__(self, folder, stack):
-        self.folder, self.out, self._stack = folder, folder / "run", stack
-        (folder / "train.py").write_text(SCRIPT)
-
-    def start(self, node, *arguments, nodes=2, out="run", **variables):
-        flags = ["--nodes", nodes, "--node-rank", node, "--out", out]
-        process = subprocess.Popen(
-            [*COMMAND, "run", *map(str, [*flags, *arguments])],
-            cwd=self.folder,
-            env=warm.environment({"GLOO_SOCKET_IFNAME": "lo", **variables}),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        self._stack.enter_context(process)
-        self._stack.callback(process.kill)
-        return process
-
-    def both(self, *arguments, **options):
-        """Node 1 starts first."""
-        return [self.start(node, *arguments, **options) for node in (1, 0)][::-1]
-
-    def wait_for(self, *names):
-        until(lambda: all((self.folder / name).exists() for name in names))
-
-    def processes(self, node):
-        wanted = {protocol.OUT_VARIABLE: str(self.out), protocol.NODE_VARIABLE: str(node)}
-        found = psutil.process_iter(["environ"])
-        return [process for process in found if wanted.items() <= (process.info["environ"] or {}).items()]
+from launchers import COLLECTIVE, HANG, HOST, PLAIN, SCRIPT, TORCHRUN, Cluster, contents, ended, until
+from program import free_port, judge, kit, variant
 
 
 @pytest.fixture
 def cluster(tmp_path):
     with ExitStack() as stack:
         yield Cluster(tmp_path, stack)
-
-
-def until(condition):
-    deadline = time.monotonic() + 200
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def ended(process, status):
-    printed, errors = process.communicate(timeout=200)
-    assert process.returncode == status, printed + errors
-    assert "error: unexpected" not in errors
-    assert "\nTraceback" not in errors
-    return printed + errors
-
-
-def contents(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 def test_two_launchers_of_torchrun_make_the_record_of_one(cluster):
@@ -145,7 +64,7 @@ def test_every_launcher_exits_with_the_verdict_and_an_old_folder_is_left_alone(c
 
 @pytest.mark.parametrize("lost", [0, 1])
 def test_a_lost_host_is_named_and_the_steps_stay_readable(cluster, lost):
-    launchers = cluster.both("--node-timeout", 3, *PLAIN, **HANG)
+    launchers = cluster.both("--node-timeout", 1, *PLAIN, **COLLECTIVE)
     cluster.wait_for("hanging-0", "hanging-1")
     launchers[lost].kill()
     assert f"node {lost} ({HOST}) was lost" in ended(launchers[1 - lost], 2)
@@ -154,7 +73,7 @@ def test_a_lost_host_is_named_and_the_steps_stay_readable(cluster, lost):
     until(lambda: not cluster.processes(0) and not cluster.processes(1))
     if lost == 0:  # nothing in the folder says that this run is over
         before = contents(cluster.out)
-        assert "is not at work" in ended(cluster.start(1, "--node-timeout", 1, *PLAIN), 2)
+        assert "already exists" in ended(cluster.start(1, "--node-timeout", 1, *PLAIN), 2)
         assert contents(cluster.out) == before
 
 
@@ -170,7 +89,7 @@ def test_a_failed_command_ends_a_host_that_hangs(cluster):
 
 def test_a_taken_rank_is_refused_and_an_interrupted_host_is_named(cluster):
     first, second = cluster.both(*PLAIN, nodes=3)
-    cluster.wait_for("run/hosts/1/state.json")
+    cluster.wait_for("run/hosts/1.joined")
     assert f"is taken: node 1 ({HOST})" in ended(cluster.start(1, *PLAIN, nodes=3), 2)
     assert "already exists" in ended(cluster.start(0, *PLAIN, nodes=3), 2)
     second.send_signal(signal.SIGTERM)
@@ -178,7 +97,7 @@ def test_a_taken_rank_is_refused_and_an_interrupted_host_is_named(cluster):
     assert f"node 1 ({HOST}): the run was interrupted" in ended(first, 2)
 
 
-@pytest.mark.parametrize(("node", "expected"), [(0, "node 1 did not join"), (1, "node 0 did not appear")])
+@pytest.mark.parametrize(("node", "expected"), [(0, "node 1 did not join"), (1, "node 0 did not join")])
 def test_a_host_that_never_starts_is_named(cluster, node, expected):
     assert expected in ended(cluster.start(node, "--set", "timeout=0.2", *PLAIN), 2)
 
@@ -201,21 +120,31 @@ def test_a_hidden_word_may_hold_the_node_s_rank_and_reaches_no_host_s_file(clust
     ]
 
 
-def test_a_host_is_not_heard_before_it_has_checked_the_terms(tmp_path, monkeypatch):
-    """Node 0 starts its command as soon as it has heard all hosts."""
-    heard, differences = [], agreement.differences
+@pytest.mark.sweep
+def test_the_others_give_no_pass_if_node_0_dies_before_its_verdict(cluster):
+    wait = "while node and not os.path.exists('killed'): time.sleep(0.05)"
+    first, second = cluster.both("--node-timeout", 1, "--set", "timeout=20", *PLAIN, AFTER_TWO=wait)
+    cluster.wait_for("run/hosts/0.ended")
+    first.kill()
+    (cluster.folder / "killed").touch()
+    assert f"node 0 ({HOST}) gave no verdict" in ended(second, 2)
 
-    def listening(*terms):
-        heard.append(heartbeats.Listener(tmp_path, 1).listen())
-        return differences(*terms)
 
-    monkeypatch.setattr(agreement, "differences", listening)
-    first, second = (hosts.Place(2, node, tmp_path, 30, {}) for node in (0, 1))
-    leader = hosts.Leader(first, {"steps": 1})
-    with pytest.raises(AccuracyKitError, match="steps is 2 there"):
-        hosts.Follower(second, {"steps": 2}).follow(CommandProfile(command=["true"]))
-    leader.conclude(2, None)
-    assert (heard, heartbeats.Listener(tmp_path, 1).listen().phase) == ([None], "ended")
+def test_a_launcher_that_died_while_joining_gives_a_later_one_no_pass(cluster):
+    first = cluster.start(0, "--node-timeout", 1, *PLAIN)
+    cluster.wait_for("run/hosts/0.joined")
+    first.kill()
+    said = ended(cluster.start(1, "--node-timeout", 1, *PLAIN, BEFORE="sys.exit('no rendezvous')"), 2)
+    assert f"node 0 ({HOST}) was lost" in said
+
+
+def test_a_folder_of_the_user_s_is_left_alone(cluster):
+    (cluster.out / "hosts").mkdir(parents=True)
+    (cluster.out / "notes.txt").write_text("mine")
+    before = contents(cluster.out)
+    for node in (0, 1, None):
+        assert "already exists" in ended(cluster.start(node, *PLAIN), 2)
+    assert contents(cluster.out) == before
 
 
 @pytest.mark.parametrize(
@@ -223,6 +152,7 @@ def test_a_host_is_not_heard_before_it_has_checked_the_terms(tmp_path, monkeypat
     [
         ("torch.set_num_threads(1 + node)", "different environments (threads is 1 and 2"),
         ("os.environ['WORLD_SIZE'] = '1'; node and sys.exit()", f"node 1 ({HOST}): the command ended without training"),
+        ("os.environ['WORLD_SIZE'] = '3'", "Check that rank 2 trained"),
         ("os.environ.update(RANK='0', WORLD_SIZE='1')", "as ranks of one group"),
     ],
 )
@@ -248,7 +178,7 @@ def test_without_nodes_a_placeholder_stays_and_a_failure_says_so(tmp_path):
 def test_only_the_nodes_rank_may_differ():
     def differences(word, **facts):
         first = {"command": ["--node-rank=0 --port=100"], "commit": "a"}
-        return agreement.differences(first, {"command": [word], "commit": "a", **facts}, 1)
+        return hosts.differences(first, {"command": [word], "commit": "a", **facts}, 1)
 
     assert not differences("--node-rank=1 --port=100")
     assert not differences("--node-rank=1 --port=100", commit=None)
@@ -259,16 +189,16 @@ def test_only_the_nodes_rank_may_differ():
 
 def test_processes_with_one_number_on_two_hosts_are_kept_apart(tmp_path, monkeypatch):
     (tmp_path / parts.FOLDER).mkdir()
-    for node, mark in (("0", protocol.training_path), ("1", protocol.failed_path)):
+    for node, event in (("0", "training"), ("1", "failed")):
         monkeypatch.setenv(protocol.NODE_VARIABLE, node)
-        mark(tmp_path, os.getpid()).touch()
-    assert protocol.failed_trainers(tmp_path, 0) == protocol.failed_trainers(tmp_path, 1) == []
+        protocol.mark_path(tmp_path, event).touch()
+    assert protocol.marks(tmp_path, "failed", 0) == protocol.marks(tmp_path, "training", 1) == {}
 
 
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("--nodes 2 --out a", "also needs --node-rank."),
+        ("--nodes 2", "also needs --out."),
         ("--nodes 2 --node-rank 0", "also needs --out."),
         ("--node-rank 0 --out a", "also needs --nodes."),
         ("--nodes 0 --node-rank 0 --out a", "--nodes 0 is not"),

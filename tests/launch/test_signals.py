@@ -213,14 +213,15 @@ def two_hosts(job, *arguments, **variables):
 @pytest.mark.sweep
 @pytest.mark.parametrize("signalled", [[0], [1], [1, 0]], ids=str)
 def test_all_hosts_save_whichever_is_signalled(signalled, job):
+    """A host that got no signal is stopped once the other has ended."""
     launchers = two_hosts(job, *PLAIN)
     job.reach("ready", 2)
     for node in signalled:
         launchers[node].send_signal(signal.SIGHUP)
-        job.reach("saving", 2)
-    job.save(4, ranks=2)
+    job.save(1, ranks=len(signalled))
     assert all("interrupted" in ended(launcher) for launcher in launchers)
-    assert (job.saved, open_record(job.folder / "run").metadata.steps) == (["SIGHUP"] * 2, 3)
+    assert sorted(job.saved) == ["SIGHUP", "SIGHUP" if len(signalled) == 2 else "SIGTERM"]
+    assert open_record(job.folder / "run").metadata.steps == 3
 
 
 @pytest.mark.sweep
@@ -244,7 +245,7 @@ def test_a_stopped_script_finishes_the_save_in_its_finally_block(job):
 BREAKING = """
 import os, pathlib, sys, time
 from accuracy_kit.launch import protocol
-protocol.broken_path(pathlib.Path(os.environ[protocol.OUT_VARIABLE]), os.getpid()).write_text(os.environ["WHY"])
+protocol.mark_path(pathlib.Path(os.environ[protocol.OUT_VARIABLE]), "broken").write_text(os.environ["WHY"])
 time.sleep(float(sys.argv[1]))
 open(f"saved-{os.getpid()}", "w").close()
 """
