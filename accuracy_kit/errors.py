@@ -1,6 +1,7 @@
 """The errors that accuracy-kit raises on purpose. Each message names the value, the cause and the remedy."""
 
 import difflib
+import traceback
 from collections.abc import Iterable, Mapping, Sequence
 
 
@@ -65,6 +66,14 @@ def output_of(error: BaseException | None) -> str:
     while error and not (isinstance(error, AccuracyKitError) and error.output):
         error = error.__context__
     return error.output if isinstance(error, AccuracyKitError) else ""
+
+
+def failure_of(guest: str, error: BaseException) -> str:
+    """For another package's code. It may be stored, so it leaves out that code's message, which may quote anything."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    cause = f"{type(error).__name__} in {frame.name}, line {frame.lineno}"
+    told = str(error).rstrip(".") if isinstance(error, AccuracyKitError) else cause
+    return f"{guest} failed: {told}. Mend or uninstall its package"
 
 
 def suggest(wrong: str, choices: Iterable[str]) -> str:

@@ -1,17 +1,18 @@
 """Turn runs into baselines. Nothing else writes one."""
 
 import dataclasses
+import json
 import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow.compute as pc
 from filelock import FileLock
 
 from accuracy_kit.baselines import find
-from accuracy_kit.checks import findings_of
+from accuracy_kit.checks import findings_of, observations_in
 from accuracy_kit.compare import distance, preconditions
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope
@@ -24,7 +25,7 @@ from accuracy_kit.records.atomic import remove_leftovers, replacing
 from accuracy_kit.records.schema import Record
 from accuracy_kit.verdicts import opinion_by_noise, weigh
 
-_DECIDING = ("steps", "unseen", "companions", "observations", "masks", "spares", "ties", "with_nan", "capabilities")
+_DECIDING = ("steps", "unseen", "companions", "masks", "spares", "ties", "with_nan", "capabilities")
 """The metadata that a verdict or a finding rests on. With the same rows, a change in it still needs a new baseline."""
 _OPTIONAL = ("values", "sketch")
 """The columns that a profile can leave empty. They change no digest, but a baseline's size and what it can tell."""
@@ -125,6 +126,7 @@ def _prepare(run: Record, reason: str, target: Path, folder: Path) -> Blessing:
         and (not run.metadata.reruns or run.rows["floor"].equals(old.rows["floor"]))
         and old.metadata.profile == store.Stream(path).stored_profile  # or its file has words that are now hidden
         and all(getattr(run.metadata, key) == getattr(old.metadata, key) for key in _DECIDING)
+        and _observed(run) == _observed(old)
     )
     # A blessing that was killed between its two files left the old text.
     text = target.with_suffix(".txt")
@@ -136,6 +138,17 @@ def _prepare(run: Record, reason: str, target: Path, folder: Path) -> Blessing:
         metadata = dataclasses.replace(metadata, provenance=provenance | {FIRST_CHANGE: first})
         baseline = dataclasses.replace(baseline, metadata=metadata)
     return Blessing(baseline, change, written=not (same and path == target and is_described))
+
+
+def _observed(record: Record) -> set[tuple[Any, ...]]:
+    """In words, since an earlier release stored those and not the facts."""
+    return {(seen["code"], seen["step"], seen["message"]) for seen in observations_in(record.metadata)}
+
+
+def _as_stored(seen: dict[str, Any]) -> str:
+    if "message" in seen:
+        return str(seen["message"])
+    return f"step {seen['step']}, {seen['check']}, {seen['sign']} {json.dumps(seen['facts'])}"
 
 
 def _first_change(change: Comparison) -> str | None:
@@ -166,7 +179,7 @@ def _review_text(baseline: Record) -> str:
         *([f"first change: {_printable(str(first))}"] if first else []),
         *([f"noise floor: from {metadata.reruns} reruns"] if metadata.reruns else []),
         *(f"mask: {_printable(name)}" for name in metadata.masks),
-        *(_printable(f"{seen['code'] or 'note'}: {seen['message']}") for seen in metadata.observations),
+        *(_printable(f"{seen['code'] or 'note'}: {_as_stored(seen)}") for seen in metadata.observations),
         "",
         f"{'step':>5}  {'loss':<12}  digest of the step's rows",
     ]

@@ -8,6 +8,7 @@ import torch
 
 from accuracy_kit.capture import launcher, modules
 from accuracy_kit.capture.adapters.base import Piece
+from accuracy_kit.capture.bus import Listener
 from accuracy_kit.capture.journal import Entry
 from accuracy_kit.capture.memory import Memory
 from accuracy_kit.capture.recording import Recording
@@ -23,9 +24,11 @@ _UNREADABLE = {
 }
 
 
-class Aftermath:
+class Aftermath(Listener):
+    hears_captures = True
+
     def __init__(self, recording: Recording) -> None:
-        self._recording = recording
+        super().__init__(recording)
         self._thread = threading.current_thread()
         self._from_other_threads: list[Entry] = []
         """They come at no particular step, so they all count as the last one's."""
@@ -34,8 +37,8 @@ class Aftermath:
     def after_update(self) -> None:
         self._thread = threading.current_thread()
 
-    def add_saved(self, save: Save) -> None:
-        recording = self._recording
+    def on_save(self, save: Save) -> None:
+        recording = self.recording
         if threading.current_thread() is self._thread:
             _add(recording, "saved", save.pieces)
             self._files.append(digests.of_bytes(save.file.encode(errors="replace"))[:8])
@@ -44,8 +47,7 @@ class Aftermath:
             _add(recording, "saved", save.pieces)
         self._from_other_threads += entries
 
-    def at_the_end(self, recording: Recording) -> None:
-        """`recording` may be a copy, which writes an end that is not yet final."""
+    def at_the_end(self, recording: Recording, is_final: bool) -> None:
         recording.journal.add_held(self._from_other_threads)
         if recording.adapter.records_exit_weights:
             _add(recording, "exit_weight", lambda: _still_there(recording))

@@ -10,8 +10,10 @@ from torch import nn
 
 from accuracy_kit.capture import modules
 from accuracy_kit.capture.adapters.base import parameters_of
+from accuracy_kit.capture.bus import Listener
 from accuracy_kit.capture.memory import Memory
 from accuracy_kit.capture.recording import Recording
+from accuracy_kit.capture.saves import Save
 from accuracy_kit.capture.tensors import digest, likeness, local_floats, tensors_in
 from accuracy_kit_kernels.digest import Shard
 from accuracy_kit_kernels.dispatch import unintercepted
@@ -24,9 +26,11 @@ _COPY = (
 _RESEMBLANCE = 0.5
 
 
-class BlindSpots:
+class BlindSpots(Listener):
+    hears_captures = True
+
     def __init__(self, recording: Recording) -> None:
-        self._recording = recording
+        super().__init__(recording)
         self._copies: list[dict[str, str]] = []
         gc.collect()  # a dead tensor must not excuse a live one with its bits
         self._there_before = self._lookalikes(-math.inf)
@@ -36,33 +40,29 @@ class BlindSpots:
 
     def after_update(self) -> None:
         """A search visits all of Python's objects, which can take 100 ms, so it is made ever more rarely."""
-        steps = self._recording.steps - self._recording.first_step
+        steps = self.recording.steps - self.recording.first_step
         if steps >= self._next_search:
             self._next_search = steps + 1 if steps < 4 else steps * 2
             self._look_for_copies()
 
-    def after_save(self) -> None:
+    def on_save(self, save: Save) -> None:
         """A copy that was found before has moved on since, and may be gone by the end."""
         if self._copies:
             self._look_for_copies()
             # It may move on again, and never be saved again.
-            self._next_search = min(self._next_search, self._recording.steps - self._recording.first_step + 2)
+            self._next_search = min(self._next_search, self.recording.steps - self.recording.first_step + 2)
 
     def before_stop(self) -> None:
-        """The last search, while the script's variables are still alive."""
         if not self._was_stopped:
             self._was_stopped = True
             self._look_for_copies()
 
-    def at_the_end(self) -> list[dict[str, str]]:
-        if not self._was_stopped:
-            self._look_for_copies()
-        return self._copies
-
-    def at_rest(self) -> list[dict[str, str]]:
+    def at_the_end(self, recording: Recording, is_final: bool) -> None:
         """A worker may rest after every step, which is too often for a search."""
-        steps, self._rested_at = self._recording.steps - self._rested_at, self._recording.steps
-        return self.at_the_end() if steps > 1 else self._copies
+        steps, self._rested_at = self.recording.steps - self._rested_at, self.recording.steps
+        if not self._was_stopped and (is_final or steps > 1):
+            self._look_for_copies()
+        recording.suspected = self._copies
 
     def _look_for_copies(self) -> None:
         """The merge excuses those whose digest it has, such as a snapshot of an earlier step."""
@@ -75,12 +75,12 @@ class BlindSpots:
     @unintercepted
     def _lookalikes(self, resemblance: float = _RESEMBLANCE) -> set[tuple[str, str]]:
         """The digests of the unrecorded tensors that resemble the largest weight, with its name."""
-        parameters = modules.parameters_of(self._recording.adapter.models)
+        parameters = modules.parameters_of(self.recording.adapter.models)
         unique = {id(item): (name, item) for name, item in reversed(parameters.items())}
-        elements_of = self._recording.adapter.elements_of
+        elements_of = self.recording.adapter.elements_of
         in_order = [(name, elements_of(item)) for name, item in parameters.items() if unique[id(item)][0] == name]
         readable = {name: local for name, item in in_order if (local := local_floats(item)) is not None}
-        copies = self._recording.adapter.unhanded
+        copies = self.recording.adapter.unhanded
         trained = {
             name: local
             for name, local in readable.items()
@@ -101,12 +101,12 @@ class BlindSpots:
         }
 
     def _known_memory(self, parameters: list[torch.Tensor]) -> set[int]:
-        adapter = self._recording.adapter
+        adapter = self.recording.adapter
         known = [*parameters, *(buffer for _, buffer in modules.buffers_of(adapter.models))]
         known += [item for _, module in modules.modules_of(adapter.models) for item in _derived_weights(module)]
         computing = (piece for model in adapter.models.values() for _, piece in adapter.compute_weights(model))
         known += [piece.local if isinstance(piece, Shard) else piece for piece in computing]
-        for optimizer in self._recording.optimizers:
+        for optimizer in self.recording.optimizers:
             known += parameters_of(optimizer)
             known += [tensor for _, tensor in tensors_in("", [state for _, state in optimizer.state.items()])]
         known += [item.grad for item in known if item.is_leaf and item.grad is not None]

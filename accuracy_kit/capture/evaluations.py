@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from accuracy_kit.capture import graphs, modules, patches
+from accuracy_kit.capture.bus import Listener
 from accuracy_kit.capture.contents import tensors_returned
 from accuracy_kit.capture.journal import Entry
 from accuracy_kit.capture.recording import Recording
@@ -38,9 +39,11 @@ class _Call(NamedTuple):
     entries: list[Entry]
 
 
-class Evaluations:
+class Evaluations(Listener):
+    hears_captures = True
+
     def __init__(self, recording: Recording) -> None:
-        self._recording = recording
+        super().__init__(recording)
         self._trained: set[int] = set()
         self._names: dict[int, tuple[weakref.ref[nn.Module], str | None]] = {}
         self._waiting: dict[object, _Call] = {}
@@ -51,8 +54,7 @@ class Evaluations:
     def is_switched_to_evaluation(self, module: nn.Module) -> bool:
         return not module.training and id(module) in self._trained
 
-    def add(self, module: nn.Module, output: Any, is_held: bool) -> None:
-        """After the call of an outermost module."""
+    def after_forward(self, module: nn.Module, output: Any, is_held: bool) -> None:
         # Reentrant checkpointing also runs without gradients, within a function of autograd's.
         is_checkpointed = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
         if is_checkpointed or (name := self._name_of(module, is_held)) is None:
@@ -64,7 +66,7 @@ class Evaluations:
         if not nodes or self.is_switched_to_evaluation(module):
             self._record(outputs)
             if not outputs and output is not None and not (module.training and torch.is_grad_enabled()):
-                self._recording.adapter.unseen["evaluation"] = _NO_TENSOR
+                self.recording.adapter.unseen["evaluation"] = _NO_TENSOR
         elif not graphs.is_capturing():
             self._await_gradient(self._kept(id(module), outputs), nodes)
 
@@ -81,7 +83,7 @@ class Evaluations:
     @unintercepted
     def _kept(self, module: int, outputs: Outputs) -> _Call:
         """To read a large output in every step would slow the training, nearly always for nothing."""
-        recording, tensors = self._recording, [tensor for _, tensor in outputs]
+        recording, tensors = self.recording, [tensor for _, tensor in outputs]
         if not are_dense(tensors):
             return _Call(module, [], [])
         size = sum(tensor.nbytes for tensor in tensors)
@@ -95,13 +97,12 @@ class Evaluations:
         return _Call(module, [], entries)
 
     def after_update(self) -> None:
-        if self._step != self._recording.steps:
-            self._step = self._recording.steps
-            self.record_unreached(self._recording)
+        if self._step != self.recording.steps:
+            self._step = self.recording.steps
+            self._record_unreached(self.recording)
             self._waiting.clear()
 
-    def record_unreached(self, recording: Recording) -> None:
-        """At the end, `recording` may be a copy, which writes one that is not yet final."""
+    def _record_unreached(self, recording: Recording) -> None:
         for module, copies, entries in list(self._waiting.values()):
             self._unreached.add(module)
             recording.add_tensors(["evaluation"], copies, per_rank=True)
@@ -109,19 +110,20 @@ class Evaluations:
             if not copies and not entries:
                 recording.adapter.unseen["evaluation"] = _TOO_LARGE
 
-    def note_compiled(self) -> None:
-        weights = modules.parameters_of(self._recording.adapter.models).values()
+    def at_the_end(self, recording: Recording, is_final: bool) -> None:
+        self._record_unreached(recording)
+        weights = modules.parameters_of(self.recording.adapter.models).values()
         if any(weight.requires_grad and patches.is_evaluated_in_a_graph(weight) for weight in weights):
-            self._recording.adapter.unseen.setdefault("evaluation", _COMPILED)
+            self.recording.adapter.unseen.setdefault("evaluation", _COMPILED)
 
     def _record(self, outputs: Outputs) -> None:
-        self._recording.add_tensors(["evaluation"], outputs, per_rank=True)
+        self.recording.add_tensors(["evaluation"], outputs, per_rank=True)
 
     def _name_of(self, module: nn.Module, is_held: bool) -> str | None:
         """None for a module that is neither the model's nor a copy of it."""
         known = self._names.get(id(module))
         if known is None or known[0]() is not module:
-            models, inner = self._recording.adapter.models, modules.unwrapped(module)
+            models, inner = self.recording.adapter.models, modules.unwrapped(module)
             name: str | None = None
             if is_held:
                 name = next((prefix for prefix, part in modules.modules_of(models) if part is inner), "") + "output"

@@ -56,7 +56,7 @@ class _Mark(NamedTuple):
     """Those that scaled it while its norm was in Python."""
 
 
-class FloatClipping(TorchFunctionMode, patches.Listener):
+class FloatClipping(TorchFunctionMode, patches.Calls):
     def __init__(self) -> None:
         super().__init__()
         self._marks: weakref.WeakKeyDictionary[Any, _Mark] = weakref.WeakKeyDictionary()

@@ -182,9 +182,9 @@ class Journal:
 
     @unintercepted
     def add_evidence(self, topic: str, entry: Any) -> None:
-        """For the audit of the step that is written next: plain values and tensors, in lists and dictionaries."""
+        """For the step that is written next: plain values, and tensors that no longer change."""
         if not graphs.is_capturing():
-            self._evidence[topic].append(_with_tensors(entry, lambda tensor: self._fetch([tensor])[0]))
+            self._evidence[topic].append(with_tensors(entry, lambda tensor: self._fetch([tensor])[0]))
 
     def settle(self) -> None:
         """What has been added so far belongs to the open step. What follows may belong to the next."""
@@ -292,7 +292,7 @@ class Journal:
                 described[key] = _boxes(*entry.layout)
             readings.append(Reading(key, entry.kinds, entry.per_rank, entry.is_fallback, entry.counted, arrays))
         if "evidence" in line:
-            line = line | {"evidence": _with_tensors(line["evidence"], torch.Tensor.numpy)}
+            line = line | {"evidence": with_tensors(line["evidence"], torch.Tensor.numpy)}
         self._writer.write(line | {"layouts": described, "readings": readings})
         self._layouts = known
 
@@ -345,12 +345,12 @@ def _digested(copies: list[torch.Tensor]) -> list[np.ndarray]:
     return [column.numpy() for column in summarize(copies, backend=backend) if column is not None]
 
 
-def _with_tensors(value: Any, convert: Callable[[torch.Tensor], Any]) -> Any:
+def with_tensors(value: Any, convert: Callable[[torch.Tensor], Any]) -> Any:
     """Tuples hold no tensor, and are passed over quickly."""
     if isinstance(value, dict):
-        return {key: _with_tensors(item, convert) for key, item in value.items()}
+        return {key: with_tensors(item, convert) for key, item in value.items()}
     if isinstance(value, list):
-        return [_with_tensors(item, convert) for item in value]
+        return [with_tensors(item, convert) for item in value]
     return convert(value) if isinstance(value, torch.Tensor) else value
 
 

@@ -12,6 +12,8 @@ OWN_CROSS_ENTROPY = (
     "the loss comes from a cross-entropy of the script's own, such as Liger's, which gives no loss for each token. "
     'Pass them to Recorder.record_loss, or accept it with allow_unseen = ["token_loss"]'
 )
+READS_DIVISORS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+"""An older torch does not tell whether reading a saved operand from a loss's graph is harmless."""
 _NO_REDUCTION = 0
 _MOST_NODES = 8
 

@@ -16,12 +16,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from accuracy_kit import patching
 from accuracy_kit.capture import exact_norm, graphs, launcher
+from accuracy_kit.capture.bus import Bus
 from accuracy_kit_kernels.dispatch import is_faking
 
 Original = Callable[..., Any]
 
 
-class Listener:
+class Calls:
+    """Those of torch, in the whole process. The hooks make a recording's events of them."""
+
+    hears_captures = True
+
     def on_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """One was made."""
 
@@ -64,7 +69,7 @@ class Listener:
 
 
 class _State:
-    listeners: tuple[Listener, ...] = ()
+    bus = Bus(Calls)
     restore = ExitStack()
     in_backward = False  # for all threads, since a GPU's backward runs on another
     is_rehearsing = False
@@ -82,26 +87,26 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def listen(listener: Listener) -> None:
+def listen(listener: Calls) -> None:
     # Hearing it breaks the compiler's graph, which only accuracy mode's promise is worth.
     _State.hears_compiled_clipping = launcher.demands_reproducible_norm()
-    if not _State.listeners:
+    if not _State.bus.listeners:
         _thread.norm_type = 2.0
         for owner, name, wrapper in _WRAPPERS:
             patching.unseen_by_compiler(wrapper)
             _State.restore.enter_context(patching.wrapped(owner, name, wrapper))
         _State.restore.enter_context(patching.once_imported("torch._dynamo.output_graph", _follow_compiler))
-    _State.listeners = (*_State.listeners, listener)
+    _State.bus.add(listener)
 
 
-def stop_listening(listener: Listener) -> None:
-    _State.listeners = tuple(other for other in _State.listeners if other is not listener)
-    if not _State.listeners:
+def stop_listening(listener: Calls) -> None:
+    _State.bus.remove(listener)
+    if not _State.bus.listeners:
         _State.restore.close()
 
 
 def is_heard() -> bool:
-    return bool(_State.listeners)
+    return bool(_State.bus.listeners)
 
 
 def clipping() -> AbstractContextManager[None]:
@@ -164,8 +169,7 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
 @uncompiled
 def tell(event: str, *arguments: Any) -> None:
     if not is_rehearsing() and not is_faking():
-        for listener in _State.listeners:
-            getattr(listener, event)(*arguments)
+        _State.bus.tell(event, *arguments)
 
 
 @uncompiled
@@ -281,8 +285,7 @@ def _optimizer_init(original: Original, optimizer: torch.optim.Optimizer, /, *ar
 
 
 def _capture_begin(original: Original, graph: Any, *args: Any, **kwargs: Any) -> None:
-    for listener in _State.listeners:  # in a rehearsal too
-        listener.before_capture(graph)
+    _State.bus.tell("before_capture", graph)  # in a rehearsal too
     original(graph, *args, **kwargs)
     graphs.set_capturing(graph)
 

@@ -1,7 +1,8 @@
 """One rank's open record: what is recorded, which step it belongs to, and when a step is complete."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -12,15 +13,16 @@ import torch
 from torch.optim import Optimizer
 
 from accuracy_kit import portable
-from accuracy_kit.capture import determinism, dtensors, environment, graphs, initial_weights, launcher, subclasses
+from accuracy_kit.capture import determinism, dtensors, environment, graphs, launcher, patches, subclasses
 from accuracy_kit.capture.adapters.base import Adapter, Piece, parameters_of
+from accuracy_kit.capture.bus import Bus, Listener
 from accuracy_kit.capture.generators import Generators
-from accuracy_kit.capture.journal import Entry, Journal
+from accuracy_kit.capture.journal import Entry, Journal, with_tensors
 from accuracy_kit.capture.memory import Memory
 from accuracy_kit.capture.options import Options, matches
+from accuracy_kit.capture.shield import Shield
 from accuracy_kit.capture.tensors import are_dense, shards_of
 from accuracy_kit.errors import RecordError
-from accuracy_kit.explain import watcher
 from accuracy_kit.launch import seeds
 from accuracy_kit.records import limits
 from accuracy_kit.records.kinds import Is, kinds_that
@@ -31,8 +33,6 @@ from accuracy_kit_kernels.dispatch import unintercepted
 
 _AT_A_CADENCE = kinds_that(Is.at_a_cadence)
 _MOST_SHOWN = 4
-LastLook = Callable[["Recording"], Sequence[Mapping[str, str]]]
-"""It adds the rows that only the end has, and returns what stays unseen."""
 
 
 class Recording:
@@ -46,7 +46,9 @@ class Recording:
         options: Options,
         first_step: int,
         facts: Mapping[str, Any],
+        shield: Shield,
     ) -> None:
+        self.shield, self.bus = shield, Bus(Listener, shield.blaming)
         self.out, self.adapter, self.options, self.optimizers = out, adapter, options, list(optimizers)
         self.steps = self.first_step = first_step
         self.rank, self.ranks = launcher.place_in_launch()
@@ -58,7 +60,6 @@ class Recording:
         self._expected, self._stepped = list(optimizers), list[Optimizer]()
         self._wanted: dict[str, bool] = {}
         self._per_rank: set[str] = set()
-        self._observed: set[str] = set()
         self._has_gradient: set[str] = set()
         self._has_compute_weight: set[str] = set()
         self._generators = Generators() if adapter.uses_global_generators else None
@@ -68,7 +69,9 @@ class Recording:
         self._has_environment = "environment" in facts
         self._news: dict[str, Any] = {}
         self._seeded_by_kit = seeds.relied_on()
-        self.was_stopped = False
+        self.was_stopped = self.is_muted = self.is_in_own_backward = False
+        self.suspected: Sequence[Mapping[str, str]] = ()
+        """What may be unseen. The merge excuses an entry if the record has one of its `unless_recorded` digests."""
         self.final_facts: dict[str, Any] = {}
         self.tapes = graphs.Tapes()
         header = {
@@ -82,7 +85,9 @@ class Recording:
         }
         self.journal = Journal(out, self.rank, header, options.sketches)
         self._add_state(optimizers, with_optimizer_state=bool(first_step) or adapter.records_initial_optimizer_state)
-        initial_weights.describe(self.journal, adapter, self.optimizers)
+
+    def begin(self) -> None:
+        """Write the initial state, with what the listeners have to say of it."""
         self.journal.settle()
         self._write()
 
@@ -95,6 +100,12 @@ class Recording:
     def wants_compute_weights(self) -> bool:
         """They are held against the main weights of the step before, so they follow a step that was due."""
         return self.steps % self.options.every == 0 or graphs.is_capturing()
+
+    @property
+    def is_delivering(self) -> bool:
+        """Whether a gradient that a weight's hook sees now is the training's. `autograd.grad` delivers nothing."""
+        is_heard = patches.is_in_backward() or "backward" not in self.adapter.torch_calls
+        return self.is_in_own_backward or (is_heard and not self.is_muted)
 
     def _parameters(self) -> list[torch.Tensor]:
         return [parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer)]
@@ -113,11 +124,12 @@ class Recording:
         """Whether each rank has a value of its own under a name that was chosen."""
         return self.ranks > 1 and name in self._per_rank
 
-    def observe(self, code: str | None, message: str) -> None:
-        """Keep a fault that no row shows, or without a code a note. Only the first of a code counts."""
-        if (code or message) not in self._observed:
-            self._observed.add(code or message)
-            self.journal.add_evidence("observed", (code, message))
+    def add_evidence(self, topic: str, entry: Any) -> None:
+        """For the checks, with the open step: plain values, and dense tensors in lists and dictionaries."""
+        if not graphs.is_capturing():
+            # Whoever gave what cannot be written gets the error.
+            json.dumps(with_tensors(entry, lambda tensor: None if are_dense([tensor]) else tensor))
+            self.journal.add_evidence(topic, with_tensors(entry, _copied))
 
     def _new(self, pieces: Iterable[Piece], seen: set[str]) -> list[Piece]:
         if graphs.is_capturing():  # each replay decides
@@ -151,7 +163,7 @@ class Recording:
         self.add_tensors(["input"], inputs, per_rank=True)
         for name, tensor in inputs:
             if 0 < tensor.numel() <= _MOST_SHOWN and are_dense([tensor]) and not tensor.is_complex():
-                self.journal.add_evidence(SMALL_INPUTS, [name, tuple(tensor.shape), _in_fp64(tensor)])
+                self.journal.add_evidence(SMALL_INPUTS, [name, tuple(tensor.shape), _copied(tensor, torch.float64)])
 
     def _shards_of(self, name: str, piece: Any, is_own: bool, per_rank: bool) -> Iterator[tuple[str, Shard, bool]]:
         """Each with its name, and whether it is this rank's own."""
@@ -305,7 +317,7 @@ class Recording:
             facts["unseen"] = self._gaps()
         self._news = {}
         self.journal.write(self.steps, facts, may_wait)
-        watcher.reached(self.steps)
+        self.bus.tell("after_write", self.steps)
 
     def append_to_last_step(self) -> None:
         """What was added since the last step ended belongs to that step after all."""
@@ -315,24 +327,24 @@ class Recording:
     def _gaps(self) -> list[Mapping[str, str]]:
         return [{"kind": kind, "reason": reason} for kind, reason in self.adapter.unseen.items()]
 
-    def rest(self, last_look: LastLook) -> None:
+    def rest(self) -> None:
         """Write the end that the record has if the training never goes on."""
         twin = copy.copy(self)
         twin.journal, twin._has_gradient, twin._has_compute_weight = self.journal.ending(), set(), set()
-        twin.finish(last_look)
+        twin.finish(is_final=False)
         twin.journal.close()
 
-    def finish(self, last_look: LastLook) -> None:
+    def finish(self, is_final: bool = True) -> None:
         self.journal.discard_unsettled()
         if self._stepped:
             self._complete_step(may_wait=False)
         self.journal.discard_evidence()
         if self.steps % self.options.every and self.steps > self.first_step:
             self._add_state(self._expected)  # or the last updates would go unseen
-        unseen = last_look(self)
+        self.bus.tell("at_the_end", self, is_final)
         self.append_to_last_step()
         facts = {
-            "unseen": [*self._gaps(), *unseen],
+            "unseen": [*self._gaps(), *self.suspected],
             "was_stopped": self.was_stopped,
             "nondeterministic": determinism.unsteady_operators(),
             "seeded_by_kit": sorted(self._seeded_by_kit | seeds.relied_on()),
@@ -341,8 +353,8 @@ class Recording:
 
 
 @unintercepted
-def _in_fp64(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to(torch.float64, copy=True)
+def _copied(tensor: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    return tensor.detach().to(dtype, copy=True)
 
 
 @unintercepted

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode, _push_mode
 
-from accuracy_kit.capture import graphs, launcher
-from accuracy_kit.errors import AccuracyKitError, CapabilityError, PortabilityError, UsageError
+from accuracy_kit.capture import graphs, launcher, patches
+from accuracy_kit.errors import AccuracyKitError, CapabilityError, PortabilityError, UsageError, failure_of
 
 _DEMANDED = (CapabilityError, PortabilityError, UsageError)
 """The user has asked for something that cannot be, so stopping at once is the service."""
@@ -24,6 +24,9 @@ class Shield:
     def __init__(self) -> None:
         self.failure: str | None = None
         self.on_failure: Callable[[], None] = lambda: None
+        self.guests: dict[type, str] = {}
+        """The listeners that other packages bring, and what to call each."""
+        self._culprit: str | None = None
 
     def run(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Return None if the work failed, or an earlier one did."""
@@ -38,6 +41,33 @@ class Shield:
         except Exception as error:
             self._absorb(error)
             return None
+
+    def guarded(self, hook: Callable[..., Any], owner: type | None = None) -> Callable[..., Any]:
+        """For what the training is to call."""
+        return patches.uncompiled(functools.partial(self.run, self.blaming(hook, owner)))
+
+    def blaming(self, work: Callable[..., Any], owner: type | None) -> Callable[..., Any]:
+        """The work of a guest in a form whose failure names it. It may neither stop the training nor end it."""
+        if owner not in self.guests:
+            return work
+
+        def blamed(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return work(*args, **kwargs)
+            except (Exception, SystemExit) as error:
+                if _is_from_a_signal(error):
+                    raise
+                self._culprit = failure_of(self.guests[owner], error)
+                raise RuntimeError(self._culprit) from error
+
+        return blamed
+
+    def clean_up(self, work: Callable[[], None]) -> None:
+        """Unlike other work, it is also done after a failure."""
+        try:
+            work()
+        except Exception as error:
+            self._absorb(error)
 
     def around(self, wrapper: Callable[..., Any], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """For a wrapper whose own work lies around the training's call, which happens once whatever goes wrong."""
@@ -57,7 +87,8 @@ class Shield:
             raise error
         is_scripts = _is_from_a_signal(error)
         if not self.failure:
-            self.failure = _told(error, is_scripts)
+            cause = self._culprit or _cause_of(error, is_scripts)
+            self.failure = f"the recorder failed, and the training went on without it: {cause}"
             launcher.mark_broken(self.failure)
             print(f"accuracy-kit: {self.failure}", file=sys.stderr)
             if not isinstance(error, AccuracyKitError) and not is_scripts:
@@ -85,19 +116,17 @@ class _Call:
         return self.result
 
 
-def _told(error: Exception, is_scripts: bool) -> str:
+def _cause_of(error: Exception, is_scripts: bool) -> str:
     """It is stored, so it has nothing of another's message, which may quote anything."""
     if isinstance(error, AccuracyKitError):
-        cause = str(error).rstrip(".")
-    elif is_scripts:
-        cause = f"a signal's handler raised {type(error).__name__} in the midst of its work. Make the run again"
-    else:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        cause = f"{type(error).__name__} in {frame.name}. The training's output has the traceback, for a bug report"
-    return f"the recorder failed, and the training went on without it: {cause}"
+        return str(error).rstrip(".")
+    if is_scripts:
+        return f"a signal's handler raised {type(error).__name__} in the midst of its work. Make the run again"
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} in {frame.name}. The training's output has the traceback, for a bug report"
 
 
-def _is_from_a_signal(error: Exception) -> bool:
+def _is_from_a_signal(error: BaseException) -> bool:
     """A script's handler runs wherever the signal finds the process, and what it raises is meant for the script."""
     handlers = (signal.getsignal(number) for number in signal.valid_signals())
     codes = set(map(_code_of, filter(callable, handlers)))

@@ -1,36 +1,42 @@
 """Learn from the first step in which order the weights are used, which need not be the order that they were made in."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from accuracy_kit.capture import modules, patches
+from accuracy_kit.capture.bus import Listener
+from accuracy_kit.capture.recording import Recording
 
 _Moment = tuple[int, float]
 """Autograd's count of operators, and then a count of module calls, which also runs on where gradients are off."""
 
 
-class UseOrder(ExitStack):
-    def __init__(self, models: Mapping[str, nn.Module]) -> None:
-        super().__init__()
-        self._models = models
+class UseOrder(Listener):
+    hears_captures = True
+
+    def __init__(self, recording: Recording) -> None:
+        super().__init__(recording)
+        self._models = recording.adapter.models
         self._calls: dict[int, _Moment] = {}
         self._operators: dict[int, int] = {}
+        self._undo = ExitStack()
+        self._undo.enter_context(patches.hearing_every_module(self._on_module))
 
-    def __enter__(self) -> Self:
-        self.enter_context(patches.hearing_every_module(self._on_module))
-        return self
+    def close(self) -> None:
+        self._undo.close()
 
     def _on_module(self, module: nn.Module) -> None:
         self._calls.setdefault(id(module), (torch._C._autograd._get_sequence_nr(), len(self._calls)))
 
-    def read_graph(self, loss: torch.Tensor) -> None:
+    def on_backward(self, roots: Sequence[torch.Tensor]) -> None:
         """Find the first operator that took each weight."""
-        pending: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+        pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn]
         visited = set(pending)
         while pending:
             node = pending.pop()
@@ -42,9 +48,13 @@ class UseOrder(ExitStack):
                     visited.add(source)
                     pending.append(source)
 
-    def finish(self, names: Sequence[str]) -> list[str]:
-        """The names in the order of their first use. One whose use was not seen stays behind its neighbour."""
+    def before_update(self, optimizer: Optimizer) -> None:
         self.close()
+        self.recording.bus.remove(self)
+        self.recording.journal.use_order = self._in_order(self.recording.adapter.names())
+
+    def _in_order(self, names: Sequence[str]) -> list[str]:
+        """The names in the order of their first use. One whose use was not seen stays behind its neighbour."""
         first_uses: dict[int, _Moment] = {}
         for _, module in modules.modules_of(self._models):
             for key in map(id, module._parameters.values()):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from accuracy_kit.baselines.check import Check, require_all_seen
-from accuracy_kit.checks import findings_of
+from accuracy_kit.checks import review_of
 from accuracy_kit.cli import options, output
 from accuracy_kit.cli.compare import conclude
 from accuracy_kit.cli.exits import NO_VERDICT
@@ -172,12 +172,12 @@ def _record_and_report(
     if check:
         output.note(f"recorded {place_of(record)}")
         conclude(check(record), format)
-    findings = findings_of(record)
-    fault = next((finding for finding in findings if not finding.allowed), None)
+    review = review_of(record)
+    fault = next((finding for finding in review.findings if not finding.allowed), None)
     if format == Format.json:
-        output.result_json(records.as_json(record, findings))
+        output.result_json(records.as_json(record, review))
     else:
-        sections = [*records.outcome(record, findings), ("Next", _next_commands(record, fault))]
+        sections = [*records.outcome(record, review), ("Next", _next_commands(record, fault))]
         output.report(records.title_of(record, fault is not None), sections, format, "red" if fault else None)
     if fault:
         raise typer.Exit(1)

@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 import typer
 
 from accuracy_kit.baselines.find import available
+from accuracy_kit.checks import review_of
 from accuracy_kit.cli import output
 from accuracy_kit.cli.options import (
     BaselinesOption,
@@ -48,10 +49,10 @@ def show(
     if step is not None:
         _rows(record, step, format)
     elif format == PlainFormat.json:
-        output.result_json(as_json(record))
+        output.result_json(as_json(record, review_of(record)))
     else:
         word = record.metadata.source.upper() if record.metadata.finished else "UNFINISHED"
-        output.result(as_text(f"{word}  {place_of(record)}", [*outcome(record), *details(record)]))
+        output.result(as_text(f"{word}  {place_of(record)}", [*outcome(record, review_of(record)), *details(record)]))
         if not record.has_steps:
             output.result("")
             _rows(record, 0, format)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from accuracy_kit.baselines.check import Check
+from accuracy_kit.checks import review_of
 from accuracy_kit.cli import output
 from accuracy_kit.cli.exits import reason_for, stop_signals
 from accuracy_kit.errors import AccuracyKitError, ProfileError, RecordError, listed
@@ -111,7 +112,7 @@ def _left_out(names: Sequence[str], baselines: Path) -> list[str]:
 def _entry(name: str, request: "Request", record: Callable[["Request"], Record], check: Check | None) -> Entry:
     try:
         run = record(request)
-        return reports.checked(name, check(run)) if check else reports.recorded(name, run)
+        return reports.checked(name, check(run)) if check else reports.recorded(name, run, review_of(run))
     except BrokenPipeError:
         raise
     except Exception as error:

@@ -21,6 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 import accuracy_kit_kernels
 from accuracy_kit import patching
 from accuracy_kit.capture import dtensors, launcher, modules
+from accuracy_kit.capture.bus import Listener
 from accuracy_kit.capture.tensors import are_dense, digest, is_freed
 from accuracy_kit.explain.traces import DIGITS, Event, Source, View, kept_path, trace_path, values_path
 from accuracy_kit.launch import protocol
@@ -238,7 +239,12 @@ def tracing() -> Iterator[None]:
         yield
 
 
-def reached(step: int) -> None:
-    """The recording has closed this step. Step 0 is all that came before the training."""
-    if tracer := _tracer():
-        tracer.reached(step)
+class _Steps(Listener):
+    def after_write(self, step: int) -> None:
+        if tracer := _tracer():
+            tracer.reached(step)
+
+
+def listeners() -> list[type[Listener]]:
+    """The tracer starts with the process, and learns from the recording which step is running."""
+    return [_Steps] if _tracer() else []

@@ -21,17 +21,17 @@ from accuracy_kit.capture.aftermath import note_unrecorded
 from accuracy_kit.capture.float_clipping import FloatClipping
 from accuracy_kit.capture.hooks import Hooks
 from accuracy_kit.capture.options import Options
-from accuracy_kit.capture.session import Session
 from accuracy_kit.capture.shield import Shield
 from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit.explain.watcher import tracing
 from accuracy_kit.launch import departures
 from accuracy_kit.noise import no_dropout, watcher
+from accuracy_kit.observing.session import Session
 from accuracy_kit.profile.imports import require
 from accuracy_kit_kernels.dispatch import is_faking
 
 
-class _Starter(patches.Listener):
+class _Starter(patches.Calls):
     """Collects optimizers, and starts the record when training does: after loading, wrapping and broadcasting."""
 
     def __init__(self) -> None:

@@ -2,25 +2,26 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self, get_args
+from typing import Any, Self
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from accuracy_kit import checks
 from accuracy_kit.capture import launcher, stopping
 from accuracy_kit.capture.adapters.base import Adapter, Training
 from accuracy_kit.capture.optimizer_steps import unwrapped_optimizer
 from accuracy_kit.capture.options import Options
 from accuracy_kit.capture.recording import Recording, as_tensor
-from accuracy_kit.capture.session import Session
 from accuracy_kit.capture.shield import Shield
-from accuracy_kit.errors import RecordError, UsageError, suggest
+from accuracy_kit.errors import RecordError, UsageError
 from accuracy_kit.launch import departures, provenance
 from accuracy_kit.observing import automatic
+from accuracy_kit.observing.session import Session
 from accuracy_kit.records import merge, parts, store
 from accuracy_kit.records.token_steps import Choice
 from accuracy_kit_kernels.digest import Shard
@@ -118,7 +119,7 @@ class Recorder:
         session.hooks.close(finished=failure is None)
         ranks = session.recording.ranks
         if not launcher.out() and (ranks == 1 or all(parts.is_finished(self._out, rank) for rank in range(ranks))):
-            Shield().run(merge.finish_once, self._out, self._shield.failure or failure)
+            Shield().run(merge.finish_once, self._out, self._shield.failure or failure, judge=checks.Panel)
 
     def _add(self, add: Callable[[Recording], object]) -> None:
         """What the script asks for by name and cannot have is its mistake, and it hears of that."""
@@ -177,12 +178,9 @@ class Recorder:
 
 
 def _allowed(codes: Sequence[str]) -> list[str]:
-    from accuracy_kit.profile.settings import FindingCode  # pydantic is slow to load
-
     codes = [codes] if isinstance(codes, str) else codes
-    for code in codes:
-        if code not in get_args(FindingCode):
-            raise RecordError(f"there is no finding {code!r} to allow. {suggest(str(code), get_args(FindingCode))}")
+    with suppress(RecordError):  # a check that cannot be loaded ends the recording, and not the training
+        checks.require_known(codes)
     return list(dict.fromkeys([*launcher.profile().get("allow_findings", ()), *codes]))
 
 

@@ -19,28 +19,6 @@ Steps = Annotated[int, Field(ge=1, le=limits.STEPS)]
 NonNegative = Annotated[float, Field(ge=0, le=3e38)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Sharding = Literal["none", "zero1", "zero2", "zero3", "hsdp", "hfsdp"]
-FindingCode = Literal[
-    "stale-weights",
-    "replicas-differ",
-    "norm-miscounted",
-    "clipping-off",
-    "router-gradient",
-    "gradient-scaled",
-    "lr-differs",
-    "input-differs",
-    "non-finite",
-    "stuck-weights",
-    "tied-weights-differ",
-    "clipping-wrong",
-    "clipped-before-unscaling",
-    "loss-scale-wrong",
-    "gradient-lost",
-    "gradient-not-cleared",
-    "weights-start-equal",
-    "step-weight-differs",
-    "checkpoint-not-final",
-    "weight-changed",
-]
 Gap = Literal["names", "framework", "copy"]
 """What can go unseen, beside the kinds of row."""
 
@@ -136,7 +114,7 @@ class Common(Table):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     timeout: Annotated[float, Field(gt=0, le=10**6)] = 300
     requires: list[str] = []
-    allow_findings: list[FindingCode] = []
+    allow_findings: list[str] = []
     allow_unseen: list[Kind | Gap] = []
     require_kinds: list[Kind] = []
     record: Record = Record()

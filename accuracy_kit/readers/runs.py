@@ -5,6 +5,7 @@ import zlib
 from pathlib import Path
 
 from accuracy_kit.checkpoints import Checkpoint
+from accuracy_kit.checks import Panel
 from accuracy_kit.errors import RecordError
 from accuracy_kit.logs import Curves, TokenLog
 from accuracy_kit.records import large, limits, merge, parts, store
@@ -54,7 +55,7 @@ def open_records(path: Path) -> list[Record]:
     elif (path / store.FILE_NAME).exists():
         records = [stored(path / store.FILE_NAME)]
     elif (path / parts.FOLDER).is_dir():
-        records = [merge.merge(path)]
+        records = [merge.merge(path, judge=Panel)]
     else:
         records = [record for run in runs_in(path) for record in open_records(run)]
     if not records:

@@ -13,11 +13,11 @@ import pyarrow.compute as pc
 
 from accuracy_kit.errors import RecordError, listed
 from accuracy_kit.records import gc_pause, large, limits, parts, store, token_steps
-from accuracy_kit.records.audit.audit import Audit
 from accuracy_kit.records.kinds import AFTER_A_STEP
 from accuracy_kit.records.rows import Columns, Reader
 from accuracy_kit.records.schema import SCHEMA, Metadata, Record, Scan
 from accuracy_kit.records.stage_names import StageNames
+from accuracy_kit.records.steps import Judge, Merged, Step
 
 Ending = Callable[[Record], Record]
 """It is given a run's last rows, and adds what the launcher has found since the ranks ended."""
@@ -30,9 +30,9 @@ _SAVED_ELSEWHERE = (
 )
 
 
-def merge(run: Path, failure: str | None = None, ending: Ending | None = None) -> Record:
+def merge(run: Path, failure: str | None = None, ending: Ending | None = None, *, judge: Callable[[], Judge]) -> Record:
     """The steps that every rank finished. Without a `failure`, the record is finished if every part is."""
-    merger = _Merger(run, failure, ending)
+    merger = _Merger(run, failure, ending, judge())
     with gc_pause.paused():
         rows = pa.concat_tables(merger.tables)
         return Record(rows, merger.concluded(lambda _: [rows]), run / store.FILE_NAME)
@@ -41,9 +41,8 @@ def merge(run: Path, failure: str | None = None, ending: Ending | None = None) -
 class _Merger:
     """It gives the rows a few steps at a time, and knows the metadata once they have ended."""
 
-    def __init__(self, run: Path, failure: str | None, ending: Ending | None) -> None:
-        self._run, self._reader = run, Reader()
-        self._audit = Audit(self._reader)
+    def __init__(self, run: Path, failure: str | None, ending: Ending | None, judge: Judge) -> None:
+        self._run, self._reader, self._judge = run, Reader(), judge
         self._gaps: list[dict[str, str]] = []
         self._saved = [SCHEMA.empty_table()]
         with self._reading():
@@ -56,7 +55,7 @@ class _Merger:
             metadata = dataclasses.replace(self.metadata, unseen=_unseen(self._gaps, scan))
             copies = [gap for gap in self._gaps if gap["kind"] == "copy"]
             has_copy = bool(_unseen(copies, lambda columns: map(_of_the_steps, scan([*columns, "kind"]))))
-            return self._audit.concluded(metadata, scan, pa.concat_tables(self._saved), has_copy)
+            return self._judge.concluded(Merged(metadata, scan, pa.concat_tables(self._saved), has_copy))
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -113,7 +112,7 @@ class _Merger:
         complete = len(headers) == metadata.ranks and list(files) == list(range(metadata.ranks))
         environments = {rank: header["environment"] for rank, header in enumerate(headers)}
         stage_names = StageNames(headers)
-        step, finished = metadata.first_step, False
+        step, finished, judged = metadata.first_step, False, None
         for entries in zip(*files.values(), strict=False) if complete else ():
             if len({entry.get("step") for entry in entries}) > 1:
                 at = ", ".join(f"rank {rank}: {entry.get('step', 'the end')}" for rank, entry in enumerate(entries[:8]))
@@ -138,8 +137,9 @@ class _Merger:
             except RecordError as error:
                 failure = failure or str(error)
                 break
-            self._audit.add(entries, groups)
-            step = entries[0]["step"]
+            if (step := entries[0]["step"]) != judged:  # or it only adds what followed that step
+                judged, by_kind = step, {columns["kind"][0]: columns for columns in groups if columns["kind"]}
+                self._judge.add(Step(step, by_kind, entries, self._reader.latest))
             yield groups if token_steps.keeps(metadata, step) else list(map(_with_tokens_hashed, groups))
             self._gaps = [gap for entry in entries for gap in entry.get("unseen", ())]
             ties = dict.fromkeys(tuple(names) for entry in entries for names in entry["ties"])
@@ -240,14 +240,16 @@ def _capabilities(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
 
 
-def finish(run: Path, failure: str | None = None, ending: Ending | None = None) -> Record:
+def finish(
+    run: Path, failure: str | None = None, ending: Ending | None = None, *, judge: Callable[[], Judge]
+) -> Record:
     """Write the merged record, and remove the parts if it holds all that they did. A large one is never held whole."""
-    _finish(run, failure, ending)
+    _finish(run, failure, ending, judge)
     return large.opened(run / store.FILE_NAME, is_trusted=True)
 
 
-def _finish(run: Path, failure: str | None, ending: Ending | None) -> Metadata:
-    merger = _Merger(run, failure, ending)
+def _finish(run: Path, failure: str | None, ending: Ending | None, judge: Callable[[], Judge]) -> Metadata:
+    merger = _Merger(run, failure, ending, judge())
     try:
         with gc_pause.paused(), store.drafting(run / store.FILE_NAME) as draft:
             for rows in merger.tables:
@@ -267,13 +269,13 @@ def _finish(run: Path, failure: str | None, ending: Ending | None) -> Metadata:
     return metadata
 
 
-def finish_once(run: Path, failure: str | None = None) -> None:
+def finish_once(run: Path, failure: str | None = None, *, judge: Callable[[], Judge]) -> None:
     """For ranks that end at the same moment: only the first to claim the parts merges them."""
     try:
         (run / parts.FOLDER / "claimed").touch(exist_ok=False)
     except (FileExistsError, FileNotFoundError):
         return
     if not (run / store.FILE_NAME).exists():
-        metadata = _finish(run, failure, None)
+        metadata = _finish(run, failure, None, judge)
         if failure is None and not metadata.finished:
             raise RecordError(f"{run} is unfinished: {metadata.failure}")

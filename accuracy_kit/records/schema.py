@@ -105,7 +105,10 @@ class Metadata:
     seeded_by_kit: list[str] | None = None
     """The generators that were drawn from, and had no seed but ours. None if the release seeded all with `seed`."""
     observations: list[dict[str, Any]] = field(default_factory=list)
-    """What the audit found, each with a `message` and a `step`, and with a finding's `code` unless it is a note."""
+    """What the checks found beyond the rows. Each has a `step`, and a finding's `code` or for a note None.
+
+    A check's has its `check`, `sign` and `facts`. An adapter's, and any of an earlier release, has a `message`.
+    """
     masks: list[str] = field(default_factory=list)
     """The frozen weights that hold infinities from the start, and no NaN."""
     spares: list[str] = field(default_factory=list)

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from accuracy_kit.capture import environment, norm_probe
-from accuracy_kit.capture.evidence import windows
+from accuracy_kit.capture import environment, losses, norm_probe
 from accuracy_kit.parallel import norm
 from accuracy_kit.portable import torch_support
 
@@ -27,7 +26,7 @@ def _limits() -> list[str]:
         limits.append(
             f"portable numerics for your own script on several ranks need torch {torch_support.OLDEST_FOR_RANKS}"
         )
-    if not windows.READS_DIVISORS:
+    if not losses.READS_DIVISORS:
         limits.append("the check behind the finding step-weight-differs is off, and works with torch 2.11")
     return limits
 

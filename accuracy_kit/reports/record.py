@@ -1,13 +1,11 @@
 """Describe one record."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from accuracy_kit.checks import findings_of, notes_on
 from accuracy_kit.compare.distance import step_losses
 from accuracy_kit.compare.result import Finding
 from accuracy_kit.compare.unseen import unseen_in
@@ -18,18 +16,26 @@ from accuracy_kit.reports.comparison import finding_lines, place_of, unseen_line
 from accuracy_kit.reports.layout import Section, count
 
 
-def as_json(record: Record, findings: Sequence[Finding] | None = None) -> dict[str, Any]:
-    """Finding them takes a pass over all rows, so a caller that has the findings hands them in."""
-    findings = findings_of(record) if findings is None else findings
+class Review(NamedTuple):
+    """What the checks say of a record."""
+
+    findings: list[Finding]
+    observations: list[dict[str, Any]]
+    """Those of its metadata, each with a `message`."""
+    notes: list[str]
+
+
+def as_json(record: Record, review: Review) -> dict[str, Any]:
     metadata = dataclasses.asdict(record.metadata)
     metadata["traits"] = metadata.pop("details")
     return {
         "run": place_of(record),
         **metadata,
         "unseen": [gap._asdict() for gap in unseen_in(record)],
-        "notes": [*record.metadata.notes, *notes_on(record.metadata)],
+        "notes": [*record.metadata.notes, *review.notes],
+        "observations": review.observations,
         "records": _kinds(record),
-        "findings": [dataclasses.asdict(finding) for finding in findings],
+        "findings": [dataclasses.asdict(finding) for finding in review.findings],
     }
 
 
@@ -37,8 +43,7 @@ def title_of(record: Record, is_faulty: bool) -> str:
     return f"{'FAULTY' if is_faulty else 'RECORDED'}  {place_of(record)}"
 
 
-def outcome(record: Record, findings: Sequence[Finding] | None = None) -> list[Section]:
-    findings = findings_of(record) if findings is None else findings
+def outcome(record: Record, review: Review) -> list[Section]:
     metadata, rows = record.metadata, record.of_kind("loss", columns=["step", "kind", "name", "rank", "value"])
     losses = (rows.filter(pc.field("name") == "loss") if metadata.holds == "curves" else rows)["value"].drop_null()
     if metadata.is_run and (whole := step_losses(rows)):
@@ -57,9 +62,9 @@ def outcome(record: Record, findings: Sequence[Finding] | None = None) -> list[S
         ("Unfinished", (metadata.failure or "").splitlines()),
         ("Loss", [f"{losses[0].as_py():.6g} -> {losses[-1].as_py():.6g}"] if len(losses) else []),
         ("Injected", [metadata.injected] if metadata.injected else []),
-        ("Findings", finding_lines(findings) or ["none"]),
+        ("Findings", finding_lines(review.findings) or ["none"]),
         ("Unstable", unstable_lines(metadata.nondeterministic)),
-        ("Note", notes_on(metadata)),
+        ("Note", review.notes),
         ("Unseen", unseen_lines(unseen_in(record))),
     ]
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 from xml.etree import ElementTree
 
-from accuracy_kit.checks import findings_of
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.records.schema import Record
 from accuracy_kit.reports import comparison as comparisons
@@ -62,12 +61,11 @@ def checked(name: str, comparison: Comparison) -> Entry:
     return Entry(name, int(not comparison.passed), word, _with_warnings(detail, document), title, sections, document)
 
 
-def recorded(name: str, record: Record) -> Entry:
-    findings = findings_of(record)
-    document, is_faulty = records.as_json(record, findings), not all(finding.allowed for finding in findings)
+def recorded(name: str, record: Record, review: records.Review) -> Entry:
+    document, is_faulty = records.as_json(record, review), not all(finding.allowed for finding in review.findings)
     detail = _with_warnings(count(record.metadata.steps, "step"), document)
     word, title = "faulty" if is_faulty else "recorded", records.title_of(record, is_faulty)
-    return Entry(name, int(is_faulty), word, detail, title, records.outcome(record, findings), document)
+    return Entry(name, int(is_faulty), word, detail, title, records.outcome(record, review), document)
 
 
 def without_verdict(name: str, reason: str, results: Mapping[str, object] = {}) -> Entry:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import xxhash
 
-from accuracy_kit import checkpoints
+from accuracy_kit import checkpoints, checks
 from accuracy_kit.errors import AccuracyKitError, ProfileError, TrainingError, suggest
 from accuracy_kit.launch import command, folders, provenance
 from accuracy_kit.launch.hosts import Hosts, Place
@@ -46,6 +46,7 @@ def prepare(request: Request) -> "Launch | CommandLaunch":
     file = None if request.profile is None else files.find(request.profile)
     overrides = request.overrides if file is None else _with_torchrun_ranks(request.overrides)
     profile = loading.load(file, overrides)
+    checks.require_known(profile.allow_findings)
     if file is None or isinstance(profile, CommandProfile):
         return (HostLaunch if request.place else CommandLaunch)(request, file, profile)
     if request.place:
@@ -70,7 +71,7 @@ def _record(out: Path, existed: bool, failure: Failure | None, checkpoint: merge
 
 
 def _merged(out: Path, failure: Failure | None, checkpoint: merge.Ending | None) -> Record:
-    record = merge.finish(out, failure.message if failure else None, checkpoint)
+    record = merge.finish(out, failure.message if failure else None, checkpoint, judge=checks.Panel)
     if not record.metadata.finished:
         logs = "" if failure and failure.refused else f" All output is in {out / 'logs'}."
         raise TrainingError(

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 import torch
 
 from accuracy_kit.capture.journal import Journal
+from accuracy_kit.checks import Panel
 from accuracy_kit.launch.protocol import OUT_VARIABLE
 from accuracy_kit.records import merge, parts, store
 from accuracy_kit_kernels.digest import Shard
@@ -44,7 +45,7 @@ def record(run: Path, rows: int) -> None:
     writer.close()
     shutil.copytree(run / parts.FOLDER, run / "kept", copy_function=os.link)
     middle = time.perf_counter()
-    metadata = merge.finish(run).metadata
+    metadata = merge.finish(run, judge=Panel).metadata
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     print(
         f"{rows:,} rows: recording {middle - start:.1f} s, merging {time.perf_counter() - middle:.1f} s, {peak:.2f} GB"
@@ -100,7 +101,7 @@ def merge_ranks(run: Path, ranks: int) -> None:
         writer.finish({})
         writer.close()
     start = time.perf_counter()
-    assert merge.finish(run).metadata.finished
+    assert merge.finish(run, judge=Panel).metadata.finished
     print(f"{ranks:,} ranks: merging {ranks * 1000:,} shards {time.perf_counter() - start:.1f} s")
 
 

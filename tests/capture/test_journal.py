@@ -11,6 +11,7 @@ import oracles
 from accuracy_kit import digest
 from accuracy_kit.capture import journal as journal_module
 from accuracy_kit.capture.journal import Journal
+from accuracy_kit.checks import Panel
 from accuracy_kit.records import merge, parts
 from accuracy_kit_kernels import backends
 from accuracy_kit_kernels.digest import Shard
@@ -52,7 +53,7 @@ def test_copied_inputs_give_the_lines_of_those_read_at_once(tmp_path, monkeypatc
     monkeypatch.setattr(journal_module, "_MOST_COPIED", -1)
     assert copied == record_inputs(tmp_path / "at once", device, sketches)
     assert all(line == json.dumps(json.loads(line)) for line in copied.splitlines())
-    rows = merge.merge(tmp_path / "copied").of_kind("input").to_pylist()
+    rows = merge.merge(tmp_path / "copied", judge=Panel).of_kind("input").to_pylist()
     assert next(row["digest"] for row in rows if row["name"] == "cut") == digest(torch.arange(24).view(4, 6)[:, 1:])
 
 
@@ -63,7 +64,9 @@ def test_copies_are_digested_when_triton_was_chosen(tmp_path, monkeypatch):
     end_step(journal, 1)
     journal.finish({})
     journal.close()
-    assert merge.merge(tmp_path).of_kind("input")["digest"].to_pylist() == [oracles.digest(torch.arange(5))]
+    assert merge.merge(tmp_path, judge=Panel).of_kind("input")["digest"].to_pylist() == [
+        oracles.digest(torch.arange(5))
+    ]
 
 
 def test_one_thread_writes_a_gpu_s_step_if_the_next_never_ends(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ import loops
 from accuracy_kit import Recorder, digest
 from accuracy_kit.baselines.check import Check
 from accuracy_kit.capture.journal import Journal
-from accuracy_kit.checks.one_run import Survey, findings_of
+from accuracy_kit.checks import Panel, findings_of, observations_in, review_of
 from accuracy_kit.errors import MissingBaselineError, RecordError
 from accuracy_kit.logs.formats.alignment_log import lines_of
 from accuracy_kit.records import large, merge, parts, store
@@ -58,14 +58,14 @@ def with_parts(run, steps=12, tokens=4):
 
 
 def test_the_streamed_file_is_what_pyarrow_writes_of_the_whole(tmp_path):
-    whole = merge.merge(with_parts(tmp_path / "run"))
-    merge.finish(tmp_path / "run")
+    whole = merge.merge(with_parts(tmp_path / "run"), judge=Panel)
+    merge.finish(tmp_path / "run", judge=Panel)
     assert [path.name for path in (tmp_path / "run").iterdir()] == [store.FILE_NAME]
     written = store.read(whole.path)
     assert written.rows.equals(whole.rows)
     assert json.dumps(dataclasses.asdict(written.metadata)) == json.dumps(dataclasses.asdict(whole.metadata))
     assert [gap["kind"] for gap in written.metadata.unseen] == ["names"]
-    assert written.metadata.observations[-1]["message"].endswith("w0 (and 9 more) is in it as it was at step 2")
+    assert observations_in(written.metadata)[-1]["message"].endswith("w0 (and 9 more) is in it as it was at step 2")
 
     labelled = whole.rows.replace_schema_metadata(pq.read_schema(whole.path).metadata)
     pq.write_table(labelled, tmp_path / "at once", row_group_size=70, **store._ENCODING)
@@ -73,10 +73,11 @@ def test_the_streamed_file_is_what_pyarrow_writes_of_the_whole(tmp_path):
 
 
 def test_reports_and_checks_leave_a_large_run_unread(tmp_path):
-    run = merge.finish(with_parts(tmp_path / "run"))
+    run = merge.finish(with_parts(tmp_path / "run"), judge=Panel)
     whole, check = store.read(run.path), Check(tmp_path / "baselines")
-    assert (record.as_json(run), record.outcome(run)) == (record.as_json(whole), record.outcome(whole))
-    assert "non-finite" in [finding["code"] for finding in record.as_json(run)["findings"]]
+    for report in (record.as_json, record.outcome):
+        assert report(run, review_of(run)) == report(whole, review_of(whole))
+    assert "non-finite" in [finding["code"] for finding in record.as_json(run, review_of(run))["findings"]]
     assert list(lines_of(run)) == list(lines_of(whole))
     with pytest.raises(MissingBaselineError):
         check(run)
@@ -105,7 +106,7 @@ def test_the_memory_of_a_merge_does_not_grow_with_the_steps(tmp_path, monkeypatc
     before = pa.total_allocated_bytes()
     tracemalloc.start()
     try:
-        merged = merge.finish(run)
+        merged = merge.finish(run, judge=Panel)
         in_python = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -119,7 +120,7 @@ def test_a_merge_that_fails_midway_leaves_the_parts_and_no_file(tmp_path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))
     try:
         with pytest.raises(RecordError, match=r"Free some space\. The 12 finished steps stay readable"):
-            merge.finish(run)
+            merge.finish(run, judge=Panel)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
@@ -127,9 +128,9 @@ def test_a_merge_that_fails_midway_leaves_the_parts_and_no_file(tmp_path):
     part = parts.path_of(damaged, 0)
     part.write_text(part.read_text().replace('{"step": 11, "capabilities"', '{"step": 11, "x"'))
     with pytest.raises(RecordError, match="damaged"):
-        merge.finish(damaged)
+        merge.finish(damaged, judge=Panel)
     assert [path.name for folder in (run, damaged) for path in folder.iterdir()] == [parts.FOLDER] * 2
-    assert merge.finish(run).metadata.finished
+    assert merge.finish(run, judge=Panel).metadata.finished
 
 
 def test_a_miscounted_norm_is_found_whatever_the_windows(tmp_path, monkeypatch):
@@ -146,8 +147,8 @@ def test_a_miscounted_norm_is_found_whatever_the_windows(tmp_path, monkeypatch):
                 [weight.grad.div_(norm) for weight in model.parameters()]
                 optimizer.step()
     record = store.read(tmp_path / store.FILE_NAME)
-    survey = Survey(record.metadata)
-    for step in range(5):
-        survey.add(dataclasses.replace(record, rows=record.rows.filter(record.rows["step"].to_numpy() == step)))
-    assert survey.findings() == findings_of(record)
-    assert [finding.code for finding in survey.findings()] == ["norm-miscounted"]
+    at_once, steps = findings_of(record), record.rows["step"].to_numpy()
+    windows = [dataclasses.replace(record, rows=record.rows.filter(steps == step)) for step in range(5)]
+    monkeypatch.setattr(type(record), "windows", lambda _: windows)
+    assert findings_of(record) == at_once
+    assert [finding.code for finding in at_once] == ["norm-miscounted"]

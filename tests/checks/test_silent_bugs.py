@@ -1,4 +1,4 @@
-"""Each bug is caught just as the manual's table says, and no correct training raises an alarm."""
+"""Each bug is caught just as the manual says, and no correct training raises an alarm."""
 
 import json
 import re
@@ -6,18 +6,30 @@ import shutil
 
 import pytest
 
-from accuracy_kit.capture.evidence.windows import READS_DIVISORS
+from accuracy_kit.capture.losses import READS_DIVISORS
 from accuracy_kit.checks import findings_of, notes_on
+from accuracy_kit.checks.registry import BUILT_IN, CAUSES
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.verdicts import compare
 from catalogue import BUGS, CASES, CORRECT, TRAININGS
 from forked_runs import command_of, recorded_run
-from program import ROOT, codes, kit, report
+from program import ROOT, answer, codes, kit, report
 from tiny_parts import BATCH, FEATURES
 from versions import has_torch
 
-PAGE = (ROOT / "docs" / "silent-bugs.md").read_text()
-CAUGHT = dict(re.findall(r"^\| `(\w+)`[ *]*\|[^|]*\| (.*) \|$", PAGE, re.MULTILINE))
+PAGE = (ROOT / "docs" / "findings.md").read_text()
+ROWS = [line.split("|") for line in PAGE.splitlines() if line.startswith("| `")]
+CAUGHT = {
+    **{name: f"One run: {row[1].strip()}" for row in ROWS for name in re.findall(r"`(\w+)`", row[3])},
+    **dict.fromkeys(["rng_after_fetch", "moments_rounded_on_resume"], "`verify --resume`"),
+    "left_in_eval_mode": "A baseline, and a note",
+    "checkpointing_cuts_the_graph": "A baseline, and a note",
+    "rollouts_from_stale_weights": "A baseline, and a note",
+    "recomputed_with_new_dropout": "A baseline",
+    "schedule_counts_micro_batches": "A baseline",
+    "labels_shifted_twice": "A baseline",
+    "same_order_every_epoch": "A baseline",
+}
 NAMED = {
     "replicas_in_norm": "as if each were counted 2 times",
     "clip_before_unscale": "divided by 1024",
@@ -49,9 +61,13 @@ def skip_if_unreadable(name):
 
 def test_the_table_is_complete():
     assert CAUGHT.keys() == BUGS.keys() >= NAMED.keys()
-    assert all(caught.startswith(("One run", "`verify", "A baseline")) for caught in CAUGHT.values())
-    assert set(re.findall(r"`(\w+)` \*", PAGE)) == {name for name, bug in BUGS.items() if "https:" in bug.__doc__}
-    assert f"the {len(CORRECT)} other correct trainings" in PAGE
+    reported = [CAUGHT[name] for name, bug in BUGS.items() if "https:" in bug.__doc__]
+    counts = [sum(caught.startswith(way) for caught in reported) for way in ("One run", "`verify", "A baseline")]
+    told = "Of the {} that imitate public reports, one run names {}, `verify --resume` {}, and {} need a baseline"
+    assert told.format(len(reported), *counts) in " ".join(PAGE.split())
+    assert f"{len(CORRECT)} other correct trainings" in PAGE
+    listed = {code for row in ROWS for code in re.findall(r"`([\w-]+)`", row[1])}
+    assert listed >= {*CAUSES, *(code for check in BUILT_IN.values() for code in check.codes)}
 
 
 @caught_by("One run")
@@ -126,6 +142,9 @@ def test_a_finding_blocks_blessing_and_a_note_does_not(recorded, tmp_path):
     assert "gradient-lost" in kit("bless", faulty, "--reason", "None", cwd=tmp_path, expect=2).stderr
     assert codes(report("compare", faulty, shutil.copy(faulty, tmp_path), cwd=tmp_path, expect=1)) == ["gradient-lost"]
     assert "trains in evaluation mode" in " ".join(kit("show", noted, cwd=tmp_path).stdout.split())
+    (stored,) = recorded("left_in_eval_mode", bug=True).record.metadata.observations
+    assert stored == {"check": "evaluation-mode", "code": None, "step": 4, "sign": "note", "facts": {}}
+    assert "trains in evaluation mode" in answer("show", noted)["observations"][0]["message"]
     kit("bless", noted, "--reason", "A note is no fault", cwd=tmp_path)
 
 

@@ -23,7 +23,6 @@ def test_each_bundled_baseline_was_made_from_its_profile(name):
         (["steps=2.5"], "valid integer"),
         (["accuracy_mode=no"], "valid boolean"),
         (["parallel.sharding=zero4"], "'none', 'zero1'"),
-        (['allow_findings=["stale"]'], "'stale-weights'"),
         (["model.top_k=9"], "more than model.experts = 8"),
         (["parallel.ranks=6", "parallel.tp=2", "parallel.gtp=2"], "6 does not divide by tp x gtp = 2 x 2 = 4"),
         (["parallel.ranks=4", "parallel.ep=4", "parallel.etp=2"], "etp x ep x egtp = 2 x 4 x 1 = 8"),

@@ -8,6 +8,7 @@ from torch import nn
 
 from accuracy_kit import Recorder
 from accuracy_kit.baselines import check
+from accuracy_kit.checks import review_of
 from accuracy_kit.readers.runs import open_record
 from accuracy_kit.records import large, store
 from accuracy_kit.reports.comparison import as_json, sections_of
@@ -152,7 +153,7 @@ def test_the_loss_is_the_step_s(tmp_path):
     result = Result(run, reference)
     assert result.json["step_loss"] == {"step": 1, "reference": theirs[0], "run": pytest.approx(ours[0], 1e-12)}
     assert result.lines["Loss"] == f"step 1: {theirs[0]:.9g} -> {ours[0]:.9g} (summed over 1 -> 4 micro-batches)"
-    assert dict(outcome(run))["Loss"] == [f"{ours[0]:.6g} -> {ours[-1]:.6g}"]
+    assert dict(outcome(run, review_of(run)))["Loss"] == [f"{ours[0]:.6g} -> {ours[-1]:.6g}"]
     assert "parity" not in result.lines["Next"]
 
 

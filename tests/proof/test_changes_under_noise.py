@@ -16,6 +16,7 @@ from torch import nn
 from torch.nn import functional
 
 from accuracy_kit.capture.journal import Journal
+from accuracy_kit.checks import Panel
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.noise.calibrate import with_floor
 from accuracy_kit.noise.watcher import rounding_noise
@@ -86,7 +87,7 @@ def recorded(tensors, folder):
             journal.write(step, {"capabilities": {}, "ties": []})
         journal.finish({})
         journal.close()
-    return merge.merge(folder)
+    return merge.merge(folder, judge=Panel)
 
 
 def changed(tensor, change, size, chance):

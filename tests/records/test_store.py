@@ -8,6 +8,7 @@ import torch
 
 from accuracy_kit import digest
 from accuracy_kit.capture.journal import Journal
+from accuracy_kit.checks import Panel
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import merge, store
 from accuracy_kit.records.rows import Box, Join, Numbers, Piece
@@ -140,7 +141,7 @@ def test_a_merge_follows_what_changes_between_steps(tmp_path):
             journal.write(step, {"capabilities": {}, "ties": []})
         journal.finish({})
         journal.close()
-    record = merge.merge(tmp_path)
+    record = merge.merge(tmp_path, judge=Panel)
     assert [
         (row["step"], row["rank"], row["digest"], row["norm"], row["max_abs"])
         for row in record.of_kind("weight").to_pylist()

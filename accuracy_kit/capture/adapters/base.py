@@ -78,6 +78,9 @@ class Events(Protocol):
     def observe(self, code: str | None, told: str) -> None:
         """Report a finding that no row shows, or without a code a note. `{step}` in the text is the open step."""
 
+    def evidence(self, topic: str, entry: Any) -> None:
+        """Give plain values to the checks that read this topic."""
+
     def gradients_ready(self) -> None:
         """The gradients are summed and not yet clipped."""
 

@@ -39,14 +39,6 @@ _STRAY_STEP = (
     "a {name} stepped outside the DeepSpeed engine that is recorded, so its update is in no row. Make every optimizer "
     "before the first forward pass, give all of them to a Recorder if you use one, and step through engine.step()"
 )
-_CLIPS_NOTHING = (
-    "the script called torch's clipping at step {step}, which finds no gradient under ZeRO and does nothing. Only "
-    "gradient_clipping in DeepSpeed's settings clips"
-)
-_CLIPS_OWN_GRADIENTS = (
-    "the script called torch's clipping at step {step}. Under ZeRO that sees only this rank's own gradients, and the "
-    "`grad` rows are taken after it. Set gradient_clipping in DeepSpeed's settings instead"
-)
 _TORCH_CLIPPING = (
     (nn.utils.clip_grad, "_clip_grads_with_norm_"),
     (nn.utils, "clip_grads_with_norm_"),
@@ -95,7 +87,6 @@ class DeepSpeed(Adapter):
         self._scale = 1.0
         """What the open step's losses were really multiplied by."""
         self._is_stepping = self._is_due = self._has_begun_update = self._has_script_clipped = False
-        self._told: set[str] = set()
         self._received: dict[int, torch.Tensor | None] | None = None
         """From clipping on: the gradients that torch's optimizer has been given, by their main tensors."""
         self._exact_norm: torch.Tensor | None = None
@@ -237,11 +228,6 @@ class DeepSpeed(Adapter):
                 'Set components.norm = "exact", or set accuracy_mode = false.'
             )
 
-    def _tell(self, code: str | None, topic: str, text: str) -> None:
-        if topic not in self._told:
-            self._told.add(topic)
-            self._events.observe(code, text)
-
     def _clip_beside_zero(self, original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
         """torch's clipping reads `.grad`, which under ZeRO is gone, or is not the sum over the ranks."""
         parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
@@ -251,8 +237,8 @@ class DeepSpeed(Adapter):
             has_gradients = any(item.grad is not None for item in own)
             if has_gradients:
                 launcher.refuse_float_norm(f"the script clips to {limit:g} beside ZeRO")
-            code = None if has_gradients or self._storage.threshold() > 0 else "clipping-off"
-            self._tell(code, "script's clipping", _CLIPS_OWN_GRADIENTS if has_gradients else _CLIPS_NOTHING)
+            facts = {"has_gradients": has_gradients, "is_covered": self._storage.threshold() > 0}
+            self._events.evidence("clipping beside ZeRO", facts)
         return original(parameters, *args, **kwargs)
 
     def _scale_loss(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -334,13 +320,8 @@ class DeepSpeed(Adapter):
     def _check_loss_scale(self, scale_before: float) -> None:
         """The gradients were divided by the scale that the optimizer has now."""
         applied, removed = self._scale, self._storage.loss_scale()
-        told = f"DeepSpeed multiplied step {{step}}'s losses by {applied:g}, but divided their gradients by {removed:g}"
-        if applied != scale_before:
-            remedy = "This release does not apply its loss scale in this set-up. Use a ZeRO stage above 0, or BF16"
-            self._tell("loss-scale-wrong", "unapplied scale", f"{told}. {remedy}")
-        elif applied != removed:
-            cause = "It raises its loss scale before it unscales, so this happens in every step that raises the scale"
-            self._tell(None, "raised scale", f"{told}. {cause}")
+        if not scale_before == applied == removed:
+            self._events.evidence("loss scale", {"due": scale_before, "applied": applied, "removed": removed})
 
     @unintercepted
     def _report_norm(self, scale_before: float, leftover: float) -> None:
@@ -348,10 +329,7 @@ class DeepSpeed(Adapter):
         norm, threshold = self._storage.norm(scale_before), self._storage.threshold()
         if norm is None:
             if threshold > 0:
-                told = (
-                    f"gradient_clipping is {threshold:g}, but DeepSpeed took no norm of the gradients at step {{step}}"
-                )
-                self._tell("clipping-off", "no norm", told)
+                self._events.evidence("clipping", {"sign": "no norm", "threshold": threshold})
             return
         if self._has_script_clipped:
             self._events.declare(norms_of_all=[])  # the engine's norm is of what that left

@@ -1,0 +1,112 @@
+"""A forward pass on other weights than the last update left: copies that are old, or weights that something changed."""
+
+from collections.abc import Iterator, Mapping
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from accuracy_kit.checks.base import Check, Finding, some
+from accuracy_kit.compare.pairing import equal_digests, partners, row_at
+from accuracy_kit.records.schema import SCHEMA, Record
+from accuracy_kit.records.steps import Merged, Step
+
+_CHANGED = (
+    "and the forward pass of step {step}. Weights changed so in {count:,} of {steps:,} steps, as when a script clamps "
+    "or loads them"
+)
+
+
+class StaleWeights(Check):
+    """The merge follows a model that computes on the optimizer's own tensors. The rows show copies that are wrong."""
+
+    codes = ("stale-weights",)
+    sentences = {
+        "old copies": "the optimizer moved the main weights in step {before}, but step {step} ran on the old compute "
+        "weights ({weights})",
+        "other copies": "step {step} ran on compute weights that are not the main weights rounded to their dtype "
+        "({weights})",
+        "put back": "the optimizer moved the weights in step {before}, but step {step} ran on the old ones again: "
+        "something puts back {weights:some}",
+        "changed": "{weights:some} changed between the update of step {before} " + _CHANGED,
+        "changed at first": "{weights:some} changed between the start " + _CHANGED,
+    }
+
+    def __init__(self) -> None:
+        self._last_copies = SCHEMA.empty_table()
+        self.changed: set[str] = set()
+        self._updated: dict[str, str] = {}
+        self._used: dict[str, str] = {}
+        self._first: tuple[int, list[str]] | None = None
+        self._changed_steps = self._steps = 0
+        self._undone: list[tuple[int, list[str]]] = []
+
+    def add(self, step: Step) -> None:
+        used, updated = _whole(step, "compute_weight"), _whole(step, "weight")
+        # Where optimizers take turns, the first forward pass of a step may follow one of its updates.
+        names = [
+            name
+            for name, digest in used.items()
+            if digest != self._updated.get(name, digest)
+            and (digest != updated.get(name) or digest == self._used.get(name))
+        ]
+        self._steps += bool(used and self._updated)
+        if names:
+            self.changed.update(names)
+            self._changed_steps += 1
+            self._first = self._first or (step.number, names)
+        if len(self._undone) < 2:
+            undone = [name for name in names if used[name] == self._used.get(name)]
+            self._undone = [*self._undone, (step.number, undone)] if undone else []
+        copied = step.digests("cast_weight")
+        self._used = used
+        self._updated = {name: digest for name, digest in updated.items() if name not in copied} if copied else updated
+
+    def findings(self, run: Merged, earlier: Mapping[str, Check]) -> Iterator[Finding]:
+        if not self._first:
+            return
+        # One weight may be clamped at its bound, and one update rejected, but not most weights time after time.
+        if len(self._undone) > 1 and all(2 * len(names) > len(self._used) for _, names in self._undone):
+            step, names = self._undone[0]
+            yield Finding("stale-weights", step, "put back", before=step - 1, weights=some(names))
+            return
+        (step, names), counts = self._first, {"count": self._changed_steps, "steps": self._steps}
+        sign = "changed" if step > 1 else "changed at first"
+        yield Finding(None, step, sign, before=step - 1, weights=some(names), **counts)
+
+    def read(self, window: Record) -> Iterator[Finding]:
+        copies = pa.concat_tables([self._last_copies, window.of_kind("compute_weight", "cast_weight")])
+        if len(copies) and not window.metadata.capabilities.get("rounds_stochastically"):
+            self._last_copies = copies.filter(pc.equal(copies["step"], pc.max(copies["step"])))
+            yield from _wrong_copies(Record(copies, window.metadata, window.path))
+
+
+def _wrong_copies(record: Record) -> Iterator[Finding]:
+    # If the ranks agree on a main weight and not on its compute weight, some rank's is wrong.
+    used = record.of_kind("compute_weight").filter(pc.field("rank").is_null() | pc.field("replica"))
+    due = _a_step_later(record.of_kind("cast_weight").filter(pc.field("rank").is_null()))
+    partner = partners(used, due, ("step", "name"))
+    # A NaN's bits depend on which kernel cast it.
+    finite = used["non_finite"].fill_null(0).to_numpy() == 0
+    wrong = used.filter((partner >= 0) & finite & ~equal_digests(used, due, partner))
+    if not len(wrong):
+        return
+    step = row_at(wrong, 0)["step"]
+    wrong, before = wrong.filter(pc.field("step") == step), _a_step_later(used)
+    first, *others = pc.unique(wrong["name"]).to_pylist()
+    which = f"{first} and {len(others)} more" if others else first
+    is_old = equal_digests(wrong, before, partners(wrong, before, ("step", "name", "rank"))).all()
+    yield Finding("stale-weights", step, "old copies" if is_old else "other copies", before=step - 1, weights=which)
+
+
+def _a_step_later(rows: pa.Table) -> pa.Table:
+    return rows.set_column(0, "step", pc.add(rows["step"], pa.scalar(1, pa.int32())))
+
+
+def _whole(step: Step, kind: str) -> dict[str, str]:
+    """Without those on which replicas disagree, which are a finding of their own."""
+    digests = step.digests(kind)
+    if digests and any(step.columns[kind]["replica"]):
+        pairs = zip(step.columns[kind]["name"], step.columns[kind]["replica"], strict=True)
+        disputed = {name for name, is_replica in pairs if is_replica}
+        return {name: digest for name, digest in digests.items() if name not in disputed}
+    return digests
