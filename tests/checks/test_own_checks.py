@@ -159,9 +159,9 @@ def test_a_check_must_be_installed_in_the_ranks_too(tmp_path, monkeypatch):
 
 
 @pytest.mark.sweep
-def test_an_unchanged_script_under_the_launcher(tmp_path):
+def test_an_unchanged_script_under_the_launcher(tmp_path, tmp_path_factory):
     script = ("--", sys.executable, ROOT / "tests" / "checks" / "train.py", "never_cleared")
-    broken = {"PYTHONPATH": str(install(tmp_path, watcher="def after_update(self): 1 / 0"))}
+    broken = {"PYTHONPATH": str(install(tmp_path_factory.mktemp("package"), watcher="def after_update(self): 1 / 0"))}
     result = kit("run", *script, cwd=tmp_path, env=broken, expect=2, quoting=True)
     assert "the check mine failed: ZeroDivisionError in after_update" in " ".join(result.stderr.split())
 
