@@ -29,7 +29,6 @@ def weigh(run: Record, reference: Record, scope: Scope | None = None) -> Compari
 
 
 def _align(run: Record, reference: Record, scope: Scope, coverage: Coverage) -> Aligned:
-    logs.require_log_for_flags((run, reference), scope)
     if not run.metadata.is_run and not reference.metadata.is_run and run.has_steps != reference.has_steps:
         raise IncomparableError(
             f"nothing to compare: {run.path} is {run.metadata.description}, and {reference.path} is "

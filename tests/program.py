@@ -17,6 +17,7 @@ import warm
 from accuracy_kit.cli.app import dispatch
 from accuracy_kit.cli.options import tolerance_of
 from accuracy_kit.compare.scope import Scope
+from accuracy_kit.logs import Options, as_told
 from accuracy_kit.readers.registry import open_one
 from accuracy_kit.records import store
 from accuracy_kit.records.schema import SCHEMA
@@ -66,10 +67,11 @@ def report(command, *arguments, **options):
     return json.loads(kit(command, "--format", "json", *arguments, **options).stdout)
 
 
-def judge(run, reference, rtol=None, atol=None, **scope):
+def judge(run, reference, rtol=None, atol=None, log_every=None, micro_batches=None, **scope):
     """What `compare --format json` would print, without starting a process."""
     scope = Scope(tolerance=tolerance_of(rtol, atol), **scope)
-    return as_json(compare(open_one(run), open_one(reference), scope))
+    sides = as_told([open_one(run), open_one(reference)], Options(log_every=log_every, micro_batches=micro_batches))
+    return as_json(compare(*sides, scope))
 
 
 def sets(*assignments):

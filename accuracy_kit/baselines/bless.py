@@ -119,6 +119,7 @@ def _prepare(run: Record, reason: str, target: Path, folder: Path) -> Blessing:
         not len(change.differences)
         and not any(change.one_sided_steps)
         and not change.settings
+        and run.flags == old.flags
         and old.metadata.made_in_format == run.metadata.made_in_format
         and len(run.rows) == len(old.rows)
         and all(run.rows[column].is_valid().equals(old.rows[column].is_valid()) for column in _OPTIONAL)

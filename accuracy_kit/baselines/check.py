@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from accuracy_kit import logs
 from accuracy_kit.baselines import find
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.compare.unseen import Unseen, refused
 from accuracy_kit.errors import IncomparableError
-from accuracy_kit.readers.registry import open_one, require_pattern_used
+from accuracy_kit.readers.registry import open_one
+from accuracy_kit.readers.runs import is_run
+from accuracy_kit.records import store
 from accuracy_kit.records.schema import Record
 from accuracy_kit.verdicts import compare, opinion_by_noise
 
@@ -24,14 +27,16 @@ class Check:
     """Whether anything unseen gives no verdict."""
     in_full: bool = False
     """Whether to keep every difference, as a picture needs. Otherwise large runs are never loaded whole."""
-    pattern: str | None = None
-    """The regular expression by which to read a log."""
+    log_options: logs.Options = field(default_factory=logs.Options)
 
     def __call__(self, run: Record | Path, reference: Path | None = None) -> Comparison:
         """Raises IncomparableError when there can be no verdict."""
-        record = (open_one(run, pattern=self.pattern) if isinstance(run, Path) else run).named(self.name)
-        other = open_one(reference, pattern=self.pattern) if reference else self._baseline_of(record)
-        require_pattern_used(self.pattern, [record, other])
+        pattern = self.log_options.pattern
+        if isinstance(run, Path):
+            run = open_one(run, pattern=pattern or self._kept_pattern(reference))
+        record = run.named(self.name)
+        other = open_one(reference, pattern=pattern) if reference else self._baseline_of(record)
+        record, other = logs.as_told([record, other], self.log_options)
         record, other = (record.whole(), other.whole()) if self.in_full else (record, other)
         comparison = compare(record, other, self.scope)
         if len(comparison.differences) and not self.scope.noise:
@@ -43,6 +48,12 @@ class Check:
         if self.strict:
             require_all_seen(comparison.run, comparison.unseen, comparison.passed, self.scope.allow_unseen)
         return comparison
+
+    def _kept_pattern(self, reference: Path | None) -> str | None:
+        """That by which the baseline was read, which may be the only way to read the run."""
+        named = [path for path in find.available(self.baselines) if path.parent.name == self.name] if self.name else []
+        files = [path for path in ([reference] if reference else named) if path.is_file() and is_run(path)]
+        return next(filter(None, (logs.pattern_of(store.Stream(path).metadata) for path in files)), None)
 
     def _baseline_of(self, run: Record) -> Record:
         calibrated = find.calibrated_baseline(run, self.baselines) if self.scope.noise else None

@@ -1,24 +1,18 @@
 """accuracy-kit compare"""
 
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
+from accuracy_kit import logs
 from accuracy_kit.baselines.check import Check
 from accuracy_kit.cli import options, output
 from accuracy_kit.cli.options import BaselinesOption, Format, FormatOption
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
-from accuracy_kit.logs.traits import StepLoss
 from accuracy_kit.reports import page
-
-
-class Side(StrEnum):
-    run = "run"
-    reference = "reference"
 
 
 def compare(
@@ -50,23 +44,11 @@ def compare(
     format: FormatOption = Format.text,
     noise: options.NoiseOption = False,
     pattern: options.PatternOption = None,
-    shift: Annotated[
-        int,
-        typer.Option(
-            min=-(10**9), max=10**9, metavar="N", help="Add N to the steps of a log that does not say how it counts."
-        ),
-    ] = 0,
-    log_every: Annotated[
-        int | None, typer.Option(min=1, max=10**9, metavar="N", help="A log has a line for every Nth step.")
-    ] = None,
-    averaged: Annotated[
-        bool, typer.Option("--averaged", help="A log's loss is the mean since its previous one.")
-    ] = False,
-    next_rate: Annotated[Side | None, typer.Option(help="This side logs the next step's learning rate.")] = None,
-    step_loss: Annotated[
-        StepLoss | None,
-        typer.Option(help="A log's loss is a step's sum, averaged over ranks; its total; or its last one."),
-    ] = None,
+    shift: options.ShiftOption = None,
+    log_every: options.LogEveryOption = None,
+    averaged: options.AveragedOption = False,
+    next_rate: options.NextRateOption = None,
+    step_loss: options.StepLossOption = None,
     allow_unseen: Annotated[
         list[str] | None, typer.Option(metavar="KINDS", help="Give a verdict although these parts were not seen.")
     ] = None,
@@ -89,18 +71,13 @@ def compare(
         ignore or (),
         list(map(_rule, rename or ())),
         options.tolerance_of(rtol, atol),
-        micro_batches,
         noise,
-        shift=shift,
-        log_every=log_every,
-        averaged=averaged,
-        next_rate=next_rate,
-        step_loss=step_loss,
         allow_unseen=options.items("--allow-unseen", allow_unseen),
     )
     if noise and scope.tolerance:
         raise IncomparableError("--noise measures what --rtol and --atol guess. Give one or the other.")
-    check = Check(options.baselines_folder(baselines), name, scope, strict, in_full=html is not None, pattern=pattern)
+    told = logs.Options(pattern, shift, log_every, averaged, next_rate, step_loss, micro_batches)
+    check = Check(options.baselines_folder(baselines), name, scope, strict, in_full=html is not None, log_options=told)
     comparison = check(run, reference)
     if html:
         page.write(html, comparison)

@@ -14,6 +14,7 @@ from accuracy_kit.cli import output
 from accuracy_kit.compare.scope import Tolerance
 from accuracy_kit.errors import IncomparableError, ProfileError
 from accuracy_kit.launch.protocol import FAULTS
+from accuracy_kit.logs import StepLoss
 from accuracy_kit.profile import files
 from accuracy_kit.records import redaction
 
@@ -30,6 +31,11 @@ class Format(StrEnum):
 class PlainFormat(StrEnum):
     text = "text"
     json = "json"
+
+
+class Side(StrEnum):
+    run = "run"
+    reference = "reference"
 
 
 class Device(StrEnum):
@@ -80,6 +86,22 @@ MicroBatchesOption = Annotated[
 ]
 PatternOption = Annotated[
     str | None, typer.Option(metavar="REGEX", help="Read a log by this, with named groups such as step and loss.")
+]
+ShiftOption = Annotated[
+    int | None,
+    typer.Option(
+        min=-(10**9), max=10**9, metavar="N", help="Add N to the steps of a log that does not say how it counts."
+    ),
+]
+LogEveryOption = Annotated[
+    int | None, typer.Option(min=1, max=10**9, metavar="N", help="A log has a line for every Nth step.")
+]
+AveragedOption = Annotated[bool, typer.Option("--averaged", help="A log's loss is the mean since its previous one.")]
+NextRateOption = Annotated[
+    Side | None, typer.Option(help="This side logs the next step's learning rate. A baseline is the reference.")
+]
+StepLossOption = Annotated[
+    StepLoss | None, typer.Option(help="A log's loss is a step's sum, averaged over ranks; its total; or its last one.")
 ]
 RtolOption = Annotated[
     float | None, typer.Option(metavar="X", help="Admit values this near, relative to the reference.")

@@ -19,7 +19,7 @@ from accuracy_kit.compare.result import Finding
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.compare.unseen import unseen_in
 from accuracy_kit.errors import ProfileError
-from accuracy_kit.logs.formats.alignment_log import lines_of
+from accuracy_kit.logs import alignment_lines
 from accuracy_kit.records.atomic import replacing
 from accuracy_kit.records.schema import Record
 from accuracy_kit.reports import record as records
@@ -156,7 +156,7 @@ def _recorded(launch: "Launch | CommandLaunch", alignment_log: bool, refuses_uns
     own_commands.remember(record)
     if alignment_log:
         with replacing(record.path.with_name("alignment.log")) as file:
-            file.writelines(line.encode() for line in lines_of(record))
+            file.writelines(line.encode() for line in alignment_lines(record))
     if refuses_unseen:
         require_all_seen(record, unseen_in(record))
     return record

@@ -6,19 +6,13 @@ from typing import Annotated, Any
 import pyarrow.compute as pc
 import typer
 
+from accuracy_kit import logs
 from accuracy_kit.baselines.find import available
-from accuracy_kit.cli import output
-from accuracy_kit.cli.options import (
-    BaselinesOption,
-    MicroBatchesOption,
-    PatternOption,
-    PlainFormat,
-    PlainFormatOption,
-    baselines_folder,
-)
+from accuracy_kit.cli import options, output
+from accuracy_kit.cli.options import BaselinesOption, PlainFormat, PlainFormatOption, baselines_folder
 from accuracy_kit.errors import RecordError
 from accuracy_kit.profile import files
-from accuracy_kit.readers.registry import open_one, require_pattern_used
+from accuracy_kit.readers.registry import open_one
 from accuracy_kit.records.schema import Record
 from accuracy_kit.reports.comparison import place_of
 from accuracy_kit.reports.layout import as_text
@@ -30,10 +24,15 @@ def show(
         str | None, typer.Argument(metavar="[THING]", help="A run, a checkpoint, a log, or a baseline or its name.")
     ] = None,
     step: Annotated[int | None, typer.Option(min=0, max=10**9, metavar="N", help="List the rows of step N.")] = None,
-    micro_batches: MicroBatchesOption = None,
+    micro_batches: options.MicroBatchesOption = None,
     baselines: BaselinesOption = None,
     format: PlainFormatOption = PlainFormat.text,
-    pattern: PatternOption = None,
+    pattern: options.PatternOption = None,
+    shift: options.ShiftOption = None,
+    log_every: options.LogEveryOption = None,
+    averaged: options.AveragedOption = False,
+    next_rate: options.NextRateOption = None,
+    step_loss: options.StepLossOption = None,
 ) -> None:
     """Print a run, a baseline, a checkpoint or a log. With no argument, list the profiles and baselines.
 
@@ -43,8 +42,8 @@ def show(
     if thing is None:
         _list(folder, format)
         return
-    record = open_one(_find(thing, folder), None, micro_batches, pattern)
-    require_pattern_used(pattern, [record])
+    told = logs.Options(pattern, shift, log_every, averaged, next_rate, step_loss, micro_batches)
+    (record,) = logs.as_told([open_one(_find(thing, folder), pattern=pattern)], told)
     if step is not None:
         _rows(record, step, format)
     elif format == PlainFormat.json:

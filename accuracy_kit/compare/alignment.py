@@ -37,7 +37,7 @@ class Aligned:
         return Differences(self.run.rows, self.reference.rows)
 
     def tolerated(self, differences: Differences, scope: Scope) -> np.ndarray:
-        return tolerated(differences, self.run, self.reference, scope.tolerance)
+        return tolerated(differences, scope.tolerance)
 
     def details(self, differences: Differences, scope: Scope) -> list[Detail]:
         return []

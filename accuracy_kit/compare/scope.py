@@ -36,17 +36,8 @@ class Scope:
     rename: Sequence[tuple[str, str]] = ()
     """Regular expressions and their replacements, applied in turn to the names on both sides."""
     tolerance: Tolerance | None = None
-    micro_batches: int | None = None
     noise: bool = False
     """Whether to admit what lies within the reference's noise floor."""
-    shift: int = 0
-    """What to add to the steps of a log that does not say how it counts."""
-    log_every: int | None = None
-    averaged: bool = False
-    """Whether a log's losses are means since the previous one, where it does not say."""
-    next_rate: str | None = None
-    """The side, "run" or "reference", that logs the next step's learning rate."""
-    step_loss: str | None = None
     allow_unseen: Sequence[str] = ()
     """It adds to what the run's profile allows."""
 
@@ -58,23 +49,13 @@ def for_tolerance(scope: Scope, record: Record) -> Scope:
     return replace(scope, only=[kind for kind in _SCALAR_KINDS if len(record.of_kind(kind))])
 
 
-def tolerated(differences: Differences, run: Record, reference: Record, asked: Tolerance | None) -> np.ndarray:
-    """For each difference, whether the tolerance that was asked for, or a source's rounding, admits it."""
+def tolerated(differences: Differences, asked: Tolerance | None) -> np.ndarray:
+    """For each difference, whether the tolerance that was asked for admits it."""
     result = np.zeros(len(differences), bool)
-    tolerance = _with_rounding(asked, run.metadata.decimals, reference.metadata.decimals)
-    if tolerance is not None:
+    if asked is not None:
         for index in differences.with_values():
-            result[index] = _is_near(differences[index], tolerance)
+            result[index] = _is_near(differences[index], asked)
     return result
-
-
-def _with_rounding(asked: Tolerance | None, *decimals: int | None) -> Tolerance | None:
-    """Sources that were rounded alike must agree. Otherwise the coarser may be half its last place away."""
-    if len(set(decimals)) == 1:
-        return asked
-    half = 0.5 * 10.0 ** -min(places for places in decimals if places is not None) * (1 + 1e-9)
-    rtol, atol = asked or Tolerance()
-    return Tolerance(rtol, atol + half)
 
 
 def _is_near(difference: Difference, tolerance: Tolerance) -> bool:

@@ -14,6 +14,8 @@ LOSS, GRAD_NORM, RATE = ("loss", "loss"), ("grad_norm", "grad_norm"), ("lr", "gr
 SKIPPED = ("optimizer", "skipped-iterations")
 SUMMARY = "summary of "
 """It starts the label of what a format keeps beside its scalars, such as a histogram."""
+UNNAMED = "value"
+"""The name of the one metric in an export that does not say which it is."""
 SWIFT_STEP = "global_step/max_steps"
 
 # The optimizer's count comes first, since a dashboard's own step counts the calls that logged something.
@@ -49,6 +51,10 @@ def step_label(labels: Iterable[str]) -> str | None:
     return next((found[name] for name in _STEPS if name in found), None)
 
 
+def is_epoch(label: str) -> bool:
+    return plain(label) in ("epoch", "epochs", "train/epoch")
+
+
 def is_incidental(label: str) -> bool:
     """Tell whether it says only where, when or how fast something was made."""
     return is_timing(label) or bool(_WHERE_OR_WHEN.fullmatch(plain(label)))
@@ -59,10 +65,12 @@ def is_counter(label: str) -> bool:
     return plain(label) in _STEPS or bool(_COUNTER.fullmatch(plain(label)))
 
 
+@lru_cache(maxsize=4096)
 def is_result(label: str) -> bool:
     return not is_incidental(label) and not is_counter(label)
 
 
+@lru_cache(maxsize=4096)
 def is_occasional(name: str) -> bool:
     """Tell whether it belongs to an evaluation or an epoch, and so is not due whenever the loss is."""
     return bool(_OCCASIONAL.search(name))

@@ -6,7 +6,7 @@ all that it needs, and importing them does not load torch.
 
 from accuracy_kit.checkpoints import tensor_record
 from accuracy_kit.errors import RecordError
-from accuracy_kit.logs.scalars import Curve, scalar_record
+from accuracy_kit.logs import Curve, scalar_record
 from accuracy_kit.records.schema import Record
 from accuracy_kit.text import lines, start_of
 

@@ -1,24 +1,14 @@
 """Open whatever a user names as a record: a run, a baseline, a checkpoint, or another tool's file."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from importlib import metadata
 from pathlib import Path
 
 from accuracy_kit import checkpoints, logs, text
 from accuracy_kit.errors import AccuracyKitError, RecordError
-from accuracy_kit.logs.formats import (
-    alignment_log,
-    dictionary_logs,
-    event_files,
-    golden_values,
-    loss_file,
-    megatron_log,
-    printed_logs,
-    tables,
-)
-from accuracy_kit.logs.traits import traits_of
-from accuracy_kit.readers import runs
+from accuracy_kit.readers import generations, runs
+from accuracy_kit.records import gc_pause
 from accuracy_kit.records.schema import Record
 
 Reader = Callable[[Path], Record | list[Record] | None]
@@ -26,56 +16,29 @@ Reader = Callable[[Path], Record | list[Record] | None]
 
 ENTRY_POINTS = "accuracy_kit.readers"
 
-# The first to know a file reads it, so formats with a signature come before those of free text.
-BUILT_IN: dict[str, Reader] = {
-    "a checkpoint": checkpoints.read,
-    "a run or a baseline": runs.read,
-    "TensorBoard events": event_files.read,
-    "an alignment log": alignment_log.read,
-    "a Megatron log": megatron_log.read,
-    "a torchtitan log": printed_logs.read_torchtitan,
-    "a nanoGPT log": printed_logs.read_nanogpt,
-    "a JSON array of metrics": dictionary_logs.read_array,
-    "Trainer's printed log or JSON lines": dictionary_logs.read_lines,
-    "a trainer_state.json": dictionary_logs.read_state,
+# The first to know a file reads it.
+_OF_BITS: dict[str, Reader] = {"a checkpoint": checkpoints.read, "a run or a baseline": runs.read}
+_OF_TEXT: dict[str, Reader] = {
+    **logs.READERS,
     "an index of shards": checkpoints.read_index,
-    "CSV or TSV with a header": tables.read,
-    "golden values": golden_values.read,
-    "lines of a step and a loss": loss_file.read,
+    "golden values of inference": generations.read,
+    **logs.LAST_READERS,
 }
+BUILT_IN = _OF_BITS | _OF_TEXT
 
 
-def open_one(
-    path: Path, name: str | None = None, micro_batches: int | None = None, pattern: str | None = None
-) -> Record:
-    return runs.only_one(path, open_all(path, name, micro_batches, pattern))
+def open_one(path: Path, name: str | None = None, pattern: str | None = None) -> Record:
+    return runs.only_one(path, open_all(path, name, pattern))
 
 
-def open_all(
-    path: Path, name: str | None = None, micro_batches: int | None = None, pattern: str | None = None
-) -> list[Record]:
-    """`name` is what the baseline is kept under, and `micro_batches` how many of a log's make a step.
-
-    A text file in which `pattern` matches is read by it, and any other as usual.
-    """
-    records = []
-    for record in _read(path, pattern):
-        if micro_batches and isinstance(record, logs.TokenLog):
-            record = alignment_log.regrouped(record, micro_batches)
-        records.append(record.named(name))
-    return records
-
-
-def require_pattern_used(pattern: str | None, records: Sequence[Record]) -> None:
-    """Otherwise the user would believe that its groups were compared."""
-    kept = [traits_of(record).logging for record in records if record.metadata.source != "baseline"]
-    if pattern is not None and not any(log and log.pattern for log in kept):
-        paths = " or ".join(str(record.path) for record in records)
-        raise RecordError(f"--pattern {pattern} matches no line of {paths}. Correct it, or drop it.")
+def open_all(path: Path, name: str | None = None, pattern: str | None = None) -> list[Record]:
+    """`name` is what the baseline is kept under. A text file in which `pattern` matches is read by it."""
+    with gc_pause.paused():
+        return [record.named(name) for record in _read(path, pattern)]
 
 
 def _read(path: Path, pattern: str | None) -> list[Record]:
-    expression = None if pattern is None else printed_logs.compiled(pattern)
+    expression = None if pattern is None else logs.compiled_pattern(pattern)
     if runs.is_run(path):
         return runs.open_records(path)
     installed = _installed()
@@ -88,15 +51,18 @@ def _read(path: Path, pattern: str | None) -> list[Record]:
     if records := _by_the_only_reader(path, installed):
         return records
     if path.is_dir():
-        return _by_the_only_reader(path, BUILT_IN) or _events_or_runs(path)
+        return _by_the_only_reader(path, BUILT_IN) or _metrics_or_runs(path)
     start = text.start_of(path)
     if start.startswith(b"\x1f\x8b"):
         raise RecordError(f"{path} is compressed with gzip. Unpack it first.")
     if start.startswith(checkpoints.LFS_POINTER):
         raise RecordError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
-    if expression and not text.is_binary(path) and (record := printed_logs.read_by_pattern(expression, path)):
+    if expression and not text.is_binary(path) and (record := logs.read_by_pattern(expression, path)):
         return [record]
-    for _, records in _readings(path, BUILT_IN):
+    for _, records in _readings(path, _OF_BITS):
+        return records
+    text.require_json_size(path)
+    for _, records in _readings(path, _OF_TEXT):
         return records
     if not start:
         raise RecordError(f"{path} is empty: nothing to compare. {choices}")
@@ -106,14 +72,13 @@ def _read(path: Path, pattern: str | None) -> list[Record]:
         raise RecordError(
             f"--pattern {pattern} matches no line of {path}, which is of no known format. Correct the pattern."
         )
-    hint = f"For any other log, describe its lines, as in {printed_logs.EXAMPLE_PATTERN}."
+    hint = f"For any other log, describe its lines, as in {logs.EXAMPLE_PATTERN}."
     raise RecordError(f"{path} is of no known format. {choices} {hint}")
 
 
-def _events_or_runs(folder: Path) -> list[Record]:
-    """Event files often lie beside what a folder is named for, so they count only if nothing else is there."""
-    events = None if runs.runs_in(folder) else event_files.read_folder(folder)
-    return [events] if events else runs.open_records(folder)
+def _metrics_or_runs(folder: Path) -> list[Record]:
+    log = None if runs.runs_in(folder) else logs.read_folder(folder)
+    return [log] if log else runs.open_records(folder)
 
 
 def _readings(path: Path, readers: Mapping[str, Reader]) -> Iterator[tuple[str, list[Record]]]:

@@ -59,7 +59,7 @@ def open_records(path: Path) -> list[Record]:
         records = [record for run in runs_in(path) for record in open_records(run)]
     if not records:
         raise RecordError(
-            f"{path} holds no {store.FILE_NAME}, checkpoint or alignment log, and no event file. "
+            f"{path} holds no {store.FILE_NAME}, checkpoint or alignment log, and no event file or MLflow metric. "
             "Give the folder of one, or name a log's file."
         )
     return records

@@ -48,7 +48,22 @@ def metadata(stored: Mapping[str, Any]) -> Mapping[str, Any]:
     traits = stored["traits"]
     marks = {"is_printed": "curves", "counts_by_position": "token_losses", "kinds": "checkpoint"}
     holds = next((holds for mark, holds in marks.items() if traits.get(mark) not in (None, False)), "run")
-    return {**stored, "holds": holds, "description": traits.get("description", "a run"), "details": traits}
+    details = _logbook(traits, stored.get("form")) if holds == "curves" else traits
+    return {**stored, "holds": holds, "description": traits.get("description", "a run"), "details": details}
+
+
+def _logbook(traits: Mapping[str, Any], form: str | None) -> dict[str, Any]:
+    """What its writer does and what its user said were kept together with a log's own steps."""
+    log = traits.get("logging") or {}
+    writer = {
+        **{key: value for key, value in traits.items() if key in ("kinds", "metrics")},
+        **log,
+        "is_freeform": bool(log),
+        "counts_from": 1 if log.get("has_known_origin", True) else None,
+        "next_rate": form == "megatron" or "global_step/max_steps" in traits.get("counters", ()) or None,
+    }
+    spacing = "stated" if form == "megatron" else "even"
+    return {"writer": writer, "options": {"pattern": log.get("pattern")}, "spacing": spacing, **traits, **log}
 
 
 def _in_format_3(stored: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -33,7 +33,8 @@ _OTHERS = _set(
 )
 _TIMED = _set("reward loss")  # how long it took to compute
 _OF_A_TOOL = re.compile(
-    r"(train/)?tim(e|ers?|ings?)(_metrics)?(_m?s)?/.*|(system|profiling)/.*"
+    r"(train/)?tim(e|ers?|ings?)(_metrics)?(_m?s)?/.*|(system|profiling|timing_per_token_ms)/.*"
+    r"|(perf/)?mfu/.*|(actor|critic)/perf/\w*memory\w*"
     r"|(eval|test|train|predict)[_/](.+_)?(runtime|(samples|steps|tokens)_per_second|model_preparation_time)"
     r"|(before_)?(init|train|eval|test)_mem_[cg]pu(_(alloc|peaked)_delta)?"
     r"|(optimizer|(forward|backward)_(send|recv)|(layernorm|embedding)_grads)_\w+_time"

@@ -51,7 +51,8 @@ def outcome(record: Record, findings: Sequence[Finding] | None = None) -> list[S
     else:
         extent = [count(metadata.steps, "step") if record.knows_its_steps else size] if record.has_steps else []
         rounding = [] if metadata.decimals is None else [f"rounded to {metadata.decimals} decimals"]
-        first = ("Source", [", ".join([metadata.description, *extent, records, *rounding]), *metadata.notes])
+        told = [f"read with{record.flags}"] * bool(record.flags)
+        first = ("Source", [", ".join([metadata.description, *extent, records, *rounding]), *told, *metadata.notes])
     return [
         first,
         ("Unfinished", (metadata.failure or "").splitlines()),

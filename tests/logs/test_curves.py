@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from accuracy_kit.errors import AccuracyKitError
-from accuracy_kit.logs.traits import SCALAR_KINDS
+from accuracy_kit.logs.model import SCALAR_KINDS
 from accuracy_kit.readers.registry import open_one
 from program import SMOKE_BASELINE, judge, kit, report, status_of, variant
 from text_variants import STRAYS, VARIANTS

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from accuracy_kit.errors import AccuracyKitError
-from accuracy_kit.logs.scalars import digest_of
+from accuracy_kit.logs.source import digest_of
 from accuracy_kit.readers.registry import open_one
 from program import codes, judge, kit, report, variant
 from text_variants import STRAYS, VARIANTS, each_line

@@ -17,7 +17,7 @@ import xxhash
 from accuracy_kit import text
 from accuracy_kit.checkpoints.stored import Entries, RawFile
 from accuracy_kit.errors import RecordError
-from accuracy_kit.logs.formats import event_files
+from accuracy_kit.logs import event_entries
 from accuracy_kit.records import entry_names
 from accuracy_kit.records.timings import has_a_word_of_timing, is_timing
 
@@ -162,5 +162,5 @@ def _unless_timing(found: re.Match[str]) -> str:
 
 
 def _events(file: Path) -> list[str]:
-    values = ((entry.step, *item) for entry in event_files.entries_of(file) for item in entry.fields.items())
+    values = ((entry.step, *item) for entry in event_entries(file) for item in entry.fields.items())
     return sorted(repr((step, label, value)) for step, label, value in values if not is_timing(label))

@@ -3,30 +3,27 @@
 import dataclasses
 
 from accuracy_kit.compare import earlier_formats
+from accuracy_kit.compare.accounts import Sides
 from accuracy_kit.compare.alignment import Aligned, named
 from accuracy_kit.compare.coverage import Coverage, Ground
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import listed
-from accuracy_kit.logs.alignment import scalars
+from accuracy_kit.logs.alignment import curves
 from accuracy_kit.logs.formats import alignment_log
 from accuracy_kit.logs.source import Curves
-from accuracy_kit.logs.traits import traits_of
 from accuracy_kit.records.migrate import Unread
 from accuracy_kit.records.schema import Record
 from accuracy_kit.records.timings import has_a_word_of_timing
-
-Sides = tuple[Record, Record]
 
 
 def align(run: Record, reference: Record, scope: Scope, coverage: Coverage) -> Aligned:
     if isinstance(run, Curves) or isinstance(reference, Curves):
         chosen, notes = named(run, reference, scope, coverage), list[str]()
-        common = scalars.in_common(*_as_read_by_both(chosen.sides, coverage, notes), scope, coverage)
-        notes += [*common.notes, *chosen.notes]
-        return Aligned(common.run, common.reference, notes, common.approximations, common.lone_steps, chosen.ignored)
+        aligned = curves.align(_as_read_by_both(chosen.sides, coverage, notes), scope, coverage)
+        return dataclasses.replace(aligned, notes=[*notes, *aligned.notes, *chosen.notes], ignored=chosen.ignored)
     # A log's names come from its lines' positions, so they are settled first.
     logs = [alignment_log.of_run(side) if side.metadata.is_run else side for side in (run, reference)]
-    micro_batches = scope.micro_batches or max(log.metadata.micro_batches for log in logs)
+    micro_batches = max(log.metadata.micro_batches for log in logs)
     ours, theirs = (alignment_log.regrouped(log, micro_batches) for log in logs)
     coverage.omit_between(Ground.not_held, "a run's rows other than losses", (run, reference), (ours, theirs))
     chosen, has_run = named(ours, theirs, scope, coverage), run.metadata.is_run or reference.metadata.is_run
@@ -36,15 +33,16 @@ def align(run: Record, reference: Record, scope: Scope, coverage: Coverage) -> A
 
 def _as_read_by_both(sides: Sides, coverage: Coverage, notes: list[str]) -> Sides:
     """Against an earlier release's baseline, leave out the metrics that it did not read."""
-    for place in (0, 1) if all(isinstance(side, Curves) for side in sides) else ():
+    for place in (0, 1):
         new, old = sides[place], sides[1 - place]
-        if not (unread := earlier_formats.unread_by(old, new)):
+        if not (
+            isinstance(new, Curves) and isinstance(old, Curves) and (unread := earlier_formats.unread_by(old, new))
+        ):
             continue
-        if labels := sorted(traits_of(new).texts):
+        if labels := sorted(new.book.texts):
             notes.append(f"not compared, since {old.path} was made without text: {listed(labels)}")
-        known = set(old.rows["name"].to_pylist())
-        kinds = {row["name"]: row["kind"] for row in new.rows.select(["name", "kind"]).to_pylist()}
-        names = [name for name, kind in kinds.items() if name not in known and _was_passed_over(kind, name, unread)]
+        added = [metric for metric, own in new.chart.curves.items() if own.values and metric not in old.chart.curves]
+        names = [name for kind, name in added if _was_passed_over(kind, name, unread)]
         sides = earlier_formats.without_unread(sides, place, names, names, coverage, notes)
     return sides
 

@@ -1,140 +1,140 @@
 """Account for what only one side of a comparison with a log has: metrics, steps, text and counters."""
 
-import itertools
-from collections import defaultdict
-from collections.abc import Callable
-from fnmatch import fnmatchcase
-
-import numpy as np
-import pyarrow as pa
+from collections import Counter
+from collections.abc import Sequence
 
 from accuracy_kit.compare.accounts import UNJUDGED, Sides
 from accuracy_kit.compare.coverage import Coverage, Ground
 from accuracy_kit.compare.naming import ignore_flag, is_ignored
-from accuracy_kit.compare.pairing import Row
 from accuracy_kit.compare.scope import Scope
-from accuracy_kit.logs.alignment import logs
-from accuracy_kit.logs.metric_names import GRAD_NORM, RATE, SKIPPED, is_occasional
-from accuracy_kit.logs.source import Curves
-from accuracy_kit.logs.traits import traits_of
-from accuracy_kit.records.schema import Record
+from accuracy_kit.logs.alignment.readings import logs_rates_ahead
+from accuracy_kit.logs.alignment.values import is_asked
+from accuracy_kit.logs.metric_names import GRAD_NORM, RATE, SKIPPED, Metric, is_occasional
+from accuracy_kit.logs.model import Charts, Spacing
+from accuracy_kit.logs.precision import places
 
-_Booking = tuple[Ground, str] | None
-"""Why a row is left out, or None if it stays, as a difference."""
+OF_A_RUN = Ground.not_held, "what a run records and the log does not show"
+_HALF_A_FOURTH_DIGIT = 5e-4  # Trainer prints four digits, and drops trailing zeros
+_SUMS_ROUNDING = 1e-6  # it adds in FP32 between lines, so its total depends on logging_steps
+
+_Booking = tuple[Ground, str]
 
 
 class Ledger:
-    """For the rows of one side that have no partner on the other."""
+    """For the values of one side that have no partner on the other."""
 
-    def __init__(self, sides: Sides, place: int, scope: Scope, coverage: Coverage) -> None:
-        self._side, self._other = sides[place], sides[1 - place]
+    def __init__(self, charts: Charts, place: int, scope: Scope, coverage: Coverage) -> None:
+        self._side, self._other = charts[place], charts[1 - place]
         self._place, self._scope, self._coverage = place, scope, coverage
-        self._traits = traits_of(self._other)
-        self._is_alike = self._side.metadata.description == self._other.metadata.description
-        self._steps = _logged_steps(self._other)
-        self._has_step = set(self._steps)
-        strides = [later - earlier for earlier, later in itertools.pairwise(self._steps)]
-        self._interval = self._traits.logging.interval if self._traits.logging else max(strides, default=1)
+        self._is_alike = self._side.description == self._other.description
+        self._are_rates_moved = logs_rates_ahead(*charts) or logs_rates_ahead(*charts[::-1])
+        self._has_step = set(self._other.steps)
         self._doubted: set[str] = set()
 
     def omit(self, ground: Ground, what: str, count: int) -> None:
         self._coverage.omit(ground, what, *((0, count) if self._place else (count, 0)))
 
-    def without_metrics(self, rows: pa.Table, is_lone: np.ndarray) -> pa.Table:
-        return self._without(rows, is_lone, self._of_metric)
-
-    def without_steps(self, rows: pa.Table, is_lone: np.ndarray) -> pa.Table:
-        return self._without(rows, is_lone, self._of_step)
-
-    def _without(self, rows: pa.Table, is_lone: np.ndarray, booking: Callable[[Row], _Booking]) -> pa.Table:
-        places, booked = np.flatnonzero(is_lone), defaultdict(list)
-        for place, row in zip(places, rows.select(["step", "kind", "name"]).take(places).to_pylist(), strict=True):
-            is_asked = row["kind"] not in (self._scope.only or [row["kind"]])
-            booked[(Ground.asked, "--only") if is_asked else booking(row)].append(place)
-        is_kept = np.ones(len(rows), bool)
-        for reason, own in booked.items():
-            if reason:
-                self.omit(*reason, len(own))
-                is_kept[own] = False
-        return rows.filter(is_kept)
-
-    def _of_metric(self, row: Row) -> _Booking:
-        kind, name = metric = row["kind"], row["name"]
-        if self._side.metadata.is_run:
-            return Ground.not_held, "what a run records and the log does not show"
-        if self._is_alike:
-            return None
-        if self._other.metadata.is_run:
+    def omits_metric(self, metric: Metric, count: int) -> bool:
+        """Between files of one format, it stays as a difference."""
+        (kind, name), other = metric, self._other
+        if other.is_run:
             has_a_place = metric in (GRAD_NORM, RATE)
         else:
-            globs = ["*"] if self._traits.metrics is None else self._traits.metrics
-            has_a_place = kind in (self._traits.kinds or ()) and any(fnmatchcase(name, glob) for glob in globs)
-        if not has_a_place or metric == SKIPPED:
-            return Ground.not_held, f"metrics that {self._other.metadata.description} has no place for"
-        return self._doubt(name, name, f"Log it on both sides, or leave it out with {ignore_flag(name)}")
+            has_a_place = kind in other.writer.kinds and is_ignored(name, other.writer.metrics or ["*"])
+        if not is_asked(kind, self._scope):
+            booking = Ground.asked, "--only"
+        elif self._side.is_run:
+            booking = OF_A_RUN
+        elif self._is_alike:
+            return False
+        elif not has_a_place or metric == SKIPPED:
+            booking = Ground.not_held, f"metrics that {other.description} has no place for"
+        else:
+            booking = self._doubt(name, name, "Log it on both sides, or leave it out with {}", name)
+        self.omit(*booking, count)
+        return True
 
-    def _of_step(self, row: Row) -> _Booking:
-        step, name, scope, traits = row["step"], row["name"], self._scope, self._traits
-        of_run = self._side.metadata.is_run
-        if row["kind"] == "lr" and scope.next_rate:
-            return Ground.asked, "--next-rate"
-        missing, ignoring = f"{name} for step {step}", f"Give whole logs, or leave it out with {ignore_flag(name)}"
-        if self._other.metadata.is_run:
-            if self._other.metadata.profile.get("record", {}).get("every", 1) > 1:
-                return Ground.asked, "record.every"
-            return self._doubt(name, missing, f"Leave it out with --steps, --from-step or {ignore_flag(name)}")
-        is_due = step in self._has_step and not of_run and (self._is_alike or traits.logging)
-        if is_due or not self._steps or (is_occasional(name) and not of_run):
-            return self._doubt(name, missing, ignoring)
-        first = self._steps[0]
-        if step < first and first - (scope.from_step or 1) >= self._interval:
+    def omit_steps(self, metric: Metric, steps: Sequence[int], is_thinned: bool) -> Sequence[int]:
+        """Return those that the report counts. `is_thinned` says that the other side records only some steps."""
+        if metric[0] == "lr" and self._are_rates_moved:
+            self.omit(Ground.not_held, "rates of steps for which the other side shows none", len(steps))
+            return []
+        for booking, count in Counter(self._of_step(*metric, step, is_thinned) for step in steps).items():
+            self.omit(*booking, count)
+        return steps
+
+    def _of_step(self, kind: str, name: str, step: int, is_thinned: bool) -> _Booking:
+        other, of_run, missing = self._other, self._side.is_run, f"{name} for step {step}"
+        if not is_asked(kind, self._scope):
+            return Ground.asked, "--only"
+        if is_thinned:
+            return Ground.asked, "record.every"
+        if other.is_run:
+            return self._doubt(name, missing, "Leave it out with --steps, --from-step or {}", name)
+        is_due = step in self._has_step and not of_run and (self._is_alike or other.writer.is_freeform)
+        if is_due or not other.steps or (is_occasional(name) and not of_run):
+            return self._doubt(name, missing, "Give whole logs, or leave it out with {}", name)
+        first = other.steps[0]
+        if step < first and first - (self._scope.from_step or 1) >= other.interval:
             return self._doubt("start", missing, f"If it was resumed, say so with --from-step {first}")
-        if step > logs.reach(self._other):
-            return self._doubt("end", missing, f"Compare the common steps with --steps {self._other.metadata.steps}")
+        if step > other.reach:
+            return self._doubt("end", missing, f"Compare the common steps with --steps {other.end}")
         # The checks for gaps have held it to its sampling. Even strides alone may be lost lines.
-        is_declared = traits.declares_end or traits.means or (traits.formats and not traits.logging)
-        if of_run or is_declared:
+        book = other.book
+        if book.spacing != Spacing.uneven and (of_run or book.spacing == "stated" or book.declares_end or other.means):
             return Ground.not_held, "steps between those that the other side logs"
-        if scope.log_every:
+        if (book.options.log_every or 0) >= other.interval:
             return Ground.asked, "--log-every"
-        return self._doubt("sampling", missing, f"If it is sampled, say so with --log-every {self._interval}")
+        remedy = f"If it is sampled, say so with --log-every {other.interval}"
+        if other.writer.is_dashboard:
+            remedy += ". W&B's own Step counts calls to its logger, so export with the trainer's step as the x-axis"
+        return self._doubt("sampling", missing, remedy)
 
-    def _doubt(self, subject: str, what: str, remedy: str) -> _Booking:
+    def _doubt(self, subject: str, what: str, remedy: str, name: str = "") -> _Booking:
         if subject not in self._doubted:
             self._doubted.add(subject)
-            self._coverage.doubt(f"{self._other.path} has no {what}, which {self._side.path} has", remedy)
+            what = f"{self._other.path} has no {what}, which {self._side.path} has"
+            self._coverage.doubt(what, remedy.format(ignore_flag(name)))
         return UNJUDGED
 
 
-def _logged_steps(record: Record) -> list[int]:
-    traits = traits_of(record)
-    if not isinstance(record, Curves):
-        return []
-    points = zip(record.rows["step"].to_pylist(), record.rows["name"].to_pylist(), strict=True)
-    if traits.logging:
-        return sorted({step for step, name in points if name == traits.logging.leading})
-    return sorted({step for step, name in points if not is_occasional(name)})
-
-
-def check_the_rest(sides: Sides, scope: Scope, coverage: Coverage) -> None:
+def check_the_rest(sides: Sides, charts: Charts, scope: Scope, coverage: Coverage) -> None:
     """A log's text and counters have no rows. They may hold places and times, so a difference is only a doubt."""
-    ours, theirs = (traits_of(side) for side in sides)
-    if scope.only or not all(isinstance(side, Curves) and not side.metadata.unread for side in sides):
+    (ours, theirs), paths = (chart.book for chart in charts), f"{charts[0].path} and {charts[1].path}"
+    is_alike = charts[0].description == charts[1].description
+    if ours.abandoned != theirs.abandoned and not is_ignored("abandoned", scope.ignore):
+        what = f"{paths} differ in the values that a restart abandoned, and then wrote otherwise"
+        coverage.doubt(what, "To judge only the last value of each step, give --ignore abandoned")
+    if is_asked("loss", scope) and not (scope.steps or scope.from_step or is_ignored("train_loss", scope.ignore)):
+        _check_overall_loss(charts, is_alike, scope, coverage)
+    if scope.only or any(side.metadata.is_run or side.metadata.unread for side in sides):
         return
-    is_alike = sides[0].metadata.description == sides[1].metadata.description
-    labels = {*ours.texts, *theirs.texts} if is_alike or ours.metrics is theirs.metrics is None else set()
-    differing = [label for label in labels if ours.texts.get(label) != theirs.texts.get(label)]
-    is_whole = not (scope.steps or scope.from_step or scope.shift)
-    if is_alike and is_whole and _count_alike(*sides):
-        labels = {*ours.counters, *theirs.counters}
-        differing += [label for label in labels if ours.counters.get(label) != theirs.counters.get(label)]
-    for label in sorted(differing):
+    compared = [(ours.texts, theirs.texts)] * (is_alike or ours.writer.metrics is theirs.writer.metrics is None)
+    # Releases of one tool that round their losses otherwise round their epochs otherwise too.
+    counts_alike = ours.formats.get("loss") == theirs.formats.get("loss") and charts[0].steps == charts[1].steps
+    is_whole = not (scope.steps or scope.from_step) and (ours.options.shift or 0) == (theirs.options.shift or 0)
+    compared += [(ours.counters, theirs.counters)] * (is_alike and is_whole and counts_alike)
+    for label in sorted({label for one, other in compared for label, _ in one.items() ^ other.items()}):
         if not is_ignored(label, scope.ignore):
-            what = f"{sides[0].path} and {sides[1].path} differ in their {label}"
-            coverage.doubt(what, f"If that is no result, leave it out with {ignore_flag(label)}")
+            remedy = f"If that is no result, leave it out with {ignore_flag(label)}"
+            coverage.doubt(f"{paths} differ in their {label}", remedy)
 
 
-def _count_alike(one: Record, other: Record) -> bool:
-    """Releases of one tool that round their losses otherwise round their epochs otherwise too."""
-    formats = {traits_of(side).formats.get("loss") for side in (one, other)}
-    return len(formats) == 1 and _logged_steps(one) == _logged_steps(other)
+def _check_overall_loss(charts: Charts, is_alike: bool, scope: Scope, coverage: Coverage) -> None:
+    """Trainer's closing train_loss is all that shows the steps after its last line. A resume changes it too."""
+    texts = [chart.book.overall_loss for chart in charts if chart.book.overall_loss]
+    paths = f"{charts[0].path} and {charts[1].path}"
+    if len(texts) == 1 and is_alike:
+        coverage.doubt(f"only one of {paths} has the closing train_loss", "Give whole logs, or --ignore train_loss")
+    if len(texts) < 2:
+        return
+    ours, theirs = map(float, texts)
+    rtol, atol = scope.tolerance or (0.0, 0.0)
+    rounding = sum(min(10.0 ** -places(text) / 2, _HALF_A_FOURTH_DIGIT * abs(theirs)) for text in texts)
+    is_rounded_alike = places(texts[0]) == places(texts[1])
+    if not abs(ours - theirs) <= atol + (rtol + _SUMS_ROUNDING) * abs(theirs) + (0 if is_rounded_alike else rounding):
+        coverage.doubt(
+            f"the train_loss of {paths}, the mean of all steps, is {texts[0]} and {texts[1]}",
+            "Either the steps after the last line differ, or one training was resumed. Log the last step too, or "
+            "after a resume give --ignore train_loss",
+        )

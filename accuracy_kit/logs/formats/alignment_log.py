@@ -15,11 +15,9 @@ import pyarrow as pa
 from accuracy_kit import text
 from accuracy_kit.errors import RecordError
 from accuracy_kit.logs.source import TokenLog
-from accuracy_kit.logs.traits import Traits
 from accuracy_kit.records import token_steps
 from accuracy_kit.records.schema import SCHEMA, Metadata, Record
 
-_TRAITS = Traits(["token_loss", "loss"])
 _FILES = ("workerlog.*", "*.log", "*.out")
 _LABELS = {"token_loss": "per_token_loss", "loss": "final_loss"}
 _START = re.compile(r"(?:per_token|final)_loss:\s*rank\s*=")
@@ -62,13 +60,13 @@ def read(path: Path) -> Record | None:
     if not streams and not cut:
         return None
     metadata = Metadata("", form="log", notes=[cut] if cut else [])
-    return _record(streams, metadata.as_foreign("token_losses", "an alignment log", _TRAITS), path, 1)
+    return _record(streams, metadata.as_foreign("token_losses", "an alignment log", {}), path, 1)
 
 
 def _read_file(file: Path) -> tuple[dict[tuple[int, str], list[Entry]], str | None]:
     """Return the file's entries, and where it is cut short if it is."""
     streams: dict[tuple[int, str], list[Entry]] = defaultdict(list)
-    for number, line in enumerate(text.prefixed_lines(file), 1):
+    for number, line in enumerate(text.prefixed_lines(file, having="_loss:"), 1):
         if _has_stray_byte_in_entry(line):
             raise text.stray_byte_error(file, number, line)
         for start in _START.finditer(line) if "_loss:" in line else ():

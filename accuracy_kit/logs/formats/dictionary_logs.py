@@ -10,9 +10,11 @@ from typing import Any
 
 from accuracy_kit import text
 from accuracy_kit.errors import RecordError
-from accuracy_kit.logs import metric_names, precision
-from accuracy_kit.logs.metric_log import NUMBER, TRAINER, Entry, Writer, log_record, trainer_format, writer_of
-from accuracy_kit.logs.metric_names import LOSS, RATE, SUMMARY, SWIFT_STEP, Metric
+from accuracy_kit.logs import metric_names
+from accuracy_kit.logs.entries import NUMBER, TRAINER, Entry, log_record, writer_of
+from accuracy_kit.logs.metric_names import LOSS, RATE, SUMMARY, SWIFT_STEP
+from accuracy_kit.logs.model import Writer
+from accuracy_kit.logs.precision import EXACT, FP32
 from accuracy_kit.records import entry_names
 from accuracy_kit.records.schema import Record
 
@@ -22,12 +24,17 @@ _PAIR = r"'([^']*)': (?:'([^']*)'|(?:tensor|np\.float\d+)\(([^,()]*)[^()]*\)|([^
 _PRINTED = re.compile(rf"\{{{_PAIR}(?:, {_PAIR})*\}}")
 _BAR = re.compile(r"\|\s*(\d{1,9})/(\d{1,9}) \[")
 _QUOTED_LOSS = re.compile(r"'loss': '")
-_SWIFT_DECIMALS = 8
+# The rate is written in full, however few digits that takes.
+_IN_PYTHON = {**TRAINER.roundings, RATE[1]: (EXACT,)}
+_BY_SWIFT = {"loss": (".4f", ".8f", FP32), RATE[1]: (".8f", EXACT), "*": (".8f", FP32)}
 
 
 def read_state(path: Path) -> Record | None:
     """Read trainer_state.json."""
-    if not text.is_json(path) or not any('"log_history"' in line for line in itertools.islice(text.lines(path), 50)):
+    start = list(itertools.islice(text.lines(path), 50)) if text.is_json(path) else []
+    first = next((line for line in start if line.lstrip().startswith("{")), "")
+    # ms-swift's JSON lines end with a copy of the state.
+    if not any('"log_history"' in line for line in ([first] if first.rstrip().endswith("}") else start)):
         return None
     state = text.parse_json(path)
     history = state.get("log_history")
@@ -48,7 +55,7 @@ def read_state(path: Path) -> Record | None:
     return log_record(
         path,
         [*_entries_of(path, history), Entry(str(path), "0", rest)],
-        dataclasses.replace(TRAINER, format_of=_python_format),
+        dataclasses.replace(TRAINER, roundings=_IN_PYTHON),
         form="trainer-state",
         description="a Trainer's state",
         interval=interval if is_kept else None,
@@ -58,14 +65,13 @@ def read_state(path: Path) -> Record | None:
 
 def read_array(path: Path) -> Record | None:
     """Read a JSON array of entries, such as a log_history that was saved by itself."""
-    start = "".join(line[:100] for line in itertools.islice(text.lines(path), 5))
-    if not re.match(r'\s*\[\s*\{\s*"', start):
+    if not text.starts_json(path, r'\[\s*\{\s*"'):
         return None
     history = text.parse_json(path, "[")
     if not all(isinstance(logs, dict) for logs in history):
         raise RecordError(f"{path} is a JSON array of more than objects. Give one object for each step.")
     entries = _entries_of(path, history)
-    writer = _writer({label for entry in entries for label in entry.fields}, is_printed=False, is_quoted=False)
+    writer = _writer(entries, is_printed=False, is_quoted=False)
     return log_record(path, entries, writer, form="json-array", description="a JSON array of metrics")
 
 
@@ -77,16 +83,16 @@ def read_lines(path: Path) -> Record | None:
     """Read JSON lines or printed dictionaries, amid any other output."""
     entries: list[Entry] = []
     bars: list[list[tuple[int, int]]] = []  # those after each entry, with (0, 0) for any other line
-    others: list[Entry] = []
+    others: list[tuple[str, dict[str, str]]] = []
     damage, is_printed, is_quoted = None, False, False
-    for number, line in enumerate(text.lines(path), 1):
+    for number, line in enumerate(text.lines(path, having="{"), 1):
         cleaned = text.STRAY.sub("", line) if "{" in line else line
         opening = _OPENING.search(cleaned)
         written = cleaned[opening.start() : cleaned.rfind("}") + 1] if opening else ""
         is_marked = bool(opening and _MARK.search(cleaned))
         fields = _fields(written) if is_marked or (written and written == cleaned.strip()) else None
         if fields and not (is_marked and _is_entry(fields)):
-            others.append(_aside(f"{path}, line {number}", fields))
+            others.append((f"{path}, line {number}", fields))
         if opening and is_marked:
             if fields is None and (_has_loss(cleaned) or not cleaned[: opening.start()].strip()):
                 damage = damage or text.broken_line_error(path, number, line)
@@ -102,19 +108,22 @@ def read_lines(path: Path) -> Record | None:
         elif bars and len(bars[-1]) < 4 and text.STRAY.sub("", line).strip():
             bar = _BAR.search(line)
             bars[-1].append((int(bar[1]), int(bar[2])) if bar else (0, 0))
-    labels = {label for entry in entries for label in entry.fields}
+    labels = {label for entry in entries for label, value in entry.fields.items() if value}
     # Amid other output, a dictionary without a loss is likelier to hold settings than results.
     if not any(map(_is_loss, labels)) and (is_printed or not _is_all_json_lines(path)):
         return None
+    if not entries:  # it may go by epoch
+        entries = [_entry(place, fields) for place, fields in others if any(map(metric_names.is_epoch, fields))]
+        others = [(place, fields) for place, fields in others if not any(map(metric_names.is_epoch, fields))]
     if not entries:
         raise RecordError(f"{path} has JSON lines, but none with a step or a loss. Give each a `step` and a `loss`.")
     if damage:
         raise damage
-    writer = _writer(labels, is_printed, is_quoted)
+    writer, asides = _writer(entries, is_printed, is_quoted), list(itertools.starmap(_aside, others))
     if is_printed:
-        entries = _numbered_by_bars(entries, bars) + others
+        entries = _numbered_by_bars(entries, bars) + asides
         return log_record(path, entries, writer, form="printed", description="a log of printed dictionaries")
-    return log_record(path, entries + others, writer, form="json-lines", description="a file of JSON lines")
+    return log_record(path, entries + asides, writer, form="json-lines", description="a file of JSON lines")
 
 
 def _aside(place: str, fields: Mapping[str, str]) -> Entry:
@@ -170,29 +179,17 @@ def _is_all_json_lines(path: Path) -> bool:
 
 
 def _entry(place: str, fields: Mapping[str, str]) -> Entry:
-    filled = {label: value for label, value in fields.items() if value}
-    label = metric_names.step_label(filled)
-    return Entry(place, filled[label] if label else None, filled, [label for label in fields if label not in filled])
+    return Entry(place, fields.get(metric_names.step_label(filter(fields.get, fields)) or ""), fields)
 
 
-def _writer(labels: set[str], is_printed: bool, is_quoted: bool) -> Writer:
-    is_swift = SWIFT_STEP in labels
-    if not is_swift and not (is_printed and {"loss", "learning_rate", "epoch"} <= labels):
-        return writer_of(labels)
-
-    def format_of(metric: Metric, texts: Sequence[str]) -> str | None:
-        if is_quoted:  # since version 5, `Trainer` prints four digits in quotes, after any rounding by ms-swift
-            return f".{_SWIFT_DECIMALS}f .3E" if is_swift else ".3E"
-        form = _python_format(metric, texts)
-        is_rounded = is_swift and max(map(precision.places, texts)) <= _SWIFT_DECIMALS
-        return f".{_SWIFT_DECIMALS}f" if is_rounded and (metric, form) != (LOSS, ".4f") else form
-
-    return dataclasses.replace(TRAINER, format_of=format_of)
-
-
-def _python_format(metric: Metric, texts: Sequence[str]) -> str | None:
-    """The rate is written in full, however few digits that takes."""
-    return None if metric == RATE else trainer_format(metric, texts)
+def _writer(entries: Sequence[Entry], is_printed: bool, is_quoted: bool) -> Writer:
+    labels = {label for entry in entries for label in entry.fields}
+    # Since version 5, `Trainer` prints four digits in quotes, after any rounding by ms-swift.
+    if SWIFT_STEP in labels:
+        return dataclasses.replace(TRAINER, next_rate=True, roundings={"*": [".8f .3E"]} if is_quoted else _BY_SWIFT)
+    if is_printed and {"loss", "learning_rate", "epoch"} <= labels:
+        return dataclasses.replace(TRAINER, roundings={"*": [".3E"]} if is_quoted else _IN_PYTHON)
+    return writer_of(entries)
 
 
 def _numbered_by_bars(entries: list[Entry], bars: Sequence[Sequence[tuple[int, int]]]) -> list[Entry]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from accuracy_kit import text
 from accuracy_kit.errors import RecordError, listed
-from accuracy_kit.logs.metric_log import Entry, log_record, writer_of
+from accuracy_kit.logs.entries import Entry, log_record, writer_of
 from accuracy_kit.logs.metric_names import SUMMARY
 from accuracy_kit.records import digests, entry_names
 from accuracy_kit.records.schema import Record
@@ -32,15 +32,22 @@ def read_folder(path: Path) -> Record | None:
 
 
 def _record(path: Path, files: list[Path]) -> Record:
-    entries = [entry for file in files for entry in entries_of(file)]
+    entries: list[Entry] = []
+    notes = [f"of the folder {path}, only the event files are read"] if path.is_dir() else []
+    for entry in (entry for file in files for entry in entries_of(file)):
+        if entry.fields:
+            entries.append(entry)
+        elif len(kept := [own for own in entries if int(own.step or 0) < int(entry.step or 0)]) < len(entries):
+            notes.append(f"{path} declares {len(entries) - len(kept):,} values void, by a restart at step {entry.step}")
+            entries = kept
     if all(label.startswith(SUMMARY) for entry in entries for label in entry.fields):
         raise RecordError(f"{path} holds no scalar: nothing to compare. Log the loss, and close the writer.")
-    writer = writer_of({label for entry in entries for label in entry.fields})
-    notes = [f"of the folder {path}, only the event files are read"] if path.is_dir() else []
+    writer = writer_of(entries, is_dashboard=True)
     return log_record(path, entries, writer, form="tensorboard", description="a TensorBoard log", notes=notes)
 
 
 def entries_of(file: Path) -> Iterator[Entry]:
+    """Yield one for each value, and one without fields where a writer purged what it had from that step on."""
     try:
         from google.protobuf.message import DecodeError
         from tensorboard.compat.proto.event_pb2 import Event
@@ -64,8 +71,10 @@ def entries_of(file: Path) -> Iterator[Entry]:
             raise RecordError(
                 f"{file} is cut short or damaged at event {count:,}. Copy it again once its training has ended."
             ) from None
+        place, step = f"{file}, event {count:,}", str(event.step)
+        if event.session_log.status == event.session_log.START:
+            yield Entry(place, step, {})
         for value in event.summary.value:
-            place, step = f"{file}, event {count:,}", str(event.step)
             content = value.simple_value if value.HasField("simple_value") else None
             if value.HasField("tensor"):
                 content = make_ndarray(value.tensor).tolist()

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from accuracy_kit import text
-from accuracy_kit.errors import RecordError
-from accuracy_kit.logs.formats import golden_generations
-from accuracy_kit.logs.scalars import Curve, scalar_record
+from accuracy_kit.errors import RecordError, listed
+from accuracy_kit.logs.model import Curve
+from accuracy_kit.logs.source import scalar_record
 from accuracy_kit.records import limits
 from accuracy_kit.records.schema import Record
 from accuracy_kit.records.timings import is_timing
@@ -32,8 +32,6 @@ def read(path: Path) -> Record | None:
     if not text.is_json(path):
         return None
     document = text.parse_json(path)
-    if golden_generations.holds_generations(document):
-        return golden_generations.record_of(path, document)
     curves: dict[tuple[str, str], Curve] = {}
     skipped = []
     for metric, entry in document.items():
@@ -44,7 +42,7 @@ def read(path: Path) -> Record | None:
         if (kind, name) in curves:
             name = metric
         curves[kind, name] = _curve(f"{path}: {metric!r}", kind, name, entry)
-    notes = [f"timing and memory are not numerics: {', '.join(skipped)}"] if skipped else []
+    notes = [f"timing and memory are not numerics: {listed(skipped)}"] if skipped else []
     if _LOSS in document and _ZEROS in document:
         loss, zeros = (curves[_KNOWN_METRICS[metric]] for metric in (_LOSS, _ZEROS))
         curves[zeros.kind, zeros.name], remarks = _with_skipped_steps(zeros, loss, document[_ZEROS]["values"])
@@ -54,14 +52,14 @@ def read(path: Path) -> Record | None:
     )
 
 
-def _with_skipped_steps(zeros: Curve, loss: Curve, listed: Any) -> tuple[Curve, list[str]]:
+def _with_skipped_steps(zeros: Curve, loss: Curve, written: Any) -> tuple[Curve, list[str]]:
     """In a step that FP16's loss scaling skips, Megatron logs the loss and counts no zeros."""
-    if isinstance(listed, list):
+    if isinstance(written, list):
         is_short = len(zeros.values) < len(loss.values)
         return zeros, [f"{_ZEROS} lists fewer values than the loss and no steps, so its steps may be later"] * is_short
     if not zeros.values or zeros.interval != loss.interval:
         return zeros, []
-    first, last = min(map(int, listed)), max(zeros.values)
+    first, last = min(map(int, written)), max(zeros.values)
     steps = [step for step in loss.values if first <= step < last and step not in zeros.values]
     note = (
         f"{_ZEROS} is taken as {_SKIPPED:g} where a step has a loss and no count, as when loss scaling skips it: "
@@ -71,22 +69,22 @@ def _with_skipped_steps(zeros: Curve, loss: Curve, listed: Any) -> tuple[Curve, 
 
 
 def _curve(place: str, kind: str, name: str, entry: Any) -> Curve:
-    listed: dict[int, float | None] = {}
+    written: dict[int, float | None] = {}
     for step, value in _steps_and_values(place, entry):
         try:
-            if not _is_step(step) or step in listed or isinstance(value, bool):
+            if not _is_step(step) or step in written or isinstance(value, bool):
                 raise ValueError
-            listed[step] = None if value == "nan" else float(value)
+            written[step] = None if value == "nan" else float(value)
         except (TypeError, ValueError, OverflowError):
             raise RecordError(f"{place} has {value!r:.40} at step {step!r:.40}, not one number. {_REMEDY}") from None
     declared = {key: number for key, number in entry.items() if _is_step(number)}
     return Curve(
-        {step: value for step, value in listed.items() if value is not None},
+        {step: value for step, value in written.items() if value is not None},
         kind,
         name,
         interval=declared.get("step_interval"),
         first_step=declared.get("start_step"),
-        last_step=max([declared.get("end_step", 0), *listed]),
+        last_step=max([declared.get("end_step", 0), *written]),
     )
 
 

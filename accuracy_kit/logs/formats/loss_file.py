@@ -1,20 +1,18 @@
 """Read torchtitan's loss files, which have a step and a loss on each line."""
 
-import math
 import re
 from collections.abc import Iterator
-from decimal import Decimal
 from pathlib import Path
 
 from accuracy_kit import text
 from accuracy_kit.errors import RecordError
-from accuracy_kit.logs.precision import as_meant, is_fp32, places, single
-from accuracy_kit.logs.scalars import Curve, scalar_record
+from accuracy_kit.logs.metric_names import LOSS
+from accuracy_kit.logs.precision import FP32, curve_of, places, single
+from accuracy_kit.logs.source import scalar_record
 from accuracy_kit.records.schema import Record
 
 _LOSS_LINE = re.compile(r"(\d{1,9})[ \t]+([-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?|nan|inf))", re.I | re.A)
 _NEARLY_A_LOSS_LINE = re.compile(r"^\d+[\s,;]+[-+.\d]+\S*$|\s\d+\s+\d+\.\d{4,}$")
-_FP32_DIGITS = 9
 
 
 def read(path: Path) -> Record | None:
@@ -34,9 +32,8 @@ def read(path: Path) -> Record | None:
         raise RecordError(
             f"{path}: the last line, for step {unended}, is cut short at {texts[unended]}. Complete or remove it."
         )
-    decimals = _decimals(list(texts.values()))
-    parse = as_meant if decimals is None else float
-    losses = Curve({step: parse(value) for step, value in texts.items()})
+    losses = curve_of(LOSS, texts, [FP32])
+    decimals = int(losses.precision[1:-1]) if losses.precision and losses.precision.endswith("f") else None
     return scalar_record(
         path, [losses], form="losses", description="a file of losses", decimals=decimals, kinds=["loss"]
     )
@@ -69,16 +66,7 @@ def _loss_lines(path: Path) -> Iterator[tuple[int, int, str, bool]]:
 
 
 def _looks_cut(last: str, others: list[str]) -> bool:
-    if all(map(is_fp32, others)):
-        return not is_fp32(last)
+    *are_fp32, is_fp32 = (repr(float(single(written))) == repr(float(written)) for written in [*others, last])
+    if all(are_fp32):
+        return not is_fp32
     return len(others) > 1 and len(set(map(places, others))) == 1 and places(others[0]) - places(last) > 0
-
-
-def _decimals(texts: list[str]) -> int | None:
-    """Return the decimals that were kept, or None for nine digits or the fewest that tell FP32 values apart."""
-    digits = {written: len(Decimal(written).as_tuple().digits) for written in texts if math.isfinite(float(written))}
-    most = max(digits.values(), default=0)
-    is_shortest = most == _FP32_DIGITS - 1 and all(str(single(written)) == written for written in texts)
-    if all(map(is_fp32, texts)) or most >= _FP32_DIGITS or is_shortest:
-        return None
-    return max(0, min(places(written) for written, count in digits.items() if count == most))

@@ -5,38 +5,36 @@ import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from accuracy_kit import text
 from accuracy_kit.errors import RecordError
-from accuracy_kit.logs import metric_names
-from accuracy_kit.logs.metric_log import Entry, digests_of
+from accuracy_kit.logs import metric_names, precision, spacing
+from accuracy_kit.logs.entries import Entry, digests_of
+from accuracy_kit.logs.formats.printed_logs import matches_in
 from accuracy_kit.logs.metric_names import GRAD_NORM, LOSS, SKIPPED, Metric
-from accuracy_kit.logs.scalars import Curve, scalar_record
-from accuracy_kit.logs.traits import SCALAR_KINDS, Gap, Mean, traits_of
+from accuracy_kit.logs.model import Chart, Logbook, Mean, Spacing, Writer
+from accuracy_kit.logs.source import record_of
 from accuracy_kit.records.schema import Record
 
-_HEAD = re.compile(r"(?<![a-z_])iteration\s+(\d{1,9})/\s*(\d{1,12})\s*\|", re.ASCII)
-_TAIL = re.compile(r"number of nan iterations:\s*\d+\s*\|", re.ASCII)
-_NUMBER = re.compile(r"[-+]?(?:\d{1,40}(?:\.(\d{0,40}))?(e[-+]\d{2,3})?|nan|inf)", re.IGNORECASE | re.ASCII)
-_INTERVAL = re.compile(r"\blog_interval \.+ ([1-9]\d{0,8})\s*$")
-_RESUME = re.compile(r"successfully loaded checkpoint from .* at iteration\s+(\d{1,9})\s*$")
+_HEAD = r"(?<![a-z_])iteration\s+(?P<step>\d{1,9})/\s*(?P<planned>\d{1,12})\s*\|"
+_TAIL = r"number of nan iterations:\s*\d+\s*"
+_ENTRY = re.compile(
+    rf"{_HEAD}(?P<fields>(?:[^|]*\|){{0,9999}}?\s*{_TAIL})\|"
+    r"|validation loss at iteration (?P<evaluated>\d{1,9})(?: on (?P<set>\w+) set)? \|(?P<scores>(?:[^|:]+: \S+ \|)+)"
+    r"|\blog_interval \.+ (?P<interval>[1-9]\d{0,8})\s*$"
+    r"|successfully loaded checkpoint from .* at iteration\s+(?P<resumed>\d{1,9})\s*$",
+    re.ASCII,
+)
+_PART = re.compile(rf"{_HEAD}|{_TAIL}\|", re.ASCII)
+_NUMBER = re.compile(r"[-+]?(?:\d{1,40}(?:\.\d{0,40})?(e[-+]\d{2,3})?|nan|inf)", re.IGNORECASE | re.ASCII)
 
-_KNOWN_FIELDS = {
-    "lm loss": LOSS,
-    "grad norm": GRAD_NORM,
-    "params norm": ("param_norm", "param_norm"),
-    "learning rate": ("lr", "group.0"),
-    "num zeros": ("grad", "num-zeros"),
-    "loss scale": ("optimizer", "loss-scale"),
-}
-_EVALUATION = re.compile(r"validation loss at iteration (\d{1,9})(?: on (\w+) set)? \|((?:[^|:]+: \S+ \|)+)", re.ASCII)
+Written = dict[Metric, dict[int, str]]
 
 
 @dataclasses.dataclass
 class _Line:
-    number: int
+    place: str
     step: int
     planned_steps: int
     fields: dict[str, str]
@@ -53,80 +51,74 @@ class _Line:
 
 
 def read(path: Path) -> Record | None:
-    lines = list(_iteration_lines(path))
+    lines, evaluations = _parsed(path)
     if not lines:
         return None
-    interval = lines[-1].stated_interval or _evident_interval(lines)
+    interval = lines[-1].stated_interval or _interval(lines)
     _settle_means(lines, interval)
-    written, by_step = _without_replays(path, lines)
+    written, by_step = _without_replays(lines)
     if not written:
         raise RecordError(f"{path} has iteration lines without a loss or a norm. Give the log of a training.")
-    gaps = list(_gaps(written, by_step, interval))
-    written |= _evaluations(path)
-    entries = [Entry("", str(step), line.fields) for step, line in by_step.items()]
-    labels = {label for line in lines for label in line.fields if not _metric_of(label, line)}
-    rest = digests_of(entries, [label for label in labels if not metric_names.is_incidental(label)])
-    curves = [
-        Curve({step: float(value) for step, value in values.items()}, *metric) for metric, values in written.items()
+    holes = [
+        hole
+        for earlier, later in itertools.pairwise(by_step.values())
+        for hole in spacing.holes([earlier.step, later.step], later.stated_interval or interval)
     ]
-    last = by_step[max(by_step)]
-    record = scalar_record(
-        path,
-        curves,
-        form="megatron",
-        description="a Megatron log",
-        kinds=[*SCALAR_KINDS, "optimizer"],
-        notes=[f"a log ends at iteration {last.step:,} of {last.planned_steps:,}"] * (last.step < last.planned_steps),
-    )
-    traits = dataclasses.replace(
-        traits_of(record),
-        gaps=gaps,
-        texts={label: digest for label, digest in rest.items() if not metric_names.is_counter(label)},
-        counters={label: digest for label, digest in rest.items() if metric_names.is_counter(label)},
-        formats={name: _format_of(list(values.values())) for (_, name), values in written.items()},
-        means=[mean for line in by_step.values() if line.means != [(line.step, line.step, 1)] for mean in line.means],
-    )
-    # Only the interval keeps the last line short of the end.
-    steps = last.planned_steps if 0 < last.planned_steps - last.step < interval else last.step
-    return dataclasses.replace(record, metadata=dataclasses.replace(record.metadata, details=traits, steps=steps))
-
-
-def _iteration_lines(path: Path) -> Iterator[_Line]:
-    interval = resumed_after = None
-    for number, written in enumerate(text.prefixed_lines(path), 1):
-        line = written.replace("\xa0", " ")  # as a browser leaves the padding
-        if found := _INTERVAL.search(line) if "log_interval" in line else None:
-            interval = int(found[1])
-        elif found := _RESUME.search(line) if "loaded checkpoint" in line else None:
-            resumed_after = int(found[1])
-        for head, entry in _entries(path, number, line) if "|" in line else ():
-            yield _Line(number, int(head[1]), int(head[2]), _fields(path, number, entry), interval, resumed_after)
-            resumed_after = None
-
-
-def _entries(path: Path, number: int, line: str) -> Iterator[tuple[re.Match[str], str]]:
-    """Yield each entry's head and its fields. Other output may stand before and after it."""
-    cleaned = text.STRAY.sub("", line)
-    heads, tails = list(_HEAD.finditer(cleaned)), list(_TAIL.finditer(cleaned))
-    if len(heads) != len(tails) or any(head.end() > tail.start() for head, tail in zip(heads, tails, strict=True)):
-        raise RecordError(
-            f"{path}, line {number}: {line.strip()!r:.100} is an iteration line that is cut short, or that other "
-            "output broke into. Give each rank a log of its own, or complete or remove that line."
+    due = [step for step, line in by_step.items() if not line.skipped]
+    curves = [
+        dataclasses.replace(
+            precision.curve_of(metric, texts, [precision.FIXED]),
+            gaps=holes + spacing.missing(due, texts) if metric in written else (),
         )
-    for head, tail in zip(heads, tails, strict=True):
-        if cleaned[head.start() : tail.end()] not in line:
-            raise text.stray_byte_error(path, number, line)
-        yield head, cleaned[head.end() : tail.end() - 1]
+        for metric, texts in (written | evaluations).items()
+    ]
+    labels = {label for line in lines for label in line.fields if not _metric_of(label, line)}
+    labels = set(itertools.filterfalse(metric_names.is_incidental, labels))
+    rest = [
+        Entry("", str(at), {key: own.fields[key] for key in labels & own.fields.keys()}) for at, own in by_step.items()
+    ]
+    book = Logbook(
+        Writer(1, next_rate=True, is_freeform=False),
+        spacing=Spacing.stated,
+        means=[mean for line in by_step.values() if line.means != [(line.step, line.step, 1)] for mean in line.means],
+        **digests_of(rest),
+    )
+    last, planned = max(by_step), by_step[max(by_step)].planned_steps
+    end = planned if 0 < planned - last < interval else last  # only the interval keeps the last line short of it
+    notes = [f"a log ends at iteration {last:,} of {planned:,}"] * (last < planned)
+    return record_of(Chart(path, "a Megatron log", {}, book, end).changed(curves), "megatron", notes)
 
 
-def _fields(path: Path, number: int, entry: str) -> dict[str, str]:
+def _parsed(path: Path) -> tuple[list[_Line], Written]:
+    lines, evaluations = [], defaultdict[Metric, dict[int, str]](dict)
+    interval = resumed_after = None
+    for place, found in matches_in(path, _ENTRY, _PART, having="nan iterations"):
+        if found["step"]:
+            fields = _fields(place, found["fields"])
+            lines.append(_Line(place, int(found["step"]), int(found["planned"]), fields, interval, resumed_after))
+            resumed_after = None
+        interval = int(found["interval"]) if found["interval"] else interval
+        resumed_after = int(found["resumed"]) if found["resumed"] else resumed_after
+        for label, value in re.findall(r"([^|:]+): (\S+) \|", found["scores"] or ""):
+            name = "_".join(["test" if found["set"] == "test" else "eval", *label.strip().removeprefix("lm ").split()])
+            name = name.removesuffix("_value").lower()
+            # One iteration may be evaluated again on other data, as at the end of a training.
+            for repeat in itertools.count(1) if _NUMBER.fullmatch(value) else ():
+                metric = metric_names.kind_of(name), name if repeat == 1 else f"{name}#{repeat}"
+                if evaluations[metric].setdefault(int(found["evaluated"]), value) == value:
+                    break
+    return lines, evaluations
+
+
+def _fields(place: str, entry: str) -> dict[str, str]:
     fields: dict[str, str] = {}
     for field in entry.split("|"):
-        label, colon, value = (" ".join(part.split()) for part in field.partition(":"))
-        is_result = label in _KNOWN_FIELDS or "loss" in label
+        label, colon, value = field.partition(":")
+        label, value = " ".join(label.split()), value.strip()
+        is_result = "loss" in label or metric_names.common_metric(label)
         if not colon or label in fields or (is_result and not _NUMBER.fullmatch(value)):
             raise RecordError(
-                f"{path}, line {number}: {field.strip()!r:.80} is not a name of its own and one number. "
+                f"{place}: {field.strip()!r:.80} is not a name of its own and one number. "
                 "Give each rank a log of its own, or repair that line."
             )
         fields[label] = value
@@ -135,47 +127,24 @@ def _fields(path: Path, number: int, entry: str) -> dict[str, str]:
 
 def _metric_of(label: str, line: _Line) -> Metric | None:
     """Whatever a model reports beside its loss is averaged with it, and printed in scientific notation."""
-    if label in _KNOWN_FIELDS:
-        return _KNOWN_FIELDS[label]
-    number = _NUMBER.fullmatch(line.fields[label])
-    if "loss" not in label and not (number and metric_names.is_result(label)):
-        return None
-    if "loss" in label or (number and number[2] and "learning rate" not in label):
+    if label in ("lm loss", "grad norm", "params norm", "learning rate", "num zeros", "loss scale"):
+        return metric_names.common_metric(label)
+    number = _NUMBER.fullmatch(line.fields[label]) if metric_names.is_result(label) else None
+    if "loss" in label or (number and number[1] and "learning rate" not in label):
         return "loss", "other loss" if label == "loss" and "lm loss" in line.fields else label
-    return "buffer", label
+    return ("buffer", label) if number else None
 
 
-def _evaluations(path: Path) -> dict[Metric, dict[int, str]]:
-    """One iteration may be evaluated again on other data, as at the end of a training."""
-    written: dict[Metric, dict[int, str]] = defaultdict(dict)
-    for line in text.prefixed_lines(path):
-        for found in _EVALUATION.finditer(line.replace("\xa0", " ")) if "validation" in line else ():
-            for field in found[3].split("|")[:-1]:
-                label, _, value = field.strip().rpartition(": ")
-                name = "_".join(["test" if found[2] == "test" else "eval", *label.removeprefix("lm ").split()])
-                name = name.removesuffix("_value").lower()
-                for repeat in itertools.count(1) if _NUMBER.fullmatch(value) else ():
-                    metric = metric_names.kind_of(name), name if repeat == 1 else f"{name}#{repeat}"
-                    if written[metric].setdefault(int(found[1]), value) == value:
-                        break
-    return written
-
-
-def _evident_interval(lines: Sequence[_Line]) -> int:
+def _interval(lines: Sequence[_Line]) -> int:
     """Lines come at multiples of --log-interval, and newer releases also print the first step after each start."""
+    restarts = {b.step for a, b in itertools.pairwise(lines) if b.step < a.step or b.resumed_after is not None}
     steps = sorted({line.step for line in lines})
-    strides = [later - earlier for earlier, later in itertools.pairwise(steps)]
-    if 2 * strides.count(1) > len(strides):
-        return 1
-    regular, follows_start = [], True
-    for earlier, line in itertools.pairwise(lines):
-        if line.step == earlier.step:
-            continue
-        is_next = line.step == earlier.step + 1 and not follows_start
-        follows_start = is_next or line.step < earlier.step or line.resumed_after is not None
-        if not follows_start:
-            regular.append(line.step)
-    return math.gcd(*regular) or (1 if strides else max(steps[0], 1))
+    # In a log of every step, the step after a line has one too.
+    restarts |= {b for a, b, c in zip(steps[1:], steps[2:], steps[3:], strict=False) if b == a + 1 < c - 1}
+    in_turn = [step for step in steps if step not in restarts] or steps
+    if len(steps) < 3 and steps != [1, 2]:
+        return math.gcd(*(step for step in in_turn if step > 1)) or 1
+    return spacing.interval_of(in_turn)
 
 
 def _settle_means(lines: Sequence[_Line], usual_interval: int) -> None:
@@ -212,9 +181,9 @@ def _results(line: _Line, losses: Collection[Metric]) -> dict[Metric, str]:
     return results
 
 
-def _without_replays(path: Path, lines: Sequence[_Line]) -> tuple[dict[Metric, dict[int, str]], dict[int, _Line]]:
+def _without_replays(lines: Sequence[_Line]) -> tuple[Written, dict[int, _Line]]:
     """A restart repeats the steps since its checkpoint. Choosing between two results would hide one of them."""
-    written: dict[Metric, dict[int, str]] = defaultdict(dict)
+    written: Written = defaultdict(dict)
     by_step: dict[int, _Line] = {}
     for line in lines:
         first = by_step.setdefault(line.step, line)
@@ -225,29 +194,10 @@ def _without_replays(path: Path, lines: Sequence[_Line]) -> tuple[dict[Metric, d
             if kind == "loss" and first.means != line.means:
                 continue
             earlier = written[kind, name].setdefault(line.step, value)
-            if repr(float(earlier)) != repr(float(value)):
+            if earlier != value and repr(float(earlier)) != repr(float(value)):
                 raise RecordError(
-                    f"{path}, line {line.number}: iteration {line.step} has the {name} {value}, and in line "
-                    f"{first.number} it has {earlier}. Keep the lines of one run. After a restart that did not "
-                    "repeat its steps exactly, remove those that were abandoned."
+                    f"{line.place}: iteration {line.step} has the {name} {value}, and in "
+                    f"{first.place.rpartition(', ')[2]} it has {earlier}. Keep the lines of one run. After a restart "
+                    "that did not repeat its steps exactly, remove those that were abandoned."
                 )
     return written, dict(sorted(by_step.items()))
-
-
-def _gaps(written: dict[Metric, dict[int, str]], by_step: dict[int, _Line], usual_interval: int) -> Iterator[Gap]:
-    for (kind, name), values in written.items():
-        for earlier, later in itertools.pairwise(by_step.values()):
-            interval = later.stated_interval or usual_interval
-            if (earlier.step // interval + 1) * interval < later.step:
-                yield kind, name, earlier.step + 1, later.step - 1
-        missing = [step for step, line in by_step.items() if step not in values and not line.skipped]
-        for _, stretch in itertools.groupby(enumerate(missing), lambda pair: pair[1] - pair[0]):
-            steps = [step for _, step in stretch]
-            yield kind, name, steps[0], steps[-1]
-
-
-def _format_of(values: Sequence[str]) -> str:
-    """Return the finest format among them, such as .6E or .3f."""
-    numbers = [found for value in values if (found := _NUMBER.fullmatch(value))]
-    places = max(len(found[1] or "") for found in numbers)
-    return f".{places}{'E' if any(found[2] for found in numbers) else 'f'}"

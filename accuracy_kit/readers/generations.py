@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from accuracy_kit import checkpoints
+from accuracy_kit import checkpoints, text
 from accuracy_kit.records.schema import Record
 
 _OUTPUTS = {"generated_tokens", "generated_text"}
@@ -25,12 +25,11 @@ _NOT_RESULTS = {
 }
 
 
-def holds_generations(document: Mapping[str, Any]) -> bool:
-    """The oldest layout has one request, whose fields stand at the top."""
-    return any(isinstance(part, dict) and _OUTPUTS & part.keys() for part in (document, *document.values()))
-
-
-def record_of(path: Path, document: Mapping[str, Any]) -> Record:
+def read(path: Path) -> Record | None:
+    document = text.parse_json(path) if text.is_json(path) and text.contains(path, '"generated_t') else {}
+    # The oldest layout has one request, whose fields stand at the top.
+    if not any(isinstance(part, dict) and _OUTPUTS & part.keys() for part in (document, *document.values())):
+        return None
     skipped: set[str] = set()
     entries = {
         name: _results(value, skipped) if isinstance(value, dict) else value
