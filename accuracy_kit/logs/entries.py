@@ -186,7 +186,7 @@ def log_record(
     others = [label for label in columns if label not in metrics and label not in writer.summaries]
     overall = [text for label in writer.summaries for text in columns.get(label, {}).values()]
     chart = Chart(path, description, {}, Logbook(writer, Options(pattern)), 0).changed(
-        _curves(sheet, metrics, leading, writer),
+        list(_curves(sheet, metrics, leading, writer)),
         leading=metrics[leading][1],
         by_epoch=sheet.by_epoch,
         abandoned=_digest(map(repr, sheet.abandoned)) if sheet.abandoned else None,

@@ -26,11 +26,13 @@ def test_a_log_matches_its_run_and_no_other(name, tmp_path):
     def change(rows):
         find(rows, 6, "loss", "loss#2")["value"] += 0.004
 
-    log, flags = SAMPLES / name, ("--next-rate", "reference") * name.startswith("ms-swift")
-    result = answer("compare", log.parent / "records.parquet", log, *flags)
+    log = SAMPLES / name
+    result = answer("compare", log.parent / "records.parquet", log)
     assert (result["verdict"], result["compared"]["records"]) == ("within_tolerance", LOGS[name])
+    if name.startswith("ms-swift"):
+        assert answer("compare", log.parent / "records.parquet", log, "--next-rate", "reference")["passed"]
     changed = variant(open_one(log.parent / "records.parquet"), tmp_path / "changed", change).path
-    first = answer("compare", changed, log, *flags, expect=1)["first"]
+    first = answer("compare", changed, log, expect=1)["first"]
     assert (first["step"], first["name"]) == (6, "loss")
 
 

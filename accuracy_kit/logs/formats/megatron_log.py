@@ -92,7 +92,7 @@ def read(path: Path) -> Record | None:
 def _parsed(path: Path) -> tuple[list[_Line], Written]:
     lines, evaluations = [], defaultdict[Metric, dict[int, str]](dict)
     interval = resumed_after = None
-    for place, found in matches_in(path, _ENTRY, _PART, having="nan iterations"):
+    for place, found in matches_in(path, _ENTRY, _PART, having="iterations:"):
         if found["step"]:
             fields = _fields(place, found["fields"])
             lines.append(_Line(place, int(found["step"]), int(found["planned"]), fields, interval, resumed_after))

@@ -40,7 +40,7 @@ def read_nanogpt(path: Path) -> Record | None:
         if found[1]
         # Its evaluation at "step N" comes before iteration N, and so after N updates.
         else Entry(place, found[3], {"eval_train_loss": found[4], "eval_loss": found[5]})
-        for place, found in matches_in(path, _NANOGPT, _NANOGPT_HEAD, having=": loss")
+        for place, found in matches_in(path, _NANOGPT, _NANOGPT_HEAD, having="iter")
     ]
     if not any("loss" in entry.fields for entry in entries):
         return None
