@@ -47,6 +47,11 @@ def plain(label: str) -> str:
 
 
 def step_label(labels: Iterable[str]) -> str | None:
+    return _step_label(tuple(labels))
+
+
+@lru_cache(maxsize=256)
+def _step_label(labels: tuple[str, ...]) -> str | None:
     found = {plain(label): label for label in labels}
     return next((found[name] for name in _STEPS if name in found), None)
 

@@ -154,10 +154,6 @@ def _reach(curve: Curve) -> int:
     return last
 
 
-def digest_of(value: float) -> str:
-    return digests.of_bytes(_DOUBLE.pack(value))
-
-
 def rows_of(curves: Mapping[Metric, Mapping[int, float]], norm_recovers_at: int = 0) -> pa.Table:
     if not any(curves.values()):
         return SCHEMA.empty_table()
@@ -171,7 +167,7 @@ def rows_of(curves: Mapping[Metric, Mapping[int, float]], norm_recovers_at: int 
         "step": steps,
         "kind": pa.array([kind for kind, _ in curves], pa.string()).take(owners),
         "name": pa.array([name for _, name in curves], pa.string()).take(owners),
-        "digest": list(map(digest_of, values.tolist())),
+        "digest": list(map(digests.of_bytes, map(_DOUBLE.pack, values.tolist()))),
         "value": values,
         "non_finite": (~np.isfinite(values) & ~is_excused).astype(np.int64),
     }

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from accuracy_kit.errors import AccuracyKitError
-from accuracy_kit.logs.source import digest_of
 from accuracy_kit.readers.registry import open_one
 from program import codes, judge, kit, report, variant
 from text_variants import STRAYS, VARIANTS, each_line
@@ -60,7 +59,7 @@ def run(baseline, tmp_path):
     """The rows that the Megatron adapter records. The log's rate is the next step's, and not the group's."""
     template = baseline.of_kind("loss").to_pylist()[0]
     rows = [
-        template | {"step": step, "kind": kind, "name": name, "value": value, "digest": digest_of(value)}
+        template | {"step": step, "kind": kind, "name": name, "value": value, "digest": repr(value)}
         for step in STEPS
         for kind, name, value in [
             ("loss", "loss", LOSSES[step]),

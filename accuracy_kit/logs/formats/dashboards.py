@@ -22,7 +22,7 @@ def label_of(path: Path) -> str:
 
 
 def read_json_export(path: Path) -> Record | None:
-    if not text.starts_json(path, r"\[\s*\[\s*\d"):
+    if not text.starts_json(path, r'\[\s*\[\s*[^\s,]+,\s*"?\d+"?,\s*[^\s,]+\s*\]'):
         return None
     entries, label = [], label_of(path)
     for number, point in enumerate(text.parse_json(path, "["), 1):

@@ -23,7 +23,8 @@ _MARK = re.compile(r"""(?:loss|step|steps|iter|iteration)["']\s*:\s*["']?(?:[-\d
 _PAIR = r"'([^']*)': (?:'([^']*)'|(?:tensor|np\.float\d+)\(([^,()]*)[^()]*\)|([^,{}']*))"
 _PRINTED = re.compile(rf"\{{{_PAIR}(?:, {_PAIR})*\}}")
 _BAR = re.compile(r"\|\s*(\d{1,9})/(\d{1,9}) \[")
-_QUOTED_LOSS = re.compile(r"'loss': '")
+_LOSS_KEY = re.compile(r"""["'](eval_)?loss["']\s*:""")
+_DECODER = json.JSONDecoder(parse_float=str, object_pairs_hook=text.with_unique_keys)
 # The rate is written in full, however few digits that takes.
 _IN_PYTHON = {**TRAINER.roundings, RATE[1]: (EXACT,)}
 _BY_SWIFT = {"loss": (".4f", ".8f", FP32), RATE[1]: (".8f", EXACT), "*": (".8f", FP32)}
@@ -65,7 +66,7 @@ def read_state(path: Path) -> Record | None:
 
 def read_array(path: Path) -> Record | None:
     """Read a JSON array of entries, such as a log_history that was saved by itself."""
-    if not text.starts_json(path, r'\[\s*\{\s*"'):
+    if not text.starts_json(path, r'\A\[\s*\{\s*"'):
         return None
     history = text.parse_json(path, "[")
     if not all(isinstance(logs, dict) for logs in history):
@@ -91,18 +92,19 @@ def read_lines(path: Path) -> Record | None:
         written = cleaned[opening.start() : cleaned.rfind("}") + 1] if opening else ""
         is_marked = bool(opening and _MARK.search(cleaned))
         fields = _fields(written) if is_marked or (written and written == cleaned.strip()) else None
-        if fields and not (is_marked and _is_entry(fields)):
+        is_entry = is_marked and fields and _is_entry(fields)
+        if fields and not is_entry:
             others.append((f"{path}, line {number}", fields))
-        if opening and is_marked:
-            if fields is None and (_has_loss(cleaned) or not cleaned[: opening.start()].strip()):
+        if opening and fields and is_entry:
+            if written not in line:
+                raise text.stray_byte_error(path, number, line)
+            entries.append(_entry(f"{path}, line {number}", fields))
+            bars.append([])
+            is_printed |= opening[0].endswith("'")
+            is_quoted |= "'loss': '" in written
+        elif opening and is_marked:
+            if fields is None and (_LOSS_KEY.search(cleaned) or not cleaned[: opening.start()].strip()):
                 damage = damage or text.broken_line_error(path, number, line)
-            elif fields and _is_entry(fields):
-                if written not in line:
-                    raise text.stray_byte_error(path, number, line)
-                entries.append(_entry(f"{path}, line {number}", fields))
-                bars.append([])
-                is_printed |= opening[0].endswith("'")
-                is_quoted |= bool(_QUOTED_LOSS.search(written))
         elif entries and line.lstrip().startswith("{") and not line.endswith("\n") and "}" not in line:
             damage = damage or text.broken_line_error(path, number, line)
         elif bars and len(bars[-1]) < 4 and text.STRAY.sub("", line).strip():
@@ -137,17 +139,13 @@ def _aside(place: str, fields: Mapping[str, str]) -> Entry:
     return Entry(place, None, steady)
 
 
-def _has_loss(line: str) -> bool:
-    return bool(re.search(r"""["'](eval_)?loss["']\s*:""", line))
-
-
 def _fields(written: str) -> dict[str, str] | None:
     """Return the values as they are written, or None if this is no whole dictionary."""
     if _PRINTED.fullmatch(written):
         values = {label: "".join(value) for label, *value in re.findall(_PAIR, written)}
         return {label: "" if value == "None" else value for label, value in values.items()}
     try:
-        logs = json.loads(written, parse_float=str, object_pairs_hook=text.with_unique_keys)
+        logs = _DECODER.decode(written)
         # ms-swift ends with a copy of the whole state, which is no entry.
         return {} if "log_history" in logs else dict(_flat(logs))
     except (ValueError, RecursionError):
@@ -165,7 +163,7 @@ def _flat(logs: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]
 def _is_entry(fields: Mapping[str, str]) -> bool:
     """Other dictionaries, such as settings, have neither a step nor a number as their loss."""
     has_step = metric_names.step_label(filter(fields.get, fields)) not in (None, "steps")
-    losses = [value for label, value in fields.items() if _is_loss(label)]
+    losses = (value for label, value in fields.items() if _is_loss(label))
     return has_step or any(value[:1].isdigit() or NUMBER.fullmatch(value) for value in losses)
 
 

@@ -1,5 +1,6 @@
 """Read lines that name a step or an epoch and then their values, as verl, modded-nanogpt and llm.c print them."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -40,6 +41,8 @@ def read(path: Path) -> Record | None:
     above: dict[str, str] = {}
     for number, written in enumerate(() if text.is_binary(path) else text.lines(path), 1):
         line, place = text.STRAY.sub("", written.replace("\xa0", " ")), f"{path}, line {number}"
+        if line.lstrip().startswith(('"', '{"')):  # JSON, whose texts may read like anything
+            continue
         if fields := _entry(line):
             if text.STRAY.search(written) and fields != _entry(written):
                 raise text.stray_byte_error(path, number, written)
@@ -51,12 +54,13 @@ def read(path: Path) -> Record | None:
             for label, value in above.items():
                 _add(entries[-1][1], label, value)
             above = {}
-    found = _with_steps([(place, fields) for place, fields in entries if any(map(_is_result, fields.items()))])
-    labels = [label for entry in found for label, value in entry.fields.items() if _is_result((label, value))]
-    if len(labels) == len(set(labels)) and not any(map(_RESULT.search, labels)):
+    results = [[field[0] for field in fields.items() if _is_result(field)] for _, fields in entries]
+    labels = set().union(*results)
+    if len(labels) == sum(map(len, results)) and not any(map(_RESULT.search, labels)):
         return None
+    found = _with_steps(list(itertools.compress(entries, results)))
     # An evaluation at step 0 comes before the first update.
-    are_evaluations = found[0].step and all(metric_names.is_occasional(metric_names.plain(own)) for own in set(labels))
+    are_evaluations = found[0].step and all(metric_names.is_occasional(metric_names.plain(own)) for own in labels)
     writer = Writer(counts_from=1 if are_evaluations else None)
     return log_record(path, found, writer, form="pairs", description="a log of name:value pairs")
 

@@ -22,7 +22,7 @@ _MONITOR = {"r", "l", "t"}
 """The reward, length and time of an episode, in the monitor files of stable-baselines."""
 _TENSORBOARD = ["wall_time", "step", "value"]
 _TELLING = re.compile(r"(.* - )?([\w/.()-]*|\w+ )loss[\w/.()-]*|.* - .*__MIN", re.IGNORECASE)
-_WANDB_BOUND = re.compile(r"__(MIN|MAX)$")
+_WANDB_BOUND = re.compile(r"__(MIN|MAX)$", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(?:[eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
 
@@ -43,11 +43,11 @@ def read(path: Path) -> Record | None:
     _to_decimal_points(rows, step)
     plain = {metric_names.plain(label): label for label in labels}
     name = next((plain[column] for column in _NAME_COLUMNS if column in plain and "value" in plain), None)
-    names = _names(path, labels, rows)
-    entries = []
+    names, spellings, entries = _names(path, labels, rows), dict[str, str](), []
     for place, cells in rows:
         if name:  # a row for each value, as MLflow exports them
-            fields = {cells.get(name) or plain["value"]: cells.get(plain["value"], "")}
+            label = cells[name] or plain["value"]
+            fields = {spellings.setdefault(metric_names.plain(label), label): cells[plain["value"]]}
         else:
             fields = {names[label]: cell for label, cell in cells.items() if label in names}
         entries.append(Entry(place, cells.get(step, "") if step else None, fields))
@@ -67,7 +67,7 @@ def _header(path: Path) -> tuple[int, str, list[str]] | None:
             labels = _cells(text.STRAY.sub("", line), separator)
             has_an_axis = metric_names.step_label(labels) or any(map(metric_names.is_epoch, labels))
             has_a_loss = any(_TELLING.fullmatch(label[-200:]) for label in labels)
-            if (has_an_axis or has_a_loss or _MONITOR.issubset(labels)) and sum(map(bool, labels)) > 1:
+            if (has_an_axis or has_a_loss or _MONITOR.issubset(map(str.lower, labels))) and sum(map(bool, labels)) > 1:
                 below = [cell for row in lines[index + 1 :] for cell in _cells(row, separator) if cell]
                 if not below or any(NUMBER.fullmatch(cell.replace(",", ".")) for cell in below):
                     return index + 1, separator, labels
@@ -137,8 +137,12 @@ def _names(path: Path, labels: Sequence[str], rows: Sequence[Row]) -> dict[str, 
         run, _, own = label.rpartition(" - ")
         metric, name = (_WANDB_BOUND.sub("", whole) for whole in (label, own))
         is_bound = metric != label and metric in known
-        if is_bound and (not metric_names.is_result(name) or all(row[label] == row[metric] for _, row in rows)):
+        if is_bound and (not metric_names.is_result(name) or all(_is_same(row[label], row[metric]) for _, row in rows)):
             continue
         names[label] = f"{run}/{own}" if run and len(runs) > 1 else label if own in known else own
         names[label] = own if metric_names.is_incidental(name) else names[label]
-    return names | {"t": "time"} if _MONITOR.issubset(known) else names
+    return names | dict.fromkeys("tT", "time") if _MONITOR.issubset(map(str.lower, labels)) else names
+
+
+def _is_same(one: str, other: str) -> bool:
+    return one == other or bool(NUMBER.fullmatch(one) and NUMBER.fullmatch(other) and float(one) == float(other))
