@@ -246,8 +246,8 @@ def _with_spacing(chart: Chart, sheet: _Sheet, results: Collection[str], stated:
         kind, interval = Spacing.uneven, max([interval, *(b - a for a, b in itertools.pairwise(steps))])
         holes[:] = spacing.holes([steps[-1], end + 1], interval)
     curves = [replace(curve, gaps=() if is_thinned else gaps.get(metric, ())) for metric, curve in chart.curves.items()]
-    blanks = set(map(metric_names.common_metric, sheet.blanks)).intersection([LOSS, GRAD_NORM]) - chart.curves.keys()
-    curves += [Curve({}, *metric, gaps=[(steps[0], end)]) for metric in sorted(blanks)]
+    blanks = set(map(metric_names.common_metric, sheet.blanks)) - chart.curves.keys()
+    curves += [Curve({}, *metric, gaps=[(steps[0], end)]) for metric in (LOSS, GRAD_NORM) if metric in blanks]
     return chart.changed(
         curves, end, interval=interval, spacing=kind, declares_end=last is not None, counts_from_zero=is_moved
     )

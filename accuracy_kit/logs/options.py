@@ -117,7 +117,8 @@ def numbered(chart: Chart, steps: Mapping[Metric, Sequence[int]], interval: int)
                     f"{chart.path} has no steps, and more values of {curve.name} than of {chart.book.leading}. "
                     f"Give a whole log, or leave it out with {ignore_flag(curve.name)}."
                 )
-            curve = replace(curve.moved(lambda step, place=place: place.get(step, step)), is_numbered=True)  # type: ignore[misc]
+            ends = {step: step for gap in curve.gaps for step in gap}
+            curve = replace(curve.moved((ends | place).__getitem__), is_numbered=True)
         curves.append(curve)
     if not lines:
         return chart.changed(curves)

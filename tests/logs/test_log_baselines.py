@@ -40,7 +40,8 @@ def test_a_later_comparison_needs_no_flag_again(log, name, tmp_path, capsys):
     for good, bad in ((write(ROWS), write(moved(1, 6, 0.01))), (text_of(other), text_of(other, moved(1, 6, 0.01)))):
         assert answer("compare", log(good), *named)["passed"]
         assert first_of(answer("compare", log(bad), *named, expect=1)) == (6, "loss")
-    assert answer("compare", log(write(ROWS)), *named, *flags)["passed"]
+    # To name the side that logs the next rate is to say that the other does not.
+    answer("compare", log(write(ROWS)), *named, *flags, expect=int(name == "rates"))
 
 
 def test_another_option_makes_another_baseline_and_a_misplaced_one_is_refused(log, tmp_path, capsys):

@@ -43,7 +43,8 @@ def chart_of(run: Record, log: Chart, scope: Scope, notes: list[str]) -> Chart:
         notes.append(formed.note)
     book = Logbook(Writer(1, next_rate=bool(logged), is_freeform=False))
     curves = {metric: Curve(values, *metric) for metric, values in found.items()}
-    return Chart(run.path, run.metadata.description, curves, book, run.metadata.steps, True, formed and formed.mean)
+    mean_loss = formed.mean if formed else None
+    return Chart(run.path, run.metadata.description, curves, book, run.metadata.steps, True, mean_loss)
 
 
 def _are_named_losses(losses: pa.Table) -> bool:

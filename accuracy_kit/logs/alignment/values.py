@@ -113,7 +113,8 @@ def paired(charts: Charts, metric: Metric, scope: Scope, coverage: Coverage | No
         if len(covered := run.covered(step)) > 1 or covered != reference.covered(step):
             best = _best_reading(run, reference, index, step, tuple(readings[index]), scope)
             readings[index], is_formed[index] = best or 0.0, best is not None
-    (ours, theirs, slack), steps_array = readings[is_formed].T, np.array(steps, int)
+    ours, theirs, slack = (readings[is_formed, column] for column in range(3))
+    steps_array = np.array(steps, int)
     asked = _asked(theirs, scope)
     is_tolerated = np.abs(ours - theirs) <= asked
     ours = np.where(_are_within(ours, theirs, (slack + asked * ~is_tolerated) * _MARGIN), theirs, ours)
