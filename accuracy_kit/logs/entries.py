@@ -201,7 +201,7 @@ def log_record(
         f"{path} counts epochs, which are the steps here": sheet.by_epoch,
         f"{path} counts from 0, so its step 0 is step 1 here": chart.book.counts_from_zero,
         f"in {path}, {listed(renamed)}": renamed,
-        f"{path} wrote {len(sheet.abandoned):,} values again and otherwise, and the last ones count": sheet.abandoned,
+        f"{path} wrote some steps again with other values, and the last ones count": sheet.abandoned,
         f"{path} logs no {chart.book.leading} after step {last}, although it goes on to step {chart.end}": (
             chart.end > last
         ),

@@ -11,7 +11,7 @@ from accuracy_kit.logs.model import Writer
 from accuracy_kit.records.schema import Record
 
 _HEAD = re.compile(
-    r"(?<![^\s\[|,:])(?:(?:global[_ ])?step|iter(?:ation)?|epoch|^s(?=:\d+ (?:trl|tel|eval):))\s*([:=]?)\s*\[?\s*\d",
+    r"(?<![^\s\[|,:])(?:(?:global[_ ])?step|iter(?:ation)?|epoch|^s(?=:\d+ (?:trl|tel|eval):))\s*+([:=]?)\s*+\[?\s*+\d",
     re.IGNORECASE,
 )
 _WORD = r"""[a-z_][^\s:=,;|\[\]{}'"]{0,200}"""
@@ -19,7 +19,7 @@ _VALUE = rf"(?:\d{{1,3}}(?:,\d{{3}})+|{NUMBER.pattern})(?:\s*/\s*[\d.]+)?"
 _UNIT = r"[mun]?s|sec(?:ond)?s?|min|h|[kmgt]i?b|\w+/(?:s|sec|it|step|batch)|% (?:\w+ )?mfu"
 # A value with its name and unit, which may both be absent, or else any other word.
 _PAIR = re.compile(
-    rf"(?:({_WORD}(?: {_WORD}){{0,3}}?)(?:\s*[:=]\s*|\s+)\[?\s*)?({_VALUE})(?: ?({_UNIT})(?![:=/])|%)?(?!\w|\.\d)"
+    rf"(?:({_WORD}(?: {_WORD}){{0,3}}?)(?:\s*+[:=]\s*+|\s++)\[?\s*+)?({_VALUE})(?: ?({_UNIT})(?![:=/])|%)?(?!\w|\.\d)"
     r"|(\w[^\s,;|]*)",
     re.IGNORECASE | re.ASCII,
 )
