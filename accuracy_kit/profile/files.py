@@ -5,7 +5,7 @@ from pathlib import Path
 from accuracy_kit.errors import ProfileError, suggest
 
 PACKAGE = Path(__file__).parent.parent
-PASSAGE = PACKAGE / "trainer" / "passage.txt"
+PASSAGE = PACKAGE / "reference" / "passage.txt"
 STARTUP = PACKAGE / "launch" / "startup"
 
 # A wheel carries the profiles and baselines inside the package; a checkout has them at its top.
