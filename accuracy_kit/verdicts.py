@@ -9,8 +9,7 @@ from accuracy_kit.compare.coverage import Coverage
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
-from accuracy_kit.noise.report import NoiseReport, Opinion
-from accuracy_kit.noise.verdict import NoiseJudge, same_samples
+from accuracy_kit.noise import NoiseJudge, NoiseReport, Opinion, same_samples
 from accuracy_kit.records.schema import Record
 
 

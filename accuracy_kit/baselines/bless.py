@@ -18,7 +18,7 @@ from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import AccuracyKitError, RecordError
 from accuracy_kit.launch.provenance import FIRST_CHANGE, SEARCH_PATHS, VOLATILE
-from accuracy_kit.noise.report import Opinion
+from accuracy_kit.noise import Opinion
 from accuracy_kit.readers.runs import stored
 from accuracy_kit.records import digests, store
 from accuracy_kit.records.atomic import remove_leftovers, replacing

@@ -16,7 +16,7 @@ from accuracy_kit.compare.scope import Scope, for_tolerance
 from accuracy_kit.errors import IncomparableError, ProfileError, TrainingError
 from accuracy_kit.launch import guard
 from accuracy_kit.launch.folders import workspace
-from accuracy_kit.noise.report import NoiseReport
+from accuracy_kit.noise import NoiseReport, calibration
 from accuracy_kit.profile.settings import CommandProfile, Profile
 from accuracy_kit.records import secrets, store, token_steps
 from accuracy_kit.records.schema import Record
@@ -93,7 +93,7 @@ def _held_against(run: Record, reference: Record, trial: Trial, scope: Scope, sa
     with suppress(IncomparableError):
         if not len((same := compare(run, reference, dataclasses.replace(scope, noise=False))).differences):
             return same.with_detail(NoiseReport(None))
-    from accuracy_kit.noise import calibrate  # pandas is slow to load
+    calibrate = calibration()
 
     def by_floor_of(reruns: Sequence[Record]) -> Comparison:
         store.write(calibrated := calibrate.with_floor(reference, reruns))
