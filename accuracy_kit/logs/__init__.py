@@ -1,15 +1,11 @@
 """Other tools' logs, as curves. These names are all that other features use."""
 
-from pathlib import Path
-
 from accuracy_kit.logs.alignment import align as align
 from accuracy_kit.logs.formats import (
     alignment_log,
     dashboards,
     dictionary_logs,
-    event_files,
     golden_values,
-    loss_file,
     megatron_log,
     pairs,
     printed_logs,
@@ -24,11 +20,10 @@ from accuracy_kit.logs.source import Curves as Curves
 from accuracy_kit.logs.source import Log as Log
 from accuracy_kit.logs.source import TokenLog as TokenLog
 from accuracy_kit.logs.source import scalar_record as scalar_record
-from accuracy_kit.records.schema import Record
 
 # The first to know a file reads it, so formats with a signature come before those of free text.
 READERS = {
-    "TensorBoard events": event_files.read,
+    "TensorBoard events": dashboards.read_event_file,
     "an alignment log": alignment_log.read,
     "a Megatron log": megatron_log.read,
     "a torchtitan log": printed_logs.read_torchtitan,
@@ -41,15 +36,10 @@ READERS = {
     "CSV or TSV with a header": tables.read,
     "lines of a step and name:value pairs": pairs.read,
 }
-LAST_READERS = {"golden values": golden_values.read, "lines of a step and a loss": loss_file.read}
+LAST_READERS = {"golden values": golden_values.read, "lines of a step and a loss": golden_values.read_losses}
 """They refuse any other JSON object, and any other line of numbers."""
 
 EXAMPLE_PATTERN = printed_logs.EXAMPLE_PATTERN
 compiled_pattern, read_by_pattern = printed_logs.compiled, printed_logs.read_by_pattern
 alignment_lines = alignment_log.lines_of
-event_entries = event_files.entries_of
-
-
-def read_folder(path: Path) -> Record | None:
-    """Read what a dashboard keeps of one run. It often lies beside other things, so this is for a last try."""
-    return event_files.read_folder(path) or dashboards.read_mlflow_folder(path)
+event_entries, read_folder = dashboards.event_entries, dashboards.read_folder

@@ -38,6 +38,16 @@ class Entry(NamedTuple):
     fields: Mapping[str, str]
     """Values as they are written, by label. An empty cell or a null, as pandas and JSON write a NaN, is empty."""
 
+    @classmethod
+    def of(cls, place: str, fields: Mapping[str, str]) -> "Entry":
+        """For fields among which the step is, if it has one."""
+        return cls(place, fields.get(metric_names.step_label(filter(fields.get, fields)) or ""), fields)
+
+
+def are_equal(one: str, other: str) -> bool:
+    """Tell whether they are one number, however it is spelled, or one text."""
+    return one == other or (all(map(NUMBER.fullmatch, (one, other))) and repr(float(one)) == repr(float(other)))
+
 
 def writer_of(entries: Iterable[Entry], is_dashboard: bool = False) -> Writer:
     """Recognise the labels that only `Trainer`, Lightning or W&B gives."""
@@ -48,7 +58,7 @@ def writer_of(entries: Iterable[Entry], is_dashboard: bool = False) -> Writer:
     return replace(writer, is_dashboard=is_dashboard or "_step" in names)
 
 
-class _Sheet:
+class Sheet:
     """The entries by column, and the step of each."""
 
     def __init__(self, entries: Sequence[Entry]) -> None:
@@ -61,7 +71,7 @@ class _Sheet:
                     self.columns[label][index] = text
                 else:
                     self.blanks[label].append(index)
-        self.steps = [_step_of(entry.step) for entry in entries]
+        self.steps = [None if entry.step is None else _step_of(entry.step) for entry in entries]
         self.by_epoch = False
         self.abandoned: list[tuple[str, int, float]] = []
 
@@ -75,7 +85,7 @@ class _Sheet:
         if label and set(self.steps) == {None}:
             epochs = [_step_of(written.get(index, "")) for index in range(len(self.steps))]
             self.by_epoch = all(len({epochs[index] for index in own} - {_NO_STEP}) == len(own) for own in results)
-            self.steps = epochs if self.by_epoch else self.steps
+            self.steps = [*epochs] if self.by_epoch else self.steps
 
     def steps_of(self, label: str) -> list[Any] | None:
         """Return the step of each of its values, or None if they have none."""
@@ -103,7 +113,7 @@ class _Sheet:
         # One set of weights may be evaluated twice, on other data or after the best checkpoint was loaded.
         names = [name, *(f"{name}#{count}" for count in range(2, _MOST_EVALUATIONS + 1) if is_occasional(name))]
         for step, (index, text) in zip(steps, column.items(), strict=True):
-            if any(repr(float(found[own].setdefault(step, text))) == repr(float(text)) for own in names):
+            if any(are_equal(found[own].setdefault(step, text), text) for own in names):
                 continue
             if not may_restart:
                 raise RecordError(
@@ -140,18 +150,11 @@ class _Sheet:
         return found
 
 
-def digests_of(entries: Sequence[Entry]) -> dict[str, Any]:
-    sheet = _Sheet(entries)
-    return sheet.digests(list(sheet.columns))
-
-
 def _digest(values: Iterable[Any]) -> str:
     return digests.of_bytes(ascii(sorted(values)).encode())
 
 
-def _step_of(written: str | None) -> int | None:
-    if written is None:
-        return None
+def _step_of(written: str) -> int:
     return int(found[1]) if (found := _STEP.fullmatch(written)) else _NO_STEP
 
 
@@ -168,7 +171,7 @@ def log_record(
     notes: Sequence[str] = (),
 ) -> Record:
     """`interval` and `last_step` are those that the file declares. Entries without steps are counted in order."""
-    sheet = _Sheet(entries)
+    sheet = Sheet(entries)
     columns = dict(sheet.columns)
     results = [
         label
@@ -210,7 +213,7 @@ def log_record(
     return record_of(chart, form, [*notes, *filter(remarks.get, remarks)])
 
 
-def _curves(sheet: _Sheet, metrics: Mapping[str, Metric], leading: str, writer: Writer) -> Iterable[Curve]:
+def _curves(sheet: Sheet, metrics: Mapping[str, Metric], leading: str, writer: Writer) -> Iterable[Curve]:
     places = {index: place for place, index in enumerate(sheet.columns[leading], 1)}
     for label, (kind, name) in metrics.items():
         steps, shared = sheet.steps_of(label), {} if is_occasional(name) else places
@@ -220,7 +223,7 @@ def _curves(sheet: _Sheet, metrics: Mapping[str, Metric], leading: str, writer: 
             yield replace(curve, is_numbered=bool(steps) and not sheet.by_epoch)
 
 
-def _with_spacing(chart: Chart, sheet: _Sheet, results: Collection[str], stated: int | None, last: int | None) -> Chart:
+def _with_spacing(chart: Chart, sheet: Sheet, results: Collection[str], stated: int | None, last: int | None) -> Chart:
     """Settle where its steps start and end, how far apart they are, and where a value is missing."""
     assert chart.leading
     has_steps, writer = chart.leading.is_numbered or sheet.by_epoch, chart.writer

@@ -214,3 +214,4 @@ class Chart:
 
 
 Charts = tuple[Chart, Chart]
+Values = dict[Metric, Mapping[int, float]]

@@ -67,17 +67,10 @@ class Curves(Log):
         for kind, name, first, last in book.gaps or ():
             gaps[kind, name].append((first, last))
         usual = None if self.metadata.decimals is None else f".{self.metadata.decimals}f"
-        curves = [
-            Curve(
-                found.get((kind, name), {}),
-                kind,
-                name,
-                precision=book.formats.get(name, usual),
-                gaps=gaps[kind, name],
-                is_numbered=name not in in_order,
-            )
-            for kind, name in {**found, **gaps}
-        ]
+        curves = []
+        for kind, name in {**found, **gaps}:
+            curve = Curve(found.get((kind, name), {}), kind, name, precision=book.formats.get(name, usual))
+            curves.append(replace(curve, gaps=gaps[kind, name], is_numbered=name not in in_order))
         chart = Chart(self.path, self.metadata.description, {}, book, self.metadata.steps)
         return chart.changed(spacing.with_gaps(curves) if book.gaps is None else curves)
 
@@ -142,16 +135,9 @@ def scalar_record(
         declares_end=any(curve.last_step is not None for curve in curves),
     )
     # A loss that stops ends the run, though its learning rate goes on.
-    end = max(map(_reach, [by_metric[LOSS]] if LOSS in by_metric else curves), default=0)
+    ending = [by_metric[LOSS]] if LOSS in by_metric else curves
+    end = max((spacing.reach(max(own.values, default=0), own.last_step, own.interval) for own in ending), default=0)
     return record_of(Chart(path, description, by_metric, book, end), form, notes, decimals)
-
-
-def _reach(curve: Curve) -> int:
-    """Return the declared end if only the sampling keeps the last value short of it, and else that value's step."""
-    last = max(curve.values, default=0)
-    if curve.last_step and curve.interval and 0 < curve.last_step - last < curve.interval:
-        return curve.last_step
-    return last
 
 
 def rows_of(curves: Mapping[Metric, Mapping[int, float]], norm_recovers_at: int = 0) -> pa.Table:

@@ -33,6 +33,11 @@ def is_uneven(steps: Sequence[int], interval: int) -> bool:
     return len(strides) > _MOST_LOSSES_OF_LINES or any(stride % interval for stride in strides)
 
 
+def reach(last: int, declared_end: int | None, interval: int | None) -> int:
+    """Return the declared end if only the sampling keeps the last step short of it, and else that step."""
+    return declared_end if declared_end and 0 < declared_end - last < (interval or 0) else last
+
+
 def holes(steps: Sequence[int], interval: int) -> list[Stretch]:
     return [(earlier + 1, later - 1) for earlier, later in itertools.pairwise(steps) if later - earlier > interval]
 

@@ -15,14 +15,12 @@ from accuracy_kit.compare.pairing import Differences
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError, listed
 from accuracy_kit.logs.alignment import extents, lone_values, readings, values
-from accuracy_kit.logs.metric_names import LOSS, Metric, is_occasional
-from accuracy_kit.logs.model import Chart, Charts
+from accuracy_kit.logs.metric_names import Metric, is_occasional
+from accuracy_kit.logs.model import Chart, Charts, Values
 from accuracy_kit.logs.precision import FP32
 from accuracy_kit.logs.source import rows_of
 from accuracy_kit.records import limits
 from accuracy_kit.records.schema import Record
-
-Values = dict[Metric, Mapping[int, float]]
 
 
 class _AlignedCurves(Aligned):
@@ -48,7 +46,7 @@ def align(sides: Sides, scope: Scope, coverage: Coverage) -> Aligned:
         for side, other, ledger in zip(asked, asked[::-1], ledgers, strict=True)
     ]
     try:
-        _require_comparable(charts, asked, [*kept[0], *kept[1]], scope)
+        extents.require_comparable(charts, asked, [*kept[0], *kept[1]], scope)
     except IncomparableError as error:
         raise IncomparableError(f"{error}{readings.doubt_on_origins(charts)}") from None
     if asked[0].keys() != asked[1].keys() or any(chart.is_run or chart.writer.is_freeform for chart in charts):
@@ -90,34 +88,6 @@ def _asked(side: Record, chart: Chart, ledger: lone_values.Ledger, scope: Scope)
     ledger.omit(Ground.asked, "--steps, --from-step", len(side.rows) - inside)
     ledger.omit(*lone_values.OF_A_RUN, inside - shown)
     return {metric: own for metric, own in found.items() if own}
-
-
-def _require_comparable(charts: Charts, asked: Sequence[Values], compared: Sequence[Metric], scope: Scope) -> None:
-    ours, theirs = asked
-    extents.require_as_long(charts, scope)
-    for chart, other, own, others in zip(charts, charts[::-1], asked, asked[::-1], strict=True):
-        extents.require_single_steps(chart, other)
-        if chart.writer.is_freeform:  # whose column may be blank throughout
-            extents.require_no_gaps(chart, [metric for metric in others if metric not in own], scope)
-    if not scope.only:
-        extents.require_common_loss(charts, ours, theirs)
-    wanted = [metric for metric in ours if metric in theirs and values.is_asked(metric[0], scope)]
-    apart = [metric for metric in wanted if ours[metric].keys().isdisjoint(theirs[metric])]
-    paths = f"{charts[0].path} and {charts[1].path}"
-    if all(ours[metric].keys().isdisjoint(theirs.get(metric, ())) for metric in ours):
-        raise IncomparableError(
-            f"nothing to compare: {paths} have no metric at a step in common. "
-            "Compare sources that recorded the same steps."
-        )
-    for chart, other in (charts, charts[::-1]):
-        extents.require_no_gaps(chart, compared, scope)
-        extents.require_early_start(chart, other, scope)
-    # The other metrics cannot stand in for the loss.
-    if LOSS in apart or (apart and apart == wanted):
-        raise IncomparableError(
-            f"nothing to compare: {paths} have no step in common for {listed([name for _, name in apart])}. "
-            "Log both at the same steps."
-        )
 
 
 def _account_for_means(

@@ -2,18 +2,52 @@
 
 import re
 import shlex
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from accuracy_kit.compare.naming import is_ignored
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError, listed
-from accuracy_kit.logs.alignment.values import steps_asked
+from accuracy_kit.logs.alignment.values import is_asked, steps_asked
 from accuracy_kit.logs.metric_names import LOSS, Metric
-from accuracy_kit.logs.model import Chart, Charts
+from accuracy_kit.logs.model import Chart, Charts, Values
 from accuracy_kit.records import limits
 
 
-def require_as_long(charts: Charts, scope: Scope) -> None:
+def require_comparable(charts: Charts, asked: Sequence[Values], compared: Sequence[Metric], scope: Scope) -> None:
+    ours, theirs = asked
+    _require_as_long(charts, scope)
+    for chart, other, own, others in zip(charts, charts[::-1], asked, asked[::-1], strict=True):
+        # W&B's bounds differ from a value only if that is the mean of several.
+        has_bounds = any(name.endswith(("__min", "__max")) for _, name in chart.curves)
+        if has_bounds and chart.description != other.description:
+            raise IncomparableError(
+                f"the rows of {chart.path} sum up several steps or runs, so only a like export can be held against it. "
+                "Export one run's full history, without grouping or smoothing."
+            )
+        if chart.writer.is_freeform:  # whose column may be blank throughout
+            _require_no_gaps(chart, [metric for metric in others if metric not in own], scope)
+    if not scope.only:
+        _require_common_loss(charts, ours, theirs)
+    wanted = [metric for metric in ours if metric in theirs and is_asked(metric[0], scope)]
+    apart = [metric for metric in wanted if ours[metric].keys().isdisjoint(theirs[metric])]
+    paths = f"{charts[0].path} and {charts[1].path}"
+    if all(ours[metric].keys().isdisjoint(theirs.get(metric, ())) for metric in ours):
+        raise IncomparableError(
+            f"nothing to compare: {paths} have no metric at a step in common. "
+            "Compare sources that recorded the same steps."
+        )
+    for chart, other in (charts, charts[::-1]):
+        _require_no_gaps(chart, compared, scope)
+        _require_early_start(chart, other, scope)
+    # The other metrics cannot stand in for the loss.
+    if LOSS in apart or (apart and apart == wanted):
+        raise IncomparableError(
+            f"nothing to compare: {paths} have no step in common for {listed([name for _, name in apart])}. "
+            "Log both at the same steps."
+        )
+
+
+def _require_as_long(charts: Charts, scope: Scope) -> None:
     """A run that died early must not pass on the steps that it reached."""
     run, reference = charts
     wanted = scope.steps or max(run.end, reference.end)
@@ -27,7 +61,7 @@ def require_as_long(charts: Charts, scope: Scope) -> None:
             )
 
 
-def require_early_start(chart: Chart, other: Chart, scope: Scope) -> None:
+def _require_early_start(chart: Chart, other: Chart, scope: Scope) -> None:
     """In a fixed layout a late start is only a doubt, as long as it leaves half of the steps to compare."""
     leading = chart.leading and other.curves.get(chart.leading.metric)
     own, theirs = steps_asked(chart.steps, scope), steps_asked(leading.values if leading else other.steps, scope)
@@ -42,10 +76,10 @@ def require_early_start(chart: Chart, other: Chart, scope: Scope) -> None:
         )
 
 
-def require_no_gaps(chart: Chart, metrics: Iterable[Metric], scope: Scope) -> None:
+def _require_no_gaps(chart: Chart, metrics: Iterable[Metric], scope: Scope) -> None:
     for curve in (chart.curves[metric] for metric in metrics if metric in chart.curves):
-        is_asked = curve.kind in (scope.only or [curve.kind]) and not is_ignored(curve.name, scope.ignore)
-        for first, last in curve.gaps if is_asked else ():
+        is_wanted = is_asked(curve.kind, scope) and not is_ignored(curve.name, scope.ignore)
+        for first, last in curve.gaps if is_wanted else ():
             if first <= (scope.steps or limits.STEPS) and last >= (scope.from_step or 1):
                 steps = f"step {first}" if first == last else f"steps {first} to {last}"
                 may_be_sampled = chart.interval == 1 and curve is chart.leading
@@ -57,7 +91,7 @@ def require_no_gaps(chart: Chart, metrics: Iterable[Metric], scope: Scope) -> No
                 )
 
 
-def require_common_loss(charts: Charts, ours: Collection[Metric], theirs: Collection[Metric]) -> None:
+def _require_common_loss(charts: Charts, ours: Collection[Metric], theirs: Collection[Metric]) -> None:
     """Without a plain loss, the other metrics must be the same or be able to show that they are not."""
     shared, is_alike = set(ours).intersection(theirs), charts[0].description == charts[1].description
     lossless = [(chart, own) for chart, own in zip(charts, (ours, theirs), strict=True) if LOSS not in own]
@@ -76,12 +110,3 @@ def require_common_loss(charts: Charts, ours: Collection[Metric], theirs: Collec
         f"nothing to compare: {charts[0].path} and {charts[1].path} have no loss in common. {remedy}, "
         "or name other kinds with --only."
     )
-
-
-def require_single_steps(chart: Chart, other: Chart) -> None:
-    """W&B's bounds differ from a value only if that is the mean of several."""
-    if chart.description != other.description and any(name.endswith(("__min", "__max")) for _, name in chart.curves):
-        raise IncomparableError(
-            f"the rows of {chart.path} sum up several steps or runs, so only a like export can be held against it. "
-            "Export one run's full history, without grouping or smoothing."
-        )

@@ -11,8 +11,8 @@ from accuracy_kit.compare.accounts import Sides
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError, listed
 from accuracy_kit.logs.alignment import runs
-from accuracy_kit.logs.alignment.values import agree
-from accuracy_kit.logs.metric_names import LOSS, RATE, UNNAMED, Metric, is_occasional
+from accuracy_kit.logs.alignment.values import agree, is_asked
+from accuracy_kit.logs.metric_names import LOSS, RATE, UNNAMED, is_occasional
 from accuracy_kit.logs.model import Chart, Charts
 from accuracy_kit.logs.options import SIDES, numbered
 from accuracy_kit.logs.source import Curves
@@ -41,17 +41,14 @@ def _chart(side: Record, other: Record, scope: Scope, notes: list[str]) -> Chart
     return side.chart
 
 
-def _sureness(chart: Chart, metric: Metric) -> int:
-    """Steps say more than epochs, and epochs more than an order."""
-    return 2 if chart.curves[metric].is_numbered else chart.book.by_epoch
-
-
 def _paired_in_order(chart: Chart, other: Chart, scope: Scope, notes: list[str]) -> Chart:
     """Values without steps take those of the other side, if it has just as many."""
     own = [curve for curve in chart.curves.values() if curve is chart.leading or is_occasional(curve.name)]
     shared = [curve for curve in own if not curve.is_numbered and curve.values and curve.metric in other.curves]
     steps = {}
-    for curve in (curve for curve in shared if _sureness(chart, curve.metric) < _sureness(other, curve.metric)):
+    # Steps say more than epochs, and epochs more than an order.
+    has_epochs_to_give = other.book.by_epoch and not chart.book.by_epoch
+    for curve in (curve for curve in shared if other.curves[curve.metric].is_numbered or has_epochs_to_give):
         theirs = sorted(other.curves[curve.metric].values)
         resumed = [step for step in theirs if step >= (scope.from_step or 0)]
         steps[curve.metric] = resumed if len(resumed) == len(curve.values) else theirs
@@ -152,7 +149,7 @@ def _other_losses(charts: Charts, free: list[int], scope: Scope) -> list[str]:
 
 def _other_rates(charts: Charts, scope: Scope) -> list[str]:
     is_settled = logs_rates_ahead(*charts) or logs_rates_ahead(*charts[::-1])
-    if is_settled or "lr" not in (scope.only or ["lr"]) or (agreement := agree(charts, RATE, scope)):
+    if is_settled or not is_asked("lr", scope) or (agreement := agree(charts, RATE, scope)):
         return []
     for place, chart in enumerate(charts):
         if not chart.is_run and agree(_replaced(charts, place, _rates_moved(chart)), RATE, scope):

@@ -33,10 +33,12 @@ def chart_of(run: Record, log: Chart, scope: Scope, notes: list[str]) -> Chart:
         )
     if logged := found.pop(("lr", LOGGED_RATE), None):  # what the run's framework passed to its log
         found[RATE] = logged
+    own_names = pc.unique(losses["name"]).to_pylist()
+    is_repeated = any(re.search(r"#\d+$", name) for name in own_names)  # as a step numbers its second use of a name
     if len(pc.unique(losses["step"])) == len(losses):
         found[LOSS] = dict(zip(losses["step"].to_pylist(), losses["value"].to_pylist(), strict=True))
-    elif _are_named_losses(losses):
-        found |= values_in(losses)
+    elif "loss" in own_names and not is_repeated and losses["rank"].null_count == len(losses):
+        found |= values_in(losses)  # the step's own loss and others beside it, not those of ranks or micro-batches
     elif "loss" in (scope.only or ["loss"]):
         formed = _step_losses(run, log, losses)
         found[LOSS] = {step: formed.mean([step])[0] for step in pc.unique(losses["step"]).to_pylist()}
@@ -45,13 +47,6 @@ def chart_of(run: Record, log: Chart, scope: Scope, notes: list[str]) -> Chart:
     curves = {metric: Curve(values, *metric) for metric, values in found.items()}
     mean_loss = formed.mean if formed else None
     return Chart(run.path, run.metadata.description, curves, book, run.metadata.steps, True, mean_loss)
-
-
-def _are_named_losses(losses: pa.Table) -> bool:
-    """Tell whether they are the step's own loss and others beside it, and not those of ranks or micro-batches."""
-    names = pc.unique(losses["name"]).to_pylist()
-    is_repeated = any(re.search(r"#\d+$", name) for name in names)  # as a step numbers its second use of a name
-    return "loss" in names and not is_repeated and losses["rank"].null_count == len(losses)
 
 
 def _step_losses(run: Record, log: Chart, losses: pa.Table) -> "StepLosses":

@@ -87,11 +87,6 @@ def steps_asked(steps: Collection[int], scope: Scope) -> list[int]:
     return sorted(step for step in steps if first <= step <= last)
 
 
-def _sides(charts: Charts, metric: Metric, scope: Scope) -> tuple[list[int], _Side, _Side]:
-    steps = steps_asked(charts[0].curves[metric].values.keys() & charts[1].curves[metric].values.keys(), scope)
-    return steps, _Side(charts[0], metric, steps), _Side(charts[1], metric, steps)
-
-
 def _asked(theirs: np.ndarray, scope: Scope) -> np.ndarray:
     rtol, atol = scope.tolerance or (0.0, 0.0)
     return np.where(np.isfinite(theirs), atol + rtol * np.abs(theirs), 0.0)
@@ -104,7 +99,8 @@ def _are_within(ours: np.ndarray, theirs: np.ndarray, distance: np.ndarray | flo
 @np.errstate(all="ignore")
 def paired(charts: Charts, metric: Metric, scope: Scope, coverage: Coverage | None = None) -> Pairs:
     """With `coverage`, a precision that is too coarse to prove anything is a doubt."""
-    steps, run, reference = _sides(charts, metric, scope)
+    steps = steps_asked(charts[0].curves[metric].values.keys() & charts[1].curves[metric].values.keys(), scope)
+    run, reference = (_Side(chart, metric, steps) for chart in charts)
     if coverage and is_asked(metric[0], scope):
         _doubt_coarse_values(charts, (run, reference), metric[1], scope, coverage)
     readings = np.stack([run.values, reference.values, _slack(run, reference)], axis=1)

@@ -5,9 +5,9 @@ import hashlib
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -31,48 +31,56 @@ _ENTRY = re.compile(
 
 
 class Entry(NamedTuple):
-    md5: str
+    """One micro-batch's line."""
+
+    rank: int
+    kind: str
+    digest: str
     shape: list[int]
     value: float | None
-
-
-Streams = Mapping[tuple[int, str], Sequence[Entry]]
-"""The entries of each rank and kind, in the order of the micro-batches."""
 
 
 def read(path: Path) -> Record | None:
     """Read a log or a folder of them. Each micro-batch counts as a step, until the record is `regrouped`."""
     files = sorted({file for pattern in _FILES for file in path.glob(pattern)}) if path.is_dir() else [path]
-    streams: dict[tuple[int, str], list[Entry]] = {}
-    homes: dict[tuple[int, str], Path] = {}
+    streams: dict[tuple[int, str], tuple[Path, list[Entry]]] = {}
     cut = None
     for file in files:
         found, cut_here = _read_file(file)
         cut = cut or cut_here
-        for key, entries in found.items():
+        for key, entries in _streams(found).items():
             # Launchers also copy a rank's output into a log of their own.
-            if [entry.md5 for entry in streams.setdefault(key, entries)] != [entry.md5 for entry in entries]:
+            home, earlier = streams.setdefault(key, (file, entries))
+            if [entry.digest for entry in earlier] != [entry.digest for entry in entries]:
                 raise RecordError(
-                    f"{homes[key]} and {file} both have lines of rank {key[0]}, and they differ. "
+                    f"{home} and {file} both have lines of rank {key[0]}, and they differ. "
                     "Keep the logs of one run in a folder, or name one file."
                 )
-            homes.setdefault(key, file)
     if not streams and not cut:
         return None
-    metadata = Metadata("", form="log", notes=[cut] if cut else [])
-    return _record(streams, metadata.as_foreign("token_losses", "an alignment log", {}), path, 1)
+    metadata = Metadata("", form="log", notes=[cut] if cut else []).as_foreign("token_losses", "an alignment log", {})
+    return _record([entry for _, own in streams.values() for entry in own], metadata, path, 1)
 
 
-def _read_file(file: Path) -> tuple[dict[tuple[int, str], list[Entry]], str | None]:
+def _streams(entries: Iterable[Entry]) -> dict[tuple[int, str], list[Entry]]:
+    """Return the entries of each rank and kind, in the order of the micro-batches."""
+    streams = defaultdict(list)
+    for entry in entries:
+        streams[entry.rank, entry.kind].append(entry)
+    return streams
+
+
+def _read_file(file: Path) -> tuple[list[Entry], str | None]:
     """Return the file's entries, and where it is cut short if it is."""
-    streams: dict[tuple[int, str], list[Entry]] = defaultdict(list)
+    entries: list[Entry] = []
     for number, line in enumerate(text.prefixed_lines(file, having="_loss:"), 1):
-        if _has_stray_byte_in_entry(line):
+        cleaned, strays = text.STRAY.subn("", line)
+        if strays and len(_ENTRY.findall(cleaned)) > len(_ENTRY.findall(line)):  # elsewhere they do no harm
             raise text.stray_byte_error(file, number, line)
         for start in _START.finditer(line) if "_loss:" in line else ():
             found = _ENTRY.match(line, start.start())
             if not found and not line.endswith("\n"):
-                return streams, f"{file} is cut short in line {number}"
+                return entries, f"{file} is cut short in line {number}"
             if not found:
                 raise RecordError(
                     f"{file}, line {number}: {line[start.start() :].strip()!r:.120} is cut short, or other output "
@@ -81,37 +89,31 @@ def _read_file(file: Path) -> tuple[dict[tuple[int, str], list[Entry]], str | No
             kind = "loss" if found["loss"] else "token_loss"
             shape = list(map(int, re.findall(r"\d+", found["shape"] or "")))
             value = float(found["value"]) if found["value"] else None
-            streams[int(found[kind]), kind].append(Entry(found["md5"].lower(), shape, value))
+            entries.append(Entry(int(found[kind]), kind, found["md5"].lower(), shape, value))
         if not line.endswith("\n") and _CUT_LABEL.search(line):
-            return streams, f"{file} is cut short in line {number}"
-    return streams, None
-
-
-def _has_stray_byte_in_entry(line: str) -> bool:
-    """Tell whether stray bytes hide an entry. Anywhere else on a line they do no harm."""
-    cleaned, strays = text.STRAY.subn("", line)
-    return strays > 0 and len(_ENTRY.findall(cleaned)) > len(_ENTRY.findall(line))
+            return entries, f"{file} is cut short in line {number}"
+    return entries, None
 
 
 def regrouped(record: Record, micro_batches: int) -> Record:
     """Return the log with that many micro-batches to a step."""
-    streams = defaultdict(list)
-    for row in record.rows.select(["rank", "kind", "digest", "shape", "value"]).to_pylist():
-        streams[row["rank"], row["kind"]].append(Entry(row["digest"], row["shape"], row["value"]))
-    return _record(streams, record.metadata, record.path, micro_batches)
+    entries = (Entry(**row) for row in record.rows.select(list(Entry._fields)).to_pylist())
+    return _record(entries, record.metadata, record.path, micro_batches)
 
 
-def _record(streams: Streams, metadata: Metadata, path: Path, micro_batches: int) -> Record:
-    rows: list[dict[str, Any]] = []
+def _record(entries: Iterable[Entry], metadata: Metadata, path: Path, micro_batches: int) -> Record:
+    rows, found = [], _streams(entries)
     # A rank that lacks one kind of line altogether is as short as can be.
-    kinds = {kind for _, kind in streams}
-    streams = {(rank, kind): streams.get((rank, kind), []) for rank, _ in list(streams) for kind in kinds}
+    kinds = {kind for _, kind in found}
+    streams = {(rank, kind): found.get((rank, kind), []) for rank, _ in found for kind in kinds}
     longest = max(map(len, streams.values()), default=0)
     keys = sorted(streams, key=lambda key: (key[1] == "loss", key[0]))
     for position in range(longest):
         step, index = divmod(position, micro_batches)
-        for rank, kind in (key for key in keys if position < len(streams[key])):
-            rows.append(_row(step + 1, kind, index, rank, streams[rank, kind][position]))
+        shared = {"step": step + 1, "name": f"micro_batch.{index}", "dtype": "float32", "replica": False}
+        for entry in (streams[key][position] for key in keys if position < len(streams[key])):
+            non_finite = None if entry.value is None else int(not math.isfinite(entry.value))
+            rows.append(shared | entry._asdict() | {"non_finite": non_finite})
     shortest = min(keys, key=lambda key: len(streams[key]), default=None)
     whole = len(streams[shortest]) if shortest else 0
     failure = next(iter(metadata.notes), None)
@@ -130,38 +132,21 @@ def _record(streams: Streams, metadata: Metadata, path: Path, micro_batches: int
     return TokenLog(pa.Table.from_pylist(rows, SCHEMA), metadata, path)
 
 
-def _row(step: int, kind: str, micro_batch: int, rank: int, entry: Entry) -> dict[str, Any]:
-    return {
-        "step": step,
-        "kind": kind,
-        "name": f"micro_batch.{micro_batch}",
-        "rank": rank,
-        "digest": entry.md5,
-        "value": entry.value,
-        "dtype": "float32",
-        "shape": entry.shape,
-        "non_finite": None if entry.value is None else int(not math.isfinite(entry.value)),
-        "replica": False,
-    }
-
-
 def of_run(run: Record) -> Record:
     """Return the log that a run amounts to."""
-    streams = defaultdict(list)
-    for rank, kind, entry in _entries(run):
-        streams[rank, kind].append(entry)
-    most = max(map(len, streams.values()), default=0)
+    entries = list(_entries(run))
+    most = max(map(len, _streams(entries).values()), default=0)
     per_step = max(most // max(run.metadata.steps - run.metadata.first_step, 1), 1)
-    return _record(streams, dataclasses.replace(run.metadata, first_step=0), run.path, per_step)
+    return _record(entries, dataclasses.replace(run.metadata, first_step=0), run.path, per_step)
 
 
 def lines_of(run: Record) -> Iterator[str]:
-    for rank, kind, (md5, shape, value) in _entries(run):
+    for rank, kind, md5, shape, value in _entries(run):
         detail = f"shape={shape}" if value is None else f"val={value:.20f}"
         yield f"{_LABELS[kind]}: rank={rank} {detail} md5={md5}\n"
 
 
-def _entries(run: Record) -> Iterator[tuple[int, str, Entry]]:
+def _entries(run: Record) -> Iterator[Entry]:
     """The reference training has one logical batch for each step, whatever its layout: that is rank 0's."""
     sequences, rows = [], run.of_kind("token_loss", "loss")
     if (hashed := token_steps.are_hashed(rows)).any():
@@ -176,10 +161,11 @@ def _entries(run: Record) -> Iterator[tuple[int, str, Entry]]:
             sequences.append(values)
             continue
         if sequences:
-            yield 0, "token_loss", _entry(np.stack(sequences), None)
+            yield _entry(0, "token_loss", np.stack(sequences))
             sequences = []
-        yield row["rank"] or 0, row["kind"], _entry(values, float(values) if row["kind"] == "loss" else None)
+        yield _entry(row["rank"] or 0, row["kind"], values)
 
 
-def _entry(values: np.ndarray, value: float | None) -> Entry:
-    return Entry(hashlib.md5(values.tobytes(), usedforsecurity=False).hexdigest(), list(values.shape), value)
+def _entry(rank: int, kind: str, values: np.ndarray) -> Entry:
+    md5 = hashlib.md5(values.tobytes(), usedforsecurity=False).hexdigest()
+    return Entry(rank, kind, md5, list(values.shape), float(values) if kind == "loss" else None)

@@ -72,12 +72,11 @@ def read_array(path: Path) -> Record | None:
     if not all(isinstance(logs, dict) for logs in history):
         raise RecordError(f"{path} is a JSON array of more than objects. Give one object for each step.")
     entries = _entries_of(path, history)
-    writer = _writer(entries, is_printed=False, is_quoted=False)
-    return log_record(path, entries, writer, form="json-array", description="a JSON array of metrics")
+    return log_record(path, entries, _writer(entries), form="json-array", description="a JSON array of metrics")
 
 
 def _entries_of(path: Path, history: Sequence[Mapping[str, Any]]) -> list[Entry]:
-    return [_entry(f"{path}, entry {number}", dict(_flat(logs))) for number, logs in enumerate(history, 1)]
+    return [Entry.of(f"{path}, entry {number}", dict(_flat(logs))) for number, logs in enumerate(history, 1)]
 
 
 def read_lines(path: Path) -> Record | None:
@@ -98,7 +97,7 @@ def read_lines(path: Path) -> Record | None:
         if opening and fields and is_entry:
             if written not in line:
                 raise text.stray_byte_error(path, number, line)
-            entries.append(_entry(f"{path}, line {number}", fields))
+            entries.append(Entry.of(f"{path}, line {number}", fields))
             bars.append([])
             is_printed |= opening[0].endswith("'")
             is_quoted |= "'loss': '" in written
@@ -115,28 +114,23 @@ def read_lines(path: Path) -> Record | None:
     if not any(map(_is_loss, labels)) and (is_printed or not _is_all_json_lines(path)):
         return None
     if not entries:  # it may go by epoch
-        entries = [_entry(place, fields) for place, fields in others if any(map(metric_names.is_epoch, fields))]
+        entries = [Entry.of(place, fields) for place, fields in others if any(map(metric_names.is_epoch, fields))]
         others = [(place, fields) for place, fields in others if not any(map(metric_names.is_epoch, fields))]
     if not entries:
         raise RecordError(f"{path} has JSON lines, but none with a step or a loss. Give each a `step` and a `loss`.")
     if damage:
         raise damage
-    writer, asides = _writer(entries, is_printed, is_quoted), list(itertools.starmap(_aside, others))
+    writer = _writer(entries, is_printed, is_quoted)
+    # A dictionary without a step or a loss may hold settings, or a final score.
+    asides = [Entry(place, None, {SUMMARY + key: own[key] for key in filter(_is_steady, own)}) for place, own in others]
     if is_printed:
         entries = _numbered_by_bars(entries, bars) + asides
         return log_record(path, entries, writer, form="printed", description="a log of printed dictionaries")
     return log_record(path, entries + asides, writer, form="json-lines", description="a file of JSON lines")
 
 
-def _aside(place: str, fields: Mapping[str, str]) -> Entry:
-    """A dictionary without a step or a loss may hold settings, or a final score."""
-    steady = {
-        SUMMARY + label: value
-        for label, value in fields.items()
-        if not metric_names.is_incidental(label)
-        and not entry_names.is_incidental_text(f"args.{label.replace('/', '.')}")
-    }
-    return Entry(place, None, steady)
+def _is_steady(label: str) -> bool:
+    return not (metric_names.is_incidental(label) or entry_names.is_incidental_text(f"args.{label.replace('/', '.')}"))
 
 
 def _fields(written: str) -> dict[str, str] | None:
@@ -176,11 +170,7 @@ def _is_all_json_lines(path: Path) -> bool:
     return len(first) > 1 and all(line.startswith('{"') and line.endswith("}") for line in first)
 
 
-def _entry(place: str, fields: Mapping[str, str]) -> Entry:
-    return Entry(place, fields.get(metric_names.step_label(filter(fields.get, fields)) or ""), fields)
-
-
-def _writer(entries: Sequence[Entry], is_printed: bool, is_quoted: bool) -> Writer:
+def _writer(entries: Sequence[Entry], is_printed: bool = False, is_quoted: bool = False) -> Writer:
     labels = {label for entry in entries for label in entry.fields}
     # Since version 5, `Trainer` prints four digits in quotes, after any rounding by ms-swift.
     if SWIFT_STEP in labels:

@@ -1,4 +1,4 @@
-"""Read Megatron's golden values: a JSON object of metrics, each with its values by step."""
+"""Read golden values: Megatron's JSON object of metrics by step, and torchtitan's lines of a step and a loss."""
 
 import dataclasses
 import re
@@ -8,24 +8,23 @@ from typing import Any
 
 from accuracy_kit import text
 from accuracy_kit.errors import RecordError, listed
+from accuracy_kit.logs.entries import are_equal
+from accuracy_kit.logs.metric_names import LOSS, common_metric
 from accuracy_kit.logs.model import Curve
+from accuracy_kit.logs.precision import FP32, curve_of, places, single
 from accuracy_kit.logs.source import scalar_record
 from accuracy_kit.records import limits
 from accuracy_kit.records.schema import Record
 from accuracy_kit.records.timings import is_timing
 
 _DECIMALS = 5
-_KNOWN_METRICS = {
-    "lm loss": ("loss", "loss"),
-    "grad-norm": ("grad_norm", "grad_norm"),
-    "learning-rate": ("lr", "group.0"),
-    "params-norm": ("param_norm", "param_norm"),
-    "num-zeros": ("grad", "num-zeros"),
-}
 _LOSS, _ZEROS = "lm loss", "num-zeros"
+_KNOWN_METRICS = {name: common_metric(name) for name in (_LOSS, _ZEROS, "grad-norm", "learning-rate", "params-norm")}
 _SKIPPED = -1.0
 """It stands for the count of zeros in a skipped step, so that a step which only one side skipped is a divergence."""
 _REMEDY = "Golden values look like {metric: {start_step, end_step, step_interval, values}}."
+_LOSS_LINE = re.compile(r"(\d{1,9})[ \t]+([-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?|nan|inf))", re.I | re.A)
+_NEARLY_A_LOSS_LINE = re.compile(r"^\d+[\s,;]+[-+.\d]+\S*$|\s\d+\s+\d+\.\d{4,}$")
 
 
 def read(path: Path) -> Record | None:
@@ -38,14 +37,14 @@ def read(path: Path) -> Record | None:
         if is_timing(metric):
             skipped.append(metric)
             continue
-        kind, name = _KNOWN_METRICS.get(metric, ("loss" if "loss" in metric else "buffer", metric))
+        kind, name = _KNOWN_METRICS.get(metric) or ("loss" if "loss" in metric else "buffer", metric)
         if (kind, name) in curves:
             name = metric
         curves[kind, name] = _curve(f"{path}: {metric!r}", kind, name, entry)
     notes = [f"timing and memory are not numerics: {listed(skipped)}"] if skipped else []
     if _LOSS in document and _ZEROS in document:
-        loss, zeros = (curves[_KNOWN_METRICS[metric]] for metric in (_LOSS, _ZEROS))
-        curves[zeros.kind, zeros.name], remarks = _with_skipped_steps(zeros, loss, document[_ZEROS]["values"])
+        zeros = "grad", _ZEROS
+        curves[zeros], remarks = _with_skipped_steps(curves[zeros], curves[LOSS], document[_ZEROS]["values"])
         notes += remarks
     return scalar_record(
         path, [*curves.values()], form="golden", description="a file of golden values", decimals=_DECIMALS, notes=notes
@@ -102,3 +101,52 @@ def _steps_and_values(place: str, entry: Any) -> Iterable[tuple[Any, Any]]:
 
 def _is_step(number: Any) -> bool:
     return type(number) is int and 0 <= number <= limits.STEPS
+
+
+def read_losses(path: Path) -> Record | None:
+    if not (texts := _losses(path)):
+        return None
+    curve = curve_of(LOSS, texts, [FP32])
+    decimals = int(curve.precision[1:-1]) if curve.precision and curve.precision.endswith("f") else None
+    return scalar_record(
+        path, [curve], form="losses", description="a file of losses", decimals=decimals, kinds=["loss"]
+    )
+
+
+def _losses(path: Path) -> dict[int, str]:
+    losses, damage = dict[int, str](), None
+    for number, whole in enumerate(text.lines(path), 1):
+        line, place = whole.partition("#")[0].strip(" \t\n\xa0"), f"{path}, line {number}"
+        is_ended, has_digits = whole.endswith("\n"), re.search(r"\d", line)
+        if found := _LOSS_LINE.fullmatch(line):
+            step, loss = int(found[1]), found[2]
+            if not are_equal(earlier := losses.setdefault(step, loss), loss):
+                raise RecordError(
+                    f"{place}: step {step} has the loss {loss}, and earlier {earlier}. "
+                    "Keep the lines of one rank and one run."
+                )
+            if not is_ended and _looks_cut(earlier, [own for at, own in losses.items() if at != step]):
+                raise RecordError(
+                    f"{path}: the last line, for step {step}, is cut short at {loss}. Complete or remove it."
+                )
+        elif has_digits and text.STRAY.search(line):
+            # Above the first loss, it may be a header or a file of another format.
+            if losses or not re.search(r"[A-Za-z]{3}", line):
+                damage = damage or text.stray_byte_error(path, number, line)
+            if damage and _LOSS_LINE.fullmatch(text.STRAY.sub("", line)):
+                raise damage
+        elif has_digits and losses:
+            cause = "is not a step and a loss" if is_ended else "is cut short"
+            raise RecordError(f"{place}: {line!r:.80} {cause}. Correct or remove that line.")
+        elif _NEARLY_A_LOSS_LINE.search(line):
+            raise RecordError(f"{place}: {line!r:.80} is not a step and a loss. Write them as `1 8.05`.")
+        if damage and losses:
+            raise damage
+    return losses
+
+
+def _looks_cut(last: str, others: list[str]) -> bool:
+    *are_fp32, is_fp32 = (repr(float(single(written))) == repr(float(written)) for written in [*others, last])
+    if others and all(are_fp32):
+        return not is_fp32
+    return len(others) > 1 and len(set(map(places, others))) == 1 and places(others[0]) - places(last) > 0

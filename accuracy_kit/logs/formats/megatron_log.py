@@ -6,11 +6,12 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from pathlib import Path
 
 from accuracy_kit.errors import RecordError
 from accuracy_kit.logs import metric_names, precision, spacing
-from accuracy_kit.logs.entries import Entry, digests_of
+from accuracy_kit.logs.entries import Entry, Sheet, are_equal
 from accuracy_kit.logs.formats.printed_logs import matches_in
 from accuracy_kit.logs.metric_names import GRAD_NORM, LOSS, SKIPPED, Metric
 from accuracy_kit.logs.model import Chart, Logbook, Mean, Spacing, Writer
@@ -44,7 +45,7 @@ class _Line:
     means: list[Mean] = dataclasses.field(default_factory=list)
     """The steps that its losses may cover. Releases differ, so there can be two readings."""
 
-    @property
+    @cached_property
     def skipped(self) -> int:
         count = self.fields.get("number of skipped iterations", "")
         return int(count) if re.fullmatch(r"[0-9]{1,9}", count) else 0
@@ -81,12 +82,12 @@ def read(path: Path) -> Record | None:
         Writer(1, next_rate=True, is_freeform=False),
         spacing=Spacing.stated,
         means=[mean for line in by_step.values() if line.means != [(line.step, line.step, 1)] for mean in line.means],
-        **digests_of(rest),
+        **Sheet(rest).digests(labels),
     )
     last, planned = max(by_step), by_step[max(by_step)].planned_steps
-    end = planned if 0 < planned - last < interval else last  # only the interval keeps the last line short of it
     notes = [f"a log ends at iteration {last:,} of {planned:,}"] * (last < planned)
-    return record_of(Chart(path, "a Megatron log", {}, book, end).changed(curves), "megatron", notes)
+    chart = Chart(path, "a Megatron log", {}, book, spacing.reach(last, planned, interval))
+    return record_of(chart.changed(curves), "megatron", notes)
 
 
 def _parsed(path: Path) -> tuple[list[_Line], Written]:
@@ -149,8 +150,7 @@ def _interval(lines: Sequence[_Line]) -> int:
 
 def _settle_means(lines: Sequence[_Line], usual_interval: int) -> None:
     origin = None  # the first step since the training last started, if the log shows it
-    for earlier, line in itertools.pairwise([None, *lines]):
-        assert line is not None
+    for earlier, line in zip([None, *lines], lines, strict=False):
         step, interval = line.step, line.stated_interval or usual_interval
         if earlier and (earlier.step, earlier.fields) == (step, line.fields):  # a launcher's copy
             line.means = earlier.means
@@ -193,8 +193,7 @@ def _without_replays(lines: Sequence[_Line]) -> tuple[Written, dict[int, _Line]]
         for (kind, name), value in results.items():
             if kind == "loss" and first.means != line.means:
                 continue
-            earlier = written[kind, name].setdefault(line.step, value)
-            if earlier != value and repr(float(earlier)) != repr(float(value)):
+            if not are_equal(earlier := written[kind, name].setdefault(line.step, value), value):
                 raise RecordError(
                     f"{line.place}: iteration {line.step} has the {name} {value}, and in "
                     f"{first.place.rpartition(', ')[2]} it has {earlier}. Keep the lines of one run. After a restart "

@@ -113,7 +113,7 @@ def _is_telling(field: tuple[str, str]) -> bool:
 
 
 def _with_steps(lines: list[tuple[str, dict[str, str]]]) -> list[Entry]:
-    entries = [Entry(place, fields.get(metric_names.step_label(fields) or ""), fields) for place, fields in lines]
+    entries = list(itertools.starmap(Entry.of, lines))
     of_steps = {label for entry in entries if entry.step for label in entry.fields if metric_names.is_result(label)}
     # An epoch's summary has the same labels as its steps.
     return [

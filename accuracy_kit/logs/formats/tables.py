@@ -10,7 +10,7 @@ from pathlib import Path
 from accuracy_kit import text
 from accuracy_kit.errors import RecordError
 from accuracy_kit.logs import metric_names
-from accuracy_kit.logs.entries import NUMBER, Entry, log_record, writer_of
+from accuracy_kit.logs.entries import NUMBER, Entry, are_equal, log_record, writer_of
 from accuracy_kit.logs.formats import dashboards
 from accuracy_kit.records.schema import Record
 
@@ -137,12 +137,10 @@ def _names(path: Path, labels: Sequence[str], rows: Sequence[Row]) -> dict[str, 
         run, _, own = label.rpartition(" - ")
         metric, name = (_WANDB_BOUND.sub("", whole) for whole in (label, own))
         is_bound = metric != label and metric in known
-        if is_bound and (not metric_names.is_result(name) or all(_is_same(row[label], row[metric]) for _, row in rows)):
+        if is_bound and (
+            not metric_names.is_result(name) or all(are_equal(row[label], row[metric]) for _, row in rows)
+        ):
             continue
         names[label] = f"{run}/{own}" if run and len(runs) > 1 else label if own in known else own
         names[label] = own if metric_names.is_incidental(name) else names[label]
     return names | dict.fromkeys("tT", "time") if _MONITOR.issubset(map(str.lower, labels)) else names
-
-
-def _is_same(one: str, other: str) -> bool:
-    return one == other or bool(NUMBER.fullmatch(one) and NUMBER.fullmatch(other) and float(one) == float(other))
