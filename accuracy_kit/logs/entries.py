@@ -137,7 +137,7 @@ class Sheet:
     def digests(self, labels: Iterable[str]) -> dict[str, Any]:
         """Return a logbook's texts and counters: a digest of each label's values. A repeated line counts once."""
         values: dict[str, set[tuple[str, str]]] = defaultdict(set)
-        for label in labels:
+        for label in itertools.filterfalse(metric_names.is_incidental, labels):
             is_step, name = metric_names.step_label([label]), metric_names.plain(label)
             for index, text in self.columns[label].items():
                 written = self.entries[index].step or ""
@@ -194,7 +194,7 @@ def log_record(
         by_epoch=sheet.by_epoch,
         abandoned=_digest(map(repr, sheet.abandoned)) if sheet.abandoned else None,
         overall_loss=overall[-1] if overall and NUMBER.fullmatch(overall[-1]) else None,
-        **sheet.digests(itertools.filterfalse(metric_names.is_incidental, others)),
+        **sheet.digests(others),
     )
     chart = _with_spacing(chart, sheet, metrics, interval, last_step)
 
@@ -214,10 +214,15 @@ def log_record(
 
 
 def _curves(sheet: Sheet, metrics: Mapping[str, Metric], leading: str, writer: Writer) -> Iterable[Curve]:
-    places = {index: place for place, index in enumerate(sheet.columns[leading], 1)}
+    # Without steps, lines are numbered. One whose leading cell is empty counts, if another metric goes through it.
+    led, training = sheet.columns[leading].keys(), [label for label in metrics if not is_occasional(metrics[label][1])]
+    due = led | set(sheet.blanks.get(leading, ()))
+    lines = max((own for label in training if led <= (own := sheet.columns[label].keys()) <= due), key=len, default=led)
+    places = {index: place for place, index in enumerate(lines, 1)}
     for label, (kind, name) in metrics.items():
-        steps, shared = sheet.steps_of(label), {} if is_occasional(name) else places
-        order = steps or [shared.get(index, place) for place, index in enumerate(sheet.columns[label], 1)]
+        steps, column = sheet.steps_of(label), sheet.columns[label]
+        goes_along = not is_occasional(name) and column.keys() <= lines
+        order = steps or ([places[index] for index in column] if goes_along else range(1, len(column) + 1))
         for own, texts in sheet.by_step(label, name, order, writer.is_dashboard).items():
             curve = precision.curve_of((kind, own), texts, writer.roundings.get(own, writer.roundings.get("*", ())))
             yield replace(curve, is_numbered=bool(steps) and not sheet.by_epoch)

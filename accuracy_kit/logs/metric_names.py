@@ -32,9 +32,11 @@ _SYNONYMS = {
     ("optimizer", "loss-scale"): r"loss_scale",
 }
 _OF_TRAINING = re.compile(r"^(train(ing)?[/_]|metrics/)|_step$")
+_PROGRESS = re.compile(r"time/(total_timesteps|episodes|iterations)")  # stable-baselines files them under its times
 _COUNTER = re.compile(
     r"(train/)?(epochs?|total_flos?|(total|max)_steps|percentage|(\w+_)?tokens_seen|consumed_(train_)?(samples|tokens))"
     r"|hp_metric|global_batch_size|number_of_\w+_iterations|summary_of_.*|.*_vs_samples"
+    f"|{_PROGRESS.pattern}"
 )
 _WHERE_OR_WHEN = re.compile(r"run(_?(id|uuid|name))?|host(name)?|pid|relative|created_at|unnamed:_\d+|")
 _OCCASIONAL = re.compile(r"(?<![a-z])(eval|val|valid|validation|test|epoch)(?![a-z])")
@@ -62,7 +64,7 @@ def is_epoch(label: str) -> bool:
 
 def is_incidental(label: str) -> bool:
     """Tell whether it says only where, when or how fast something was made."""
-    return is_timing(label) or bool(_WHERE_OR_WHEN.fullmatch(plain(label)))
+    return (is_timing(label) and not _PROGRESS.fullmatch(label)) or bool(_WHERE_OR_WHEN.fullmatch(plain(label)))
 
 
 def is_counter(label: str) -> bool:
@@ -93,15 +95,19 @@ def kind_of(name: str) -> str:
     return next((kind for kind, common in _SYNONYMS if common == name), "loss" if "loss" in name else "buffer")
 
 
+def own_name(label: str) -> str:
+    """Return what reports call a label that stands for no row of a run."""
+    return re.sub(r"^(eval|test)/", r"\1_", plain(label).removeprefix("train/"))
+
+
 def metrics_of(labels: Collection[str]) -> dict[str, Metric]:
     """Give each label its row. Of several that could be one row, only the plainest takes it, or else none does."""
-    own = {label: re.sub(r"^(eval|test)/", r"\1_", plain(label).removeprefix("train/")) for label in labels}
     names = {}
     for label in labels:
         common = common_metric(label)
         rivals = [other for other in labels if common_metric(other) == common] if common else []
-        plainest = [other for other in rivals if common and own[other] == common[1]]
-        names[label] = common[1] if common and [label] in (rivals, plainest) else own[label]
+        plainest = [other for other in rivals if common and own_name(other) == common[1]]
+        names[label] = common[1] if common and [label] in (rivals, plainest) else own_name(label)
     taken = Counter(names.values())
     unique = {label: name if taken[name] == 1 else label for label, name in names.items()}
     return {label: (kind_of(name), name) for label, name in unique.items()}

@@ -1,6 +1,7 @@
 """The one model of all logs: curves of values by step, and a logbook that says how they were kept."""
 
 import itertools
+import math
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -199,6 +200,9 @@ class Chart:
         if not means and self.steps and (self.writer.averages or (self.book.options.averaged and self.may_average)):
             spans = itertools.pairwise([max(self.steps[0] - self.interval, 0), *self.steps])
             means = [(earlier + 1, later, later - earlier) for earlier, later in spans if later - earlier > 1]
+            if self.book.spacing == Spacing.uneven:  # lines may be lost, and each mean cover just one interval
+                least = math.gcd(*(step for step in self.steps[:-1] if step > 1))
+                means += [(last - least + 1, last, least) for _, last, count in means if 0 < least < count]
         for first, last, count in means:
             found.setdefault(last, []).append((first, last, count))
         return found

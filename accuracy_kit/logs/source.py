@@ -42,21 +42,6 @@ class TokenLog(Log):
 class Curves(Log):
     """One decimal number for each step and metric, in place of bits."""
 
-    @classmethod
-    def of(cls, chart: Chart, metadata: Metadata) -> Self:
-        curves = chart.curves.values()
-        book = replace(
-            chart.book,
-            formats={curve.name: curve.precision for curve in curves if curve.precision},
-            gaps=[(*curve.metric, *gap) for curve in curves for gap in curve.gaps],
-            in_order=[curve.name for curve in curves if not curve.is_numbered],
-        )
-        norms = chart.curves[GRAD_NORM].values if GRAD_NORM in chart.curves and chart.writer.is_freeform else {}
-        # A norm that overflows and recovers is a loss scaler at work. One that stays so is a fault.
-        recovers_at = max((step for step, value in norms.items() if math.isfinite(value)), default=0)
-        rows = rows_of({curve.metric: curve.values for curve in curves}, recovers_at)
-        return cls(rows, replace(metadata, steps=chart.end, details=book), chart.path)
-
     @cached_property
     def book(self) -> Logbook:
         return Logbook.of(self.metadata.details)
@@ -75,7 +60,18 @@ class Curves(Log):
         return chart.changed(spacing.with_gaps(curves) if book.gaps is None else curves)
 
     def showing(self, chart: Chart) -> Self:
-        return replace(self.of(chart, self.metadata), is_named_by_user=self.is_named_by_user)
+        curves = chart.curves.values()
+        book = replace(
+            chart.book,
+            formats={curve.name: curve.precision for curve in curves if curve.precision},
+            gaps=[(*curve.metric, *gap) for curve in curves for gap in curve.gaps],
+            in_order=[curve.name for curve in curves if not curve.is_numbered],
+        )
+        norms = chart.curves[GRAD_NORM].values if GRAD_NORM in chart.curves and chart.writer.is_freeform else {}
+        # A norm that overflows and recovers is a loss scaler at work. One that stays so is a fault.
+        recovers_at = max((step for step, value in norms.items() if math.isfinite(value)), default=0)
+        rows = rows_of({curve.metric: curve.values for curve in curves}, recovers_at)
+        return replace(self, rows=rows, metadata=replace(self.metadata, steps=chart.end, details=book))
 
     def renamed(self, rows: pa.Table, names: Mapping[str, str]) -> Self:
         """A column that --rename calls `loss` becomes the loss."""
@@ -100,8 +96,8 @@ class Curves(Log):
 
 def record_of(chart: Chart, form: str, notes: Iterable[str] = (), decimals: int | None = None) -> Curves:
     chart = chart.changed(writer=replace(chart.writer, metrics=METRICS_BY_FORM.get(form)))
-    metadata = Metadata("", form=form, decimals=decimals, notes=list(notes))
-    return Curves.of(chart, metadata.as_foreign("curves", chart.description, {}))
+    metadata = Metadata("", form=form, decimals=decimals, notes=list(notes)).as_foreign("curves", chart.description, {})
+    return Curves(SCHEMA.empty_table(), metadata, chart.path).showing(chart)
 
 
 def scalar_record(

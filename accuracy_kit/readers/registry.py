@@ -70,7 +70,8 @@ def _read(path: Path, pattern: str | None) -> list[Record]:
         raise RecordError(f"{path} is of no known format. {choices} {text.SAVE_AS_UTF8}")
     if expression:
         raise RecordError(
-            f"--pattern {pattern} matches no line of {path}, which is of no known format. Correct the pattern."
+            f"--pattern {pattern} matches no line of {path}, which is of no known format. Correct the pattern. "
+            "Without that flag, a baseline's own is used."
         )
     hint = f"For any other log, describe its lines, as in {logs.EXAMPLE_PATTERN}."
     raise RecordError(f"{path} is of no known format. {choices} {hint}")

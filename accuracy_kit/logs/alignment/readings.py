@@ -36,7 +36,7 @@ def _chart(side: Record, other: Record, scope: Scope, notes: list[str]) -> Chart
     if isinstance(other, Curves) and other.book.writer.is_dashboard and side.book.leading == UNNAMED:
         names = [name for _, name in other.chart.curves]
         if len(names) == len(side.chart.curves) == 1 and names != [UNNAMED]:
-            notes.append(f"{side.path} does not name its metric, which is taken for {names[0]}")
+            notes.append(f"the one metric of {side.path} is taken for {names[0]}")
             return side.renamed(side.rows, {UNNAMED: names[0]}).chart
     return side.chart
 
@@ -55,9 +55,10 @@ def _paired_in_order(chart: Chart, other: Chart, scope: Scope, notes: list[str])
         if len(steps[curve.metric]) != len(curve.values):
             remedy = "say how many steps lie between its lines with --log-every N, which is "
             remedy += "the length of an epoch" if chart.book.by_epoch else "Trainer's logging_steps"
+            remedy = "log each epoch once" if other.book.by_epoch else remedy
             raise IncomparableError(
                 f"{chart.path} has no steps and {len(curve.values):,} values of {curve.name}, and {other.path} has "
-                f"{len(theirs):,}, so they cannot be paired in order. If no line is missing, "
+                f"{len(theirs):,}, so they cannot be paired in order. If no line is missing or repeated, "
                 f"{remedy if curve is chart.leading else f'leave it out with {naming.ignore_flag(curve.name)}'}."
             )
     if steps:
@@ -110,8 +111,7 @@ def _with_means(chart: Chart, other: Chart, _: Scope, notes: list[str]) -> Chart
 
 def other_readings(charts: Charts, scope: Scope) -> list[str]:
     """Refuse a verdict if a reading that the logs leave open would match. Return notes on what else would."""
-    free = [place for place, chart in enumerate(charts) if chart.writer.is_freeform]
-    if not free:
+    if not (free := [place for place, chart in enumerate(charts) if chart.writer.is_freeform]):
         return []
     return _other_rates(charts, scope) if agree(charts, LOSS, scope) else _other_losses(charts, free, scope)
 

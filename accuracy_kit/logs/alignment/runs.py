@@ -71,28 +71,23 @@ class StepLosses:
         self.rule = rule
         self._terms: dict[int, dict[int | None, list[float]]] = defaultdict(lambda: defaultdict(list))
         rows = losses.select(["step", "rank", "name", "value"]).to_pylist()
-        self._are_plain = all(re.fullmatch(r"loss(#\d+)?", row["name"]) for row in rows)
         for row in sorted(rows, key=lambda row: (len(row["name"]), row["name"])):
             self._terms[row["step"]][row["rank"]].append(row["value"])
-        self._ranks = {rank for by_rank in self._terms.values() for rank in by_rank}
+        ranks = {rank for by_rank in self._terms.values() for rank in by_rank}
         # Tensor-parallel ranks have the same losses throughout, and a total counts them once.
-        curves = {repr([by_rank.get(rank) for by_rank in self._terms.values()]): rank for rank in self._ranks}
-        self._counted = list(curves.values() if rule == "total" else self._ranks)
-
-    @property
-    def can_be_formed(self) -> bool:
-        """A log does not say whether its last micro-batch is one rank's or the mean of all."""
-        has_all_ranks = all(len(by_rank) == len(self._ranks) for by_rank in self._terms.values())
-        return self._are_plain and has_all_ranks and (self.rule != "last" or len(self._ranks) == 1)
-
-    @property
-    def note(self) -> str:
-        if self.rule == "last":
-            return "a run's loss is here that of the step's last micro-batch, times the number of micro-batches"
-        ranks = ", averaged over the ranks" if len(self._ranks) > 1 else ""
-        if self.rule == "total" and len(self._counted) > 1:
-            ranks = " and ranks. If the log averages over the ranks, give --step-loss sum"
-        return f"a run's loss is here the sum over the step's micro-batches{ranks}"
+        curves = {repr([by_rank.get(rank) for by_rank in self._terms.values()]): rank for rank in ranks}
+        self._counted = list(curves.values() if rule == "total" else ranks)
+        has_all_ranks = all(len(by_rank) == len(ranks) for by_rank in self._terms.values())
+        are_plain = all(re.fullmatch(r"loss(#\d+)?", row["name"]) for row in rows)
+        # A log does not say whether its last micro-batch is one rank's or the mean of all.
+        self.can_be_formed = are_plain and has_all_ranks and (rule != "last" or len(ranks) == 1)
+        self.note = "a run's loss is here the sum over the step's micro-batches"
+        if rule == "last":
+            self.note = "a run's loss is here that of the step's last micro-batch, times the number of micro-batches"
+        elif rule == "total" and len(self._counted) > 1:
+            self.note += " and ranks. If the log averages over the ranks, give --step-loss sum"
+        elif len(ranks) > 1:
+            self.note += ", averaged over the ranks"
 
     def mean(self, steps: Sequence[int]) -> tuple[float, float]:
         """Return the mean loss of these steps, and how far rounding may have moved the log's from it."""

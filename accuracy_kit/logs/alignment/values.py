@@ -16,7 +16,6 @@ from accuracy_kit.logs.metric_names import LOSS, Metric, is_occasional
 from accuracy_kit.logs.model import Chart, Charts, Mean
 from accuracy_kit.records import limits
 
-_LEAST_TELLING_VALUES = 2
 _COARSEST = 0.005
 """How far rounding to three digits can move a value, as a share of it."""
 _MARGIN = 1 + 1e-9
@@ -126,7 +125,7 @@ def agree(charts: Charts, metric: Metric, scope: Scope) -> bool | None:
     _, ours, theirs, _, _ = paired(charts, metric, scope)
     if not _are_within(ours, theirs, _asked(theirs, scope) * _MARGIN).all():
         return False
-    return len(np.unique(theirs)) >= _LEAST_TELLING_VALUES or None
+    return len(np.unique(theirs)) > 1 or None
 
 
 def _slack(run: _Side, reference: _Side) -> np.ndarray:

@@ -38,9 +38,8 @@ def read_state(path: Path) -> Record | None:
     if not any('"log_history"' in line for line in ([first] if first.rstrip().endswith("}") else start)):
         return None
     state = text.parse_json(path)
-    history = state.get("log_history")
-    if not isinstance(history, list) or not all(isinstance(logs, dict) for logs in history):
-        raise RecordError(f"{path}: log_history is not a list of objects. Give the file as `Trainer` wrote it.")
+    history: Any = state.get("log_history")
+    entries = _entries_of(path, history, "its log_history")
     if not history:
         raise RecordError(f"{path} has an empty log_history. Train with logging_steps below the number of steps.")
     interval, last_step = (state.get(key) for key in ("logging_steps", "global_step"))
@@ -55,7 +54,7 @@ def read_state(path: Path) -> Record | None:
     }
     return log_record(
         path,
-        [*_entries_of(path, history), Entry(str(path), "0", rest)],
+        [*entries, Entry(str(path), "0", rest)],
         dataclasses.replace(TRAINER, roundings=_IN_PYTHON),
         form="trainer-state",
         description="a Trainer's state",
@@ -68,14 +67,13 @@ def read_array(path: Path) -> Record | None:
     """Read a JSON array of entries, such as a log_history that was saved by itself."""
     if not text.starts_json(path, r'\A\[\s*\{\s*"'):
         return None
-    history = text.parse_json(path, "[")
-    if not all(isinstance(logs, dict) for logs in history):
-        raise RecordError(f"{path} is a JSON array of more than objects. Give one object for each step.")
-    entries = _entries_of(path, history)
+    entries = _entries_of(path, text.parse_json(path, "["), "its JSON array")
     return log_record(path, entries, _writer(entries), form="json-array", description="a JSON array of metrics")
 
 
-def _entries_of(path: Path, history: Sequence[Mapping[str, Any]]) -> list[Entry]:
+def _entries_of(path: Path, history: Any, what: str) -> list[Entry]:
+    if not isinstance(history, list) or not all(isinstance(logs, dict) for logs in history):
+        raise RecordError(f"{path}: {what} is not a list of objects. Give one for each step, as `Trainer` does.")
     return [Entry.of(f"{path}, entry {number}", dict(_flat(logs))) for number, logs in enumerate(history, 1)]
 
 
@@ -111,8 +109,10 @@ def read_lines(path: Path) -> Record | None:
             bars[-1].append((int(bar[1]), int(bar[2])) if bar else (0, 0))
     labels = {label for entry in entries for label, value in entry.fields.items() if value}
     # Amid other output, a dictionary without a loss is likelier to hold settings than results.
-    if not any(map(_is_loss, labels)) and (is_printed or not _is_all_json_lines(path)):
-        return None
+    if not any(map(_is_loss, labels)):
+        first = list(itertools.islice(filter(None, map(str.strip, text.lines(path))), 20))
+        if is_printed or len(first) < 2 or not all(line.startswith('{"') and line.endswith("}") for line in first):
+            return None
     if not entries:  # it may go by epoch
         entries = [Entry.of(place, fields) for place, fields in others if any(map(metric_names.is_epoch, fields))]
         others = [(place, fields) for place, fields in others if not any(map(metric_names.is_epoch, fields))]
@@ -163,11 +163,6 @@ def _is_entry(fields: Mapping[str, str]) -> bool:
 
 def _is_loss(label: str) -> bool:
     return metric_names.common_metric(label) == LOSS or label == "eval_loss"
-
-
-def _is_all_json_lines(path: Path) -> bool:
-    first = list(itertools.islice(filter(None, map(str.strip, text.lines(path))), 20))
-    return len(first) > 1 and all(line.startswith('{"') and line.endswith("}") for line in first)
 
 
 def _writer(entries: Sequence[Entry], is_printed: bool = False, is_quoted: bool = False) -> Writer:

@@ -74,15 +74,12 @@ def read(path: Path) -> Record | None:
         for metric, texts in (written | evaluations).items()
     ]
     labels = {label for line in lines for label in line.fields if not _metric_of(label, line)}
-    labels = set(itertools.filterfalse(metric_names.is_incidental, labels))
-    rest = [
-        Entry("", str(at), {key: own.fields[key] for key in labels & own.fields.keys()}) for at, own in by_step.items()
-    ]
+    sheet = Sheet([Entry(line.place, str(step), line.fields) for step, line in by_step.items()])
     book = Logbook(
         Writer(1, next_rate=True, is_freeform=False),
         spacing=Spacing.stated,
         means=[mean for line in by_step.values() if line.means != [(line.step, line.step, 1)] for mean in line.means],
-        **Sheet(rest).digests(labels),
+        **sheet.digests(labels),
     )
     last, planned = max(by_step), by_step[max(by_step)].planned_steps
     notes = [f"a log ends at iteration {last:,} of {planned:,}"] * (last < planned)

@@ -23,10 +23,13 @@ _PAIR = re.compile(
     r"|(\w[^\s,;|]*)",
     re.IGNORECASE | re.ASCII,
 )
-# Progress bars, dates, clock times, lines of source code, and llm.c's scores of how unusual a value is.
+# Progress bars, dates, clock times, lines of source code, llm.c's scores of how unusual a value is, and Ray's counts.
 _NOISE = re.compile(
     r"\d{1,3}%\|[^\]]{0,999}\]|\b(?:\d{4}-\d\d-\d\d|\d\d?(?::\d\d)+(?:[.,]\d+)?)\b|\.py:\d+|\([-+][\w.]+z\)"
+    r"|\[repeated \d+x across cluster\].*"
 )
+# JSON, whose texts may read like anything, W&B's closing summary, and a bar of Keras that is yet to be redrawn.
+_OTHER_OUTPUT = re.compile(r'\s*(?:\{?"|(?:\([^()]*\) )?wandb: |(\d++)/(?!\1\b)\d+ (?:\[[=>.]+\]|━))')
 _WRAPPED = re.compile(r"(?:tensor|np\.\w+)\(([^,()]*)[^()]*\)")
 _RESULT = re.compile(
     r"loss|(?<![a-z])(acc(uracy)?|ppl|perplexity|score|rewards?|f1|auc|bleu|wer)(?![a-z])", re.IGNORECASE
@@ -41,7 +44,7 @@ def read(path: Path) -> Record | None:
     above: dict[str, str] = {}
     for number, written in enumerate(() if text.is_binary(path) else text.lines(path), 1):
         line, place = text.STRAY.sub("", written.replace("\xa0", " ")), f"{path}, line {number}"
-        if line.lstrip().startswith(('"', '{"')):  # JSON, whose texts may read like anything
+        if _OTHER_OUTPUT.match(line):
             continue
         if fields := _entry(line):
             if text.STRAY.search(written) and fields != _entry(written):
@@ -58,7 +61,12 @@ def read(path: Path) -> Record | None:
     labels = set().union(*results)
     if len(labels) == sum(map(len, results)) and not any(map(_RESULT.search, labels)):
         return None
-    found = _with_steps(list(itertools.compress(entries, results)))
+    found = list(itertools.starmap(Entry.of, itertools.compress(entries, results)))
+    # An epoch's summary has the same labels as its steps.
+    of_steps = {label for entry in found if entry.step for label in entry.fields if metric_names.is_result(label)}
+    for index, (place, step, own) in enumerate(found):
+        if step is None:
+            found[index] = Entry(place, None, {"epoch_" * (key in of_steps) + key: own[key] for key in own})
     # An evaluation at step 0 comes before the first update.
     are_evaluations = found[0].step and all(metric_names.is_occasional(metric_names.plain(own)) for own in labels)
     writer = Writer(counts_from=1 if are_evaluations else None)
@@ -110,15 +118,3 @@ def _is_result(field: tuple[str, str]) -> bool:
 def _is_telling(field: tuple[str, str]) -> bool:
     """In prose, a whole number is likelier a rank, a process or a count of files than a result."""
     return not field[1].isdigit() or bool(_RESULT.search(field[0]))
-
-
-def _with_steps(lines: list[tuple[str, dict[str, str]]]) -> list[Entry]:
-    entries = list(itertools.starmap(Entry.of, lines))
-    of_steps = {label for entry in entries if entry.step for label in entry.fields if metric_names.is_result(label)}
-    # An epoch's summary has the same labels as its steps.
-    return [
-        entry._replace(fields={"epoch_" * (label in of_steps) + label: own for label, own in entry.fields.items()})
-        if entry.step is None
-        else entry
-        for entry in entries
-    ]

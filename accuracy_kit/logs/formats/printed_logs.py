@@ -63,8 +63,11 @@ def read_by_pattern(pattern: re.Pattern[str], path: Path) -> Record | None:
     step_group, entries = metric_names.step_label(pattern.groupindex), []
     for place, found in matches_in(path, pattern):
         fields = {label: value.strip() for label, value in found.groupdict().items() if value}
-        for label in fields:
-            _require_whole_number(place, found, label)
+        for label in (label for label in fields if _is_part_of_a_number(found.string, *found.span(label))):
+            raise RecordError(
+                f"{place}: the group {label} of --pattern takes {found[label]!r:.40}, which is only part of a number "
+                f"in {found.string.strip()!r:.100}. Widen the group, as in (?P<{label}>[-+.\\w]+)."
+            )
         entries.append(Entry(place, fields.get(step_group or ""), fields))
     if not any(entry.fields for entry in entries):
         return None
@@ -72,15 +75,10 @@ def read_by_pattern(pattern: re.Pattern[str], path: Path) -> Record | None:
     return log_record(path, entries, Writer(), form="pattern", description=description, pattern=pattern.pattern)
 
 
-def _require_whole_number(place: str, found: re.Match[str], label: str) -> None:
+def _is_part_of_a_number(line: str, start: int, end: int) -> bool:
     """The digits that a group leaves out would go uncompared."""
-    line, (start, end) = found.string, found.span(label)
     lacks_start = re.search(r"(\d\.?|(?<![\w-])-)$", line[max(start - 2, 0) : start]) and line[start] in "0123456789."
-    if lacks_start or (line[end - 1] in "0123456789." and _NUMBER_GOES_ON.match(line, end)):
-        raise RecordError(
-            f"{place}: the group {label} of --pattern takes {found[label]!r:.40}, which is only part of a number in "
-            f"{line.strip()!r:.100}. Widen the group, as in (?P<{label}>[-+.\\w]+)."
-        )
+    return bool(lacks_start or (line[end - 1] in "0123456789." and _NUMBER_GOES_ON.match(line, end)))
 
 
 def matches_in(

@@ -17,6 +17,7 @@ from accuracy_kit.records.schema import Record
 _SEPARATORS = ",\t;|"
 _HEADER_LINES, _HEADER_CHARACTERS = 30, 1 << 22
 _MISSING = {"null", "none", "n/a", "#n/a", "na", "-"}
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")  # and not a spreadsheet's error, such as #DIV/0!
 _NAME_COLUMNS = ("key", "metric", "tag", "name")
 _MONITOR = {"r", "l", "t"}
 """The reward, length and time of an episode, in the monitor files of stable-baselines."""
@@ -46,8 +47,10 @@ def read(path: Path) -> Record | None:
     names, spellings, entries = _names(path, labels, rows), dict[str, str](), []
     for place, cells in rows:
         if name:  # a row for each value, as MLflow exports them
-            label = cells[name] or plain["value"]
-            fields = {spellings.setdefault(metric_names.plain(label), label): cells[plain["value"]]}
+            label = spellings.setdefault(metric_names.plain(cells[name]), cells[name] or plain["value"])
+            beside = (own for own in names if own not in (name, plain["value"]))
+            fields = {f"{label}/{own}" if metric_names.is_result(own) else own: cells[own] for own in beside}
+            fields[label] = cells[plain["value"]]
         else:
             fields = {names[label]: cell for label, cell in cells.items() if label in names}
         entries.append(Entry(place, cells.get(step, "") if step else None, fields))
@@ -88,7 +91,7 @@ def _rows(path: Path, above: int, separator: str, labels: Sequence[str]) -> Iter
         for written in reader:
             number, line = above + reader.line_num, lines[reader.line_num - 1]
             cells = [cell.strip(" \t\xa0") for cell in written]
-            if cells == labels or line.startswith("#") or not has_content(content := "".join(cells)):
+            if cells == labels or _COMMENT.match(line) or not has_content(content := "".join(cells)):
                 continue
             if len(cells) < len(labels) and not line.endswith("\n"):
                 raise text.broken_line_error(path, number, line)
