@@ -215,9 +215,9 @@ def log_record(
 
 def _curves(sheet: Sheet, metrics: Mapping[str, Metric], leading: str, writer: Writer) -> Iterable[Curve]:
     # Without steps, lines are numbered. One whose leading cell is empty counts, if another metric goes through it.
-    led, training = sheet.columns[leading].keys(), [label for label in metrics if not is_occasional(metrics[label][1])]
-    due = led | set(sheet.blanks.get(leading, ()))
-    lines = max((own for label in training if led <= (own := sheet.columns[label].keys()) <= due), key=len, default=led)
+    led, due = sheet.columns[leading].keys(), {*sheet.columns[leading], *sheet.blanks.get(leading, ())}
+    of_training = (sheet.columns[label].keys() for label, (_, name) in metrics.items() if not is_occasional(name))
+    lines = max((indices for indices in of_training if led <= indices <= due), key=len, default=led)
     places = {index: place for place, index in enumerate(lines, 1)}
     for label, (kind, name) in metrics.items():
         steps, column = sheet.steps_of(label), sheet.columns[label]

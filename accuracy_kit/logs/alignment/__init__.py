@@ -106,8 +106,8 @@ def _align_curves(sides: Sides, scope: Scope, coverage: Coverage) -> Aligned:
     pairs = {metric: values.paired(charts, metric, scope, coverage) for metric in shared}
     notes += _account_for_means(charts, pairs, scope, coverage)
     for metric, own in pairs.items():
-        for side, found in zip(kept, (own.ours, own.theirs), strict=True):
-            side[metric] = dict(zip(own.steps, found.tolist(), strict=True))
+        for curves, found in zip(kept, (own.ours, own.theirs), strict=True):
+            curves[metric] = dict(zip(own.steps, found.tolist(), strict=True))
     steps = sorted({step for own in kept[0].values() for step in own})
     approximations = []
     for side, chart in zip(sides, charts, strict=True):
