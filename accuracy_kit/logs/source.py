@@ -42,8 +42,24 @@ class TokenLog(Log):
 class Curves(Log):
     """One decimal number for each step and metric, in place of bits."""
 
-    @classmethod
-    def of(cls, chart: Chart, metadata: Metadata) -> Self:
+    @cached_property
+    def book(self) -> Logbook:
+        return Logbook.of(self.metadata.details)
+
+    @cached_property
+    def chart(self) -> Chart:
+        book, found, gaps, in_order = self.book, values_in(self.rows), defaultdict(list), set(self.book.in_order)
+        for kind, name, first, last in book.gaps or ():
+            gaps[kind, name].append((first, last))
+        usual = None if self.metadata.decimals is None else f".{self.metadata.decimals}f"
+        curves = []
+        for kind, name in {**found, **gaps}:
+            curve = Curve(found.get((kind, name), {}), kind, name, precision=book.formats.get(name, usual))
+            curves.append(replace(curve, gaps=gaps[kind, name], is_numbered=name not in in_order))
+        chart = Chart(self.path, self.metadata.description, {}, book, self.metadata.steps)
+        return chart.changed(spacing.with_gaps(curves) if book.gaps is None else curves)
+
+    def showing(self, chart: Chart) -> Self:
         curves = chart.curves.values()
         book = replace(
             chart.book,
@@ -55,34 +71,7 @@ class Curves(Log):
         # A norm that overflows and recovers is a loss scaler at work. One that stays so is a fault.
         recovers_at = max((step for step, value in norms.items() if math.isfinite(value)), default=0)
         rows = rows_of({curve.metric: curve.values for curve in curves}, recovers_at)
-        return cls(rows, replace(metadata, steps=chart.end, details=book), chart.path)
-
-    @cached_property
-    def book(self) -> Logbook:
-        return Logbook.of(self.metadata.details)
-
-    @cached_property
-    def chart(self) -> Chart:
-        book, found, gaps, in_order = self.book, values_in(self.rows), defaultdict(list), set(self.book.in_order)
-        for kind, name, first, last in book.gaps or ():
-            gaps[kind, name].append((first, last))
-        usual = None if self.metadata.decimals is None else f".{self.metadata.decimals}f"
-        curves = [
-            Curve(
-                found.get((kind, name), {}),
-                kind,
-                name,
-                precision=book.formats.get(name, usual),
-                gaps=gaps[kind, name],
-                is_numbered=name not in in_order,
-            )
-            for kind, name in {**found, **gaps}
-        ]
-        chart = Chart(self.path, self.metadata.description, {}, book, self.metadata.steps)
-        return chart.changed(spacing.with_gaps(curves) if book.gaps is None else curves)
-
-    def showing(self, chart: Chart) -> Self:
-        return replace(self.of(chart, self.metadata), is_named_by_user=self.is_named_by_user)
+        return replace(self, rows=rows, metadata=replace(self.metadata, steps=chart.end, details=book))
 
     def renamed(self, rows: pa.Table, names: Mapping[str, str]) -> Self:
         """A column that --rename calls `loss` becomes the loss."""
@@ -107,8 +96,8 @@ class Curves(Log):
 
 def record_of(chart: Chart, form: str, notes: Iterable[str] = (), decimals: int | None = None) -> Curves:
     chart = chart.changed(writer=replace(chart.writer, metrics=METRICS_BY_FORM.get(form)))
-    metadata = Metadata("", form=form, decimals=decimals, notes=list(notes))
-    return Curves.of(chart, metadata.as_foreign("curves", chart.description, {}))
+    metadata = Metadata("", form=form, decimals=decimals, notes=list(notes)).as_foreign("curves", chart.description, {})
+    return Curves(SCHEMA.empty_table(), metadata, chart.path).showing(chart)
 
 
 def scalar_record(
@@ -142,16 +131,9 @@ def scalar_record(
         declares_end=any(curve.last_step is not None for curve in curves),
     )
     # A loss that stops ends the run, though its learning rate goes on.
-    end = max(map(_reach, [by_metric[LOSS]] if LOSS in by_metric else curves), default=0)
+    ending = [by_metric[LOSS]] if LOSS in by_metric else curves
+    end = max((spacing.reach(max(own.values, default=0), own.last_step, own.interval) for own in ending), default=0)
     return record_of(Chart(path, description, by_metric, book, end), form, notes, decimals)
-
-
-def _reach(curve: Curve) -> int:
-    """Return the declared end if only the sampling keeps the last value short of it, and else that value's step."""
-    last = max(curve.values, default=0)
-    if curve.last_step and curve.interval and 0 < curve.last_step - last < curve.interval:
-        return curve.last_step
-    return last
 
 
 def rows_of(curves: Mapping[Metric, Mapping[int, float]], norm_recovers_at: int = 0) -> pa.Table:

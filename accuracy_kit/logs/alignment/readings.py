@@ -11,8 +11,8 @@ from accuracy_kit.compare.accounts import Sides
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError, listed
 from accuracy_kit.logs.alignment import runs
-from accuracy_kit.logs.alignment.values import agree
-from accuracy_kit.logs.metric_names import LOSS, RATE, UNNAMED, Metric, is_occasional
+from accuracy_kit.logs.alignment.values import agree, is_asked
+from accuracy_kit.logs.metric_names import LOSS, RATE, UNNAMED, is_occasional
 from accuracy_kit.logs.model import Chart, Charts
 from accuracy_kit.logs.options import SIDES, numbered
 from accuracy_kit.logs.source import Curves
@@ -36,14 +36,9 @@ def _chart(side: Record, other: Record, scope: Scope, notes: list[str]) -> Chart
     if isinstance(other, Curves) and other.book.writer.is_dashboard and side.book.leading == UNNAMED:
         names = [name for _, name in other.chart.curves]
         if len(names) == len(side.chart.curves) == 1 and names != [UNNAMED]:
-            notes.append(f"{side.path} does not name its metric, which is taken for {names[0]}")
+            notes.append(f"the one metric of {side.path} is taken for {names[0]}")
             return side.renamed(side.rows, {UNNAMED: names[0]}).chart
     return side.chart
-
-
-def _sureness(chart: Chart, metric: Metric) -> int:
-    """Steps say more than epochs, and epochs more than an order."""
-    return 2 if chart.curves[metric].is_numbered else chart.book.by_epoch
 
 
 def _paired_in_order(chart: Chart, other: Chart, scope: Scope, notes: list[str]) -> Chart:
@@ -51,16 +46,19 @@ def _paired_in_order(chart: Chart, other: Chart, scope: Scope, notes: list[str])
     own = [curve for curve in chart.curves.values() if curve is chart.leading or is_occasional(curve.name)]
     shared = [curve for curve in own if not curve.is_numbered and curve.values and curve.metric in other.curves]
     steps = {}
-    for curve in (curve for curve in shared if _sureness(chart, curve.metric) < _sureness(other, curve.metric)):
+    # Steps say more than epochs, and epochs more than an order.
+    has_epochs_to_give = other.book.by_epoch and not chart.book.by_epoch
+    for curve in (curve for curve in shared if other.curves[curve.metric].is_numbered or has_epochs_to_give):
         theirs = sorted(other.curves[curve.metric].values)
         resumed = [step for step in theirs if step >= (scope.from_step or 0)]
         steps[curve.metric] = resumed if len(resumed) == len(curve.values) else theirs
         if len(steps[curve.metric]) != len(curve.values):
             remedy = "say how many steps lie between its lines with --log-every N, which is "
             remedy += "the length of an epoch" if chart.book.by_epoch else "Trainer's logging_steps"
+            remedy = "log each epoch once" if other.book.by_epoch else remedy
             raise IncomparableError(
                 f"{chart.path} has no steps and {len(curve.values):,} values of {curve.name}, and {other.path} has "
-                f"{len(theirs):,}, so they cannot be paired in order. If no line is missing, "
+                f"{len(theirs):,}, so they cannot be paired in order. If no line is missing or repeated, "
                 f"{remedy if curve is chart.leading else f'leave it out with {naming.ignore_flag(curve.name)}'}."
             )
     if steps:
@@ -113,8 +111,7 @@ def _with_means(chart: Chart, other: Chart, _: Scope, notes: list[str]) -> Chart
 
 def other_readings(charts: Charts, scope: Scope) -> list[str]:
     """Refuse a verdict if a reading that the logs leave open would match. Return notes on what else would."""
-    free = [place for place, chart in enumerate(charts) if chart.writer.is_freeform]
-    if not free:
+    if not (free := [place for place, chart in enumerate(charts) if chart.writer.is_freeform]):
         return []
     return _other_rates(charts, scope) if agree(charts, LOSS, scope) else _other_losses(charts, free, scope)
 
@@ -152,7 +149,7 @@ def _other_losses(charts: Charts, free: list[int], scope: Scope) -> list[str]:
 
 def _other_rates(charts: Charts, scope: Scope) -> list[str]:
     is_settled = logs_rates_ahead(*charts) or logs_rates_ahead(*charts[::-1])
-    if is_settled or "lr" not in (scope.only or ["lr"]) or (agreement := agree(charts, RATE, scope)):
+    if is_settled or not is_asked("lr", scope) or (agreement := agree(charts, RATE, scope)):
         return []
     for place, chart in enumerate(charts):
         if not chart.is_run and agree(_replaced(charts, place, _rates_moved(chart)), RATE, scope):

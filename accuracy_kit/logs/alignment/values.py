@@ -16,7 +16,6 @@ from accuracy_kit.logs.metric_names import LOSS, Metric, is_occasional
 from accuracy_kit.logs.model import Chart, Charts, Mean
 from accuracy_kit.records import limits
 
-_LEAST_TELLING_VALUES = 2
 _COARSEST = 0.005
 """How far rounding to three digits can move a value, as a share of it."""
 _MARGIN = 1 + 1e-9
@@ -87,11 +86,6 @@ def steps_asked(steps: Collection[int], scope: Scope) -> list[int]:
     return sorted(step for step in steps if first <= step <= last)
 
 
-def _sides(charts: Charts, metric: Metric, scope: Scope) -> tuple[list[int], _Side, _Side]:
-    steps = steps_asked(charts[0].curves[metric].values.keys() & charts[1].curves[metric].values.keys(), scope)
-    return steps, _Side(charts[0], metric, steps), _Side(charts[1], metric, steps)
-
-
 def _asked(theirs: np.ndarray, scope: Scope) -> np.ndarray:
     rtol, atol = scope.tolerance or (0.0, 0.0)
     return np.where(np.isfinite(theirs), atol + rtol * np.abs(theirs), 0.0)
@@ -104,7 +98,8 @@ def _are_within(ours: np.ndarray, theirs: np.ndarray, distance: np.ndarray | flo
 @np.errstate(all="ignore")
 def paired(charts: Charts, metric: Metric, scope: Scope, coverage: Coverage | None = None) -> Pairs:
     """With `coverage`, a precision that is too coarse to prove anything is a doubt."""
-    steps, run, reference = _sides(charts, metric, scope)
+    steps = steps_asked(charts[0].curves[metric].values.keys() & charts[1].curves[metric].values.keys(), scope)
+    run, reference = (_Side(chart, metric, steps) for chart in charts)
     if coverage and is_asked(metric[0], scope):
         _doubt_coarse_values(charts, (run, reference), metric[1], scope, coverage)
     readings = np.stack([run.values, reference.values, _slack(run, reference)], axis=1)
@@ -130,7 +125,7 @@ def agree(charts: Charts, metric: Metric, scope: Scope) -> bool | None:
     _, ours, theirs, _, _ = paired(charts, metric, scope)
     if not _are_within(ours, theirs, _asked(theirs, scope) * _MARGIN).all():
         return False
-    return len(np.unique(theirs)) >= _LEAST_TELLING_VALUES or None
+    return len(np.unique(theirs)) > 1 or None
 
 
 def _slack(run: _Side, reference: _Side) -> np.ndarray:
