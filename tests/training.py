@@ -7,7 +7,7 @@ from accuracy_kit.parallel.collectives import World
 from accuracy_kit.profile import files, loading
 from accuracy_kit.records import parts, store
 from accuracy_kit.records.schema import Metadata
-from accuracy_kit.reference import rank
+from accuracy_kit.reference import trainer
 from ranks import on_ranks
 
 
@@ -39,4 +39,4 @@ def train(jobs):
 def _train(jobs):
     world = World()
     for job in jobs:
-        rank.train(job, world, torch.device("cpu"), lambda step, loss: None)
+        trainer.train(job, world, torch.device("cpu"), lambda step, loss: None)

@@ -142,6 +142,25 @@ class Group:
         return from_bytes(target, rows).to(rows.device)
 
 
+class Mesh:
+    """The groups of a grid, as one rank sees them."""
+
+    def __init__(self, world: World, grid: Grid) -> None:
+        self.coordinates = grid.coordinates(world.rank)
+        self.tp = world.group(grid, "tp")
+        self.gtp = world.group(grid, "gtp")
+        self.inner = world.group(grid, "inner")
+        self.outer = world.group(grid, "outer")
+
+
+class ExpertMesh(Mesh):
+    def __init__(self, world: World, grid: Grid) -> None:
+        super().__init__(world, grid)
+        self.ep = world.group(grid, "local", "node")
+        self.within_node = world.group(grid, "local")
+        self.across_nodes = world.group(grid, "node")
+
+
 def as_bytes(rows: torch.Tensor) -> torch.Tensor:
     """A matrix with the bytes of each row."""
     shape = (len(rows), math.prod(rows.shape[1:]) * rows.dtype.itemsize)
@@ -155,9 +174,6 @@ def from_bytes(data: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     shape = (len(data), *like.shape[1:])
     if not data.numel():
         return data.new_empty(shape, dtype=like.dtype)
-    aligned = (
-        data
-        if data.is_contiguous() and not data.storage_offset()
-        else data.clone(memory_format=torch.contiguous_format)
-    )
-    return aligned.view(-1).view(like.dtype).view(shape)
+    if not data.is_contiguous() or data.storage_offset():
+        data = data.clone(memory_format=torch.contiguous_format)
+    return data.view(-1).view(like.dtype).view(shape)

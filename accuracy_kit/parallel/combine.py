@@ -4,14 +4,14 @@ With `expand` a row travels for each token and expert, and the sum is rounded on
 each rank first sums its own rows and rounds them. With `multiple_reduction`, each rank and then each node does.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from accuracy_kit.parallel.collectives import as_bytes, from_bytes
-from accuracy_kit.parallel.mesh import ExpertMesh
+from accuracy_kit.parallel.collectives import ExpertMesh, as_bytes, from_bytes
+from accuracy_kit.parallel.moves import Paired
 from accuracy_kit.parallel.routing import Move, Plan, Reduce, Topology
 from accuracy_kit_kernels import combine as kernel
 from accuracy_kit_kernels.dispatch import unintercepted
@@ -31,11 +31,8 @@ class Reduction(NamedTuple):
     """The node of each slot's expert."""
 
 
-class Reducer(Protocol):
-    def __call__(
-        self, rows: torch.Tensor, weights: torch.Tensor | None, reduction: Reduction, biases: Sequence[torch.Tensor], /
-    ) -> Payload:
-        """One reduction on one rank: the summed rows, and the selected weights if there are any."""
+Reducer = Callable[[torch.Tensor, torch.Tensor | None, Reduction, Sequence[torch.Tensor]], Payload]
+"""One reduction on one rank: from rows, weights and biases to the summed rows, and the selected weights if any."""
 
 
 def reduce_rows(
@@ -56,45 +53,38 @@ class Route:
 
     def dispatch(self, tokens: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The rows for this rank, each with a copy of its token's top-k weights."""
-        return _Dispatch.apply(self, tokens, weights)
+        return Paired.apply(self._outward, self._homeward, tokens, weights)
 
     def combine(self, rows: torch.Tensor, biases: Sequence[torch.Tensor] = ()) -> torch.Tensor:
-        return _Combine.apply(self, rows, *biases)
+        def back(gradient: torch.Tensor, copies: int = len(biases)) -> tuple[torch.Tensor, ...]:
+            return self._outward(gradient, None)[0], *[gradient] * copies
 
-    @unintercepted
-    def outward(self, rows: torch.Tensor, weights: torch.Tensor | None) -> Payload:
+        return Paired.apply(lambda x, *added: self._homeward(x, None, *added)[0], back, rows, *biases)
+
+    def _outward(self, rows: torch.Tensor, weights: torch.Tensor | None) -> Payload:
         for stage, tables in reversed(self._stages):
             if isinstance(stage, Move):
-                rows, weights = self._exchange(stage, rows, weights, stage.received, stage.sent, "dispatch")
+                rows, weights = self._exchange(stage, rows, weights, is_outward=True)
                 rows, weights = rows[tables.inverse], None if weights is None else weights[tables.inverse]
             else:
                 rows = kernel.spread(rows, tables.sources, stage.inputs)
                 weights = None if weights is None else kernel.spread(weights, tables.sources, stage.inputs)
         return rows, weights
 
-    @unintercepted
-    def homeward(
-        self, rows: torch.Tensor, weights: torch.Tensor | None, biases: Sequence[torch.Tensor] = ()
-    ) -> Payload:
+    def _homeward(self, rows: torch.Tensor, weights: torch.Tensor | None, *biases: torch.Tensor) -> Payload:
         for stage, tables in self._stages:
             if isinstance(stage, Move):
                 rows, weights = rows[tables.order], None if weights is None else weights[tables.order]
-                rows, weights = self._exchange(stage, rows, weights, stage.sent, stage.received, "combine")
+                rows, weights = self._exchange(stage, rows, weights, is_outward=False)
             else:
                 last = stage is self._stages[-1][0]
                 rows, weights = self._reducer(rows, weights, tables, biases if last else ())
         return rows, weights
 
-    def _exchange(
-        self,
-        stage: Move,
-        rows: torch.Tensor,
-        weights: torch.Tensor | None,
-        sent: list[int],
-        received: list[int],
-        verb: str,
-    ) -> Payload:
-        group, label = getattr(self._mesh, stage.group), f"{verb} of {self._label}, {stage.group}"
+    def _exchange(self, stage: Move, rows: torch.Tensor, weights: torch.Tensor | None, is_outward: bool) -> Payload:
+        sent, received = (stage.received, stage.sent) if is_outward else (stage.sent, stage.received)
+        label = f"{'dispatch' if is_outward else 'combine'} of {self._label}, {stage.group}"
+        group = getattr(self._mesh, stage.group)
         if weights is None:
             return group.exchange(rows, sent, received, label), None
         packed = group.exchange(torch.cat([as_bytes(rows), as_bytes(weights)], 1), sent, received, label)
@@ -113,7 +103,7 @@ def _on_device(stage: Move | Reduce, device: torch.device) -> Any:
 
     if isinstance(stage, Move):
         return _Permutation(*moved(stage.order, np.argsort(stage.order)))
-    return Reduction(*moved(stage.sources, stage.holders, stage.nodes))
+    return Reduction(*moved(*stage.tables))
 
 
 @unintercepted
@@ -125,25 +115,3 @@ def plan_routes(
     homes = np.repeat(np.arange(mesh.ep.size), [len(rows) for rows in by_rank])
     topology = Topology(experts // mesh.ep.size, mesh.ep.size, mesh.across_nodes.size, mesh.ep.index)
     return Plan(torch.cat(by_rank).cpu().numpy(), homes, topology, expand, multiple_reduction)
-
-
-class _Dispatch(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, route: Route, tokens: torch.Tensor, weights: torch.Tensor) -> Payload:
-        ctx.route = route
-        return route.outward(tokens, weights)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        return None, *ctx.route.homeward(*gradients)
-
-
-class _Combine(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, route: Route, rows: torch.Tensor, *biases: torch.Tensor) -> torch.Tensor:
-        ctx.route, ctx.biases = route, len(biases)
-        return route.homeward(rows, None, biases)[0]
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        return None, ctx.route.outward(gradients[0], None)[0], *gradients * ctx.biases

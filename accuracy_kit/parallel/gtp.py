@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from accuracy_kit.parallel.mesh import Mesh
+from accuracy_kit.parallel.collectives import Mesh
 from accuracy_kit_kernels.digest import Shard
 
 _ALIGNMENT = 16
@@ -34,12 +34,8 @@ class Weight:
         """The TP-local tensors, from a row of stored elements for each G peer."""
         if self._cuts == 1:
             return stored[self.mesh.gtp.index].view(-1, *self.local_shape)
-        padded = (
-            stored.unflatten(1, (len(self.names), -1))
-            .transpose(0, 1)
-            .reshape(len(self.names), -1, *self.local_shape[1:])
-        )
-        return padded[:, : self.local_shape[0]]
+        padded = stored.unflatten(1, (len(self.names), -1)).transpose(0, 1)
+        return padded.reshape(len(self.names), -1, *self.local_shape[1:])[:, : self.local_shape[0]]
 
     def scatter(self, local: torch.Tensor, stored: torch.Tensor) -> None:
         """The reverse of `join`. What is replicated over G goes to every peer."""

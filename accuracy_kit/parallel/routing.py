@@ -3,8 +3,6 @@
 A row stands for some of a token's top-k slots, and is known by the highest of them, its master slot.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -27,33 +25,21 @@ class Move(NamedTuple):
 
 
 class Reduce(NamedTuple):
-    """Rows on this rank merge. Each array has a line for each result and a column for each slot, with -1 for none."""
+    """Rows on this rank merge."""
 
-    sources: np.ndarray
-    """The row whose master is this slot."""
-    holders: np.ndarray
-    """The row that stands for this slot."""
-    nodes: np.ndarray
-    """The node of the slot's expert."""
+    tables: tuple[np.ndarray, ...]
+    """Those of a `combine.Reduction`."""
     inputs: int
     """How many rows go in."""
 
 
-@dataclass(frozen=True)
-class _Rows:
+class _Rows(NamedTuple):
     """All ranks' rows at one point of the way. For each (token, slot): its row's master slot, and that row's rank."""
 
     master: np.ndarray
     place: np.ndarray
     mine: np.ndarray
     """This rank's rows in their order, each as token * top_k + master slot."""
-
-    @cached_property
-    def index(self) -> np.ndarray:
-        """For each (token, master slot) its place among this rank's rows, or -1."""
-        index = np.full(self.master.size, -1)
-        index[self.mine] = np.arange(len(self.mine))
-        return index.reshape(self.master.shape)
 
 
 class Plan:
@@ -104,21 +90,21 @@ class Plan:
         return _Rows(master, rows.place, mine), self._reduce(rows, tokens, together[tokens, slots])
 
     def _reduce(self, rows: _Rows, tokens: np.ndarray, members: np.ndarray) -> Reduce:
-        index = rows.index[tokens]
+        index = np.full(rows.master.shape, -1)  # for each (token, master slot) its place among this rank's rows
+        index.flat[rows.mine] = np.arange(len(rows.mine))
+        index = index[tokens]
         holders = np.take_along_axis(index, rows.master[tokens].clip(min=0), 1)
-        sources, holders, nodes = (np.where(members, table, -1) for table in (index, holders, self._nodes[tokens]))
-        return Reduce(sources, holders, nodes, len(rows.mine))
+        tables = tuple(np.where(members, table, -1) for table in (index, holders, self._nodes[tokens]))
+        return Reduce(tables, len(rows.mine))
 
     def _move(self, rows: _Rows, target: np.ndarray, group: Literal["within_node", "across_nodes"], size: int) -> _Rows:
         if size == 1:
             return rows
         target = np.where(self._used, target, -1)
-        member = (
-            (lambda rank: rank % self._per_node) if group == "within_node" else (lambda rank: rank // self._per_node)
-        )
-        destinations = member(target.flat[rows.mine])
+        member = np.remainder if group == "within_node" else np.floor_divide
+        destinations = member(target.flat[rows.mine], self._per_node)
         arriving = np.flatnonzero((rows.master == self._slots) & (target == self._rank))
-        senders = member(rows.place.flat[arriving])
+        senders = member(rows.place.flat[arriving], self._per_node)
         sent, received = (np.bincount(members, minlength=size).tolist() for members in (destinations, senders))
         self.stages.append(Move(group, np.lexsort([rows.mine, destinations]), sent, received))
         return _Rows(rows.master, target, arriving[np.argsort(senders, kind="stable")])

@@ -8,7 +8,7 @@ import torch
 
 from accuracy_kit.portable import generators
 from accuracy_kit.portable.exact import product, rounded_product
-from accuracy_kit.portable.rules.registry import aten, result_dtype, unsupported
+from accuracy_kit.portable.rules.registry import Optional, aten, result_dtype, unsupported
 from accuracy_kit_kernels import activations, pointwise
 from accuracy_kit_kernels.dispatch import is_wrapper, unintercepted
 from accuracy_kit_kernels.pointwise import Value
@@ -22,7 +22,7 @@ class _Settings(NamedTuple):
     scale: float
     dropout: float
     key: int
-    mask_of_head: torch.Tensor | None
+    mask_of_head: Optional
     """Which of the masks each head has, unless all have the one."""
     is_causal: bool
 
@@ -31,7 +31,7 @@ def attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attn_mask: torch.Tensor | None = None,
+    attn_mask: Optional = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -79,38 +79,26 @@ def attention(
 
 class _Attention(torch.autograd.Function):
     @staticmethod
+    @unintercepted
     def forward(context: Any, *inputs: Any) -> torch.Tensor:
-        *tensors, context.settings = inputs
-        context.save_for_backward(*tensors)
-        return _forward(*inputs)
+        query, key, value, mask, context.settings = inputs
+        context.save_for_backward(query, key, value, mask)
+        result = query.new_empty(*query.shape[:2], value.shape[2])
+        for block in _blocks(query, key, mask, context.settings):
+            result[block.heads] = rounded_product(block.weights(), value[block.heads], result.dtype)
+        return result
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[Optional, ...]:
         if torch.is_grad_enabled():
             raise unsupported("a second derivative through attention", "Spell the attention out")
-        return *_backward(gradient, context.needs_input_grad[3], context.settings, *context.saved_tensors), None
+        # Reading the saved tensors may recompute them, which must happen under the rules.
+        return *_backward(gradient, context.needs_input_grad[3], context.settings, context.saved_tensors), None
 
 
 @unintercepted
-def _forward(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, settings: _Settings
-) -> torch.Tensor:
-    result = query.new_empty(*query.shape[:2], value.shape[2])
-    for block in _blocks(query, key, mask, settings):
-        result[block.heads] = rounded_product(block.weights(), value[block.heads], result.dtype)
-    return result
-
-
-@unintercepted
-def _backward(
-    gradient: torch.Tensor,
-    is_mask_trained: bool,
-    settings: _Settings,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    mask: torch.Tensor,
-) -> tuple[torch.Tensor | None, ...]:
+def _backward(gradient: torch.Tensor, is_mask_trained: bool, settings: _Settings, saved: Any) -> tuple[Optional, ...]:
+    query, key, value, mask = saved
     of_query, of_key, of_value = map(torch.empty_like, (query, key, value))
     of_mask = mask.new_empty(mask.shape, dtype=torch.float32) if is_mask_trained else None
     for block in _blocks(query, key, mask, settings):
@@ -150,7 +138,7 @@ class _Block(NamedTuple):
         return pointwise.compute(_dropped, [values, self.attends, noise, keep, keep and 1 / keep], torch.float32)
 
 
-def _blocks(query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None, settings: _Settings) -> Iterator[_Block]:
+def _blocks(query: torch.Tensor, key: torch.Tensor, mask: Optional, settings: _Settings) -> Iterator[_Block]:
     heads, queries, keys = len(query), query.shape[1], key.shape[1]
     biases: torch.Tensor | float = 0.0
     attends: torch.Tensor | float = 1.0

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from accuracy_kit.portable.rules import interpolation
 from accuracy_kit.portable.rules.registry import operator_named
 
 LOWERED = """
@@ -19,17 +20,10 @@ WIDENED = """
     softmax.int log_softmax.int logsumexp sum sum.dim_IntList cumsum linalg_vector_norm norm.Scalar norm.ScalarOpt_dim
     layer_norm native_layer_norm rms_norm cosine_similarity cross_entropy_loss nll_loss nll_loss2d mse_loss l1_loss
     smooth_l1_loss huber_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits group_norm cumprod
-    upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
-    _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
-    _upsample_bilinear2d_aa _upsample_bicubic2d_aa
-"""
+""" + " ".join(interpolation.METHODS)
 PROMOTED = "addcdiv addcmul dot tensordot index_copy index_put scatter_add"
 
-_AUTOCAST = functools.reduce(
-    torch._C.DispatchKeySet.add,
-    [torch._C.DispatchKey.AutocastCUDA],
-    torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU),
-)
+_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU).add(torch._C.DispatchKey.AutocastCUDA)
 
 
 def kernels(device: str) -> Iterator[tuple[Any, Callable[..., Any]]]:

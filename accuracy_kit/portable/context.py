@@ -4,9 +4,9 @@ import importlib
 import importlib.util
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from types import FunctionType
+from functools import partial
 from typing import Any, NoReturn, Self
 
 import torch
@@ -35,7 +35,7 @@ class Portable(mode.PortableMode):
         with ExitStack() as stack:
             _acquire()
             stack.callback(_release)
-            if not mode.is_active():  # a second mode would put the first one's own FP64 work through the rules
+            if mode.current() is None:  # a second mode would put the first one's own FP64 work through the rules
                 super().__enter__()
                 stack.callback(super().__exit__, None, None, None)
             self._entries.append(stack.pop_all())
@@ -56,9 +56,9 @@ class Portable(mode.PortableMode):
 def _acquire() -> None:
     with _Overrides.lock:
         if not _Overrides.users:
-            with ExitStack() as undo:
-                _install(undo)
-                _Overrides.undo = undo.pop_all()
+            with ExitStack() as on_failure:
+                _install(on_failure.enter_context(_Overrides.undo))
+                on_failure.pop_all()
         _Overrides.users += 1
 
 
@@ -70,11 +70,9 @@ def _release() -> None:
 
 
 def _install(undo: ExitStack) -> None:
-    def replace(owner: Any, name: str, value: Any) -> None:
-        if isinstance(value, FunctionType):
-            undo.enter_context(patching.wrapped(owner, name, lambda _, /, *args, **kwargs: value(*args, **kwargs)))
-        else:
-            undo.enter_context(patching.replaced(owner, name, value))
+    def apply(changes: Iterable[ExitStack]) -> None:
+        for change in changes:
+            undo.enter_context(change)
 
     library = torch.library.Library("aten", "IMPL")
     undo.callback(library._destroy)
@@ -84,37 +82,40 @@ def _install(undo: ExitStack) -> None:
                 library.impl(operator, composite, f"Autograd{device}", allow_override=True)
             for operator, kernel in autocast.kernels(device):
                 library.impl(operator, kernel, f"Autocast{device}")
+    undo.enter_context(torch.compiler.set_stance("force_eager"))  # compiled kernels would go past the rules
+    apply(_changes())
+    apply(process_groups.changes())
+    undo.enter_context(patching.once_imported(dtensors.MODULE, lambda _: apply(dtensors.changes())))
+    undo.enter_context(patching.once_imported(megatron.MODULE, lambda module: apply(megatron.changes(module))))
+
+
+def _changes() -> Iterator[ExitStack]:
     for name, step in (("adam", optimizers.adam), ("sgd", optimizers.sgd)):
         for form in ("single_tensor", "multi_tensor", "fused"):
             module = importlib.import_module(f"torch.optim.{name}")
-            replace(module, f"_{form}_{name}", dtensors.with_placed_gradients(step))
-    undo.enter_context(torch.compiler.set_stance("force_eager"))  # compiled kernels would go past the rules
-    replace(torch.nn.init, "_no_grad_trunc_normal_", dtensors.any_truncated_normal_)
-    process_groups.install(replace)
-    undo.enter_context(patching.once_imported(dtensors.MODULE, lambda _: dtensors.install(replace)))
-    undo.enter_context(patching.once_imported(megatron.MODULE, lambda _: megatron.install(replace)))
-    replace(torch.backends.mha, "_is_fastpath_enabled", False)
-    replace(torch.nn.RNNBase, "flatten_parameters", lambda _: None)  # on a GPU it hands the weights to cuDNN
+            yield _stand_in(module, f"_{form}_{name}", partial(dtensors.with_placed_gradients, step))
+    yield _stand_in(torch.nn.init, "_no_grad_trunc_normal_", dtensors.any_truncated_normal_)
+    yield patching.replaced(torch.backends.mha, "_is_fastpath_enabled", False)
+    yield _stand_in(torch.nn.RNNBase, "flatten_parameters", lambda _: None)  # on a GPU it hands the weights to cuDNN
     decompositions = importlib.import_module("torch._decomp.decompositions")
-    replace(decompositions, "_upsample_linear_vec", linear_interpolation)
-    replace(decompositions, "_replication_pad", replication_padding)
+    yield _stand_in(decompositions, "_upsample_linear_vec", linear_interpolation)
+    yield _stand_in(decompositions, "_replication_pad", replication_padding)
     # Whether that package is installed would decide the order of an einsum's products.
-    replace(importlib.import_module("torch.backends.opt_einsum"), "enabled", False)
+    yield patching.replaced(importlib.import_module("torch.backends.opt_einsum"), "enabled", False)
     if torch.backends.cuda.is_built() and importlib.util.find_spec("triton"):
-        kernel = importlib.import_module("triton").JITFunction
-        replace(kernel, "run", _refusing(kernel.run))
+        yield patching.wrapped(importlib.import_module("triton").JITFunction, "run", _launch_or_refuse)
 
 
-def _refusing(launch: Callable[..., Any]) -> Callable[..., Any]:
+def _stand_in(owner: Any, name: str, function: Callable[..., Any]) -> ExitStack:
+    return patching.wrapped(owner, name, lambda _, /, *args, **kwargs: function(*args, **kwargs))
+
+
+def _launch_or_refuse(launch: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A Triton kernel goes past the dispatcher."""
-
-    def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        is_ours = kernel.fn.__module__.startswith("accuracy_kit_kernels.")
-        if not is_ours and not mode.is_in_users_rule() and (active := mode.current()):
-            active.refuse(
-                f"the Triton kernel {kernel.fn.__qualname__} has no portable rule. Use torch's operators, make it a "
-                'custom operator with a rule, or set numerics = "native".'
-            )
-        return launch(kernel, *args, **kwargs)
-
-    return run
+    is_ours = kernel.fn.__module__.startswith("accuracy_kit_kernels.")
+    if not is_ours and not mode.is_in_users_rule() and (active := mode.current()):
+        active.refuse(
+            f"the Triton kernel {kernel.fn.__qualname__} has no portable rule. Use torch's operators, make it a "
+            'custom operator with a rule, or set numerics = "native".'
+        )
+    return launch(kernel, *args, **kwargs)

@@ -5,14 +5,16 @@ gets the numbers that a plain tensor of its shape would, however it is sharded. 
 device too, and here runs the portable one on each rank's heads.
 """
 
-import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
 
+from accuracy_kit import patching
 from accuracy_kit.portable.attention import attention
 from accuracy_kit.portable.rules.random import truncated_normal_
 from accuracy_kit.portable.rules.registry import aten, operator_named, unsupported
@@ -24,35 +26,32 @@ _MAKING = (aten.rand_like.default, aten.randn_like.default, aten.randint_like.de
 _INTO_OUTPUTS = "bernoulli.out bernoulli.float_out multinomial.out native_dropout.out randint_like.low_dtype_out"
 
 
-def install(replace: Callable[[Any, str, Any], None]) -> None:
+def changes() -> Iterator[ExitStack]:
     """Call it once MODULE is imported."""
     api, random, costs = (sys.modules[f"{MODULE}.{name}"] for name in ("_api", "_random", "_collective_utils"))
-    handlers = dict.fromkeys(_FILLING, _fill) | dict.fromkeys(_MAKING, _make)
+    handlers: dict[Any, Any] = dict.fromkeys(_FILLING, partial(_draw, _store))
+    handlers |= dict.fromkeys(_MAKING, partial(_draw, _cut_as))
     handlers |= {aten.bernoulli.default: _bernoulli, aten.native_dropout.default: _dropout}
     handlers |= {aten.multinomial.default: _multinomial}
     handlers |= dict.fromkeys(map(operator_named, _INTO_OUTPUTS.split()), _refuse_output)
     dispatcher = api.DTensor._op_dispatcher
-    replace(dispatcher, "_custom_op_handlers", dispatcher._custom_op_handlers | handlers)
-    replace(api, "_dtensor_init_helper", functools.partial(_new, api._dtensor_init_helper))
+    yield patching.replaced(dispatcher, "_custom_op_handlers", dispatcher._custom_op_handlers | handlers)
+    yield patching.wrapped(api, "_dtensor_init_helper", _new)
     # With these, its `manual_seed` seeds torch on any device, and does nothing else.
-    replace(random, "is_rng_supported_mesh", lambda mesh: True)
-    replace(random, "_rng_tracker", SimpleNamespace(distribute_region_enabled=False))
+    yield patching.wrapped(random, "is_rng_supported_mesh", lambda _, mesh: True)
+    yield patching.replaced(random, "_rng_tracker", SimpleNamespace(distribute_region_enabled=False))
     # It reduces before or after an operator, whichever it thinks cheaper on a host with so many devices.
     # The object is local to a thread, and a GPU's backward has a thread of its own.
-    replace(type(costs._mesh_resources), "num_devices_per_host", staticmethod(lambda device_type: _DEVICES_PER_HOST))
+    devices_per_host = staticmethod(lambda device_type: _DEVICES_PER_HOST)
+    yield patching.replaced(type(costs._mesh_resources), "num_devices_per_host", devices_per_host)
     costs.MeshTopoInfo.build_from_mesh.cache_clear()
 
 
-def with_placed_gradients(step: Callable[..., None]) -> Callable[..., None]:
+def with_placed_gradients(step: Callable[..., None], weights: Any, gradients: Any, *args: Any, **options: Any) -> None:
     """Our optimizers read local tensors, so a gradient that still awaits its sum across ranks must get it first."""
-
-    @functools.wraps(step)
-    def run(weights: Sequence[Any], gradients: Sequence[Any], *args: Any, **options: Any) -> None:
-        if MODULE in sys.modules:
-            gradients = list(map(_placed_as, gradients, weights))
-        step(weights, gradients, *args, **options)
-
-    return run
+    if MODULE in sys.modules:
+        gradients = list(map(_placed_as, gradients, weights))
+    step(weights, gradients, *args, **options)
 
 
 def any_truncated_normal_(x: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -128,12 +127,8 @@ def _store(x: Any, whole: torch.Tensor) -> torch.Tensor:
     return x
 
 
-def _fill(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return _store(args[0], operator(_whole_like(args[0]), *args[1:], **kwargs))
-
-
-def _make(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return _cut_as(args[0], operator(_whole_like(args[0]), *args[1:], **kwargs))
+def _draw(place: Callable[..., Any], operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return place(args[0], operator(_whole_like(args[0]), *args[1:], **kwargs))
 
 
 def _bernoulli(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -13,14 +13,11 @@ from accuracy_kit_kernels import grid, pointwise
 from accuracy_kit_kernels.pointwise import Value
 from accuracy_kit_kernels.product import BITS, Affine, fused, is_fused
 
-PRODUCT_BITS = BITS
-
 
 class Split(Protocol):
     """The ranks that share the depth of a product."""
 
-    @property
-    def size(self) -> int: ...
+    size: int
 
     def max(self, tensor: torch.Tensor, label: str) -> torch.Tensor: ...
 
@@ -37,12 +34,12 @@ def product(left: torch.Tensor, right: torch.Tensor, split: Split | None = None,
         return fused(left, right, torch.float64, Affine())
     is_deep = left.shape[-1] * ranks > grid.PIECE
     if ranks == 1 and not is_deep:
-        return grid.snap(left, -1, PRODUCT_BITS) @ grid.snap(right, -2, PRODUCT_BITS)
+        return grid.snap(left, -1, BITS) @ grid.snap(right, -2, BITS)
     rows, columns = grid.scales(left, -1), grid.scales(right, -2)
     if split:
         agreed = split.max(torch.cat([rows.flatten(), columns.flatten()]), f"scales of {label}")
         rows, columns = agreed[: rows.numel()].view(rows.shape), agreed[rows.numel() :].view(columns.shape)
-    left, right = grid.snap(left, -1, PRODUCT_BITS, rows), grid.snap(right, -2, PRODUCT_BITS, columns)
+    left, right = grid.snap(left, -1, BITS, rows), grid.snap(right, -2, BITS, columns)
     if split and not is_deep:
         return split.sum(left @ right, label)
     pieces = (a @ b for a, b in zip(left.split(grid.PIECE, -1), right.split(grid.PIECE, -2), strict=True))

@@ -5,13 +5,15 @@ masks. Here Megatron swaps the CPU's states. A lone rank is left as it is, since
 """
 
 import logging
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from accuracy_kit import patching
 from accuracy_kit.portable.rules.registry import unsupported
 
 MODULE = "megatron.core.tensor_parallel.random"
@@ -27,27 +29,22 @@ class _Overlaid:
         return getattr(self._module, name)
 
 
-def install(replace: Callable[[Any, str, Any], None]) -> None:
-    """Call it once MODULE is imported."""
-    module = sys.modules[MODULE]
+def changes(module: Any) -> Iterator[ExitStack]:
     cuda = _Overlaid(
         torch.cuda,
-        manual_seed=_on_many_ranks(torch.default_generator.manual_seed, torch.cuda.manual_seed),
-        get_rng_state=_on_many_ranks(_get_state, torch.cuda.get_rng_state),
+        manual_seed=partial(_on_many_ranks, torch.default_generator.manual_seed, torch.cuda.manual_seed),
+        get_rng_state=partial(_on_many_ranks, _get_state, torch.cuda.get_rng_state),
     )
-    replace(module, "torch", _Overlaid(torch, cuda=cuda))
-    replace(module, "_get_cuda_rng_state", _on_many_ranks(_get_state, module._get_cuda_rng_state))
-    replace(module, "_set_cuda_rng_state", _on_many_ranks(_set_state, module._set_cuda_rng_state))
+    yield patching.replaced(module, "torch", _Overlaid(torch, cuda=cuda))
+    yield patching.wrapped(module, "_get_cuda_rng_state", partial(_on_many_ranks, _get_state))
+    yield patching.wrapped(module, "_set_cuda_rng_state", partial(_on_many_ranks, _set_state))
     logger = logging.getLogger(MODULE)
-    replace(logger, "filters", [*logger.filters, _is_news])
+    yield patching.replaced(logger, "filters", [*logger.filters, _is_news])
 
 
-def _on_many_ranks(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
-    def choose(*args: Any, **kwargs: Any) -> Any:
-        has_many = dist.is_initialized() and dist.get_world_size() > 1
-        return (ours if has_many else theirs)(*args, **kwargs)
-
-    return choose
+def _on_many_ranks(ours: Callable[..., Any], theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    has_many = dist.is_initialized() and dist.get_world_size() > 1
+    return (ours if has_many else theirs)(*args, **kwargs)
 
 
 def _get_state(*_: Any, graph_safe: bool = False, **__: Any) -> torch.Tensor:

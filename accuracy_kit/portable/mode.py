@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 import accuracy_kit_kernels
 from accuracy_kit.errors import PortabilityError
 from accuracy_kit.portable.composites import COMPOSITES
-from accuracy_kit.portable.rules import RULES, tensorless, variants
-from accuracy_kit.portable.rules.registry import Rule
+from accuracy_kit.portable.rules import variants
+from accuracy_kit.portable.rules.registry import RULES, Rule
 from accuracy_kit.profile import files
 from accuracy_kit_kernels.dispatch import is_faking, is_wrapper
 
@@ -54,9 +54,9 @@ class PortableMode(TorchDispatchMode):
             with self:
                 composite = COMPOSITES.get(func)
                 return composite(*args, **kwargs) if composite else func._op_dk(_COMPOSITE, *args, **kwargs)
-        if found is None and tensorless.is_tensorless(func):
+        if found is None and variants.is_tensorless(func):
             with self:  # it may keep tensors of its own
-                return tensorless.run(func, *args, **kwargs)
+                return variants.run_tensorless(func, *args, **kwargs)
         if found is None:
             self.refuse(
                 f"the operator {func} has no portable rule, so its bits may differ between machines. Avoid it, "
@@ -95,11 +95,6 @@ def _caller() -> str:
 def current() -> PortableMode | None:
     modes = (mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, PortableMode))
     return next(modes, None)
-
-
-def is_active() -> bool:
-    """Tell whether this thread's operators are portable."""
-    return current() is not None
 
 
 def is_in_users_rule() -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from accuracy_kit.errors import PortabilityError
-from accuracy_kit.portable.rules.registry import result_dtype
+from accuracy_kit.portable.rules.registry import result_dtype, unsupported
 from accuracy_kit.portable.rules.scaling import unscale_
 from accuracy_kit_kernels import pointwise
 from accuracy_kit_kernels.dispatch import is_wrapper, unintercepted
@@ -20,17 +20,10 @@ from accuracy_kit_kernels.pointwise.tracing import single_root
 Tensors = Sequence[torch.Tensor]
 
 
-def adam(
-    weights: Tensors,
-    gradients: Tensors,
-    means: Tensors,
-    squares: Tensors,
-    peaks: Tensors,
-    steps: Tensors,
-    **options: Any,
-) -> None:
+def adam(weights: Tensors, gradients: Tensors, *states: Tensors, **options: Any) -> None:
+    means, squares, peaks, steps = states
     if options["differentiable"]:
-        raise PortabilityError('a differentiable Adam has no portable rule. Turn that off, or set numerics = "native".')
+        raise unsupported("a differentiable Adam", "Turn that off")
     if not _is_due(weights, gradients, options):
         return
     lr, beta1, beta2, decay = (float(options[key]) for key in ("lr", "beta1", "beta2", "weight_decay"))

@@ -2,12 +2,19 @@
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from accuracy_kit import patching
+from accuracy_kit.errors import PortabilityError
+
+# An older torch hides a collective's operation from Python, or gives FSDP2's operators other arguments.
+OLDEST_FOR_RANKS = "2.11"
+SUPPORTS_RANKS = torch.__version__ >= f"{OLDEST_FOR_RANKS}.0.dev0"  # it compares as a version, not as text
 _REDUCING_METHODS = """
     allreduce allreduce_coalesced reduce reduce_scatter _reduce_scatter_base reduce_scatter_tensor_coalesced
     reduce_scatter_single reduce_scatter_single_coalesced
@@ -24,16 +31,23 @@ class _Call(threading.local):
 call = _Call()
 
 
-def install(replace: Callable[[Any, str, Any], None]) -> None:
+def require_support_for_ranks(what: str) -> None:
+    if not SUPPORTS_RANKS:
+        raise PortabilityError(
+            f"portable numerics need torch {OLDEST_FOR_RANKS} or newer for {what}, and this is torch "
+            f'{torch.__version__}. Upgrade torch, or set numerics = "native".'
+        )
+
+
+def changes() -> Iterator[ExitStack]:
     if not dist.is_available():
         return
-    group: Any = dist.ProcessGroup
     for name in _REDUCING_METHODS.split():
-        if hasattr(group, name):  # the names depend on torch's version
-            replace(group, name, _noting_factor(getattr(group, name)))
-    replace(group, "_start_coalescing", _noting_batch(group._start_coalescing, True))
-    replace(group, "_end_coalescing", _noting_batch(group._end_coalescing, False))
-    replace(dist.Work, "wait", _untimed_if_done(dist.Work.wait))
+        if hasattr(dist.ProcessGroup, name):  # the names depend on torch's version
+            yield patching.wrapped(dist.ProcessGroup, name, _noting_factor)
+    yield patching.wrapped(dist.ProcessGroup, "_start_coalescing", functools.partial(_noting_batch, True))
+    yield patching.wrapped(dist.ProcessGroup, "_end_coalescing", functools.partial(_noting_batch, False))
+    yield patching.wrapped(dist.Work, "wait", _untimed_if_done)
 
 
 def finished_work(results: list[torch.Tensor]) -> Any:
@@ -44,38 +58,25 @@ def finished_work(results: list[torch.Tensor]) -> Any:
     return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
 
 
-def _noting_factor(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def reduce(*args: Any, **kwargs: Any) -> Any:
-        for argument in (*args, *kwargs.values()):
-            operation: Any = getattr(argument, "reduceOp", argument)
-            if type(operation) is dist.ReduceOp:
-                state: Any = operation.__getstate__()
-                call.factor = state[1]
-        try:
-            return method(*args, **kwargs)
-        finally:
-            call.factor = None
-
-    return reduce
+def _noting_factor(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    for argument in (*args, *kwargs.values()):
+        operation: Any = getattr(argument, "reduceOp", argument)
+        if type(operation) is dist.ReduceOp:
+            state: Any = operation.__getstate__()
+            call.factor = state[1]
+    try:
+        return method(*args, **kwargs)
+    finally:
+        call.factor = None
 
 
-def _noting_batch(method: Callable[..., Any], is_batched: bool) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def switch(*args: Any, **kwargs: Any) -> Any:
-        call.is_batched = False
-        result = method(*args, **kwargs)
-        call.is_batched = is_batched
-        return result
-
-    return switch
+def _noting_batch(is_batched: bool, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    call.is_batched = False
+    result = method(*args, **kwargs)
+    call.is_batched = is_batched
+    return result
 
 
-def _untimed_if_done(method: Callable[..., bool]) -> Callable[..., bool]:
+def _untimed_if_done(wait: Callable[..., bool], work: Any, /, *args: Any, **kwargs: Any) -> bool:
     """torch's `Work` around a future rejects a timeout, even when there is nothing left to wait for."""
-
-    @functools.wraps(method)
-    def wait(work: dist.Work, *args: Any, **kwargs: Any) -> bool:
-        return method(work) if (args or kwargs) and work.is_completed() else method(work, *args, **kwargs)
-
-    return wait
+    return wait(work) if (args or kwargs) and work.is_completed() else wait(work, *args, **kwargs)

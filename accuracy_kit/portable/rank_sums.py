@@ -20,8 +20,6 @@ _LIMB_UNITS = [math.ldexp(1.0, exponent) for exponent in range(-149, 128, _LIMB_
 _SLAB = 1 << 24
 """How many terms are widened to FP64 at a time."""
 
-Reduction = Callable[[torch.Tensor], torch.Tensor]
-
 
 def total(terms: torch.Tensor, divisor: int = 1) -> torch.Tensor:
     """A sum of zero is +0. FP64 has nothing wider to be exact in, and is added in the order of the ranks."""
@@ -38,15 +36,7 @@ def product(terms: torch.Tensor) -> torch.Tensor:
     return _rounded(functools.reduce(torch.mul, terms.double()), terms.dtype)
 
 
-def largest(terms: torch.Tensor) -> torch.Tensor:
-    return _extreme(terms, torch.amax)
-
-
-def smallest(terms: torch.Tensor) -> torch.Tensor:
-    return _extreme(terms, torch.amin)
-
-
-def _extreme(terms: torch.Tensor, choose: Callable[..., torch.Tensor]) -> torch.Tensor:
+def extreme(choose: Callable[..., torch.Tensor], terms: torch.Tensor) -> torch.Tensor:
     """A NaN on any rank wins, and -0 is below +0."""
     keys = _in_order(terms.view(_INTEGERS[terms.itemsize]))
     chosen = _in_order(choose(keys, 0)).view(terms.dtype)

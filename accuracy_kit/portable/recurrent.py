@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from accuracy_kit.portable.rules.planes import require
-from accuracy_kit.portable.rules.registry import aten
+from accuracy_kit.portable.rules.registry import aten, require
 
 Tensors = Sequence[torch.Tensor]
 State = torch.Tensor | Tensors
@@ -27,10 +26,8 @@ def _lstm(of_input: torch.Tensor, of_hidden: torch.Tensor, state: Tensors) -> Te
 
 def _gru(of_input: torch.Tensor, of_hidden: torch.Tensor, state: Tensors) -> Tensors:
     sizes = [2 * state[0].shape[1], state[0].shape[1]]
-    (input_gates, input_candidate), (hidden_gates, hidden_candidate) = (
-        of_input.split(sizes, 1),
-        of_hidden.split(sizes, 1),
-    )
+    input_gates, input_candidate = of_input.split(sizes, 1)
+    hidden_gates, hidden_candidate = of_hidden.split(sizes, 1)
     reset, keep = (input_gates + hidden_gates).sigmoid().chunk(2, 1)
     candidate = (input_candidate + reset * hidden_candidate).tanh()
     return [candidate + keep * (state[0] - candidate)]
@@ -59,9 +56,8 @@ def _step(cell: Cell, x: torch.Tensor, state: State, *weights: torch.Tensor | No
     )
     wide, input_weight, hidden_weight, input_bias, hidden_bias = _widened([x, *weights, None, None][:5], x.dtype)
     of_input = functional.linear(wide, input_weight, input_bias)
-    results = [
-        part.to(x.dtype) for part in cell(of_input, functional.linear(parts[0], hidden_weight, hidden_bias), parts)
-    ]
+    of_hidden = functional.linear(parts[0], hidden_weight, hidden_bias)
+    results = [part.to(x.dtype) for part in cell(of_input, of_hidden, parts)]
     return results[0] if isinstance(state, torch.Tensor) else tuple(results)
 
 
@@ -83,18 +79,8 @@ def _sweep(
     return torch.cat(outputs[::order]), state
 
 
-def _layers(
-    cell: Cell,
-    rows: torch.Tensor,
-    sizes: list[int],
-    state: State,
-    weights: Tensors,
-    has_biases: bool,
-    layers: int,
-    dropout: float,
-    train: bool,
-    is_bidirectional: bool,
-) -> tuple[torch.Tensor, ...]:
+def _layers(cell: Cell, rows: torch.Tensor, sizes: list[int], state: State, *settings: Any) -> tuple[torch.Tensor, ...]:
+    weights, has_biases, layers, dropout, train, is_bidirectional = settings
     dtype, orders = rows.dtype, (1, -1) if is_bidirectional else (1,)
     sweeps = layers * len(orders)
     require(sizes, "a recurrent layer needs a sequence of at least one step")

@@ -7,7 +7,7 @@ Activations here have the shape (copies, sequences, tokens, features).
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -20,36 +20,19 @@ from accuracy_kit_kernels import grid
 from accuracy_kit_kernels.dispatch import unintercepted
 
 
-class Arithmetic(Protocol):
-    gradient_dtype: torch.dtype
+class Arithmetic:
+    """The native one."""
 
-    def context(self) -> AbstractContextManager[Any]:
-        """For all other operators."""
-
-    def matmul(
-        self, x: torch.Tensor, matrices: torch.Tensor, bias: torch.Tensor | None, split: Group | None, label: str
-    ) -> torch.Tensor:
-        """`x @ matrices + bias` for each copy. The ranks of `split` each hold a part of the depth."""
-
-    def add_products(self, parameter: Parameter, upstream: torch.Tensor, x: torch.Tensor) -> None:
-        """Add `upstream.T @ x` to a matrix's gradient."""
-
-    def add_sums(self, parameter: Parameter, upstream: torch.Tensor) -> None:
-        """Add the sum over the tokens to a vector's gradient."""
-
-    def finish(self, groups: Sequence[WeightGroup], names: Sequence[str], peaks: torch.Tensor) -> None:
-        """Give each group's main weights their FP32 `grad`. `peaks` has an entry for each name."""
-
-
-class NativeArithmetic:
     gradient_dtype = torch.float32
 
     def context(self) -> AbstractContextManager[Any]:
+        """For all other operators."""
         return nullcontext()
 
     def matmul(
         self, x: torch.Tensor, matrices: torch.Tensor, bias: torch.Tensor | None, split: Group | None, label: str
     ) -> torch.Tensor:
+        """`x @ matrices + bias` for each copy. The ranks of `split` each hold a part of the depth."""
         result = x.flatten(1, 2) @ matrices
         if split:
             result = split.sum(result, label)
@@ -64,11 +47,12 @@ class NativeArithmetic:
         parameter.gradient.add_(upstream.sum((1, 2), dtype=torch.float32))
 
     def finish(self, groups: Sequence[WeightGroup], names: Sequence[str], peaks: torch.Tensor) -> None:
+        """Give each group's main weights their FP32 `grad`. `peaks` has an entry for each name."""
         for group in groups:
             group.flat.main.grad = group.flat.take_gradient()
 
 
-class PortableArithmetic:
+class PortableArithmetic(Arithmetic):
     """One sequence is the unit: its gradient depends on nothing else in the batch, and the units add as integers."""
 
     gradient_dtype = torch.int64

@@ -1,6 +1,6 @@
 """The parts of the training that a profile, or a fault, can swap."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ _BUILT_IN: Mapping[str, Mapping[str, Any]] = {
     "combine": {"default": combine.reduce_rows},
 }
 
-ModelNorm = Callable[[Iterable[norm.Held], Group, torch.device, norm.NormProvider], norm.Norm]
+ModelNorm = Callable[[Sequence[norm.Held], Group, torch.device, norm.NormProvider], norm.Norm]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from accuracy_kit.capture import environment, losses, norm_probe
 from accuracy_kit.parallel import norm
-from accuracy_kit.portable import torch_support
+from accuracy_kit.portable.process_groups import OLDEST_FOR_RANKS, SUPPORTS_RANKS
 
 
 def diagnose() -> dict[str, Any]:
@@ -16,19 +16,12 @@ def diagnose() -> dict[str, Any]:
     devices = [torch.device("cpu"), *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]
     backends = [name for name in ("gloo", "nccl") if dist.is_available() and dist.is_backend_available(name)]
     described = {str(device): _describe(device) for device in devices}
-    return {"collectives": backends, "devices": described, "limits": _limits()}
-
-
-def _limits() -> list[str]:
-    """What the kit cannot do with this version of torch."""
-    limits = []
-    if not torch_support.SUPPORTS_RANKS:
-        limits.append(
-            f"portable numerics for your own script on several ranks need torch {torch_support.OLDEST_FOR_RANKS}"
-        )
-    if not losses.READS_DIVISORS:
-        limits.append("the check behind the finding step-weight-differs is off, and works with torch 2.11")
-    return limits
+    needs = {
+        f"portable numerics for your own script on several ranks need torch {OLDEST_FOR_RANKS}": SUPPORTS_RANKS,
+        "the check behind the finding step-weight-differs is off, and works with torch 2.11": losses.READS_DIVISORS,
+    }
+    limits = [limit for limit, is_met in needs.items() if not is_met]
+    return {"collectives": backends, "devices": described, "limits": limits}
 
 
 def _describe(device: torch.device) -> dict[str, Any]:

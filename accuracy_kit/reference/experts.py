@@ -1,15 +1,15 @@
 """The expert layer: send each token to its experts, run them, and bring the weighted results home."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
+from accuracy_kit.parallel.collectives import ExpertMesh, Mesh
 from accuracy_kit.parallel.combine import Reducer, Route, plan_routes
 from accuracy_kit.parallel.grid import share
-from accuracy_kit.parallel.mesh import ExpertMesh, Mesh
-from accuracy_kit.parallel.replicas import all_rows, own_rows
+from accuracy_kit.parallel.moves import all_rows, own_rows, put, take
 from accuracy_kit.parallel.routing import Plan
 from accuracy_kit.profile.settings import Combine
 from accuracy_kit.reference.layers import Linear
@@ -50,7 +50,7 @@ class Experts(nn.Module):
         for route in routes:
             tokens, weights = route.dispatch(tokens, weights)
         slots = torch.from_numpy(np.arange(len(plan.slots)) * weights.shape[1] + plan.slots).to(x.device)
-        own_scores = _Take.apply(weights.flatten(), slots)
+        own_scores = take(weights.flatten(), slots)
         results = (self._run(tokens, plan, x.shape[1]).float() * own_scores[:, None]).to(x.dtype)
         for route in reversed(routes):
             results = route.combine(results)
@@ -61,11 +61,11 @@ class Experts(nn.Module):
         peers = self.placement.expert.tp
         seats, shape, mine = self._seat(plan, sequence_length, rows.device)
         count = shape[0] * shape[1] * shape[2]
-        seated = _Put.apply(all_rows(rows, mine, peers, f"rows of {self.name}"), seats, count)
+        seated = put(all_rows(rows, mine, peers, f"rows of {self.name}"), seats, count)
         hidden = nn.functional.silu(self.up(seated.unflatten(0, shape)))
         # An empty seat would hold the bias, and how many there are depends on the other sequences.
         results = self.down(hidden.masked_fill(_empty_seats(seats, count).view(*shape, 1), 0.0))
-        return own_rows(_Take.apply(results.flatten(0, 2), seats), mine, peers, f"outputs of {self.name}")
+        return own_rows(take(results.flatten(0, 2), seats), mine, peers, f"outputs of {self.name}")
 
     @unintercepted
     def _seat(
@@ -89,37 +89,3 @@ class Experts(nn.Module):
 @unintercepted
 def _empty_seats(seats: torch.Tensor, count: int) -> torch.Tensor:
     return torch.ones(count, dtype=torch.bool, device=seats.device).index_fill_(0, seats, False)
-
-
-@unintercepted
-def _take(rows: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    return rows.index_select(0, index)
-
-
-@unintercepted
-def _put(rows: torch.Tensor, index: torch.Tensor, count: int) -> torch.Tensor:
-    return rows.new_zeros(count, *rows.shape[1:]).index_copy_(0, index, rows)
-
-
-class _Take(torch.autograd.Function):
-    """No index repeats, so the backward copies where torch's would have to add."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-        ctx.index, ctx.count = index, len(rows)
-        return _take(rows, index)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        return _put(gradients[0], ctx.index, ctx.count), None
-
-
-class _Put(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, index: torch.Tensor, count: int) -> torch.Tensor:
-        ctx.index = index
-        return _put(rows, index, count)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        return _take(gradients[0], ctx.index), None, None

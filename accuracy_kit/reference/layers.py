@@ -1,11 +1,13 @@
 """Layers with weights. Their backward adds each weight's gradient straight into its accumulator."""
 
 import math
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
+from accuracy_kit.parallel.moves import Paired
 from accuracy_kit.reference.arithmetic import Arithmetic
 from accuracy_kit.reference.parameter import Parameter
 from accuracy_kit_kernels.dispatch import unintercepted
@@ -78,23 +80,12 @@ class Embedding(Layer):
 
     def forward(self, indices: torch.Tensor) -> torch.Tensor:
         # Autograd only calls the backward of a function that has an input which needs a gradient.
-        return _Embedding.apply(torch.empty(0, requires_grad=True), indices, self)
+        anchor = torch.empty(0, requires_grad=True)
+        return Paired.apply(lambda _: self.weight.value[0, indices], partial(self._add_gradient, indices), anchor)
 
-
-class _Embedding(torch.autograd.Function):
-    @staticmethod
-    @unintercepted
-    def forward(ctx: Any, anchor: torch.Tensor, indices: torch.Tensor, layer: Embedding) -> torch.Tensor:
-        ctx.layer, ctx.indices = layer, indices
-        return layer.weight.value[0, indices]
-
-    @staticmethod
-    @unintercepted
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        layer, upstream = ctx.layer, gradients[0]
-        chosen = ctx.indices[..., None] == torch.arange(layer.weight.shape[0], device=upstream.device)
-        layer.arithmetic.add_products(layer.weight, chosen[None].to(upstream.dtype), upstream[None])
-        return None, None, None
+    def _add_gradient(self, indices: torch.Tensor, upstream: torch.Tensor) -> None:
+        chosen = indices[..., None] == torch.arange(self.weight.shape[0], device=upstream.device)
+        self.arithmetic.add_products(self.weight, chosen[None].to(upstream.dtype), upstream[None])
 
 
 class RMSNorm(Layer):

@@ -1,12 +1,18 @@
-"""Spread the model's layers over the meshes, and put their weights into MFSDP groups."""
+"""Spread the model's layers over the meshes, and put their weights into MFSDP groups.
 
-from collections.abc import Iterator
+A block's weights are gathered only while it runs, forward and backward, and then its gradients are reduced.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
 from accuracy_kit.parallel.grid import share
 from accuracy_kit.parallel.gtp import Weight
+from accuracy_kit.parallel.moves import Paired
 from accuracy_kit.parallel.weight_group import WeightGroup
 from accuracy_kit.portable import random
 from accuracy_kit.profile.settings import Profile
@@ -19,13 +25,16 @@ from accuracy_kit_kernels.digest import Shard
 from accuracy_kit_kernels.dispatch import unintercepted
 from accuracy_kit_kernels.spans import row_major_strides
 
+Groups = Sequence[WeightGroup]
+
 
 class ParallelModel:
     """The embeddings and head are one MFSDP group, and each block has two: dense weights and experts."""
 
     def __init__(self, profile: Profile, placement: Placement, arithmetic: Arithmetic, device: torch.device) -> None:
         self.model = Transformer(profile.model, profile.data.sequence_length)
-        self._profile, self._device = profile, device
+        self.on_gather: Callable[[WeightGroup], None] | None = None
+        self._profile, self._device, self._gradient_dtype = profile, device, arithmetic.gradient_dtype
         self._parameters: dict[str, Parameter] = {}
         for name, module in self.model.named_modules():
             if isinstance(module, Experts):
@@ -42,12 +51,43 @@ class ParallelModel:
 
         model = self.model
         self.root = self._group("root", model.embedding, model.positions, model.norm, model.head)
-        self.blocks: dict[nn.Module, list[WeightGroup]] = {}
+        self.groups = [self.root]
         for name, block in model.layers.named_children():
             experts = block.get_submodule("experts")
             dense = (child for child in block.children() if child is not experts)
-            self.blocks[block] = [self._group(f"layers.{name}", *dense), self._group(f"layers.{name}.experts", experts)]
-        self.groups = [self.root, *(group for groups in self.blocks.values() for group in groups)]
+            groups = [self._group(f"layers.{name}", *dense), self._group(f"layers.{name}.experts", experts)]
+            block.register_forward_pre_hook(partial(self._before_block, groups))
+            block.register_forward_hook(partial(self._after_block, groups))
+            self.groups += groups
+
+    def forward_backward(self, inputs: Sequence[torch.Tensor], loss_weights: torch.Tensor) -> torch.Tensor:
+        """Add one micro-batch to the gradients, and return its per-token losses."""
+        self._gather([self.root])
+        losses = self.model(*inputs)
+        self.root.open_gradients(self._gradient_dtype)
+        losses.backward(loss_weights)
+        _finish_backward([self.root])
+        return losses.detach()
+
+    def _gather(self, groups: Groups) -> None:
+        for group in groups:
+            group.gather()
+            if self.on_gather:
+                self.on_gather(group)
+
+    def _before_block(self, groups: Groups, block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        self._gather(groups)
+        return _on_backward(inputs[0], partial(_finish_backward, groups)), *inputs[1:]
+
+    def _after_block(self, groups: Groups, block: nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        for group in groups:
+            group.release()
+        return _on_backward(output, partial(self._start_backward, groups))
+
+    def _start_backward(self, groups: Groups) -> None:
+        for group in groups:
+            group.gather()
+            group.open_gradients(self._gradient_dtype)
 
     def _place(self, layer_name: str, layer: Layer, placement: Placement) -> None:
         block, experts, projection = layer_name.partition(".experts.")
@@ -88,3 +128,19 @@ def _parameters_of(layer: Layer) -> Iterator[tuple[str, Parameter]]:
     yield "weight", layer.weight
     if layer.bias:
         yield "bias", layer.bias
+
+
+def _finish_backward(groups: Groups) -> None:
+    for group in groups:
+        group.release()
+        group.reduce_gradients()
+
+
+def _on_backward(x: torch.Tensor, action: Callable[[], None]) -> torch.Tensor:
+    """Pass a tensor on, and call an action when its gradient comes back."""
+
+    def back(gradient: torch.Tensor) -> torch.Tensor:
+        action()
+        return gradient
+
+    return Paired.apply(lambda same: same, back, x)

@@ -1,4 +1,4 @@
-"""One rank's trainer, and its step."""
+"""One rank's trainer, and what it does with a job once torch.distributed is up."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -6,41 +6,40 @@ from typing import Any
 
 import torch
 
+from accuracy_kit.capture import environment, norm_probe
+from accuracy_kit.errors import CapabilityError, ProfileError, RecordError
 from accuracy_kit.explain.watcher import tracing
+from accuracy_kit.launch.reference import Job
 from accuracy_kit.noise import watcher
 from accuracy_kit.observing.recorder import Recorder
-from accuracy_kit.parallel.collectives import World
+from accuracy_kit.parallel.collectives import ExpertMesh, Mesh, World
 from accuracy_kit.parallel.grid import dense_grid, expert_grid, share
-from accuracy_kit.parallel.mesh import ExpertMesh, Mesh
+from accuracy_kit.profile.imports import require
 from accuracy_kit.profile.settings import Profile
-from accuracy_kit.reference.arithmetic import Arithmetic, NativeArithmetic, PortableArithmetic
+from accuracy_kit.reference import components, faults
+from accuracy_kit.reference.arithmetic import Arithmetic, PortableArithmetic
 from accuracy_kit.reference.components import Components
 from accuracy_kit.reference.data import Batch, Corpus
 from accuracy_kit.reference.experts import Placement
-from accuracy_kit.reference.gathering import Gathering
 from accuracy_kit.reference.parallelize import ParallelModel
 from accuracy_kit.reference.state import State
+from accuracy_kit_kernels import backends
 from accuracy_kit_kernels.dispatch import unintercepted
 
 
 class Trainer:
-    def __init__(
-        self, profile: Profile, components: Components, data: Path, world: World, device: torch.device
-    ) -> None:
-        self._profile, self._components, self._world, self._device = profile, components, world, device
+    def __init__(self, profile: Profile, parts: Components, data: Path, world: World, device: torch.device) -> None:
+        self._profile, self._parts, self._world, self._device = profile, parts, world, device
         grid = dense_grid(profile.parallel)
         placement = Placement(
-            Mesh(world, grid), ExpertMesh(world, expert_grid(profile.parallel)), profile.combine, components.combine
+            Mesh(world, grid), ExpertMesh(world, expert_grid(profile.parallel)), profile.combine, parts.combine
         )
         self._data_peers = world.group(grid, "gtp", "inner", "outer")
         portable = profile.numerics == "portable"
-        self._arithmetic: Arithmetic = (
-            PortableArithmetic(profile.data.global_batch, world.everyone) if portable else NativeArithmetic()
-        )
+        self._arithmetic = PortableArithmetic(profile.data.global_batch, world.everyone) if portable else Arithmetic()
         self.corpus = Corpus(data, profile.data, profile.seed, device)
         self.model = ParallelModel(profile, placement, self._arithmetic, device)
-        self._gathering = Gathering(self.model, self._arithmetic.gradient_dtype)
-        self.optimizer = components.optimizer([group.flat.main for group in self.model.groups], profile.optimizer)
+        self.optimizer = parts.optimizer([group.flat.main for group in self.model.groups], profile.optimizer)
         self.optimizer.register_step_post_hook(self._after_update)
         self.state = State(self.model, self.optimizer, world)
         self._recorder = Recorder(self.state, self.optimizer)
@@ -64,11 +63,11 @@ class Trainer:
         with self._arithmetic.context(), tracing(), watcher.if_asked():
             scored = batch.scored.sum().float()
             sums = []
-            self._gathering.on_gather = self.state.on_gather
+            self.model.on_gather = self.state.on_gather
             for sequences in self._micro_batches():
                 part = batch.rows(sequences)
-                losses = self._gathering.forward_backward(part[:3], loss_weights=part.scored.float() / scored)
-                self._gathering.on_gather = None
+                losses = self.model.forward_backward(part[:3], loss_weights=part.scored.float() / scored)
+                self.model.on_gather = None
                 self._record_sequences(sequences, part, losses)
                 sums.append(losses.masked_fill(~part.scored, 0.0).sum(1))
             loss = torch.cat(self._data_peers.gather_rows(torch.cat(sums), "loss")).sum() / scored
@@ -94,11 +93,11 @@ class Trainer:
 
     @unintercepted
     def _refresh(self) -> None:
-        self._components.refresh([group.flat for group in self.model.groups])
+        self._parts.refresh([group.flat for group in self.model.groups])
 
     def _norm(self, kind: str, buffer: Callable[[torch.Tensor], Any]) -> torch.Tensor:
         held = [piece for group in self.model.groups for piece in group.held(buffer(group.flat.main))]
-        norm = self._components.model_norm(held, self._world.everyone, self._device, self._components.norm)
+        norm = self._parts.model_norm(held, self._world.everyone, self._device, self._parts.norm)
         self._recorder.record_values(kind, kind, norm.value, counted=norm.elements)
         return norm.value
 
@@ -108,3 +107,49 @@ class Trainer:
         self._recorder.record_tensors("input", zip(names, torch.stack(batch, 1), strict=True))
         for name, values in zip(names, losses, strict=True):
             self._recorder.record_values("token_loss", name, values)
+
+
+def train(job: Job, world: World, device: torch.device, on_step: Callable[[int, float], None]) -> None:
+    profile = job.profile
+    backends.prefer(profile.kernels)
+    try:
+        backends.resolve(device)
+    except backends.BackendError as error:
+        raise CapabilityError(f"kernels = {profile.kernels!r}: {error}.") from None
+    require(profile.requires)
+    parts = components.load(profile.components)
+    reproducible = _probe_norm(profile, parts, device)
+    if job.inject:
+        parts = faults.inject(job.inject, parts, profile)
+    trainer = Trainer(profile, parts, job.data, world, device)
+    if job.resume:
+        trainer.resume(job.resume)
+        if trainer.optimizer.steps >= profile.steps:
+            raise ProfileError(
+                f"the checkpoint {job.resume} is from step {trainer.optimizer.steps}, and steps = {profile.steps}, "
+                "so nothing is left to train. Raise --steps."
+            )
+    facts = {
+        "environment": environment.describe(device, portable=profile.numerics == "portable"),
+        "capabilities": {"reproducible_norm": reproducible},
+    }
+    with trainer.recording(job.out, facts) as recorder:
+        while trainer.optimizer.steps < profile.steps:
+            loss = trainer.step()
+            if recorder.failure:  # this training exists for its record alone
+                raise RecordError(f"rank {world.rank}: {recorder.failure}")
+            on_step(trainer.optimizer.steps, loss.item())
+        checkpoint = job.out / "checkpoint"
+        trainer.state.save(checkpoint)
+        recorder.record_checkpoint(trainer.state.read_back(checkpoint))
+
+
+def _probe_norm(profile: Profile, parts: Components, device: torch.device) -> bool:
+    failure = norm_probe.failure_of(parts.norm, device)
+    if failure and profile.accuracy_mode and profile.optimizer.clip_grad > 0:
+        raise CapabilityError(
+            f"accuracy mode with optimizer.clip_grad = {profile.optimizer.clip_grad:g} needs a reproducible norm, and "
+            f"components.norm = {profile.components.norm!r} is not one: {failure}. "
+            'Set components.norm = "exact", optimizer.clip_grad = 0 or accuracy_mode = false.'
+        )
+    return failure is None

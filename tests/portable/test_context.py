@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from accuracy_kit import Recorder, portable
 from accuracy_kit.errors import PortabilityError
-from accuracy_kit.portable.rules import RULES, variants
+from accuracy_kit.portable.rules import variants
+from accuracy_kit.portable.rules.registry import RULES
 from accuracy_kit.readers.runs import open_record
 from oracles import bits
 from ranks import on_ranks

@@ -7,7 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from accuracy_kit import portable
-from accuracy_kit.portable.rules import RULES, unchanged
+from accuracy_kit.portable.rules import unchanged
+from accuracy_kit.portable.rules.registry import RULES
 from cases import CASES, POINTWISE, RANDOM, SHAPE, SMOOTH, inputs, run, run_on_each, scaled
 from oracles import bits
 from samples import DEVICES, spread_floats, with_specials

@@ -10,7 +10,7 @@ from accuracy_kit import clip_grad_norm_, digest
 from accuracy_kit.capture.groups import carrying_device
 from accuracy_kit.parallel.collectives import World
 from accuracy_kit.parallel.grid import Grid
-from accuracy_kit.reference import joining
+from accuracy_kit.reference import processes
 from ranks import on_ranks
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 1)
@@ -27,7 +27,7 @@ def look_at_groups():
     groups = [world.everyone, world.group(Grid(tp=2, dp=2), "tp")]
     sums = [group.sum(torch.ones(()), "ones").item() for group in groups]
     timeouts = [group._process_group._get_backend(CPU).options._timeout for group in groups]
-    return carriers, sums, timeouts, joining.common_backend(CPU)
+    return carriers, sums, timeouts, processes.common_backend(CPU)
 
 
 def test_groups_carry_tensors_where_they_can_and_wait_no_longer_than_told():
@@ -40,7 +40,7 @@ def test_groups_carry_tensors_where_they_can_and_wait_no_longer_than_told():
     [(["a", "b", "c"], "nccl"), (["a", "b", "c", "c"], "gloo"), (["a", None], "gloo"), ([None], "gloo")],
 )
 def test_one_host_without_enough_gpus_puts_all_on_gloo(gpus, backend):
-    assert joining.backend_for(gpus) == backend
+    assert processes.backend_for(gpus) == backend
 
 
 def clip_on_the_cpu(backend):
@@ -51,7 +51,7 @@ def clip_on_the_cpu(backend):
 
 def use_nccl_alone():
     device = torch.device("cuda", 0)
-    world = World(timeout=TIMEOUT, backend=joining.common_backend(device))
+    world = World(timeout=TIMEOUT, backend=processes.common_backend(device))
     carried = world.everyone._all_to_all(torch.ones(1, 2), [1], [1])
     return world.on_host, carried.tolist(), clip_on_the_cpu("cuda:nccl")
 
@@ -67,7 +67,7 @@ def digest_offloaded_shards():
     whole = torch.arange(8.0)
     mesh = dist.DeviceMesh.from_group(dist.new_group(backend="cuda:gloo"), "cuda")
     sharded = DTensor.from_local(whole.chunk(2)[dist.get_rank()].cuda(), mesh, [Shard(0)]).cpu()
-    return digest(sharded) == digest(whole), joining.common_backend(torch.device("cuda", 0))
+    return digest(sharded) == digest(whole), processes.common_backend(torch.device("cuda", 0))
 
 
 @pytest.mark.gpu

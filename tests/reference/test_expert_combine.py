@@ -7,10 +7,9 @@ import pytest
 import torch
 
 import oracles
-from accuracy_kit.parallel.collectives import World
+from accuracy_kit.parallel.collectives import ExpertMesh, World
 from accuracy_kit.parallel.combine import Route, plan_routes, reduce_rows
 from accuracy_kit.parallel.grid import expert_grid
-from accuracy_kit.parallel.mesh import ExpertMesh
 from accuracy_kit.profile.settings import Parallel
 from ranks import on_ranks
 from samples import generator, spread_floats

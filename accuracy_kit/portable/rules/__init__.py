@@ -3,10 +3,8 @@
 from accuracy_kit.portable.rules import (  # noqa: F401
     activations,
     arithmetic,
-    channel_norms,
     collectives,
     convolutions,
-    fsdp,
     indexing,
     interpolation,
     linear,
@@ -19,12 +17,7 @@ from accuracy_kit.portable.rules import (  # noqa: F401
     ranges,
     rearranging,
     reductions,
-    running_product,
     scaling,
-    softmax,
     unchanged,
     windows,
 )
-from accuracy_kit.portable.rules.registry import RULES
-
-__all__ = ["RULES"]

@@ -1,27 +1,19 @@
-"""Activations and their backwards, worked out in FP64 and rounded once."""
+"""Activations, softmax among them, and their backwards, worked out in FP64 and rounded once."""
 
 import math
+from functools import partial
 
 import torch
 
-from accuracy_kit.portable.rules.registry import aten, formula, result_dtype, rule
+from accuracy_kit.portable.rules.registry import aten, formula, require, result_dtype, rule
 from accuracy_kit_kernels import activations, pointwise
-from accuracy_kit_kernels.pointwise import Value
-from accuracy_kit_kernels.pointwise.elementary import (
-    TWO_OVER_ROOT_PI,
-    at_least,
-    at_most,
-    erfc,
-    exp,
-    expm1,
-    sigmoid,
-    softplus,
-    tanh,
-)
+from accuracy_kit_kernels.grid import narrow
+from accuracy_kit_kernels.pointwise import Value, elementary
+from accuracy_kit_kernels.pointwise.elementary import at_least, at_most, erfc, exp, expm1, sigmoid, softplus, tanh
 from accuracy_kit_kernels.pointwise.tracing import where
 
 _ROOT_HALF = math.sqrt(0.5)
-_ROOT_TWO_OVER_PI = TWO_OVER_ROOT_PI * _ROOT_HALF
+_ROOT_TWO_OVER_PI = elementary.TWO_OVER_ROOT_PI * _ROOT_HALF
 _CUBIC = 0.044715
 
 formula(aten.relu.default, rounds=False)(lambda x: where(x <= 0.0, 0.0, x))
@@ -43,9 +35,7 @@ def hard_sigmoid(x: Value) -> Value:
     return at_most(at_least(x + 3.0, 0.0), 6.0) / 6.0
 
 
-@formula(aten.hardswish.default)
-def hard_swish(x: Value) -> Value:
-    return x * hard_sigmoid(x)
+formula(aten.hardswish.default)(lambda x: x * hard_sigmoid(x))
 
 
 def _leaky_backward(gradient: Value, x: Value, slope: Value) -> tuple[Value, Value]:
@@ -71,8 +61,7 @@ def elu(x: Value, alpha: Value, scale: Value, input_scale: Value) -> Value:
 
 @rule(aten.celu.default)
 def celu(x: torch.Tensor, alpha: float = 1.0) -> torch.Tensor:
-    if not alpha:
-        raise RuntimeError("the alpha of CELU cannot be 0")
+    require(alpha, "the alpha of CELU cannot be 0")
     return pointwise.compute(elu, [x, alpha, 1.0, 1 / alpha], result_dtype("celu", x.dtype))
 
 
@@ -155,3 +144,25 @@ def glu(x: torch.Tensor, dim: int = -1) -> torch.Tensor:
 @rule(aten.glu_backward.default)
 def glu_backward(gradient: torch.Tensor, x: torch.Tensor, dim: int) -> torch.Tensor:
     return torch.cat(pointwise.compute_all(_gated_backward, [gradient, *x.chunk(2, dim)], [x.dtype] * 2), dim)
+
+
+def _softmax(log: bool, x: torch.Tensor, dim: int, half_to_float: bool) -> torch.Tensor:
+    x = x.to(torch.float32 if half_to_float else result_dtype("softmax", x.dtype))
+    return _last(activations.softmax(_last(x, dim), log), dim).contiguous()
+
+
+def _softmax_backward(
+    log: bool, gradient: torch.Tensor, output: torch.Tensor, dim: int, dtype: torch.dtype
+) -> torch.Tensor:
+    result = _last(activations.softmax_backward(_last(gradient, dim), _last(output, dim), log), dim).contiguous()
+    return result if result.dtype == result_dtype("softmax", dtype) else narrow(result, dtype)
+
+
+def _last(x: torch.Tensor, dim: int) -> torch.Tensor:
+    return x if dim in (-1, x.ndim - 1) else x.transpose(dim, -1)
+
+
+rule(aten._softmax.default)(partial(_softmax, False))
+rule(aten._log_softmax.default)(partial(_softmax, True))
+rule(aten._softmax_backward_data.default)(partial(_softmax_backward, False))
+rule(aten._log_softmax_backward_data.default)(partial(_softmax_backward, True))

@@ -4,13 +4,14 @@ One IEEE operation is the same everywhere. What differs is around it: `alpha` ma
 scalar may or may not be rounded to BF16 first, and CUDA divides by a scalar through its reciprocal.
 """
 
+import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
-from accuracy_kit.errors import PortabilityError
-from accuracy_kit.portable.rules.registry import aten, formula, rule
+from accuracy_kit.portable.rules.registry import aten, formula, rule, unsupported
 from accuracy_kit_kernels import pointwise
 from accuracy_kit_kernels.grid import narrow
 from accuracy_kit_kernels.pointwise import Value
@@ -29,7 +30,7 @@ def _is_plain(left: torch.Tensor, right: Operand) -> bool:
 def _widened(operation: Callable[..., torch.Tensor], left: Operand, right: Operand, dtype: torch.dtype) -> torch.Tensor:
     """Apply the operation to tensors of FP32 or wider, on one device."""
     if dtype.is_complex:
-        raise PortabilityError(f'arithmetic on {dtype} has no portable rule. Avoid it, or set numerics = "native".')
+        raise unsupported(f"arithmetic on {dtype}")
     if not dtype.is_floating_point:
         return operation(left, right)
     wide = dtype if dtype in _WIDE else torch.float32
@@ -44,18 +45,15 @@ def _widened(operation: Callable[..., torch.Tensor], left: Operand, right: Opera
     return narrow(operation(*operands), dtype)
 
 
-@rule(aten.add.Tensor, aten.add.Scalar)
-def add(left: torch.Tensor, right: Operand, alpha: float = 1) -> torch.Tensor:
+def _add(operation: Callable[..., torch.Tensor], left: torch.Tensor, right: Operand, alpha: float = 1) -> torch.Tensor:
     if alpha == 1 and _is_plain(left, right):
-        return left + right
-    return _widened(lambda a, b: a + (b if alpha == 1 else b * alpha), left, right, torch.result_type(left, right))
+        return operation(left, right)
+    dtype = torch.result_type(left, right)
+    return _widened(lambda a, b: operation(a, b if alpha == 1 else b * alpha), left, right, dtype)
 
 
-@rule(aten.sub.Tensor, aten.sub.Scalar)
-def subtract(left: torch.Tensor, right: Operand, alpha: float = 1) -> torch.Tensor:
-    if alpha == 1 and _is_plain(left, right):
-        return left - right
-    return _widened(lambda a, b: a - (b if alpha == 1 else b * alpha), left, right, torch.result_type(left, right))
+add = rule(aten.add.Tensor, aten.add.Scalar)(partial(_add, operator.add))
+subtract = rule(aten.sub.Tensor, aten.sub.Scalar)(partial(_add, operator.sub))
 
 
 @rule(aten.rsub.Scalar, aten.rsub.Tensor)
@@ -85,12 +83,8 @@ def _complex_product(left: torch.Tensor, right: Operand) -> torch.Tensor:
 
 @rule(aten.div.Tensor, aten.div.Scalar)
 def divide(left: torch.Tensor, right: Operand) -> torch.Tensor:
-    if (
-        isinstance(right, torch.Tensor)
-        and left.dtype in _WIDE
-        and _is_plain(left, right)
-        and left.device == right.device
-    ):
+    is_beside = isinstance(right, torch.Tensor) and left.device == right.device
+    if is_beside and left.dtype in _WIDE and _is_plain(left, right):
         return left / right
     dtype = torch.result_type(left, right)
     if not dtype.is_floating_point and not dtype.is_complex:
@@ -98,17 +92,14 @@ def divide(left: torch.Tensor, right: Operand) -> torch.Tensor:
     return _widened(torch.div, left, right, dtype)
 
 
-def _register_in_place(operator: Any, function: Callable[..., torch.Tensor]) -> None:
-    @rule(operator)
-    def update(left: torch.Tensor, right: Operand, **options: Any) -> torch.Tensor:
-        if not options and _is_plain(left, right):
-            return operator(left, right)
-        return store(left, function(left, right, **options))
+def _update(native: Any, function: Any, left: torch.Tensor, right: Operand, **options: Any) -> torch.Tensor:
+    if not options and _is_plain(left, right):
+        return native(left, right)
+    return store(left, function(left, right, **options))
 
 
-_register_in_place(aten.add_.Tensor, add)
-_register_in_place(aten.sub_.Tensor, subtract)
-_register_in_place(aten.mul_.Tensor, multiply)
+for _native, _function in ((aten.add_.Tensor, add), (aten.sub_.Tensor, subtract), (aten.mul_.Tensor, multiply)):
+    rule(_native)(partial(_update, _native, _function))
 
 formula(aten.addcmul.default, keeps_integers=True)(lambda x, left, right, value: x + left * right * value)
 formula(aten.addcdiv.default)(lambda x, left, right, value: x + left / right * value)

@@ -7,15 +7,16 @@ ranks start their collectives in the script's order, and a future's callbacks ru
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from accuracy_kit.portable import process_groups, rank_sums, torch_support
+from accuracy_kit.portable import process_groups, rank_sums
 from accuracy_kit.portable.process_groups import finished_work
-from accuracy_kit.portable.rules.arithmetic import multiply
+from accuracy_kit.portable.rules.arithmetic import cast, multiply
 from accuracy_kit.portable.rules.registry import BY_NAME, NARROW_FLOATS, arguments_of, is_integral, unsupported
 
 MOVING = {
@@ -29,15 +30,16 @@ MOVING = {
     """,
     "_c10d_functional_autograd": "all_gather_into_tensor all_to_all_single",
     "_dtensor": "shard_dim_alltoall",
+    "fsdp": "split_with_sizes_copy",
 }
 # In the order of torch's `RedOpType`.
 _OPERATIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum")
-_REDUCTIONS: dict[str, rank_sums.Reduction] = {
+_REDUCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "sum": rank_sums.total,
     "avg": rank_sums.mean,
     "product": rank_sums.product,
-    "min": rank_sums.smallest,
-    "max": rank_sums.largest,
+    "min": partial(rank_sums.extreme, torch.amin),
+    "max": partial(rank_sums.extreme, torch.amax),
     "premul_sum": rank_sums.total,
 }
 
@@ -55,13 +57,17 @@ class _Reducer:
         self._timeout = timedelta(milliseconds=arguments.get("timeout", -1))
         self._factor = process_groups.call.factor
 
-    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, tensor: torch.Tensor, *_: Any) -> torch.Tensor:
         own = self._own_chunk(self._flat(tensor))
         chunks = own.new_empty(self.ranks * len(own))
         self._send("_allgather_base", "AllgatherOptions", _bytes(chunks), _bytes(own))
         return _shaped(chunks, tensor.shape, tensor.dtype)
 
-    def reduce_(self, tensor: torch.Tensor, root: int) -> None:
+    def all_reduce_(self, tensors: Tensors, *_: Any) -> Tensors:
+        return [tensor.copy_(self.all_reduce(tensor)) for tensor in tensors]
+
+    def reduce_(self, tensors: Tensors, _group: Any, _operation: Any, root: int, *_: Any) -> Any:
+        tensor = _only(tensors)
         own = self._own_chunk(self._flat(tensor))
         is_root = self.group.rank() == root
         chunks = own.new_empty(self.ranks if is_root else 0, len(own))
@@ -69,8 +75,9 @@ class _Reducer:
         self._send("gather", "GatherOptions", targets, [_bytes(own)], rootRank=root)
         if is_root:
             tensor.copy_(_shaped(chunks.flatten(), tensor.shape, tensor.dtype))
+        return finished_work(tensors)
 
-    def reduce_scatter(self, tensor: torch.Tensor) -> torch.Tensor:
+    def reduce_scatter(self, tensor: torch.Tensor, *_: Any) -> torch.Tensor:
         if not tensor.ndim or len(tensor) % self.ranks:
             raise RuntimeError(f"a reduce-scatter cannot cut a tensor of shape {list(tensor.shape)} in {self.ranks}")
         shape = torch.Size((len(tensor) // self.ranks, *tensor.shape[1:]))
@@ -84,8 +91,12 @@ class _Reducer:
             )
         return target.copy_(self.reduce_scatter(tensor.reshape(-1)).view(target.shape))
 
-    def reduce_scatter_parts(self, target: torch.Tensor, parts: Tensors) -> None:
+    def reduce_scatter_each(self, targets: Tensors, tensors: Tensors, *_: Any) -> Any:
+        return finished_work([self.reduce_scatter_into(*pair) for pair in zip(targets, tensors, strict=True)])
+
+    def reduce_scatter_parts(self, targets: Tensors, lists: list[Tensors], *_: Any) -> tuple[Any, Any]:
         """The parts may differ in size."""
+        target, parts = _only(targets), _only(lists)
         if len(parts) != self.ranks or parts[self.group.rank()].numel() != target.numel():
             raise RuntimeError(
                 f"a reduce-scatter on {self.ranks} ranks needs as many parts, with this rank's the size of its output"
@@ -93,6 +104,7 @@ class _Reducer:
         flat = [self._flat(part) for part in parts]
         own = self._reduce(torch.cat(flat), [len(part) for part in flat])
         target.copy_(_shaped(own, target.shape, parts[0].dtype))
+        return _with_work(targets)
 
     def _flat(self, tensor: torch.Tensor) -> torch.Tensor:
         """This rank's terms, as real numbers in their logical order."""
@@ -154,24 +166,6 @@ def _shaped(flat: torch.Tensor, shape: torch.Size, dtype: torch.dtype) -> torch.
     return flat[: shape.numel()].view(shape)
 
 
-def _all_reduce_(reducer: _Reducer, tensors: Tensors, *_: Any) -> Tensors:
-    return [tensor.copy_(reducer.all_reduce(tensor)) for tensor in tensors]
-
-
-def _reduce_(reducer: _Reducer, tensors: Tensors, _group: Any, _operation: Any, root: int, *_: Any) -> Tensors:
-    reducer.reduce_(_only(tensors), root)
-    return tensors
-
-
-def _scatter_each(reducer: _Reducer, targets: Tensors, tensors: Tensors, *_: Any) -> Tensors:
-    return [reducer.reduce_scatter_into(target, tensor) for target, tensor in zip(targets, tensors, strict=True)]
-
-
-def _scatter_parts(reducer: _Reducer, targets: Tensors, parts: list[Tensors], *_: Any) -> Tensors:
-    reducer.reduce_scatter_parts(_only(targets), _only(parts))
-    return targets
-
-
 def _only(items: list[Any]) -> Any:
     if len(items) != 1:
         raise unsupported(f"a reduction over {len(items)} tensors on each rank", "Give each device a rank of its own")
@@ -184,20 +178,20 @@ def _with_work(result: Any) -> tuple[Any, Any]:
 
 # Each takes the reducer, and then the operator's own arguments.
 REDUCING: dict[str, Callable[..., Any]] = {
-    "c10d::allreduce_": lambda reducer, tensors, *_: _with_work(_all_reduce_(reducer, [_only(tensors)])),
-    "c10d::allreduce_coalesced_": lambda *args: finished_work(_all_reduce_(*args)),
-    "c10d::reduce_": lambda *args: finished_work(_reduce_(*args)),
-    "c10d::reduce_scatter_": lambda *args: _with_work(_scatter_parts(*args)),
+    "c10d::allreduce_": lambda reducer, tensors, *_: _with_work(reducer.all_reduce_([_only(tensors)])),
+    "c10d::allreduce_coalesced_": lambda *args: finished_work(_Reducer.all_reduce_(*args)),
+    "c10d::reduce_": _Reducer.reduce_,
+    "c10d::reduce_scatter_": _Reducer.reduce_scatter_parts,
     "c10d::_reduce_scatter_base_": lambda reducer, out, x, *_: _with_work(reducer.reduce_scatter_into(out, x)),
-    "c10d::reduce_scatter_tensor_coalesced_": lambda *args: finished_work(_scatter_each(*args)),
-    "_c10d_functional::all_reduce": lambda reducer, x, *_: reducer.all_reduce(x),
+    "c10d::reduce_scatter_tensor_coalesced_": _Reducer.reduce_scatter_each,
+    "_c10d_functional::all_reduce": _Reducer.all_reduce,
     "_c10d_functional::all_reduce_": lambda reducer, x, *_: x.copy_(reducer.all_reduce(x)),
     "_c10d_functional::all_reduce_coalesced": lambda reducer, xs, *_: list(map(reducer.all_reduce, xs)),
-    "_c10d_functional::all_reduce_coalesced_": _all_reduce_,
-    "_c10d_functional::reduce_scatter_tensor": lambda reducer, x, *_: reducer.reduce_scatter(x),
+    "_c10d_functional::all_reduce_coalesced_": _Reducer.all_reduce_,
+    "_c10d_functional::reduce_scatter_tensor": _Reducer.reduce_scatter,
     "_c10d_functional::reduce_scatter_tensor_out": lambda reducer, x, *rest: reducer.reduce_scatter_into(rest[-1], x),
     "_c10d_functional::reduce_scatter_tensor_coalesced": lambda reducer, xs, *_: list(map(reducer.reduce_scatter, xs)),
-    "_c10d_functional_autograd::reduce_scatter_tensor": lambda reducer, x, *_: reducer.reduce_scatter(x),
+    "_c10d_functional_autograd::reduce_scatter_tensor": _Reducer.reduce_scatter,
 }
 
 
@@ -206,9 +200,9 @@ def _reduce(operator: Any, *args: Any, **kwargs: Any) -> Any:
         return operator(*args, **kwargs)
     values = arguments_of(operator, args, kwargs)
     arguments = {item.name: value for item, value in zip(operator._schema.arguments, values, strict=True)}
-    if not torch_support.SUPPORTS_RANKS and _group_of(arguments).size() == 1:  # there is nothing to add
+    if not process_groups.SUPPORTS_RANKS and _group_of(arguments).size() == 1:  # there is nothing to add
         return operator(*args, **kwargs)
-    torch_support.require_support_for_ranks("a float reduction across ranks")
+    process_groups.require_support_for_ranks("a float reduction across ranks")
     reducer = _Reducer(arguments)
     if reducer.ranks == 1 and reducer.operation not in ("avg", "premul_sum"):  # which not every back end has
         return operator(*args, **kwargs)
@@ -221,5 +215,20 @@ def _move(operator: Any, *args: Any, **kwargs: Any) -> Any:
     return operator(*args, **kwargs)
 
 
+def _as(tensors: list[torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor]:
+    """FSDP2's copies into its buffers would cast by themselves, and give a NaN the device's own bits."""
+    return [tensor if tensor.dtype == dtype else cast(tensor, dtype=dtype) for tensor in tensors]
+
+
+def _copy_in(operator: Any, tensors: list[torch.Tensor], buffer: torch.Tensor, *args: Any) -> Any:
+    process_groups.require_support_for_ranks("FSDP2")
+    return operator(_as(tensors, buffer.dtype), buffer, *args)
+
+
+def _chunk_cat(operator: Any, tensors: list[torch.Tensor], *args: Any, out: torch.Tensor) -> None:
+    operator(_as(tensors, out.dtype), *args, out=out)
+
+
+BY_NAME.update({"fsdp::all_gather_copy_in": _copy_in, "fsdp::chunk_cat": _chunk_cat})
 BY_NAME.update({f"{space}::{name}": _move for space, names in MOVING.items() for name in names.split()})
 BY_NAME.update(dict.fromkeys(REDUCING, _reduce))

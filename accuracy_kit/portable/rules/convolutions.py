@@ -5,61 +5,55 @@ never along the depth, so they change no bit.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 
 from accuracy_kit.portable import exact
-from accuracy_kit.portable.rules.planes import (
-    float_dtype,
-    laid_out_as,
-    memory_format,
-    per_axis,
-    piece_elements,
-    pieces,
-    require,
-    within,
-)
-from accuracy_kit.portable.rules.registry import aten, rule
-from accuracy_kit.portable.rules.windows import Sizes, Windows, slides
+from accuracy_kit.portable.rules.planes import laid_out_as, memory_format, per_axis, piece_elements, pieces, within
+from accuracy_kit.portable.rules.registry import Optional, Sizes, aten, float_dtype, require, rule
+from accuracy_kit.portable.rules.windows import Windows, slides
 from accuracy_kit_kernels import grid
 
-Optional = torch.Tensor | None
+
+class _Geometry(NamedTuple):
+    stride: Sizes
+    padding: Sizes
+    dilation: Sizes
+    transposed: bool
+    output_padding: Sizes
+    groups: int
+
+    def windows(self, x: torch.Tensor, weight: torch.Tensor) -> Windows:
+        """They lie over the input, or over the output of a transposed convolution."""
+        size, kernel, sliding = x.shape[2:], weight.shape[2:], (self.stride, self.padding, self.dilation)
+        if not self.transposed:
+            return Windows(slides(size, kernel, *sliding))
+        settings = [per_axis(values, len(size)) for values in (*sliding, self.output_padding)]
+        grown = []
+        for count, taps, step, margin, spacing, extra in zip(size, kernel, *settings, strict=True):
+            require(
+                0 <= extra < max(step, spacing), "the output's padding must be less than the stride or the dilation"
+            )
+            grown.append((count - 1) * step + (taps - 1) * spacing + 1 - 2 * margin + extra)
+        require(min(grown) > 0, f"a transposed convolution cannot have an output of size {grown}")
+        axes = slides(grown, kernel, *sliding)
+        return Windows([axis._replace(windows=count) for axis, count in zip(axes, size, strict=True)])
 
 
 @rule(aten.convolution.default)
-def convolution(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: Optional,
-    stride: Sizes,
-    padding: Sizes,
-    dilation: Sizes,
-    transposed: bool,
-    output_padding: Sizes,
-    groups: int,
-) -> torch.Tensor:
-    _require_fit(x, weight, bias, transposed, groups)
-    windows = _windows(x, weight, stride, padding, dilation, transposed, output_padding)
-    return (_spread if transposed else _collect)(x, weight, bias, windows, groups)
+def convolution(x: torch.Tensor, weight: torch.Tensor, bias: Optional, *settings: Any) -> torch.Tensor:
+    geometry = _Geometry(*settings)
+    _require_fit(x, weight, bias, geometry.transposed, geometry.groups)
+    return (_spread if geometry.transposed else _collect)(x, weight, bias, geometry.windows(x, weight), geometry.groups)
 
 
 @rule(aten.convolution_backward.default)
-def convolution_backward(
-    gradient: torch.Tensor,
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias_shape: Sizes | None,
-    stride: Sizes,
-    padding: Sizes,
-    dilation: Sizes,
-    transposed: bool,
-    output_padding: Sizes,
-    groups: int,
-    wanted: Sequence[bool],
-) -> tuple[Optional, ...]:
-    dtype = float_dtype("convolution", gradient)
-    windows = _windows(x, weight, stride, padding, dilation, transposed, output_padding)
+def convolution_backward(gradient: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> Any:
+    _bias_shape, *settings, wanted = rest
+    dtype, geometry = float_dtype("convolution", gradient), _Geometry(*settings)
+    windows, transposed, groups = geometry.windows(x, weight), geometry.transposed, geometry.groups
     of_x = of_weight = of_bias = None
     if wanted[0]:
         of_x = (_collect if transposed else _spread)(gradient, weight, None, windows, groups)
@@ -81,29 +75,6 @@ def _require_fit(x: torch.Tensor, weight: torch.Tensor, bias: Optional, transpos
     inputs, outputs = channels[::-1] if transposed else channels
     require(x.shape[1] == inputs and outputs, misfit)
     require(bias is None or bias.shape == (outputs,), f"a convolution to {outputs} channels needs a bias for each")
-
-
-def _windows(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    stride: Sizes,
-    padding: Sizes,
-    dilation: Sizes,
-    transposed: bool,
-    output_padding: Sizes,
-) -> Windows:
-    """They lie over the input, or over the output of a transposed convolution."""
-    size, kernel = x.shape[2:], weight.shape[2:]
-    if not transposed:
-        return Windows(slides(size, kernel, stride, padding, dilation))
-    settings = [per_axis(values, len(size)) for values in (stride, padding, dilation, output_padding)]
-    grown = []
-    for count, taps, step, margin, spacing, extra in zip(size, kernel, *settings, strict=True):
-        require(0 <= extra < max(step, spacing), "the output's padding must be less than the stride or the dilation")
-        grown.append((count - 1) * step + (taps - 1) * spacing + 1 - 2 * margin + extra)
-    require(min(grown) > 0, f"a transposed convolution cannot have an output of size {grown}")
-    axes = slides(grown, kernel, stride, padding, dilation)
-    return Windows([axis._replace(windows=count) for axis, count in zip(axes, size, strict=True)])
 
 
 def _by_group(x: torch.Tensor, groups: int, dims: int) -> torch.Tensor:

@@ -140,9 +140,8 @@ def embedding_backward(
     if scales_by_frequency:
         raise unsupported("an embedding with scale_grad_by_freq", "Turn that off")
     width = gradient.shape[-1]
-    result = _add_at(
-        gradient.new_zeros(rows, width), indices.reshape(-1).long(), gradient.reshape(indices.numel(), width)
-    )
+    terms = gradient.reshape(indices.numel(), width)
+    result = _add_at(gradient.new_zeros(rows, width), indices.reshape(-1).long(), terms)
     if padding_index >= 0:
         result[padding_index] = 0
     return result

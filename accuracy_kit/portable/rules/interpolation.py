@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
-from accuracy_kit.portable.rules.planes import laid_out_as, require
-from accuracy_kit.portable.rules.registry import operator_named, rule
+from accuracy_kit.portable.rules.planes import laid_out_as
+from accuracy_kit.portable.rules.registry import Sizes, operator_named, require, rule
 from accuracy_kit.portable.rules.separable import Axis, Taps, add_in_halves, resample, whole_numbers
-from accuracy_kit.portable.rules.windows import Sizes
 
 Filter = Callable[[torch.Tensor], torch.Tensor]
 Method = Callable[[int, int, float, bool], Taps]
@@ -105,7 +104,7 @@ def _resize_backward(
 
 
 _COPYING = (partial(_nearest, 0.0), partial(_nearest, 0.5))
-_METHODS: dict[str, Method] = {
+METHODS: dict[str, Method] = {
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d": _COPYING[0],
     "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d": _COPYING[1],
     "upsample_linear1d upsample_bilinear2d upsample_trilinear3d": _linear,
@@ -113,7 +112,7 @@ _METHODS: dict[str, Method] = {
     "_upsample_bilinear2d_aa": partial(_antialiased, _triangle, 1),
     "_upsample_bicubic2d_aa": partial(_antialiased, partial(_cubic, -0.5), 2),
 }
-for _names, _method in _METHODS.items():
+for _names, _method in METHODS.items():
     for _name in _names.split():
         _dims = int(_name.removesuffix("_aa")[-2])
         rule(operator_named(_name))(partial(_resize, _method, _dims))

@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 
 from accuracy_kit.portable import exact
-from accuracy_kit.portable.rules.registry import aten, is_integral, result_dtype, rule, unsupported
+from accuracy_kit.portable.rules.registry import Optional, aten, is_integral, result_dtype, rule, unsupported
 
 
 def _dtype(left: torch.Tensor, right: torch.Tensor) -> torch.dtype:
@@ -49,8 +49,8 @@ def dot(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 def grouped_matmul(
     left: torch.Tensor,
     right: torch.Tensor,
-    offsets: torch.Tensor | None = None,
-    bias: torch.Tensor | None = None,
+    offsets: Optional = None,
+    bias: Optional = None,
     dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
     """Multiply for each expert. The offsets cut whichever operands are matrices; what lies beyond them is 0."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from accuracy_kit.portable.rules.registry import aten, promoted, result_dtype, rule
+from accuracy_kit.portable.rules.registry import Optional, aten, operator_named, promoted, require, result_dtype, rule
 from accuracy_kit_kernels import grid, pointwise
 from accuracy_kit_kernels.grid import narrow
 from accuracy_kit_kernels.pointwise import Formula, Value
@@ -13,7 +13,6 @@ from accuracy_kit_kernels.pointwise.elementary import at_least, at_most, log, lo
 from accuracy_kit_kernels.pointwise.tracing import where
 
 _NONE, _MEAN = 0, 1
-Optional = torch.Tensor | None
 
 
 def _reduced(loss: Formula, operands: list[Any], reduction: int) -> torch.Tensor:
@@ -65,8 +64,8 @@ def _distance_backward(name: str, gradient: torch.Tensor, x: Any, target: Any, r
 
 
 for _name in _DISTANCES:
-    rule(getattr(aten, _name).default)(partial(_distance, _name))
-    rule(getattr(aten, f"{_name}_backward").default)(partial(_distance_backward, _name))
+    rule(operator_named(_name))(partial(_distance, _name))
+    rule(operator_named(f"{_name}_backward"))(partial(_distance_backward, _name))
 
 
 def _binary(p: Value, target: Value, weight: Value) -> Value:
@@ -87,8 +86,8 @@ def _or_one(weight: Optional) -> torch.Tensor | float:
 
 @rule(aten.binary_cross_entropy.default)
 def binary(p: torch.Tensor, target: torch.Tensor, weight: Optional = None, reduction: int = _MEAN) -> torch.Tensor:
-    if any(((item < 0) | (item > 1)).any() for item in (p, target)):
-        raise RuntimeError("binary cross-entropy needs inputs and targets between 0 and 1")
+    for item in (p, target):
+        require(not ((item < 0) | (item > 1)).any(), "binary cross-entropy needs inputs and targets between 0 and 1")
     return _reduced(_binary, [p, target, _or_one(weight)], reduction)
 
 
@@ -133,25 +132,15 @@ def _likelihood(
     return narrow(total / count if reduction == _MEAN else total, result_dtype("nll_loss", x.dtype)), count.to(x.dtype)
 
 
-def _likelihood_backward(
-    operator: Any,
-    gradient: torch.Tensor,
-    x: torch.Tensor,
-    target: torch.Tensor,
-    weight: Optional,
-    reduction: int,
-    ignore_index: int,
-    count: torch.Tensor,
-) -> torch.Tensor:
+def _likelihood_backward(operator: Any, gradient: torch.Tensor, x: torch.Tensor, *rest: Any) -> torch.Tensor:
+    target, weight, reduction, ignore_index, count = rest
     wide = gradient.double() if weight is None else gradient.double() * _weights(target, weight, ignore_index)
     if reduction == _MEAN:
         wide = wide / _count(target, weight, ignore_index)
     return operator(narrow(wide, x.dtype).expand(target.shape), x, target, None, _NONE, ignore_index, count)
 
 
-for _forward, _backward in (
-    (aten.nll_loss_forward.default, aten.nll_loss_backward.default),
-    (aten.nll_loss2d_forward.default, aten.nll_loss2d_backward.default),
-):
+for _name in ("nll_loss", "nll_loss2d"):
+    _forward, _backward = operator_named(f"{_name}_forward"), operator_named(f"{_name}_backward")
     rule(_forward)(partial(_likelihood, _forward))
     rule(_backward)(partial(_likelihood_backward, _backward))

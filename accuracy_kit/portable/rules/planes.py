@@ -6,19 +6,14 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from accuracy_kit.portable.rules.registry import result_dtype, unsupported
+from accuracy_kit.portable.rules.registry import Sizes, require
 
 # How many elements of an unfolded tensor are worked on at a time. It changes no bit.
 PIECE_ELEMENTS = {"cpu": 1 << 21, "cuda": 1 << 26}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def require(holds: object, message: str) -> None:
-    if not holds:
-        raise RuntimeError(message)
-
-
-def require_planes(name: str, shape: Sequence[int], dims: int) -> None:
+def require_planes(name: str, shape: Sizes, dims: int) -> None:
     """The batch is optional, and only it may be empty."""
     require(
         len(shape) - dims in (1, 2) and all(shape[-dims - 1 :]),
@@ -26,13 +21,7 @@ def require_planes(name: str, shape: Sequence[int], dims: int) -> None:
     )
 
 
-def float_dtype(name: str, x: torch.Tensor) -> torch.dtype:
-    if not x.is_floating_point():
-        raise unsupported(f"{name} on {x.dtype}", "Cast the input")
-    return result_dtype(name, x.dtype)
-
-
-def per_axis(values: Sequence[int], dims: int) -> tuple[int, ...]:
+def per_axis(values: Sizes, dims: int) -> tuple[int, ...]:
     require(len(values) in (1, dims), f"expected one number or {dims}, but got {list(values)}")
     return tuple(values) * (dims // len(values))
 
@@ -54,13 +43,13 @@ def piece_elements(device: torch.device) -> int:
     return PIECE_ELEMENTS.get(device.type, PIECE_ELEMENTS["cpu"])
 
 
-def pieces(shape: Sequence[int], most: int) -> Iterator[tuple[slice, ...]]:
+def pieces(shape: Sizes, most: int) -> Iterator[tuple[slice, ...]]:
     """Cut a shape into boxes of at most that many elements, but at least one, in the order of its elements."""
     if all(shape):
         yield from boxes(shape, [max(most // math.prod(shape[dim + 1 :]), 1) for dim in range(len(shape))])
 
 
-def boxes(shape: Sequence[int], lengths: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+def boxes(shape: Sizes, lengths: Sizes) -> Iterator[tuple[slice, ...]]:
     cuts = [
         [slice(start, start + length) for start in range(0, size, length)]
         for size, length in zip(shape, lengths, strict=True)

@@ -25,9 +25,8 @@ def _rectangular(radius: Value, angle: Value) -> tuple[Value, Value]:
 
 @rule(aten.polar.default)
 def polar(radius: torch.Tensor, angle: torch.Tensor) -> torch.Tensor:
-    return torch.complex(
-        *pointwise.compute_all(_rectangular, [radius, angle], [result_dtype("polar", angle.dtype)] * 2)
-    )
+    dtype = result_dtype("polar", angle.dtype)
+    return torch.complex(*pointwise.compute_all(_rectangular, [radius, angle], [dtype] * 2))
 
 
 @formula(aten.xlogy.Tensor, aten.xlogy.Scalar_Self, aten.xlogy.Scalar_Other)
@@ -78,7 +77,8 @@ def _wide_root(x: Value) -> Value:
     return elementary.sqrt(x * where(is_tiny, 2.0**200, 1.0)) * where(is_tiny, 2.0**-100, 1.0)
 
 
-_WIDE_POWERS: dict[float, pointwise.Formula] = {0.5: _wide_root, 2: functools.partial(_whole_power, 2)}
+square = functools.partial(_whole_power, 2)
+_WIDE_POWERS: dict[float, pointwise.Formula] = {0.5: _wide_root, 2: square}
 """The powers of FP64, in which DeepSpeed takes its gradients' norm."""
 _QUICK_POWERS: dict[float, pointwise.Formula] = {
     0.5: elementary.sqrt,

@@ -2,24 +2,16 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
 from accuracy_kit.portable import exact
-from accuracy_kit.portable.rules.planes import (
-    float_dtype,
-    laid_out_as,
-    per_axis,
-    piece_elements,
-    require,
-    require_planes,
-)
-from accuracy_kit.portable.rules.registry import operator_named, rule, unsupported
+from accuracy_kit.portable.rules.planes import laid_out_as, per_axis, piece_elements, require_planes
+from accuracy_kit.portable.rules.registry import Sizes, float_dtype, operator_named, require, rule, unsupported
 from accuracy_kit.portable.rules.separable import Axis, Taps, resample, whole_numbers
-from accuracy_kit.portable.rules.windows import Sizes, Slide, slides
+from accuracy_kit.portable.rules.windows import Slide, slides
 from accuracy_kit_kernels.grid import narrow
 
 
@@ -73,16 +65,12 @@ def _averaging(
     return _sliding(dims, x, kernel, stride, padding, (1,), *options)
 
 
-def _average(dims: int, x: torch.Tensor, *settings: Any) -> torch.Tensor:
-    return resample("average pooling", x, _averaging(dims, x, *settings))
+def _average(axes_of: Any, dims: int, x: torch.Tensor, *settings: Any) -> torch.Tensor:
+    return resample("average pooling", x, axes_of(dims, x, *settings))
 
 
 def _average_backward(dims: int, gradient: torch.Tensor, x: torch.Tensor, *settings: Any) -> torch.Tensor:
     return resample("average pooling", gradient, _averaging(dims, x, *settings), is_backward=True)
-
-
-def _adaptive_average(dims: int, x: torch.Tensor, counts: Sizes) -> torch.Tensor:
-    return resample("average pooling", x, _adaptive(dims, x, counts))
 
 
 def _adaptive_average_backward(dims: int, gradient: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
@@ -100,31 +88,23 @@ def _candidates(axis: Axis, device: torch.device) -> torch.Tensor:
     return sources.where(is_inside, first).T.contiguous().to(device)
 
 
-def _largest(x: torch.Tensor, axes: Sequence[Axis]) -> tuple[torch.Tensor, ...]:
+def _maximum(axes_of: Any, dims: int, x: torch.Tensor, *settings: Any) -> tuple[torch.Tensor, ...]:
     """Return the maxima and their places in a plane. The last axis goes first, so that ties go to the lowest place."""
-    tables = [_candidates(axis, x.device) for axis in axes]
-    sizes, counts = x.shape[-len(axes) :], [len(table) for table in tables]
+    tables = [_candidates(axis, x.device) for axis in axes_of(dims, x, *settings)]
+    sizes, counts = x.shape[-dims:], [len(table) for table in tables]
     largest = math.prod(map(max, sizes, counts)) * max(table.shape[1] for table in tables)
     maxima, indices = [], []
     for values in x.reshape(-1, *sizes).split(max(piece_elements(x.device) // largest, 1)):
         places = torch.arange(sizes.numel(), device=x.device).view(sizes).expand_as(values)
         for dim, table in reversed(list(enumerate(tables, 1))):
             winners = values.index_select(dim, table.flatten()).unflatten(dim, table.shape).argmax(dim + 1)
-            windows = torch.arange(len(table), device=x.device).view(-1, *[1] * (len(axes) - dim))
+            windows = torch.arange(len(table), device=x.device).view(-1, *[1] * (dims - dim))
             sources = table[windows, winners]
             values, places = values.gather(dim, sources), places.gather(dim, sources)
         maxima.append(values)
         indices.append(places)
-    shape = (*x.shape[: -len(axes)], *counts)
+    shape = (*x.shape[:-dims], *counts)
     return tuple(laid_out_as(torch.cat(parts).reshape(shape), x) for parts in (maxima, indices))
-
-
-def _maximum(dims: int, x: torch.Tensor, *settings: Any) -> tuple[torch.Tensor, ...]:
-    return _largest(x, _sliding(dims, x, *settings))
-
-
-def _adaptive_maximum(dims: int, x: torch.Tensor, counts: Sizes) -> tuple[torch.Tensor, ...]:
-    return _largest(x, _adaptive(dims, x, counts))
 
 
 def _maximum_backward(dims: int, gradient: torch.Tensor, x: torch.Tensor, *rest: Any) -> torch.Tensor:
@@ -137,13 +117,13 @@ def _maximum_backward(dims: int, gradient: torch.Tensor, x: torch.Tensor, *rest:
 
 
 _RULES: dict[str, Any] = {
-    "avg_pool{}d": _average,
+    "avg_pool{}d": partial(_average, _averaging),
     "avg_pool{}d_backward": _average_backward,
-    "_adaptive_avg_pool{}d": _adaptive_average,
+    "_adaptive_avg_pool{}d": partial(_average, _adaptive),
     "_adaptive_avg_pool{}d_backward": _adaptive_average_backward,
-    "max_pool{}d_with_indices": _maximum,
+    "max_pool{}d_with_indices": partial(_maximum, _sliding),
     "max_pool{}d_with_indices_backward": _maximum_backward,
-    "adaptive_max_pool{}d": _adaptive_maximum,
+    "adaptive_max_pool{}d": partial(_maximum, _adaptive),
     "adaptive_max_pool{}d_backward": _maximum_backward,
 }
 for _name, _function in _RULES.items():

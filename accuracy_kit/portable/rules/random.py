@@ -77,7 +77,7 @@ def exponential_(x: torch.Tensor, rate: float = 1, *, generator: Generator = Non
 
 
 @rule(aten.bernoulli_.float, aten.bernoulli_.Tensor)
-def bernoulli_(x: torch.Tensor, p: torch.Tensor | float = 0.5, *, generator: Generator = None) -> torch.Tensor:
+def bernoulli_(x: torch.Tensor, p: Parameter = 0.5, *, generator: Generator = None) -> torch.Tensor:
     _require((p >= 0) & (p <= 1), "chances between 0 and 1")
     return _fill(x, _bernoulli, generator, p)
 
@@ -101,7 +101,7 @@ def truncated_normal_(
 
 
 @rule(aten.normal.Tensor_float, aten.normal.float_Tensor, aten.normal.Tensor_Tensor)
-def normal(mean: torch.Tensor | float, std: torch.Tensor | float = 1, *, generator: Generator = None) -> torch.Tensor:
+def normal(mean: Parameter, std: Parameter = 1, *, generator: Generator = None) -> torch.Tensor:
     shaped = torch.broadcast_tensors(*(item for item in (mean, std) if isinstance(item, torch.Tensor)))[0]
     return normal_(shaped.new_empty(shaped.shape), mean, std, generator=generator)
 
@@ -119,17 +119,12 @@ def _integers(shape: Sequence[int], device: torch.device, generator: Generator) 
 @rule(aten.random_.default, aten.random_.to, getattr(aten.random_, "from"))
 def integers_(x: torch.Tensor, *bounds: int | None, generator: Generator = None) -> torch.Tensor:
     low, high = (0, None, *bounds)[-2:] if len(bounds) != 1 else (0, *bounds)
+    is_integer = x.dtype not in _DIGITS and x.dtype != torch.bool
     if high is None:
-        high = (
-            2
-            if x.dtype == torch.bool
-            else 2 ** _DIGITS[x.dtype] + 1
-            if x.dtype in _DIGITS
-            else torch.iinfo(x.dtype).max + 1
-        )
+        high = 1 + (torch.iinfo(x.dtype).max if is_integer else 2 ** _DIGITS.get(x.dtype, 0))
     assert low is not None
     _require(low < high, f"a lower bound below the upper, not {low} and {high}")
-    if x.dtype not in _DIGITS and x.dtype != torch.bool:
+    if is_integer:
         _require(torch.iinfo(x.dtype).min <= low and high - 1 <= torch.iinfo(x.dtype).max, f"bounds within {x.dtype}")
     drawn = _integers(x.shape, x.device, generator)
     return x.copy_((drawn % (high - low) if high - low < 2**63 else drawn) + low)

@@ -5,9 +5,8 @@ from functools import partial
 import torch
 
 from accuracy_kit.portable import exact
-from accuracy_kit.portable.rules.planes import float_dtype, laid_out_as, require, require_planes
-from accuracy_kit.portable.rules.registry import aten, operator_named, rule
-from accuracy_kit.portable.rules.windows import Sizes
+from accuracy_kit.portable.rules.planes import laid_out_as, require_planes
+from accuracy_kit.portable.rules.registry import Sizes, aten, float_dtype, operator_named, require, rule
 from accuracy_kit_kernels.grid import narrow
 
 

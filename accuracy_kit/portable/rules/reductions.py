@@ -1,12 +1,13 @@
-"""Sums, and what is built on them."""
+"""Sums, what is built on them, and the cumulative product."""
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from accuracy_kit.portable.rules.pointwise import power
+from accuracy_kit.portable.rules.pointwise import power, square
 from accuracy_kit.portable.rules.registry import RULES, aten, is_integral, result_dtype, rule
 from accuracy_kit_kernels import grid, pointwise, sum_squares
 from accuracy_kit_kernels.grid import narrow
@@ -76,6 +77,24 @@ def cumulative_sum(x: torch.Tensor, dim: int, *, dtype: torch.dtype | None = Non
     return narrow(running_total(torch.atleast_1d(x), dim), result_dtype("cumsum", x.dtype)).view(x.shape)
 
 
+def running_product(x: torch.Tensor, dim: int) -> torch.Tensor:
+    """Multiply in FP64. Each round doubles how many factors a product covers, so the length alone decides the order."""
+    products, covered = torch.atleast_1d(x).to(torch.promote_types(x.dtype, torch.float64)).movedim(dim, 0), 1
+    while covered < len(products):
+        products = torch.cat([products[:covered], products[covered:] * products[:-covered]])
+        covered *= 2
+    return products.movedim(0, dim).contiguous().view(x.shape)
+
+
+@rule(aten.cumprod.default)
+def cumulative_product(x: torch.Tensor, dim: int, *, dtype: torch.dtype | None = None) -> torch.Tensor:
+    x = x.to(dtype or x.dtype)
+    if is_integral([x]):
+        return x.cumprod(dim, dtype=dtype)
+    dtype = result_dtype("cumprod", x.dtype)
+    return narrow(running_product(x, dim), dtype)
+
+
 def squared_distance(x: Value, total: Value, share: Value) -> Value:
     return (x - total * share) * (x - total * share)
 
@@ -90,14 +109,12 @@ def deviation(x: torch.Tensor, dims: Dims = None, *, correction: float | None = 
     return pointwise.compute(elementary.sqrt, [_variance(x, dims, correction, keepdim)], x.dtype)
 
 
-@rule(aten.var_mean.correction)
-def variance_and_mean(x: torch.Tensor, dims: Dims = None, **options: Any) -> Any:
-    return variance(x, dims, **options), mean(x, dims, options.get("keepdim", False))
+def _with_mean(spread: Any, x: torch.Tensor, dims: Dims = None, **options: Any) -> Any:
+    return spread(x, dims, **options), mean(x, dims, options.get("keepdim", False))
 
 
-@rule(aten.std_mean.correction)
-def deviation_and_mean(x: torch.Tensor, dims: Dims = None, **options: Any) -> Any:
-    return deviation(x, dims, **options), mean(x, dims, options.get("keepdim", False))
+rule(aten.var_mean.correction)(partial(_with_mean, variance))
+rule(aten.std_mean.correction)(partial(_with_mean, deviation))
 
 
 def _variance(x: torch.Tensor, dims: Dims, correction: float | None, keepdim: bool) -> torch.Tensor:
@@ -123,10 +140,6 @@ def log_sum_exp(x: torch.Tensor, dims: Sequence[int], keepdim: bool = False) -> 
     return pointwise.compute(_shifted_log, [sums, shift.reshape(sums.shape) if x.numel() else 0.0], dtype)
 
 
-def _square(x: Value) -> Value:
-    return x * x
-
-
 @rule(aten.linalg_vector_norm.default)
 def vector_norm(
     x: torch.Tensor, order: float = 2, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
@@ -139,7 +152,7 @@ def vector_norm(
         norm = sum_squares.root(sum_squares.sum_squares([x]))
         return narrow(norm, x.dtype).reshape([1] * x.ndim if keepdim else [])
     if order == 2:
-        sums = _total(pointwise.compute(_square, [x], torch.float64), dims, keepdim)[0]
+        sums = _total(pointwise.compute(square, [x], torch.float64), dims, keepdim)[0]
         return pointwise.compute(elementary.sqrt, [sums], x.dtype)
     if math.isinf(order):
         return RULES[aten.amax.default if order > 0 else aten.amin.default](x.abs(), dims or [], keepdim)

@@ -1,7 +1,7 @@
 """The table of rules, and what the rules share."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +15,8 @@ BY_NAME: dict[str, Callable[..., Any]] = {}
 """For operators that only some versions of torch define, or only on a later import. These get the operator first."""
 NARROW_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
+Optional = torch.Tensor | None
+Sizes = Sequence[int]
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 
@@ -89,6 +91,17 @@ def result_dtype(operator: str, dtype: torch.dtype) -> torch.dtype:
             'Cast the input, or set numerics = "native".'
         )
     return dtype
+
+
+def float_dtype(name: str, x: torch.Tensor) -> torch.dtype:
+    if not x.is_floating_point():
+        raise unsupported(f"{name} on {x.dtype}", "Cast the input")
+    return result_dtype(name, x.dtype)
+
+
+def require(holds: object, message: str) -> None:
+    if not holds:
+        raise RuntimeError(message)
 
 
 def unsupported(what: str, remedy: str = "Avoid it") -> PortabilityError:

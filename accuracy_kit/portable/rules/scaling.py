@@ -1,24 +1,20 @@
 """The gradient scaler's operators."""
 
 import math
+import operator
 from collections.abc import Sequence
 
 import torch
 
 from accuracy_kit.portable.rules.registry import aten, rule
 from accuracy_kit_kernels import pointwise
-from accuracy_kit_kernels.pointwise import Value
-
-
-def _times(x: Value, factor: Value) -> Value:
-    return x * factor
 
 
 @rule(aten._amp_foreach_non_finite_check_and_unscale_.default)
 def unscale_(gradients: Sequence[torch.Tensor], overflowed: torch.Tensor, inverse_scale: torch.Tensor) -> None:
     for gradient in gradients:
         overflowed.masked_fill_(~gradient.isfinite().all().to(overflowed.device), 1.0)
-        pointwise.update(_times, [gradient], [inverse_scale.reshape(()).to(gradient.device)])
+        pointwise.update(operator.mul, [gradient], [inverse_scale.reshape(()).to(gradient.device)])
 
 
 @rule(aten._amp_update_scale_.default)

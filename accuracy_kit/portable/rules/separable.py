@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from accuracy_kit.portable.rules.planes import float_dtype, laid_out_as, piece_elements
+from accuracy_kit.portable.rules.planes import laid_out_as, piece_elements
+from accuracy_kit.portable.rules.registry import float_dtype
 from accuracy_kit_kernels.grid import narrow
 
 

@@ -1,4 +1,8 @@
-"""The in-place, `out=` and foreach forms of an operator follow from the rule of its plain form."""
+"""Operators that need no rule of their own.
+
+The in-place, `out=` and foreach forms of an operator follow from the rule of its plain form. One that deals in neither
+tensors nor floats, such as a library's `cuda_version`, runs as it is.
+"""
 
 import functools
 from collections.abc import Callable
@@ -18,6 +22,9 @@ _PER_TENSOR = {
     "minimum": "clamp_max",
     "minimum_": "clamp_max_",
 }
+_PLAIN = ("IntType", "SymIntType", "BoolType", "SymBoolType", "StringType", "DeviceObjType", "NoneType")
+_CONTAINERS = ("OptionalType", "ListType", "TupleType", "DictType")
+_KEYS = torch._C.DispatchKey
 
 Rule = Callable[..., Any]
 Mode = Callable[[], TorchDispatchMode]
@@ -108,3 +115,22 @@ def _call(packet: Any, name: str, row: tuple[Any, ...], kwargs: dict[str, Any]) 
     if name == "norm" and len(row) > 2:
         return packet(*row[:2], dtype=row[2])
     return packet(*row, **kwargs)
+
+
+def is_tensorless(operator: Any) -> bool:
+    schema = operator._schema
+    return all(_is_plain(item.type) for item in (*schema.arguments, *schema.returns))
+
+
+def _is_plain(declared: Any) -> bool:
+    if declared.kind() in _CONTAINERS:
+        return all(map(_is_plain, declared.containedTypes()))
+    return declared.kind() in _PLAIN
+
+
+def run_tensorless(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Go straight to its kernel. An active mode then sees what the kernel calls, but not the operator again."""
+    # With no tensor to choose a kernel by, torch has only these two places for one.
+    by_device = torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _KEYS.BackendSelect)
+    key = _KEYS.BackendSelect if by_device else _KEYS.Undefined
+    return operator.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)

@@ -6,11 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from accuracy_kit.portable.rules.planes import boxes, float_dtype, per_axis, require, require_planes, within
-from accuracy_kit.portable.rules.registry import aten, rule
+from accuracy_kit.portable.rules.planes import boxes, per_axis, require_planes, within
+from accuracy_kit.portable.rules.registry import Sizes, aten, float_dtype, require, rule
 from accuracy_kit_kernels.grid import narrow
-
-Sizes = Sequence[int]
 
 
 class Slide(NamedTuple):
