@@ -84,3 +84,15 @@ def once_imported(name: str, action: Callable[[ModuleType], object]) -> ExitStac
     undo.callback(wanted.clear)
     wrapt.register_post_import_hook(lambda module: [act(module) for act in wanted], name)
     return undo
+
+
+def wrap_on_import(target: str, wrapper: Callable[..., Any], is_optional: bool = False) -> None:
+    """For good. `target` is "module:dotted.name", and an optional one is missing in some releases."""
+    module, _, path = target.partition(":")
+    *owners, name = path.split(".")
+
+    def wrap(loaded: ModuleType) -> None:
+        if hasattr(owner := functools.reduce(getattr, owners, loaded), name) or not is_optional:
+            wrapped(owner, name, wrapper)
+
+    once_imported(module, wrap)

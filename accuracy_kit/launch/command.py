@@ -37,8 +37,6 @@ class UnstartedError(TrainingError):
 
 
 class Node(NamedTuple):
-    """Says where a command stands among those that make one run."""
-
     rank: int
     nodes: int
     is_called_off: Callable[[], bool]
@@ -48,7 +46,6 @@ _ALONE = Node(0, 1, lambda: False)
 
 
 def supervise_command(profile: CommandProfile, out: Path, on_step: OnStep) -> Failure | None:
-    """Run the only command of a run to its end. Return what went wrong, if anything did."""
     failure = _run(profile, out, on_step, _ALONE)
     if failure and failure.refused:
         return failure
@@ -82,21 +79,17 @@ def complaint(out: Path, failure: Failure | None = None) -> Failure | None:
 
 
 def shortfall(profile: CommandProfile, out: Path) -> Failure | None:
-    steps = parts.last_step(out)
-    if steps <= profile.first_step:
-        problem = "the command ended without stepping a torch optimizer, so there is nothing to record"
+    if (steps := parts.last_step(out)) <= profile.first_step:
+        problem = "without stepping a torch optimizer, so there is nothing to record"
     elif steps < (profile.steps or 0):
-        problem = (
-            f"the command ended after {steps} steps, and {profile.steps} were asked for. Ask for fewer, or train longer"
-        )
+        problem = f"after {steps} steps, and {profile.steps} were asked for. Ask for fewer, or train longer"
     else:
         return None
-    return quoting(problem, profile, out, 0)
+    return quoting(f"the command ended {problem}", profile, out, 0)
 
 
 def _failed_trainer(profile: CommandProfile, out: Path, node: int) -> Failure | None:
-    failed = _failed_trainers(out, node)
-    if not failed or _are_stopped(out, node):
+    if not (failed := _failed_trainers(out, node)) or _are_stopped(out, node):
         return None
     problem = f"the process {failed[0]} trained and then failed, although the command itself did not"
     return quoting(problem, profile, out, node)
@@ -145,9 +138,7 @@ def _run(profile: CommandProfile, out: Path, on_step: OnStep, node: Node) -> Fai
         return Failure(str(error), refused=True, output=error.output)
     except KeyboardInterrupt:
         return INTERRUPTED
-    if failure is None or failure is CALLED_OFF:
-        return failure
-    return quoting(failure.message, profile, out, node.rank)
+    return failure if failure is None or failure is CALLED_OFF else quoting(failure.message, profile, out, node.rank)
 
 
 def quoting(problem: str, profile: CommandProfile, out: Path, node: int) -> Failure:

@@ -3,18 +3,11 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from accuracy_kit import patching
 
-
-class _Leaver(NamedTuple):
-    leave: Callable[[int], None]
-    rest: Callable[[], None]
-
-
-_leavers: list[_Leaver] = []
+_leavers: list[tuple[Callable[[int], None], Callable[[], None]]] = []
 
 
 @contextmanager
@@ -23,36 +16,25 @@ def heard_by(leave: Callable[[int], None], rest: Callable[[], None] = lambda: No
 
     `rest` is called when it has finished a piece of work, and its owner may now kill it.
     """
-    _leavers.append(leaver := _Leaver(leave, rest))
+    _leavers.append((leave, rest))
     try:
         with patching.wrapped(os, "_exit", _exit):
             yield
     finally:
-        _leavers.remove(leaver)
+        _leavers.remove((leave, rest))
 
 
 def follow_workers() -> None:
     """From the start of the process, since a worker imports torch only once its work has begun."""
-
-    def follow_processes(module: ModuleType) -> None:
-        patching.wrapped(module.BaseProcess, "_bootstrap", _run_process)
-
-    def follow_pools(module: ModuleType) -> None:
-        patching.wrapped(module, "worker", _work_for_pool)
-
-    def follow_ray(module: ModuleType) -> None:
-        if hasattr(module.Worker, "record_task_log_end"):
-            patching.wrapped(module.Worker, "record_task_log_end", _after_resting)
-
     patching.wrapped(os, "_exit", _exit)
-    patching.once_imported("multiprocessing.process", follow_processes)
-    patching.once_imported("multiprocessing.pool", follow_pools)
-    patching.once_imported("ray._private.worker", follow_ray)
+    patching.wrap_on_import("multiprocessing.process:BaseProcess._bootstrap", _run_process)
+    patching.wrap_on_import("multiprocessing.pool:worker", _work_for_pool)
+    patching.wrap_on_import("ray._private.worker:Worker.record_task_log_end", _after_resting, is_optional=True)
 
 
 def _leave(status: int) -> None:
-    for leaver in _leavers[::-1]:
-        leaver.leave(status)
+    for leave, _ in _leavers[::-1]:
+        leave(status)
 
 
 def _exit(original: Callable[[int], None], status: int) -> None:
@@ -70,8 +52,8 @@ def _run_process(original: Callable[..., int], *args: Any, **kwargs: Any) -> int
 
 
 def rest() -> None:
-    for leaver in _leavers:
-        leaver.rest()
+    for _, on_rest in _leavers:
+        on_rest()
 
 
 def _after_resting(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

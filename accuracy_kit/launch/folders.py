@@ -3,7 +3,7 @@
 import itertools
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from accuracy_kit.errors import RecordError
@@ -15,21 +15,15 @@ def claim(out: Path | None, name: str) -> Path:
     if out is None:
         Path("runs").mkdir(exist_ok=True)
         for number in itertools.count(1):
-            out = Path("runs", f"{name}-{number}")
-            try:
-                out.mkdir()
+            with suppress(FileExistsError):
+                (out := Path("runs", f"{name}-{number}")).mkdir()
                 break
-            except FileExistsError:
-                continue
     assert out is not None
-    taken = RecordError(f"--out {out} already exists and is not an empty folder. Give a new one, or remove it.")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise taken
-    try:
-        fill(out)
-    except FileExistsError:
-        raise taken from None
-    return out
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        with suppress(FileExistsError):
+            fill(out)
+            return out
+    raise RecordError(f"--out {out} already exists and is not an empty folder. Give a new one, or remove it.")
 
 
 def fill(out: Path) -> None:

@@ -1,11 +1,10 @@
 """Give a rerun a scratch layer for all that it writes, and discard it afterwards.
 
 The user's files are never changed and put back, so it does not matter when or how a rerun dies. The kernel keeps the
-layer where it can (overlay.py), and elsewhere each Python process does (startup/accuracy_kit_guard), while the
-kernel refuses all other writes if it can (fence.py).
+layer where it can (fence.py), and elsewhere each Python process does (startup/accuracy_kit_guard), while the
+kernel refuses all other writes if it can.
 """
 
-import contextlib
 import fcntl
 import functools
 import getpass
@@ -16,11 +15,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from accuracy_kit.errors import ProfileError
-from accuracy_kit.launch import fence, overlay
+from accuracy_kit.launch import fence
 from accuracy_kit.launch.protocol import LAYER_VARIABLE
 
 CHOICE_VARIABLE = "ACCURACY_KIT_GUARD"
@@ -51,8 +51,7 @@ class Layer:
             "report": str(self._report),
         }
         plan = json.dumps(facts)
-        door = overlay if self.memory else fence if fence.version() else None
-        entering = [sys.executable, "-I", "-S", str(door.__file__), plan] if door else []
+        entering = [sys.executable, "-I", "-S", fence.__file__, plan] if self.memory or fence.version() else []
         return [*entering, *command], {LAYER_VARIABLE: plan, **({} if self.memory else moved)}
 
     def files_read(self) -> list[str]:
@@ -64,10 +63,8 @@ class Layer:
         return self.folder / "tmp" / "files-read"
 
 
-@contextlib.contextmanager
-def layer(*kept: Path) -> Iterator[Layer]:
-    with _layer(_covers_every_program(), kept) as made:
-        yield made
+def layer(*kept: Path) -> AbstractContextManager[Layer]:
+    return _layer(_covers_every_program(), kept)
 
 
 def limits() -> str | None:
@@ -87,7 +84,7 @@ def _covers_every_program() -> bool:
 
 @functools.cache
 def _can_mount() -> bool:
-    if sys.platform != "linux" or not os.access(overlay.SHARED_MEMORY, os.W_OK):
+    if sys.platform != "linux" or not os.access(fence.SHARED_MEMORY, os.W_OK):
         return False
     with _layer(True, ()) as trial:
         old, new = trial.folder / "old", trial.folder / "new"
@@ -97,20 +94,20 @@ def _can_mount() -> bool:
         return subprocess.run(command, capture_output=True).returncode == 0 and old.exists()
 
 
-@contextlib.contextmanager
+@contextmanager
 def _layer(is_mounted: bool, kept: tuple[Path, ...]) -> Iterator[Layer]:
-    with contextlib.ExitStack() as stack:
+    with ExitStack() as stack:
         folder = stack.enter_context(_scratch(Path(tempfile.gettempdir()).resolve()))
         for name in ("files", "tmp"):
             (folder / name).mkdir()
-        yield Layer(folder, stack.enter_context(_scratch(Path(overlay.SHARED_MEMORY))) if is_mounted else None, kept)
+        yield Layer(folder, stack.enter_context(_scratch(Path(fence.SHARED_MEMORY))) if is_mounted else None, kept)
 
 
-@contextlib.contextmanager
+@contextmanager
 def _scratch(parent: Path) -> Iterator[Path]:
     """A folder that is locked while it is in use. One that nobody has locked was left by a kill."""
     for other in parent.glob(f"{_PREFIX}*"):
-        with contextlib.suppress(OSError), _locked(other, fcntl.LOCK_NB):
+        with suppress(OSError), _locked(other, fcntl.LOCK_NB):
             if other.lstat().st_uid == os.getuid() and (other / "claimed").exists():
                 _discard(other)
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
@@ -122,7 +119,7 @@ def _scratch(parent: Path) -> Iterator[Path]:
             _discard(folder)
 
 
-@contextlib.contextmanager
+@contextmanager
 def _locked(folder: Path, flags: int) -> Iterator[None]:
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
@@ -135,7 +132,7 @@ def _locked(folder: Path, flags: int) -> Iterator[None]:
 def _discard(folder: Path) -> None:
     for parent, names, _ in os.walk(folder):  # a script may have made its folders read-only
         for inner in (Path(parent, name) for name in names):
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 if not inner.is_symlink():
                     inner.chmod(0o700)
     for part in folder.glob("*/"):  # the claim goes last, in case we are killed meanwhile

@@ -33,7 +33,7 @@ _QUOTED_FAILURES = 3
 
 @dataclass(frozen=True)
 class Place:
-    """Says which of a run's launchers this one is."""
+    """Which of a run's launchers this one is."""
 
     nodes: int
     rank: int | None
@@ -98,11 +98,11 @@ class Hosts:
         self._leave("ended", failure.message if failure and failure is not command.CALLED_OFF else None)
         try:
             # While none has failed, the others may be saving.
-            self._wait(lambda: not self._lacking("ended") or self._has_crash(), self._long_wait)
-            self._wait(lambda: not self._lacking("ended"), self.place.patience if self._has_crash() else 0)
+            self._wait(lambda: not self._unended() or self._has_crash(), self._long_wait)
+            self._wait(lambda: not self._unended(), self.place.patience if self._has_crash() else 0)
         except KeyboardInterrupt:
             return INTERRUPTED
-        if lost := self._lacking("ended"):
+        if lost := self._unended():
             return Failure(
                 f"{self._labels(lost)} was lost: its launcher has left no result. Check that host and the shared "
                 f"folder's free space, or raise --node-timeout if it is only slow.\n{self._account()}".strip()
@@ -111,8 +111,7 @@ class Hosts:
             return None
         nodes = [self._seats.index(seat) for seat in failures if seat in self._seats][:_QUOTED_FAILURES]
         quotes = (logs.quoted(logs.end_of(out, node), f"node {node}'s", self._profile.command) for node in nodes)
-        failure = Failure(self._account(), output="\n".join(filter(None, quotes)))
-        return command.complaint(out, failure)
+        return command.complaint(out, Failure(self._account(), output="\n".join(filter(None, quotes))))
 
     def leave_verdict(self, status: int, reason: str | None = None) -> None:
         self._leave("verdict", [status, reason])
@@ -183,8 +182,8 @@ class Hosts:
             time.sleep(_POLL)
             self._read()
 
-    def _lacking(self, kind: str) -> list[int]:
-        return [seat for seat in self._seats if seat not in self._notes[kind]]
+    def _unended(self) -> list[int]:
+        return [seat for seat in self._seats if seat not in self._notes["ended"]]
 
     def _failures(self) -> dict[int, str]:
         """By seat, in the order in which they became known."""

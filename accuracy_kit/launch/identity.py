@@ -13,7 +13,6 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 from accuracy_kit import patching
@@ -60,32 +59,19 @@ def take_on(on_change: Callable[[bool], None]) -> None:
         _adopt(parent.name if parent and parent.process is None else f"{name()}/fork{number}")
         on_change(True)
 
-    def follow_processes(module: ModuleType) -> None:
-        patching.wrapped(module.BaseProcess, "start", _start_process)
-
-    def follow_actors(module: ModuleType) -> None:
-        patching.wrapped(module.ActorClass, "_remote", _start_actor)
-
-    def follow_functions(module: ModuleType) -> None:
-        patching.wrapped(module.RemoteFunction, "_remote", _start_task)
-
-    def follow_tasks(module: ModuleType) -> None:
-        def begin(original: Callable[..., None], worker: Any, task: Any, *args: Any, **kwargs: Any) -> None:
-            if worker.actor_id.is_nil() or name() == "ray":
-                _adopt(_name_of_task(task) if worker.actor_id.is_nil() else _name_left_for(worker.actor_id))
-                on_change(False)
-            original(worker, task, *args, **kwargs)
-
-        if hasattr(module.Worker, "record_task_log_start"):
-            patching.wrapped(module.Worker, "record_task_log_start", begin)
+    def begin_task(original: Callable[..., None], worker: Any, task: Any, *args: Any, **kwargs: Any) -> None:
+        if worker.actor_id.is_nil() or name() == "ray":
+            _adopt(_name_of_task(task) if worker.actor_id.is_nil() else _name_left_for(worker.actor_id))
+            on_change(False)
+        original(worker, task, *args, **kwargs)
 
     import random  # noqa: F401 - its own reaction to a fork must come before ours
 
     os.register_at_fork(before=lambda: _children.update(["fork"]), after_in_child=in_fork)
-    patching.once_imported("multiprocessing.process", follow_processes)
-    patching.once_imported("ray.actor", follow_actors)
-    patching.once_imported("ray.remote_function", follow_functions)
-    patching.once_imported("ray._private.worker", follow_tasks)
+    patching.wrap_on_import("multiprocessing.process:BaseProcess.start", _start_process)
+    patching.wrap_on_import("ray.actor:ActorClass._remote", _start_actor)
+    patching.wrap_on_import("ray.remote_function:RemoteFunction._remote", _start_task)
+    patching.wrap_on_import("ray._private.worker:Worker.record_task_log_start", begin_task, is_optional=True)
 
 
 def _inherited() -> _Identity | None:

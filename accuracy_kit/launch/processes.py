@@ -16,7 +16,6 @@ from typing import Any, NoReturn
 import psutil
 
 from accuracy_kit.launch import family, signals
-from accuracy_kit.launch.guardian import Guardian
 from accuracy_kit.profile import files
 
 _GRACE = 30.0  # seconds between SIGTERM and SIGKILL, where we end a child for a reason of our own
@@ -27,7 +26,6 @@ Trainers = Callable[[], Collection[int]] | None
 
 
 def module_command(module: str) -> list[str]:
-    """Return the command that runs one of our modules in a new process."""
     # -P keeps the working folder from hiding installed modules, unless that is where we came from ourselves.
     flags = [] if str(files.PACKAGE.parent) == sys.path[0] else ["-P"]
     return [sys.executable, *flags, "-m", module]
@@ -37,9 +35,11 @@ class Child:
     """A command with all that it starts. Whoever waits for it must keep calling `poll`."""
 
     def __init__(self, process: subprocess.Popen[bytes], name: str, inbox: signals.Inbox, trainers: Trainers) -> None:
-        self.pid, self._process, self._inbox, self._trainers = process.pid, process, inbox, trainers
-        self.family = family.Family(process.pid, name, trainers is not None)
-        self._guardian = Guardian([*module_command(family.__name__), str(process.pid), name, str(trainers is not None)])
+        self.pid, self._process, self._inbox = process.pid, process, inbox
+        self._trained: Callable[[], Collection[int]] = trainers or tuple
+        facts = process.pid, name, trainers is not None
+        self.family = family.Family(*facts)
+        self._guardian = signals.Guardian([*module_command(family.__name__), *map(str, facts)])
         self.notices = 0
         """How many it has been given."""
         self.before_notice: Callable[[], None] = lambda: None
@@ -61,9 +61,6 @@ class Child:
     def let_go(self) -> None:
         """It has ended well, so what it left in the background, such as an upload, may go on."""
         self._is_let_go = not self._awaited([])
-
-    def _trained(self) -> Collection[int]:
-        return self._trainers() if self._trainers else ()
 
     def _next_stop(self) -> int | None:
         """Notices are passed on at once."""
@@ -101,16 +98,13 @@ class Child:
 
     def end(self) -> None:
         if not self._is_let_go:
-            self._end_all()
+            if not self._is_stopping and (addressees := self.family.addressees(signal.SIGTERM)):
+                awaited = family.heeding(self._awaited([]), signal.SIGTERM)
+                family.send(addressees, signal.SIGTERM)
+                family.end_within(awaited, _GRACE, lambda: len(self._inbox.stops) > 1)
+            self.family.kill()
         self._process.wait()
         self._guardian.dismiss()
-
-    def _end_all(self) -> None:
-        if not self._is_stopping and (addressees := self.family.addressees(signal.SIGTERM)):
-            awaited = family.heeding(self._awaited([]), signal.SIGTERM)
-            family.send(addressees, signal.SIGTERM)
-            family.end_within(awaited, _GRACE, lambda: len(self._inbox.stops) > 1)
-        self.family.kill()
 
 
 @contextlib.contextmanager
@@ -131,8 +125,7 @@ def started(
 
 def run_child(command: Sequence[str], folder: Path, variables: Mapping[str, str | None]) -> tuple[int, str, str]:
     """Return a command's status, its standard output and its errors. A variable that is None is unset."""
-    wanted = {**os.environ, **variables}
-    environment = {name: value for name, value in wanted.items() if value is not None}
+    environment = {name: value for name, value in {**os.environ, **variables}.items() if value is not None}
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         with started(command, environment, cwd=folder, stdout=output, stderr=errors, process_group=0) as child:
             while (status := child.poll()) is None:

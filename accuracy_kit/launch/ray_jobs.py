@@ -16,14 +16,11 @@ _OURS = (protocol.OUT_VARIABLE, protocol.PACKAGES_VARIABLE, protocol.TAP_VARIABL
 
 
 def follow_drivers() -> None:
-    for module, action in {
-        "ray._private.worker": lambda module: patching.wrapped(module, "connect", _connect),
-        "ray.client_builder": lambda module: patching.wrapped(module.ClientBuilder, "connect", _connect_client),
-        "ray.runtime_env.runtime_env": lambda module: patching.wrapped(module.RuntimeEnv, "serialize", _serialize),
-        "ray.actor": lambda module: patching.wrapped(module.ActorClass, "_remote", _start_actor),
-        "ray.exceptions": lambda module: patching.wrapped(module.ActorDiedError, "__init__", _hear_of_death),
-    }.items():
-        patching.once_imported(module, action)
+    patching.wrap_on_import("ray._private.worker:connect", _connect)
+    patching.wrap_on_import("ray.client_builder:ClientBuilder.connect", _connect_client)
+    patching.wrap_on_import("ray.runtime_env.runtime_env:RuntimeEnv.serialize", _serialize)
+    patching.wrap_on_import("ray.actor:ActorClass._remote", _start_actor)
+    patching.wrap_on_import("ray.exceptions:ActorDiedError.__init__", _hear_of_death)
 
 
 def _connect(original: Callable[..., None], node: Any, *args: Any, **kwargs: Any) -> None:

@@ -41,8 +41,6 @@ class Join(BaseModel):
 
 
 class Job(BaseModel):
-    """Holds all that the ranks need to know for one run."""
-
     profile: Profile
     out: Path
     data: Path
@@ -66,7 +64,6 @@ INTERRUPTED = Failure("the run was interrupted", refused=True)
 
 
 def supervise(job: Job, on_step: OnStep) -> Failure | None:
-    """Run the job to its end. Return what went wrong, if anything did."""
     ranks = [job.join.rank] if job.join else range(job.profile.parallel.ranks)
     reading, writing = os.pipe()
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as waits, open(reading, "rb", 0) as events:
@@ -86,15 +83,6 @@ def supervise(job: Job, on_step: OnStep) -> Failure | None:
         return failure
 
 
-def _has_events(child: Child, events: IO[bytes], deadline: float) -> bool:
-    while True:
-        child.poll()
-        if select.select([events], [], [], _POLL)[0]:
-            return True
-        if time.monotonic() > deadline:
-            return False
-
-
 def _listen(
     child: Child, events: IO[bytes], timeout: float, ranks: Sequence[int], on_step: OnStep
 ) -> tuple[list[Event], bool]:
@@ -103,9 +91,13 @@ def _listen(
     deadline = time.monotonic() + timeout
     failing = False
     pending = b""
-    while _has_events(child, events, deadline):
-        data = events.read(1 << 16)
-        if not data:
+    while True:
+        child.poll()
+        if not select.select([events], [], [], _POLL)[0]:
+            if time.monotonic() > deadline:
+                return heard, not failing
+            continue
+        if not (data := events.read(1 << 16)):
             return heard, False
         *lines, pending = (pending + data).split(b"\n")
         for event in map(json.loads, lines):
@@ -121,20 +113,14 @@ def _listen(
         # A process that a component forked may keep the pipe open for ever.
         if sum(event["event"] == "done" for event in heard) == len(ranks):
             return heard, False
-    return heard, not failing
 
 
 def _stall(leader: int, timeout: float, waits: int, ranks: Sequence[int], heard: list[Event]) -> Failure:
     done = {event["rank"] for event in heard}
     places = defaultdict(list)
     for rank in ranks:
-        if rank in done:
-            place = "have finished"
-        elif label := protocol.waiting_for(waits, rank):
-            place = f"wait at '{label}'"
-        else:
-            place = "are in no collective"
-        places[place].append(rank)
+        waiting = f"wait at '{label}'" if (label := protocol.waiting_for(waits, rank)) else "are in no collective"
+        places["have finished" if rank in done else waiting].append(rank)
     with contextlib.suppress(ProcessLookupError):
         os.killpg(leader, signal.SIGUSR1)  # each rank writes its stack to its log
         time.sleep(_GRACE)

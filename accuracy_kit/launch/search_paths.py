@@ -28,8 +28,8 @@ def remember() -> str:
     key = _key_of(content)
     with contextlib.suppress(OSError):
         if not recall(key):
-            _file_of(key).parent.mkdir(parents=True, exist_ok=True)
-            with open(_file_of(key), "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            (place := state_file("paths", key)).parent.mkdir(parents=True, exist_ok=True)
+            with open(place, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
                 file.write(content)
     return key
 
@@ -38,7 +38,7 @@ def recall(key: object) -> SearchPaths | None:
     """None unless this user made the run here, and its interpreter is still there."""
     if isinstance(key, str) and re.fullmatch(f"[0-9a-f]{{{_DIGITS}}}", key):
         with contextlib.suppress(OSError):
-            if _key_of(content := _file_of(key).read_bytes()) == key:
+            if _key_of(content := state_file("paths", key).read_bytes()) == key:
                 found = SearchPaths(*json.loads(content))
                 return found if os.path.isfile(found.interpreter) else None
     return None
@@ -48,5 +48,5 @@ def _key_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:_DIGITS]
 
 
-def _file_of(key: str) -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "accuracy-kit", "paths", key)
+def state_file(*names: str) -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "accuracy-kit", *names)

@@ -7,7 +7,6 @@ agree on their weights, and give them one batch. Whatever the script seeds itsel
 import hashlib
 import random
 import sys
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -19,38 +18,17 @@ _MOST_TWISTS = 2000
 """How far Python's stream is followed to recognise it, which is over a million draws."""
 
 
-class _Generator:
-    """One that has had our seed."""
-
+class _Python:
     def __init__(self, module: ModuleType, seed: int) -> None:
         self._module, self._seed = module, seed
-        self._apply()
-        self._fresh = self._state()
+        module.seed(seed)
 
-    def _apply(self) -> None:
-        raise NotImplementedError
-
-    def _state(self) -> Any:
-        raise NotImplementedError
-
-    def is_ours(self) -> bool:
-        """Whether the script has left it unseeded."""
-        raise NotImplementedError
-
-    def is_drawn(self) -> bool:
-        return bool(self._state() != self._fresh)
-
-
-class _Python(_Generator):
-    def _apply(self) -> None:
-        self._module.seed(self._seed)
-
-    def _state(self) -> Any:
+    def state(self) -> Any:
         return self._module.getstate()[1]
 
     def is_ours(self) -> bool:
         """It keeps no seed, so its state is looked for along our stream."""
-        twin, words = random.Random(self._seed), self._state()[:_TWISTER_WORDS]
+        twin, words = random.Random(self._seed), self.state()[:_TWISTER_WORDS]
         for _ in range(_MOST_TWISTS):
             if twin.getstate()[1][:_TWISTER_WORDS] == words:
                 return True
@@ -58,12 +36,12 @@ class _Python(_Generator):
         return False
 
 
-class _NumPy(_Generator):
-    def _apply(self) -> None:
-        self._bits = self._module.MT19937(self._seed)
-        self._module.set_bit_generator(self._bits)
+class _NumPy:
+    def __init__(self, module: ModuleType, seed: int) -> None:
+        self._module, self._seed, self._bits = module, seed, module.MT19937(seed)
+        module.set_bit_generator(self._bits)
 
-    def _state(self) -> Any:
+    def state(self) -> Any:
         state = self._bits.state["state"]
         return state["key"].tobytes(), state["pos"]
 
@@ -72,12 +50,13 @@ class _NumPy(_Generator):
         return getattr(self._module.get_bit_generator().seed_seq, "entropy", None) == self._seed
 
 
-class _Torch(_Generator):
-    def _apply(self) -> None:
-        self._module.manual_seed(self._seed)
-        self._for_cuda = self._module.cuda._lazy_seed_tracker.get_calls()[:]
+class _Torch:
+    def __init__(self, module: ModuleType, seed: int) -> None:
+        self._module, self._seed = module, seed
+        module.manual_seed(seed)
+        self._for_cuda = module.cuda._lazy_seed_tracker.get_calls()[:]
 
-    def _state(self) -> Any:
+    def state(self) -> Any:
         return self._module.get_rng_state().numpy().tobytes()
 
     def is_ours(self) -> bool:
@@ -91,12 +70,15 @@ class _Torch(_Generator):
             self._for_cuda = cuda._lazy_seed_tracker.get_calls()[:]
 
 
-_KINDS: dict[str, tuple[str, Callable[[ModuleType, int], _Generator]]] = {
+_Generator = _Python | _NumPy | _Torch
+_KINDS: dict[str, tuple[str, type[_Generator]]] = {
     "python": ("random", _Python),
     "numpy": ("numpy.random", _NumPy),
     "torch": ("torch", _Torch),
 }
 _seeded: dict[str, _Generator] = {}
+"""Those that have had our seed. Each `is_ours` as long as the script leaves it unseeded."""
+_fresh_states: dict[str, Any] = {}
 
 
 def seed_generators(base: int) -> None:
@@ -109,6 +91,7 @@ def seed_generators(base: int) -> None:
     def seed(kind: str) -> None:
         module, generator = _KINDS[kind]
         _seeded[kind] = generator(sys.modules[module], seed_for(kind))
+        _fresh_states[kind] = _seeded[kind].state()
 
     def on_new_name(is_fork: bool) -> None:
         if not is_fork:
@@ -127,7 +110,7 @@ def seed_generators(base: int) -> None:
 
 def relied_on() -> set[str]:
     """The generators that this process has drawn from, and that have no seed but ours."""
-    found = {kind for kind, generator in _seeded.items() if generator.is_drawn() and generator.is_ours()}
+    found = {kind for kind, seeded in _seeded.items() if seeded.state() != _fresh_states[kind] and seeded.is_ours()}
     torch: Any = sys.modules.get("torch")
     if "torch" in _seeded and torch.cuda.is_initialized() and _seeded["torch"].is_ours():
         found |= {"torch"} if torch.cuda.default_generators[torch.cuda.current_device()].get_offset() else set()

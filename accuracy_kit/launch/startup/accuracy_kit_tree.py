@@ -6,7 +6,6 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
 _SOURCE_FOLDERS = ("", "src", "lib", "python")
@@ -20,12 +19,13 @@ def _is_installed(path: str) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
 
 
-class _Finder:
+class _Checkout:
     def __init__(self, repository: str, tree: str) -> None:
         self._repository, self._tree = repository, tree
         # A virtual environment, or Python itself, may lie inside the repository.
         prefixes = map(os.path.realpath, (sys.prefix, sys.base_prefix))
         self._own = [tree, *(prefix for prefix in prefixes if not _is_within(repository, prefix))]
+        self._seen: set[str] = set()
 
     def moved(self, path: str) -> str:
         is_theirs = _is_within(path, self._repository) and not _is_installed(path)
@@ -47,15 +47,8 @@ class _Finder:
             raise ModuleNotFoundError(f"No module named {name!r} in this revision", name=name)
         return importlib.util.spec_from_file_location(name, origin)
 
-
-class _Guard:
-    """A path that a script spells out, or a link, can lead back to the working tree. Both sides would then agree."""
-
-    def __init__(self, moved: "Callable[[str], str]") -> None:
-        self._moved = moved
-        self._seen: set[str] = set()
-
     def hear(self, event: str, arguments: "tuple[Any, ...]") -> None:
+        """A path that a script spells out, or a link, can lead back to the working tree, where both sides agree."""
         if event in ("open", "os.chdir") and isinstance(arguments[0], (str, bytes, os.PathLike)):
             with contextlib.suppress(OSError, ValueError):  # the call itself will report a bad path
                 path = os.path.abspath(os.fsdecode(arguments[0]))
@@ -67,12 +60,12 @@ class _Guard:
                         self._check_file(path)
 
     def check_folder(self, path: str) -> None:
-        own = self._moved(path)
+        own = self.moved(path)
         if os.path.isdir(own) and not os.path.samefile(own, path):
             _refuse(f"changed into {path}", 'Let it find its folder by its own place, as with cd "$(dirname "$0")"')
 
     def _check_file(self, path: str) -> None:
-        own = self._moved(path)
+        own = self.moved(path)
         if own != path and os.path.isfile(own) and not filecmp.cmp(own, path, shallow=False):
             real = os.path.realpath(path)
             link = f" through the link {path}" if real != path else ""
@@ -90,9 +83,8 @@ def _refuse(deed: str, remedy: str) -> None:
 
 
 def install(repository: str, tree: str) -> None:
-    finder = _Finder(repository, tree)
-    sys.path[:] = map(finder.moved, sys.path)
-    sys.meta_path.insert(0, finder)
-    guard = _Guard(finder.moved)
-    guard.check_folder(os.getcwd())
-    sys.addaudithook(guard.hear)
+    checkout = _Checkout(repository, tree)
+    sys.path[:] = map(checkout.moved, sys.path)
+    sys.meta_path.insert(0, checkout)
+    checkout.check_folder(os.getcwd())
+    sys.addaudithook(checkout.hear)

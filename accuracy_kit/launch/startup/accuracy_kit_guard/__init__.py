@@ -12,26 +12,22 @@ from typing import Any
 # The kit's patcher loads as a module of this package, since this interpreter may not be able to import the kit.
 __path__.append(os.path.normpath(os.path.join(os.path.dirname(__file__), "..", "..", "..")))
 
-from . import backstop, calls, imports, leftovers, libraries, trackers  # noqa: E402
+from . import backstop, calls, leftovers, libraries, trackers  # noqa: E402
 from .layer import Layer  # noqa: E402
 
 
 def install(plan: dict[str, Any]) -> None:
     """`plan` comes from launch/guard.py."""
     try:
-        _install(plan)
+        layer = None if plan["is_mounted"] else Layer(plan["layer"], plan["kept"])
+        if layer:
+            calls.install(layer, plan["private"])
+            calls.redirect_imports(layer)
+            backstop.install(layer)
+        libraries.install(layer)
+        trackers.install(plan["private"])
+        if plan["watched"]:
+            leftovers.install(plan["watched"], plan["kept"], plan["report"])
     except Exception as error:  # Python would report it, and then run the script unguarded
         print(f"accuracy-kit cannot guard your files in {sys.executable}: {error!r}", file=sys.stderr, flush=True)
         os._exit(2)
-
-
-def _install(plan: dict[str, Any]) -> None:
-    layer = None if plan["is_mounted"] else Layer(plan["layer"], plan["kept"])
-    if layer:
-        calls.install(layer, plan["private"])
-        imports.install(layer)
-        backstop.install(layer)
-    libraries.install(layer)
-    trackers.install(plan["private"])
-    if plan["watched"]:
-        leftovers.install(plan["watched"], plan["kept"], plan["report"])

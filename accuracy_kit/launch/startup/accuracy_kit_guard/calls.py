@@ -10,8 +10,10 @@ import json
 import os
 import posix
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from .layer import Layer
@@ -267,3 +269,24 @@ def install(layer: Layer, private: str) -> None:
         os.environ.update({} if usual == "null" else {"TMPDIR": json.loads(usual)})
     wrap("tempfile:_sanitize_params", in_private_folder)
     wrap("subprocess:Popen.__init__", in_real_folder)
+
+
+def redirect_imports(layer: Layer) -> None:
+    """Let Python import what the rerun has written. Its import system calls `posix` and `_io` by itself."""
+    machinery: Any = sys.modules["_frozen_importlib_external"]
+    installed, open_code = (f"{sys.prefix}/lib/", f"{sys.base_prefix}/lib/"), machinery._io.open_code
+
+    def located(path: str) -> str:
+        """A folder that was written into gives the layer's copy, whose time tells Python to list it again."""
+        return layer.own_copy(absolute(path)) or path if not path.startswith(installed) else path
+
+    def listed(path: str) -> list[str]:
+        return posix.listdir(path) if path.startswith(installed) else layer.names(layer.find(absolute(path)))
+
+    def opened(path: str) -> Any:
+        return open_code(located(path))
+
+    looks = {"stat": lambda path: posix.stat(located(path)), "listdir": listed}
+    machinery._os = SimpleNamespace(**{**vars(posix), **looks})
+    machinery._io = SimpleNamespace(**{**vars(machinery._io), "open_code": opened})
+    replace_everywhere({open_code: opened})
