@@ -1,10 +1,10 @@
 """Turn runs into baselines. Nothing else writes one."""
 
-import dataclasses
 import json
 import re
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -71,9 +71,7 @@ def _opinion(run: Record, folder: Path) -> Opinion | None:
         old = find.calibrated_baseline(run, folder)
     except RecordError:  # blessing is the way to replace a damaged baseline
         return None
-    if old is None:
-        return None
-    return opinion_by_noise(run, old, Scope(steps=min(run.metadata.steps, old.metadata.steps) or None))
+    return opinion_by_noise(run, old, Scope(steps=min(run.metadata.steps, old.metadata.steps) or None)) if old else None
 
 
 def _require_sound(run: Record) -> None:
@@ -102,10 +100,9 @@ def _prepare(run: Record, reason: str, target: Path, folder: Path) -> Blessing:
     provenance = {
         key: value for key, value in run.metadata.provenance.items() if key not in VOLATILE or key == SEARCH_PATHS
     }
-    metadata = dataclasses.replace(run.metadata, source="baseline", reason=reason, provenance=provenance)
+    metadata = replace(run.metadata, source="baseline", reason=reason, provenance=provenance)
     baseline = type(run)(run.rows, metadata, target)
-    path = find.locate(run, folder)
-    if path is None:
+    if (path := find.locate(run, folder)) is None:
         return Blessing(baseline, "a new baseline", written=True)
     try:
         old = stored(path).whole()
@@ -132,12 +129,9 @@ def _prepare(run: Record, reason: str, target: Path, folder: Path) -> Blessing:
     # A blessing that was killed between its two files left the old text.
     text = target.with_suffix(".txt")
     is_described = text.is_file() and _gist(text.read_bytes()) == _gist(_review_text(old).encode())
-    first = _first_change(change) or (
-        old.metadata.provenance.get(FIRST_CHANGE) if old.metadata.reason == reason else ""
-    )
-    if first:
-        metadata = dataclasses.replace(metadata, provenance=provenance | {FIRST_CHANGE: first})
-        baseline = dataclasses.replace(baseline, metadata=metadata)
+    kept = old.metadata.provenance.get(FIRST_CHANGE) if old.metadata.reason == reason else None
+    if first := _first_change(change) or kept:
+        baseline = replace(baseline, metadata=replace(metadata, provenance=provenance | {FIRST_CHANGE: first}))
     return Blessing(baseline, change, written=not (same and path == target and is_described))
 
 

@@ -41,27 +41,22 @@ class Check:
         comparison = compare(record, other, self.scope)
         if len(comparison.differences) and not self.scope.noise:
             comparison = comparison.with_detail(opinion_by_noise(record, other, self.scope))
-        if _is_one_file(comparison.run.path, comparison.reference.path):
-            raise IncomparableError(
-                f"both sides are {comparison.run.path}, which proves nothing. Give another run as the reference."
-            )
+        ours, theirs = comparison.run.path, comparison.reference.path
+        if ours.resolve() == theirs.resolve() or (ours.exists() and theirs.exists() and ours.samefile(theirs)):
+            raise IncomparableError(f"both sides are {ours}, which proves nothing. Give another run as the reference.")
         if self.strict:
             require_all_seen(comparison.run, comparison.unseen, comparison.passed, self.scope.allow_unseen)
         return comparison
 
     def _kept_pattern(self, reference: Path | None) -> str | None:
         """That by which the baseline was read, which may be the only way to read the run."""
-        named = [path for path in find.available(self.baselines) if path.parent.name == self.name] if self.name else []
+        named = find.of_name(self.name, self.baselines) if self.name else []
         files = [path for path in ([reference] if reference else named) if path.is_file() and is_run(path)]
         return next(filter(None, (logs.pattern_of(store.Stream(path).metadata) for path in files)), None)
 
     def _baseline_of(self, run: Record) -> Record:
         calibrated = find.calibrated_baseline(run, self.baselines) if self.scope.noise else None
         return calibrated or find.baseline_of(run, self.baselines, self.scope.steps)
-
-
-def _is_one_file(one: Path, other: Path) -> bool:
-    return one.resolve() == other.resolve() or (one.exists() and other.exists() and one.samefile(other))
 
 
 def require_all_seen(

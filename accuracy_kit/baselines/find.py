@@ -38,11 +38,11 @@ def baseline_of(run: Record, folder: Path, steps: int | None = None) -> Record:
         preconditions.require_whole(run, steps)
     path = locate(run, folder)
     if path is None and run.is_named_by_user:
-        foreign = [other for other in _of_name(run.metadata.name, folder) if not _is_training(other)]
+        foreign = [other for other in of_name(run.metadata.name, folder) if not _is_training(other)]
         path = foreign[0] if len(foreign) == 1 else None
     if path is None:
         wanted = relative_path(run)
-        others = [path.stem for path in _of_name(run.metadata.name, folder)]
+        others = [path.stem for path in of_name(run.metadata.name, folder)]
         blessed = run.path.parent if run.path.name == store.FILE_NAME else f"{run.path} --name {run.metadata.name}"
         note = ""
         if others:
@@ -61,7 +61,7 @@ def baseline_of(run: Record, folder: Path, steps: int | None = None) -> Record:
 
 def nearest_baseline(run: Record, folder: Path) -> Record:
     """Failing its own, that of the most similar environment: a changed environment is one thing to explain."""
-    others = [] if locate(run, folder) else list(filter(_is_training, _of_name(run.metadata.name, folder)))
+    others = [] if locate(run, folder) else list(filter(_is_training, of_name(run.metadata.name, folder)))
     return _nearest(run, others) if others else baseline_of(run, folder)
 
 
@@ -74,7 +74,7 @@ def calibrated_baseline(run: Record, folder: Path) -> Record | None:
 
 def _calibrated(run: Record, folder: Path) -> list[Path]:
     found = []
-    for path in _of_name(run.metadata.name, folder):
+    for path in of_name(run.metadata.name, folder):
         with suppress(RecordError):  # a comparison with that one will say that it is damaged
             found += [path] if store.Stream(path).metadata.reruns else []
     return found
@@ -82,12 +82,11 @@ def _calibrated(run: Record, folder: Path) -> list[Path]:
 
 def _nearest(run: Record, paths: list[Path]) -> Record:
     ours = preconditions.circumstances(run.metadata)
-    return max(
-        map(stored, paths),
-        key=lambda other: sum(
-            ours.get(key) == value for key, value in preconditions.circumstances(other.metadata).items()
-        ),
-    )
+
+    def likeness(other: Record) -> int:
+        return sum(ours.get(key) == value for key, value in preconditions.circumstances(other.metadata).items())
+
+    return max(map(stored, paths), key=likeness)
 
 
 def available(folder: Path) -> list[Path]:
@@ -96,7 +95,7 @@ def available(folder: Path) -> list[Path]:
     return [found[name] for name in sorted(found)]
 
 
-def _of_name(name: str, folder: Path) -> list[Path]:
+def of_name(name: str, folder: Path) -> list[Path]:
     return [path for path in available(folder) if path.parent.name == name]
 
 

@@ -11,11 +11,12 @@ from typing import Annotated, Any
 import typer
 
 from accuracy_kit import __version__
-from accuracy_kit.cli import bisect, bless, calibrate, compare, doctor, explain, output, parity, run, show, tap, verify
+from accuracy_kit.cli import bless, compare, doctor, output, parity, replays, run, show, verify
 from accuracy_kit.cli.exits import NO_VERDICT, reason_for
 from accuracy_kit.cli.suite import ReportFiles
 from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit.reports import page
+from accuracy_kit.reports.comparison import no_verdict_as_json
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -41,7 +42,9 @@ def _options(
 
 
 def _report_no_verdict(reason: str, options: Mapping[str, Any], results: Mapping[str, object] = {}) -> None:
-    output.print_no_verdict(reason, options.get("format"), results)
+    """A program or a CI summary that reads stdout or a report must learn of it too."""
+    if (form := options.get("format")) in ("json", "markdown"):
+        output.report("NO VERDICT", [("Reason", reason.splitlines())], form, facts=no_verdict_as_json(reason, results))
     if options.get("html"):
         with contextlib.suppress(AccuracyKitError, OSError):
             page.write_no_verdict(options["html"], reason)
@@ -51,9 +54,7 @@ def _report_no_verdict(reason: str, options: Mapping[str, Any], results: Mapping
 
 def _outputs_in(arguments: list[str]) -> dict[str, Any]:
     """Find where the answer was to go in arguments that the parser refused."""
-    words = [
-        word for argument in arguments for word in (argument.split("=", 1) if argument[:2] == "--" else [argument])
-    ]
+    words = [word for given in arguments for word in (given.split("=", 1) if given[:2] == "--" else [given])]
     values = {flag: value for flag, value in itertools.pairwise(words) if not value.startswith("-")}
     paths = {name: Path(values[f"--{name}"]) for name in ("html", "junit", "summary") if f"--{name}" in values}
     return {**paths, "format": values.get("--format")}
@@ -84,12 +85,12 @@ for _command in (
     run.run,
     compare.compare,
     bless.bless,
-    calibrate.calibrate,
-    tap.tap,
+    replays.calibrate,
+    parity.tap,
     parity.parity,
     verify.verify,
-    explain.explain,
-    bisect.bisect,
+    replays.explain,
+    verify.bisect,
     show.show,
     doctor.doctor,
 ):

@@ -39,17 +39,14 @@ def bless(
     records = [logs.as_told([run], told)[0] for path in runs for run in open_all(path, name, pattern)]
     for baseline, change, written, by_noise in blessing.bless(records, reason, baselines):
         size = f"{count(baseline.metadata.steps, 'step')}, {count(len(baseline.rows), 'record')}"
-        sections: list[Section] = [("Change", [change])] if isinstance(change, str) else describe(change)
         # What the replaced baseline lacked no longer matters.
-        sections = [section for section in sections if section[0] != "Unseen"]
-        sections.append(("Unseen", unseen_lines(unseen_in(baseline))))
-        sections.append(("Noise", by_noise.lines() if by_noise else []))
+        described = [("Change", [change])] if isinstance(change, str) else describe(change)
+        sections: list[Section] = [section for section in described if section[0] != "Unseen"]
+        sections += [("Unseen", unseen_lines(unseen_in(baseline))), ("Noise", by_noise.lines() if by_noise else [])]
         if written and by_noise and not baseline.metadata.reruns:
-            sections.append(
-                ("Floor", ["the new baseline has none. Calibrate the run and bless it again to give it one"])
-            )
+            sections += [("Floor", ["the new baseline has none. Calibrate the run and bless it again to give it one"])]
         if not isinstance(change, str) and change.reference.metadata.steps != baseline.metadata.steps:
-            sections.append(("Length", [f"{change.reference.metadata.steps} -> {baseline.metadata.steps} steps"]))
-        sections.append(("Warning", warning_of(baseline)))
+            sections += [("Length", [f"{change.reference.metadata.steps} -> {baseline.metadata.steps} steps"])]
+        sections += [("Warning", warning_of(baseline))]
         title = f"{'BLESSED' if written else 'UNCHANGED'}  {place_of(baseline)} ({size})"
         output.result(as_text(title, sections), "green")

@@ -1,7 +1,7 @@
 """accuracy-kit compare"""
 
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
@@ -9,7 +9,6 @@ from accuracy_kit import logs
 from accuracy_kit.baselines.check import Check
 from accuracy_kit.cli import options, output
 from accuracy_kit.cli.options import BaselinesOption, Format, FormatOption
-from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
 from accuracy_kit.reports import page
@@ -21,12 +20,8 @@ def compare(
         Path | None, typer.Argument(metavar="[REFERENCE]", help="Another of those. The default is RUN's baseline.")
     ] = None,
     only: options.OnlyOption = None,
-    steps: Annotated[
-        int | None, typer.Option(min=1, max=10**9, metavar="N", help="Compare up to step N, which both must have.")
-    ] = None,
-    from_step: Annotated[
-        int | None, typer.Option(min=1, max=10**9, metavar="N", help="Compare from step N, as for a resumed run.")
-    ] = None,
+    steps: Annotated[int | None, options.number("Compare up to step N, which both must have.")] = None,
+    from_step: Annotated[int | None, options.number("Compare from step N, as for a resumed run.")] = None,
     require_same: Annotated[
         list[str] | None, typer.Option(metavar="KEY", help="Exit 2 unless both have this commit, torch, data, ...")
     ] = None,
@@ -70,18 +65,17 @@ def compare(
         options.items("--require-same", require_same),
         ignore or (),
         list(map(_rule, rename or ())),
-        options.tolerance_of(rtol, atol),
+        options.tolerance_of(rtol, atol, noise),
         noise,
         allow_unseen=options.items("--allow-unseen", allow_unseen),
     )
-    if noise and scope.tolerance:
-        raise IncomparableError("--noise measures what --rtol and --atol guess. Give one or the other.")
     told = logs.Options(pattern, shift, log_every, averaged, next_rate, step_loss, micro_batches)
     check = Check(options.baselines_folder(baselines), name, scope, strict, in_full=html is not None, log_options=told)
     comparison = check(run, reference)
     if html:
         page.write(html, comparison)
-    conclude(comparison, format)
+    output.print_comparison(comparison, format)
+    raise typer.Exit(0 if comparison.passed else 1)
 
 
 def _rule(text: str) -> tuple[str, str]:
@@ -89,8 +83,3 @@ def _rule(text: str) -> tuple[str, str]:
     if not equals or not pattern:
         raise IncomparableError(f"--rename {text} is not PATTERN=REPLACEMENT. To drop a prefix, write '^module\\.='.")
     return pattern, replacement
-
-
-def conclude(comparison: Comparison, form: Format) -> NoReturn:
-    output.print_comparison(comparison, form)
-    raise typer.Exit(0 if comparison.passed else 1)

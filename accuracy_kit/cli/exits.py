@@ -17,11 +17,12 @@ def reason_for(error: BaseException) -> str:
     if isinstance(error, OSError):
         cause = f"{error.filename or 'a file'}: {error.strerror or error}"
         return f"{cause}. Check the path, its permissions and the free space."
-    return "interrupted" if isinstance(error, KeyboardInterrupt) else unexpected(error)
+    return unexpected(error)
 
 
 def unexpected(error: BaseException) -> str:
-    """Describe an error that was not raised on purpose."""
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted"
     if os.environ.get("ACCURACY_KIT_TRACEBACK"):
         traceback.print_exception(error)
     return f"unexpected {type(error).__name__}: {error}. This is a bug; ACCURACY_KIT_TRACEBACK=1 shows where."

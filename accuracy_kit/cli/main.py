@@ -55,6 +55,5 @@ def _status(arguments: list[str], command: list[str]) -> int:
 
         return dispatch(arguments, command)
     except BaseException as error:
-        reason = "interrupted" if isinstance(error, KeyboardInterrupt) else unexpected(error)
-        print(f"error: {reason}", file=sys.stderr)
+        print(f"error: {unexpected(error)}", file=sys.stderr)
         return NO_VERDICT

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,7 @@ import typer
 
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.errors import output_of
-from accuracy_kit.reports.comparison import as_json, no_verdict_as_json, sections_of, title_of
+from accuracy_kit.reports.comparison import as_json, sections_of, title_of
 from accuracy_kit.reports.layout import Section, as_markdown, as_text, inert, strict
 
 
@@ -20,9 +20,11 @@ def result(text: str, colour: str | None = None) -> None:
     typer.echo((typer.style(word, fg=colour, bold=True) if colour else word) + space + rest)
 
 
-def report(title: str, sections: Iterable[Section], form: str, colour: str | None = None) -> None:
+def report(title: str, sections: Iterable[Section], form: str, colour: str | None = None, facts: Any = None) -> None:
     title = title.replace("\n", "\\n")
-    if form == "markdown":
+    if form == "json":
+        result_json(facts)
+    elif form == "markdown":
         result(as_markdown(title, sections))
     else:
         result(as_text(title, sections), colour)
@@ -73,11 +75,3 @@ def print_comparison(comparison: Comparison, form: str, label: str = "") -> None
         result_json(as_json(comparison))
     else:
         report(title_of(comparison, label), sections_of(comparison), form, "green" if comparison.passed else "red")
-
-
-def print_no_verdict(reason: str, form: str | None, results: Mapping[str, object] = {}) -> None:
-    """A program or a CI summary that reads stdout must learn of it too."""
-    if form == "json":
-        result_json(no_verdict_as_json(reason, results))
-    elif form == "markdown":
-        result(as_markdown("NO VERDICT", [("Reason", reason.splitlines())]))

@@ -1,4 +1,4 @@
-"""accuracy-kit parity"""
+"""accuracy-kit tap and parity, which hold two implementations of a model against each other."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -8,13 +8,25 @@ import typer
 
 from accuracy_kit.cli import options, output
 from accuracy_kit.cli.options import Format, FormatOption
+from accuracy_kit.errors import ProfileError
+
+Precision = StrEnum("Precision", "float32 tf32 float16 bfloat16")
 
 
-class Precision(StrEnum):
-    float32 = "float32"
-    tf32 = "tf32"
-    float16 = "float16"
-    bfloat16 = "bfloat16"
+def tap(context: typer.Context, out: options.OutOption = None, format: FormatOption = Format.text) -> None:
+    """Keep each module's output of a command's first forward pass, and the gradients if a backward follows.
+
+    A training is stopped at its first optimizer step.
+
+    Example: accuracy-kit tap --out taps/ported -- python port.py
+    """
+    from accuracy_kit.parity.launching import tap_command
+    from accuracy_kit.parity.report import of_tap
+
+    if not context.obj:
+        raise ProfileError("there is no command to tap. Give one after `--`, as in `tap --out DIR -- python model.py`.")
+    report = of_tap(tap_command(context.obj, out))
+    output.report(report.title, report.sections, format, "green", report.facts)
 
 
 def parity(
@@ -47,8 +59,5 @@ def parity(
     report = compare(run, reference, mapping or (), ignore or (), precision, key)
     if html:
         report.write_page(html)
-    if format == Format.json:
-        output.result_json(report.facts)
-    else:
-        output.report(report.title, report.sections, format, "green" if report.passed else "red")
+    output.report(report.title, report.sections, format, "green" if report.passed else "red", report.facts)
     raise typer.Exit(0 if report.passed else 1)

@@ -19,6 +19,7 @@ from accuracy_kit.reports.comparison import sections_of, title_of, unseen_lines
 from accuracy_kit.reports.layout import as_text, inert
 from accuracy_kit.workflows.run import Request, prepare
 
+__tracebackhide__ = True
 _ADVICE = 'If this is intended, run the test with --accuracy-bless "REASON".'
 
 
@@ -38,7 +39,6 @@ class AccuracyFixture:
         name: str | None = None,
     ) -> None:
         """Run a profile, with `settings` as for --set, and hold it against its baseline or the one called `name`."""
-        __tracebackhide__ = True
         with self._failing():
             request = Request(str(profile), settings or {}, self._out(), device)
             record = prepare(request).run(lambda step, loss: None)
@@ -53,7 +53,6 @@ class AccuracyFixture:
         return self._recording(model, optimizer, name, options)
 
     def close(self) -> None:
-        __tracebackhide__ = True
         if self._unentered:
             raise AssertionError(
                 "NO VERDICT  nothing was recorded. Write `with accuracy.recording(...):` around the loop."
@@ -61,7 +60,6 @@ class AccuracyFixture:
 
     @contextmanager
     def _recording(self, model: Any, optimizer: Any, name: str | None, options: Mapping[str, Any]) -> Iterator[Any]:
-        __tracebackhide__ = True
         self._unentered -= 1
         out, self._loops = self._out(), self._loops + 1
         with accuracy_kit.Recorder(model, optimizer, out, **options) as recorder:
@@ -75,7 +73,6 @@ class AccuracyFixture:
         return self._scratch / f"run-{self._runs}"
 
     def _judge(self, record: Record) -> None:
-        __tracebackhide__ = True
         if self._reason is not None:
             bless([record], self._reason, self._check.baselines)
         comparison = self._check(record)
@@ -87,7 +84,6 @@ class AccuracyFixture:
 
     @contextmanager
     def _failing(self) -> Iterator[None]:
-        __tracebackhide__ = True
         try:
             yield
         except MissingBaselineError as error:

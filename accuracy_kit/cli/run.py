@@ -1,8 +1,8 @@
 """accuracy-kit run"""
 
 import shlex
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,11 +11,9 @@ import typer
 from accuracy_kit.baselines.check import Check, require_all_seen
 from accuracy_kit.checks import review_of
 from accuracy_kit.cli import options, output
-from accuracy_kit.cli.compare import conclude
 from accuracy_kit.cli.exits import NO_VERDICT
 from accuracy_kit.cli.options import BaselinesOption, Device, Format, FormatOption
 from accuracy_kit.cli.suite import ReportFiles, run_suite
-from accuracy_kit.compare.result import Finding
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.compare.unseen import unseen_in
 from accuracy_kit.errors import ProfileError
@@ -27,8 +25,8 @@ from accuracy_kit.reports.comparison import place_of
 from accuracy_kit.workflows import own_commands
 
 if TYPE_CHECKING:
-    from accuracy_kit.launch.hosts import Hosts, Place
-    from accuracy_kit.workflows.run import CommandLaunch, Launch
+    from accuracy_kit.launch.hosts import Place
+    from accuracy_kit.workflows.run import CommandLaunch, HostLaunch, Launch
 
 _NODE_TIMEOUT = 30.0
 
@@ -95,27 +93,18 @@ def run(
     place = _place(nodes, node_rank, node_timeout, out, {"--check": check, "--strict": strict, "--noise": noise})
     request = Request(profile, overrides, out, device.value, inject, place)
     gate = Check(folder, scope=Scope(noise=noise), strict=strict) if check else None
+    record = partial(_recorded, alignment_log=alignment_log, refuses_unseen=strict and not check)
     if runs_all or len(profiles or ()) > 1 or junit or summary:
         if place:
             raise ProfileError("--nodes takes one profile, and no --all, --junit or --summary. Run each by itself.")
-
-        def record(request: Request) -> Record:
-            return _recorded(prepare(request), alignment_log, strict and not check)
-
         chosen = None if runs_all else profiles or []
         raise typer.Exit(run_suite(request, chosen, folder, record, gate, ReportFiles(junit, summary), format))
     launch = prepare(request)
-    if not place or not isinstance(launch, HostLaunch):
-        return _record_and_report(launch, gate, alignment_log, strict, format)
-    launch.join(place)
+    if isinstance(launch, HostLaunch):
+        raise typer.Exit(_among_hosts(launch, lambda: _report(record(launch), gate, format)))
     if launch.is_main:
-        with _sharing_status(launch.hosts):
-            _record_and_report(launch, gate, alignment_log, strict, format)
-    else:
-        output.note(launch.label)
-        status = launch.follow()
-        output.note(f"recorded {out}; node 0 has the report{', which is no pass' if status else ''}")
-        raise typer.Exit(status)
+        raise typer.Exit(_report(record(launch), gate, format))
+    launch.run(lambda step, loss: None)
 
 
 def _place(
@@ -124,8 +113,7 @@ def _place(
     if nodes is None and rank is None and patience is None:
         return None
     if nodes is None or out is None:
-        needed = {"--nodes": nodes, "--out": out}
-        missing = " and ".join(flag for flag, value in needed.items() if value is None)
+        missing = " and ".join(flag for flag, value in (("--nodes", nodes), ("--out", out)) if value is None)
         raise ProfileError(
             f"a run on several hosts also needs {missing}. Give each host --nodes N --out SHARED, "
             "where SHARED is a new folder that all of them see."
@@ -135,18 +123,21 @@ def _place(
     return Place(nodes, rank, out, _NODE_TIMEOUT if patience is None else patience, flags)
 
 
-@contextmanager
-def _sharing_status(hosts: "Hosts") -> Iterator[None]:
+def _among_hosts(launch: "HostLaunch", record_and_report: Callable[[], int]) -> int:
     """Every launcher exits as node 0 does, so that a scheduler sees a red check whichever task it looks at."""
+    launch.join()
+    if not launch.is_main:
+        output.note(launch.label)
+        status = launch.follow()
+        output.note(f"recorded {launch.hosts.place.out}; node 0 has the report{', which is no pass' if status else ''}")
+        return status
     try:
-        yield
-    except typer.Exit as end:
-        hosts.leave_verdict(end.exit_code)
-        raise
+        status = record_and_report()
     except BaseException as error:
-        hosts.leave_verdict(NO_VERDICT, str(error) or "it was interrupted")
+        launch.hosts.leave_verdict(NO_VERDICT, str(error) or "it was interrupted")
         raise
-    hosts.leave_verdict(0)
+    launch.hosts.leave_verdict(status)
+    return status
 
 
 def _recorded(launch: "Launch | CommandLaunch", alignment_log: bool, refuses_unseen: bool) -> Record:
@@ -162,32 +153,24 @@ def _recorded(launch: "Launch | CommandLaunch", alignment_log: bool, refuses_uns
     return record
 
 
-def _record_and_report(
-    launch: "Launch | CommandLaunch", check: Check | None, alignment_log: bool, strict: bool, format: Format
-) -> None:
-    if not launch.is_main:
-        launch.run(lambda step, loss: None)
-        return
-    record = _recorded(launch, alignment_log, strict and not check)
+def _report(record: Record, check: Check | None, format: Format) -> int:
     if check:
         output.note(f"recorded {place_of(record)}")
-        conclude(check(record), format)
-    review = review_of(record)
-    fault = next((finding for finding in review.findings if not finding.allowed), None)
-    if format == Format.json:
-        output.result_json(records.as_json(record, review))
-    else:
-        sections = [*records.outcome(record, review), ("Next", _next_commands(record, fault))]
-        output.report(records.title_of(record, fault is not None), sections, format, "red" if fault else None)
-    if fault:
-        raise typer.Exit(1)
-
-
-def _next_commands(record: Record, fault: Finding | None) -> list[str]:
-    run = shlex.quote(place_of(record))
-    if fault:
-        return [f"accuracy-kit show {run} --step {fault.step}", "if the finding is intended, name it in allow_findings"]
-    return [
+        output.print_comparison(comparison := check(record), format)
+        return 0 if comparison.passed else 1
+    review, run = review_of(record), shlex.quote(place_of(record))
+    advice = [
         f"accuracy-kit compare {run}    against its baseline, or against a second run that you name",
         f'accuracy-kit bless {run} --reason "..."    if it is to be the first baseline',
     ]
+    if fault := next((finding for finding in review.findings if not finding.allowed), None):
+        advice = [
+            f"accuracy-kit show {run} --step {fault.step}",
+            "if the finding is intended, name it in allow_findings",
+        ]
+    if format == Format.json:
+        output.result_json(records.as_json(record, review))
+    else:
+        sections = [*records.outcome(record, review), ("Next", advice)]
+        output.report(records.title_of(record, fault is not None), sections, format, "red" if fault else None)
+    return 1 if fault else 0

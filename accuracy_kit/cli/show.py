@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 import typer
 
 from accuracy_kit import logs
-from accuracy_kit.baselines.find import available
+from accuracy_kit.baselines.find import available, of_name
 from accuracy_kit.checks import review_of
 from accuracy_kit.cli import options, output
 from accuracy_kit.cli.options import BaselinesOption, PlainFormat, PlainFormatOption, baselines_folder
@@ -24,7 +24,7 @@ def show(
     thing: Annotated[
         str | None, typer.Argument(metavar="[THING]", help="A run, a checkpoint, a log, or a baseline or its name.")
     ] = None,
-    step: Annotated[int | None, typer.Option(min=0, max=10**9, metavar="N", help="List the rows of step N.")] = None,
+    step: Annotated[int | None, options.number("List the rows of step N.", 0)] = None,
     micro_batches: options.MicroBatchesOption = None,
     baselines: BaselinesOption = None,
     format: PlainFormatOption = PlainFormat.text,
@@ -41,8 +41,7 @@ def show(
     """
     folder = baselines_folder(baselines)
     if thing is None:
-        _list(folder, format)
-        return
+        return _list(folder, format)
     told = logs.Options(pattern, shift, log_every, averaged, next_rate, step_loss, micro_batches)
     (record,) = logs.as_told([open_one(_find(thing, folder), pattern=pattern)], told)
     if step is not None:
@@ -62,7 +61,7 @@ def _find(thing: str, folder: Path) -> Path:
     if path.exists() and path.suffix != ".toml":
         return path
     name = path.stem if path.is_file() else thing
-    if blessed := [baseline for baseline in available(folder) if baseline.parent.name == name]:
+    if blessed := of_name(name, folder):
         return min(blessed, key=lambda baseline: baseline.stem != "portable")
     if path.is_file() or name in files.available():
         raise RecordError(f"the profile {name} has no baseline to show. Run it, and bless the run.")
@@ -71,15 +70,13 @@ def _find(thing: str, folder: Path) -> Path:
 
 def _list(folder: Path, form: PlainFormat) -> None:
     profiles, baselines = files.available(), available(folder)
-    if form == PlainFormat.json:
-        paths = {name: str(path) for name, path in profiles.items()}
-        output.result_json({"profiles": paths, "baselines": [str(path) for path in baselines]})
-        return
+    paths = {name: str(path) for name, path in profiles.items()}
     sections = []
     for name in sorted({*profiles, *(path.parent.name for path in baselines)}):
         lines = [f"baseline  {path}" for path in baselines if path.parent.name == name] or ["no baseline"]
         sections.append((name, [f"profile   {profiles[name]}", *lines] if name in profiles else lines))
-    output.result(as_text("Profiles and baselines", sections))
+    facts = {"profiles": paths, "baselines": [str(path) for path in baselines]}
+    output.report("Profiles and baselines", sections, form, facts=facts)
 
 
 def _rows(record: Record, step: int, form: PlainFormat) -> None:

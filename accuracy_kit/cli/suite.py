@@ -1,11 +1,11 @@
 """accuracy-kit run, for several profiles: one table and one exit status."""
 
-import dataclasses
 import re
 import shlex
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -24,7 +24,7 @@ from accuracy_kit.reports.suite import Entry, Suite
 from accuracy_kit.text import start_of
 
 if TYPE_CHECKING:
-    from accuracy_kit.workflows.run import Request
+    from accuracy_kit.workflows.run import CommandLaunch, Launch, Request
 
 
 class ReportFiles(NamedTuple):
@@ -55,17 +55,29 @@ def run_suite(
     request: "Request",
     profiles: Sequence[str] | None,
     baselines: Path,
-    record: Callable[["Request"], Record],
+    record: Callable[["Launch | CommandLaunch"], Record],
     check: Check | None,
     report_files: ReportFiles,
     form: str,
 ) -> int:
     """Run `profiles` with the rest of `request`, and return the worst status. None stands for all of the project's."""
-    from accuracy_kit.workflows.run import under_torchrun
+    from accuracy_kit.workflows.run import prepare, under_torchrun
+
+    def entry_of(name: str, profile: str | None) -> Entry:
+        try:
+            run = record(prepare(replace(request, profile=profile, out=out / name)))
+            return reports.checked(name, check(run)) if check else reports.recorded(name, run, review_of(run))
+        except BrokenPipeError:
+            raise
+        except Exception as error:
+            output.quote(error)
+            results = error.results if isinstance(error, AccuracyKitError) else {}
+            return reports.without_verdict(name, reason_for(error), results)
 
     if under_torchrun():
         raise ProfileError("torchrun can start only one profile, and this is a suite. Run each profile by itself.")
-    chosen = _by_name(request, [str(path) for path in files.of_project()] if profiles is None else profiles)
+    given = [str(path) for path in files.of_project()] if profiles is None else profiles
+    chosen = _by_name(given) if given else {prepare(request).name: None}
     suite = Suite([reports.without_verdict(name, "the suite ended before this profile did") for name in chosen])
     suite.notes += _left_out(list(chosen), baselines) if profiles is None else []
     out = folders.claim_empty(request.out, "suite")
@@ -75,8 +87,8 @@ def run_suite(
     try:
         for index, (name, profile) in enumerate(chosen.items()):
             started = time.monotonic()
-            entry = _entry(name, dataclasses.replace(request, profile=profile, out=out / name), record, check)
-            suite.entries[index] = dataclasses.replace(entry, seconds=time.monotonic() - started)
+            entry = entry_of(name, profile)
+            suite.entries[index] = replace(entry, seconds=time.monotonic() - started)
             report_files.write(suite)
             if entry.status and form == "text":
                 output.report(entry.title, entry.sections, form, "red")
@@ -89,11 +101,7 @@ def run_suite(
     return suite.status
 
 
-def _by_name(request: "Request", profiles: Sequence[str]) -> dict[str, str | None]:
-    from accuracy_kit.workflows.run import prepare
-
-    if not profiles:
-        return {prepare(request).name: None}
+def _by_name(profiles: Sequence[str]) -> dict[str, str | None]:
     names = list(map(files.name_of, profiles))
     name, times = Counter(names).most_common(1)[0]
     if times > 1:
@@ -107,18 +115,6 @@ def _left_out(names: Sequence[str], baselines: Path) -> list[str]:
     unused = sorted({path.parent.name for path in baselines.glob("*/*.parquet")} - set(names))
     notes = {"profiles in subfolders were not run": nested, "baselines with no profile were not checked": unused}
     return [f"{what}: {listed(found)}" for what, found in notes.items() if found]
-
-
-def _entry(name: str, request: "Request", record: Callable[["Request"], Record], check: Check | None) -> Entry:
-    try:
-        run = record(request)
-        return reports.checked(name, check(run)) if check else reports.recorded(name, run, review_of(run))
-    except BrokenPipeError:
-        raise
-    except Exception as error:
-        output.quote(error)
-        results = error.results if isinstance(error, AccuracyKitError) else {}
-        return reports.without_verdict(name, reason_for(error), results)
 
 
 def _print(suite: Suite, form: str) -> None:

@@ -1,10 +1,9 @@
 """Was it the code, the environment or nondeterminism?"""
 
-import dataclasses
 import re
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -18,7 +17,6 @@ from accuracy_kit.errors import AccuracyKitError, RevisionError, TrainingError
 from accuracy_kit.explain.first_operator import Culprit, zoom
 from accuracy_kit.launch import provenance
 from accuracy_kit.launch.folders import workspace
-from accuracy_kit.records import secrets
 from accuracy_kit.records.kinds import OUTCOMES
 from accuracy_kit.records.schema import Record
 from accuracy_kit.verdicts import compare, weigh
@@ -59,17 +57,13 @@ def explain(
     ours, theirs = map(replay.foreign_code, trials)
     if ours:
         consent(ours)
-    if theirs and theirs != ours and _has_its_command(trials[1]):
+    if theirs and theirs != ours and trials[1].has_its_command:
         consent(theirs)
     trials[0].say_limits(say)
     with ExitStack() as stack:
         folder = stack.enter_context(workspace(None, f"{trials[0].checked()[0]}-explain"))
-        _Inquiry(explanation, stack, folder, build, say).settle(*trials)
+        explanation.cause = _Inquiry(explanation, stack, folder, build, say).settle(*trials)
     return explanation
-
-
-def _has_its_command(trial: Trial) -> bool:
-    return secrets.is_whole(trial.overrides.get("command", ()))
 
 
 class _Apart(NamedTuple):
@@ -89,6 +83,7 @@ class _Apart(NamedTuple):
 class _Inquiry:
     def __init__(self, explanation: Explanation, stack: ExitStack, folder: Path, build: str | None, say: Say) -> None:
         self._found, self._stack, self._folder, self._say = explanation, stack, folder, say
+        self._evidence, self._limits = explanation.evidence, explanation.limits
         self._run, self._reference = explanation.comparison.run, explanation.comparison.reference
         differences = explanation.comparison.differences
         self._first = _Apart.of(differences, np.ones(len(differences), bool))
@@ -98,112 +93,102 @@ class _Inquiry:
         with suppress(RevisionError):
             self._repository = stack.enter_context(revisions.repository(build))
 
-    def settle(self, ours: Trial, theirs: Trial) -> None:
-        found = self._found
+    def settle(self, ours: Trial, theirs: Trial) -> Cause:
         ours, is_its_code = self._at_its_commit(ours)
         leftovers = Leftovers(self._run)
         with leftovers.blamed():
-            again = self._try(dataclasses.replace(ours, leftovers=leftovers), "repeated")
-        if self._step_apart(again, self._run) is not None:
-            self._settle_unrepeatable(ours, again, is_its_code, leftovers.advice())
-            return
-        found.evidence.append("a repeat of the run gives the run's bits")
-        if not _has_its_command(theirs):
-            found.cause = "unknown"
-            found.limits.append(
+            again = self._try(replace(ours, leftovers=leftovers), "repeated")
+        if self._step_apart(again, self._run):
+            return self._settle_unrepeatable(ours, again, is_its_code, leftovers.advice())
+        self._evidence.append("a repeat of the run gives the run's bits")
+        if not theirs.has_its_command:
+            self._limits.append(
                 "the baseline's command had other arguments, which it does not store since they might be secrets. "
                 "Make a run with them, and give it as the reference"
             )
-            return
-        if self._settle_with_the_same_files(ours, dataclasses.replace(theirs, tree=ours.tree)):
-            return
-        today = self._baseline_today(replay.in_environment_of(theirs, ours))
-        if today is None:
-            self._settle_without_its_commit()
-            return
-        old, record, is_exact = today
-        commit = f"the baseline's commit {str(found.good_commit)[:10]}, run in the run's environment,"
-        if self._step_apart(record, self._reference) is None:
-            found.cause = "code"
-            found.evidence.append(f"{commit} still gives the baseline's bits")
-            self._zoom(ours, old, self._first)
-        elif not is_exact and not self._surroundings_differ(record, self._reference):
-            found.cause = "unknown"
-            found.limits.append(f"{commit} does not give the baseline's bits, but the baseline had uncommitted changes")
-        elif self._step_apart(record, self._run) is None:
-            found.cause = "environment"
-            found.evidence.append(f"{commit} gives the run's bits, and not the baseline's")
-            self._zoom_into_environment(old, dataclasses.replace(theirs, tree=old.tree))
-        elif apart := self._step_apart(self._try(old, "baseline-repeated"), record):
-            found.cause = "nondeterminism"
-            found.evidence.append(f"{commit} differs from itself at step {apart.step}")
-            self._zoom(old, old, apart)
+            return "unknown"
+        if cause := self._settle_with_the_same_files(ours, replace(theirs, tree=ours.tree)):
+            return cause
+        if today := self._baseline_today(replay.in_environment_of(theirs, ours)):
+            return self._settle_with_its_commit(ours, theirs, again, *today)
+        if _surroundings_differ(self._run, self._reference):
+            self._evidence.append("the recorded environments differ")
+            self._limits.append(_NO_ENVIRONMENT)
         else:
-            found.cause = "code and environment"
-            found.evidence.append(f"{commit} gives neither the baseline's bits nor the run's")
-            self._zoom(ours, old, self._step_apart(again, record))
+            self._evidence.append("the recorded environments are the same, so suspect the code or the data")
+        return "unknown"
 
-    def _settle_with_the_same_files(self, ours: Trial, theirs: Trial) -> bool:
-        """Whether the reference's settings or its environment bring its bits back, for which no commit is needed."""
-        found, here = self._found, replay.in_environment_of(theirs, ours)
-        what = "the injected fault" if here == dataclasses.replace(ours, inject=here.inject) else "the settings"
+    def _settle_with_its_commit(
+        self, ours: Trial, theirs: Trial, again: Record, old: Trial, record: Record, is_exact: bool
+    ) -> Cause:
+        commit = f"the baseline's commit {str(self._found.good_commit)[:10]}, run in the run's environment,"
+        if not self._step_apart(record, self._reference):
+            self._zoom(ours, old, self._first, f"{commit} still gives the baseline's bits")
+            return "code"
+        if not is_exact and not _surroundings_differ(record, self._reference):
+            self._limits.append(f"{commit} does not give the baseline's bits, but the baseline had uncommitted changes")
+            return "unknown"
+        if not self._step_apart(record, self._run):
+            self._evidence.append(f"{commit} gives the run's bits, and not the baseline's")
+            if (then := replace(theirs, tree=old.tree)) != old and self._is_reference(then, "baseline-as-it-was"):
+                self._zoom(old, then, self._first, "in the baseline's own environment, it gives the baseline's bits")
+            else:
+                self._limits.append(_NO_ENVIRONMENT)
+            return "environment"
+        if apart := self._step_apart(self._try(old, "baseline-repeated"), record):
+            self._zoom(old, old, apart, f"{commit} differs from itself at step {apart.step}")
+            return "nondeterminism"
+        apart = self._step_apart(again, record)
+        self._zoom(ours, old, apart, f"{commit} gives neither the baseline's bits nor the run's")
+        return "code and environment"
+
+    def _settle_with_the_same_files(self, ours: Trial, theirs: Trial) -> Cause | None:
+        """If the reference's settings or its environment bring its bits back, no commit is needed."""
+        here = replay.in_environment_of(theirs, ours)
+        what = "the injected fault" if here == replace(ours, inject=here.inject) else "the settings"
         record = self._run if here == ours else self._attempt(here, "with-its-settings")
         if here != ours and record and not self._step_apart(record, self._reference):
-            found.cause = "code"
-            found.evidence.append(f"the same files give the reference's bits: the whole difference is in {what}")
-            self._zoom(ours, here, self._first)
-            return True
-        then = None if theirs == here else self._attempt(theirs, "in-its-environment")
-        if not then or self._step_apart(then, self._reference):
-            return False
-        found.evidence.append("in the reference's environment, the same files give the reference's bits")
-        if record and self._step_apart(record, self._run):
-            found.cause = "code and environment"
-            found.evidence.append("its settings in the run's environment give neither side's bits")
-        elif record:
-            found.cause = "environment"
-        else:
-            found.cause = "code and environment"
-            found.limits.append(
+            evidence = f"the same files give the reference's bits: the whole difference is in {what}"
+            self._zoom(ours, here, self._first, evidence)
+            return "code"
+        if theirs == here or not self._is_reference(theirs, "in-its-environment"):
+            return None
+        self._evidence.append("in the reference's environment, the same files give the reference's bits")
+        cause: Cause = "code and environment"
+        if not record:
+            self._limits.append(
                 "the reference's settings do not run in the run's environment, so the two are not told apart"
             )
-        self._zoom(ours, theirs, self._first)
-        return True
-
-    def _settle_without_its_commit(self) -> None:
-        self._found.cause = "unknown"
-        if self._surroundings_differ(self._run, self._reference):
-            self._found.evidence.append("the recorded environments differ")
-            self._found.limits.append(_NO_ENVIRONMENT)
+        elif self._step_apart(record, self._run):
+            self._evidence.append("its settings in the run's environment give neither side's bits")
         else:
-            self._found.evidence.append("the recorded environments are the same, so suspect the code or the data")
+            cause = "environment"
+        self._zoom(ours, theirs, self._first)
+        return cause
 
-    def _settle_unrepeatable(self, ours: Trial, again: Record, is_its_code: bool, advice: str | None) -> None:
-        found, apart = self._found, self._step_apart(self._try(ours, "repeated-again"), again)
-        if apart:
-            found.cause = "nondeterminism"
-            found.evidence.append(f"two repeats of the run differ from each other at step {apart.step}")
-            self._zoom(ours, ours, apart)
-            return
-        is_baseline = self._step_apart(again, self._reference) is None
-        found.evidence.append(
+    def _settle_unrepeatable(self, ours: Trial, again: Record, is_its_code: bool, advice: str | None) -> Cause:
+        if apart := self._step_apart(self._try(ours, "repeated-again"), again):
+            self._zoom(ours, ours, apart, f"two repeats of the run differ from each other at step {apart.step}")
+            return "nondeterminism"
+        is_baseline = not self._step_apart(again, self._reference)
+        self._evidence.append(
             f"two repeats agree with each other{' and the baseline' * is_baseline}, but not with the run"
         )
-        found.limits.append("the run's bits cannot be reproduced here")
-        found.cause = "unknown"
+        self._limits.append("the run's bits cannot be reproduced here")
         if advice:
-            found.limits.append(advice)
-        elif is_its_code and is_baseline and self._surroundings_differ(again, self._run):
-            found.cause = "environment"
+            self._limits.append(advice)
+        elif is_its_code and is_baseline and _surroundings_differ(again, self._run):
+            return "environment"
         elif is_its_code:
-            found.limits.append(
+            self._limits.append(
                 "either the difference is rare, or the run read a variable or a file that its record does not hold. "
                 "Call explain in the shell that made the run"
             )
+        return "unknown"
 
     def _at_its_commit(self, trial: Trial) -> tuple[Trial, bool]:
         """And whether that is known to be the run's code."""
-        commit, uncommitted = self._code_of(self._run)
+        commit, uncommitted = _code_of(self._run)
         now = provenance.describe()
         if commit is None or (commit, uncommitted) == (now["commit"], now["uncommitted"]):
             return trial, commit is not None
@@ -211,16 +196,16 @@ class _Inquiry:
             try:
                 return self._checked_out(trial, commit), True
             except AccuracyKitError as error:
-                self._found.limits.append(str(error))
-        self._found.limits.append("the code has changed since the run, so the working tree stands in for it")
+                self._limits.append(str(error))
+        self._limits.append("the code has changed since the run, so the working tree stands in for it")
         return trial, False
 
     def _baseline_today(self, trial: Trial) -> tuple[Trial, Record, bool] | None:
         """A baseline is often made from uncommitted changes, and then committed with them."""
         if not self._repository:
-            self._found.limits.append("there is no git repository here, so the baseline's code cannot be run")
+            self._limits.append("there is no git repository here, so the baseline's code cannot be run")
             return None
-        commit, uncommitted = self._code_of(self._reference)
+        commit, uncommitted = _code_of(self._reference)
         blessed_in = self._repository.last_change(self._reference.path)
         candidates = [blessed_in, commit] if uncommitted else [commit, blessed_in]
         problem, ran = "the baseline names no commit", []
@@ -231,7 +216,7 @@ class _Inquiry:
             except AccuracyKitError as error:
                 self._say(last_words(error))
                 problem = (
-                    f"the baseline's commit {candidate[:10]} cannot be run: {gist(str(error))}. "
+                    f"the baseline's commit {candidate[:10]} cannot be run: {gist(error)}. "
                     "If it lacks files that git does not track, supply them with --build"
                 )
                 continue
@@ -239,33 +224,26 @@ class _Inquiry:
                 ran = ran[-1:]
                 break
         if not ran:
-            self._found.limits.append(problem)
+            self._limits.append(problem)
             return None
         self._found.good_commit, old, record = ran[0]
         return old, record, self._found.good_commit == commit and not uncommitted
 
-    def _zoom_into_environment(self, today: Trial, then: Trial) -> None:
-        record = None if then == today else self._attempt(then, "baseline-as-it-was")
-        if record and not self._step_apart(record, self._reference):
-            self._found.evidence.append("in the baseline's own environment, it gives the baseline's bits")
-            self._zoom(today, then, self._first)
-        else:
-            self._found.limits.append(_NO_ENVIRONMENT)
-
-    def _zoom(self, ours: Trial, theirs: Trial, apart: _Apart | None) -> None:
+    def _zoom(self, ours: Trial, theirs: Trial, apart: _Apart | None, *evidence: str) -> None:
+        self._evidence.extend(evidence)
         if not apart or not apart.in_values:
-            self._found.limits.append("no operator is named, since no value differs that both sides hold")
+            self._limits.append("no operator is named, since no value differs that both sides hold")
             return
         after = self._run.metadata.steps if apart.is_after_update else None
         try:
             self._found.culprit = zoom((ours, theirs), apart.step, self._folder, self._say, after)
         except AccuracyKitError as error:
-            self._found.limits.append(f"no operator is named: {error}")
+            self._limits.append(f"no operator is named: {error}")
 
     def _checked_out(self, trial: Trial, commit: str) -> Trial:
         assert self._repository
         checkout = self._repository.checkout(self._repository.resolve(commit))
-        return dataclasses.replace(trial, tree=self._stack.enter_context(checkout))
+        return replace(trial, tree=self._stack.enter_context(checkout))
 
     def _try(self, trial: Trial, label: str) -> Record:
         """Only as far as the first bad step."""
@@ -280,6 +258,10 @@ class _Inquiry:
             self._say(last_words(error))
             return None
 
+    def _is_reference(self, trial: Trial, label: str) -> bool:
+        """Whether it runs, and gives the reference's bits."""
+        return (record := self._attempt(trial, label)) is not None and not self._step_apart(record, self._reference)
+
     def _step_apart(self, one: Record, other: Record) -> _Apart | None:
         differences = weigh(one, other, Scope(steps=self._last)).differences
         # Between the steps of its cadence, only a run that ends records its state.
@@ -288,16 +270,13 @@ class _Inquiry:
         counted = (np.minimum(*differences.places) >= 0) | (differences.steps < self._last) | is_whole
         return _Apart.of(differences, counted) if counted.any() else None
 
-    @staticmethod
-    def _code_of(record: Record) -> tuple[str | None, str | None]:
-        commit, uncommitted = map(record.metadata.provenance.get, ("commit", "uncommitted"))
-        is_hash = re.fullmatch(r"[0-9a-f]{40,64}", str(commit))
-        return commit if is_hash else None, uncommitted
 
-    @staticmethod
-    def _surroundings_differ(one: Record, other: Record) -> bool:
-        sides = [
-            (side.metadata.environment, list(map(side.metadata.provenance.get, provenance.VARIABLES)))
-            for side in (one, other)
-        ]
-        return sides[0] != sides[1]
+def _code_of(record: Record) -> tuple[str | None, str | None]:
+    commit, uncommitted = map(record.metadata.provenance.get, ("commit", "uncommitted"))
+    return commit if re.fullmatch(r"[0-9a-f]{40,64}", str(commit)) else None, uncommitted
+
+
+def _surroundings_differ(one: Record, other: Record) -> bool:
+    ours, theirs = one.metadata, other.metadata
+    is_alike = all(ours.provenance.get(name) == theirs.provenance.get(name) for name in provenance.VARIABLES)
+    return not is_alike or ours.environment != theirs.environment

@@ -1,9 +1,8 @@
 """Replay two sides to their first bad step, and name the first operator that tells them apart."""
 
-import dataclasses
 import json
 import linecache
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,7 +64,7 @@ class _Window(NamedTuple):
         request = {"step": self.step, "keep": keep} | ({"since": self.since} if self.since else {})
         variables = {**trial.variables, protocol.TRACE_VARIABLE: json.dumps(request)}
         trial = trial.until(max(self.step, 1)) if self.has_end else trial
-        return dataclasses.replace(trial, variables=variables).run(out)
+        return replace(trial, variables=variables).run(out)
 
 
 def zoom(sides: tuple[Trial, Trial], step: int, folder: Path, say: Say, after: int | None = None) -> Culprit:
@@ -77,15 +76,14 @@ def zoom(sides: tuple[Trial, Trial], step: int, folder: Path, say: Say, after: i
     say(f"replaying both sides to step {step}, with every module and operator")
     records = [window.replay(side, None, folder / f"traced-{index}") for index, side in enumerate(sides)]
     parting, rank, ours, theirs = _parting(records, step)
-    events = [
-        side[place] if place < len(side) else None for side, place in zip((ours, theirs), parting[1:], strict=True)
-    ]
+    places, module = (parting.run, parting.reference), None
+    events = [side[place] if place < len(side) else None for side, place in zip((ours, theirs), places, strict=True)]
     shown: list[traces.Event | traces.View | None] = list(events)
     given = None
     if parting.how == "view":
-        shown = [view or event for view, event in zip(origin_of(ours, theirs, *parting[1:])[1:], events, strict=True)]
+        shown = [view or event for view, event in zip(origin_of(ours, theirs, *places)[1:], events, strict=True)]
     elif parting.how == "operand":
-        _, a, b = origin_of(ours, theirs, *parting[1:])
+        _, a, b = origin_of(ours, theirs, *places)
         given = _site(a, sides[0]), _site(b, sides[1])
     run, reference = map(_site, shown, sides)
     at = next((event.step for event in events if event and event.step), step) if window.since else step
@@ -93,16 +91,16 @@ def zoom(sides: tuple[Trial, Trial], step: int, folder: Path, say: Say, after: i
     culprit = Culprit(parting.how, at - is_after, rank, run, reference, given=given, is_after_training=is_after)
     if not run or not reference:
         return culprit
-    places, module = (parting.run, parting.reference), None
     if parting.how == "sequence" or (parting.how == "input" and run.source != reference.source):
         if (ends := module_around(ours, theirs, *places)) is None:
             return culprit
         places, module = ends, ours[ends[0]].module
     say("replaying again, to measure the difference")
     runs = [window.replay(side, places[index], folder / f"measured-{index}") for index, side in enumerate(sides)]
-    if not (elements := _measure(runs, rank)):
+    kept = [traces.kept_path(run.path.parent, rank, "pt") for run in runs]
+    if not all(file.exists() for file in kept) or not (elements := checkpoints.first_difference(*kept)):
         return culprit
-    return dataclasses.replace(culprit, elements=elements, measured_at=module, where=_locate(runs, culprit))
+    return replace(culprit, elements=elements, measured_at=module, where=_locate(runs, culprit))
 
 
 def _parting(records: list[Record], step: int) -> tuple[Parting, int, list[traces.Event], list[traces.Event]]:
@@ -132,13 +130,8 @@ def _parting(records: list[Record], step: int) -> tuple[Parting, int, list[trace
     return min(found, key=lambda item: (item[0].how == "received", item[0].how == "input", item[0].run))
 
 
-def _measure(runs: list[Record], rank: int) -> checkpoints.Elements | None:
-    files = [traces.kept_path(run.path.parent, rank) for run in runs]
-    return checkpoints.first_difference(*files) if all(file.exists() for file in files) else None
-
-
 def _locate(runs: list[Record], culprit: Culprit) -> extents.Where | None:
-    files = [traces.values_path(run.path.parent, culprit.rank) for run in runs]
+    files = [traces.kept_path(run.path.parent, culprit.rank, "npz") for run in runs]
     if not all(file.exists() for file in files):
         return None
     inputs = rows_of(runs[0].rows, max(culprit.step, 1), "input").select(["rank", "shape"]).to_pylist()
@@ -161,12 +154,5 @@ def _site(event: traces.Event | traces.View | None, trial: Trial) -> Site | None
     if trial.tree and path.is_relative_to(trial.tree.path):
         path = trial.tree.repository / path.relative_to(trial.tree.path)
     shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-    return Site(
-        event.module,
-        event.operator,
-        event.arguments,
-        event.is_backward,
-        str(shown),
-        int(line) if line else None,
-        source,
-    )
+    number = int(line) if line else None
+    return Site(event.module, event.operator, event.arguments, event.is_backward, str(shown), number, source)

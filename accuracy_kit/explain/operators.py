@@ -3,11 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise, zip_longest
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from accuracy_kit.explain.traces import Event, Source, View
 
 _WINDOW = 64
+_call = attrgetter("operator", "inputs", "arguments")
+_gist = attrgetter("operator", "inputs", "outputs")
 
 How = Literal["output", "sequence", "view", "operand", "received", "input"]
 """Equal inputs gave another output, or other operators ran. Or the same operator was given another view, another
@@ -41,15 +44,13 @@ def first_parting(ours: Sequence[Event], theirs: Sequence[Event]) -> Parting | N
             made = {output for event in (*ours[i : i + skip[0]], *theirs[j : j + skip[1]]) for output in event.outputs}
             detours.append((Parting("sequence", i, j), made))
             i, j = i + skip[0], j + skip[1]
-        elif a.operator != b.operator:
-            return _source(_read(ours, i) ^ _read(theirs, j), detours) or Parting("sequence", i, j)
-        elif a.inputs == b.inputs:
+        elif (a.operator, a.inputs) == (b.operator, b.inputs):
             return Parting("output", i, j)
         else:
-            how = origin_of(ours, theirs, i, j).how
-            return _source(_read(ours, i) ^ _read(theirs, j), detours) or (
-                detours[-1][0] if detours and how == "input" else Parting(how, i, j)
-            )
+            how: How = origin_of(ours, theirs, i, j).how if a.operator == b.operator else "sequence"
+            plain = detours[-1][0] if detours and how == "input" else Parting(how, i, j)
+            differing = _read(ours, i) ^ _read(theirs, j)
+            return next((parting for parting, made in detours if made & differing), plain)
     if len(ours) - i != len(theirs) - j:
         return Parting("sequence", i, j)
     return detours[0][0] if detours else None
@@ -184,24 +185,12 @@ def _past_module(ours: Sequence[Event], theirs: Sequence[Event], i: int, j: int)
     return (ends[0] - i, ends[1] - j) if ends and ours[ends[0]].outputs == theirs[ends[1]].outputs else None
 
 
-def _source(differing: set[str], detours: list[tuple[Parting, set[str]]]) -> Parting | None:
-    return next((parting for parting, made in detours if made & differing), None)
-
-
 def _back_in_step(ours: Sequence[Event], theirs: Sequence[Event]) -> tuple[int, int] | None:
     """How many events to pass over on one side, so that the other's next event has its twin."""
-    if (ours[0].operator, ours[0].inputs, ours[0].arguments) == (
-        theirs[0].operator,
-        theirs[0].inputs,
-        theirs[0].arguments,
-    ):
+    if _call(ours[0]) == _call(theirs[0]):
         return None
     for distance in range(1, _WINDOW):
         for i, j in ((distance, 0), (0, distance)):
             if i < len(ours) and j < len(theirs) and _gist(ours[i]) == _gist(theirs[j]):
                 return i, j
     return None
-
-
-def _gist(event: Event) -> tuple[object, ...]:
-    return event.operator, event.inputs, event.outputs

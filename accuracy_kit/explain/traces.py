@@ -54,13 +54,9 @@ def trace_path(run: Path, rank: int) -> Path:
     return run / f"trace-{rank}.json"
 
 
-def kept_path(run: Path, rank: int) -> Path:
-    return run / f"output-{rank}.pt"
-
-
-def values_path(run: Path, rank: int) -> Path:
-    """The kept tensors again, for a reader without torch."""
-    return run / f"output-{rank}.npz"
+def kept_path(run: Path, rank: int, suffix: str) -> Path:
+    """The kept tensors are saved as "pt", and for a reader without torch as "npz"."""
+    return run / f"output-{rank}.{suffix}"
 
 
 def read(run: Path, rank: int) -> list[Event] | None:

@@ -23,17 +23,14 @@ from accuracy_kit import patching
 from accuracy_kit.capture import dtensors, launcher, modules
 from accuracy_kit.capture.bus import Listener
 from accuracy_kit.capture.tensors import are_dense, digest, is_freed
-from accuracy_kit.explain.traces import DIGITS, Event, Source, View, kept_path, trace_path, values_path
+from accuracy_kit.explain.traces import DIGITS, Event, Source, View, kept_path, trace_path
 from accuracy_kit.launch import protocol
 from accuracy_kit.profile import files
 from accuracy_kit_kernels.dispatch import is_faking, is_wrapper, unintercepted
 
 _RECORDER = tuple(str(files.PACKAGE / name) for name in ("capture", "checks", "observing"))
 _OWN_FOLDERS = (*_RECORDER, *(files.PACKAGE / name for name in ("explain", "noise", "portable", "launch")))
-_LIBRARIES = (
-    patching.__file__,
-    *map(str, (*torch.__path__, *accuracy_kit_kernels.__path__, *_OWN_FOLDERS)),
-)
+_LIBRARIES = tuple(map(str, (patching.__file__, *torch.__path__, *accuracy_kit_kernels.__path__, *_OWN_FOLDERS)))
 _PASSING_ON = ("patches.py", "determinism.py")
 _OVERWRITING = ("copy_", "fill_", "zero_")
 _UNSET = ("empty", "new_empty", "resize", "set_", "record_stream", "_local_scalar_dense")
@@ -153,8 +150,7 @@ class _Tracer(TorchDispatchMode):
         return module, place, node is not None
 
     def _memory_of(self, tensor: torch.Tensor) -> _Memory:
-        memory: _Memory = self._memories.setdefault(tensor.untyped_storage(), _Memory())
-        return memory
+        return self._memories.setdefault(tensor.untyped_storage(), _Memory())
 
     def _sources(self, items: list[Any]) -> list[Source]:
         found = [(self._memory_of(tensor), _layout(tensor)) for tensor in _readable(items)]
@@ -195,8 +191,8 @@ def _save(tensors: list[torch.Tensor]) -> None:
     if folder := launcher.out():
         copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
         rank = launcher.place_in_launch()[0]
-        torch.save({"output": copies}, kept_path(folder, rank))
-        np.savez(values_path(folder, rank), *map(_as_array, copies))
+        torch.save({"output": copies}, kept_path(folder, rank, "pt"))
+        np.savez(kept_path(folder, rank, "npz"), *map(_as_array, copies))
 
 
 def _as_array(tensor: torch.Tensor) -> np.ndarray:

@@ -1,9 +1,9 @@
 """Find the first commit that changed the bits."""
 
-import dataclasses
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope, for_tolerance
@@ -14,8 +14,7 @@ from accuracy_kit.workflows import revisions
 from accuracy_kit.workflows.trials import Say, Trial, gist, last_words
 
 
-@dataclass(frozen=True)
-class Bisection:
+class Bisection(NamedTuple):
     suspects: dict[str, str]
     """Commits and their subjects, newest first. There are several if some could not run."""
     uncommitted: str | None
@@ -23,7 +22,7 @@ class Bisection:
     comparison: Comparison
     """The newest suspect against the good commit."""
     tested: int
-    skipped: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str]
 
 
 def bisect(trial: Trial, good: str, bad: str | None, build: str | None, scope: Scope, say: Say) -> Bisection:
@@ -35,8 +34,8 @@ def bisect(trial: Trial, good: str, bad: str | None, build: str | None, scope: S
 
         def run(commit: str) -> Record:
             with repository.checkout(commit) as tree, tempfile.TemporaryDirectory(dir=scratch) as out:
-                record = dataclasses.replace(trial, tree=tree).run(Path(out))
-            return dataclasses.replace(record, path=Path(commit[:10]))
+                record = replace(trial, tree=tree).run(Path(out))
+            return replace(record, path=Path(commit[:10]))
 
         def end(commit: str, label: str) -> Record:
             say(f"running {label}")
@@ -51,7 +50,7 @@ def bisect(trial: Trial, good: str, bad: str | None, build: str | None, scope: S
         def judge(record: Record) -> Comparison:
             """Commits may differ in how long they train."""
             steps = min(record.metadata.steps, reference.metadata.steps)
-            return compare(record, reference, dataclasses.replace(scope, steps=steps))
+            return compare(record, reference, replace(scope, steps=steps))
 
         if len(judge(end(first, "the good commit again")).differences):
             raise IncomparableError(
@@ -73,7 +72,7 @@ def bisect(trial: Trial, good: str, bad: str | None, build: str | None, scope: S
                 word = "bad" if len(result.differences) else "good"
                 results |= {commit: result} if word == "bad" else {}
             except AccuracyKitError as error:
-                word, skipped[commit] = "skip", gist(str(error))
+                word, skipped[commit] = "skip", gist(error)
                 say(last_words(error))
             say(f"{commit[:10]}  {word:<4}  {repository.subject(commit)}")
             commit, tested = repository.bisect(word, commit), tested + 1

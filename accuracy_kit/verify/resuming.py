@@ -1,8 +1,8 @@
 """Hold a run that was stopped and resumed against a straight one, and tell lost state from its symptoms."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -24,13 +24,17 @@ def until_the_stop(stopped: Record, straight: Record) -> Comparison:
     step = stopped.metadata.steps
     # Between the steps of its cadence, only a run that ends records its state.
     is_due = step % straight.metadata.profile.get("record", {}).get("every", 1) == 0
-    stopped = stopped if is_due else dataclasses.replace(stopped, rows=stopped.rows.filter(~_is_state_at(step)))
-    result = weigh(*_as_done_by_both(stopped, straight), Scope(steps=step))
+    stopped = stopped if is_due else replace(stopped, rows=stopped.rows.filter(~_is_state_at(step)))
+    message = "the runs differ before the stop, so they are not repeatable, or stopping changes the training"
+    return as_repeat(weigh(*_as_done_by_both(stopped, straight), Scope(steps=step)), message)
+
+
+def as_repeat(result: Comparison, message: str) -> Comparison:
+    """Any difference is nondeterminism. `message` may name the first row's columns in braces."""
     if not len(result.differences):
         return result
-    message = "the runs differ before the stop, so they are not repeatable, or stopping changes the training"
-    finding = Finding("nondeterministic", message, result.differences[0].row["step"])
-    return dataclasses.replace(result, findings=[finding, *result.findings])
+    row = result.differences[0].row
+    return replace(result, findings=[Finding("nondeterministic", message.format(**row), row["step"]), *result.findings])
 
 
 def after_the_stop(resumed: Record, stopped: Record, straight: Record) -> Comparison:
@@ -44,7 +48,7 @@ def after_the_stop(resumed: Record, stopped: Record, straight: Record) -> Compar
         # A generator has rows once its process has drawn from it, which a resumed one may not have yet.
         is_kept = pc.not_equal(rows["kind"], "rng").to_numpy() | (partners(rows, other) >= 0)
         kept = rows.filter(is_kept & (partners(rows, moved) < 0))
-        sides.append(dataclasses.replace(side, rows=kept, metadata=dataclasses.replace(side.metadata, first_step=step)))
+        sides.append(replace(side, rows=kept, metadata=replace(side.metadata, first_step=step)))
     result = weigh(*_as_done_by_both(*sides))
     if len(moved):
         more = f" (and {len(moved) - 1:,} more)" if len(moved) > 1 else ""
@@ -52,12 +56,12 @@ def after_the_stop(resumed: Record, stopped: Record, straight: Record) -> Compar
             f"{moved['name'][0]}{more} came back otherwise than the update of step {step} left it, and is right when "
             "it is next recorded, as when a script clamps or averages before it saves"
         )
-        result = dataclasses.replace(result, notes=[*result.notes, note])
+        result = replace(result, notes=[*result.notes, note])
     if not len(result.differences):
         return result
     causes = list(_lost_state(result.differences, step, straight))
     others = [finding for finding in result.findings if not causes or finding.code not in _SYMPTOMS]
-    return dataclasses.replace(result, findings=[*(causes or [_drift(result.differences, moved)]), *others])
+    return replace(result, findings=[*(causes or [_drift(result.differences, moved)]), *others])
 
 
 def _as_done_by_both(run: Record, reference: Record) -> tuple[Record, Record]:
@@ -65,7 +69,7 @@ def _as_done_by_both(run: Record, reference: Record) -> tuple[Record, Record]:
 
     def shared(side: Record, other: Record) -> Record:
         is_kept = ~side.is_of("saved", "evaluation") | (partners(side.rows, other.rows) >= 0)
-        return dataclasses.replace(side, rows=side.rows.filter(is_kept))
+        return replace(side, rows=side.rows.filter(is_kept))
 
     return shared(run, reference), shared(reference, run)
 
@@ -101,10 +105,9 @@ def _lost_state(differences: Differences, stop: int, straight: Record) -> Iterat
     if step == stop + 1 and "weight" not in saved and (used := differences.first("compute_weight", step)):
         yield _not_restored("the compute weights", used)
     yield from _generator_or_data(differences, step, straight, has_other_weights="weight" in saved)
-    for index in differences.indices("optimizer", step):
-        if differences[index].row["name"].startswith(AMP_SCALE):
-            yield _not_restored("the loss scale or its scaler", differences[index])
-            break
+    states = (differences[index] for index in differences.indices("optimizer", step))
+    if scale := next((found for found in states if found.row["name"].startswith(AMP_SCALE)), None):
+        yield _not_restored("the loss scale or its scaler", scale)
     if rate := differences.first("lr", step):
         yield _not_restored("the learning rate or its scheduler", rate)
 

@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from accuracy_kit.errors import IncomparableError, TrainingError
+from accuracy_kit.errors import IncomparableError, TrainingError, listed
 from accuracy_kit.records.schema import Record
-
-_MOST_NAMED = 3
 
 
 class Leftovers:
@@ -23,9 +21,8 @@ class Leftovers:
         names = [os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path for path in self.read]
         if not (names := list(dict.fromkeys(names))):
             return None
-        more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
         return (
-            f"the rerun read {', '.join(names[:_MOST_NAMED])}{more}, which the run itself wrote. A script that resumes "
+            f"the rerun read {listed(names, 3)}, which the run itself wrote. A script that resumes "
             "from its own files starts where the run ended. Move them away, or put back those that the run started from"
         )
 

@@ -6,6 +6,7 @@ import json
 import os
 from pathlib import Path
 
+from accuracy_kit.launch.search_paths import state_file
 from accuracy_kit.records import local_commands
 from accuracy_kit.records.schema import Record, flattened
 
@@ -28,5 +29,4 @@ def _mark_of(run: Record) -> Path:
     """It is kept away from the project, which may come from anywhere too."""
     settings = flattened(local_commands.whole_profile(run))
     code = {key: value for key, value in settings.items() if key.startswith(CODE_KEYS)}
-    name = hashlib.sha256(json.dumps([os.getcwd(), code], sort_keys=True).encode()).hexdigest()
-    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "accuracy-kit", name)
+    return state_file(hashlib.sha256(json.dumps([os.getcwd(), code], sort_keys=True).encode()).hexdigest())

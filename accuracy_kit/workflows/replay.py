@@ -1,7 +1,7 @@
 """Turn a record's metadata back into a trial. A record may come from anywhere, so what it would run needs consent."""
 
-import dataclasses
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -67,12 +67,12 @@ def trial_of(record: Record, file: Path | None, other: Record) -> Trial:
     variables |= {name: str(metadata.provenance[name]) for name in _SET_BY_LAUNCHER if name in metadata.provenance}
     trial = Trial(file, overrides, device, metadata.injected, variables)
     if paths := search_paths.recall(metadata.provenance.get(SEARCH_PATHS)):
-        return dataclasses.replace(trial, variables=variables | paths.variables, interpreter=paths.interpreter)
+        return replace(trial, variables=variables | paths.variables, interpreter=paths.interpreter)
     return trial
 
 
 def require_command(trial: Trial, record: Record) -> None:
-    if not secrets.is_whole(trial.overrides.get("command", ())):
+    if not trial.has_its_command:
         raise RecordError(
             f"{record.path} hides words of its command, which might be secrets, and has no {local_commands.FILE_NAME} "
             "of its own beside it. Give a profile with that command as --profile, or make the run again here."
@@ -85,7 +85,7 @@ def in_environment_of(trial: Trial, other: Trial) -> Trial:
     if (start := _past_interpreter(ours)) and (end := _past_interpreter(theirs)):
         is_alike = len({Path(word).name.rstrip("0123456789.") for word in (ours[start - 1], theirs[end - 1])}) == 1
         trial = trial.with_settings(command=[*theirs[:end], *ours[start:]]) if is_alike else trial
-    return dataclasses.replace(trial, device=other.device, variables=other.variables, interpreter=other.interpreter)
+    return replace(trial, device=other.device, variables=other.variables, interpreter=other.interpreter)
 
 
 def _past_interpreter(command: list[str]) -> int:
@@ -96,12 +96,8 @@ def _past_interpreter(command: list[str]) -> int:
 
 def foreign_code(trial: Trial) -> dict[str, Any]:
     """The commands and imports that the trial has from its record, and not from the project's profile."""
-    local = _settings(trial.file)
-    return {
-        key: value
-        for key, value in trial.overrides.items()
-        if key.startswith(CODE_KEYS) and value and value != local.get(key)
-    }
+    local, given = _settings(trial.file), trial.overrides.items()
+    return {key: value for key, value in given if key.startswith(CODE_KEYS) and value and value != local.get(key)}
 
 
 def _settings(file: Path | None) -> dict[str, Any]:

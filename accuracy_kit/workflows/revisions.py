@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,9 +55,7 @@ class Repository:
     """Checks out and bisects the revisions of the repository at `root`, and never writes to that."""
 
     def __init__(self, root: Path, scratch: Path, build: str | None) -> None:
-        self.root = root
-        self._scratch = scratch
-        self._build = build
+        self.root, self._scratch, self._build = root, scratch, build
         self._own = scratch / "repository"
         object_format = git(root, "rev-parse", "--show-object-format")
         git(scratch, "init", "--bare", f"--object-format={object_format}", self._own)
@@ -79,25 +78,22 @@ class Repository:
     def last_change(self, file: Path) -> str | None:
         """Return the commit that gave a file its present content, if one did."""
         file = file.resolve()
-        if not file.is_relative_to(self.root):
-            return None
-        if git(self.root, "status", "--porcelain", "--", file):
+        if not file.is_relative_to(self.root) or git(self.root, "status", "--porcelain", "--", file):
             return None
         return git(self.root, "rev-list", "-1", "HEAD", "--", file) or None
 
     def working_tree(self) -> str:
         """Commit the working tree as it is, with new files that git does not ignore. Return HEAD if it is the same."""
         head = self.resolve("HEAD")
-        variables = {"GIT_DIR": str(self._own), "GIT_WORK_TREE": str(self.root)}
-        git(self.root, "read-tree", head, variables=variables)
+        own_git = partial(git, self.root, variables={"GIT_DIR": str(self._own), "GIT_WORK_TREE": str(self.root)})
+        own_git("read-tree", head)
         tracked = git(self.root, "ls-files", "-z", "--cached").split("\0")
         untracked = git(self.root, "ls-files", "-z", "--others", "--exclude-standard").split("\0")
-        committed = git(self.root, "ls-files", "-z", variables=variables).split("\0")  # some may have been deleted
+        committed = own_git("ls-files", "-z").split("\0")  # some may have been deleted
         names = dict.fromkeys([*tracked, *filter(self._is_source, untracked), *committed])
         listing = "".join(f"{name}\0" for name in names if name and not (self.root / name).is_dir())
-        update = ["update-index", "--add", "--remove", "--replace", "-z", "--stdin"]
-        git(self.root, *update, stdin=listing, variables=variables)
-        tree = git(self.root, "write-tree", variables=variables)
+        own_git("update-index", "--add", "--remove", "--replace", "-z", "--stdin", stdin=listing)
+        tree = own_git("write-tree")
         if tree == git(self._own, "rev-parse", f"{head}^{{tree}}"):
             return head
         return git(self._own, "commit-tree", "--no-gpg-sign", "-p", head, "-m", "uncommitted changes", tree)

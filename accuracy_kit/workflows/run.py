@@ -63,15 +63,22 @@ def _provenance(file: Path | None) -> dict[str, Any]:
     return provenance.describe() | ({"profile_file": os.path.relpath(file.resolve())} if file and is_local else {})
 
 
-def _record(out: Path, existed: bool, failure: Failure | None, checkpoint: merge.Ending | None = None) -> Record:
+def _record(out: Path, existed: bool, failure: Failure | None, checkpoint: str | None = None) -> Record:
     if failure and failure.refused and not parts.ranks_present(out):
         (folders.empty if existed else shutil.rmtree)(out)
         raise TrainingError(failure.message, output=failure.output)
     return _merged(out, failure, checkpoint)
 
 
-def _merged(out: Path, failure: Failure | None, checkpoint: merge.Ending | None) -> Record:
-    record = merge.finish(out, failure.message if failure else None, checkpoint, judge=checks.Panel)
+def _merged(out: Path, failure: Failure | None, checkpoint: str | None) -> Record:
+    ending = None
+    if checkpoint and not failure:
+        started = (out / local_commands.FILE_NAME).stat().st_ctime  # by the same clock as the checkpoint's time
+        try:
+            ending = checkpoints.saved_since(Path(checkpoint), started).as_end_of
+        except AccuracyKitError as error:
+            failure = Failure(str(error), refused=True)
+    record = merge.finish(out, failure.message if failure else None, ending, judge=checks.Panel)
     if not record.metadata.finished:
         logs = "" if failure and failure.refused else f" All output is in {out / 'logs'}."
         raise TrainingError(
@@ -106,15 +113,14 @@ class CommandLaunch:
         if request.inject or request.device != "cpu":
             flag = "--inject" if request.inject else "--device"
             raise ProfileError(f"{flag} applies to the reference training, and a command decides for itself. Drop it.")
-        self._out, self._file, self.profile = request.out, file, profile
+        self._out, self._place, self._file, self.profile = request.out, request.place, file, profile
         self.label = self.name = file.stem if file else _name_of(profile.command)
 
     def run(self, on_step: OnStep) -> Record:
         existed = self._out is not None and self._out.exists()
         out = folders.claim(self._out, self.name)
         self._write_plan(out, self._plan())
-        failure = command.supervise_command(self.profile, out, on_step)
-        return _record(out, existed, *self._with_checkpoint(out, failure))
+        return _record(out, existed, command.supervise_command(self.profile, out, on_step), self.profile.checkpoint)
 
     def _plan(self) -> Metadata:
         facts = _provenance(self._file) | determinism_variables(self.profile.deterministic)
@@ -124,23 +130,15 @@ class CommandLaunch:
         local_commands.write(out, self.profile.model_dump())
         parts.write_plan(out, plan)
 
-    def _with_checkpoint(self, out: Path, failure: Failure | None) -> tuple[Failure | None, merge.Ending | None]:
-        if failure or not self.profile.checkpoint:
-            return failure, None
-        started = (out / local_commands.FILE_NAME).stat().st_ctime  # by the same clock as the checkpoint's time
-        try:
-            return None, checkpoints.saved_since(Path(self.profile.checkpoint), started).as_end_of
-        except AccuracyKitError as error:
-            return Failure(str(error), refused=True), None
-
 
 class HostLaunch(CommandLaunch):
     """The user's own training, from a launcher on each host. All `join`; then node 0 runs, and the others follow."""
 
     hosts: Hosts
 
-    def join(self, place: Place) -> None:
-        plan = self._plan()
+    def join(self) -> None:
+        place, plan = self._place, self._plan()
+        assert place
 
         def fill_folder() -> None:
             folders.fill(place.out)
@@ -156,7 +154,7 @@ class HostLaunch(CommandLaunch):
         out = self.hosts.place.out
         failure = self.hosts.run(on_step) or command.complaint(out) or command.shortfall(self.profile, out)
         # Even a refused run keeps its folder, since the other nodes read the reason there.
-        return _merged(out, *self._with_checkpoint(out, failure))
+        return _merged(out, failure, self.profile.checkpoint)
 
     def follow(self) -> int:
         if failure := self.hosts.run(lambda step, loss: None):
@@ -172,7 +170,10 @@ class Launch:
         self.label = f"{self.name} on {profile.parallel.ranks} rank{'s' * (profile.parallel.ranks > 1)}"
         self._data = self._path("data.path", profile.data.path) or files.PASSAGE
         self._data_digest = _digest_data(self._data, profile)
-        self._join = _torchrun_place(self._data_digest)
+        self._join = None
+        if under_torchrun():
+            rank, local_rank = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK"))
+            self._join = Join(rank=rank, local_rank=local_rank, data_digest=self._data_digest)
         self.is_main = self._join is None or self._join.rank == 0
         """Under torchrun, rank 0's launcher alone keeps the record."""
 
@@ -242,10 +243,3 @@ def _with_torchrun_ranks(overrides: Mapping[str, Any]) -> Mapping[str, Any]:
             "Drop the setting, or change torchrun's --nproc-per-node."
         )
     return {**overrides, "parallel.ranks": started}
-
-
-def _torchrun_place(data_digest: str) -> Join | None:
-    if not under_torchrun():
-        return None
-    rank, local_rank = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK"))
-    return Join(rank=rank, local_rank=local_rank, data_digest=data_digest)

@@ -19,7 +19,7 @@ from accuracy_kit.launch.processes import module_command, run_child
 from accuracy_kit.launch.protocol import TREE_VARIABLE
 from accuracy_kit.profile import files, loading
 from accuracy_kit.profile.settings import CommandProfile, Profile
-from accuracy_kit.records import store
+from accuracy_kit.records import secrets, store
 from accuracy_kit.records.schema import Record
 from accuracy_kit.workflows.leftovers import Leftovers
 from accuracy_kit.workflows.revisions import LOCATING_VARIABLES, Tree
@@ -41,6 +41,10 @@ class Trial:
     leftovers: Leftovers | None = field(default=None, compare=False)
     interpreter: str = sys.executable
     """The launcher's, which is also that of the reference training."""
+
+    @property
+    def has_its_command(self) -> bool:
+        return secrets.is_whole(self.overrides.get("command", ()))
 
     def with_settings(self, **overrides: Any) -> "Trial":
         return replace(self, overrides={**self.overrides, **overrides})
@@ -91,25 +95,19 @@ class Trial:
         flags += ["--inject", self.inject] if self.inject else []
         flags += [f"--set={key}={json.dumps(value, ensure_ascii=False)}" for key, value in overrides.items()]
         command = [self.interpreter, *module_command("accuracy_kit")[1:], "run", *flags, *last]
-        status, printed, errors = self._guarded(command, folder, variables, out)
-        has_finding = status == 1 and printed.startswith("{")  # the comparison will show it
-        if status and not has_finding:
-            raise _failure(status, printed, errors)
-        return store.read(out / store.FILE_NAME)
-
-    def _guarded(
-        self, command: list[str], folder: Path, variables: dict[str, str | None], out: Path
-    ) -> tuple[int, str, str]:
-        """The launcher is in the layer too, so that it finds the checkpoint that the command saved."""
+        # The launcher is in the layer too, so that it finds the checkpoint that the command saved.
         with contextlib.nullcontext(self.layer) if self.layer else guard.layer() as layer:
             out.mkdir(parents=True, exist_ok=True)
             command, plan = layer.around(command, out, self.leftovers.span if self.leftovers else None)
-            ending = run_child(command, folder, {**variables, **plan})
+            status, printed, errors = run_child(command, folder, {**variables, **plan})
             if self.leftovers:
                 self.leftovers.read += layer.files_read()
         with contextlib.suppress(OSError):
             out.rmdir()  # only if the run was refused
-        return ending
+        has_finding = status == 1 and printed.startswith("{")  # the comparison will show it
+        if status and not has_finding:
+            raise _failure(status, printed, errors)
+        return store.read(out / store.FILE_NAME)
 
 
 def _failure(status: int, printed: str, errors: str) -> TrainingError:
@@ -124,8 +122,8 @@ def _failure(status: int, printed: str, errors: str) -> TrainingError:
 
 def last_words(error: Exception) -> str:
     """For the terminal alone: a failed command's own last line says the most."""
-    return output_of(error).rpartition("\n")[2].strip() or gist(str(error))
+    return output_of(error).rpartition("\n")[2].strip() or gist(error)
 
 
-def gist(reason: str) -> str:
-    return reason.partition("\n")[0]
+def gist(error: Exception) -> str:
+    return str(error).partition("\n")[0]
