@@ -1,28 +1,33 @@
 """Turn a checkpoint into a record, with the digests that a live run would give."""
 
+import io
 import itertools
 import struct
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 
 from accuracy_kit.capture.tensors import dtype_name
-from accuracy_kit.checkpoints import file_kinds, folders
+from accuracy_kit.checkpoints import file_kinds, folders, pickles
 from accuracy_kit.checkpoints.differences import HeldTensor
 from accuracy_kit.checkpoints.folders import CheckpointFiles
-from accuracy_kit.checkpoints.formats import dcp, documents, packed, rank_pieces, tensor_files
+from accuracy_kit.checkpoints.formats import dcp, documents, tensor_files
 from accuracy_kit.checkpoints.source import Checkpoint, Files
-from accuracy_kit.checkpoints.stored import Opaque, RawFile, Stored, entries_of, values_of
+from accuracy_kit.checkpoints.stored import Entries, Opaque, RawFile, Stored, entries_of, refusing, values_of
 from accuracy_kit.errors import RecordError, listed
 from accuracy_kit.records import digests, entry_names, limits, redaction
 from accuracy_kit.records.rows import Box, Columns, Join, Numbers, Piece
 from accuracy_kit.records.schema import PLAIN, SCHEMA, Metadata
 from accuracy_kit_kernels.digest import lane_count, summarize
+
+_PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"PK")
 
 
 def read(path: Path, found: CheckpointFiles) -> Checkpoint:
@@ -33,7 +38,7 @@ def read(path: Path, found: CheckpointFiles) -> Checkpoint:
     for file, weights in tensor_files.read_weights(found):
         _gather(entries, path, weights.entries)
         _gather(entries, path, _misplaced(found, file, weights))
-        notes += [*weights.notes, *[rank_pieces.ONE_RANK] * weights.holds_pieces]
+        notes += [*weights.notes, *[dcp.ONE_RANK] * weights.holds_pieces]
         for key, text in weights.annotations.items():
             annotations[key].add(text)
     held = {name.partition(entry_names.UNPACKED)[0] for name in entries}
@@ -90,7 +95,7 @@ def _misplaced(found: CheckpointFiles, file: Path, weights: tensor_files.Content
 def _repeat(pieces: Sequence[Path], entries: Mapping[str, Any]) -> bool:
     """Tell whether the ranks' pieces, put together, are the consolidated weights."""
     try:
-        joined = rank_pieces.read_safetensors(pieces)
+        joined = dcp.read_safetensors(pieces)
     except RecordError:
         return False
     return all(isinstance(entries.get(name), Stored) and whole.is_same(entries[name]) for name, whole in joined)
@@ -144,7 +149,7 @@ def _require_tensors(path: Path, entries: Mapping[str, Any]) -> None:
 
 
 def _gather(entries: dict[str, Any], path: Path, named: Iterable[tuple[str, Any]]) -> None:
-    for name, entry in packed.unpacked(named):
+    for name, entry in (part for whole in named for part in _unpacked(*whole)):
         name = _printable(name)
         if name in entries:
             raise RecordError(
@@ -208,3 +213,26 @@ def _other_row(name: str, value: Any) -> dict[str, Any]:
     dtype = PLAIN + ("object" if isinstance(value, Opaque) else type(value).__name__)
     digest = digests.of_bytes(dtype.encode() + content)
     return row | {"dtype": dtype, "digest": digest, "value": float(value) if is_number else None}
+
+
+def _unpacked(name: str, entry: Any) -> Entries:
+    """Take apart a pickle that a state_dict keeps as bytes, as Transformer Engine does with its FP8 `_extra_state`.
+
+    It names each of its tensors by an address, so its bytes differ between equal states.
+    """
+    if content := _pickled_in(entry):
+        load = pickles.load_torch_save if content.startswith(b"PK") else pickles.load_plain_pickle
+        with suppress(RecordError), refusing("it only starts like a pickle"):
+            parts = entries_of("", load(io.BytesIO(content)))
+            if any(isinstance(part, Stored) for _, part in parts):
+                return [(f"{name}{entry_names.UNPACKED}{inner}", part) for inner, part in parts]
+    return [(name, entry)]
+
+
+def _pickled_in(entry: Any) -> bytes | None:
+    if isinstance(entry, bytes | bytearray):
+        return bytes(entry) if entry.startswith(_PICKLE_STARTS) else None
+    if not isinstance(entry, Stored) or entry.dtype != torch.uint8 or len(entry.shape) != 1 or entry.size < 2:
+        return None
+    is_packed = entry.read((slice(0, 2),)).numpy().tobytes() in _PICKLE_STARTS
+    return entry.tensor().numpy().tobytes() if is_packed else None

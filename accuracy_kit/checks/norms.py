@@ -88,10 +88,8 @@ class Norms(Check):
         divisors = (count for count in range(2, metadata.ranks + 1) if not metadata.ranks % count)
         counts = (count for count in divisors if is_round(norm * math.sqrt(count), 1))
         if not is_round(norm, 2) and (count := next(counts, None)):
-            threshold = norm * math.sqrt(count)
-            yield Finding(
-                "norm-miscounted", step, "hidden", value=norm, steps=alike.count, threshold=threshold, times=count
-            )
+            facts = {"value": norm, "steps": alike.count, "threshold": norm * math.sqrt(count), "times": count}
+            yield Finding("norm-miscounted", step, "hidden", **facts)
 
 
 def _is_in_parts(sums: list[np.ndarray]) -> bool:
@@ -110,19 +108,15 @@ def _miscounted(record: Record) -> Iterator[Finding]:
         norms = [row for row in norms if row["value"] is not None and (row["rank"] is None or row["replica"])]
         if not norms:
             continue
-        tensors = _without_copies(record, tensor_kind)
+        tensors = record.of_kind(tensor_kind, columns=_COLUMNS)
+        if copies := [name for _, *others in record.metadata.ties for name in others]:
+            tensors = tensors.filter(~pc.field("name").isin(copies))
         totals = _totals_of(tensors)
         for row in (row for row in norms if row["step"] in totals):
             if facts := _why_wrong(row, totals[row["step"]], tensors, record):
                 place = "" if row["rank"] is None else f" on rank {row['rank']}"
                 yield Finding("norm-miscounted", row["step"], norm=norm_kind, place=place, **facts)
                 break
-
-
-def _without_copies(record: Record, kind: str) -> pa.Table:
-    tensors = record.of_kind(kind, columns=_COLUMNS)
-    copies = [name for _, *others in record.metadata.ties for name in others]
-    return tensors.filter(~pc.field("name").isin(copies)) if copies else tensors
 
 
 def _why_wrong(row: dict[str, Any], total: _Total, tensors: pa.Table, record: Record) -> dict[str, Any] | None:

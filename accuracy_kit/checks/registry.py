@@ -8,18 +8,14 @@ from accuracy_kit.checks.accumulation import Accumulation
 from accuracy_kit.checks.base import Check
 from accuracy_kit.checks.clipping import Clipping
 from accuracy_kit.checks.deliveries import Deliveries
-from accuracy_kit.checks.evaluation_mode import EvaluationMode
 from accuracy_kit.checks.final_weights import FinalWeights
-from accuracy_kit.checks.idle_weights import IdleWeights
-from accuracy_kit.checks.loss_scale import LossScale
+from accuracy_kit.checks.forward_passes import EvaluationMode, UnmovedCopies
 from accuracy_kit.checks.non_finite import NonFinite
 from accuracy_kit.checks.norms import Norms
 from accuracy_kit.checks.replicas import Replicas
-from accuracy_kit.checks.roundings import Roundings
-from accuracy_kit.checks.stale_weights import StaleWeights
-from accuracy_kit.checks.stuck_weights import StuckWeights
+from accuracy_kit.checks.stale_weights import Roundings, StaleWeights
+from accuracy_kit.checks.stuck_weights import IdleWeights, StuckWeights
 from accuracy_kit.checks.twins import Twins
-from accuracy_kit.checks.unmoved_copies import UnmovedCopies
 from accuracy_kit.errors import ProfileError, RecordError, failure_of, suggest
 from accuracy_kit.profile import imports, plugins
 
@@ -34,7 +30,6 @@ BUILT_IN: dict[str, type[Check]] = {
     "norms": Norms,
     "clipping": Clipping,
     "replicas": Replicas,
-    "loss-scale": LossScale,
     "accumulation": Accumulation,
     "evaluation-mode": EvaluationMode,
     "deliveries": Deliveries,

@@ -11,7 +11,6 @@ from pydantic import ValidationError
 from accuracy_kit.errors import ProfileError, suggest
 from accuracy_kit.profile.settings import CommandProfile, Profile, Table
 from accuracy_kit.records import limits, secrets
-from accuracy_kit.records.limits import require_size
 
 
 def load(path: Path | None, overrides: Mapping[str, Any]) -> Any:
@@ -35,7 +34,7 @@ def load(path: Path | None, overrides: Mapping[str, Any]) -> Any:
 
 def _parse(path: Path) -> dict[str, Any]:
     """Parse the file exactly as it is, because any cleaning could change a string in it."""
-    require_size(path, limits.PROFILE_BYTES, "a profile")
+    limits.require_size(path, limits.PROFILE_BYTES, "a profile")
     try:
         content, _ = webencodings.decode(path.read_bytes(), "utf-8", "strict")
     except UnicodeDecodeError as error:
@@ -74,12 +73,8 @@ def _describe(problem: Any, path: Path | None, overrides: Mapping[str, Any], for
     source = "the command line" if any(f"{given}.".startswith(f"{key}.") for given in overrides) else str(path)
     if problem["type"] == "extra_forbidden":
         if any(f"{known}.".startswith(f"{key}.") for known in _KEYS):
-            kind = (
-                "the reference training, and this profile has"
-                if form is CommandProfile
-                else "commands, and this profile has no"
-            )
-            return f"{key} (from {source}) is a setting for {kind} `command`. Remove it."
+            kind, has = ("the reference training", "has") if form is CommandProfile else ("commands", "has no")
+            return f"{key} (from {source}) is a setting for {kind}, and this profile {has} `command`. Remove it."
         return _unknown(key, source)
     expected = problem["msg"].replace("Input should", "it must")
     if problem["type"] == "model_type":

@@ -1,5 +1,6 @@
 """The keys of a profile, with their types, ranges and defaults."""
 
+import math
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -187,9 +188,7 @@ class Profile(Common):
 
 
 def _divides(label: str, total: int, **factors: int) -> None:
-    product = 1
-    for factor in factors.values():
-        product *= factor
+    product = math.prod(factors.values())
     if total % product:
         names, values = " x ".join(factors), " x ".join(map(str, factors.values()))
         arithmetic = f"{values} = {product}" if len(factors) > 1 else values

@@ -6,7 +6,7 @@ The lists are closed. A key that is not on them counts, however much it looks li
 import re
 from typing import Any
 
-from accuracy_kit.records import command_words, redaction
+from accuracy_kit.records import redaction
 from accuracy_kit.records.timings import is_timing
 
 CONTENTS, FREE_TEXT, EMPTY = "contents", "log", "(empty)"
@@ -102,13 +102,13 @@ def shortened(name: str) -> str:
 
 
 def without_secrets(name: str, text: str) -> str:
-    is_marked = any(command_words.is_secret(key, text) for key in _keys(name))
+    is_marked = any(redaction.is_secret(key, text) for key in _keys(name))
     return redaction.SECRET if is_marked else redaction.redacted(text)
 
 
 def may_be_stored(name: str, value: Any) -> bool:
     """A baseline is committed, so it keeps only the text that is plainly no secret, as it does of a command."""
-    is_plain = isinstance(value, str) and command_words.is_plain(_keys(name)[-1], value)
+    is_plain = isinstance(value, str) and redaction.is_plain(_keys(name)[-1], value)
     return is_plain and without_secrets(name, value) == value
 
 

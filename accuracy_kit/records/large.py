@@ -24,17 +24,14 @@ def opened(path: Path, is_trusted: bool = False) -> Record:
     if not stream.metadata.is_run or (stream.size <= ROWS and path.stat().st_size <= _BYTES):
         return stream.whole()
     if not is_trusted:
-        ends = [(steps[0], steps[-1], (np.diff(steps) >= 0).all()) for steps in map(_steps, stream.tables())]
+        groups = (rows["step"].to_numpy() for rows in stream.tables())
+        ends = [(steps[0], steps[-1], (np.diff(steps) >= 0).all()) for steps in groups]
         if not all(is_sorted for *_, is_sorted in ends) or (np.diff(np.ravel([end[:2] for end in ends])) < 0).any():
             raise RecordError(f"the steps of {path} are out of order. Make the run again.")
     record = _LargeRecord(SCHEMA.empty_table(), stream.metadata, path)
     del vars(record)["rows"]  # which uncovers the property
     vars(record)["stream"] = stream
     return record
-
-
-def _steps(rows: pa.Table) -> np.ndarray:
-    return rows["step"].to_numpy()
 
 
 class _LargeRecord(Record):

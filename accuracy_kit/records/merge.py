@@ -12,11 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from accuracy_kit.errors import RecordError, listed
-from accuracy_kit.records import gc_pause, large, limits, parts, store, token_steps
+from accuracy_kit.records import gc_pause, large, limits, parts, stage_names, store, token_steps
 from accuracy_kit.records.kinds import AFTER_A_STEP
 from accuracy_kit.records.rows import Columns, Reader
 from accuracy_kit.records.schema import SCHEMA, Metadata, Record, Scan
-from accuracy_kit.records.stage_names import StageNames
 from accuracy_kit.records.steps import Judge, Merged, Step
 
 Ending = Callable[[Record], Record]
@@ -24,6 +23,7 @@ Ending = Callable[[Record], Record]
 
 _BATCH_ROWS = 1 << 16
 _BATCH_VALUES = 1 << 22
+_OF_DAMAGE = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError, pa.ArrowException)
 _SAVED_ELSEWHERE = (
     "a process that does not train saved tensors after the training had begun. Name that file as the profile's "
     '`checkpoint`, and set allow_unseen = ["saved"]'
@@ -42,7 +42,7 @@ class _Merger:
     """It gives the rows a few steps at a time, and knows the metadata once they have ended."""
 
     def __init__(self, run: Path, failure: str | None, ending: Ending | None, judge: Judge) -> None:
-        self._run, self._reader, self._judge = run, Reader(), judge
+        self._run, self._parts, self._reader, self._judge = run, run / parts.FOLDER, Reader(), judge
         self._gaps: list[dict[str, str]] = []
         self._saved = [SCHEMA.empty_table()]
         with self._reading():
@@ -61,31 +61,29 @@ class _Merger:
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (
-            LookupError,
-            TypeError,
-            ValueError,
-            AttributeError,
-            OverflowError,
-            RecursionError,
-            pa.ArrowException,
-        ) as error:
+        except _OF_DAMAGE as error:
             raise RecordError(
-                f"the files in {self._run / parts.FOLDER} are damaged ({error!r:.100}). Make the run again."
+                f"the files in {self._parts} are damaged ({error!r:.100}). Make the run again."
             ) from error
         except OSError as error:
             raise RecordError(
-                f"cannot read {error.filename or self._run / parts.FOLDER}: {error.strerror}. Make it readable."
+                f"cannot read {error.filename or self._parts}: {error.strerror}. Make it readable."
             ) from None
 
     def _tables(self, failure: str | None, ending: Ending | None) -> Iterator[pa.Table]:
-        batch = _Batch()
+        """Arrow is slow with many small batches, and Python's lists are large."""
+        batch: Columns = {name: [] for name in SCHEMA.names}
+        size = 0
         with self._reading():
             for groups in self._steps(failure):
-                batch.add(groups)
-                if batch.is_full:
-                    yield self._noted(batch.take())
-            rest = Record(batch.take(), self.metadata, self._run)
+                for columns in groups:
+                    for name, pending in batch.items():
+                        pending += columns[name]
+                    size += sum(len(values) for values in columns["values"] if values is not None)
+                if len(batch["step"]) >= _BATCH_ROWS or size >= _BATCH_VALUES:
+                    size = 0
+                    yield self._noted(_taken(batch))
+            rest = Record(_taken(batch), self.metadata, self._run)
             rest = ending(rest) if ending else rest
             self.metadata = rest.metadata
             yield self._noted(rest.rows)
@@ -111,7 +109,7 @@ class _Merger:
             )
         complete = len(headers) == metadata.ranks and list(files) == list(range(metadata.ranks))
         environments = {rank: header["environment"] for rank, header in enumerate(headers)}
-        stage_names = StageNames(headers)
+        new_names = stage_names.by_rank(headers)
         step, finished, judged = metadata.first_step, False, None
         for entries in zip(*files.values(), strict=False) if complete else ():
             if len({entry.get("step") for entry in entries}) > 1:
@@ -120,7 +118,7 @@ class _Merger:
                 break
             if finished := "end" in entries[0]:
                 self._gaps = [gap for entry in entries for gap in entry.get("unseen", ())]
-                if any((self._run / parts.FOLDER).glob(f"{parts.SAVED_ELSEWHERE}*")):
+                if any(self._parts.glob(f"{parts.SAVED_ELSEWHERE}*")):
                     self._gaps.append({"kind": "saved", "reason": _SAVED_ELSEWHERE})
                 metadata = dataclasses.replace(
                     metadata,
@@ -131,7 +129,7 @@ class _Merger:
                     seeded_by_kit=_of_any(entries, "seeded_by_kit") if "seeded_by_kit" in entries[0] else None,
                 )
                 break
-            entries = stage_names.applied(entries)
+            entries = tuple(map(stage_names.applied, entries, new_names))
             try:
                 groups = self._reader.columns(entries)
             except RecordError as error:
@@ -152,7 +150,7 @@ class _Merger:
         if not finished:
             cut = [f"rank {rank}" for rank in files if not parts.has_end(self._run, rank)]
             failure = failure or f"{listed(cut) or 'it'} did not finish: it was stopped, or is still running"
-        if (self._run / parts.FOLDER / parts.SPREAD).exists():
+        if (self._parts / parts.SPREAD).exists():
             failure = failure or _mixed(environments)
         # One rank on torch's own kernels ties the whole run to its environment.
         environment = min(
@@ -211,27 +209,10 @@ def _unseen(gaps: Sequence[dict[str, Any]], scan: Scan) -> list[dict[str, str]]:
     return [{"kind": kind, "reason": reason} for kind, reason in reasons.items()]
 
 
-class _Batch:
-    """Arrow is slow with many small batches, and Python's lists are large."""
-
-    def __init__(self) -> None:
-        self._columns: Columns = {name: [] for name in SCHEMA.names}
-        self._values = 0
-
-    @property
-    def is_full(self) -> bool:
-        return len(self._columns["step"]) >= _BATCH_ROWS or self._values >= _BATCH_VALUES
-
-    def add(self, groups: Sequence[Columns]) -> None:
-        for columns in groups:
-            for name, pending in self._columns.items():
-                pending += columns[name]
-            self._values += sum(len(values) for values in columns["values"] if values is not None)
-
-    def take(self) -> pa.Table:
-        rows = pa.Table.from_batches([pa.RecordBatch.from_pydict(self._columns, SCHEMA)])
-        self._columns, self._values = {name: [] for name in SCHEMA.names}, 0
-        return rows
+def _taken(batch: Columns) -> pa.Table:
+    rows = pa.Table.from_batches([pa.RecordBatch.from_pydict(batch, SCHEMA)])
+    batch.update({name: [] for name in batch})
+    return rows
 
 
 def _capabilities(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:

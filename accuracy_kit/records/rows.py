@@ -100,16 +100,13 @@ class Join:
             # Outside the steps each rank may rightly go its own way, and save or change what the others do not.
             must_agree = not first.per_rank and self._kind not in AFTER_A_STEP
             if must_agree and not is_split:
-                raise self._uncovered(step, boxes)
+                found = ", ".join(f"{box.size} at {box.offset}" for box in boxes[:8])
+                raise RecordError(
+                    f"the shards of {self._kind} {first.box.name} at step {step} do not cover its shape "
+                    f"{boxes[0].shape} exactly once: they are {found}. Record it on every rank that holds a part of it."
+                )
             for rank, own in itertools.groupby(held, lambda index: self.pieces[index].rank):
                 yield _Row(list(own), rank, must_agree)
-
-    def _uncovered(self, step: int, boxes: list[Box]) -> RecordError:
-        found = ", ".join(f"{box.size} at {box.offset}" for box in boxes[:8])
-        return RecordError(
-            f"the shards of {self._kind} {boxes[0].name} at step {step} do not cover its shape {boxes[0].shape} "
-            f"exactly once: they are {found}. Record it on every rank that holds a part of it."
-        )
 
 
 def _place(piece: Piece) -> tuple[int, str]:

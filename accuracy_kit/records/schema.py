@@ -33,7 +33,7 @@ AMP_SCALE = "amp.scale"
 LOGGED_RATE = "logged"
 """An `lr` row for the rate that a framework's log shows, which may be the next step's."""
 
-SCHEMA_1 = pa.schema(
+SCHEMA = pa.schema(
     [
         pa.field("step", pa.int32(), nullable=False),
         pa.field("kind", pa.string(), nullable=False),
@@ -49,17 +49,12 @@ SCHEMA_1 = pa.schema(
         pa.field("non_finite", pa.int64()),
         pa.field("counted", pa.int64()),
         pa.field("replica", pa.bool_(), nullable=False),
-    ]
-)
-SCHEMA = pa.schema(
-    [
-        *SCHEMA_1,
         pa.field("sketch", pa.list_(pa.field("element", pa.float32()))),
         pa.field("pooled", pa.int64()),
         pa.field("floor", pa.float32()),
     ]
 )
-SCHEMAS = {1: SCHEMA_1, 2: SCHEMA, FORMAT_VERSION: SCHEMA}
+SCHEMAS = {1: pa.schema(list(SCHEMA)[: SCHEMA.get_field_index("sketch")]), 2: SCHEMA, FORMAT_VERSION: SCHEMA}
 SKETCH = 32
 """How many sums a sketch has."""
 

@@ -11,8 +11,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from accuracy_kit.records import command_words, digests
-from accuracy_kit.records.redaction import SECRET, redacted_words
+from accuracy_kit.records import digests
+from accuracy_kit.records.redaction import PROGRAM, SECRET, is_plain, redacted_words
 
 # Eight bits show nearly every change, and thousands of PINs share each mark. Earlier releases kept sixteen.
 _MARK_DIGITS = 2
@@ -35,7 +35,7 @@ def without_secrets(command: Sequence[str]) -> list[str]:
 @functools.lru_cache(maxsize=64)  # a merge copies the metadata at every step
 def _shared(command: tuple[str, ...]) -> tuple[str, ...]:
     words = redacted_words(command)  # so that no mark tells anything of a known secret, or changes with it
-    return tuple(map(_plain_or_hidden, [command_words.PROGRAM, *words], words))
+    return tuple(map(_plain_or_hidden, [PROGRAM, *words], words))
 
 
 def _plain_or_hidden(before: str, word: str) -> str:
@@ -44,7 +44,7 @@ def _plain_or_hidden(before: str, word: str) -> str:
     assignment = None if is_value else _ASSIGNMENT.fullmatch(word)
     name, value = assignment.groups() if assignment else ("", word)
     option = name[:-1] or (before if before.startswith("-") and "=" not in before else "")
-    if value == SECRET or command_words.is_plain(option, value):
+    if value == SECRET or is_plain(option, value):
         return word
     hidden = _HIDDEN.fullmatch(value)
     mark = hidden["mark"] if hidden else digests.of_bytes(os.fsencode(value))

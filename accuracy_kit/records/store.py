@@ -231,4 +231,4 @@ def _presence(array: pa.Array) -> np.ndarray:
 
 def _bytes(array: pa.Array) -> pa.Buffer:
     width = array.type.bit_width // 8  # pyarrow 15 has no `byte_width` for numbers
-    return array.buffers()[1].slice(array.offset * width, len(array) * width) if len(array) else pa.py_buffer(b"")
+    return array.buffers()[1].slice(array.offset * width, len(array) * width)

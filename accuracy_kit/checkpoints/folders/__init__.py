@@ -81,9 +81,7 @@ def metadata_of_ranks(folder: Path) -> list[Path]:
 
 
 def checkpoint_at(path: Path) -> CheckpointFiles | None:
-    """Return the files of the checkpoint at `path`. A folder is one if weights lie directly in it, or
-    if Megatron or DeepSpeed saved it.
-    """
+    """A folder is a checkpoint if weights lie directly in it, or if Megatron or DeepSpeed saved it."""
     if path.is_file():
         if is_dcp_metadata(path):
             return CheckpointFiles([path], "dcp")
@@ -95,14 +93,15 @@ def checkpoint_at(path: Path) -> CheckpointFiles | None:
     if weights.files:
         return _with_the_rest(path, weights, path)
     if megatron.is_root(path):
-        folder, note = megatron.latest_in(path)
+        folder, reason = megatron.latest_in(path)
         if (weights := _weights_in(folder)).form not in ("dcp", "megatron_ranks"):
             raise RecordError(f"{folder} has neither a .metadata nor mp_rank folders. Copy it whole, or save it again.")
     elif deepspeed.is_root(path):
-        folder, note = deepspeed.latest_in(path)
+        folder, reason = deepspeed.latest_in(path)
         weights = _of_deepspeed(folder)
     else:
         return None
+    note = f"the weights are those of {folder.name}, {reason}"
     return _with_the_rest(path, weights, folder)._replace(folder=folder, notes=[note])
 
 

@@ -33,27 +33,26 @@ def is_root(folder: Path) -> bool:
 
 
 def latest_in(root: Path) -> tuple[Path, str]:
-    """Return the tag that `latest` names, or else the only one, and a note that says so."""
+    """Return the tag that `latest` names, or else the only one, and why."""
     tracker, tags = root / _TRACKER, sorted(path for path in root.iterdir() if path.is_dir() and is_tag(path))
     if tracker.is_file():
         content = "".join(text.prefixed_lines(tracker)).strip()
-        chosen, reason = [tag for tag in tags if tag.name == content], f"as {_TRACKER} says"
-        if not chosen:
+        if content not in (tag.name for tag in tags):
             raise RecordError(
                 f"{tracker} names {content!r:.60}, which is no saved tag there. Copy it, or name a tag's folder, "
                 f"such as {tags[0]}."
             )
-    else:
-        chosen, reason = tags, "as the only tag"
-        if len(tags) > 1:
-            raise RecordError(f"{root} holds {len(tags)} tags and no file {_TRACKER}. Name one, such as {tags[-1]}.")
-    return chosen[0], f"the weights are those of {chosen[0].name}, {reason}"
+        return root / content, f"as {_TRACKER} says"
+    if len(tags) > 1:
+        raise RecordError(f"{root} holds {len(tags)} tags and no file {_TRACKER}. Name one, such as {tags[-1]}.")
+    return tags[0], "as the only tag"
 
 
 def files_of(tag: Path) -> list[Path]:
     """Return the models' files and then the optimizers', each in the order of the ranks."""
     files = sorted(file for file in tag.glob("*_states.pt") if _ANY_STATES.fullmatch(file.name))
-    known = [*models_among(files), *optimizers_among(files)]
+    models, optimizers = models_and_optimizers(files)
+    known = models + optimizers
     problems = [problem for name, problem in _UNREADABLE.items() if (tag / name).is_dir() and len(files) > 1]
     problems += [
         f"has {file.name}, so it was saved with tensor, pipeline or expert parallelism"
@@ -65,21 +64,13 @@ def files_of(tag: Path) -> list[Path]:
             f"{tag} {problems[0]}, and its whole tensors cannot be put together. Compare its files one by one, or "
             "save the gathered weights."
         )
-    if not models_among(files):
+    if not models:
         raise RecordError(f"{tag} has no model_states.pt, so its saving did not finish. Save or copy it again.")
     return known
 
 
-def models_among(files: Sequence[Path]) -> list[Path]:
-    return _by_rank(_MODEL, files)
-
-
-def optimizers_among(files: Sequence[Path]) -> list[Path]:
-    return _by_rank(_OPTIMIZER, files)
-
-
-def is_of_stage_3(model: Path) -> bool:
-    return model.name.startswith("zero_pp_rank_")
+def models_and_optimizers(files: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    return _by_rank(_MODEL, files), _by_rank(_OPTIMIZER, files)
 
 
 def _by_rank(pattern: re.Pattern[str], files: Sequence[Path]) -> list[Path]:

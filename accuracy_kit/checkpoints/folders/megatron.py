@@ -25,7 +25,7 @@ def is_bookkeeping(file: Path) -> bool:
 
 
 def latest_in(root: Path) -> tuple[Path, str]:
-    """Return the folder that the root's tracker names, and a note that says so."""
+    """Return the folder that the root's tracker names, and why."""
     tracker = root / _TRACKER
     content = "".join(text.prefixed_lines(tracker)).strip()
     if not re.fullmatch(r"[0-9]{1,12}|release", content):
@@ -36,7 +36,7 @@ def latest_in(root: Path) -> tuple[Path, str]:
     folder = root / (content if content == "release" else f"iter_{int(content):07d}")
     if not folder.is_dir():
         raise RecordError(f"{tracker} names {folder.name}, which is missing. Copy it, or name an iteration's folder.")
-    return folder, f"the weights are those of {folder.name}, as {_TRACKER} says"
+    return folder, f"as {_TRACKER} says"
 
 
 def is_torch_dist(folder: Path) -> bool:

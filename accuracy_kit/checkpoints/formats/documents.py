@@ -77,7 +77,7 @@ def _reader_of(file: Path) -> Callable[[Path], Iterable[str]] | None:
         return None
     if is_log(file):
         return _log
-    readers = {".json": _json, ".jsonl": _json_lines, ".csv": _table, ".tsv": _table, ".yaml": _yaml, ".yml": _yaml}
+    readers = {".json": _json, ".jsonl": _json, ".csv": _table, ".tsv": _table, ".yaml": _yaml, ".yml": _yaml}
     return _model_card if file.name == "README.md" else readers.get(file.suffix)
 
 
@@ -108,16 +108,9 @@ def _steady(value: Any, file: Path, keys: str = "") -> Any:
     }
 
 
-def _canonical(written: str, file: Path) -> str:
-    return json.dumps(_steady(json.loads(written, object_pairs_hook=text.with_unique_keys), file), sort_keys=True)
-
-
 def _json(file: Path) -> Iterator[str]:
-    yield _canonical("".join(_lines(file)), file)
-
-
-def _json_lines(file: Path) -> Iterator[str]:
-    return (_canonical(line, file) for line in _lines(file) if line.strip())
+    for written in filter(str.strip, _lines(file)) if file.suffix == ".jsonl" else ["".join(_lines(file))]:
+        yield json.dumps(_steady(json.loads(written, object_pairs_hook=text.with_unique_keys), file), sort_keys=True)
 
 
 def _table(file: Path) -> Iterator[str]:

@@ -32,11 +32,6 @@ _BUCKET = re.compile(r"optimizer\.distributed\.dp_group_idx_\d+\.gbuf_idx_\d+\..
 _ALIGNMENT = 64  # elements, at multiples of which the parameters start in a bucket
 
 
-def is_training_state(metadata: dcp.Metadata) -> bool:
-    """Tell whether a plain DCP folder is Megatron's, as in its fsdp_dtensor format."""
-    return {"checkpoint_version", "args"} <= metadata.saved.keys()
-
-
 def unpack(name: str, content: bytes) -> Entries:
     """Take a pickled entry apart, since its bytes differ with paths and with which objects were shared."""
     value = pickles.load_torch_save(io.BytesIO(content))

@@ -1,19 +1,22 @@
 """Read one file of a checkpoint, or the files of its weights, into named entries."""
 
 import pickle
+import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from accuracy_kit import text
 from accuracy_kit.checkpoints import file_kinds, folders, pickles
-from accuracy_kit.checkpoints.formats import arrays, dcp, deepspeed, documents, megatron, rank_pieces, settings
+from accuracy_kit.checkpoints.formats import dcp, deepspeed, documents, megatron, settings
 from accuracy_kit.checkpoints.source import Files
-from accuracy_kit.checkpoints.stored import Entries, RawFile, Stored, entries_of, refusing
+from accuracy_kit.checkpoints.stored import Entries, Opaque, RawFile, Stored, entries_of, refusing
 from accuracy_kit.errors import RecordError
+from accuracy_kit.records import digests, limits
 
 # The format from before torch 1.6 starts with a pickled number.
 _OLD_STARTS = [pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol) for protocol in range(2, 6)]
@@ -38,9 +41,9 @@ def read_weights(found: folders.CheckpointFiles) -> Iterator[tuple[Path, Content
     if found.form == "deepspeed":
         yield first, _read_deepspeed(found.files)
     elif found.is_in_pieces:
-        yield first, Contents(rank_pieces.read_safetensors(found.files), [rank_pieces.NO_SHAPES])
+        yield first, Contents(dcp.read_safetensors(found.files), [dcp.NO_SHAPES])
     elif found.form == "numpy":
-        entries = entries_of("", {name: arrays.comparable(array) for name, array in arrays.load(first).items()})
+        entries = entries_of("", {name: _comparable(array) for name, array in _arrays(first).items()})
         yield first, Contents(entries, files=Files(has_names=not file_kinds.is_npy(first)))
     elif found.form == "megatron_ranks":
         for file in found.files:
@@ -59,13 +62,13 @@ def read(file: Path) -> Contents:
         return Contents(dcp.read_by_rank(folders.metadata_of_ranks(file.parent)))
     if file_kinds.is_safetensors(file):
         return _read_safetensors(file)
-    rank_pieces.require_only_tensors(file)
+    dcp.require_only_tensors(file)
     if file_kinds.is_config(file.name):
         return _or_by_bytes(file, lambda: settings.of_config(text.parse_json(file)))
     if file_kinds.is_trainer_state(file):
         return _or_by_bytes(file, lambda: settings.of_trainer_state(text.parse_json(file)))
     if file_kinds.is_numpy(file):
-        return _or_by_bytes(file, lambda: entries_of("", arrays.load(file)))
+        return _or_by_bytes(file, lambda: entries_of("", _arrays(file)))
     if _is_plain_pickle(file):
         with file.open("rb") as stream:
             return _or_by_bytes(file, lambda: entries_of("", pickles.load_plain_pickle(stream)))
@@ -86,14 +89,13 @@ def _or_by_bytes(file: Path, take_apart: Callable[[], Entries]) -> Contents:
 
 
 def _read_deepspeed(files: Sequence[Path]) -> Contents:
-    """Read the files of one tag."""
-    models, optimizers = folders.deepspeed.models_among(files), folders.deepspeed.optimizers_among(files)
+    models, optimizers = folders.deepspeed.models_and_optimizers(files)
     saved: dict[Path, Any] = {}
     for file in files:
         with refusing(f"{file} {_DAMAGED}"):
             saved[file] = pickles.load_torch_file(file)
     of_models, of_optimizers = ([saved[file] for file in own] for own in (models, optimizers))
-    is_stage_3 = folders.deepspeed.is_of_stage_3(models[0])
+    is_stage_3 = models[0].name.startswith("zero_pp_rank_")
     entries = deepspeed.put_together(files[0].parent, of_models, of_optimizers, is_stage_3)
     notes = []
     if not optimizers and saved[models[0]].get("param_shapes"):
@@ -108,17 +110,17 @@ def _read_dcp(file: Path) -> Contents:
         entries, notes = megatron.as_logical(metadata, dcp.read(metadata, megatron.unpack))
         common = file.with_name(folders.megatron.COMMON_STATE)
         return Contents(entries + (_read_torch_save(common) if common.exists() else []), notes, megatron.MODEL_NAMES)
-    if megatron.is_training_state(metadata):
+    if {"checkpoint_version", "args"} <= metadata.saved.keys():  # Megatron's fsdp_dtensor format
         return Contents(dcp.read(metadata, megatron.unpack), files=megatron.OWN_NAMES)
     return Contents(dcp.read(metadata))
 
 
 def _read_safetensors(file: Path) -> Contents:
-    tensors, header = rank_pieces.open_safetensors(file)
+    tensors, header = dcp.open_safetensors(file)
     return Contents(
         [(name, Stored.whole(tensor)) for name, tensor in tensors.items()],
         files=Files(has_annotations=True),
-        holds_pieces=any(map(any, rank_pieces.offsets_in(header).values())),
+        holds_pieces=any(map(any, dcp.offsets_in(header).values())),
         annotations={key: header[key] for key in sorted(header) if key not in _OF_THE_FORMAT},
     )
 
@@ -136,3 +138,30 @@ def _is_plain_pickle(file: Path) -> bool:
     start = text.start_of(file, 32)
     is_old_torch_save = any(start.startswith(old) or old.startswith(start) for old in _OLD_STARTS)
     return start.startswith(b"\x80") and not is_old_torch_save
+
+
+def _arrays(file: Path) -> dict[str, Any]:
+    """That of an .npy file is mapped, and those of an .npz file are read into memory."""
+    problem = f"{file} is damaged or cut short, or holds Python objects, which only running code could load"
+    with refusing(problem, "Save it again, with arrays of numbers"):
+        if file_kinds.is_npy(file):
+            array = np.load(file, mmap_mode="r", allow_pickle=False)
+            # np.save can be called again and again on one open file, and np.load sees only the first array.
+            has_more = array.offset + array.nbytes < file.stat().st_size
+            return {"tensor": array} | ({"digest of the whole file": RawFile.of(file).digest} if has_more else {})
+        with zipfile.ZipFile(file) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+        if size > limits.NPZ_BYTES:
+            raise RecordError(
+                f"{file} unpacks to {size:,} bytes, and the limit for an .npz file is {limits.NPZ_BYTES:,}. "
+                "Save it as safetensors or as .npy files, which are not read into memory."
+            )
+        with np.load(file, allow_pickle=False) as arrays:
+            return dict(arrays)
+
+
+def _comparable(value: Any) -> Any:
+    """An array of text, dates or records is no tensor, so its bytes are compared."""
+    if not isinstance(value, np.ndarray) or value.dtype.kind in "biufc":
+        return value
+    return Opaque(digests.of_bytes(f"{value.dtype.descr}{value.shape}".encode() + value.tobytes()))

@@ -1,4 +1,4 @@
-"""Did clipping reach the gradients that the optimizer received, and with the right factor?"""
+"""Did clipping and unscaling reach the gradients that the optimizer received, and with the right factors?"""
 
 import math
 from collections import defaultdict
@@ -14,10 +14,11 @@ from accuracy_kit.records.steps import Step
 
 _FACTOR_TOLERANCE = 0.02
 _OFF, _WRONG, _SCALED = "clipping-off", "clipping-wrong", "clipped-before-unscaling"
+_TWO_SCALES = "DeepSpeed multiplied step {step}'s losses by {applied:g}, but divided their gradients by {removed:g}. "
 
 
 class Clipping(Check):
-    codes = (_OFF, _WRONG, _SCALED)
+    codes = (_OFF, _WRONG, _SCALED, "loss-scale-wrong")
     watcher = f"{__name__}.watcher:ClipCalls"
     sentences = {
         "unscaled": "the gradient norm at step {step} is {norm:.6g}, above clip_grad = {threshold:g}, but the "
@@ -39,6 +40,10 @@ class Clipping(Check):
         "{scale}, as by a loss scale, so the threshold in effect is {in_effect:.3g}. Unscale before clipping",
         _WRONG: "clipping to {threshold:.4g} takes the factor {factor:.6g} at step {step}, but the optimizer received "
         "the gradients times {share:.6g}",
+        "loss-scale-wrong": _TWO_SCALES + "This release does not apply its loss scale in this set-up. Use a ZeRO stage "
+        "above 0, or BF16",
+        "note": _TWO_SCALES + "It raises its loss scale before it unscales, so this happens in every step that "
+        "raises the scale",
     }
 
     _has_clipped_beside_zero = False
@@ -51,6 +56,8 @@ class Clipping(Check):
                 yield Finding(code, step.number, "own under ZeRO" if seen["has_gradients"] else "none under ZeRO")
         for _, seen in step.on("clipping"):
             yield Finding(_SCALED if seen["sign"] == "while scaled" else _OFF, step.number, **seen)
+        for _, scales in step.on("loss scale"):
+            yield Finding(None if scales["applied"] == scales["due"] else "loss-scale-wrong", step.number, **scales)
 
     def read(self, window: Record) -> list[Finding]:
         return [*_unscaled(window), *_wrong_factor(window)]

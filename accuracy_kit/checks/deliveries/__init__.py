@@ -54,6 +54,9 @@ class _Share(NamedTuple):
         return abs(self.size - size) > 0.2 + self.doubt
 
 
+_Shares = dict[_Key, dict[_Slot, _Share]]
+
+
 class Deliveries(Check):
     codes = ("gradient-lost", "gradient-not-cleared")
     watcher = f"{__name__}.watcher:Gradients"
@@ -75,8 +78,6 @@ class Deliveries(Check):
         samples, earlier = _gathered(step), self._earlier
         self._earlier = {key: own.received for key, own in samples.items()}
         shares = {key: found for key, own in samples.items() if (found := _shares(own, earlier.get(key)))}
-        if not shares:
-            return
         judged = {"within": _within_a_pass(shares, step), "uncleared": _uncleared(shares, step)}
         for topic, finding in (judged | {"between": _between_passes(shares, samples, step)}).items():
             if finding:
@@ -148,7 +149,7 @@ def _shares(samples: _Samples, earlier: np.ndarray | None) -> dict[_Slot, _Share
     return {slots[at]: _Share(relative[at], doubts[at] + abs(relative[at]) * doubts[top]) for at in usable}
 
 
-def _within_a_pass(shares: dict[_Key, dict[_Slot, _Share]], step: Step) -> Finding | None:
+def _within_a_pass(shares: _Shares, step: Step) -> Finding | None:
     """No script decides between the deliveries of one backward pass."""
     uneven: dict[str, list[_Share]] = {}
     for (name, _), found in shares.items():
@@ -157,14 +158,10 @@ def _within_a_pass(shares: dict[_Key, dict[_Slot, _Share]], step: Step) -> Findi
             best = max(uses)
             if best.is_clearly_not(0) and any(use.is_clearly_not(best.size) for use in uses if best.doubt < 0.1):
                 uneven.setdefault(name, uses)
-    if not uneven:
-        return None
-    return Finding("gradient-lost", step.number, "within a pass", **_facts_of(uneven))
+    return Finding("gradient-lost", step.number, "within a pass", **_facts_of(uneven)) if uneven else None
 
 
-def _between_passes(
-    shares: dict[_Key, dict[_Slot, _Share]], samples: dict[_Key, _Samples], step: Step
-) -> Finding | None:
+def _between_passes(shares: _Shares, samples: dict[_Key, _Samples], step: Step) -> Finding | None:
     uneven: dict[str, list[_Share]] = {}
     dropped, kept = set[_Pass](), set[_Pass]()
     for key, found in shares.items():
@@ -198,7 +195,7 @@ def _has_no_other_use(entry: dict) -> bool:
     return not entry["has_input_gradient"] and all(first == last for first, last in entry["weights"])
 
 
-def _uncleared(shares: dict[_Key, dict[_Slot, _Share]], step: Step) -> Finding | None:
+def _uncleared(shares: _Shares, step: Step) -> Finding | None:
     """Against deliveries that are averaged over the ranks, the old gradient counts once for each rank."""
     earlier = {name: found[_EARLIER] for (name, _), found in shares.items() if _EARLIER in found}
     names = [name for name, share in earlier.items() if share.is_clearly(1) or share.is_clearly(len(step.lines))]

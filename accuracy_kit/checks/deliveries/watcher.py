@@ -8,9 +8,8 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,8 +32,7 @@ _WATCHED_WEIGHTS = 4
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
-@dataclass
-class _Pass:
+class _Pass(NamedTuple):
     number: int
     uses: list[torch.Tensor]
 
@@ -116,7 +114,7 @@ class Gradients(Listener):
         is_alone = len(recording.optimizers) == 1
         for name in list(self._passes) if is_alone else self._passes.keys() & {name for name, _ in received}:
             for places, passes in self._passes.pop(name).items():
-                for order, (number, uses) in enumerate((own.number, own.uses) for own in passes):
+                for order, (number, uses) in enumerate(passes):
                     parts += [(name, places, (order, use, number), values) for use, values in enumerate(uses)]
         if not parts:
             return
@@ -162,12 +160,9 @@ def _sampled(pieces: Iterable[Piece]) -> Iterator[tuple[str, tuple[int, ...], to
         for local, shape, offset in [piece] if isinstance(piece, Shard) else shards_of(piece):
             places, indices = _positions(tuple(shape), tuple(offset), tuple(local.shape), local.device)
             if places and local.is_floating_point() and local.element_size() > 1:
-                yield name, places, _taken(local.detach(), indices).float()
-
-
-def _taken(tensor: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-    """Apple's MPS has no `take`, which elsewhere spares a strided tensor the copy."""
-    return tensor.reshape(-1)[indices] if tensor.is_mps else tensor.take(indices)
+                # Apple's MPS has no `take`, which elsewhere spares a strided tensor the copy.
+                values = local.detach().reshape(-1)[indices] if local.is_mps else local.detach().take(indices)
+                yield name, places, values.float()
 
 
 @lru_cache(maxsize=4096)

@@ -74,13 +74,11 @@ class _Start:
 
     def __init__(self, step: Step) -> None:
         pieces, numbers = step.pieces_of("weight")
-        ties = [tie for line in step.lines for tie in line["ties"]]
         self._tables = {name for _, names in step.on("tables") for name in names}
-        self._holders: dict[str, set[int]] = defaultdict(set)
         by_name = defaultdict(list)
         for piece, (squares, largest, _) in zip(pieces, numbers.statistics.tolist(), strict=True):
-            self._holders[piece.box.name].add(piece.rank)
             by_name[piece.box.name].append((piece, squares, largest))
+        self._holders = {name: {piece.rank for piece, *_ in held} for name, held in by_name.items()}
         self._initial = step.digests("weight")
         varied = {
             name: held[0][0].box
@@ -89,7 +87,9 @@ class _Start:
         }
         self._matrices = [name for name, box in varied.items() if len(box.shape) > 1]
         self._sharded = {name: _has_equal_shards(by_name[name]) for name in self._matrices}
-        declared = {name for _, *others in ties for name in others}  # the rows show these
+        declared = {
+            name for line in step.lines for _, *others in line["ties"] for name in others
+        }  # the rows show these
         by_digest = defaultdict(list)
         for name in (name for name in self._initial if name in varied and name not in declared):
             by_digest[self._initial[name]].append(name)
@@ -126,7 +126,8 @@ class _Start:
 
     def _should_be_tied(self, original: str, name: str) -> bool:
         """An embedding with a trained twin, unless their neighbours are twins too, as in a model's two towers."""
-        if not {original, name} & self._tables or {original, name} & self._unmoved or _is_copy(name, original):
+        both = {original, name}
+        if not both & self._tables or both & self._unmoved or any(re.match(r"copy\d+\.", own) for own in both):
             return False
         prefixes = _distinct_prefixes(original, name)
         pairs = ((first, other) for other, first in self._original.items() if other != name)
@@ -135,15 +136,15 @@ class _Start:
     def _of_layers(self, pairs: list[tuple[str, str]]) -> Finding:
         trained = [pair for pair in pairs if not set(pair) & self._unmoved]
         original, name = (trained or pairs)[0]
-        code, sign = (
-            ("weights-start-equal", "stages") if trained and self._repeats_a_stage(trained) else (None, "layers")
-        )
+        is_stage = trained and self._repeats_a_stage(trained)
+        code, sign = ("weights-start-equal", "stages") if is_stage else (None, "layers")
         return Finding(code, 0, sign, name=name, original=original, pairs=len(pairs), parted=self._parted[name])
 
     def _repeats_a_stage(self, pairs: list[tuple[str, str]]) -> bool:
         """Layers that a script copies on purpose are copies within a rank too."""
         for original, name in pairs:
-            if self._holders[original] & self._holders[name] or "expert" in name or _role(name) != _role(original):
+            has_its_role = re.sub(r"\d+", "", name) == re.sub(r"\d+", "", original)
+            if self._holders[original] & self._holders[name] or "expert" in name or not has_its_role:
                 return False
         copies = {name for _, name in pairs}
         beside = [name for name in self._matrices if self._holders[name] == self._holders[pairs[0][1]]]
@@ -187,14 +188,6 @@ def _alike_on_all_ranks(step: Step) -> list[str]:
         if rank is not None:
             digests[name].append(digest)
     return [name for name, own in digests.items() if len(own) > 1 and len(set(own)) == 1]
-
-
-def _is_copy(*names: str) -> bool:
-    return any(re.match(r"copy\d+\.", name) for name in names)
-
-
-def _role(name: str) -> str:
-    return re.sub(r"\d+", "", name)
 
 
 def _distinct_prefixes(one: str, other: str) -> tuple[tuple[str, ...], ...]:

@@ -1,4 +1,4 @@
-"""Digest one weight of each copy of the model that runs beside it."""
+"""Follow the mode that the model trains in, and digest one weight of each copy that runs beside it."""
 
 import weakref
 from typing import Any
@@ -15,6 +15,25 @@ from accuracy_kit.capture.recording import Recording
 from accuracy_kit.capture.tensors import local_floats
 from accuracy_kit_kernels.digest import summarize
 from accuracy_kit_kernels.dispatch import unintercepted
+
+
+class Modes(Listener):
+    def __init__(self, recording: Recording) -> None:
+        super().__init__(recording)
+        self._modes: set[bool] = set()
+        self._has_trained_in_mode = False
+
+    def after_forward(self, module: nn.Module, output: Any, is_held: bool) -> None:
+        if is_held and torch.is_grad_enabled():
+            self._modes.add(module.training)
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self.recording.steps == self.recording.first_step:
+            self._has_trained_in_mode |= True in self._modes
+        elif self._has_trained_in_mode and self._modes == {False}:
+            self.recording.add_evidence("evaluation mode", True)
+            self.recording.bus.remove(self)
+        self._modes.clear()
 
 
 class CopyCalls(Listener):

@@ -1,5 +1,7 @@
 """Sample the weights that a model computed on beside their main copies, to see how they round."""
 
+from collections.abc import Sequence
+
 import torch
 from torch.optim import Optimizer
 
@@ -16,13 +18,10 @@ class Copies(Listener):
         recording = self.recording
         if recording.wants_compute_weights and (pairs := recording.adapter.rounded_by_script(parameters_of(optimizer))):
             forms = tuple((name, dtype_name(weight.dtype), min(weight.numel(), SAMPLES)) for name, _, weight in pairs)
-            mains, weights = [_sample(main) for _, main, _ in pairs], [_sample(weight) for _, _, weight in pairs]
-            recording.add_evidence("roundings", [forms, _joined(mains), _joined(weights)])
+            _, mains, weights = zip(*pairs, strict=True)
+            recording.add_evidence("roundings", [forms, _sampled(mains), _sampled(weights)])
 
 
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().reshape(-1)[:: max(tensor.numel() // SAMPLES, 1)][:SAMPLES]
-
-
-def _joined(samples: list[torch.Tensor]) -> torch.Tensor:
+def _sampled(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    samples = [tensor.detach().reshape(-1)[:: max(tensor.numel() // SAMPLES, 1)][:SAMPLES] for tensor in tensors]
     return torch.cat([sample.to(samples[0].device) for sample in samples]).float()

@@ -1,10 +1,21 @@
-"""Copies of a trained model that run in several steps and never move, as a rollout engine that is never synced."""
+"""Notes on what the forward passes ran: a model that was left in evaluation mode, or a copy that is never synced."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from accuracy_kit.checks.base import Check, Finding
 from accuracy_kit.records.steps import Merged, Step
+
+
+class EvaluationMode(Check):
+    watcher = f"{__name__}.watcher:Modes"
+    sentences = {
+        "note": "step {step} trains in evaluation mode, and the first did not. That is right only if dropout and batch "
+        "statistics are meant to stop there"
+    }
+
+    def add(self, step: Step) -> Iterator[Finding]:
+        return (Finding(None, step.number) for _ in step.on("evaluation mode"))
 
 
 class UnmovedCopies(Check):
