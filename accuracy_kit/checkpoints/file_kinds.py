@@ -95,12 +95,10 @@ def holds_other_tensors(file: Path) -> bool:
     start = start_of(file, 1 << 16)
     if _OTHER_TENSOR_SUFFIX.search(file.name) or start.startswith((b"\x93NUMPY", b"GGUF", b"\x89HDF")):
         return True
-    return not _NO_STATE.fullmatch(file.name) and not _is_text(start)
-
-
-def _is_text(start: bytes) -> bool:
+    if _NO_STATE.fullmatch(file.name):
+        return False
     try:
         codecs.getincrementaldecoder("utf-8")().decode(start)
     except UnicodeDecodeError:
-        return False
-    return not re.search(rb"[\x00-\x06\x0e-\x1a]", start)
+        return True
+    return bool(re.search(rb"[\x00-\x06\x0e-\x1a]", start))

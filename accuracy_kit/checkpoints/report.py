@@ -25,7 +25,7 @@ from accuracy_kit.reports.layout import inserted
 _MOST_TENSORS = 4
 # Sizing reads the data again, and slowly. The first few tensors are always sized, and more up to this many elements.
 _LEAST_TENSORS, _MOST_ELEMENTS = 4, 1 << 27
-NOT_KEPT, NULL = "<not kept>", "<null>"
+_NOT_KEPT, _NULL = "<not kept>", "<null>"
 _NUMBERS = {f"{PLAIN}{kind.__name__}": kind for kind in (bool, int, float)}
 
 
@@ -132,7 +132,7 @@ def _plain_changes(differences: Differences, run: Checkpoint, reference: Checkpo
         name = found.row["name"]
         label, before, after = entry_names.shortened(name), _value(theirs, reference), _value(ours, run)
         if before is None and after is None:  # a missing key means the default, which need not be null
-            before, after = (NULL if row else None for row in (theirs, ours))
+            before, after = (_NULL if row else None for row in (theirs, ours))
         if isinstance(before, History) and isinstance(after, History):
             pairs = itertools.zip_longest(before.points, after.points, fillvalue=(None, None))
             # By repr, since a NaN does not equal itself.
@@ -157,11 +157,11 @@ def _value(row: Row | None, record: Checkpoint) -> Any:
         return None
     if row["value"] is not None:
         return _NUMBERS.get(row["dtype"], float)(row["value"])
-    return record.plain.get(row["name"], record.metadata.texts.get(row["name"], NOT_KEPT))
+    return record.plain.get(row["name"], record.metadata.texts.get(row["name"], _NOT_KEPT))
 
 
 def _shown(name: str, value: Any) -> Any:
-    if value is None or value is NOT_KEPT or value is NULL or isinstance(value, int | float):
+    if value is None or value is _NOT_KEPT or value is _NULL or isinstance(value, int | float):
         return value
     if isinstance(value, History):
         return f"<a log up to step {value.points[-1][0]}>"

@@ -68,7 +68,6 @@ class Checkpoint(Record):
 
     @property
     def plain_rows(self) -> pa.Table:
-        """Its numbers and text."""
         return self.rows.filter(pc.starts_with(pc.field("dtype"), PLAIN))
 
     def renamed(self, rows: pa.Table, names: Mapping[str, str]) -> Self:

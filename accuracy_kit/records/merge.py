@@ -1,10 +1,10 @@
 """Merge the ranks' parts into one record."""
 
-import dataclasses
 import itertools
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +52,7 @@ class _Merger:
     def concluded(self, scan: Scan) -> Metadata:
         """Some conclusions need another look at the rows."""
         with self._reading():
-            metadata = dataclasses.replace(self.metadata, unseen=_unseen(self._gaps, scan))
+            metadata = replace(self.metadata, unseen=_unseen(self._gaps, scan))
             copies = [gap for gap in self._gaps if gap["kind"] == "copy"]
             has_copy = bool(_unseen(copies, lambda columns: map(_of_the_steps, scan([*columns, "kind"]))))
             return self._judge.concluded(Merged(metadata, scan, pa.concat_tables(self._saved), has_copy))
@@ -99,7 +99,7 @@ class _Merger:
         headers = [header for file in files.values() if (header := next(file, None))]
         if headers:
             first = headers[0]
-            metadata = dataclasses.replace(
+            metadata = replace(
                 metadata,
                 ranks=first["ranks"],
                 first_step=first["first_step"],
@@ -120,7 +120,7 @@ class _Merger:
                 self._gaps = [gap for entry in entries for gap in entry.get("unseen", ())]
                 if any(self._parts.glob(f"{parts.SAVED_ELSEWHERE}*")):
                     self._gaps.append({"kind": "saved", "reason": _SAVED_ELSEWHERE})
-                metadata = dataclasses.replace(
+                metadata = replace(
                     metadata,
                     saved_as=[file for entry in entries for file in entry.get("saved_as", ())],
                     persistent=_of_any(entries, "persistent"),
@@ -141,7 +141,9 @@ class _Merger:
             yield groups if token_steps.keeps(metadata, step) else list(map(_with_tokens_hashed, groups))
             self._gaps = [gap for entry in entries for gap in entry.get("unseen", ())]
             ties = dict.fromkeys(tuple(names) for entry in entries for names in entry["ties"])
-            metadata = dataclasses.replace(metadata, capabilities=_capabilities(entries), ties=list(map(list, ties)))
+            first, *others = (entry["capabilities"] for entry in entries)
+            agreed = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
+            metadata = replace(metadata, capabilities=agreed, ties=list(map(list, ties)))
             environments |= {rank: entry["environment"] for rank, entry in enumerate(entries) if "environment" in entry}
         if unmatched := [key for key in metadata.capabilities if key.startswith(parts.UNMATCHED)]:
             failure = failure or f"{unmatched[0].removeprefix(parts.UNMATCHED)} matches nothing on any rank. Correct it"
@@ -156,7 +158,7 @@ class _Merger:
         environment = min(
             environments.values(), key=lambda own: own.get("key") == "portable", default=metadata.environment
         )
-        self.metadata = dataclasses.replace(
+        self.metadata = replace(
             metadata, steps=step, finished=failure is None, failure=failure, environment=environment
         )
 
@@ -213,12 +215,6 @@ def _taken(batch: Columns) -> pa.Table:
     rows = pa.Table.from_batches([pa.RecordBatch.from_pydict(batch, SCHEMA)])
     batch.update({name: [] for name in batch})
     return rows
-
-
-def _capabilities(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """One counts only if every rank says the same."""
-    first, *others = (entry["capabilities"] for entry in entries)
-    return {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
 
 
 def finish(

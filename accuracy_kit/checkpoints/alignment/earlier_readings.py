@@ -17,23 +17,24 @@ from accuracy_kit.records import digests, entry_names
 from accuracy_kit.records.migrate import Unread
 from accuracy_kit.records.schema import PLAIN, SCHEMA, Record
 
-_TEXT = f"{PLAIN}str"
-_OF_CONFIG = re.compile(r"[^:]*config\.json:(.*\.)?(_.*|(\w*_)?(path|dir|file|version)|is_local|local_files_only)")
-_OF_FRAMEWORK = re.compile(r"([^:]*\.metadata:|mp_rank_[\d_]+\.)?args\..*|(rank\d+:)?engine:ds_(config\..*|version)")
-_OF_FORMAT = re.compile(r"([^:]*:)?__metadata__\..*|index:.*|[^:]*training_args\.bin:_.*")
+_LATER_SETTINGS = re.compile(
+    r"[^:]*config\.json:(.*\.)?(_.*|(\w*_)?(path|dir|file|version)|is_local|local_files_only)"
+    r"|([^:]*\.metadata:|mp_rank_[\d_]+\.)?args\..*|(rank\d+:)?engine:ds_(config\..*|version)"
+    r"|([^:]*:)?__metadata__\..*|index:.*|[^:]*training_args\.bin:_.*"
+)
 
 
 def _is_later_setting(row: Row) -> bool:
     name = row["name"]
     is_empty = row["dtype"].removeprefix(PLAIN) in ("NoneType", "list", "dict")
     is_empty_setting = is_empty and file_kinds.is_settings(name.partition(":")[0])
-    return is_empty_setting or any(form.fullmatch(name) for form in (_OF_CONFIG, _OF_FRAMEWORK, _OF_FORMAT))
+    return is_empty_setting or bool(_LATER_SETTINGS.fullmatch(name))
 
 
 _ENTRIES: dict[str, Callable[[Row], bool]] = {
     Unread.documents: lambda row: row["dtype"].startswith(PLAIN) and entry_names.is_whole_file(row["name"]),
     Unread.settings: lambda row: row["dtype"].startswith(PLAIN) and _is_later_setting(row),
-    Unread.objects: lambda row: row["dtype"] == _TEXT or ".__arguments__." in row["name"],
+    Unread.objects: lambda row: row["dtype"] == f"{PLAIN}str" or ".__arguments__." in row["name"],
 }
 _FILES: dict[str, Callable[[str], bool]] = {
     Unread.roots: lambda file: file.startswith(file_kinds.ABOVE),
@@ -80,8 +81,7 @@ def in_common(sides: Sides, coverage: Coverage, notes: list[str]) -> Sides:
 
 
 def _by_name(record: Record) -> dict[str, Row]:
-    rows = record.of_kind("checkpoint")
-    return {row["name"]: row for row in rows.select(["kind", "name", "dtype"]).to_pylist()}
+    return {row["name"]: row for row in record.of_kind("checkpoint", columns=["name", "dtype"]).to_pylist()}
 
 
 def _with_unpacked_set_aside(

@@ -197,12 +197,12 @@ def indexed_by(index: Path, document: Any) -> CheckpointFiles:
     places = document.get("weight_map") if isinstance(document, dict) else None
     if not isinstance(places, dict) or not places or not all(isinstance(name, str) for name in places.values()):
         raise RecordError(f"the index {index} has no weight_map from names to files. Save the checkpoint again.")
-    for name in sorted(set(places.values())):
+    for name in (names := sorted(set(places.values()))):
         if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
             raise RecordError(f"the index {index} points outside its folder, to {name!r}. Save the checkpoint again.")
         if not (index.parent / name).is_file():
             raise RecordError(f"the index {index} lists the shard {name}, which is missing. Copy all the shards.")
-    return CheckpointFiles([index.parent / name for name in sorted(set(places.values()))], "files", places, index)
+    return CheckpointFiles([index.parent / name for name in names], "files", places, index)
 
 
 def _require_all_shards(files: Sequence[Path]) -> None:

@@ -1,4 +1,4 @@
-"""Read torch.distributed.checkpoint (DCP) folders, and its safetensors files of each rank's pieces.
+"""Read torch.distributed.checkpoint (DCP) folders, and the safetensors files of each rank's pieces.
 
 torch's own reader unpickles the metadata unguarded, and copies every tensor into memory. So the metadata is read
 here, and each piece, which is a whole `torch.save` file, is loaded as a part of a file mapping. With safetensors as
@@ -191,25 +191,29 @@ def read_by_rank(files: Sequence[Path]) -> Entries:
 
 
 def _of_ranks(name: str, by_rank: dict[int, Saved]) -> Iterator[tuple[str, Any]]:
-    (_, first), *others = by_rank.items()
-    if first.is_tensor:
-        shards = [(rank, shard) for rank, saved in by_rank.items() for shard in saved.shards(name)]
-        yield from _with_differing_copies(name, *first.form, shards)
+    """Several ranks may have saved one piece. The lowest gives the entry, and a copy that differs is an entry too."""
+    (_, lowest), *others = by_rank.items()
+    if not lowest.is_tensor:
+        yield from _plain_values(name, content := lowest.content())
+        for rank, saved in others:
+            if (own := saved.content()) != content:
+                yield from _plain_values(f"{name}@rank{rank}", own)
         return
-    yield from _plain_values(name, content := first.content())
-    for rank, saved in others:
-        if (copy := saved.content()) != content:
-            yield from _plain_values(_name_of_copy(name, rank), copy)
+    dtype, shape = lowest.form
+    firsts: dict[tuple[tuple[int, ...], ...], Shard] = {}
+    for rank, shard in ((rank, shard) for rank, saved in by_rank.items() for shard in saved.shards(name)):
+        is_of_whole = tuple(shard.shape) == shape  # a tensor that is a rank's own may have any size
+        first = firsts.setdefault((tuple(shard.offset), tuple(shard.local.shape)), shard) if is_of_whole else None
+        copy = Stored.whole(shard.local)
+        if first is None or (first is not shard and not copy.is_same(Stored.whole(first.local))):
+            yield f"{name}@rank{rank}", copy
+    yield name, _joined(name, dtype, shape, list(firsts.values()))
 
 
 def offsets_in(metadata: Mapping[str, str] | None) -> dict[str, tuple[int, ...]]:
     """Return where each tensor of a safetensors file starts in the whole, if DCP wrote the file."""
     sharding = json.loads((metadata or {}).get(_SHARDING_KEY, "{}"))
     return {name: tuple(place["saved_offsets"]) for name, place in sharding.items()}
-
-
-def _name_of_copy(name: str, rank: int) -> str:
-    return f"{name}@rank{rank}"
 
 
 def _joined(name: str, dtype: torch.dtype, shape: tuple[int, ...], shards: Sequence[Shard]) -> Stored:
@@ -224,20 +228,6 @@ def _joined(name: str, dtype: torch.dtype, shape: tuple[int, ...], shards: Seque
     return Stored(dtype, shape, shards)
 
 
-def _with_differing_copies(
-    name: str, dtype: torch.dtype, shape: tuple[int, ...], saved: Sequence[tuple[int, Shard]]
-) -> Iterator[tuple[str, Stored]]:
-    """Several ranks may have saved one piece. The lowest gives the tensor, and a copy that differs is an entry too."""
-    firsts: dict[tuple[tuple[int, ...], ...], Shard] = {}
-    for rank, shard in saved:
-        is_of_whole = tuple(shard.shape) == shape  # a tensor that is a rank's own may have any size
-        first = firsts.setdefault((tuple(shard.offset), tuple(shard.local.shape)), shard) if is_of_whole else None
-        copy = Stored.whole(shard.local)
-        if first is None or (first is not shard and not copy.is_same(Stored.whole(first.local))):
-            yield _name_of_copy(name, rank), copy
-    yield name, _joined(name, dtype, shape, list(firsts.values()))
-
-
 def open_safetensors(file: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     """Return a file's tensors, which are mapped, and the text in its header."""
     require_only_tensors(file)
@@ -248,20 +238,18 @@ def open_safetensors(file: Path) -> tuple[dict[str, torch.Tensor], dict[str, str
 
 def read_safetensors(files: Sequence[Path]) -> Entries:
     """Read the files of HuggingFaceStorageWriter(save_distributed=True). A tensor ends where its last piece does."""
-    pieces = defaultdict(list)
+    pieces, entries = defaultdict(list), []
     for tensors, header in map(open_safetensors, files):
         offsets = offsets_in(header)
         for name, local in tensors.items():
             pieces[name].append((local, offsets.get(name, (0,) * local.ndim)))
     with refusing(f"the checkpoint {files[0].parent} is not whole", "Copy all ranks' files, and no others"):
-        return [(name, _up_to_last_piece(name, found)) for name, found in pieces.items()]
-
-
-def _up_to_last_piece(name: str, pieces: Sequence[tuple[torch.Tensor, tuple[int, ...]]]) -> Stored:
-    ends = [[start + size for start, size in zip(offset, local.shape, strict=True)] for local, offset in pieces]
-    shape = tuple(map(max, zip(*ends, strict=True)))
-    shards = [Shard(local, shape, offset) for local, offset in pieces if local.numel()]
-    return _joined(name, pieces[0][0].dtype, shape, shards)
+        for name, found in pieces.items():
+            ends = [[start + size for start, size in zip(offset, local.shape, strict=True)] for local, offset in found]
+            shape = tuple(map(max, zip(*ends, strict=True)))
+            shards = [Shard(local, shape, offset) for local, offset in found if local.numel()]
+            entries.append((name, _joined(name, found[0][0].dtype, shape, shards)))
+    return entries
 
 
 def require_only_tensors(file: Path) -> None:

@@ -8,7 +8,7 @@ repeat another entry has one of its own where it does not: `module:NAME` for the
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,18 +34,10 @@ _LEFT_OUT = (
 )
 
 
-class _Span(NamedTuple):
-    """The `count` elements of a tensor from `start` on, which lie in a rank's flat tensor from `offset` on."""
-
-    rank: int
-    start: int
-    count: int  # type: ignore[assignment]
-    offset: int
-
-
 class _Place(NamedTuple):
     shape: tuple[int, ...]
-    spans: Sequence[_Span]
+    spans: Sequence[tuple[int, int, int, int]]
+    """Each is a rank, the start and the count of its elements in the tensor, and their offset in its flat one."""
 
     def within(self, flats: Sequence[torch.Tensor]) -> Stored:
         """The tensor that lies here, given each rank's flat one."""
@@ -70,10 +62,12 @@ def put_together(tag: Path, models: Sequence[State], optimizers: Sequence[State]
         shared = models[0].get("shared_params") or {}
         weights = {name: weights[first] for name, first in shared.items() if first in weights} | weights
         entries: Entries = {}
-        for rank, model in enumerate(models):
-            _add(entries, rank, _of_model(model, weights))
-        for rank, optimizer in enumerate(optimizers):
-            _add(entries, rank, dict(_of_optimizer(optimizer, groups, rank)))
+        of_models = (_of_model(model, weights) for model in models)
+        of_optimizers = (_of_optimizer(optimizer, groups, rank) for rank, optimizer in enumerate(optimizers))
+        for rank, own in chain(enumerate(of_models), enumerate(of_optimizers)):
+            for name, entry in own.items():
+                if not rank or name not in entries or not _is_same(entries[name], entry):
+                    entries[f"rank{rank}:{name}" if rank else name] = entry
         return entries | dict(_moments(optimizers, groups))
 
 
@@ -120,7 +114,7 @@ def _each_cut(shapes: Mapping[str, Sequence[int]], lengths: Sequence[int]) -> di
         size = math.prod(shape)
         part = -(-size // len(lengths))
         starts = enumerate(range(0, size, part or 1))
-        places[name] = _Place(tuple(shape), [_Span(rank, at, min(part, size - at), offset) for rank, at in starts])
+        places[name] = _Place(tuple(shape), [(rank, at, min(part, size - at), offset) for rank, at in starts])
         offset += part
     if set(lengths) != {offset}:
         raise ValueError(f"a group has {lengths[:8]} elements on its ranks, and its parameters {offset} on each")
@@ -135,7 +129,7 @@ def _cut_as_one(
     for (name, shape), padding in zip(shapes.items(), paddings, strict=True):
         end = start + math.prod(shape)
         overlaps = ((rank, max(start, bounds[rank]), min(end, bounds[rank + 1])) for rank in range(len(lengths)))
-        spans = [_Span(rank, low - start, high - low, low - bounds[rank]) for rank, low, high in overlaps if low < high]
+        spans = [(rank, low - start, high - low, low - bounds[rank]) for rank, low, high in overlaps if low < high]
         places[name], start = _Place(tuple(shape), spans), end + padding
     # The whole is padded to an even length for each rank.
     if min(paddings, default=0) < 0 or not 0 <= bounds[-1] - start < 2 * len(lengths):
@@ -190,7 +184,7 @@ def _moments(optimizers: Sequence[State], groups: Sequence[_Group]) -> Iterator[
         yield from ((f"optimizer:{name}.{key}", place.within(flats)) for name, place in groups[index][0].items())
 
 
-def _of_optimizer(optimizer: State, groups: Sequence[_Group], rank: int) -> Iterator[tuple[str, Any]]:
+def _of_optimizer(optimizer: State, groups: Sequence[_Group], rank: int) -> Entries:
     """All but the weights and the moments. A flat tensor's count of steps is that of each parameter in it."""
     states, settings = _inner(optimizer)
     repeated = (*_FLAT_WEIGHTS, *_INNER_STATE, *_LEFT_OUT, "ds_version")
@@ -200,15 +194,7 @@ def _of_optimizer(optimizer: State, groups: Sequence[_Group], rank: int) -> Iter
         places, flats = groups[index]
         own = {key: value for key, value in state.items() if not _is_elementwise(value, flats[rank])}
         rest |= dict.fromkeys(places, own)
-    return ((f"optimizer:{name}", entry) for name, entry in entries_of("", rest))
-
-
-def _add(entries: Entries, rank: int, own: Entries) -> None:
-    for name, entry in own.items():
-        if not rank:
-            entries[name] = entry
-        elif name not in entries or not _is_same(entries[name], entry):
-            entries[f"rank{rank}:{name}"] = entry
+    return {f"optimizer:{name}": entry for name, entry in entries_of("", rest)}
 
 
 def _is_same(one: Any, other: Any, may_round: bool = False) -> bool:

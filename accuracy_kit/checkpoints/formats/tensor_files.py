@@ -2,6 +2,7 @@
 
 import pickle
 import zipfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,9 +13,9 @@ import torch
 
 from accuracy_kit import text
 from accuracy_kit.checkpoints import file_kinds, folders, pickles
-from accuracy_kit.checkpoints.formats import dcp, deepspeed, documents, megatron, settings
-from accuracy_kit.checkpoints.source import Files
-from accuracy_kit.checkpoints.stored import Entries, Opaque, RawFile, Stored, entries_of, refusing
+from accuracy_kit.checkpoints.formats import dcp, deepspeed, documents, megatron
+from accuracy_kit.checkpoints.source import Files, History
+from accuracy_kit.checkpoints.stored import Entries, Opaque, RawFile, Stored, entries_of, refusing, unwrapped
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records import digests, limits
 
@@ -22,6 +23,7 @@ from accuracy_kit.records import digests, limits
 _OLD_STARTS = [pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol) for protocol in range(2, 6)]
 _OF_THE_FORMAT = ("format", "DCP_SHARDING_INFO", "DCP_VERSION")
 _DAMAGED = "is damaged, cut short or no torch.save file"
+_SETS = ("target_modules", "exclude_modules", "target_parameters")  # PEFT writes them in any order
 
 
 class Contents(NamedTuple):
@@ -64,9 +66,9 @@ def read(file: Path) -> Contents:
         return _read_safetensors(file)
     dcp.require_only_tensors(file)
     if file_kinds.is_config(file.name):
-        return _or_by_bytes(file, lambda: settings.of_config(text.parse_json(file)))
+        return _or_by_bytes(file, lambda: _of_config(text.parse_json(file)))
     if file_kinds.is_trainer_state(file):
-        return _or_by_bytes(file, lambda: settings.of_trainer_state(text.parse_json(file)))
+        return _or_by_bytes(file, lambda: _of_trainer_state(text.parse_json(file)))
     if file_kinds.is_numpy(file):
         return _or_by_bytes(file, lambda: entries_of("", _arrays(file)))
     if _is_plain_pickle(file):
@@ -130,7 +132,7 @@ def _read_torch_save(file: Path) -> Entries:
         entries = entries_of("", loaded := pickles.load_torch_file(file))
         has_tensors = any(isinstance(entry, Stored) for _, entry in entries)
         are_arguments = file.name == file_kinds.TRAINING_ARGUMENTS and isinstance(loaded, pickles.Foreign)
-        return settings.of_arguments(loaded) if are_arguments and not has_tensors else entries
+        return list(_settings_of("", unwrapped(loaded, set()))) if are_arguments and not has_tensors else entries
     return _by_bytes(file)
 
 
@@ -165,3 +167,42 @@ def _comparable(value: Any) -> Any:
     if not isinstance(value, np.ndarray) or value.dtype.kind in "biufc":
         return value
     return Opaque(digests.of_bytes(f"{value.dtype.descr}{value.shape}".encode() + value.tobytes()))
+
+
+def _of_config(settings: dict[str, Any]) -> Entries:
+    return list(_settings_of("", _steady(settings, "peft_type" in settings)))
+
+
+def _steady(settings: dict[str, Any], is_peft: bool) -> dict[str, Any]:
+    """Undo what differs between equal saves: the order of sets, and 8.0 for 8."""
+    steady = {}
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            value = _steady(value, is_peft)
+        elif isinstance(value, list) and (key in _SETS or (is_peft and key.endswith("_modules"))):
+            value = sorted(value, key=repr)
+        elif isinstance(value, float) and value.is_integer():
+            value = int(value)
+        steady[key] = value
+    return steady
+
+
+def _of_trainer_state(state: dict[str, Any]) -> Entries:
+    """Each metric of the log is one entry, since a long training logs more values than a baseline should have rows."""
+    logged = defaultdict(list)
+    for line in state.pop("log_history", ()):
+        for metric in line.keys() - {"step"}:
+            logged[metric].append((line.get("step"), line[metric]))
+    histories = [(f"log_history.{metric}", History(tuple(logged[metric]))) for metric in sorted(logged)]
+    return [*_settings_of("", state), *histories]
+
+
+def _settings_of(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """A null or an empty list is a setting too, since a missing key means the default."""
+    if not isinstance(value, Mapping | list):
+        yield from entries_of(name, value)
+    elif name and not value:
+        yield name, value
+    else:
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _settings_of(f"{name}.{key}" if name else str(key), item)

@@ -1,4 +1,4 @@
-"""A forward pass on other weights than the last update left: copies that are old, or weights that something changed."""
+"""A forward pass on other weights than the last update left, unless those are only rounded stochastically."""
 
 import dataclasses
 import itertools
@@ -120,7 +120,7 @@ def _whole(step: Step, kind: str) -> dict[str, str]:
 
 
 class Roundings(Check):
-    """Stochastic rounding is not stale: it takes either neighbour afresh, and leans neither to zero nor backwards."""
+    """Stochastic rounding takes either neighbour afresh, and leans neither to zero nor to where the weight was."""
 
     codes = ("stale-weights",)
     watcher = f"{__name__}.watcher:Copies"
