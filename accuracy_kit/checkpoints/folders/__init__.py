@@ -81,9 +81,7 @@ def metadata_of_ranks(folder: Path) -> list[Path]:
 
 
 def checkpoint_at(path: Path) -> CheckpointFiles | None:
-    """Return the files of the checkpoint at `path`. A folder is one if weights lie directly in it, or
-    if Megatron or DeepSpeed saved it.
-    """
+    """A folder is a checkpoint if weights lie directly in it, or if Megatron or DeepSpeed saved it."""
     if path.is_file():
         if is_dcp_metadata(path):
             return CheckpointFiles([path], "dcp")
@@ -95,14 +93,15 @@ def checkpoint_at(path: Path) -> CheckpointFiles | None:
     if weights.files:
         return _with_the_rest(path, weights, path)
     if megatron.is_root(path):
-        folder, note = megatron.latest_in(path)
+        folder, reason = megatron.latest_in(path)
         if (weights := _weights_in(folder)).form not in ("dcp", "megatron_ranks"):
             raise RecordError(f"{folder} has neither a .metadata nor mp_rank folders. Copy it whole, or save it again.")
     elif deepspeed.is_root(path):
-        folder, note = deepspeed.latest_in(path)
+        folder, reason = deepspeed.latest_in(path)
         weights = _of_deepspeed(folder)
     else:
         return None
+    note = f"the weights are those of {folder.name}, {reason}"
     return _with_the_rest(path, weights, folder)._replace(folder=folder, notes=[note])
 
 
@@ -198,12 +197,12 @@ def indexed_by(index: Path, document: Any) -> CheckpointFiles:
     places = document.get("weight_map") if isinstance(document, dict) else None
     if not isinstance(places, dict) or not places or not all(isinstance(name, str) for name in places.values()):
         raise RecordError(f"the index {index} has no weight_map from names to files. Save the checkpoint again.")
-    for name in sorted(set(places.values())):
+    for name in (names := sorted(set(places.values()))):
         if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
             raise RecordError(f"the index {index} points outside its folder, to {name!r}. Save the checkpoint again.")
         if not (index.parent / name).is_file():
             raise RecordError(f"the index {index} lists the shard {name}, which is missing. Copy all the shards.")
-    return CheckpointFiles([index.parent / name for name in sorted(set(places.values()))], "files", places, index)
+    return CheckpointFiles([index.parent / name for name in names], "files", places, index)
 
 
 def _require_all_shards(files: Sequence[Path]) -> None:

@@ -1,24 +1,29 @@
 """Read one file of a checkpoint, or the files of its weights, into named entries."""
 
 import pickle
+import zipfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from accuracy_kit import text
 from accuracy_kit.checkpoints import file_kinds, folders, pickles
-from accuracy_kit.checkpoints.formats import arrays, dcp, deepspeed, documents, megatron, rank_pieces, settings
-from accuracy_kit.checkpoints.source import Files
-from accuracy_kit.checkpoints.stored import Entries, RawFile, Stored, entries_of, refusing
+from accuracy_kit.checkpoints.formats import dcp, deepspeed, documents, megatron
+from accuracy_kit.checkpoints.source import Files, History
+from accuracy_kit.checkpoints.stored import Entries, Opaque, RawFile, Stored, entries_of, refusing, unwrapped
 from accuracy_kit.errors import RecordError
+from accuracy_kit.records import digests, limits
 
 # The format from before torch 1.6 starts with a pickled number.
 _OLD_STARTS = [pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol) for protocol in range(2, 6)]
 _OF_THE_FORMAT = ("format", "DCP_SHARDING_INFO", "DCP_VERSION")
 _DAMAGED = "is damaged, cut short or no torch.save file"
+_SETS = ("target_modules", "exclude_modules", "target_parameters")  # PEFT writes them in any order
 
 
 class Contents(NamedTuple):
@@ -38,9 +43,9 @@ def read_weights(found: folders.CheckpointFiles) -> Iterator[tuple[Path, Content
     if found.form == "deepspeed":
         yield first, _read_deepspeed(found.files)
     elif found.is_in_pieces:
-        yield first, Contents(rank_pieces.read_safetensors(found.files), [rank_pieces.NO_SHAPES])
+        yield first, Contents(dcp.read_safetensors(found.files), [dcp.NO_SHAPES])
     elif found.form == "numpy":
-        entries = entries_of("", {name: arrays.comparable(array) for name, array in arrays.load(first).items()})
+        entries = entries_of("", {name: _comparable(array) for name, array in _arrays(first).items()})
         yield first, Contents(entries, files=Files(has_names=not file_kinds.is_npy(first)))
     elif found.form == "megatron_ranks":
         for file in found.files:
@@ -59,13 +64,13 @@ def read(file: Path) -> Contents:
         return Contents(dcp.read_by_rank(folders.metadata_of_ranks(file.parent)))
     if file_kinds.is_safetensors(file):
         return _read_safetensors(file)
-    rank_pieces.require_only_tensors(file)
+    dcp.require_only_tensors(file)
     if file_kinds.is_config(file.name):
-        return _or_by_bytes(file, lambda: settings.of_config(text.parse_json(file)))
+        return _or_by_bytes(file, lambda: _of_config(text.parse_json(file)))
     if file_kinds.is_trainer_state(file):
-        return _or_by_bytes(file, lambda: settings.of_trainer_state(text.parse_json(file)))
+        return _or_by_bytes(file, lambda: _of_trainer_state(text.parse_json(file)))
     if file_kinds.is_numpy(file):
-        return _or_by_bytes(file, lambda: entries_of("", arrays.load(file)))
+        return _or_by_bytes(file, lambda: entries_of("", _arrays(file)))
     if _is_plain_pickle(file):
         with file.open("rb") as stream:
             return _or_by_bytes(file, lambda: entries_of("", pickles.load_plain_pickle(stream)))
@@ -86,14 +91,13 @@ def _or_by_bytes(file: Path, take_apart: Callable[[], Entries]) -> Contents:
 
 
 def _read_deepspeed(files: Sequence[Path]) -> Contents:
-    """Read the files of one tag."""
-    models, optimizers = folders.deepspeed.models_among(files), folders.deepspeed.optimizers_among(files)
+    models, optimizers = folders.deepspeed.models_and_optimizers(files)
     saved: dict[Path, Any] = {}
     for file in files:
         with refusing(f"{file} {_DAMAGED}"):
             saved[file] = pickles.load_torch_file(file)
     of_models, of_optimizers = ([saved[file] for file in own] for own in (models, optimizers))
-    is_stage_3 = folders.deepspeed.is_of_stage_3(models[0])
+    is_stage_3 = models[0].name.startswith("zero_pp_rank_")
     entries = deepspeed.put_together(files[0].parent, of_models, of_optimizers, is_stage_3)
     notes = []
     if not optimizers and saved[models[0]].get("param_shapes"):
@@ -108,17 +112,17 @@ def _read_dcp(file: Path) -> Contents:
         entries, notes = megatron.as_logical(metadata, dcp.read(metadata, megatron.unpack))
         common = file.with_name(folders.megatron.COMMON_STATE)
         return Contents(entries + (_read_torch_save(common) if common.exists() else []), notes, megatron.MODEL_NAMES)
-    if megatron.is_training_state(metadata):
+    if {"checkpoint_version", "args"} <= metadata.saved.keys():  # Megatron's fsdp_dtensor format
         return Contents(dcp.read(metadata, megatron.unpack), files=megatron.OWN_NAMES)
     return Contents(dcp.read(metadata))
 
 
 def _read_safetensors(file: Path) -> Contents:
-    tensors, header = rank_pieces.open_safetensors(file)
+    tensors, header = dcp.open_safetensors(file)
     return Contents(
         [(name, Stored.whole(tensor)) for name, tensor in tensors.items()],
         files=Files(has_annotations=True),
-        holds_pieces=any(map(any, rank_pieces.offsets_in(header).values())),
+        holds_pieces=any(map(any, dcp.offsets_in(header).values())),
         annotations={key: header[key] for key in sorted(header) if key not in _OF_THE_FORMAT},
     )
 
@@ -128,7 +132,7 @@ def _read_torch_save(file: Path) -> Entries:
         entries = entries_of("", loaded := pickles.load_torch_file(file))
         has_tensors = any(isinstance(entry, Stored) for _, entry in entries)
         are_arguments = file.name == file_kinds.TRAINING_ARGUMENTS and isinstance(loaded, pickles.Foreign)
-        return settings.of_arguments(loaded) if are_arguments and not has_tensors else entries
+        return list(_settings_of("", unwrapped(loaded, set()))) if are_arguments and not has_tensors else entries
     return _by_bytes(file)
 
 
@@ -136,3 +140,69 @@ def _is_plain_pickle(file: Path) -> bool:
     start = text.start_of(file, 32)
     is_old_torch_save = any(start.startswith(old) or old.startswith(start) for old in _OLD_STARTS)
     return start.startswith(b"\x80") and not is_old_torch_save
+
+
+def _arrays(file: Path) -> dict[str, Any]:
+    """That of an .npy file is mapped, and those of an .npz file are read into memory."""
+    problem = f"{file} is damaged or cut short, or holds Python objects, which only running code could load"
+    with refusing(problem, "Save it again, with arrays of numbers"):
+        if file_kinds.is_npy(file):
+            array = np.load(file, mmap_mode="r", allow_pickle=False)
+            # np.save can be called again and again on one open file, and np.load sees only the first array.
+            has_more = array.offset + array.nbytes < file.stat().st_size
+            return {"tensor": array} | ({"digest of the whole file": RawFile.of(file).digest} if has_more else {})
+        with zipfile.ZipFile(file) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+        if size > limits.NPZ_BYTES:
+            raise RecordError(
+                f"{file} unpacks to {size:,} bytes, and the limit for an .npz file is {limits.NPZ_BYTES:,}. "
+                "Save it as safetensors or as .npy files, which are not read into memory."
+            )
+        with np.load(file, allow_pickle=False) as arrays:
+            return dict(arrays)
+
+
+def _comparable(value: Any) -> Any:
+    """An array of text, dates or records is no tensor, so its bytes are compared."""
+    if not isinstance(value, np.ndarray) or value.dtype.kind in "biufc":
+        return value
+    return Opaque(digests.of_bytes(f"{value.dtype.descr}{value.shape}".encode() + value.tobytes()))
+
+
+def _of_config(settings: dict[str, Any]) -> Entries:
+    return list(_settings_of("", _steady(settings, "peft_type" in settings)))
+
+
+def _steady(settings: dict[str, Any], is_peft: bool) -> dict[str, Any]:
+    """Undo what differs between equal saves: the order of sets, and 8.0 for 8."""
+    steady = {}
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            value = _steady(value, is_peft)
+        elif isinstance(value, list) and (key in _SETS or (is_peft and key.endswith("_modules"))):
+            value = sorted(value, key=repr)
+        elif isinstance(value, float) and value.is_integer():
+            value = int(value)
+        steady[key] = value
+    return steady
+
+
+def _of_trainer_state(state: dict[str, Any]) -> Entries:
+    """Each metric of the log is one entry, since a long training logs more values than a baseline should have rows."""
+    logged = defaultdict(list)
+    for line in state.pop("log_history", ()):
+        for metric in line.keys() - {"step"}:
+            logged[metric].append((line.get("step"), line[metric]))
+    histories = [(f"log_history.{metric}", History(tuple(logged[metric]))) for metric in sorted(logged)]
+    return [*_settings_of("", state), *histories]
+
+
+def _settings_of(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """A null or an empty list is a setting too, since a missing key means the default."""
+    if not isinstance(value, Mapping | list):
+        yield from entries_of(name, value)
+    elif name and not value:
+        yield name, value
+    else:
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _settings_of(f"{name}.{key}" if name else str(key), item)
