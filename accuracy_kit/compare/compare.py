@@ -4,23 +4,19 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from accuracy_kit.compare import preconditions, savers, windows
+from accuracy_kit.compare import preconditions, windows
 from accuracy_kit.compare.alignment import Align, Aligned, covered
 from accuracy_kit.compare.causes.explaining import explained
 from accuracy_kit.compare.coverage import Coverage
 from accuracy_kit.compare.pairing import Differences
 from accuracy_kit.compare.result import Comparison, Detail, Finding, Tally, settle
 from accuracy_kit.compare.scope import Scope
-from accuracy_kit.compare.unseen import HIDING, Unseen, refused, unseen_between
+from accuracy_kit.compare.unseen import unseen_between
 from accuracy_kit.errors import IncomparableError, suggest
 from accuracy_kit.records.kinds import KINDS
 from accuracy_kit.records.schema import Metadata, Record
 
-
-class Judgement(NamedTuple):
-    differences: Differences
-    tally: Tally
-    detail: Detail
+Judgement = tuple[Differences, Tally, Detail]
 
 
 class Judge(Protocol):
@@ -86,7 +82,7 @@ def weigh(run: Record, reference: Record, scope: Scope, rules: Rules) -> Compari
         approximations=[*asked, *aligned.approximations],
         one_sided_steps=aligned.one_sided_steps,
         notes=[*aligned.notes, *of_readers, *rules.notes_on(run.metadata), *remarks],
-        unseen=_unseen(run, reference, scope, coverage),
+        unseen=unseen_between(run, reference, scope, coverage),
         looser_verdict=looser,
         details=details,
         flags=(aligned.run if type(aligned.run) is type(run) else run).flags,
@@ -136,15 +132,3 @@ def _all_findings(of_run: list[Finding], of_reference: list[Finding], run: Recor
         for finding in of_reference
         if finding.code not in {ours.code for ours in settled}
     ]
-
-
-def _unseen(run: Record, reference: Record, scope: Scope, coverage: Coverage) -> list[Unseen]:
-    """Against another tool's file, or with --only, no more than certain rows is asked about."""
-    unseen = unseen_between(run, reference)
-    at_stake = {*(scope.only or HIDING)} if run.metadata.is_run and reference.metadata.is_run else set()
-    for kind, reason in refused(unseen, run, scope.allow_unseen):
-        if kind in HIDING and kind in {"framework", *at_stake}:
-            coverage.doubt(f"Unseen {kind}: {reason}", f"To go without it, give `compare` --allow-unseen {kind}")
-    if "saved" in at_stake:
-        savers.doubt_exchanged_files(run.metadata, reference.metadata, coverage)
-    return unseen

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from accuracy_kit.compare.pairing import Difference, Differences, Row, rows_of
+from accuracy_kit.compare.pairing import Difference, Differences, Row
 
 
 class StepLoss(NamedTuple):
@@ -83,18 +83,8 @@ def step_losses(rows: pa.Table) -> dict[int, StepLoss]:
     }
 
 
-def of_step_loss(differences: Differences) -> tuple[int, StepLoss, StepLoss] | None:
-    """The first step at which two trainings' losses differ, with the reference's and the run's."""
-    first = differences.first("loss")
-    if not first or first.row["name"].partition("#")[0] != "loss" or any(row and row["replica"] for row in first):
-        return None
-    step = first.row["step"]
-    theirs, ours = (step_losses(rows_of(side, step, "loss")) for side in (differences.reference, differences.run))
-    return (step, theirs[step], ours[step]) if ours and theirs else None
-
-
-def of_first_token(difference: Difference) -> dict[str, Any] | None:
-    run, reference = difference
+def of_first_token(differences: Differences) -> dict[str, Any] | None:
+    run, reference = differences.first("token_loss") or (None, None)
     if not run or not reference or run["shape"] != reference["shape"] or not run["values"] or not reference["values"]:
         return None
     ours, theirs = np.array(run["values"], np.float32), np.array(reference["values"], np.float32)

@@ -4,14 +4,15 @@ A row that one side lacks, or that holds its values in another dtype, differs in
 difference, but it explains nothing if the next result agrees.
 """
 
+import operator
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from accuracy_kit.compare.pairing import Differences, Row
-from accuracy_kit.records.kinds import KINDS, OUTCOMES, Is, codes_of, kinds_that
+from accuracy_kit.compare.pairing import Differences, Row, keys_of, of_kinds, positions_of
+from accuracy_kit.records.kinds import OUTCOMES, Is, kinds_that
 
 _RESULTS = ("loss", "grad", "weight")
 """If these agree, all that went into them has had no effect."""
@@ -49,24 +50,22 @@ def in_values(differences: Differences) -> np.ndarray:
     found[recast] = _have_other_values(*(table.select(columns).take(places[recast]) for table, places in sides))
     # Ranks that disagree have a row each, where the other side has one for all.
     rows, is_ours = differences.columns(["step", "kind", "name", "replica"], lone), differences.places[0][lone] >= 0
-    keys = _keys(rows, "step", "kind", "name")
+    keys = keys_of(["step", "kind", "name"], rows)
     found[lone] = rows["replica"].to_numpy() | (np.isin(keys, keys[is_ours]) & np.isin(keys, keys[~is_ours]))
     return found
 
 
+@np.errstate(invalid="ignore")
 def _have_other_values(ours: pa.Table, theirs: pa.Table) -> np.ndarray:
     """Of rows with other dtypes. An input may be rounded, since a model often casts it before any use."""
-    found = np.array(
-        [a != b for a, b in zip(ours["shape"].to_pylist(), theirs["shape"].to_pylist(), strict=True)], bool
-    )
+    found = np.fromiter(map(operator.ne, ours["shape"].to_pylist(), theirs["shape"].to_pylist()), bool)
     rtol = np.full(len(ours), _NORMS_ROUNDING)
     for dtype, rounding in _ROUNDING.items():
         is_coarse = pc.or_(pc.equal(ours["dtype"], dtype), pc.equal(theirs["dtype"], dtype))
         rtol[pc.and_(is_coarse, pc.equal(ours["kind"], "input")).to_numpy()] = rounding
     for column in ("value", "norm", "max_abs"):
         after, before = ours[column].to_numpy(), theirs[column].to_numpy()
-        with np.errstate(invalid="ignore"):
-            found |= np.abs(after - before) > rtol * np.abs(before)
+        found |= np.abs(after - before) > rtol * np.abs(before)
     return found
 
 
@@ -76,13 +75,13 @@ def lead_with_effect(differences: Differences) -> Lead:
     if real[0]:
         return Lead()
     rows = differences.columns(["step", "kind", "name", "digest", "value"])
-    keys, suspects, doubtful = _keys(rows, "kind", "name"), np.zeros(len(real), bool), None
+    keys, suspects, doubtful = keys_of(["kind", "name"], rows), np.zeros(len(real), bool), None
     if real.any():
         first = int(real.argmax())
         suspects[:first], doubtful = _suspects(differences, rows.slice(0, first + 1), keys[:first])
     else:
         # A new buffer, or a weight's new name, shows again in what is saved.
-        digests, is_outcome = _keys(rows, "digest"), _is_of(rows, *OUTCOMES)
+        digests, is_outcome = keys_of(["digest"], rows), of_kinds(rows, *OUTCOMES)
         suspects = is_outcome & ~np.isin(digests, digests[~is_outcome])
         if not suspects.any():
             return Lead(has_effect=False)
@@ -93,24 +92,24 @@ def lead_with_effect(differences: Differences) -> Lead:
 
 def _suspects(differences: Differences, rows: pa.Table, keys: np.ndarray) -> tuple[np.ndarray, Row | None]:
     """`rows` end with the first whose values differ. Which of the others may be why, and the lead's `doubtful`."""
-    kind, (*_, end), rows = rows["kind"][-1].as_py(), _positions(rows), rows.slice(0, len(rows) - 1)
+    kind, (*_, end), rows = rows["kind"][-1].as_py(), positions_of(rows), rows.slice(0, len(rows) - 1)
     if kind in (*_GIVEN, *OUTCOMES):
         return np.zeros(len(rows), bool), None
-    positions, is_state = _positions(rows), _is_of(rows, "optimizer")
+    positions, is_state = positions_of(rows), of_kinds(rows, "optimizer")
     # Only an update reads an optimizer's state.
     agreed = np.where(is_state, _last_agreed(differences, end, "weight"), _last_agreed(differences, end, *_RESULTS))
     is_open = (positions >= agreed) & ~(is_state & (kind not in _UPDATED))
     # What has once been harmless is not blamed later, unless it is a clipping that now begins to scale.
-    is_scaling = _is_of(rows, "clip_coef") & (rows["value"].to_numpy() < 1)
+    is_scaling = of_kinds(rows, "clip_coef") & (rows["value"].to_numpy() < 1)
     is_open &= (~np.isin(keys, keys[~is_open]) | is_scaling) & ~_is_only_renamed(differences, rows)
-    buffers = np.flatnonzero(is_open & _is_of(rows, "buffer"))
-    return is_open & ~_is_of(rows, *_UNREAD), differences[int(buffers[0])].row if len(buffers) else None
+    buffers = np.flatnonzero(is_open & of_kinds(rows, "buffer"))
+    return is_open & ~of_kinds(rows, *_UNREAD), differences[int(buffers[0])].row if len(buffers) else None
 
 
 def _last_agreed(differences: Differences, end: int, *kinds: str) -> int:
     """The last position before `end` at which both sides have an equal row of these kinds."""
-    positions, differing = _positions(differences.run), differences.places[0]
-    agrees = _is_of(differences.run, *kinds) & (positions < end)
+    positions, differing = positions_of(differences.run), differences.places[0]
+    agrees = of_kinds(differences.run, *kinds) & (positions < end)
     agrees[differing[differing >= 0]] = False
     return int(positions[agrees].max(initial=-1))
 
@@ -119,7 +118,7 @@ def _is_only_renamed(differences: Differences, rows: pa.Table) -> np.ndarray:
     found = renaming(differences)
     names = pa.array([name for pair in found.pairs for name in pair] if found else [], pa.string())
     of_state = pc.replace_substring_regex(rows["name"], r"\.[^.]*$", "")
-    return pc.or_(pc.is_in(rows["name"], names), pc.is_in(of_state, names)).to_numpy() & _is_of(rows, *_OF_WEIGHTS)
+    return pc.or_(pc.is_in(rows["name"], names), pc.is_in(of_state, names)).to_numpy() & of_kinds(rows, *_OF_WEIGHTS)
 
 
 def renaming(differences: Differences) -> Renaming | None:
@@ -138,17 +137,3 @@ def renaming(differences: Differences) -> Renaming | None:
         by_digest.setdefault(digest, []).append(name)
     pairs = [(name, by_digest[digest].pop()) for name, digest in ours.items() if by_digest.get(digest)]
     return Renaming(list(ours), list(theirs), pairs)
-
-
-def _positions(rows: pa.Table) -> np.ndarray:
-    return rows["step"].to_numpy().astype(np.int64) * (len(KINDS) + 1) + codes_of(rows["kind"])
-
-
-def _is_of(rows: pa.Table, *kinds: str) -> np.ndarray:
-    return np.array(pc.is_in(rows["kind"], pa.array(kinds)).to_numpy())
-
-
-def _keys(rows: pa.Table, *columns: str) -> np.ndarray:
-    """Equal numbers for rows that are equal in these columns."""
-    joined = pc.binary_join_element_wise(*(rows[column].cast(pa.string()) for column in columns), " ")
-    return pc.index_in(joined, pc.unique(joined)).to_numpy()

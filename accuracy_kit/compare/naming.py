@@ -5,7 +5,7 @@ import glob
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
 import pyarrow as pa
@@ -16,6 +16,7 @@ from accuracy_kit.errors import IncomparableError
 from accuracy_kit.records.schema import Record
 
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_WAYS_TO_MATCH = ("unwrapped", "unwrapped"), ("endings", "name"), ("name", "endings"), ("content", "content")
 
 
 def is_ignored(name: str, globs: Sequence[str]) -> bool:
@@ -64,39 +65,25 @@ def renamed(record: Record, rules: Sequence[tuple[str, str]]) -> tuple[Record, i
 def likely_pairs(ours: dict[int, Row], theirs: dict[int, Row]) -> Iterator[tuple[int, int]]:
     """Among rows that one side lacks, find those that are one tensor under two names. A match must be the only one."""
     ours, theirs = dict(ours), dict(theirs)
-    keys: list[tuple[Callable[[Row], set[str]], ...]] = [
-        (_unwrapped, _unwrapped),
-        (_endings, _name),
-        (_name, _endings),
-        (_content, _content),
-    ]
-    for our_keys, their_keys in keys:
+    for our_way, their_way in _WAYS_TO_MATCH:
         found = defaultdict(list)
         for index, row in theirs.items():
-            for key in their_keys(row):
+            for key in _keys(row, their_way):
                 found[key].append(index)
         for index, row in list(ours.items()):
-            matches = [match for key in our_keys(row) for match in found.get(key, ())[:2]]
+            matches = [match for key in _keys(row, our_way) for match in found.get(key, ())[:2]]
             if len(matches) == 1 and matches[0] in theirs:
                 del ours[index], theirs[matches[0]]
                 yield index, matches[0]
 
 
-def _name(row: Row) -> set[str]:
-    return {row["name"]}
-
-
-def _unwrapped(row: Row) -> set[str]:
-    return {_WRAPPERS.sub("", row["name"])}
-
-
-def _endings(row: Row) -> set[str]:
-    parts = row["name"].split(".")
-    return {".".join(parts[start:]) for start in range(1, min(len(parts), 5))}
-
-
-def _content(row: Row) -> set[str]:
-    return {row["digest"]} if row["max_abs"] else set()
+def _keys(row: Row, way: str) -> set[str]:
+    if way == "content":
+        return {row["digest"]} if row["max_abs"] else set()
+    if way == "endings":
+        parts = row["name"].split(".")
+        return {".".join(parts[start:]) for start in range(1, min(len(parts), 5))}
+    return {_WRAPPERS.sub("", row["name"]) if way == "unwrapped" else row["name"]}
 
 
 def rule_for(ours: str, theirs: str) -> str | None:

@@ -23,9 +23,7 @@ def partners(left: pa.Table, right: pa.Table, key: Sequence[str] = KEY) -> np.nd
         return np.full(len(left), -1)
     if len(left) == len(right) > _FEW and all(left[column].equals(right[column]) for column in key):
         return np.arange(len(left))  # the usual case, and far quicker than a search
-    encoded = [_codes(left[column], right[column]) for column in key]
-    keys = np.ravel_multi_index(encoded, [int(codes.max()) + 1 for codes in encoded])
-    left_keys, right_keys = keys[: len(left)], keys[len(left) :]
+    left_keys, right_keys = np.split(keys_of(key, left, right), [len(left)])
     order = np.argsort(right_keys, kind="stable")
     ordered = right_keys[order]
     if len(doubled := order[1:][ordered[1:] == ordered[:-1]]):
@@ -35,9 +33,14 @@ def partners(left: pa.Table, right: pa.Table, key: Sequence[str] = KEY) -> np.nd
     return np.where(ordered[places] == left_keys, order[places], -1)
 
 
-def _codes(left: pa.ChunkedArray, right: pa.ChunkedArray) -> np.ndarray:
-    encoded = pc.dictionary_encode(pa.chunked_array([*left.chunks, *right.chunks]), null_encoding="encode")
-    return np.concatenate([chunk.indices.to_numpy() for chunk in encoded.chunks])
+def keys_of(columns: Sequence[str], *tables: pa.Table) -> np.ndarray:
+    """A number for each row of the tables, which is equal where these columns are."""
+    codes = []
+    for column in columns:
+        joined = pa.chunked_array([chunk for rows in tables for chunk in rows[column].chunks], tables[0][column].type)
+        encoded = pc.dictionary_encode(joined, null_encoding="encode")
+        codes.append(pa.chunked_array([chunk.indices for chunk in encoded.chunks], pa.int32()).to_numpy())
+    return np.ravel_multi_index(codes, [int(own.max(initial=0)) + 1 for own in codes])
 
 
 def equal_digests(left: pa.Table, right: pa.Table, partner: np.ndarray) -> np.ndarray:
@@ -51,8 +54,21 @@ def row_at(table: pa.Table, index: int) -> Row:
     return table.slice(index, 1).to_pylist()[0]
 
 
-def rows_of(table: pa.Table, step: int, kind: str) -> pa.Table:
-    return table.filter(pc.and_(pc.equal(table["step"], step), pc.equal(table["kind"], kind)))
+def of_kinds(rows: pa.Table, *kinds: str) -> np.ndarray:
+    return pc.is_in(rows["kind"], pa.array(kinds)).to_numpy()
+
+
+def rows_of(table: pa.Table, step: int, *kinds: str) -> pa.Table:
+    return table.filter((table["step"].to_numpy() == step) & of_kinds(table, *kinds))
+
+
+def positions_of(rows: pa.Table) -> np.ndarray:
+    """Numbers that rise in the order of execution."""
+    return rows["step"].to_numpy().astype(np.int64) * (len(KINDS) + 1) + codes_of(rows["kind"])
+
+
+def shapes_of(rows: pa.Table) -> pa.ChunkedArray:
+    return pc.binary_join(rows["shape"].cast(pa.list_(pa.string())), ",")
 
 
 class Difference(NamedTuple):
@@ -86,32 +102,28 @@ class Differences:
             partners(reference, run)  # which refuses a row that the run holds twice
         missing = np.flatnonzero(uses == 0)
         self.paired = int((partner >= 0).sum())
-        self.only_in_run, self.only_in_reference = len(run) - self.paired, len(missing)
+        self.lone = [len(run) - self.paired, len(missing)]
+        """How many rows only the run has, and only the reference."""
 
-        sides = [(table, rows) for table, rows in ((run, changed), (reference, missing)) if len(rows)]
-        steps = np.concatenate([np.zeros(0, np.int64), *(table["step"].to_numpy()[rows] for table, rows in sides)])
-        kinds = np.concatenate([np.zeros(0, np.int8), *(codes_of(table["kind"])[rows] for table, rows in sides)])
-        order = np.argsort(steps * (len(KINDS) + 1) + kinds, kind="stable")
-        self.steps, self._kinds = steps[order], kinds[order]
-        self._in_run = np.concatenate([changed, np.full(len(missing), -1)])[order]
-        self._in_reference = np.concatenate([partner[changed], missing])[order]
+        found = [positions_of(table)[rows] for table, rows in ((run, changed), (reference, missing)) if len(rows)]
+        positions = np.concatenate([np.zeros(0, np.int64), *found])
+        order = np.argsort(positions, kind="stable")
+        self.steps, self._kinds = np.divmod(positions[order], len(KINDS) + 1)
+        self.places = np.block([[changed, np.full(len(missing), -1)], [partner[changed], missing]])[:, order]
+        """Each difference's row in the run and in the reference, or -1."""
         self._is_renamed, self._is_aside = np.zeros(len(order), bool), np.zeros(len(order), bool)
-        if self.only_in_run and self.only_in_reference:
-            copies, wholes = self._pair_copies(run, self._in_run, reference, self._in_reference)
-            self._count_as_paired(copies, copies, wholes)
-            copies, wholes = self._pair_copies(reference, self._in_reference, run, self._in_run)
-            self._count_as_paired(copies, wholes, copies)
+        if all(self.lone):
+            self._pair_copies(0, run, reference)
+            self._pair_copies(1, reference, run)
 
-    def _pair_copies(self, split: pa.Table, here: np.ndarray, whole: pa.Table, there: np.ndarray) -> tuple[int, int]:
-        """Ranks that disagree have a row each. Hold those against the one row of the side whose ranks agree.
-
-        It returns how many rows of each side that pairs.
-        """
+    def _pair_copies(self, side: int, split: pa.Table, whole: pa.Table) -> None:
+        """Ranks that disagree have a row each. Hold those against the one row of the side whose ranks agree."""
+        here, there = self.places[side], self.places[1 - side]
         copies, wholes = np.flatnonzero(there < 0), np.flatnonzero(here < 0)
         copies = copies[split["replica"].to_numpy()[here[copies]]]
         wholes = wholes[whole["rank"].is_null().to_numpy()[there[wholes]]]
         if not len(copies) or not len(wholes):
-            return 0, 0
+            return
         ours, theirs = split.take(here[copies]), whole.take(there[wholes])
         partner = partners(ours, theirs, ("step", "kind", "name"))
         is_same = equal_digests(ours, theirs, partner)
@@ -119,12 +131,9 @@ class Differences:
         copies, is_same, partner = (item[partner >= 0] for item in (copies, is_same, partner))
         there[copies] = there[wholes[partner]]
         self.drop(np.isin(np.arange(len(self)), [*copies[is_same], *wholes[partner]]))
-        return len(copies), len(np.unique(partner))
-
-    def _count_as_paired(self, pairs: int, of_run: int, of_reference: int) -> None:
-        self.paired += pairs
-        self.only_in_run -= of_run
-        self.only_in_reference -= of_reference
+        self.paired += len(copies)
+        self.lone[side] -= len(copies)
+        self.lone[1 - side] -= len(np.unique(partner))
 
     def drop(self, unwanted: np.ndarray) -> None:
         if unwanted.any():
@@ -132,8 +141,7 @@ class Differences:
 
     def lead_with(self, indices: Sequence[int]) -> None:
         """Put differences of the first step before its others."""
-        if indices:
-            self._keep(np.concatenate([indices, np.delete(np.arange(len(self)), indices)]))
+        self._keep(np.concatenate([indices, np.delete(np.arange(len(self)), indices)]))
 
     def set_aside(self, unwanted: np.ndarray) -> None:
         """Put differences last that explain nothing. They still count."""
@@ -149,24 +157,18 @@ class Differences:
         return others
 
     def _keep(self, selection: np.ndarray) -> None:
-        columns = (self.steps, self._kinds, self._in_run, self._in_reference, self._is_renamed, self._is_aside)
-        self.steps, self._kinds, self._in_run, self._in_reference, self._is_renamed, self._is_aside = (
-            item[selection] for item in columns
-        )
+        columns = (self.steps, self._kinds, self.places, self._is_renamed, self._is_aside)
+        self.steps, self._kinds, self.places, self._is_renamed, self._is_aside = (it[..., selection] for it in columns)
 
     def join(self, pairs: Sequence[tuple[int, int]]) -> None:
         """Make one difference of a row that only the run has and one that only the reference has."""
         if not pairs:
             return
         ours, theirs = np.array(pairs, int).reshape(-1, 2).T
-        self._in_reference[ours], self._is_renamed[ours] = self._in_reference[theirs], True
+        self.places[1, ours], self._is_renamed[ours] = self.places[1, theirs], True
         self.drop(np.isin(np.arange(len(self)), theirs))
-        self._count_as_paired(len(pairs), len(pairs), len(pairs))
-
-    @property
-    def places(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each difference's row in the run and in the reference, or -1."""
-        return self._in_run, self._in_reference
+        self.paired += len(pairs)
+        self.lone = [count - len(pairs) for count in self.lone]
 
     @property
     def renamed(self) -> np.ndarray:
@@ -178,22 +180,22 @@ class Differences:
 
     def columns(self, names: Sequence[str], indices: np.ndarray | None = None) -> pa.Table:
         """Of each difference's row in the run, or else in the reference."""
-        places = np.where(self._in_run >= 0, self._in_run, len(self.run) + self._in_reference)
+        places = np.where(self.places[0] >= 0, self.places[0], len(self.run) + self.places[1])
         both = pa.concat_tables([self.run.select(names), self.reference.select(names)], promote_options="permissive")
         return both.take(places if indices is None else places[indices])
 
     def one_sided(self, kind: str) -> np.ndarray:
-        return np.flatnonzero((self._kinds == KINDS.index(kind)) & (np.minimum(self._in_run, self._in_reference) < 0))
+        return np.flatnonzero((self._kinds == KINDS.index(kind)) & (np.minimum(*self.places) < 0))
 
     def with_values(self) -> np.ndarray:
         """Those whose row in the run holds its values."""
-        return np.flatnonzero(np.append(_has_values(self.run), False)[self._in_run])
+        return np.flatnonzero(np.append(_has_values(self.run), False)[self.places[0]])
 
     def __len__(self) -> int:
         return len(self.steps)
 
     def __getitem__(self, index: int) -> Difference:
-        ours, theirs = self._in_run[index], self._in_reference[index]
+        ours, theirs = self.places[:, index]
         return Difference(
             row_at(self.run, ours) if ours >= 0 else None, row_at(self.reference, theirs) if theirs >= 0 else None
         )
@@ -218,5 +220,4 @@ def _has_values(table: pa.Table) -> np.ndarray:
 
 def _forms(table: pa.Table, indices: np.ndarray) -> pa.ChunkedArray:
     rows = table.select(["dtype", "shape"]).take(indices)
-    shapes = pc.binary_join(rows["shape"].cast(pa.list_(pa.string())), ",")
-    return pc.binary_join_element_wise(rows["dtype"], shapes, " ", null_handling="replace")
+    return pc.binary_join_element_wise(rows["dtype"], shapes_of(rows), " ", null_handling="replace")

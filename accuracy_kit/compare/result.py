@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from accuracy_kit.compare import distance, preconditions
 from accuracy_kit.compare.coverage import Coverage
-from accuracy_kit.compare.pairing import Differences
+from accuracy_kit.compare.pairing import Differences, rows_of
 from accuracy_kit.compare.unseen import Unseen
 from accuracy_kit.records import token_steps
 from accuracy_kit.records.schema import Metadata, Record, flattened
@@ -88,8 +88,8 @@ class Tally:
             int((pc.unique(found.run["step"]).to_numpy() >= first_step).sum()),
             found.paired,
             len(found),
-            found.only_in_run,
-            found.only_in_reference,
+            found.lone[0],
+            found.lone[1],
             tolerated,
             max(len(run.rows) - len(found.run), 0),
             max(len(reference.rows) - len(found.reference), 0),
@@ -167,16 +167,12 @@ class Comparison:
     def settings(self) -> list[Change]:
         if not self.are_runs:
             return [change for detail in self.details for change in detail.settings()]
-        ours, theirs = self.run.metadata.profile, self.reference.metadata.profile
-        return _changes(_settings(theirs), _settings(ours))
+        return _changes(_settings(self.reference.metadata.profile), _settings(self.run.metadata.profile))
 
     @property
     def environment(self) -> list[Change]:
-        if not self.are_runs:
-            return []
-        return _changes(
-            preconditions.circumstances(self.reference.metadata), preconditions.circumstances(self.run.metadata)
-        )
+        ours, theirs = (preconditions.circumstances(side.metadata) for side in (self.run, self.reference))
+        return _changes(theirs, ours) if self.are_runs else []
 
     @property
     def are_runs(self) -> bool:
@@ -184,17 +180,21 @@ class Comparison:
 
     @property
     def first_loss(self) -> dict[str, Any] | None:
-        found = self.differences.first("loss")
-        return distance.of_scalar(found) if found else None
+        return (found := self.differences.first("loss")) and distance.of_scalar(found)
 
     @property
-    def first_token(self) -> dict[str, Any] | None:
-        found = self.differences.first("token_loss")
-        return distance.of_first_token(found) if found else None
+    def step_loss(self) -> tuple[int, distance.StepLoss, distance.StepLoss] | None:
+        """The first step at which two trainings' losses differ, with the reference's and the run's."""
+        found, first = self.differences, self.differences.first("loss") if self.are_runs else None
+        if not first or first.row["name"].partition("#")[0] != "loss" or any(row and row["replica"] for row in first):
+            return None
+        step = first.row["step"]
+        theirs, ours = (distance.step_losses(rows_of(side, step, "loss")) for side in (found.reference, found.run))
+        return (step, theirs[step], ours[step]) if ours and theirs else None
 
     @property
     def unnamed_token(self) -> dict[str, Any] | None:
-        """In place of `first_token`, if a side has only a hash of the first tokens' losses that differ."""
+        """In place of the first token, if a side has only a hash of the first tokens' losses that differ."""
         run, reference = self.differences.first("token_loss") or (None, None)
         if not run or not reference or run["shape"] != reference["shape"] or not run["shape"]:
             return None

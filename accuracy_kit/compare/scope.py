@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from accuracy_kit.compare.pairing import Difference, Differences
+from accuracy_kit.compare.pairing import Row
 from accuracy_kit.records.kinds import Is, kinds_that
 from accuracy_kit.records.schema import Record
 
@@ -21,6 +21,22 @@ class Tolerance(NamedTuple):
         """An infinity or a NaN is near only its like."""
         with np.errstate(all="ignore"):
             return np.isclose(values, reference, self.rtol, self.atol, equal_nan=True)
+
+    def admits_row(self, ours: Row | None, theirs: Row | None) -> bool:
+        """Where the record's column is narrower than the dtype, its rounding is taken off the tolerance."""
+        if not ours or not theirs or any(ours[key] != theirs[key] for key in ("name", "dtype", "shape")):
+            return False
+        column = next((key for key in ("value", "values") if None not in (ours[key], theirs[key])), None)
+        if not column:
+            return False
+        size, rounding = np.abs(theirs[column]), 0.0
+        if column == "values" and ours["dtype"] != "float32":
+            rounding = 2.0**-22
+        elif ours["dtype"].endswith("int64") and size >= 2**53:
+            rounding = 2.0**-51
+        if rounding and (rounding * size > self.atol + self.rtol * size).any():
+            return False
+        return bool(Tolerance(self.rtol - rounding, self.atol).admits(ours[column], theirs[column]).all())
 
 
 @dataclass(frozen=True)
@@ -47,34 +63,3 @@ def for_tolerance(scope: Scope, record: Record) -> Scope:
     if not scope.tolerance or scope.only:
         return scope
     return replace(scope, only=[kind for kind in _SCALAR_KINDS if len(record.of_kind(kind))])
-
-
-def tolerated(differences: Differences, asked: Tolerance | None) -> np.ndarray:
-    """For each difference, whether the tolerance that was asked for admits it."""
-    result = np.zeros(len(differences), bool)
-    if asked is not None:
-        for index in differences.with_values():
-            result[index] = _is_near(differences[index], asked)
-    return result
-
-
-def _is_near(difference: Difference, tolerance: Tolerance) -> bool:
-    ours, theirs = difference
-    if not ours or not theirs or any(ours[key] != theirs[key] for key in ("name", "dtype", "shape")):
-        return False
-    for column in ("value", "values"):
-        if ours[column] is not None and theirs[column] is not None:
-            return _admits(tolerance, np.array(ours[column]), np.array(theirs[column]), ours["dtype"])
-    return False
-
-
-def _admits(tolerance: Tolerance, ours: np.ndarray, theirs: np.ndarray, dtype: str) -> bool:
-    """Where the record's column is narrower than the dtype, its rounding is taken off the tolerance."""
-    rounding = 0.0
-    if ours.ndim and dtype != "float32":
-        rounding = 2.0**-22
-    elif dtype.endswith("int64") and np.abs(theirs) >= 2**53:
-        rounding = 2.0**-51
-    if rounding and (rounding * np.abs(theirs) > tolerance.atol + tolerance.rtol * np.abs(theirs)).any():
-        return False
-    return bool(Tolerance(tolerance.rtol - rounding, tolerance.atol).admits(ours, theirs).all())

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import pyarrow.compute as pc
 
+from accuracy_kit.compare.coverage import Coverage
+from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import listed
 from accuracy_kit.records.schema import Record
 
@@ -39,21 +41,33 @@ def unseen_in(record: Record) -> list[Unseen]:
     if metadata.is_run and metadata.steps > metadata.first_step:
         usual = _MISSING if metadata.adapter else _MISSING | {"compute_weight": _BEFORE_ADAPTERS}
         reasons = {kind: reason for kind, reason in usual.items() if kind not in record.kinds} | reasons
-    if metadata.is_run and not metadata.adapter and (nameless := _nameless(record)):
-        reasons["names"] = f"the tensors {listed(nameless)} have no names. Make the run again with this release"
+    if metadata.is_run and not metadata.adapter:
+        names = pc.unique(record.of_kind("weight", columns=["name"])["name"]).to_pylist()
+        if nameless := [name for name in names if re.fullmatch(r"parameter\.\d+", name)]:
+            reasons["names"] = f"the tensors {listed(nameless)} have no names. Make the run again with this release"
     return [Unseen(*item) for item in reasons.items()]
 
 
-def unseen_between(run: Record, reference: Record) -> list[Unseen]:
-    ours = unseen_in(run)
-    theirs = (gap for gap in unseen_in(reference) if gap.kind not in {own.kind for own in ours})
-    return [*ours, *(Unseen(kind, f"in the reference, {reason}") for kind, reason in theirs)]
+def unseen_between(run: Record, reference: Record, scope: Scope, coverage: Coverage) -> list[Unseen]:
+    """Against another tool's file, or with --only, no more than certain rows is asked about."""
+    unseen = unseen_in(run)
+    own = {gap.kind for gap in unseen}
+    unseen += [Unseen(kind, f"in the reference, {reason}") for kind, reason in unseen_in(reference) if kind not in own]
+    at_stake = {*(scope.only or HIDING)} if run.metadata.is_run and reference.metadata.is_run else set()
+    for kind, reason in refused(unseen, run, scope.allow_unseen):
+        if kind in HIDING and kind in {"framework", *at_stake}:
+            coverage.doubt(f"Unseen {kind}: {reason}", f"To go without it, give `compare` --allow-unseen {kind}")
+    if "saved" in at_stake and _are_exchanged(run.metadata.saved_as, reference.metadata.saved_as):
+        remedy = "Give `compare` the two folders of saved files, or leave the saves out with --only"
+        coverage.doubt("the runs saved their tensors under one another's file names", remedy)
+    return unseen
+
+
+def _are_exchanged(ours: list[str], theirs: list[str]) -> bool:
+    """A file's name may hold the time, so only those count that both runs have."""
+    common = set(ours) & set(theirs)
+    return len(ours) == len(theirs) and any(a != b and {a, b} <= common for a, b in zip(ours, theirs, strict=True))
 
 
 def refused(gaps: Sequence[Unseen], run: Record, allowed: Sequence[str] = ()) -> list[Unseen]:
     return [gap for gap in gaps if gap.kind not in (*allowed, *run.metadata.profile.get("allow_unseen", ()))]
-
-
-def _nameless(record: Record) -> list[str]:
-    names = pc.unique(record.of_kind("weight", columns=["name"])["name"]).to_pylist()
-    return [name for name in names if re.fullmatch(r"parameter\.\d+", name)]

@@ -7,13 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from accuracy_kit.compare.accounts import Sides
 from accuracy_kit.compare.causes.changed_weights import last_step_with_weights
 from accuracy_kit.compare.effects import in_values
 from accuracy_kit.compare.pairing import Differences
 from accuracy_kit.records.kinds import KINDS
 from accuracy_kit.records.schema import SCHEMA, Record
-
-Sides = tuple[Record, Record]
 
 
 def paired(run: Record, reference: Record) -> Iterator[tuple[Sides, bool]]:

@@ -16,7 +16,7 @@ from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError, RecordError, TrainingError
 from accuracy_kit.launch.protocol import NOISE_VARIABLE
 from accuracy_kit.noise import floors, judging, sight
-from accuracy_kit.noise.verdict import NoiseJudge
+from accuracy_kit.noise.distances import LIMIT
 from accuracy_kit.records import local_commands, store, token_steps
 from accuracy_kit.records.kinds import OUTCOMES
 from accuracy_kit.records.schema import Record
@@ -24,7 +24,7 @@ from accuracy_kit.workflows import own_commands, replay
 from accuracy_kit.workflows.leftovers import Leftovers
 from accuracy_kit.workflows.trials import Say, Trial
 
-_LATER_LIMIT = 10 * floors.LIMIT
+_LATER_LIMIT = 10 * LIMIT
 """After the first step, a near tie may have sent the run another way than all of a few reruns."""
 _LASTING = ("input", "lr", "grad", "weight", "buffer", *OUTCOMES)
 RERUNS = 4
@@ -102,11 +102,11 @@ def with_floor(run: Record, reruns: Sequence[Record]) -> Record:
 
 def _first_unrepeated(run: Record, spread: Record, first_step: int) -> pd.Series | None:
     scope = Scope(steps=min(run.metadata.steps, spread.metadata.steps))
-    rows = NoiseJudge(checkpoints.align).measure(run, spread, scope, Coverage()).rows
+    rows = judging.judge(run, spread, scope, Coverage(), checkpoints.align).rows
     # Opposite noise has the same square. Where a gradient is nothing else, two reruns agree in Adam's second moment.
     all_noise = rows.loc[(rows["kind"] == "grad") & (rows["floor"] > rows["size"]), "name"]
     is_moot = (rows["kind"] == "optimizer") & rows["name"].str.rsplit(".", n=1).str[0].isin(all_noise)
-    is_early = (rows["step"] <= first_step) & (rows["ratio"] > floors.LIMIT) & ~is_moot
+    is_early = (rows["step"] <= first_step) & (rows["ratio"] > LIMIT) & ~is_moot
     is_far = rows["kind"].isin(_LASTING) & rows["ratio"].between(_LATER_LIMIT, math.inf, inclusive="neither")
     found = rows[is_early | is_far]
     return found.iloc[0] if len(found) else None

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from accuracy_kit.compare.pairing import partners
+from accuracy_kit.compare.pairing import keys_of, of_kinds, partners
 from accuracy_kit.noise.distances import sizes, sketches, with_columns, with_floors
 from accuracy_kit.records.kinds import Is, kinds_that
 from accuracy_kit.records.schema import SKETCH
@@ -13,10 +13,6 @@ UPDATE, AS_TRAINED = " (update)", " (against the trained weight)"
 RESOLUTION = 2.0**-22
 """A sketch is stored in FP32, so this share of a tensor is the finest that is seen of it."""
 LEFT_BEHIND = kinds_that(Is.left_behind)
-
-
-def of_kinds(rows: pa.Table, *kinds: str) -> np.ndarray:
-    return pc.is_in(rows["kind"], pa.array(kinds)).to_numpy()
 
 
 def are_updates(rows: pa.Table) -> np.ndarray:
@@ -34,16 +30,10 @@ def with_known_sketches(rows: pa.Table) -> pa.Table:
     return with_columns(rows, sketch=rows["sketch"].take(places))
 
 
-def series_of(rows: pa.Table) -> np.ndarray:
-    """A number for each pair of a name and a rank."""
-    names = pc.dictionary_encode(rows["name"].combine_chunks()).indices.to_numpy().astype(np.int64)
-    return names << 32 | rows["rank"].fill_null(-1).to_numpy().astype(np.int64) + 1
-
-
 def updates(rows: pa.Table) -> tuple[pa.Table, np.ndarray]:
     """Each weight's change since its row before, which sketches show since they are linear; and the weights' places."""
     places = np.flatnonzero(of_kinds(rows, "weight") & rows["sketch"].is_valid().to_numpy())
-    series = series_of(rows.select(["name", "rank"]).take(places))
+    series = keys_of(["name", "rank"], rows)[places]
     order = np.argsort(series, kind="stable")
     follows = series[order][1:] == series[order][:-1]
     earlier, later = places[order][:-1][follows], places[order][1:][follows]

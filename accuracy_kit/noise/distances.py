@@ -4,8 +4,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from accuracy_kit.compare.pairing import shapes_of
 from accuracy_kit.records.schema import SCHEMA, SKETCH
 
+LIMIT = 3.0
+"""A distance of more floors than this is beyond noise."""
 _BLOCKS = 4
 _LARGEST_FACTOR = 1.25 / 2
 """A sketch has this many blocks, and an element enters one sum of each, times at most this."""
@@ -15,14 +18,14 @@ _LARGEST_FACTOR = 1.25 / 2
 def distances(ours: pa.Table, theirs: pa.Table, slack: np.ndarray | None = None) -> np.ndarray:
     """The 2-norm of each pair's difference. It is infinite where the rows differ in a way that has no size.
 
-    Of rows that are not `are_measurable` it is a lower bound. Two elements may each be off by `slack` for nothing.
+    Of rows without values or sketches it is a lower bound. Two elements may each be off by `slack` for nothing.
     """
     slack = np.zeros(len(ours)) if slack is None else slack
     # No collision in a sketch can hide these bounds.
     largest_apart = np.abs(numbers(ours["max_abs"]) - numbers(theirs["max_abs"])) - slack
     found = np.maximum(np.fmax(np.abs(sizes(ours) - sizes(theirs)) - 2**0.5 * slack, largest_apart), 0)
 
-    sketched = np.flatnonzero(_both_have("sketch", ours, theirs))
+    sketched = np.flatnonzero(both_have("sketch", ours, theirs))
     gaps = np.abs(sketches(ours["sketch"].take(sketched)) - sketches(theirs["sketch"].take(sketched)))
     gaps, excuse = np.sort(gaps.reshape(-1, _BLOCKS, SKETCH // _BLOCKS)), 2 * _LARGEST_FACTOR * slack[sketched, None]
     for place in (-1, -2):
@@ -30,13 +33,13 @@ def distances(ours: pa.Table, theirs: pa.Table, slack: np.ndarray | None = None)
         gaps[..., place], excuse = gaps[..., place] - excused, excuse - excused
     found[sketched] = np.fmax(np.linalg.norm(gaps, axis=(1, 2)), found[sketched])
 
-    is_alike = pc.equal(_shapes(ours), _shapes(theirs)).fill_null(False).to_numpy()
+    is_alike = pc.equal(shapes_of(ours), shapes_of(theirs)).fill_null(False).to_numpy()
     non_finite = [side["non_finite"].fill_null(0).to_numpy() for side in (ours, theirs)]
     is_alike &= non_finite[0] == non_finite[1]
-    for index in np.flatnonzero(_both_have("values", ours, theirs) & is_alike):
+    for index in np.flatnonzero(both_have("values", ours, theirs) & is_alike):
         one, other = (_flat(side["values"].slice(index, 1)) for side in (ours, theirs))
         found[index] = np.linalg.norm(np.where(one == other, 0, one - other))
-    scalars = _both_have("value", ours, theirs)
+    scalars = both_have("value", ours, theirs)
     found[scalars] = np.abs(numbers(ours["value"]) - numbers(theirs["value"]))[scalars]
 
     # Integers, and what is not finite, are never near if only their digests tell them apart.
@@ -45,14 +48,6 @@ def distances(ours: pa.Table, theirs: pa.Table, slack: np.ndarray | None = None)
     found[np.isnan(found) | ~is_alike | (is_rough & (found == 0) & (slack == 0))] = np.inf
     found[pc.equal(ours["digest"], theirs["digest"]).to_numpy() & is_alike] = 0
     return found
-
-
-def are_exact(ours: pa.Table, theirs: pa.Table) -> np.ndarray:
-    return _both_have("value", ours, theirs) | _both_have("values", ours, theirs)
-
-
-def are_measurable(ours: pa.Table, theirs: pa.Table) -> np.ndarray:
-    return are_exact(ours, theirs) | _both_have("sketch", ours, theirs)
 
 
 def are_floats(rows: pa.Table) -> np.ndarray:
@@ -96,9 +91,5 @@ def _flat(lists: pa.ChunkedArray) -> np.ndarray:
     return numbers(pc.list_flatten(lists))
 
 
-def _shapes(rows: pa.Table) -> pa.ChunkedArray:
-    return pc.binary_join(rows["shape"].cast(pa.list_(pa.string())), ",")
-
-
-def _both_have(column: str, ours: pa.Table, theirs: pa.Table) -> np.ndarray:
+def both_have(column: str, ours: pa.Table, theirs: pa.Table) -> np.ndarray:
     return ours[column].is_valid().to_numpy() & theirs[column].is_valid().to_numpy()

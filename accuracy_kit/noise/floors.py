@@ -9,17 +9,13 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from accuracy_kit.compare.pairing import partners
+from accuracy_kit.compare.pairing import keys_of, of_kinds, partners, shapes_of
 from accuracy_kit.noise import derived
-from accuracy_kit.noise.derived import LEFT_BEHIND, RESOLUTION, UPDATE, of_kinds
-from accuracy_kit.noise.distances import are_floats, distances, element_counts, numbers, sizes, with_floors
+from accuracy_kit.noise.derived import LEFT_BEHIND, RESOLUTION, UPDATE
+from accuracy_kit.noise.distances import LIMIT, are_floats, distances, element_counts, numbers, sizes, with_floors
 from accuracy_kit.records.kinds import Is, kinds_that
 from accuracy_kit.records.schema import Record
-
-LIMIT = 3.0
-"""A distance of more floors than this is beyond noise."""
 
 _HALF_PLACES = {"bfloat16": 2.0**-8, "float16": 2.0**-11}
 _ALL_NOISE = 0.5
@@ -66,7 +62,7 @@ def widened(record: Record) -> Record:
     size, floor, counts = sizes(table), numbers(table["floor"]).copy(), element_counts(table)
     # A weight is off by no more than all its updates are.
     weights = np.flatnonzero(record.is_of("weight"))
-    floor[weights] = pd.Series(floor[weights]).groupby(derived.series_of(stored)[weights]).cumsum()
+    floor[weights] = pd.Series(floor[weights]).groupby(keys_of(["name", "rank"], stored)[weights]).cumsum()
     own = rows["share"] = np.where(size > 0, floor / size, np.nan)
     is_all_noise = own > _ALL_NOISE  # as the gradient of a key's bias is, which is zero but for rounding
 
@@ -110,17 +106,17 @@ def slack(record: Record) -> np.ndarray:
     latest, in_all = (series.reindex(keys).fillna(0).to_numpy() for series in (moves, moves.groupby("name").cumsum()))
     found += np.where(is_update, latest, in_all) * is_weight
     # What is saved, or kept as a moving average, has other names.
-    shapes = pc.binary_join(table["shape"].cast(pa.list_(pa.string())), ",").to_pandas()
-    of_like = pd.Series(in_all * is_weight).groupby([rows["step"], shapes]).transform("max").to_numpy()
+    of_like = (
+        pd.Series(in_all * is_weight).groupby([rows["step"], shapes_of(table).to_pandas()]).transform("max").to_numpy()
+    )
     is_untrained = is_weight & ~rows["name"].isin(rows.loc[record.is_of("grad"), "name"]).to_numpy()
     is_moved = numbers(table["floor"]) > 2 * RESOLUTION * sizes(table)
     # What has the bits of a recorded tensor, such as a moment or a buffer, has that tensor's excuse.
     bits, is_state = table["digest"].to_pandas(), record.is_of(*_WEIGHTS, "buffer", "optimizer") & ~is_update
     of_same = bits.map(pd.Series(found)[is_state].groupby(bits[is_state]).max()).to_numpy(float)
-    of_like = np.where(
-        record.is_of(*LEFT_BEHIND) & ~np.isnan(of_same) & ~bits.isin(bits[is_untrained]), of_same, of_like
-    )
-    return np.where((record.is_of(*LEFT_BEHIND) | (is_untrained & is_moved)) & are_floats(table), of_like, found)
+    is_left = record.is_of(*LEFT_BEHIND)
+    of_like = np.where(is_left & ~np.isnan(of_same) & ~bits.isin(bits[is_untrained]), of_same, of_like)
+    return np.where((is_left | (is_untrained & is_moved)) & are_floats(table), of_like, found)
 
 
 def _tipped_by_adam(record: Record, rows: pd.DataFrame) -> pd.Series:

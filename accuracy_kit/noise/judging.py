@@ -1,21 +1,21 @@
 """Hold each row's distance against its floor."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from accuracy_kit.compare.alignment import Align, covered, narrowed
 from accuracy_kit.compare.coverage import Coverage
 from accuracy_kit.compare.pairing import Differences, partners
+from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import IncomparableError
 from accuracy_kit.noise import floors, sight
 from accuracy_kit.noise.derived import are_updates
-from accuracy_kit.noise.distances import are_exact, are_measurable, distances, element_counts, numbers, sizes
-from accuracy_kit.noise.floors import LIMIT
+from accuracy_kit.noise.distances import LIMIT, both_have, distances, element_counts, numbers, sizes
 from accuracy_kit.noise.pooling import POOLED
 from accuracy_kit.noise.regrouping import Regrouping
 from accuracy_kit.records.kinds import AFTER_A_STEP, Is, kinds_that
@@ -51,7 +51,6 @@ class Noise:
     other_draws: int | None
     """The first step in which the runs may give other random numbers to their samples."""
     fits_lower_precision: bool
-    limit: float = LIMIT
 
     @property
     def worst(self) -> pd.Series | None:
@@ -93,14 +92,14 @@ def require_sketches(run: Record) -> None:
         )
 
 
-def judge(
-    run: Record, reference: Record, coverage: Coverage, narrowed: Callable[[Record], Record] = lambda side: side
-) -> Noise:
-    """The floors rest on all rows of the two records. Those that are judged are `narrowed` to what was asked for."""
+def judge(run: Record, reference: Record, scope: Scope, coverage: Coverage, align: Align) -> Noise:
+    """The floors rest on all rows, whatever the scope. `coverage` gets what the bitwise comparison has not told it."""
+    whole = covered(run, reference, replace(scope, only=(), steps=None, from_step=None), Coverage(), align)
+    run, reference = whole.sides
     wide = floors.widened(reference)
-    ours, theirs = narrowed(floors.with_updates(run)), narrowed(wide)
+    ours, theirs = (narrowed(side, scope, whole) for side in (floors.with_updates(run), wide))
     last_narrow, steps = sight.last_narrow_step(wide), np.unique(theirs.rows["step"].to_numpy())
-    pair = Regrouping(ours, theirs, LIMIT, coverage)
+    pair = Regrouping(ours, theirs, coverage)
     differences = Differences(pair.run, pair.reference)
     slack = wide.rows.select(_KEYS).to_pandas().assign(slack=floors.slack(wide)).groupby(_KEYS)["slack"].max()
     paired = _measured(pair.run, pair.reference, slack)
@@ -139,7 +138,8 @@ def _measured(run: pa.Table, reference: pa.Table, slack: pd.Series) -> pd.DataFr
     ours, theirs = run.take(partner[is_paired]), reference.filter(is_paired)
     distance, is_measurable, is_exact = np.full(len(rows), np.inf), np.ones(len(rows), bool), np.ones(len(rows), bool)
     distance[is_paired] = distances(ours, theirs, excused[is_paired])
-    is_measurable[is_paired], is_exact[is_paired] = are_measurable(ours, theirs), are_exact(ours, theirs)
+    is_exact[is_paired] = both_have("value", ours, theirs) | both_have("values", ours, theirs)
+    is_measurable[is_paired] = is_exact[is_paired] | both_have("sketch", ours, theirs)
     # The run's own rounding may point against an error, and a pooled row thins out one that lies in a single part.
     parts = np.where(rows["name"].str.endswith(POOLED), np.nan_to_num(numbers(reference["counted"]), nan=1), 1)
     sure = (LIMIT * floor + distance + 2.5 * excused) * np.where(is_exact, 1, _SKETCH_MARGIN) * np.sqrt(parts)
@@ -224,9 +224,8 @@ def _note_doubts(rows: pd.DataFrame, is_blurred: pd.Series, coverage: Coverage) 
 def _other_draws(run: Record, reference: Record, rearranged: int | None) -> int | None:
     """Another layout may draw the very same numbers, and give them to other samples."""
     ours, theirs = (side.of_kind("rng") for side in (run, reference))
-    if run.metadata.adapter == "reference" or not any(
-        it.metadata.profile.get("dropout", True) for it in (run, reference)
-    ):
+    has_dropout = any(side.metadata.profile.get("dropout", True) for side in (run, reference))
+    if run.metadata.adapter == "reference" or not has_dropout:
         return None
     drawn = [*ours["step"].to_pylist(), *theirs["step"].to_pylist()]
     steps = [max(min(drawn), rearranged)] if drawn and rearranged is not None else []

@@ -13,11 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from accuracy_kit.compare.coverage import Coverage, Ground
-from accuracy_kit.compare.pairing import Row, equal_digests, partners
+from accuracy_kit.compare.pairing import Row, equal_digests, of_kinds, partners, positions_of, rows_of
 from accuracy_kit.noise import derived, pooling
-from accuracy_kit.noise.distances import distances, numbers, with_columns
+from accuracy_kit.noise.distances import LIMIT, distances, numbers, with_columns
 from accuracy_kit.noise.pooling import Sides, name_of, ranks_of
-from accuracy_kit.records.kinds import Is, codes_of, kinds_that
+from accuracy_kit.records.kinds import Is, kinds_that
 from accuracy_kit.records.schema import SCHEMA, Record
 
 _OF_DATA = kinds_that(Is.of_data)
@@ -32,10 +32,8 @@ _IGNORE = "Make both runs alike in that, or leave it out with --ignore '{name}*'
 
 def has_same_samples(run: Record, reference: Record, step: int) -> bool:
     """Whether a step's inputs are divided or padded otherwise, and are the same but for that."""
-    sides = [
-        side.rows.filter(side.is_of("input") & (side.rows["step"].to_numpy() == step)) for side in (run, reference)
-    ]
-    inputs = list(_by_name((sides[0].to_pylist(), sides[1].to_pylist())).values())
+    own, others = (rows_of(side.rows, step, "input").to_pylist() for side in (run, reference))
+    inputs = list(_by_name((own, others)).values())
     if not all(map(all, inputs)) or all(_forms(ours) == _forms(theirs) for ours, theirs in inputs):
         return False
     pooled = [_pooled_inputs(*named) for named in inputs]
@@ -43,23 +41,23 @@ def has_same_samples(run: Record, reference: Record, step: int) -> bool:
 
 
 class Regrouping:
-    def __init__(self, run: Record, reference: Record, limit: float, coverage: Coverage) -> None:
-        self._sides, self._limit, self._coverage = (run, reference), limit, coverage
+    def __init__(self, run: Record, reference: Record, coverage: Coverage) -> None:
+        self._sides, self._coverage = (run, reference), coverage
         self._is_one_framework = run.metadata.adapter == reference.metadata.adapter
         self._is_one_layout = self._is_one_framework and _roles(run) == _roles(reference)
         self.left_out = Counter[str](), Counter[str]()
         """Of the run and of the reference, by kind."""
         self.rearranged: int | None = None
         """The first step whose data are divided or padded otherwise."""
-        self._held = [_kinds_and_names(side.rows) for side in self._sides]
+        distinct = (side.rows.group_by(["kind", "name"]).aggregate([]).to_pylist() for side in self._sides)
+        self._held = [{(row["kind"], name_of(row)) for row in rows} for rows in distinct]
         states = [self._state(place) for place in (0, 1)]
         states = [_for_each_rank(states[0], states[1]), _for_each_rank(states[1], states[0])]
         states = [self._in_common(place, states[place], states[1 - place]) for place in (0, 1)]
-        copies, data = derived.copies(*states), list(self._data())
-        self.run, self.reference = (
-            _in_order([states[at], copies[at], pa.Table.from_pylist([row for it in data for row in it[at]], SCHEMA)])
-            for at in (0, 1)
-        )
+        copies, pairs = derived.copies(*states), list(self._data())
+        data = [pa.Table.from_pylist([row for pair in pairs for row in pair[at]], SCHEMA) for at in (0, 1)]
+        joined = map(pa.concat_tables, zip(states, copies, data, strict=True))
+        self.run, self.reference = (rows.take(np.argsort(positions_of(rows), kind="stable")) for rows in joined)
 
     def _omit(self, ground: Ground, what: str, place: int, kinds: Iterable[str]) -> None:
         counts = Counter(kinds)
@@ -88,7 +86,7 @@ class Regrouping:
         is_lone, is_kept = partners(rows, other) < 0, np.ones(len(rows), bool)
         is_kept[is_lone & derived.are_updates(rows)] = False  # the weights' own rows tell
         # An optimizer counts the steps once for each expert that a rank holds. Each count stands against the first.
-        repeats = np.flatnonzero(is_lone & derived.of_kinds(rows, "optimizer"))
+        repeats = np.flatnonzero(is_lone & of_kinds(rows, "optimizer"))
         numbered = rows.take(repeats)
         numbered = with_columns(numbered, name=pc.replace_substring_regex(numbered["name"], r"#\d+$", ""))
         is_kept[repeats[equal_digests(numbered, other, partners(numbered, other))]] = False
@@ -153,8 +151,8 @@ class Regrouping:
         if not all(are_alike):
             return has_same_calls, False
         # Samples in another order would move their tokens' losses too.
-        is_in_order = all(_are_near(sides, self._limit) for sides in inputs)
-        return has_same_calls, is_in_order or (bool(tokens) and all(_are_near(it, self._limit) for it in tokens))
+        is_in_order = all(map(_are_near, inputs))
+        return has_same_calls, is_in_order or (bool(tokens) and all(map(_are_near, tokens)))
 
     def _pooled(self, kind: str, sides: Sides) -> Iterator[Sides]:
         if kind != "lr" and Counter(map(_content, sides[0])) == Counter(map(_content, sides[1])):
@@ -165,25 +163,16 @@ class Regrouping:
         is_mean = kind in ("evaluation", "activation") and not sides[0][0]["shape"]
         if pooled is None:
             self._doubt(sides[0][0], "has other shapes in the two runs, which cannot be pooled")
-        elif is_mean and not _are_near(pooled, self._limit):
+        elif is_mean and not _are_near(pooled):
             self._doubt(sides[0][0], "is one number for each batch, and the two runs form other batches")
         else:
             yield pooled
-
-
-def _in_order(tables: Sequence[pa.Table]) -> pa.Table:
-    rows = pa.concat_tables(tables)
-    return rows.take(np.lexsort([codes_of(rows["kind"]), rows["step"].to_numpy()]))
 
 
 def _roles(side: Record) -> tuple[int, set[int | None], set[int | None]]:
     """How many ranks there are, which of them get data, and which have a loss."""
     fed, last = (set(side.of_kind(kind, columns=["rank"])["rank"].to_pylist()) for kind in ("input", "loss"))
     return side.metadata.ranks, fed, last
-
-
-def _kinds_and_names(rows: pa.Table) -> set[tuple[str, str]]:
-    return {(row["kind"], name_of(row)) for row in rows.group_by(["kind", "name"]).aggregate([]).to_pylist()}
 
 
 def _for_each_rank(rows: pa.Table, other: pa.Table) -> pa.Table:
@@ -233,7 +222,7 @@ def _lacks_a_row(sides: Sides) -> bool:
     return is_subset and (not may_be_more or ranks_of(sides[0]) != ranks_of(sides[1]))
 
 
-def _are_near(sides: Sides, limit: float, least: float = 0.0) -> bool:
+def _are_near(sides: Sides, limit: float = LIMIT, least: float = 0.0) -> bool:
     if [row["digest"] for row in sides[0]] == [row["digest"] for row in sides[1]]:
         return True
     ours, theirs = (pa.Table.from_pylist(rows, SCHEMA) for rows in sides)

@@ -1,14 +1,14 @@
 """Say how a run stands against a noise floor, and how sharp that test was."""
 
 import math
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from accuracy_kit.compare.result import Comparison, Detail, Sections
+from accuracy_kit.noise.distances import LIMIT
 from accuracy_kit.reports import distances
-from accuracy_kit.reports.comparison import compared_line, described, place_of
+from accuracy_kit.reports.comparison import compare_command, compared_line, described
 from accuracy_kit.reports.layout import inserted, share
 
 if TYPE_CHECKING:
@@ -48,7 +48,11 @@ class NoiseReport(Detail):
         tally = comparison.tally
         beyond = tally.differing - tally.only_in_run - tally.only_in_reference
         how = f"{tally.tolerated:,} differ within noise, and {beyond or 'none'} beyond it"
-        sections |= {"Compared": [compared_line(comparison, how)], "Left out": _left_out(comparison)}
+        sections["Compared"] = [compared_line(comparison, how)]
+        sections["Left out"] = [
+            f"{ours:,} records of the run and {theirs:,} of the reference: {what}"
+            for (_, what), (ours, theirs) in comparison.coverage.omitted.items()
+        ]
         return inserted(sections, "Unstable", _sections_of(noise))
 
     def as_json(self, comparison: Comparison) -> dict[str, Any]:
@@ -71,9 +75,8 @@ class Opinion(Detail):
         return None if isinstance(self.by_noise, str) else noise_of(self.by_noise)
 
     def amend(self, sections: Sections, comparison: Comparison) -> Sections:
-        sides = " ".join(shlex.quote(place_of(side)) for side in (comparison.run, comparison.reference))
         if commands := [*sections.get("Next", ())]:
-            commands.insert(" explain " in commands[0], f"accuracy-kit compare {sides} --noise")
+            commands.insert(" explain " in commands[0], f"{compare_command(comparison)} --noise")
         return inserted(sections | {"Next": commands}, "Unstable", {"Noise": self.lines()})
 
     def as_json(self, comparison: Comparison) -> dict[str, Any]:
@@ -84,7 +87,17 @@ class Opinion(Detail):
         return {"noise": _points(self._noise)} if self._noise else {}
 
     def lines(self) -> list[str]:
-        return _opinion_lines(self.by_noise)
+        if isinstance(self.by_noise, str):
+            return [f"no verdict: {self.by_noise}"]
+        if not (noise := self._noise):
+            return []
+        if noise.first is not None:
+            ratio = noise.first["ratio"]
+            return [f"beyond noise from {_place(noise.first)}{f' ({_floors(ratio)})' if ratio < math.inf else ''}"]
+        line = "within noise" if noise.worst is None else f"within noise (at most {_floors(noise.worst['ratio'])})"
+        if noise.sights:
+            line += f"; an error of {share(noise.sights[0].typical)} in a typical gradient would have shown"
+        return [line if self.by_noise.passed else f"{line}, but a finding makes it red"]
 
 
 def noise_of(comparison: Comparison) -> "Noise | None":
@@ -100,7 +113,7 @@ def _as_json(verdict: str, noise: "Noise | None") -> dict[str, Any]:
         "verdict": verdict,
         "worst_ratio": 0.0 if noise.worst is None else float(noise.worst["ratio"]),
         **_key(noise.worst),
-        "limit": noise.limit,
+        "limit": LIMIT,
         "first": None if noise.first is None else _key(noise.first) | {"ratio": float(noise.first["ratio"])},
         "smallest_visible_error": noise.sights[0].typical if noise.sights else None,
         "sure_to_see": {kind: claim._asdict() for kind, claim in noise.claims.items()},
@@ -125,29 +138,12 @@ def _floors(ratio: float) -> str:
     return f"{ratio:,.0f} floors" if ratio >= 100 else f"{ratio:.2g} floors"
 
 
-def _opinion_lines(opinion: Comparison | str) -> list[str]:
-    if isinstance(opinion, str):
-        return [f"no verdict: {opinion}"]
-    noise = noise_of(opinion)
-    if not noise:
-        return []
-    if noise.first is not None:
-        ratio = noise.first["ratio"]
-        return [f"beyond noise from {_place(noise.first)}{f' ({_floors(ratio)})' if ratio < math.inf else ''}"]
-    worst = "" if noise.worst is None else f" (at most {_floors(noise.worst['ratio'])})"
-    seen = "".join(
-        f"; an error of {share(it.typical)} in a typical gradient would have shown" for it in noise.sights[:1]
-    )
-    but = "" if opinion.passed else ", but a finding makes it red"
-    return [f"within noise{worst}{seen}{but}"]
-
-
 def _of_first(noise: "Noise") -> list[str]:
     row = noise.first
     if row is None or not row["ratio"] < math.inf:
-        exact = row is not None and row["kind"] == "input" and all(noise.differences[0])
         run, reference = noise.differences[0]
-        if run and reference and run["norm"] is None and run["value"] is None and exact:
+        exact = row is not None and row["kind"] == "input" and bool(run and reference)
+        if exact and run and run["norm"] is None and run["value"] is None:
             return ["the samples differ, whatever their order, their padding and their division into calls"]
         return [*distances.of_first(noise.differences), *["it must be exactly the same"] * exact]
     size = row["size"]
@@ -168,7 +164,7 @@ def _sections_of(noise: "Noise") -> Sections:
         doubts.append("the floor is wide, so this rules out only gross errors. Repeat both runs in FP32 if you can")
     lines = []
     if worst is not None and worst["ratio"] < math.inf:
-        lines.append(f"{_place(worst)}: {_floors(worst['ratio'])}; the limit is {noise.limit:g}")
+        lines.append(f"{_place(worst)}: {_floors(worst['ratio'])}; the limit is {LIMIT:g}")
     sure = _claim_lines(noise.claims) if first is None else []
     return {"Worst": lines, "Could see": sight_lines(noise.sights), "Sure to see": sure, "Doubt": doubts}
 
@@ -188,13 +184,6 @@ def sight_lines(sights: Sequence["Sight"]) -> list[str]:
     ]
 
 
-def _left_out(comparison: Comparison) -> list[str]:
-    return [
-        f"{ours:,} records of the run and {theirs:,} of the reference: {what}"
-        for (_, what), (ours, theirs) in comparison.coverage.omitted.items()
-    ]
-
-
 def _points(noise: "Noise") -> dict[str, Any] | None:
     """For the HTML page: each tensor's distance and floor, as shares of its norm, at its worst step."""
     rows = noise.rows.query("size > 0 and floor > 0 and 0 < distance < inf").sort_values("ratio", ascending=False)
@@ -203,4 +192,4 @@ def _points(noise: "Noise") -> dict[str, Any] | None:
         [row["floor"] / row["size"], row["distance"] / row["size"], f"{_place(row)}: {_floors(row['ratio'])}"]
         for row in rows.to_dict("records")
     ]
-    return {"limit": noise.limit, "points": found} if found else None
+    return {"limit": LIMIT, "points": found} if found else None

@@ -6,8 +6,7 @@ import numpy as np
 import pandas as pd
 
 from accuracy_kit.noise.derived import UPDATE, are_updates
-from accuracy_kit.noise.distances import element_counts, numbers, sizes
-from accuracy_kit.noise.floors import LIMIT
+from accuracy_kit.noise.distances import LIMIT, element_counts, numbers, sizes
 from accuracy_kit.records.schema import Record
 
 WIDEST = 0.75

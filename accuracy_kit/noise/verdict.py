@@ -1,11 +1,9 @@
 """What a comparison needs of this feature. pandas is slow to load, so the judging is imported only when asked for."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from accuracy_kit.compare.alignment import Align, Aligned, covered, narrowed
+from accuracy_kit.compare.alignment import Align, Aligned
 from accuracy_kit.compare.compare import Judgement
 from accuracy_kit.compare.coverage import Coverage
 from accuracy_kit.compare.result import Finding, Tally
@@ -13,9 +11,6 @@ from accuracy_kit.compare.scope import Scope
 from accuracy_kit.noise.regrouping import has_same_samples
 from accuracy_kit.noise.report import NoiseReport
 from accuracy_kit.records.schema import FORMAT_VERSION, Record
-
-if TYPE_CHECKING:
-    from accuracy_kit.noise.judging import Noise
 
 _SAME_SAMPLES = (
     "step {step} has the same samples in both runs, divided or padded otherwise, which changes the rounding. "
@@ -34,28 +29,22 @@ class NoiseJudge:
         judging.require_floor(run, reference)
 
     def __call__(self, run: Record, reference: Record, scope: Scope, coverage: Coverage, tally: Tally) -> Judgement:
-        noise = self.measure(run, reference, scope, coverage)
+        from accuracy_kit.noise import judging
+
+        noise = judging.judge(run, reference, scope, coverage, self.align)
         beyond = noise.differences
         tally = Tally(
             tally.steps,
             beyond.paired,
             len(beyond),
-            beyond.only_in_run,
-            beyond.only_in_reference,
+            beyond.lone[0],
+            beyond.lone[1],
             len(noise.rows) - len(beyond),
             tally.left_out_of_run + sum(noise.left_out[0].values()),
             tally.left_out_of_reference + sum(noise.left_out[1].values()),
             tally.ignored,
         )
-        return Judgement(beyond, tally, NoiseReport(noise))
-
-    def measure(self, run: Record, reference: Record, scope: Scope, coverage: Coverage) -> "Noise":
-        """`coverage` gets what is left out, or in doubt, beyond what the bitwise comparison has told it."""
-        from accuracy_kit.noise import judging
-
-        unbounded = dataclasses.replace(scope, only=(), steps=None, from_step=None)
-        whole = covered(run, reference, unbounded, Coverage(), self.align)
-        return judging.judge(*whole.sides, coverage, lambda side: narrowed(side, scope, whole))
+        return beyond, tally, NoiseReport(noise)
 
 
 def same_samples(causes: Sequence[Finding], aligned: Aligned) -> str | None:

@@ -7,7 +7,6 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -23,26 +22,20 @@ _WIDEST, _NEGLIGIBLE, _MASKED = 0.5, 0.05, 1e4
 _IF_INTENDED = "If that is intended, leave them out with --ignore"
 
 
-class Absent(NamedTuple):
-    selectors: list[str]
-    what: str
-    remedy: str
-
-
-def absent_from(tap: Tap) -> Iterator[Absent]:
-    """What was computed, and is not in the tap."""
+def absent_from(tap: Tap) -> Iterator[tuple[list[str], str, str]]:
+    """What was computed, and is not in the tap: its names for --ignore, the doubt and the remedy."""
     for rank in range(1, tap.contents.ranks):
         if rank not in tap.later_ranks:
             remedy = f"Tap again, on every rank and into one folder, or leave it out with --ignore rank:{rank}"
-            yield Absent([f"rank:{rank}"], f"{tap.path} lacks rank {rank} of {tap.contents.ranks}", remedy)
+            yield [f"rank:{rank}"], f"{tap.path} lacks rank {rank} of {tap.contents.ranks}", remedy
     for rank, part in ({0: tap} | tap.later_ranks).items():
         for name in part.contents.unread:
             if name == part.contents.model:
                 remedy = f"Call `model(x)`, not `model.forward(x)`, and return plain tensors, or pass --ignore {name}"
-                yield Absent([name, f"rank:{rank}"], f"{part.path} lacks what its model returns", remedy)
+                yield [name, f"rank:{rank}"], f"{part.path} lacks what its model returns", remedy
             else:
                 what = f"{part.path} lacks the gradient of {name}, which is no plain tensor"
-                yield Absent([name, f"grad:{name}", f"rank:{rank}"], what, "Leave it out with --ignore")
+                yield [name, f"grad:{name}", f"rank:{rank}"], what, "Leave it out with --ignore"
 
 
 def settle(
@@ -55,11 +48,11 @@ def settle(
         lone = {(walk.sides[place], at) for walk in walks for place in (0, 1) for at in walk.unmatched[place]}
         return [[key for key in book.lone if key in lone] for book in books]
     for place, tap in enumerate(taps):
-        for absent in absent_from(tap):
-            if is_named(absent.selectors, ignore):
+        for selectors, what, remedy in absent_from(tap):
+            if is_named(selectors, ignore):
                 coverage.omit(Ground.asked, "what was not tapped, named by --ignore", 1 - place, place)
             else:
-                coverage.doubt(absent.what, absent.remedy)
+                coverage.doubt(what, remedy)
     for book, other in (books, books[::-1]):
         _doubt_results(coverage, book)
         _doubt_gradients(coverage, book, other)
@@ -100,9 +93,8 @@ class _Book:
                     as_result[key].append(view)
         tensors = [(side, at) for side in self.sides for at in side.kept if (side, at) not in self.spared]
         self.lone = [key for key in tensors if key not in taken]
-        self.open = [key for key in tensors if self._is_open(*key, as_result.get(key) or taken.get(key, []))]
+        self.open = dict.fromkeys(it for it in tensors if self._is_open(*it, as_result.get(it) or taken.get(it, [])))
         """Those with elements that were not judged."""
-        self.is_open = set(self.open)
 
     def _is_open(self, side: Side, at: int, taken: Sequence[views.View]) -> bool:
         if any(not view.part for view in taken):
@@ -121,7 +113,7 @@ class _Book:
 
 
 def _joins_results(walk: Walk, pair: Pair) -> bool:
-    return all(entry.is_result for entry in walk.entries_of(pair))
+    return all(entry.is_result for entry in pair.entries(*walk.sides))
 
 
 def _doubt_results(coverage: Coverage, book: _Book) -> None:
@@ -190,7 +182,7 @@ def _doubt_likely_partners(coverage: Coverage, walk: Walk, books: Sequence[_Book
         tokens += [(ours.tokens, at) for at in {0, theirs.tokens}.intersection(lone[1])]
         found += [both for both in tokens if _are_like_tokens(ours, theirs, *both)]
     # The outputs of weights need not have one size, since they may be fused or sharded.
-    unjudged = ([at for at in it.landmarks if (it, at) in books[place].is_open] for place, it in enumerate(walk.sides))
+    unjudged = ([at for at in it.landmarks if (it, at) in books[place].open] for place, it in enumerate(walk.sides))
     own, others = pairing.without(explained, *unjudged)
     order = pairing.Order(pair.ends for pair in anchors)
     for one in own:
@@ -220,13 +212,13 @@ def _rows(side: Side, at: int) -> int:
 
 def _is_of_one_thing(walk: Walk, item: Judged) -> bool:
     """Even if one of the two has another partner."""
-    are_of_weights = all(entry.leaves_weights for entry in walk.entries_of(item.pair))
+    are_of_weights = all(entry.leaves_weights for entry in item.pair.entries(*walk.sides))
     return item.pair.ground == pairing.Ground.NAME or (item.is_reordered and are_of_weights)
 
 
 def _is_by_weights(walk: Walk, item: Judged) -> bool:
     """Whether a scale was folded into a module's weights."""
-    one, other = walk.entries_of(item.pair)
+    one, other = item.pair.entries(*walk.sides)
     if pairing.have_like_weights(one, other):
         return False
     return item.is_scaled and pairing.have_like_weights(one, other, item.distance.factor)

@@ -6,30 +6,22 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from accuracy_kit.parity import gradients, pairing, views
 from accuracy_kit.parity.pairing import REORDERED, Ground, Pair
 from accuracy_kit.parity.sides import Side
-from accuracy_kit.parity.taps import Entry, Precision, coarsest
+from accuracy_kit.parity.taps import Precision, coarsest
 
-
-class Rounding(NamedTuple):
-    own: float
-    """The error that one module may add."""
-    gain: float
-    """By how much it may multiply the error that it was given."""
-
-
-_ROUNDING: dict[Precision, Rounding] = {
-    "float64": Rounding(2.0**-48, 8),
-    "float32": Rounding(2.0**-19, 8),
-    "tf32": Rounding(2.0**-9, 3),
-    "float16": Rounding(2.0**-9, 3),
-    "bfloat16": Rounding(2.0**-7, 3),
+_ROUNDING: dict[Precision, tuple[float, float]] = {
+    "float64": (2.0**-48, 8),
+    "float32": (2.0**-19, 8),
+    "tf32": (2.0**-9, 3),
+    "float16": (2.0**-9, 3),
+    "bfloat16": (2.0**-7, 3),
 }
+"""The error that one module may add, and by how much it may multiply the error that it was given."""
 _LOOKAHEAD = 64
 
 
@@ -41,15 +33,10 @@ class Judged:
     """The largest error of the pairs that came earlier."""
     limit: float
     precision: Precision
-    is_reordered: bool = False
+    is_reordered: bool
     """Whether it has the reference's values in another order."""
-    slack: float = 1.0
-    """By how much the norm that its error is a share of exceeds its own."""
-
-    @property
-    def sight(self) -> float:
-        """The smallest error that would have shown in it."""
-        return self.limit * self.slack
+    sight: float
+    """The smallest error that would have shown in it. It may be held against a larger norm than its own."""
 
     @property
     def is_beyond(self) -> bool:
@@ -89,10 +76,7 @@ class Walk:
     def unmatched(self) -> tuple[list[int], list[int]]:
         """Without the gradients if the outputs differ, since those were not looked at."""
         is_cut_short = self.first and not self.is_gradient(self.first)
-        ours, theirs = (
-            [at for at in (side.outputs if is_cut_short else side.kept) if at not in side.ignored]
-            for side in self.sides
-        )
+        ours, theirs = (set(side.outputs if is_cut_short else side.kept) - side.ignored for side in self.sides)
         return pairing.without(self.pairs, ours, theirs)
 
     @property
@@ -104,9 +88,6 @@ class Walk:
         """The largest error that it explains at the end."""
         own, gain = _ROUNDING[self._precision]
         return own + gain * self._before
-
-    def entries_of(self, pair: Pair) -> tuple[Entry, Entry]:
-        return self.ours.entries[pair.ours], self.theirs.entries[pair.theirs]
 
     def is_gradient(self, item: Judged) -> bool:
         return self.ours.is_gradient(item.pair.ours)
@@ -148,10 +129,8 @@ class Walk:
         precision = self._precision if is_gradient else coarsest(self._precision, *(it.precision for it in since))
         own, gain = _ROUNDING[precision]
         # Modules that found no partner have rounded too.
-        skipped = max(
-            0, *(bisect_left(it.landmarks, end) - bisect_right(it.landmarks, start) for it, start, end in sides)
-        )
-        limit = own * math.sqrt(1 + skipped) + gain * max(self._before, math.sqrt(self._tipped) * is_gradient)
+        skipped = (bisect_left(it.landmarks, end) - bisect_right(it.landmarks, start) for it, start, end in sides)
+        limit = own * math.sqrt(1 + max(0, *skipped)) + gain * max(self._before, math.sqrt(self._tipped) * is_gradient)
         if not (self.ours.is_float(pair.ours) or self.theirs.is_float(pair.theirs)):
             limit = 0.0
         is_reordered = False
@@ -161,10 +140,10 @@ class Walk:
             is_reordered = views.distance(ours, theirs).error <= min(limit, distance.error / 50)
         size, of_module = self._sizes(pair)
         slack = max(of_module / size, 1.0) if size > limit * of_module else 1.0
-        return Judged(pair, distance, self._before, limit, precision, is_reordered, slack)
+        return Judged(pair, distance, self._before, limit, precision, is_reordered, limit * slack)
 
     def _is_firm(self, pair: Pair) -> bool:
-        has_one_role = pairing.have_one_role(*self.entries_of(pair))
+        has_one_role = pairing.have_one_role(*pair.entries(*self.sides))
         return pair.ground == Ground.DEMANDED or (has_one_role and self.ours.is_float(pair.ours))
 
     def _heals(self, item: Judged, following: Sequence[Pair]) -> bool:

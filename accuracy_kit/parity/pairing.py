@@ -15,7 +15,7 @@ import numpy as np
 
 from accuracy_kit.errors import IncomparableError
 from accuracy_kit.parity import views
-from accuracy_kit.parity.sides import Side, names_of
+from accuracy_kit.parity.sides import Side
 from accuracy_kit.parity.taps import Entry
 from accuracy_kit.parity.views import NEAR, Fit, Views
 
@@ -44,6 +44,9 @@ class Pair:
     @property
     def ends(self) -> tuple[int, int]:
         return self.ours, self.theirs
+
+    def entries(self, ours: Side, theirs: Side) -> tuple[Entry, Entry]:
+        return ours.entries[self.ours], theirs.entries[self.theirs]
 
     @property
     def is_partial(self) -> bool:
@@ -78,7 +81,10 @@ class Order:
 def pairs_of(ours: Side, theirs: Side, demanded: Sequence[Pair]) -> list[Pair]:
     """In the order of our tensors. One tensor may have several partners, as a fused projection does."""
     free = without(demanded, ours.outputs, theirs.outputs)
-    if is_one_model(ours, theirs):
+    named = list(namesakes(ours, theirs, ours.outputs, theirs.outputs))
+    are_alike = (have_like_weights(ours.entries[one], theirs.entries[other]) for one, other in named)
+    # With the same names, shapes and weights, content has no say in who is whose partner.
+    if len(named) == len(ours.outputs) == len(theirs.outputs) and all(are_alike):
         found = [whole(ours, theirs, *both, Ground.NAME) for both in namesakes(ours, theirs, *free)]
     else:
         found = _by_likeness(ours, theirs, *free)
@@ -88,11 +94,11 @@ def pairs_of(ours: Side, theirs: Side, demanded: Sequence[Pair]) -> list[Pair]:
             found += [whole(ours, theirs, *both, Ground.PLACE) for both in places]
     found += demanded
     results = list(_of_results(ours, theirs, found))
-    found = [it for it in found if not (ours.entries[it.ours].is_result and theirs.entries[it.theirs].is_result)]
+    found = [it for it in found if not all(entry.is_result for entry in it.entries(ours, theirs))]
     return _in_one_layout(ours, theirs, sorted(found + results, key=lambda pair: pair.ends))
 
 
-def without(pairs: Sequence[Pair], ours: Sequence[int], theirs: Sequence[int]) -> tuple[list[int], list[int]]:
+def without(pairs: Sequence[Pair], ours: Iterable[int], theirs: Iterable[int]) -> tuple[list[int], list[int]]:
     return sorted(set(ours) - {pair.ours for pair in pairs}), sorted(set(theirs) - {pair.theirs for pair in pairs})
 
 
@@ -114,14 +120,6 @@ def whole(ours: Side, theirs: Side, one: int, other: int, ground: Ground) -> Pai
 def nearest_views(ours: Side, theirs: Side, one: int, other: int, keeps_axes: bool = False) -> Fit | None:
     shapes = ours.entries[one].shape, theirs.entries[other].shape
     return views.nearest_whole_views((ours.samples(one), theirs.samples(other)), shapes, keeps_axes)
-
-
-def is_one_model(ours: Side, theirs: Side) -> bool:
-    """With the same names, shapes and weights, content has no say in who is whose partner."""
-    both = list(namesakes(ours, theirs, ours.outputs, theirs.outputs))
-    return len(both) == len(ours.outputs) == len(theirs.outputs) and all(
-        have_like_weights(ours.entries[one], theirs.entries[other]) for one, other in both
-    )
 
 
 def have_like_weights(one: Entry, other: Entry, factor: float = 1.0) -> bool:
@@ -148,9 +146,7 @@ def _by_likeness(ours: Side, theirs: Side, own: list[int], others: list[int]) ->
     near = [pair for pair in found if pair.is_near]
     near += by_parts(ours, theirs, near, *without(near, own, others))
     # A projection may have met its equal where the other model cuts a fused one up. It is a part of that one too.
-    of_weights = [
-        it for it in near if ours.entries[it.ours].leaves_weights and theirs.entries[it.theirs].leaves_weights
-    ]
+    of_weights = [it for it in near if all(entry.leaves_weights for entry in it.entries(ours, theirs))]
     unsettled = not_whole(of_weights, set(own).intersection(ours.landmarks), set(others).intersection(theirs.landmarks))
     known = {pair.ends for pair in near}
     if unsettled != without(near, *unsettled):
@@ -190,10 +186,8 @@ def _nearest(ours: Side, theirs: Side, own: list[int], others: list[int]) -> Ite
             distances = np.minimum.reduceat(distances, np.cumsum([0, *map(len, side[:-1])]), axis)
         # Distances below the samples' own accuracy count as equal, so that the earlier tensor wins.
         distances = np.maximum(distances, 1e-7)
-        for known, table, indices, partners in (
-            (best[0], distances, rows, columns),
-            (best[1], distances.T, columns, rows),
-        ):
+        tables = (distances, rows, columns), (distances.T, columns, rows)
+        for known, (table, indices, partners) in zip(best, tables, strict=True):
             for index, line in zip(indices, table, strict=True):
                 offer = float(line.min()), partners[line.argmin()]
                 known[index] = min(known.get(index, offer), offer)
@@ -231,18 +225,16 @@ def _parts_within(
             continue
         expected, values, is_gradient = order.expected(index), narrow.values(index), entry.kind == "grad"
         middle = bisect_left(others, expected)
-        larger = [
-            at for at in others[max(middle - _WINDOW, 0) : middle + _WINDOW] if wide.size(at) >= values.size + margin
-        ]
+        around = others[max(middle - _WINDOW, 0) : middle + _WINDOW]
+        larger = [at for at in around if wide.size(at) >= values.size + margin]
         fits = []
         for at in sorted(larger, key=lambda at: abs(at - expected))[:_NEIGHBOURS]:
             if not is_gradient and (index >= narrow.end or at >= wide.end):
                 fit = views.nearest_cut(values, wide.values(at))
             else:  # the shard of a fused projection has some columns of each of several tensors
                 are_of_weights = is_gradient or (entry.leaves_weights and wide.entries[at].leaves_weights)
-                fit = views.nearest_parts(
-                    values, wide.values(at), is_gradient, are_of_weights and narrow.lanes != wide.lanes
-                )
+                may_overlap = are_of_weights and narrow.lanes != wide.lanes
+                fit = views.nearest_parts(values, wide.values(at), is_gradient, may_overlap)
             if fit and fit[0] < NEAR:
                 fits.append((fit[0], at, fit[1]))
         failures[role] = 0 if fits else failures[role] + 1
@@ -300,8 +292,12 @@ def _of_results(ours: Side, theirs: Side, pairs: Sequence[Pair]) -> Iterator[Pai
     offers = []
     last = product(ours.results[-REORDERED:], theirs.results[-REORDERED:])
     for one, other in given or likely.union(product(rest[0][-_WINDOW:], rest[1][-_WINDOW:]), last):
-        is_cut = ours.size(one) != theirs.size(other)
-        fit = _cut(ours, theirs, one, other) if is_cut else nearest_views(ours, theirs, one, other, keeps_axes=True)
+        if not (is_cut := ours.size(one) != theirs.size(other)):
+            fit = nearest_views(ours, theirs, one, other, keeps_axes=True)
+        elif min(ours.size(one), theirs.size(other)) > 1:  # a loss is no part of the logits
+            fit = views.either_within(views.nearest_cut, ours.values(one), theirs.values(other))
+        else:
+            continue
         if fit and (not is_cut or fit[0] < NEAR or not (one in known[0] or other in known[1])):
             offers.append((fit[0] >= NEAR, is_cut, fit[0], one, other, fit[1]))
     taken = set[int](), set[int]()
@@ -312,14 +308,8 @@ def _of_results(ours: Side, theirs: Side, pairs: Sequence[Pair]) -> Iterator[Pai
             yield Pair(one, other, both, Ground.DEMANDED, not is_far)
 
 
-def _cut(ours: Side, theirs: Side, one: int, other: int) -> Fit | None:
-    if min(ours.size(one), theirs.size(other)) == 1:  # a loss is no part of the logits
-        return None
-    return views.either_within(views.nearest_cut, ours.values(one), theirs.values(other))
-
-
 def is_transposed(ours: Side, theirs: Side, pair: Pair) -> bool:
-    shapes = ours.entries[pair.ours].shape, theirs.entries[pair.theirs].shape
+    shapes = [entry.shape for entry in pair.entries(ours, theirs)]
     return not all(view.keeps_order(shape) for view, shape in zip(pair.views, shapes, strict=True))
 
 
@@ -327,7 +317,7 @@ def _in_one_layout(ours: Side, theirs: Side, pairs: list[Pair]) -> list[Pair]:
     """Where two axes have one length, no shape shows that they were exchanged. Another layout shows in more tensors."""
     turned = [is_transposed(ours, theirs, pair) for pair in pairs]
     for place, pair in enumerate(pairs):
-        shapes = ours.entries[pair.ours].shape, theirs.entries[pair.theirs].shape
+        shapes = [entry.shape for entry in pair.entries(ours, theirs)]
         is_known = pair.ground in (Ground.NAME, Ground.DEMANDED)
         if is_known and turned[place] and shapes[0] == shapes[1] and sum(turned[max(place - 1, 0) : place + 2]) == 1:
             pairs[place] = Pair(pair.ours, pair.theirs, views.plain_views(*shapes), pair.ground, is_near=False)
@@ -336,16 +326,15 @@ def _in_one_layout(ours: Side, theirs: Side, pairs: list[Pair]) -> list[Pair]:
 
 def mapped(ours: Side, theirs: Side, pattern: str, replacement: str) -> Iterator[Pair]:
     taken = set[int]()
-    for one in ours.kept:
-        for name in () if one in ours.ignored else names_of(ours.entries[one]):
-            try:
-                match = re.fullmatch(pattern, name)
-                others = theirs.by_name.get(match.expand(replacement), []) if match else []
-            except (re.error, IndexError) as error:
-                raise IncomparableError(f"--map {pattern}={replacement} is no valid pattern: {error}.") from None
-            for other in others:
-                is_alike = ours.is_gradient(one) == theirs.is_gradient(other)
-                if is_alike and other not in taken and theirs.size(other) == ours.size(one):
-                    taken.add(other)
-                    yield whole(ours, theirs, one, other, Ground.DEMANDED)
-                    break
+    for name, one in ours.names():
+        try:
+            match = re.fullmatch(pattern, name)
+            others = theirs.by_name.get(match.expand(replacement), []) if match else []
+        except (re.error, IndexError) as error:
+            raise IncomparableError(f"--map {pattern}={replacement} is no valid pattern: {error}.") from None
+        for other in others:
+            is_alike = ours.is_gradient(one) == theirs.is_gradient(other)
+            if is_alike and other not in taken and theirs.size(other) == ours.size(one):
+                taken.add(other)
+                yield whole(ours, theirs, one, other, Ground.DEMANDED)
+                break

@@ -22,6 +22,7 @@ from accuracy_kit.reports.layout import Section, count, share
 
 _LAYER = re.compile(r"(?:[^.]*\.)*?\d+(?=\.|$)")
 _MOST_LINES = 40
+_SIGHT = "an error of {} in any pair, and of {} in a typical one"
 
 
 class Report(NamedTuple):
@@ -36,9 +37,7 @@ class Report(NamedTuple):
         return self.facts["passed"]
 
     def write_page(self, path: Path) -> None:
-        sections = [section for section in self.sections if section[1]]
-        document = {"title": self.title, "passed": self.passed, "sections": sections, "errors": self.errors}
-        page.write_document(path, document)
+        page.write_document(path, self.title, self.passed, self.sections, errors=self.errors)
 
 
 def of_tap(made: Tap) -> Report:
@@ -68,24 +67,26 @@ def of_taps(result: Parity) -> Report:
     first, gradients = shown.first, sum(walk.is_gradient(item) for walk, item in every)
     compared = f"{count(len(every) - gradients, 'pair')} of outputs, {gradients:,} of gradients"
     lone = [[side.label(at) for side, at in found] for found in result.unmatched]
+    unmatched = (f"{len(found):,} in {found[0][0].path}: {roles(found)}" for found in result.unmatched if found)
+    sights, doubts = sorted(item.sight for _, item in every), list(_doubts(shown))
     sections: list[Section] = [
         ("First", list(_first_lines(shown, first)) if first else []),
         ("By layer", _by_layer(shown)),
-        ("Could see", [] if first else [_sight([item.sight for _, item in every])]),
+        ("Could see", [] if first else [_SIGHT.format(share(max(sights)), share(sights[len(sights) // 2]))]),
         ("Compared", [compared]),
         ("Left out", _left_out(result.coverage)),
-        ("Unmatched", [] if first else list(_unmatched_lines(result))),
-        ("Doubt", list(_doubts(shown))),
+        ("Unmatched", [] if first else list(unmatched)),
+        ("Doubt", doubts),
     ]
     facts = {
         "first": first and _pair_facts(shown, first),
-        "smallest_error_seen": None if first else max(item.sight for _, item in every),
+        "smallest_error_seen": None if first else max(sights),
         "matched": len(every),
         "unmatched": sum(map(len, lone)),
         "unmatched_names": dict(zip(("run", "reference"), lone, strict=True)),
         "pairs": [_pair_facts(walk, item) for walk, item in every],
         "findings": [],
-        "notes": list(_doubts(shown)),
+        "notes": doubts,
     }
     sound = len(shown.up_to_first)
     labels = [f"{_pair_label(shown, it)}: {share(it.distance.error)}" for it in shown.judged]
@@ -163,16 +164,6 @@ def _by_layer(result: Walk) -> list[str]:
             cells += [f"gradients {share(backward)}"] * (backward >= 0) + ["<- first"] * (layer == marked)
             lines.append("  ".join(cells).rstrip())
     return lines
-
-
-def _sight(sights: Sequence[float]) -> str:
-    typical, widest = share(sorted(sights)[len(sights) // 2]), share(max(sights))
-    return f"an error of {widest} in any pair, and of {typical} in a typical one"
-
-
-def _unmatched_lines(result: Parity) -> Iterator[str]:
-    for lone in filter(None, result.unmatched):
-        yield f"{len(lone):,} in {lone[0][0].path}: {roles(lone)}"
 
 
 def _doubts(result: Walk) -> Iterator[str]:

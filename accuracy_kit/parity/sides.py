@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -23,10 +23,7 @@ class Source(NamedTuple):
     rank: int
     tap: Tap
     place: int
-
-    @property
-    def entry(self) -> Entry:
-        return self.tap.entries[self.place]
+    entry: Entry
 
     def values(self) -> np.ndarray:
         return self.tap.values(self.place)
@@ -53,9 +50,8 @@ class Side:
         """Where the outputs begin that no later weight could show to be out of order."""
         self.tokens = next((at for at in self.outputs if self.entries[at].enters_weights), None)
         """The first tensor that weights were given."""
-        self.between_stages = {
-            at for at in self.gradients if _is_of_input(self.entries[at]) and self.rank_of(at) != stages[0][0]
-        }
+        of_inputs = (at for at in self.gradients if self.module_of(at)[1] == "input")
+        self.between_stages = {at for at in of_inputs if self.rank_of(at) != stages[0][0]}
         """The gradients that one stage of a pipeline sends to another."""
         self.cuts = Counter(map(self.rank_of, self.landmarks))
         self._samples: dict[int, np.ndarray] = {}
@@ -96,8 +92,7 @@ class Side:
         return self._sources[index][0].rank
 
     def name_of(self, index: int) -> str:
-        source = self._sources[index][0]
-        return source.tap.name_of(source.place)
+        return self.entries[index].name or self._sources[index][0].tap.contents.model
 
     def module_of(self, index: int) -> tuple[int, str]:
         """Each stage may count its layers from zero."""
@@ -122,12 +117,17 @@ class Side:
     def plan(self) -> list[tuple[str, int, bool]]:
         return [(self.entries[at].kind, self.size(at), self.entries[at].leaves_weights) for at in self.outputs]
 
+    def names(self) -> Iterator[tuple[str, int]]:
+        """What --map may call each tensor."""
+        for at in (at for at in self.kept if at not in self.ignored):
+            entry = self.entries[at]
+            yield from ((name, at) for name in (entry.also if entry.kind == "input" else [entry.name, *entry.also]))
+
     @cached_property
     def by_name(self) -> dict[str, list[int]]:
         found = defaultdict(list)
-        for at in self.kept:
-            for name in () if at in self.ignored else names_of(self.entries[at]):
-                found[name].append(at)
+        for name, at in self.names():
+            found[name].append(at)
         return found
 
     @cached_property
@@ -142,10 +142,6 @@ class Side:
             if (module := self.module_of(at))[1] and math.isfinite(size):
                 largest[module] = max(largest[module], size)
         return {at: (size, largest[self.module_of(at)]) for at, size in own.items()}
-
-
-def names_of(entry: Entry) -> list[str]:
-    return entry.also if entry.kind == "input" else [entry.name, *entry.also]
 
 
 def is_named(selectors: Iterable[str], globs: Sequence[str]) -> bool:
@@ -165,7 +161,10 @@ def sides_of(tap: Tap, ignore: Sequence[str]) -> list[Side]:
     ranks = {0: tap} | tap.later_ranks
     following: dict[int, int] = {}
     sources = {rank: _sources(rank, part) for rank, part in ranks.items() if tap.later_ranks}
-    given = {rank: {digest_of(it.values()) for it in own if _is_given(it.entry)} for rank, own in sources.items()}
+    given = {}
+    for rank, own in sources.items():
+        inputs = (it for it in own if it.entry.kind == "input" and not it.entry.name and "float" in it.entry.dtype)
+        given[rank] = {digest_of(it.values()) for it in inputs}
     for rank, own in sources.items():
         returned = {digest_of(it.values()) for it in own if it.entry.is_result and it.entry.kind == "output"}
         earlier = {rank}
@@ -182,15 +181,7 @@ def sides_of(tap: Tap, ignore: Sequence[str]) -> list[Side]:
 
 
 def _sources(rank: int, tap: Tap) -> list[Source]:
-    return [Source(rank, tap, place) for place in range(len(tap.entries))]
-
-
-def _is_given(entry: Entry) -> bool:
-    return entry.kind == "input" and not entry.name and "float" in entry.dtype
-
-
-def _is_of_input(entry: Entry) -> bool:
-    return entry.name.rpartition(".")[0] == "input"
+    return [Source(rank, tap, place, entry) for place, entry in enumerate(tap.entries)]
 
 
 def _joined(stages: Sequence[tuple[int, Tap]]) -> list[list[Source]]:

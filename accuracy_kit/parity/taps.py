@@ -96,9 +96,6 @@ class Tap:
             raise _not_listed(file)
         return np.asarray(values)
 
-    def name_of(self, index: int) -> str:
-        return self.entries[index].name or self.contents.model
-
 
 def tensor_path(folder: Path, index: int) -> Path:
     return folder / TENSORS / f"{index}.npy"

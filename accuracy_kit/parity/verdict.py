@@ -13,7 +13,7 @@ from accuracy_kit.parity import account, pairing
 from accuracy_kit.parity.judging import Walk
 from accuracy_kit.parity.pairing import Ground
 from accuracy_kit.parity.sides import Side, is_named, sides_of
-from accuracy_kit.parity.taps import Entry, Precision, Tap
+from accuracy_kit.parity.taps import Precision, Tap
 
 
 @dataclass(frozen=True)
@@ -28,23 +28,16 @@ class Parity:
     def verdict(self) -> str:
         if self.shown.first:
             return "diverged"
-        is_exact = all(_is_exact(walk) for walk in self.walks)
+        is_exact = not any(walk.healed for walk in self.walks) and all(
+            item.distance.is_exact and not (item.pair.is_partial or pairing.is_transposed(*walk.sides, item.pair))
+            for walk in self.walks
+            for item in walk.judged
+        )
         return "identical" if is_exact and not any(self.unmatched) else "within_noise"
 
 
-def _is_exact(walk: Walk) -> bool:
-    return not walk.healed and all(
-        item.distance.is_exact and not (item.pair.is_partial or pairing.is_transposed(*walk.sides, item.pair))
-        for item in walk.judged
-    )
-
-
 def parity(
-    run: Tap,
-    reference: Tap,
-    mapping: Sequence[tuple[str, str]] = (),
-    ignore: Sequence[str] = (),
-    precision: Precision = "float64",
+    run: Tap, reference: Tap, mapping: Sequence[tuple[str, str]], ignore: Sequence[str], precision: Precision
 ) -> Parity:
     """Raises IncomparableError when there can be no verdict."""
     ours, theirs = sides_of(run, ignore), sides_of(reference, ignore)
@@ -76,7 +69,7 @@ def parity(
 
 def _require_matches(ignore: Sequence[str], taps: Sequence[Tap], sides: Sequence[Side]) -> None:
     names = {name for side in sides for at in side.kept for name in side.selectors(at)} if ignore else set()
-    names |= {name for tap in taps for absent in account.absent_from(tap) for name in absent.selectors}
+    names |= {name for tap in taps for selectors, *_ in account.absent_from(tap) for name in selectors}
     for glob in ignore:
         if not is_named(names, [glob]):
             close = difflib.get_close_matches(glob, sorted(names), n=1)
@@ -116,12 +109,8 @@ def _incomparable(walk: Walk) -> str | None:
 
 def _have_other_tokens(ours: Side, theirs: Side) -> bool:
     """Tokens are looked up in a table, so other ones would look like a wrong table."""
-    given = [
-        [np.sort(side.values(at), None).tolist() for at, it in enumerate(side.entries) if _are_tokens(it)]
-        for side in (ours, theirs)
-    ]
+    given = []
+    for side in (ours, theirs):
+        tokens = (at for at, entry in enumerate(side.entries) if entry.enters_weights and "int" in entry.dtype)
+        given.append([np.sort(side.values(at), None).tolist() for at in tokens])
     return all(given) and given[0][0] not in given[1] and given[1][0] not in given[0]
-
-
-def _are_tokens(entry: Entry) -> bool:
-    return entry.enters_weights and "int" in entry.dtype

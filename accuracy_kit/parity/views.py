@@ -26,10 +26,6 @@ class View(NamedTuple):
     def of(self, values: np.ndarray) -> np.ndarray:
         return values.transpose(self.axes)[self.part] if self.part else values.transpose(self.axes)
 
-    def shape_of(self, shape: Sequence[int]) -> list[int]:
-        """Before the part is taken."""
-        return [shape[axis] for axis in self.axes]
-
     def keeps_order(self, shape: Sequence[int]) -> bool:
         long = [axis for axis in self.axes if shape[axis] > 1]
         return long == sorted(long)
@@ -81,7 +77,7 @@ def nearest_whole_views(
     distances, (ours, theirs) = apart(*sampled), (whole_views(tuple(shape)) for shape in shapes)
     for at in np.argsort(np.round(distances, 6), axis=None, kind="stable").tolist():
         one, other = ours[at // len(theirs)], theirs[at % len(theirs)]
-        if not keeps_axes or _are_nested(one.shape_of(shapes[0]), other.shape_of(shapes[1])):
+        if not keeps_axes or _are_nested([shapes[0][it] for it in one.axes], [shapes[1][it] for it in other.axes]):
             return float(distances.flat[at]), (one, other)
     return None
 
@@ -207,9 +203,8 @@ def distance(ours: np.ndarray, theirs: np.ndarray, least_size: float = 0.0) -> D
     for one, other in _chunks(ours, theirs):
         is_exact &= np.array_equal(one.view(np.int64), other.view(np.int64))
         # Any large value that both sides share, such as a mask of -1e9, would drown the errors of the rest.
-        is_masked = ((one <= -_MASKED) & (other <= -_MASKED)) | (
-            (one == other) & (abs(one) >= _LARGE) & np.isfinite(one)
-        )
+        is_masked = (one == other) & (abs(one) >= _LARGE) & np.isfinite(one)
+        is_masked |= (one <= -_MASKED) & (other <= -_MASKED)
         one, other = np.where(is_masked, 0, one), np.where(is_masked, 0, other)
         gap = one - other
         has_zero = (one == 0) | (other == 0)

@@ -48,7 +48,7 @@ def place_of(record: Record) -> str:
 
 def as_json(comparison: Comparison) -> dict[str, Any]:
     differences = comparison.differences
-    first, loss = differences[0] if len(differences) else None, _step_loss(comparison)
+    first, loss = differences[0] if len(differences) else None, comparison.step_loss
     document = {
         "verdict": comparison.verdict,
         "passed": comparison.passed,
@@ -76,7 +76,7 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
         "noise": None,
         "first_loss": comparison.first_loss,
         "step_loss": loss and {"step": loss[0], "reference": loss[1].value, "run": loss[2].value},
-        "first_token": comparison.first_token,
+        "first_token": distance.of_first_token(comparison.differences),
         "unnamed_token": comparison.unnamed_token,
         "tensors": [],
         "findings": [dataclasses.asdict(finding) for finding in comparison.findings],
@@ -184,12 +184,8 @@ def _before(comparison: Comparison) -> str:
         last, records = (step, records + trained) if trained else (last, records)
     if not records and not (len(differences.aside) and step >= first):
         return "nothing: the first records compared differ"
-    if last < first:
-        span = "the initial state is"
-    elif last == first:
-        span = f"step {first} is"
-    else:
-        span = f"steps {first} to {last} are"
+    steps = f"step {first} is" if last == first else f"steps {first} to {last} are"
+    span = "the initial state is" if last < first else steps
     extent = "but for what is set aside" if len(differences.aside) else f"({count(records, 'record')})"
     return f"{span} {'matching' if comparison.approximations else 'identical'} {extent}"
 
@@ -220,21 +216,20 @@ def _aside_lines(comparison: Comparison) -> list[str]:
     return lines + [f"and more of {', '.join(others)} (--format json)"] * bool(others)
 
 
-def _step_loss(comparison: Comparison) -> tuple[int, distance.StepLoss, distance.StepLoss] | None:
-    return distance.of_step_loss(comparison.differences) if comparison.are_runs else None
-
-
 def _loss(comparison: Comparison) -> list[str]:
-    lines, whole = [], _step_loss(comparison)
+    lines, whole = [], comparison.step_loss
     if whole and any(side.passes * side.ranks > 1 for side in whole[1:]):
         lines.append(f"step {whole[0]}: {distances.of_step_losses(*whole[1:])}")
     elif loss := comparison.first_loss:
         lines.append(f"step {loss['step']}: {distances.of_values(loss)}")
-    if token := comparison.first_token:
+    if token := distance.of_first_token(comparison.differences):
         index = ", ".join(map(str, token["index"]))
         lines.append(f"first at {_row_of(token)}, token {index}: {distances.of_values(token)}")
     if token := comparison.unnamed_token:
-        lines += _why_unnamed(token)
+        sides = " and ".join(f"the {side}" for side in token["hashed_in"])
+        code = " (the reference from the code that first made it)" if "reference" in token["hashed_in"] else ""
+        lines.append(f"first at {_row_of(token)}; the token cannot be named, as that step is only hashed in {sides}")
+        lines.append(f"to name it, make {sides} again with --set '{token_steps.KEY}=[{token['step']}]'{code}")
         lines += ["no tolerance admits a hash that differs"] if comparison.approximations else []
     return lines
 
@@ -242,16 +237,6 @@ def _loss(comparison: Comparison) -> list[str]:
 def _row_of(token: dict[str, Any]) -> str:
     rank = "" if token["rank"] is None else f"rank {token['rank']}, "
     return f"step {token['step']}, {rank}{token['name']}"
-
-
-def _why_unnamed(token: dict[str, Any]) -> list[str]:
-    sides = " and ".join(f"the {side}" for side in token["hashed_in"])
-    setting = f"--set '{token_steps.KEY}=[{token['step']}]'"
-    code = " (the reference from the code that first made it)" if "reference" in token["hashed_in"] else ""
-    return [
-        f"first at {_row_of(token)}; the token cannot be named, as that step is only hashed in {sides}",
-        f"to name it, make {sides} again with {setting}{code}",
-    ]
 
 
 def change_lines(changes: Sequence[Change], most: int = _MOST_CHANGES) -> list[str]:
@@ -310,16 +295,19 @@ def _setting(value: Any) -> str:
     return value[:10] if is_hash else value
 
 
+def compare_command(comparison: Comparison) -> str:
+    return shlex.join(["accuracy-kit", "compare", place_of(comparison.run), place_of(comparison.reference)])
+
+
 def commands_for_names(comparison: Comparison) -> list[str]:
     """What pairs the two sides, if their weights have other names."""
     renaming = effects.renaming(comparison.differences) if comparison.are_runs else None
     if not renaming:
         return []
-    sides = " ".join(shlex.quote(place_of(side)) for side in (comparison.run, comparison.reference))
     rule = naming.rule_for(*renaming.pairs[0]) if renaming.pairs else None
     ours, theirs = ({re.sub((rule or "")[:-1], "", name) for name in names} for names in renaming[:2])
     return [
-        *([f"accuracy-kit compare {sides} --rename {shlex.quote(rule)}"] if rule and ours == theirs else []),
+        *([f"{compare_command(comparison)} --rename {shlex.quote(rule)}"] if rule and ours == theirs else []),
         "accuracy-kit tap --out taps/run -- COMMAND    and the reference's command into taps/reference",
         "accuracy-kit parity taps/run taps/reference",
     ]

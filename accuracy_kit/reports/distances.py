@@ -57,6 +57,7 @@ def _figures(row: Row) -> str:
     return f"{sizes}digest {row['digest'][:8]}"
 
 
+@np.errstate(over="ignore")
 def _of_row(difference: Difference) -> list[str]:
     run, reference = difference
     if not run or not reference:
@@ -72,10 +73,9 @@ def _of_row(difference: Difference) -> list[str]:
             f"{reference['dtype']} {reference['shape']} -> {run['dtype']} {run['shape']}, which no tolerance admits"
         ]
     if run["kind"] != "input" and (scalar := distance.of_scalar(difference)):
-        values = scalar["reference"], scalar["run"]
-        if run["dtype"] == PRINTED and np.array_equal(_single(values), values, equal_nan=True):
-            # As the log spells them.
-            return [" -> ".join(map(str, _single(values)))]
+        values = np.array([scalar["reference"], scalar["run"]])
+        if run["dtype"] == PRINTED and np.array_equal(values.astype(np.float32), values, equal_nan=True):
+            return [" -> ".join(map(str, values.astype(np.float32)))]  # as the log spells them
         return [of_values(scalar)]
     if any(row[key] is None for row in (run, reference) for key in ("norm", "max_abs")):
         return []
@@ -84,11 +84,6 @@ def _of_row(difference: Difference) -> list[str]:
     if all(before == after for before, after in pairs.values()):
         return [f"the bits differ, and the norm is {pairs['norm'][0]} on both sides"]
     return [", ".join(f"{label} {before} -> {after}" for label, (before, after) in pairs.items())]
-
-
-@np.errstate(over="ignore")
-def _single(values: tuple[float, float]) -> np.ndarray:
-    return np.array(values, np.float32)
 
 
 def of_where(found: Where) -> list[str]:

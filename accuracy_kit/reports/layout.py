@@ -20,16 +20,13 @@ def inserted(
 def as_text(title: str, sections: Iterable[Section]) -> str:
     sections = [(label, lines) for label, lines in sections if lines]
     margin = max((len(label) for label, _ in sections), default=0) + 4
+    wrap = textwrap.TextWrapper(_WIDTH - margin, break_long_words=False, break_on_hyphens=False).wrap
     rows = []
     for label, lines in sections:
         # Commands stay on one line, so that they can be copied.
-        wrapped = lines if label == "Next" else [part for line in lines for part in _wrap(line, _WIDTH - margin)]
+        wrapped = lines if label == "Next" else [part for line in lines for part in wrap(line) or [""]]
         rows += [f"  {label if index == 0 else '':<{margin - 2}}{line}" for index, line in enumerate(wrapped)]
     return "\n".join([title, "", *rows] if rows else [title])
-
-
-def _wrap(line: str, width: int) -> list[str]:
-    return textwrap.wrap(line, width, break_long_words=False, break_on_hyphens=False) or [""]
 
 
 def as_markdown(title: str, sections: Iterable[Section]) -> str:

@@ -9,51 +9,34 @@ from accuracy_kit.errors import RecordError
 from accuracy_kit.records.atomic import replacing
 from accuracy_kit.reports import pictures
 from accuracy_kit.reports.comparison import itemised, sections_of, title_of
-from accuracy_kit.reports.layout import strict
+from accuracy_kit.reports.layout import Section, strict
 
 _TEMPLATE = Path(__file__).with_name("page.html")
 
 
-def _require_writable(path: Path) -> None:
-    """A slip such as `--html model.pt` must not cost a file."""
-    if path.is_dir() or (path.exists() and path.suffix not in (".html", ".htm")):
-        raise RecordError(f"--html {path} exists, and is no HTML file. Give a name that ends in .html.")
-
-
 def write(path: Path, comparison: Comparison) -> None:
     changes = {"Setting": itemised(comparison.settings), "Environment": comparison.environment}
-    sections = [
-        section for section in sections_of(comparison) if section[1] and section[0] not in ("Settings", "Environment")
-    ]
-    write_document(
-        path,
-        {
-            "title": title_of(comparison),
-            "passed": comparison.passed,
-            "sections": sections,
-            "changes": [
-                [label, key, str(before), str(after)]
-                for label, found in changes.items()
-                for key, before, after in found
-            ],
-            "curves": pictures.curves(comparison.differences, comparison.are_runs),
-            "spread": pictures.spread(comparison.differences),
-            "tokens": None if comparison.looser_verdict else pictures.token_distances(comparison.differences),
-            **{key: picture for detail in comparison.details for key, picture in detail.pictures().items()},
-        },
-    )
+    sections = [section for section in sections_of(comparison) if section[0] not in ("Settings", "Environment")]
+    shown = {
+        "changes": [[label, key, str(old), str(new)] for label, found in changes.items() for key, old, new in found],
+        "curves": pictures.curves(comparison.differences, comparison.are_runs),
+        "spread": pictures.spread(comparison.differences),
+        "tokens": None if comparison.looser_verdict else pictures.token_distances(comparison.differences),
+        **{key: picture for detail in comparison.details for key, picture in detail.pictures().items()},
+    }
+    write_document(path, title_of(comparison), comparison.passed, sections, **shown)
 
 
 def write_no_verdict(path: Path, reason: str) -> None:
     """Or an older page, perhaps a green one, would pass for this result."""
-    write_document(
-        path,
-        {"title": "NO-VERDICT  nothing was compared", "passed": False, "sections": [("Reason", reason.splitlines())]},
-    )
+    write_document(path, "NO-VERDICT  nothing was compared", False, [("Reason", reason.splitlines())])
 
 
-def write_document(path: Path, document: dict[str, Any]) -> None:
-    _require_writable(path)
+def write_document(path: Path, title: str, passed: bool, sections: list[Section], **shown: Any) -> None:
+    # A slip such as `--html model.pt` must not cost a file.
+    if path.is_dir() or (path.exists() and path.suffix not in (".html", ".htm")):
+        raise RecordError(f"--html {path} exists, and is no HTML file. Give a name that ends in .html.")
+    document = {"title": title, "passed": passed, "sections": [section for section in sections if section[1]], **shown}
     # With no "<" left in it, no name can end the script element.
     data = json.dumps(strict(document, lambda _: None), separators=(",", ":")).replace("<", "\\u003c")
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from accuracy_kit.compare.distance import ordinals, step_losses
-from accuracy_kit.compare.pairing import Differences, partners
+from accuracy_kit.compare.pairing import Differences, of_kinds, partners
 from accuracy_kit.records.kinds import KINDS
 
 _POINTS, _COLUMNS, _TOKEN_COLUMNS, _TOKEN_STEPS, _TOKEN_ROWS = 2000, 100, 512, 12, 256
@@ -15,7 +15,7 @@ _SPREAD_LEVELS = ["no row", "same", "norm off by < 1e-6", "< 1e-4", "< 1e-2", "<
 _TOKEN_LEVELS = ["no token", "same", "1", "≤ 16", "≤ 1,024", "≤ 2^20", "more"]
 
 
-def curves(differences: Differences, are_runs: bool = False) -> list[dict[str, Any]]:
+def curves(differences: Differences, are_runs: bool) -> list[dict[str, Any]]:
     found = []
     for kind in ("loss", "grad_norm", "param_norm"):
         sides = [_means(table, kind, are_runs) for table in (differences.run, differences.reference)]
@@ -34,9 +34,7 @@ def _means(table: pa.Table, kind: str, is_training: bool) -> dict[int, float]:
     """Over ranks, and but for a training's loss over micro-batches. Golden values also have other losses."""
     if kind == "loss" and is_training and (whole := step_losses(table)):
         return {step: loss.value for step, loss in whole.items()}
-    rows = table.select(["step", "kind", "name", "value"]).filter(
-        (pc.field("kind") == kind) & pc.field("value").is_valid()
-    )
+    rows = table.select(["step", "name", "value"]).filter(of_kinds(table, kind)).drop_null()
     main = rows.filter(pc.starts_with(rows["name"], kind))
     means = (main if len(main) else rows).group_by("step", use_threads=False).aggregate([("value", "mean")])
     return dict(zip(means["step"].to_pylist(), means["value_mean"].to_pylist(), strict=True))
@@ -50,7 +48,8 @@ def spread(differences: Differences) -> dict[str, Any]:
     rows = pa.concat_tables([differences.run.select(columns), lone])
     levels = np.concatenate([np.ones(len(differences.run), np.uint8), np.full(len(lone), 7, np.uint8)])
     paired = (in_run >= 0) & (in_reference >= 0)
-    after, before = _sizes(differences.run)[in_run[paired]], _sizes(differences.reference)[in_reference[paired]]
+    sides = (differences.run, in_run), (differences.reference, in_reference)
+    after, before = (pc.coalesce(side["value"], side["norm"], 1.0).to_numpy()[at[paired]] for side, at in sides)
     with np.errstate(all="ignore"):
         moved = np.where(after == before, 0, np.abs(after / before - 1))
     levels[in_run[in_run >= 0]] = 7
@@ -68,16 +67,9 @@ def spread(differences: Differences) -> dict[str, Any]:
             np.maximum.at(cells, (names.indices.to_numpy(), position[chosen] // width), levels[chosen])
             kinds[kind] = list(zip(names.dictionary.to_pylist(), map(_digits, cells), strict=True))
     first = differences[0].row["kind"] if len(differences) else None
-    shown = (
-        first
-        if first in kinds and len(kinds[first]) > 16
-        else max(kinds, key=lambda kind: (kind == "weight", len(kinds[kind])), default=None)
-    )
-    return {"kinds": kinds, "first": shown, "steps": steps[::width].tolist(), "levels": _SPREAD_LEVELS}
-
-
-def _sizes(table: pa.Table) -> np.ndarray:
-    return pc.coalesce(table["value"], table["norm"], pa.scalar(1.0)).to_numpy()
+    if first not in kinds or len(kinds[first]) <= 16:
+        first = max(kinds, key=lambda kind: (kind == "weight", len(kinds[kind])), default=None)
+    return {"kinds": kinds, "first": first, "steps": steps[::width].tolist(), "levels": _SPREAD_LEVELS}
 
 
 def _digits(levels: np.ndarray) -> str:

@@ -17,7 +17,6 @@ from accuracy_kit.reports.layout import Section, count
 JUNIT_START = rb'<\?xml[^>]*>\s*<testsuites name="accuracy-kit"'
 MARKDOWN_START = rb"## (PASSED|FAILED|NO VERDICT) \d"
 
-_COLUMNS = ("Profile", "Result", "Time", "Detail")
 _LONGEST_DETAIL = 90
 _WORDS = {0: "PASSED", 1: "FAILED", 2: "NO VERDICT"}
 _NOT_IN_XML = re.compile("[\ud800-\udfff\ufffe\uffff]")
@@ -47,10 +46,6 @@ class Suite:
     @property
     def status(self) -> int:
         return max(entry.status for entry in self.entries)
-
-    @property
-    def failures(self) -> list[Entry]:
-        return [entry for entry in self.entries if entry.status]
 
 
 def checked(name: str, comparison: Comparison) -> Entry:
@@ -88,7 +83,7 @@ def title_of(suite: Suite) -> str:
 
 
 def _rows(suite: Suite) -> list[Sequence[str]]:
-    rows: list[Sequence[str]] = [_COLUMNS]
+    rows: list[Sequence[str]] = [("Profile", "Result", "Time", "Detail")]
     for entry in suite.entries:
         detail = entry.detail if len(entry.detail) <= _LONGEST_DETAIL else f"{entry.detail[: _LONGEST_DETAIL - 3]}..."
         rows.append([entry.name, entry.word.upper() if entry.status else entry.word, f"{entry.seconds:.0f} s", detail])
@@ -103,7 +98,8 @@ def as_text(suite: Suite) -> str:
 def as_markdown(suite: Suite) -> str:
     parts = [f"## {layout.escaped(title_of(suite))}\n", layout.table_as_markdown(_rows(suite))]
     parts += [f"{layout.escaped(f'Note: {note}')}\n" for note in suite.notes]
-    return "\n".join([*parts, *(layout.as_markdown(entry.title, entry.sections) for entry in suite.failures)])
+    parts += [layout.as_markdown(entry.title, entry.sections) for entry in suite.entries if entry.status]
+    return "\n".join(parts)
 
 
 def as_json(suite: Suite) -> dict[str, Any]:

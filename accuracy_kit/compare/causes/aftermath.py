@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 
-import pyarrow as pa
+import pyarrow.compute as pc
 
+from accuracy_kit.compare.causes.changed_weights import on_which_side
 from accuracy_kit.compare.pairing import Difference, Differences, Row, rows_of
 from accuracy_kit.compare.result import Finding
 from accuracy_kit.records.kinds import OUTCOMES
 
 _CODES = {"evaluation": "evaluation-differs", "saved": "saved-differs", "exit_weight": "weight-changed"}
+_HELD = ("weight", "cast_weight", "buffer")
+_TRAINED = (*_HELD, "optimizer")
 
 
 def causes_after(differences: Differences, training: Differences | None) -> Iterator[Finding]:
@@ -59,7 +62,7 @@ def _as_saved(differences: Differences, run: Row, reference: Row) -> str:
     sides = (differences.run, run), (differences.reference, reference)
     if not all(len(rows_of(rows, run["step"], "weight")) for rows, _ in sides):
         return ""
-    ours, theirs = (_is_as_trained(rows, row) for rows, row in sides)
+    ours, theirs = (row["digest"] in rows_of(rows, row["step"], *_TRAINED)["digest"].to_pylist() for rows, row in sides)
     if ours != theirs:
         return f". Only in {'this run' if ours else 'the reference'} is that a tensor as the update left it"
     if ours:
@@ -67,28 +70,11 @@ def _as_saved(differences: Differences, run: Row, reference: Row) -> str:
     return ". On neither side is that a tensor as the update left it, so it may be an average, a merge or a conversion"
 
 
-def _is_as_trained(rows: pa.Table, row: Row) -> bool:
-    kinds = ("weight", "cast_weight", "buffer", "optimizer")
-    return any(row["digest"] in rows_of(rows, row["step"], kind)["digest"].to_pylist() for kind in kinds)
-
-
 def _at_exit(differences: Differences, found: Difference) -> str:
     name, step = found.row["name"], found.row["step"]
-    last = [
-        {
-            row["digest"]
-            for kind in ("weight", "cast_weight", "buffer")
-            for row in rows_of(rows, step, kind).select(["name", "digest"]).to_pylist()
-            if row["name"] == name
-        }
-        for rows in (differences.run, differences.reference)
-    ]
+    sides = (rows_of(rows, step, *_HELD) for rows in (differences.run, differences.reference))
+    last = [rows.filter(pc.field("name") == name)["digest"].to_pylist() for rows in sides]
     if not all(last):
         return f"{name} differs at exit, after step {step}"
-    in_run, in_reference = (row["digest"] not in held for row, held in zip(found, last, strict=True) if row)
-    change = f"{name} changed between the last update, of step {step}, and the exit"
-    if in_run == in_reference:
-        return f"{change}, to other values than in the reference"
-    if in_run:
-        return f"{change}, which it did not in the reference"
-    return f"in the reference, {change}, which it did not in this run"
+    has_changed = (row["digest"] not in held for row, held in zip(found, last, strict=True) if row)
+    return on_which_side(f"{name} changed between the last update, of step {step}, and the exit", *has_changed)

@@ -15,13 +15,6 @@ from accuracy_kit.compare.result import Finding
 from accuracy_kit.records.schema import Metadata
 
 
-class ChangedWeights(NamedTuple):
-    findings: tuple[Finding, ...] = ()
-    notes: tuple[str, ...] = ()
-    causes: tuple[int, ...] = ()
-    """The differences that come first in truth, whatever the order of their rows."""
-
-
 class _Change(NamedTuple):
     place: int
     difference: Difference
@@ -30,14 +23,15 @@ class _Change(NamedTuple):
     in_reference: bool
 
 
-def changed_weights(differences: Differences, metadata: Metadata) -> ChangedWeights:
+def changed_weights(differences: Differences, metadata: Metadata) -> tuple[list[Finding], list[str]]:
+    """Causes and notes. It puts the differences first that come first in truth, whatever the order of their rows."""
     if not len(differences):
-        return ChangedWeights()
+        return [], []
     step = int(differences.steps[0])
     last = last_step_with_weights(differences.run, before=step)
     if last is None or any(seen["code"] == "stale-weights" and seen["step"] == step for seen in metadata.observations):
-        return ChangedWeights()
-    before = _by_name(rows_of(differences.run, last, "weight"))
+        return [], []
+    before = _weights(differences.run, last)
     has_other_inputs = bool(len(differences.effective("input", step)))
     used = list(_as_used(differences, step, before)) if last == step - 1 else []
     frozen = list(_without_gradients(differences, last, before))
@@ -45,13 +39,12 @@ def changed_weights(differences: Differences, metadata: Metadata) -> ChangedWeig
     certain = [change for change in used if change.in_run != change.in_reference or not has_other_inputs]
     certain = certain or [change for change in frozen if change.in_run != change.in_reference]
     if certain:
-        is_first = not has_other_inputs and certain[0].difference.row["step"] == step
-        finding = Finding("weight-changed", _told(certain, last), step)
-        return ChangedWeights((finding,), causes=tuple(change.place for change in certain if is_first))
+        if not has_other_inputs and certain[0].difference.row["step"] == step:
+            differences.lead_with([change.place for change in certain])
+        return [Finding("weight-changed", _told(certain, last), step)], []
     if frozen and differences[0].row["kind"] != "weight":
-        note = f"{_told(frozen, last)}. That may be the cause, or follow from the first difference"
-        return ChangedWeights(notes=(note,))
-    return ChangedWeights()
+        return [], [f"{_told(frozen, last)}. That may be the cause, or follow from the first difference"]
+    return [], []
 
 
 def last_step_with_weights(rows: pa.Table, before: int) -> int | None:
@@ -62,8 +55,8 @@ def last_step_with_weights(rows: pa.Table, before: int) -> int | None:
 _ByName = dict[tuple[str, int | None], Row]
 
 
-def _by_name(rows: pa.Table) -> _ByName:
-    kept = rows.select(["name", "rank", "digest", "dtype"]).to_pylist()
+def _weights(rows: pa.Table, step: int) -> _ByName:
+    kept = rows_of(rows, step, "weight").select(["name", "rank", "digest", "dtype"]).to_pylist()
     return {(row["name"], row["rank"]): row for row in kept}
 
 
@@ -79,7 +72,7 @@ def _names(rows: pa.Table, step: int, kind: str) -> set[str]:
 def _as_used(differences: Differences, step: int, before: _ByName) -> Iterator[_Change]:
     """A framework's rounded copy of a main weight is left to `stale-weights`."""
     copied = _names(differences.run, step - 1, "cast_weight")
-    updated = [_by_name(rows_of(side, step, "weight")) for side in (differences.run, differences.reference)]
+    updated = [_weights(side, step) for side in (differences.run, differences.reference)]
     for place in differences.indices("compute_weight", step):
         run, reference = found = differences[place]
         if not run or not reference or run["name"] in copied or not (old := _like(run, before)):
@@ -127,8 +120,12 @@ def _told(changes: list[_Change], last: int) -> str:
         when = f"between {start} and the forward pass of step {row['step']}"
     else:
         when = f"with no gradient, between {start} and the end of step {row['step']}"
-    if first.in_run and first.in_reference:
-        return f"{name} {how} {when}, to other values than in the reference"
-    if first.in_run:
-        return f"{name} {how} {when}, which it did not in the reference"
-    return f"in the reference, {name} {how} {when}, which it did not in this run"
+    return on_which_side(f"{name} {how} {when}", first.in_run, first.in_reference)
+
+
+def on_which_side(change: str, in_run: bool, in_reference: bool) -> str:
+    if in_run == in_reference:
+        return f"{change}, to other values than in the reference"
+    if in_run:
+        return f"{change}, which it did not in the reference"
+    return f"in the reference, {change}, which it did not in this run"

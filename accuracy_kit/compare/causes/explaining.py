@@ -43,12 +43,10 @@ def _bit_for_bit(differences: Differences, run: Metadata) -> tuple[list[Finding]
         if len(training) and not effects.lead_with_effect(training).has_effect:
             training = training.without(*KINDS)
         causes += causes_after(differences, training)
-    changed = changed_weights(training, run)
-    training.lead_with(changed.causes)
-    notes = list(changed.notes)
+    changed, notes = changed_weights(training, run)
     if lead.doubtful:
         notes.append(f"the buffer {lead.doubtful['name']} may be the cause, if the model reads it")
-    return [*causes, *changed.findings, *causes_of(training, run)], notes
+    return [*causes, *changed, *causes_of(training, run)], notes
 
 
 def _of_names(renaming: effects.Renaming) -> str:

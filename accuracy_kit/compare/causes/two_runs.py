@@ -49,13 +49,12 @@ def _other_input(first: Difference, differences: Differences) -> str:
         value = f", which is {shown}" if (shown := distance.small_value(first.row)) else ""
         return f"only {'this run' if run else 'the reference'} gives the model the input {name} at step {step}{value}"
     inputs = (differences[index] for index in differences.effective("input", step))
-    data = next((found for found in inputs if _is_other_data(found)), None)
+    data = next(filter(_is_other_data, inputs), None)
+    too = f". The data in {data.row['name']} differs too" if data else ""
     if values := distance.small_values(first):
-        message = f"the input {name} at step {step} is {values['run']}, and {values['reference']} in the reference"
-        message += f". The data in {data.row['name']} differs too" if data else ""
+        message = f"the input {name} at step {step} is {values['run']}, and {values['reference']} in the reference{too}"
     elif run["dtype"] != reference["dtype"]:
-        message = f"the input {name} at step {step} is {run['dtype']}, and {reference['dtype']} in the reference"
-        return message + (f". The data in {data.row['name']} differs too" if data else "")
+        return f"the input {name} at step {step} is {run['dtype']}, and {reference['dtype']} in the reference{too}"
     else:
         message = f"the model was given different data at step {step}, first in {name}"
     if generator := differences.first("rng", step):
@@ -87,9 +86,8 @@ def _clipping_off(differences: Differences, step: int, metadata: Metadata) -> It
         return  # it clips in another way, such as by value
     # Clipping that the recorder does not know would show in the gradients, but only in a step that it scales.
     doubt = "" if len(after) and reference["value"] < 1 else ", unless in a way that is not recorded"
-    yield Finding(
-        "clipping-off", f"the reference clips its gradients at step {step}, and this run does not{doubt}", step
-    )
+    message = f"the reference clips its gradients at step {step}, and this run does not{doubt}"
+    yield Finding("clipping-off", message, step)
 
 
 def _gradient_scaled(differences: Differences, step: int, ranks: int) -> Finding | None:

@@ -66,7 +66,7 @@ class Agreement:
 
 
 @np.errstate(all="ignore")
-def agreement(run: LogProbs, reference: LogProbs, precision: Precision = "float64") -> Agreement:
+def agreement(run: LogProbs, reference: LogProbs, precision: Precision) -> Agreement:
     """Raises IncomparableError when there can be no verdict."""
     ours, theirs = _of_one_shape(run, reference)
     is_whole = run.is_distribution and reference.is_distribution
@@ -93,7 +93,8 @@ def agreement(run: LogProbs, reference: LogProbs, precision: Precision = "float6
         findings = _temperature(ours, theirs, is_whole)
     weights = np.exp(other) if is_whole else np.ones_like(other)
     kl = np.nansum(np.where(weights > 0, weights * (np.expm1(gaps) - gaps), 0)) / weights.sum()
-    places, tokens = np.argwhere(has_both), _tokens(run, reference, ours.shape)
+    known = (side.tokens for side in (run, reference) if side.tokens is not None and side.tokens.size == ours.size)
+    places, tokens = np.argwhere(has_both), next((ids.reshape(ours.shape) for ids in known), None)
     worst = [
         Token(places[at].tolist(), None if tokens is None else int(tokens[tuple(places[at])]), one[at], other[at])
         for at in np.argsort(-sizes, kind="stable")[:_WORST]
@@ -141,11 +142,6 @@ def _other_shapes(run: LogProbs, reference: LogProbs) -> IncomparableError:
         f"{run.path} has the shape {list(run.values.shape)}, and {reference.path} has {list(reference.values.shape)}. "
         "Save the same tokens on both sides, in the same arrangement."
     )
-
-
-def _tokens(run: LogProbs, reference: LogProbs, shape: tuple[int, ...]) -> np.ndarray | None:
-    known = (side.tokens for side in (run, reference) if side.tokens is not None)
-    return next((tokens.reshape(shape) for tokens in known if tokens.size == math.prod(shape)), None)
 
 
 def _require_same_tokens(run: LogProbs, reference: LogProbs) -> None:

@@ -37,8 +37,12 @@ class LogProbs:
             return self.values.ndim > 1 and bool(np.ma.allclose(np.ma.exp(self.values).sum(-1), 1, atol=0.05))
 
 
-def read(path: Path, key: str | None = None) -> LogProbs:
-    leaves, precisions = (_of_json(path), {}) if path.suffix.lower() in (".json", ".jsonl") else _of_tensors(path)
+def read(path: Path, key: str | None) -> LogProbs:
+    if path.suffix.lower() in (".json", ".jsonl"):
+        leaves, precisions = _of_json(path), {}
+    else:
+        entries = checkpoints.values_in(path)
+        leaves, precisions = [it[:2] for it in entries], {_split(name)[0]: dtype for name, _, dtype in entries if dtype}
     arrays = _arrays(path, leaves)
     name = _chosen(path, arrays, key)
     if name != key and not _VALUES.search(name):
@@ -89,11 +93,9 @@ def _of_json(path: Path) -> _Leaves:
     limits.require_size(path, limits.JSON_BYTES, "a JSON file")
     try:
         content = path.read_bytes()
-        is_in_lines = path.suffix.lower() == ".jsonl"
-        document = (
-            list(map(json.loads, filter(bytes.strip, content.splitlines()))) if is_in_lines else json.loads(content)
-        )
-        return _flattened("", document)
+        if path.suffix.lower() == ".jsonl":
+            return _flattened("", [json.loads(line) for line in content.splitlines() if line.strip()])
+        return _flattened("", json.loads(content))
     except (ValueError, RecursionError) as error:
         raise RecordError(f"{path} is not valid JSON, or is cut short: {error}. Save it again, whole.") from None
 
@@ -105,11 +107,6 @@ def _flattened(name: str, value: Any) -> _Leaves:
         return [(name, value)]
     items = value.items() if isinstance(value, dict) else enumerate(value)
     return [leaf for key, item in items for leaf in _flattened(f"{name}.{key}", item)]
-
-
-def _of_tensors(path: Path) -> tuple[_Leaves, dict[str, str]]:
-    entries = checkpoints.values_in(path)
-    return [entry[:2] for entry in entries], {_split(name)[0]: dtype for name, _, dtype in entries if dtype}
 
 
 def _split(name: str) -> tuple[str, tuple[int, ...]]:
