@@ -16,9 +16,6 @@ from accuracy_kit.records.kinds import OUTCOMES, Is, kinds_that
 
 _RESULTS = ("loss", "grad", "weight")
 """If these agree, all that went into them has had no effect."""
-_GIVEN = kinds_that(Is.given)
-_UPDATED = kinds_that(Is.updated)
-_UNREAD = kinds_that(Is.unread)
 _OF_WEIGHTS = kinds_that(Is.weight | Is.gradient | Is.updated)
 _NORMS_ROUNDING = 2.0**-22
 _ROUNDING = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
@@ -41,7 +38,7 @@ class Renaming(NamedTuple):
 
 def in_values(differences: Differences) -> np.ndarray:
     """For each difference, whether it is more than one of form."""
-    sides = list(zip((differences.run, differences.reference), differences.places, strict=True))
+    sides = list(zip(differences.sides, differences.places, strict=True))
     found = np.minimum(*differences.places) >= 0
     paired, lone = np.flatnonzero(found), np.flatnonzero(~found)
     dtypes = (table["dtype"].take(places[paired]) for table, places in sides)
@@ -93,17 +90,18 @@ def lead_with_effect(differences: Differences) -> Lead:
 def _suspects(differences: Differences, rows: pa.Table, keys: np.ndarray) -> tuple[np.ndarray, Row | None]:
     """`rows` end with the first whose values differ. Which of the others may be why, and the lead's `doubtful`."""
     kind, (*_, end), rows = rows["kind"][-1].as_py(), positions_of(rows), rows.slice(0, len(rows) - 1)
-    if kind in (*_GIVEN, *OUTCOMES):
+    if kind in (*kinds_that(Is.given), *OUTCOMES):
         return np.zeros(len(rows), bool), None
     positions, is_state = positions_of(rows), of_kinds(rows, "optimizer")
     # Only an update reads an optimizer's state.
     agreed = np.where(is_state, _last_agreed(differences, end, "weight"), _last_agreed(differences, end, *_RESULTS))
-    is_open = (positions >= agreed) & ~(is_state & (kind not in _UPDATED))
+    is_open = (positions >= agreed) & ~(is_state & (kind not in kinds_that(Is.updated)))
     # What has once been harmless is not blamed later, unless it is a clipping that now begins to scale.
     is_scaling = of_kinds(rows, "clip_coef") & (rows["value"].to_numpy() < 1)
     is_open &= (~np.isin(keys, keys[~is_open]) | is_scaling) & ~_is_only_renamed(differences, rows)
     buffers = np.flatnonzero(is_open & of_kinds(rows, "buffer"))
-    return is_open & ~of_kinds(rows, *_UNREAD), differences[int(buffers[0])].row if len(buffers) else None
+    is_open &= ~of_kinds(rows, *kinds_that(Is.unread))
+    return is_open, differences[int(buffers[0])].row if len(buffers) else None
 
 
 def _last_agreed(differences: Differences, end: int, *kinds: str) -> int:

@@ -86,7 +86,7 @@ class Differences:
     """All rows that differ between two tables, in the order of execution until a cause is put first."""
 
     def __init__(self, run: pa.Table, reference: pa.Table) -> None:
-        self.run, self.reference = run, reference
+        self.sides = self.run, self.reference = run, reference
         partner = partners(run, reference)
         same = equal_digests(run, reference, partner)
         # The hash of exact values, or a log's, covers their bytes alone, unlike a tensor's digest.
@@ -181,7 +181,7 @@ class Differences:
     def columns(self, names: Sequence[str], indices: np.ndarray | None = None) -> pa.Table:
         """Of each difference's row in the run, or else in the reference."""
         places = np.where(self.places[0] >= 0, self.places[0], len(self.run) + self.places[1])
-        both = pa.concat_tables([self.run.select(names), self.reference.select(names)], promote_options="permissive")
+        both = pa.concat_tables([side.select(names) for side in self.sides], promote_options="permissive")
         return both.take(places if indices is None else places[indices])
 
     def one_sided(self, kind: str) -> np.ndarray:

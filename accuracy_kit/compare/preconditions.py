@@ -19,17 +19,13 @@ def require_whole(record: Record, steps: int | None = None) -> None:
     metadata = record.metadata
     if steps and metadata.is_run and metadata.steps >= steps > metadata.first_step:
         return
-    if not metadata.finished and not record.knows_its_steps:
-        raise IncomparableError(
-            f"{record.path} is unfinished, with {metadata.steps} whole steps: {metadata.failure}. "
-            f"Give a whole log, or compare the whole steps with --steps {max(metadata.steps, 1)}."
-        )
     if not metadata.finished:
-        way = f", or compare those with --steps {metadata.steps}" if metadata.steps > metadata.first_step else ""
-        raise IncomparableError(
-            f"{record.path} is unfinished, with {metadata.steps} whole steps: {metadata.failure}\n"
-            f"Make the run again{way}. `accuracy-kit show` prints what it holds."
-        )
+        remedy = f". Give a whole log, or compare the whole steps with --steps {max(metadata.steps, 1)}."
+        if record.knows_its_steps:
+            way = f", or compare those with --steps {metadata.steps}" if metadata.steps > metadata.first_step else ""
+            remedy = f"\nMake the run again{way}. `accuracy-kit show` prints what it holds."
+        problem = f"is unfinished, with {metadata.steps} whole steps: {metadata.failure}"
+        raise IncomparableError(f"{record.path} {problem}{remedy}")
     if not metadata.is_run and not record.size:
         why = "".join(f" ({note})" for note in metadata.notes)
         raise IncomparableError(

@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import pyarrow.compute as pc
@@ -111,19 +111,19 @@ class Comparison:
     last_step: int
     tally: Tally
     coverage: Coverage
-    findings: list[Finding] = field(default_factory=list)
-    is_run_sound: bool = True
+    findings: list[Finding]
+    is_run_sound: bool
     """Whether the run by itself shows no fault."""
-    approximations: Sequence[str] = ()
+    approximations: Sequence[str]
     """Why a match is not bit for bit."""
-    one_sided_steps: tuple[int, int] = (0, 0)
+    one_sided_steps: tuple[int, int]
     """How many steps only the run recorded, and only the reference."""
-    notes: Sequence[str] = ()
-    unseen: Sequence[Unseen] = ()
-    looser_verdict: str | None = None
+    notes: Sequence[str]
+    unseen: Sequence[Unseen]
+    looser_verdict: str | None
     """Set if the bits differ and another judge has weighed them. `differences` then has only what it refused."""
-    details: Sequence[Detail] = ()
-    flags: str = ""
+    details: Sequence[Detail]
+    flags: str
     """Those that a command needs to read the run as it was read here."""
 
     def with_detail(self, detail: Detail | None) -> Self:
@@ -185,11 +185,11 @@ class Comparison:
     @property
     def step_loss(self) -> tuple[int, distance.StepLoss, distance.StepLoss] | None:
         """The first step at which two trainings' losses differ, with the reference's and the run's."""
-        found, first = self.differences, self.differences.first("loss") if self.are_runs else None
+        first = self.differences.first("loss") if self.are_runs else None
         if not first or first.row["name"].partition("#")[0] != "loss" or any(row and row["replica"] for row in first):
             return None
         step = first.row["step"]
-        theirs, ours = (distance.step_losses(rows_of(side, step, "loss")) for side in (found.reference, found.run))
+        ours, theirs = (distance.step_losses(rows_of(side, step, "loss")) for side in self.differences.sides)
         return (step, theirs[step], ours[step]) if ours and theirs else None
 
     @property

@@ -10,8 +10,6 @@ from accuracy_kit.compare.pairing import Row
 from accuracy_kit.records.kinds import Is, kinds_that
 from accuracy_kit.records.schema import Record
 
-_SCALAR_KINDS = kinds_that(Is.logged)
-
 
 class Tolerance(NamedTuple):
     rtol: float = 0.0
@@ -62,4 +60,4 @@ def for_tolerance(scope: Scope, record: Record) -> Scope:
     """Tensors have only digests, which no tolerance admits. So by default a tolerance is held to the scalars."""
     if not scope.tolerance or scope.only:
         return scope
-    return replace(scope, only=[kind for kind in _SCALAR_KINDS if len(record.of_kind(kind))])
+    return replace(scope, only=[kind for kind in kinds_that(Is.logged) if len(record.of_kind(kind))])

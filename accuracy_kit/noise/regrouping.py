@@ -24,7 +24,6 @@ _OF_DATA = kinds_that(Is.of_data)
 _COPIES = kinds_that(Is.derived)
 _OF_FRAMEWORK = (*_COPIES, "input", "token_loss", "loss", "lr", "grad_norm", "optimizer", "exit_weight")
 """Each adapter records its own."""
-_OF_GRADIENTS = kinds_that(Is.scaled)
 _GENERATORS = {("uint8", 5056), ("uint32", 624), ("int64", 625)}
 """How torch, NumPy and Python save their states."""
 _IGNORE = "Make both runs alike in that, or leave it out with --ignore '{name}*'"
@@ -74,7 +73,7 @@ class Regrouping:
         forms = side.rows.select(["dtype", "shape"]).take(saved).to_pylist()
         is_generator[saved] = [(row["dtype"], *(row["shape"] or ())) in _GENERATORS for row in forms]
         skipped = np.intersect1d(*(it.skipped_steps.to_numpy() for it in self._sides))
-        has_overflowed = side.is_of(*_OF_GRADIENTS) & np.isin(side.rows["step"].to_numpy(), skipped)
+        has_overflowed = side.is_of(*kinds_that(Is.scaled)) & np.isin(side.rows["step"].to_numpy(), skipped)
         for unwanted, what in (
             (is_generator, "generators' states, which count through what is drawn from them"),
             (has_overflowed, "gradients that both runs' loss scalers threw away"),

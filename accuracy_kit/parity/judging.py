@@ -10,8 +10,8 @@ from functools import cached_property
 import numpy as np
 
 from accuracy_kit.parity import gradients, pairing, views
-from accuracy_kit.parity.pairing import REORDERED, Ground, Pair
-from accuracy_kit.parity.sides import Side
+from accuracy_kit.parity.pairing import PLACE, REORDERED, Ground, Pair
+from accuracy_kit.parity.sides import Side, Tensor
 from accuracy_kit.parity.taps import Precision, coarsest
 
 _ROUNDING: dict[Precision, tuple[float, float]] = {
@@ -39,6 +39,10 @@ class Judged:
     """The smallest error that would have shown in it. It may be held against a larger norm than its own."""
 
     @property
+    def is_gradient(self) -> bool:
+        return self.pair.ours.is_gradient
+
+    @property
     def is_beyond(self) -> bool:
         return self.distance.error > self.limit
 
@@ -51,8 +55,7 @@ class Walk:
     """One pass against another."""
 
     def __init__(self, ours: Side, theirs: Side, demanded: Sequence[Pair], precision: Precision) -> None:
-        self.ours, self.theirs, self._precision = ours, theirs, precision
-        self.sides = ours, theirs
+        self.sides, self._precision = (ours, theirs), precision
         self.judged: list[Judged] = []
         self.healed: list[Judged] = []
         """Those that differ, although what follows them agrees."""
@@ -61,23 +64,21 @@ class Walk:
         self.first: Judged | None = None
         self._before, self._tipped, self._reached = 0.0, 0.0, (-1, -1)
         self._distances: dict[int, views.Distance] = {}
-        of_outputs = [pair for pair in demanded if not ours.is_gradient(pair.ours)]
-        self._walk(pairing.pairs_of(ours, theirs, of_outputs))
+        self._walk(pairing.pairs_of(ours, theirs, [pair for pair in demanded if not pair.ours.is_gradient]))
         if not self.first:
-            self._precision = coarsest(precision, *(entry.precision for entry in (*ours.entries, *theirs.entries)))
-            of_gradients = [pair for pair in demanded if ours.is_gradient(pair.ours)]
-            self._walk(gradients.pairs_of(ours, theirs, self.pairs, of_gradients))
+            self._precision = coarsest(precision, *(it.precision for it in (*ours.tensors, *theirs.tensors)))
+            self._walk(gradients.pairs_of(ours, theirs, self.pairs, [it for it in demanded if it.ours.is_gradient]))
 
     @property
     def pairs(self) -> list[Pair]:
         return [item.pair for item in self.judged] + self.spared
 
     @cached_property
-    def unmatched(self) -> tuple[list[int], list[int]]:
+    def unmatched(self) -> list[list[Tensor]]:
         """Without the gradients if the outputs differ, since those were not looked at."""
-        is_cut_short = self.first and not self.is_gradient(self.first)
-        ours, theirs = (set(side.outputs if is_cut_short else side.kept) - side.ignored for side in self.sides)
-        return pairing.without(self.pairs, ours, theirs)
+        is_cut_short = self.first and not self.first.is_gradient
+        sides = ([it for it in side.wanted if not (is_cut_short and it.is_gradient)] for side in self.sides)
+        return pairing.without(self.pairs, *sides)
 
     @property
     def up_to_first(self) -> list[Judged]:
@@ -89,11 +90,8 @@ class Walk:
         own, gain = _ROUNDING[self._precision]
         return own + gain * self._before
 
-    def is_gradient(self, item: Judged) -> bool:
-        return self.ours.is_gradient(item.pair.ours)
-
     def _walk(self, pairs: Sequence[Pair]) -> None:
-        is_spared = [pair.ours in self.ours.ignored or pair.theirs in self.theirs.ignored for pair in pairs]
+        is_spared = [pair.ours.is_ignored or pair.theirs.is_ignored for pair in pairs]
         self.spared += itertools.compress(pairs, is_spared)
         pairs = [pair for pair, spared in zip(pairs, is_spared, strict=True) if not spared]
         self._distances.clear()
@@ -105,57 +103,61 @@ class Walk:
                     continue
                 self.first = item
             self.judged.append(item)
-            self._reached = pair.ours, max(self._reached[1], pair.theirs)
-            if self.ours.is_float(pair.ours):
+            self._reached = pair.ours.place, max(self._reached[1], pair.theirs.place)
+            if pair.ours.is_float:
                 self._before = max(self._before, item.distance.error)
-                self._tipped = max(self._tipped, item.distance.tipped * (not self.is_gradient(item)))
-
-    def _values(self, pair: Pair) -> tuple[np.ndarray, np.ndarray]:
-        one, other = pair.views
-        return one.of(self.ours.values(pair.ours)), other.of(self.theirs.values(pair.theirs))
-
-    def _sizes(self, pair: Pair) -> tuple[float, float]:
-        return self.theirs.gradient_sizes[pair.theirs] if self.theirs.is_gradient(pair.theirs) else (0, 0)
+                self._tipped = max(self._tipped, item.distance.tipped * (not item.is_gradient))
 
     def _distance(self, pair: Pair) -> views.Distance:
         if id(pair) not in self._distances:
-            self._distances[id(pair)] = views.distance(*self._values(pair), self._sizes(pair)[1])
+            self._distances[id(pair)] = views.distance(*_values(pair), _sizes(pair)[1])
         return self._distances[id(pair)]
 
     def _judge(self, pair: Pair) -> Judged:
-        distance, is_gradient = self._distance(pair), self.ours.is_gradient(pair.ours)
-        sides = list(zip(self.sides, self._reached, pair.ends, strict=True))
-        since = (side.entries[at] for side, start, end in sides for at in (*range(start + 1, end), end))
+        distance, is_gradient = self._distance(pair), pair.ours.is_gradient
+        sides = list(zip(self.sides, self._reached, map(PLACE, pair.ends), strict=True))
+        since = (side.tensors[at] for side, start, end in sides for at in (*range(start + 1, end), end))
         precision = self._precision if is_gradient else coarsest(self._precision, *(it.precision for it in since))
         own, gain = _ROUNDING[precision]
         # Modules that found no partner have rounded too.
-        skipped = (bisect_left(it.landmarks, end) - bisect_right(it.landmarks, start) for it, start, end in sides)
+        skipped = (
+            bisect_left(it.landmarks, end, key=PLACE) - bisect_right(it.landmarks, start, key=PLACE)
+            for it, start, end in sides
+        )
         limit = own * math.sqrt(1 + max(0, *skipped)) + gain * max(self._before, math.sqrt(self._tipped) * is_gradient)
-        if not (self.ours.is_float(pair.ours) or self.theirs.is_float(pair.theirs)):
+        if not (pair.ours.is_float or pair.theirs.is_float):
             limit = 0.0
         is_reordered = False
         if distance.error > limit and not self.first:
             # Rounding passes through a sort far weaker than it is, and so does a small bug.
-            ours, theirs = (np.sort(side, axis=None) for side in self._values(pair))
+            ours, theirs = (np.sort(side, axis=None) for side in _values(pair))
             is_reordered = views.distance(ours, theirs).error <= min(limit, distance.error / 50)
-        size, of_module = self._sizes(pair)
+        size, of_module = _sizes(pair)
         slack = max(of_module / size, 1.0) if size > limit * of_module else 1.0
         return Judged(pair, distance, self._before, limit, precision, is_reordered, limit * slack)
-
-    def _is_firm(self, pair: Pair) -> bool:
-        has_one_role = pairing.have_one_role(*pair.entries(*self.sides))
-        return pair.ground == Ground.DEMANDED or (has_one_role and self.ours.is_float(pair.ours))
 
     def _heals(self, item: Judged, following: Sequence[Pair]) -> bool:
         """Two implementations cut their work differently: one scales in a module, and the other after it."""
         is_guess = item.pair.ground == Ground.PLACE
-        if item.pair.ground == Ground.DEMANDED or self.is_gradient(item):
+        if item.pair.ground == Ground.DEMANDED or item.is_gradient:
             return False
-        if self._is_firm(item.pair) and not (is_guess or item.is_scaled or item.is_reordered):
+        if _is_firm(item.pair) and not (is_guess or item.is_scaled or item.is_reordered):
             return False
-        later = [it for it in following if self._is_firm(it) and it.ground != Ground.PLACE]
+        later = [it for it in following if _is_firm(it) and it.ground != Ground.PLACE]
         # The very next may lie on another branch.
-        is_twin = is_guess or pairing.are_of_one_sort(self.ours, self.theirs, *item.pair.ends)
+        is_twin = is_guess or pairing.are_of_one_sort(*item.pair.ends)
         later = later[: REORDERED if is_twin or item.pair.ground == Ground.NAME else 1]
         limit = item.limit or self.rounding
         return bool(later) and all(self._distance(it).error <= 2 * limit for it in later)
+
+
+def _values(pair: Pair) -> tuple[np.ndarray, np.ndarray]:
+    return pair.views[0].of(pair.ours.values()), pair.views[1].of(pair.theirs.values())
+
+
+def _sizes(pair: Pair) -> tuple[float, float]:
+    return pair.theirs.side.gradient_sizes[pair.theirs] if pair.theirs.is_gradient else (0, 0)
+
+
+def _is_firm(pair: Pair) -> bool:
+    return pair.ground == Ground.DEMANDED or (pairing.have_one_role(*pair.ends) and pair.ours.is_float)

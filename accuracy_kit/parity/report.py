@@ -22,7 +22,6 @@ from accuracy_kit.reports.layout import Section, count, share
 
 _LAYER = re.compile(r"(?:[^.]*\.)*?\d+(?=\.|$)")
 _MOST_LINES = 40
-_SIGHT = "an error of {} in any pair, and of {} in a typical one"
 
 
 class Report(NamedTuple):
@@ -63,33 +62,34 @@ def _of_verdict(
 
 
 def of_taps(result: Parity) -> Report:
-    shown, every = result.shown, [(walk, item) for walk in result.walks for item in walk.judged]
-    first, gradients = shown.first, sum(walk.is_gradient(item) for walk, item in every)
+    shown, every = result.shown, [item for walk in result.walks for item in walk.judged]
+    first, gradients = shown.first, sum(item.is_gradient for item in every)
     compared = f"{count(len(every) - gradients, 'pair')} of outputs, {gradients:,} of gradients"
-    lone = [[side.label(at) for side, at in found] for found in result.unmatched]
-    unmatched = (f"{len(found):,} in {found[0][0].path}: {roles(found)}" for found in result.unmatched if found)
-    sights, doubts = sorted(item.sight for _, item in every), list(_doubts(shown))
+    lone = [[it.label for it in found] for found in result.unmatched]
+    unmatched = (f"{len(found):,} in {found[0].side.path}: {roles(found)}" for found in result.unmatched if found)
+    sights, doubts = sorted(item.sight for item in every), list(_doubts(shown))
+    typical, widest = share(sights[len(sights) // 2]), share(max(sights))
     sections: list[Section] = [
         ("First", list(_first_lines(shown, first)) if first else []),
         ("By layer", _by_layer(shown)),
-        ("Could see", [] if first else [_SIGHT.format(share(max(sights)), share(sights[len(sights) // 2]))]),
+        ("Could see", [] if first else [f"an error of {widest} in any pair, and of {typical} in a typical one"]),
         ("Compared", [compared]),
         ("Left out", _left_out(result.coverage)),
         ("Unmatched", [] if first else list(unmatched)),
         ("Doubt", doubts),
     ]
     facts = {
-        "first": first and _pair_facts(shown, first),
+        "first": first and _pair_facts(first),
         "smallest_error_seen": None if first else max(sights),
         "matched": len(every),
         "unmatched": sum(map(len, lone)),
         "unmatched_names": dict(zip(("run", "reference"), lone, strict=True)),
-        "pairs": [_pair_facts(walk, item) for walk, item in every],
+        "pairs": [_pair_facts(item) for item in every],
         "findings": [],
         "notes": doubts,
     }
     sound = len(shown.up_to_first)
-    labels = [f"{_pair_label(shown, it)}: {share(it.distance.error)}" for it in shown.judged]
+    labels = [f"{_pair_label(it)}: {share(it.distance.error)}" for it in shown.judged]
     errors = [[it.distance.error, it.limit if at < sound else None, labels[at]] for at, it in enumerate(shown.judged)]
     return _of_verdict(result, shown.sides, sections, facts)._replace(errors=errors)
 
@@ -98,24 +98,24 @@ def _left_out(coverage: Coverage) -> list[str]:
     return [f"{what}: {ours:,} of A, {theirs:,} of B" for (_, what), (ours, theirs) in coverage.omitted.items()]
 
 
-def _pair_facts(result: Walk, item: Judged) -> dict[str, Any]:
+def _pair_facts(item: Judged) -> dict[str, Any]:
     return {
-        "name": result.ours.name_of(item.pair.ours),
-        "reference_name": result.theirs.name_of(item.pair.theirs),
-        "rank": result.ours.rank_of(item.pair.ours),
-        "reference_rank": result.theirs.rank_of(item.pair.theirs),
-        "kind": "grad" if result.is_gradient(item) else "output",
+        "name": item.pair.ours.shown_name,
+        "reference_name": item.pair.theirs.shown_name,
+        "rank": item.pair.ours.rank,
+        "reference_rank": item.pair.theirs.rank,
+        "kind": "grad" if item.is_gradient else "output",
         "error": item.distance.error,
         "limit": item.limit,
     }
 
 
-def _pair_label(result: Walk, item: Judged) -> str:
-    return f"{result.ours.label(item.pair.ours)}, against {result.theirs.label(item.pair.theirs)}"
+def _pair_label(item: Judged) -> str:
+    return f"{item.pair.ours.label}, against {item.pair.theirs.label}"
 
 
 def _first_lines(result: Walk, first: Judged) -> Iterator[str]:
-    yield _pair_label(result, first)
+    yield _pair_label(first)
     error = first.distance.error
     amount = f"off by {share(error)}" if math.isfinite(error) else "not finite on one side, or zero in the reference"
     excuses = f"{first.precision} and the error before it ({share(first.before)})"
@@ -127,20 +127,20 @@ def _first_lines(result: Walk, first: Judged) -> Iterator[str]:
     elif first.pair.ground == Ground.PLACE:
         yield "their contents are unrelated, so they were paired by their place and size"
     earlier = result.up_to_first[:-1]
-    if result.is_gradient(first):
-        if last := next(filter(result.is_gradient, reversed(earlier)), None):
-            yield f"the outputs agree, and so does the backward pass as far as {result.ours.name_of(last.pair.ours)}"
+    if first.is_gradient:
+        if last := next((it for it in reversed(earlier) if it.is_gradient), None):
+            yield f"the outputs agree, and so does the backward pass as far as {last.pair.ours.shown_name}"
         else:
             yield "the outputs agree, and this is the first gradient: check that both sides compute the same loss"
         return
-    reached = [max((it.pair.ends[place] for it in earlier), default=-1) for place in (0, 1)]
+    reached = [max((it.pair.ends[place].place for it in earlier), default=-1) for place in (0, 1)]
     ours, theirs = (
-        [at for at in lone if start < at < end]
+        [it for it in lone if start < it.place < end.place]
         for lone, start, end in zip(result.unmatched, reached, first.pair.ends, strict=True)
     )
-    if labels := listed([result.ours.label(at) for at in ours]):
+    if labels := listed([it.label for it in ours]):
         yield f"the error may begin earlier, in what has no partner: {labels}"
-    if labels := listed([result.theirs.label(at) for at in theirs if at in result.theirs.landmarks]):
+    if labels := listed([it.label for it in theirs if it in it.side.landmarks]):
         yield f"a layer may be missing: before this, the reference has modules with weights and no partner: {labels}"
 
 
@@ -149,12 +149,12 @@ def _by_layer(result: Walk) -> list[str]:
     layers: dict[str, list[float]] = {}
     marked = None
     for item in result.judged:
-        name = result.ours.name_of(item.pair.ours)
-        name = name.rpartition(".")[0] or name if result.is_gradient(item) else name
+        name = item.pair.ours.shown_name
+        name = name.rpartition(".")[0] or name if item.is_gradient else name
         layer = found[0] if (found := _LAYER.match(name)) else name
-        layer += result.ours.on_rank(item.pair.ours)
+        layer += item.pair.ours.on_rank
         errors = layers.setdefault(layer, [-1.0, -1.0])
-        errors[result.is_gradient(item)] = max(errors[result.is_gradient(item)], item.distance.error)
+        errors[item.is_gradient] = max(errors[item.is_gradient], item.distance.error)
         marked = layer if item is result.first else marked
     stride, width = -(-len(layers) // _MOST_LINES), max(map(len, layers))
     lines = []
@@ -172,7 +172,7 @@ def _doubts(result: Walk) -> Iterator[str]:
     for side in result.sides:
         if side.is_random:
             yield f"{side.path} drew random numbers, and other ones are beyond noise. Call model.eval() first"
-    has_experts = any("expert" in entry.name for side in result.sides for entry in side.entries)
+    has_experts = any("expert" in it.name for side in result.sides for it in side.tensors)
     if has_experts and first.precision not in ("float32", "float64"):
         yield "the model has experts, and a token that rounding sends to another one can do this. Tap both in float32"
 

@@ -1,17 +1,15 @@
 """One whole pass through a model: a rank's tensors, or those of a pipeline's stages in a row."""
 
-import dataclasses
-import fnmatch
 import itertools
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
+from accuracy_kit.compare.naming import is_ignored
 from accuracy_kit.errors import listed
 from accuracy_kit.parity import views
 from accuracy_kit.parity.taps import Entry, Tap, digest_of
@@ -19,154 +17,127 @@ from accuracy_kit.parity.taps import Entry, Tap, digest_of
 _LEAST_SIZE, _MOST_CACHED = 4, 1 << 12
 
 
-class Source(NamedTuple):
-    rank: int
-    tap: Tap
+class Tensor(Entry):
+    """An entry with its values. Those of a side are ordered by their places in it."""
+
+    side: "Side"
     place: int
-    entry: Entry
+
+    def __init__(self, tap: Tap, index: int, rank: int, ignore: Sequence[str]) -> None:
+        super().__init__(**vars(tap.entries[index]))
+        self._tap, self._index, self.rank = tap, index, rank
+        self.size, self.is_gradient = math.prod(self.shape), self.kind == "grad"
+        self.is_float = "float" in self.dtype or "complex" in self.dtype
+        self.shown_name = name = self.name or tap.contents.model
+        self.on_rank = f" on rank {rank}" if tap.contents.ranks > 1 else ""
+        self.owner = rank, self.name.rpartition(".")[0] if self.is_gradient else self.name
+        """Its module, with the rank, since each stage may count its layers from zero."""
+        self.selectors = [name, f"rank:{rank}", *[f"grad:{name}"] * self.is_gradient]
+        """What --ignore may call it."""
+        self.is_ignored = is_named(self.selectors, ignore)
+        self.names = self.also if self.kind == "input" else [self.name, *self.also]
+        """What --map may call it."""
+        self.addends: list[Tensor] = []
+        """The gradients of its weight's copies on other stages."""
+        self._small: np.ndarray | None = None
+
+    def __lt__(self, other: "Tensor") -> bool:
+        return self.place < other.place
 
     def values(self) -> np.ndarray:
-        return self.tap.values(self.place)
+        if (values := self._small) is None:
+            values = sum((it.values() for it in self.addends), self._tap.values(self._index))
+            self._small = values if self.size <= _MOST_CACHED else None
+        return values
+
+    def weight(self) -> np.ndarray | None:
+        """What a gradient is the gradient of."""
+        return self._tap.weight(self._index)
+
+    @cached_property
+    def samples(self) -> np.ndarray:
+        return views.samples(self.values())
+
+    def has_content(self) -> bool:
+        """A constant is near any other of its value."""
+        return self.size >= _LEAST_SIZE and bool(np.ptp(self.samples))
+
+    @property
+    def label(self) -> str:
+        name = self.shown_name + self.on_rank
+        if self.kind == "input":
+            return f"{name} (what it gives to {self.read_by})" if self.read_by else f"the input of {name}"
+        return f"the gradient of {name}" if self.is_gradient else name
 
 
 class Side:
-    def __init__(self, whole: Tap, stages: Sequence[tuple[int, Tap]], lanes: int, ignore: Sequence[str]) -> None:
-        self.path, self.ranks = whole.path, whole.contents.ranks
+    def __init__(self, taps: dict[int, Tap], stages: Sequence[list[Tensor]], lanes: int) -> None:
+        self.path = taps[0].path
         self.lanes = lanes
         """How many such passes the tap has side by side, as the ranks of a tensor-parallel model are."""
-        self.is_random = any(tap.contents.is_random for _, tap in stages)
-        self._sources = _joined(stages)
-        self.entries = [
-            dataclasses.replace(first.entry, is_result=first.entry.is_result and first.rank == stages[-1][0])
-            for first, *_ in self._sources
-        ]
-        self.kept = [at for at in range(len(self.entries)) if self.size(at)]
-        self.ignored = {at for at in self.kept if is_named(self.selectors(at), ignore)} if ignore else set()
-        self.outputs = [at for at in self.kept if not self.is_gradient(at)]
-        self.gradients = [at for at in self.kept if self.is_gradient(at)]
-        self.results = [at for at in self.outputs if self.entries[at].is_result]
-        self.landmarks = [at for at in self.outputs if self.entries[at].leaves_weights] or self.results
-        self.end = self.landmarks[-1] if self.landmarks else len(self.entries)
+        ranks = [stage[0].rank for stage in stages]
+        self.is_random = any(taps[rank].contents.is_random for rank in ranks)
+        self.tensors = _joined(stages)
+        for place, tensor in enumerate(self.tensors):
+            tensor.side, tensor.place = self, place
+            tensor.is_result &= tensor.rank == ranks[-1]
+        self.rank = self.tensors[0].rank
+        self.kept = [it for it in self.tensors if it.size]
+        self.wanted = [it for it in self.kept if not it.is_ignored]
+        self.outputs = [it for it in self.kept if not it.is_gradient]
+        self.gradients = [it for it in self.kept if it.is_gradient]
+        self.results = [it for it in self.outputs if it.is_result]
+        self.landmarks = [it for it in self.outputs if it.leaves_weights] or self.results
+        self.end = self.landmarks[-1].place if self.landmarks else len(self.tensors)
         """Where the outputs begin that no later weight could show to be out of order."""
-        self.tokens = next((at for at in self.outputs if self.entries[at].enters_weights), None)
+        self.tokens = next((it for it in self.outputs if it.enters_weights), None)
         """The first tensor that weights were given."""
-        of_inputs = (at for at in self.gradients if self.module_of(at)[1] == "input")
-        self.between_stages = {at for at in of_inputs if self.rank_of(at) != stages[0][0]}
+        self.between_stages = {it for it in self.gradients if it.owner[1] == "input" and it.rank != ranks[0]}
         """The gradients that one stage of a pipeline sends to another."""
-        self.cuts = Counter(map(self.rank_of, self.landmarks))
-        self._samples: dict[int, np.ndarray] = {}
-        self._small: dict[int, np.ndarray] = {}
-
-    def values(self, index: int) -> np.ndarray:
-        if (values := self._small.get(index)) is None:
-            first, *others = (source.values() for source in self._sources[index])
-            values = sum(others, first)
-            if values.size <= _MOST_CACHED:
-                self._small[index] = values
-        return values
-
-    def weight(self, index: int) -> np.ndarray | None:
-        """What a gradient is the gradient of."""
-        source = self._sources[index][0]
-        return source.tap.weight(source.place)
-
-    def samples(self, index: int) -> np.ndarray:
-        if index not in self._samples:
-            self._samples[index] = views.samples(self.values(index))
-        return self._samples[index]
-
-    def size(self, index: int) -> int:
-        return math.prod(self.entries[index].shape)
-
-    def is_gradient(self, index: int) -> bool:
-        return self.entries[index].kind == "grad"
-
-    def is_float(self, index: int) -> bool:
-        return "float" in self.entries[index].dtype or "complex" in self.entries[index].dtype
-
-    def has_content(self, index: int) -> bool:
-        """A constant is near any other of its value."""
-        return self.size(index) >= _LEAST_SIZE and bool(np.ptp(self.samples(index)))
-
-    def rank_of(self, index: int) -> int:
-        return self._sources[index][0].rank
-
-    def name_of(self, index: int) -> str:
-        return self.entries[index].name or self._sources[index][0].tap.contents.model
-
-    def module_of(self, index: int) -> tuple[int, str]:
-        """Each stage may count its layers from zero."""
-        entry = self.entries[index]
-        return self.rank_of(index), entry.name.rpartition(".")[0] if entry.kind == "grad" else entry.name
-
-    def selectors(self, index: int) -> list[str]:
-        """What --ignore may call it."""
-        name = self.name_of(index)
-        return [name, f"rank:{self.rank_of(index)}", *[f"grad:{name}"] * self.is_gradient(index)]
-
-    def on_rank(self, index: int) -> str:
-        return f" on rank {self.rank_of(index)}" if self.ranks > 1 else ""
-
-    def label(self, index: int) -> str:
-        entry, name = self.entries[index], self.name_of(index) + self.on_rank(index)
-        if entry.kind == "input":
-            return f"{name} (what it gives to {entry.read_by})" if entry.read_by else f"the input of {name}"
-        return f"the gradient of {name}" if entry.kind == "grad" else name
+        self.cuts = list(Counter(it.rank for it in self.landmarks).values())
+        self.plan = [(it.kind, it.size, it.leaves_weights) for it in self.outputs]
 
     @cached_property
-    def plan(self) -> list[tuple[str, int, bool]]:
-        return [(self.entries[at].kind, self.size(at), self.entries[at].leaves_weights) for at in self.outputs]
-
-    def names(self) -> Iterator[tuple[str, int]]:
-        """What --map may call each tensor."""
-        for at in (at for at in self.kept if at not in self.ignored):
-            entry = self.entries[at]
-            yield from ((name, at) for name in (entry.also if entry.kind == "input" else [entry.name, *entry.also]))
-
-    @cached_property
-    def by_name(self) -> dict[str, list[int]]:
+    def by_name(self) -> dict[str, list[Tensor]]:
         found = defaultdict(list)
-        for name, at in self.names():
-            found[name].append(at)
+        for tensor in self.wanted:
+            for name in tensor.names:
+                found[name].append(tensor)
         return found
 
     @cached_property
-    def gradient_sizes(self) -> dict[int, tuple[float, float]]:
+    def gradient_sizes(self) -> dict[Tensor, tuple[float, float]]:
         """The root mean square of each gradient, and the largest in its module.
 
         A bias may have a gradient that is nothing but rounding. Its module's weight says how large that can be.
         """
-        own = {at: views.root_mean_square(self.values(at)) for at in self.gradients}
+        own = {it: views.root_mean_square(it.values()) for it in self.gradients}
         largest = defaultdict[object, float](float)
-        for at, size in own.items():
-            if (module := self.module_of(at))[1] and math.isfinite(size):
-                largest[module] = max(largest[module], size)
-        return {at: (size, largest[self.module_of(at)]) for at, size in own.items()}
+        for it, size in own.items():
+            if it.owner[1] and math.isfinite(size):
+                largest[it.owner] = max(largest[it.owner], size)
+        return {it: (size, largest[it.owner]) for it, size in own.items()}
 
 
 def is_named(selectors: Iterable[str], globs: Sequence[str]) -> bool:
-    return any(fnmatch.fnmatchcase(name, glob) for name in selectors for glob in globs)
+    return any(is_ignored(name, globs) for name in selectors)
 
 
-def roles(tensors: Iterable[tuple[Side, int]]) -> str:
+def roles(tensors: Iterable[Tensor]) -> str:
     """Their labels, with each that recurs in many layers once."""
     found = defaultdict(list)
-    for side, at in tensors:
-        found[re.sub(r"(?<![^. ])\d+(?![^. )])", "*", side.label(at))].append(side.label(at))
+    for tensor in tensors:
+        found[re.sub(r"(?<![^. ])\d+(?![^. )])", "*", tensor.label)].append(tensor.label)
     return listed([role if len(set(labels)) > 1 else labels[0] for role, labels in found.items()])
 
 
 def sides_of(tap: Tap, ignore: Sequence[str]) -> list[Side]:
     """A rank follows another in a pipeline if it was given what that one returned."""
-    ranks = {0: tap} | tap.later_ranks
-    following: dict[int, int] = {}
-    sources = {rank: _sources(rank, part) for rank, part in ranks.items() if tap.later_ranks}
-    given = {}
-    for rank, own in sources.items():
-        inputs = (it for it in own if it.entry.kind == "input" and not it.entry.name and "float" in it.entry.dtype)
-        given[rank] = {digest_of(it.values()) for it in inputs}
-    for rank, own in sources.items():
-        returned = {digest_of(it.values()) for it in own if it.entry.is_result and it.entry.kind == "output"}
+    taps, following = {0: tap} | tap.later_ranks, dict[int, int]()
+    ranks = {rank: [Tensor(own, at, rank, ignore) for at in range(len(own.entries))] for rank, own in taps.items()}
+    given = {rank: {digest_of(it.values()) for it in ranks[rank] if _is_given(it)} for rank in taps if tap.later_ranks}
+    for rank in given:
+        returned = {digest_of(it.values()) for it in ranks[rank] if it.is_result and it.kind == "output"}
         earlier = {rank}
         while more := {one for one, other in following.items() if other in earlier} - earlier:
             earlier |= more
@@ -177,30 +148,28 @@ def sides_of(tap: Tap, ignore: Sequence[str]) -> list[Side]:
     for lane in lanes:
         while lane[-1] in following:
             lane.append(following[lane[-1]])
-    return [Side(tap, [(rank, ranks[rank]) for rank in lane], len(lanes), ignore) for lane in lanes]
+    return [Side(taps, [ranks[rank] for rank in lane], len(lanes)) for lane in lanes]
 
 
-def _sources(rank: int, tap: Tap) -> list[Source]:
-    return [Source(rank, tap, place, entry) for place, entry in enumerate(tap.entries)]
+def _is_given(entry: Entry) -> bool:
+    return entry.kind == "input" and not entry.name and "float" in entry.dtype
 
 
-def _joined(stages: Sequence[tuple[int, Tap]]) -> list[list[Source]]:
-    """The tensors in the order in which one rank would have computed them. Each is the sum of its sources."""
-    every = [_sources(*stage) for stage in stages]
-    outputs = [[source] for stage in every for source in stage if source.entry.kind != "grad"]
-    gradients = [[source] for stage in every[::-1] for source in stage if source.entry.kind == "grad"]
+def _joined(stages: Sequence[list[Tensor]]) -> list[Tensor]:
+    """The tensors in the order in which one rank would have computed them."""
+    outputs = [it for stage in stages for it in stage if not it.is_gradient]
+    gradients = [it for stage in stages[::-1] for it in stage if it.is_gradient]
     if len(stages) > 1:
         # A head that is tied to the embedding is a copy of it, and the two stages add their gradients later.
-        head, table = (_gradients_at(gradients, stages[end][0], outputs[:: -1 if end else 1]) for end in (-1, 0))
+        head, table = _gradients_at(stages[-1], outputs[::-1]), _gradients_at(stages[0], outputs)
         for one, other in itertools.product(head, table):
-            entry = one[0].entry
-            if len(entry.shape) == 2 and entry.weight_digest and entry.weight_digest == other[0].entry.weight_digest:
-                other += one
+            if len(one.shape) == 2 and one.weight_digest and one.weight_digest == other.weight_digest:
+                other.addends.append(one)
                 gradients = [it for it in gradients if it is not one]
     return outputs + gradients
 
 
-def _gradients_at(gradients: list[list[Source]], rank: int, outputs: list[list[Source]]) -> list[list[Source]]:
+def _gradients_at(stage: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
     """Those of the first module with weights among the outputs."""
-    name = next((source.entry.name for (source,) in outputs if source.entry.leaves_weights), None)
-    return [it for it in gradients if it[0].rank == rank and it[0].entry.name.rpartition(".")[0] == name]
+    name = next((it.name for it in outputs if it.leaves_weights), None)
+    return [it for it in stage if it.is_gradient and it.owner[1] == name]

@@ -26,7 +26,7 @@ def coarsest(*precisions: Precision) -> Precision:
     return max(precisions, key=PRECISIONS.index)
 
 
-@dataclass
+@dataclass(eq=False)
 class Entry:
     kind: Literal["output", "input", "grad"]
     name: str

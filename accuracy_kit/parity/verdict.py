@@ -12,7 +12,7 @@ from accuracy_kit.errors import IncomparableError
 from accuracy_kit.parity import account, pairing
 from accuracy_kit.parity.judging import Walk
 from accuracy_kit.parity.pairing import Ground
-from accuracy_kit.parity.sides import Side, is_named, sides_of
+from accuracy_kit.parity.sides import Side, Tensor, is_named, sides_of
 from accuracy_kit.parity.taps import Precision, Tap
 
 
@@ -21,7 +21,7 @@ class Parity:
     walks: list[Walk]
     shown: Walk
     """The one in which a difference comes earliest."""
-    unmatched: list[list[tuple[Side, int]]]
+    unmatched: list[list[Tensor]]
     coverage: Coverage
 
     @property
@@ -29,7 +29,7 @@ class Parity:
         if self.shown.first:
             return "diverged"
         is_exact = not any(walk.healed for walk in self.walks) and all(
-            item.distance.is_exact and not (item.pair.is_partial or pairing.is_transposed(*walk.sides, item.pair))
+            item.distance.is_exact and not (item.pair.is_partial or item.pair.is_transposed)
             for walk in self.walks
             for item in walk.judged
         )
@@ -44,7 +44,7 @@ def parity(
     _require_matches(ignore, (run, reference), (*ours, *theirs))
     count = max(len(ours), len(theirs))
     lanes = [(ours[at * len(ours) // count], theirs[at * len(theirs) // count]) for at in range(count)]
-    lanes = [both for both in lanes if all(len(side.ignored) < len(side.kept) for side in both)] or lanes[:1]
+    lanes = [both for both in lanes if all(side.wanted for side in both)] or lanes[:1]
     demanded = [[list(pairing.mapped(*both, *rule)) for rule in mapping] for both in lanes]
     for (pattern, replacement), *found in zip(mapping, *demanded, strict=True):
         if not any(found):
@@ -68,7 +68,7 @@ def parity(
 
 
 def _require_matches(ignore: Sequence[str], taps: Sequence[Tap], sides: Sequence[Side]) -> None:
-    names = {name for side in sides for at in side.kept for name in side.selectors(at)} if ignore else set()
+    names = {name for side in sides for tensor in side.kept for name in tensor.selectors}
     names |= {name for tap in taps for selectors, *_ in account.absent_from(tap) for name in selectors}
     for glob in ignore:
         if not is_named(names, [glob]):
@@ -80,25 +80,22 @@ def _require_matches(ignore: Sequence[str], taps: Sequence[Tap], sides: Sequence
 def _incomparable(walk: Walk) -> str | None:
     """Why the two passes are not of the same thing, if so."""
     sides, first = walk.sides, walk.first
-    sound = [item for item in walk.up_to_first if walk.ours.is_float(item.pair.ours) or item is first]
+    sound = [item for item in walk.up_to_first if item.pair.ours.is_float or item is first]
     if first and len(sound) == 1 and not first.pair.is_near and first.pair.ground != Ground.CONTENT:
         sound = []
     if (first or not sound) and _have_other_tokens(*sides):
-        return f"{walk.ours.path} and {walk.theirs.path} were given other tokens. Feed both models the same batch."
-    paired = {item.pair.ours for item in sound}, {item.pair.theirs for item in sound}
-    ends = first.pair.ends if first else (math.inf, math.inf)
-    spared = {pair.ours for pair in walk.spared}, {pair.theirs for pair in walk.spared}
-    wanted = [
-        [at for at in side.landmarks if at <= end and at not in side.ignored and at not in left]
-        for side, end, left in zip(sides, ends, spared, strict=True)
-    ]
-    counts = [(len(found.intersection(own)), len(own)) for found, own in zip(paired, wanted, strict=True)]
+        return f"{sides[0].path} and {sides[1].path} were given other tokens. Feed both models the same batch."
+    paired = pairing.ends_of(item.pair for item in sound)
+    ends = {it.side: it.place for it in (first.pair.ends if first else ())}
+    landmarks = pairing.without(walk.spared, *(side.landmarks for side in sides))
+    wanted = [[it for it in own if it.place <= ends.get(it.side, math.inf) and not it.is_ignored] for own in landmarks]
+    counts = [(len(paired.intersection(own)), len(own)) for own in wanted]
     shares = sorted((found + 1) / (total + 1) if first else found / max(total, 1) for found, total in counts)
     if sound and shares[1] >= 1 / 2 and shares[0] >= 1 / 8:
         return None
     told = " and ".join(
-        f"{len(found.intersection(side.landmarks))} of {len(side.landmarks)} in {side.path}{side.on_rank(0)}"
-        for side, found in zip(sides, paired, strict=True)
+        f"{len(paired.intersection(side.landmarks))} of {len(side.landmarks)} in {side.path}{side.tensors[0].on_rank}"
+        for side in sides
     )
     return (
         f"too few pairs: of the outputs of modules with weights, {told} have a partner. Give both models the same "
@@ -109,8 +106,8 @@ def _incomparable(walk: Walk) -> str | None:
 
 def _have_other_tokens(ours: Side, theirs: Side) -> bool:
     """Tokens are looked up in a table, so other ones would look like a wrong table."""
-    given = []
-    for side in (ours, theirs):
-        tokens = (at for at, entry in enumerate(side.entries) if entry.enters_weights and "int" in entry.dtype)
-        given.append([np.sort(side.values(at), None).tolist() for at in tokens])
+    given = [
+        [np.sort(it.values(), None).tolist() for it in side.tensors if it.enters_weights and "int" in it.dtype]
+        for side in (ours, theirs)
+    ]
     return all(given) and given[0][0] not in given[1] and given[1][0] not in given[0]

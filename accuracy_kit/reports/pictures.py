@@ -18,7 +18,7 @@ _TOKEN_LEVELS = ["no token", "same", "1", "≤ 16", "≤ 1,024", "≤ 2^20", "mo
 def curves(differences: Differences, are_runs: bool) -> list[dict[str, Any]]:
     found = []
     for kind in ("loss", "grad_norm", "param_norm"):
-        sides = [_means(table, kind, are_runs) for table in (differences.run, differences.reference)]
+        sides = [_means(table, kind, are_runs) for table in differences.sides]
         if steps := sorted({*sides[0], *sides[1]}):
             run, reference = (np.array([side.get(step, np.nan) for step in steps]) for side in sides)
             with np.errstate(invalid="ignore"):
@@ -48,7 +48,7 @@ def spread(differences: Differences) -> dict[str, Any]:
     rows = pa.concat_tables([differences.run.select(columns), lone])
     levels = np.concatenate([np.ones(len(differences.run), np.uint8), np.full(len(lone), 7, np.uint8)])
     paired = (in_run >= 0) & (in_reference >= 0)
-    sides = (differences.run, in_run), (differences.reference, in_reference)
+    sides = zip(differences.sides, differences.places, strict=True)
     after, before = (pc.coalesce(side["value"], side["norm"], 1.0).to_numpy()[at[paired]] for side, at in sides)
     with np.errstate(all="ignore"):
         moved = np.where(after == before, 0, np.abs(after / before - 1))
@@ -79,7 +79,7 @@ def _digits(levels: np.ndarray) -> str:
 def token_distances(differences: Differences) -> dict[str, Any] | None:
     """At the first steps whose tokens differ, among those at which both sides keep their values."""
     is_kept = (pc.field("kind") == "token_loss") & pc.field("values").is_valid()
-    sides = [side.filter(is_kept) for side in (differences.run, differences.reference)]
+    sides = [side.filter(is_kept) for side in differences.sides]
     differing = differences.steps[differences.indices("token_loss")]
     kept = np.intersect1d(*(side["step"].to_numpy() for side in sides))
     steps = {}

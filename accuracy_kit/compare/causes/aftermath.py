@@ -72,7 +72,7 @@ def _as_saved(differences: Differences, run: Row, reference: Row) -> str:
 
 def _at_exit(differences: Differences, found: Difference) -> str:
     name, step = found.row["name"], found.row["step"]
-    sides = (rows_of(rows, step, *_HELD) for rows in (differences.run, differences.reference))
+    sides = (rows_of(rows, step, *_HELD) for rows in differences.sides)
     last = [rows.filter(pc.field("name") == name)["digest"].to_pylist() for rows in sides]
     if not all(last):
         return f"{name} differs at exit, after step {step}"

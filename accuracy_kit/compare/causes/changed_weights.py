@@ -72,7 +72,7 @@ def _names(rows: pa.Table, step: int, kind: str) -> set[str]:
 def _as_used(differences: Differences, step: int, before: _ByName) -> Iterator[_Change]:
     """A framework's rounded copy of a main weight is left to `stale-weights`."""
     copied = _names(differences.run, step - 1, "cast_weight")
-    updated = [_weights(side, step) for side in (differences.run, differences.reference)]
+    updated = [_weights(side, step) for side in differences.sides]
     for place in differences.indices("compute_weight", step):
         run, reference = found = differences[place]
         if not run or not reference or run["name"] in copied or not (old := _like(run, before)):
@@ -89,7 +89,7 @@ def _without_gradients(differences: Differences, last: int, before: _ByName) -> 
     """At the next step with weights, those that moved although no optimizer had a gradient for them."""
     if not (first := differences.first("weight")):
         return
-    step, sides = first.row["step"], (differences.run, differences.reference)
+    step, sides = first.row["step"], differences.sides
     trained = [_names(side, step, "clipped_grad") for side in sides]
     if last_step_with_weights(differences.run, before=step) != last or not all(trained):
         return

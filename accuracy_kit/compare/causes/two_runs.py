@@ -91,7 +91,7 @@ def _clipping_off(differences: Differences, step: int, metadata: Metadata) -> It
 
 
 def _gradient_scaled(differences: Differences, step: int, ranks: int) -> Finding | None:
-    ours, theirs = (rows_of(side, step, "grad") for side in (differences.run, differences.reference))
+    ours, theirs = (rows_of(side, step, "grad") for side in differences.sides)
     partner = partners(ours, theirs)
     if not len(ours) or (partner < 0).any() or (factor := _common_factor(ours, theirs.take(partner))) is None:
         return None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.ma import MaskedArray
 
 from accuracy_kit.compare.coverage import Coverage, Ground
 from accuracy_kit.compare.result import Finding
@@ -75,8 +76,9 @@ def agreement(run: LogProbs, reference: LogProbs, precision: Precision) -> Agree
     coverage = Coverage()
     if not is_whole:
         ours, theirs = _without_padding(ours, theirs, axis, coverage)
-    has_both = ~np.ma.getmaskarray(ours) & ~np.ma.getmaskarray(theirs)
-    matched, unmatched = int(has_both.sum()), int((np.ma.getmaskarray(ours) != np.ma.getmaskarray(theirs)).sum())
+    in_run, in_reference = ~np.ma.getmaskarray(ours), ~np.ma.getmaskarray(theirs)
+    has_both = in_run & in_reference
+    matched, unmatched = int(has_both.sum()), int((in_run != in_reference).sum())
     if not matched:
         raise IncomparableError(
             f"too few pairs: {run.path} and {reference.path} both have a value for {matched:,} tokens, and only one "
@@ -102,8 +104,8 @@ def agreement(run: LogProbs, reference: LogProbs, precision: Precision) -> Agree
     ]
     precision = coarsest(precision, run.precision, reference.precision)
     facts = float(sizes.max()), float(sizes.mean()), float(kl) if np.isfinite(sizes).all() else math.inf
-    for side, own, others in ((run, ours, theirs), (reference, theirs, ours)):
-        if len(lacking := np.argwhere(np.ma.getmaskarray(own) & ~np.ma.getmaskarray(others))):
+    for side, in_other in ((run, in_reference), (reference, in_run)):
+        if len(lacking := np.argwhere(in_other & ~has_both)):
             coverage.doubt(
                 f"{side.path} lacks {len(lacking):,} values that the other has, the first at {lacking[0].tolist()}",
                 "Save the same tokens on both sides, or give both a `mask` that hides these",
@@ -114,7 +116,7 @@ def agreement(run: LogProbs, reference: LogProbs, precision: Precision) -> Agree
     return result
 
 
-def _of_one_shape(run: LogProbs, reference: LogProbs) -> tuple[np.ma.MaskedArray, np.ma.MaskedArray]:
+def _of_one_shape(run: LogProbs, reference: LogProbs) -> tuple[MaskedArray, MaskedArray]:
     """A side that has one more token in each row may have kept the first one's place, which is a shift."""
     ours, theirs = run.values, reference.values
     if ours.squeeze().shape == theirs.squeeze().shape:
@@ -126,8 +128,8 @@ def _of_one_shape(run: LogProbs, reference: LogProbs) -> tuple[np.ma.MaskedArray
 
 
 def _without_padding(
-    ours: np.ma.MaskedArray, theirs: np.ma.MaskedArray, axis: int, coverage: Coverage
-) -> tuple[np.ma.MaskedArray, np.ma.MaskedArray]:
+    ours: MaskedArray, theirs: MaskedArray, axis: int, coverage: Coverage
+) -> tuple[MaskedArray, MaskedArray]:
     """Zeros at the ends of a row, where the other side has none or zeros too, would dilute the mean."""
     is_empty = (ours.filled(0) == 0) & (theirs.filled(0) == 0)
     leading, trailing = (np.logical_and.accumulate(side, axis) for side in (is_empty, np.flip(is_empty, axis)))
@@ -155,12 +157,12 @@ def _require_same_tokens(run: LogProbs, reference: LogProbs) -> None:
         )
 
 
-def _mean_gap(ours: np.ma.MaskedArray, theirs: np.ma.MaskedArray) -> float:
+def _mean_gap(ours: MaskedArray, theirs: MaskedArray) -> float:
     gaps = np.ma.masked_invalid(ours - theirs).compressed()
     return float(np.abs(gaps).mean()) if len(gaps) >= 3 else math.nan
 
 
-def _shift(ours: np.ma.MaskedArray, theirs: np.ma.MaskedArray, axis: int) -> list[Finding]:
+def _shift(ours: MaskedArray, theirs: MaskedArray, axis: int) -> list[Finding]:
     ours, theirs, as_given = ours.swapaxes(axis, -1), theirs.swapaxes(axis, -1), _mean_gap(ours, theirs)
     for word, one, other in (("later", ours[..., 1:], theirs[..., :-1]), ("earlier", ours[..., :-1], theirs[..., 1:])):
         if (gap := _mean_gap(one, other)) < as_given / 4:
@@ -172,7 +174,7 @@ def _shift(ours: np.ma.MaskedArray, theirs: np.ma.MaskedArray, axis: int) -> lis
     return []
 
 
-def _temperature(ours: np.ma.MaskedArray, theirs: np.ma.MaskedArray, is_whole: bool) -> list[Finding]:
+def _temperature(ours: MaskedArray, theirs: MaskedArray, is_whole: bool) -> list[Finding]:
     """A temperature divides the logits, and then moves each position by a constant of its own."""
     is_unknown = np.ma.getmaskarray(np.ma.masked_invalid(ours - theirs))
     sides = [np.ma.array(side.data, mask=is_unknown) for side in (ours, theirs)]
