@@ -26,7 +26,7 @@ def coarsest(*precisions: Precision) -> Precision:
     return max(precisions, key=PRECISIONS.index)
 
 
-@dataclass
+@dataclass(eq=False)
 class Entry:
     kind: Literal["output", "input", "grad"]
     name: str
@@ -95,9 +95,6 @@ class Tap:
         if list(values.shape) != self.entries[index].shape or values.dtype.kind not in "biuf":
             raise _not_listed(file)
         return np.asarray(values)
-
-    def name_of(self, index: int) -> str:
-        return self.entries[index].name or self.contents.model
 
 
 def tensor_path(folder: Path, index: int) -> Path:
