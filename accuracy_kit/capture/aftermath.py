@@ -13,8 +13,8 @@ from accuracy_kit.capture.journal import Entry
 from accuracy_kit.capture.memory import Memory
 from accuracy_kit.capture.recording import Recording
 from accuracy_kit.capture.saves import Save
+from accuracy_kit.capture.tensors import held_in
 from accuracy_kit.records import digests
-from accuracy_kit_kernels.digest import Shard
 
 _UNREADABLE = {
     "saved": "the script saved something that could not be read ({why}). Name that file as the profile's "
@@ -71,8 +71,7 @@ def _persistent_buffers(recording: Recording) -> list[str]:
         for key, buffer in module._buffers.items()
         if key not in module._non_persistent_buffers_set
     }
-    buffers = recording.adapter.buffers()
-    return [name for name, piece in buffers if id(piece.local if isinstance(piece, Shard) else piece) in kept]
+    return [name for name, piece in recording.adapter.buffers() if id(held_in(piece)) in kept]
 
 
 def _still_there(recording: Recording) -> list[Piece]:

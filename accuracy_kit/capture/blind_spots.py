@@ -14,8 +14,7 @@ from accuracy_kit.capture.bus import Listener
 from accuracy_kit.capture.memory import Memory
 from accuracy_kit.capture.recording import Recording
 from accuracy_kit.capture.saves import Save
-from accuracy_kit.capture.tensors import digest, likeness, local_floats, tensors_in
-from accuracy_kit_kernels.digest import Shard
+from accuracy_kit.capture.tensors import digest, held_in, likeness, local_floats, tensors_in
 from accuracy_kit_kernels.dispatch import unintercepted
 
 _COPY = (
@@ -76,9 +75,8 @@ class BlindSpots(Listener):
     def _lookalikes(self, resemblance: float = _RESEMBLANCE) -> set[tuple[str, str]]:
         """The digests of the unrecorded tensors that resemble the largest weight, with its name."""
         parameters = modules.parameters_of(self.recording.adapter.models)
-        unique = {id(item): (name, item) for name, item in reversed(parameters.items())}
         elements_of = self.recording.adapter.elements_of
-        in_order = [(name, elements_of(item)) for name, item in parameters.items() if unique[id(item)][0] == name]
+        in_order = [(name, elements_of(item)) for name, item in modules.untied(parameters).items()]
         readable = {name: local for name, item in in_order if (local := local_floats(item)) is not None}
         copies = self.recording.adapter.unhanded
         trained = {
@@ -104,8 +102,7 @@ class BlindSpots(Listener):
         adapter = self.recording.adapter
         known = [*parameters, *(buffer for _, buffer in modules.buffers_of(adapter.models))]
         known += [item for _, module in modules.modules_of(adapter.models) for item in _derived_weights(module)]
-        computing = (piece for model in adapter.models.values() for _, piece in adapter.compute_weights(model))
-        known += [piece.local if isinstance(piece, Shard) else piece for piece in computing]
+        known += [held_in(piece) for model in adapter.models.values() for _, piece in adapter.compute_weights(model)]
         for optimizer in self.recording.optimizers:
             known += parameters_of(optimizer)
             known += [tensor for _, tensor in tensors_in("", [state for _, state in optimizer.state.items()])]

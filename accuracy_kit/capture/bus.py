@@ -74,7 +74,7 @@ class Bus:
     """An event reaches only the listeners that override it, so the others cost nothing."""
 
     def __init__(self, events: type, as_called: Callable[[Any, type], Any] = lambda method, _: method) -> None:
-        """The methods of the class `events` are the events. `as_called` may wrap a listener's, given its class."""
+        """The class `events` has the methods to pass over. `as_called` may wrap a listener's, given its class."""
         self._events, self._as_called = events, as_called
         self.listeners: tuple[Any, ...] = ()
         self._handlers: dict[tuple[str, bool], list[Callable[..., None]]] = {}
@@ -91,8 +91,8 @@ class Bus:
             known[key] = [
                 self._as_called(getattr(listener, event), type(listener))
                 for listener in self.listeners
-                if getattr(type(listener), event) is not getattr(self._events, event)
-                and (listener.hears_captures or not key[1])
+                if getattr(type(listener), event, None) is not getattr(self._events, event, None)
+                and (getattr(listener, "hears_captures", True) or not key[1])
             ]
         for handler in known[key]:
             handler(*arguments)

@@ -27,24 +27,20 @@ _SETTINGS = re.compile(
 )
 """What a training was given, and how it was divided. A change in these counts where it reaches a result."""
 _DAY = 86_400
+_HELD = (torch.Tensor, torch.ScriptObject)
+_Test = Callable[[Any], bool]
 _LEAVES = (str, bytes, int, float, type(None), type, types.ModuleType, types.FunctionType, types.MethodType)
-
-
-def tensors_within(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """No method of the script's is called for that, apart from those of its containers."""
-    return _within(name, value, _MOST_OBJECTS, (), lambda _: False)
 
 
 def tensors_returned(name: str, output: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """A cache of keys and values is no result, and grows with each token. Nor is a module that a result refers to."""
-    return _within(
-        name, output, _MOST_OBJECTS, (), lambda item: isinstance(item, nn.Module) or "Cache" in type(item).__name__
-    )
+    return tensors_within(name, output, lambda item: isinstance(item, nn.Module) or "Cache" in type(item).__name__)
 
 
-def _within(
-    name: str, value: Any, depth: int, above: tuple[int, ...], is_passed: Callable[[Any], bool]
+def tensors_within(
+    name: str, value: Any, is_passed: _Test = lambda _: False, depth: int = _MOST_OBJECTS, above: tuple[int, ...] = ()
 ) -> Iterator[tuple[str, torch.Tensor]]:
+    """No method of the script's is called for that, apart from those of its containers."""
     if isinstance(value, torch.Tensor | np.ndarray):
         yield from _dense(name or "tensor", value)
     elif not isinstance(value, _LEAVES) and id(value) not in above and not is_passed(value):
@@ -55,7 +51,7 @@ def _within(
                 if not is_object and depth == _MOST_OBJECTS and _is_result(inner, item):
                     yield from _dense(inner, np.array(item))
             elif not isinstance(item, _LEAVES):
-                yield from _within(inner, item, depth - is_object, (*above, id(value)), is_passed)
+                yield from tensors_within(inner, item, is_passed, depth - is_object, (*above, id(value)))
 
 
 def _are_numbers(item: Any) -> bool:
@@ -81,18 +77,16 @@ def items_of(value: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, _CONTAINERS):
         return enumerate(list(value))
     if isinstance(value, nn.Module):
-        parts = modules.modules_of({"": value})
-        others = [(prefix + key, item) for prefix, part in parts for key, item in vars(part).items() if _is_held(item)]
+        tables = ((prefix, vars(part)) for prefix, part in modules.modules_of({"": value}))
+        others = [
+            (prefix + key, item) for prefix, own in tables for key, item in own.items() if isinstance(item, _HELD)
+        ]
         return [*modules.parameters_of({"": value}).items(), *modules.buffers_of({"": value}), *others]
     if isinstance(value, torch.ScriptObject):  # such as a quantised layer's packed weights
         return [("state", value.__getstate__())] if value._has_method("__getstate__") else ()  # type: ignore[attr-defined]
     slots = (item for base in type(value).__mro__ for item in vars(base).items())
     filled = [(key, getattr(value, key, None)) for key, slot in slots if isinstance(slot, types.MemberDescriptorType)]
     return [*getattr(value, "__dict__", {}).items(), *filled]
-
-
-def _is_held(attribute: Any) -> bool:
-    return isinstance(attribute, torch.Tensor | torch.ScriptObject)
 
 
 def _is_steady(key: Any) -> bool:

@@ -32,19 +32,15 @@ def describe(device: torch.device, portable: bool) -> dict[str, Any]:
         facts["probe"] = _probe(device)
         label = re.sub(r"[^\w.]+", "-", f"torch-{facts['torch']}-{device.type}")
         key = f"{label}-{digests.of_bytes(json.dumps(facts).encode())[:10]}"
+    versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES.split()}
     return {
         "key": key,
         **facts,
         "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
         "python": platform.python_version(),
         "kernels": backends.resolve(device),
-        **_imported_libraries(),
+        **{name: str(version) for name, version in versions.items() if version},
     }
-
-
-def _imported_libraries() -> dict[str, str]:
-    versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES.split()}
-    return {name: str(version) for name, version in versions.items() if version}
 
 
 @unintercepted

@@ -68,17 +68,14 @@ class Evaluations(Listener):
             if not outputs and output is not None and not (module.training and torch.is_grad_enabled()):
                 self.recording.adapter.unseen["evaluation"] = _NO_TENSOR
         elif not graphs.is_capturing():
-            self._await_gradient(self._kept(id(module), outputs), nodes)
+            waiting, key = self._waiting, object()
+            waiting[key] = self._kept(id(module), outputs)
 
-    def _await_gradient(self, call: _Call, nodes: list[Any]) -> None:
-        waiting, key = self._waiting, object()
-        waiting[key] = call
+            def forget(_: object) -> None:
+                waiting.pop(key, None)
 
-        def forget(_: object) -> None:
-            waiting.pop(key, None)
-
-        for node in nodes:
-            node.register_prehook(forget)
+            for node in nodes:
+                node.register_prehook(forget)
 
     @unintercepted
     def _kept(self, module: int, outputs: Outputs) -> _Call:
@@ -113,7 +110,7 @@ class Evaluations(Listener):
     def at_the_end(self, recording: Recording, is_final: bool) -> None:
         self._record_unreached(recording)
         weights = modules.parameters_of(self.recording.adapter.models).values()
-        if any(weight.requires_grad and patches.is_evaluated_in_a_graph(weight) for weight in weights):
+        if any(weight.requires_grad and weight in patches.State.evaluated_in_graphs for weight in weights):
             self.recording.adapter.unseen.setdefault("evaluation", _COMPILED)
 
     def _record(self, outputs: Outputs) -> None:

@@ -70,9 +70,7 @@ def _sum(
 ) -> torch.Tensor:
     total = None
     for (groups, _), local in buckets.items():
-        partial = sum_squares(local)
-        for sharding in groups:
-            partial = sum_over(partial, sharding)
+        partial = sum_over(sum_squares(local), *groups)
         total = partial if total is None else total + partial.to(total.device)
     assert total is not None
     return total if group is None else sum_over(total, group)
@@ -109,8 +107,7 @@ def require_finite(norm: torch.Tensor) -> None:
 class Substitute:
     """Stands in for torch's `get_total_norm`, and recognises its result when that comes back to be clipped by."""
 
-    def __init__(self) -> None:
-        self._latest: torch.Tensor | None = None
+    _latest: torch.Tensor | None = None
 
     def total_norm(
         self,
@@ -122,10 +119,10 @@ class Substitute:
     ) -> torch.Tensor:
         if float(norm_type) != 2:
             return original(tensors, norm_type, error_if_nonfinite, foreach)
-        self._latest = reproducible_norm(tensors).clone()
+        norm = self.offer(reproducible_norm(tensors))
         if error_if_nonfinite:
-            require_finite(self._latest)
-        return self._latest
+            require_finite(norm)
+        return norm
 
     def offer(self, norm: torch.Tensor) -> torch.Tensor:
         """An adapter has taken the reproducible norm in its framework's way, and is about to clip by it."""

@@ -56,7 +56,7 @@ class _Mark(NamedTuple):
     """Those that scaled it while its norm was in Python."""
 
 
-class FloatClipping(TorchFunctionMode, patches.Calls):
+class FloatClipping(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._marks: weakref.WeakKeyDictionary[Any, _Mark] = weakref.WeakKeyDictionary()
@@ -70,7 +70,7 @@ class FloatClipping(TorchFunctionMode, patches.Calls):
     def start(self) -> None:
         """It lasts for the rest of the process."""
         self.__enter__()
-        patches.keep_out_of_modules(self)
+        patches.State.function_mode = self
         patches.listen(self)
         register_optimizer_step_pre_hook(self._on_step)
         register_optimizer_step_post_hook(self._on_step)
@@ -103,7 +103,7 @@ class FloatClipping(TorchFunctionMode, patches.Calls):
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if not torch.compiler.is_compiling() and not patches.is_clipping():
+        if not torch.compiler.is_compiling() and not patches.thread.in_clipping:
             name = getattr(func, "__name__", "").removeprefix("_foreach_").strip("_")
             if name in _TO_PYTHON and not isinstance(result, torch.Tensor):
                 self._follow_into_python(args[0], result)
@@ -134,44 +134,33 @@ class FloatClipping(TorchFunctionMode, patches.Calls):
             numbers = [float(item) for item in operands if _is_number(item)]
             mark = self._mark_of(operands)
             if not mark.norm:
-                mark = self._with_norm(mark, name, args, numbers, written)
+                mark = self._with_norm(mark, name, args, numbers, written[0])
             if self._sources_in_python:
-                mark = self._with_numbers(mark, name, args, kwargs, numbers, written)
+                mark = self._with_numbers(mark, name, args[1:] if "alpha" in kwargs else (), numbers, written[0])
             self._marks.update((_memory_of(item), mark) for item in written)
 
-    def _with_norm(
-        self, mark: _Mark, name: str, args: tuple[Any, ...], numbers: list[float], written: list[Any]
-    ) -> _Mark:
+    def _with_norm(self, mark: _Mark, name: str, args: tuple[Any, ...], numbers: list[float], result: Any) -> _Mark:
         is_square = False
         if (name == "mul" or name in _CONTRACTIONS) and len(args) > 1:
             is_square = not self._mark_of([args[-2]]).sources.isdisjoint(self._mark_of([args[-1]]).sources)
         is_magnitude = mark.is_magnitude or is_square or name in _MAGNITUDES
-        is_sum = name in _SUMS or (name in _CONTRACTIONS and written[0].numel() == 1)
+        is_sum = name in _SUMS or (name in _CONTRACTIONS and result.numel() == 1)
         # The largest magnitude is exact in any order.
         is_norm = (is_sum and is_magnitude) or (_NORM.fullmatch(name) and math.inf not in numbers)
         return mark._replace(is_magnitude=is_magnitude, norm=_place() if is_norm else None)
 
-    def _with_numbers(
-        self,
-        mark: _Mark,
-        name: str,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        numbers: list[float],
-        written: list[Any],
-    ) -> _Mark:
+    def _with_numbers(self, mark: _Mark, name: str, added: Sequence[Any], numbers: list[float], result: Any) -> _Mark:
+        """`added` are the operands that an `alpha` scales."""
         unexplained = [number for number in numbers if not self._factors.is_explained(number)]
         carried = mark.numbers
         if unexplained and (place := _place()):
             carried |= {(number, place) for number in unexplained}
         if mark.sources.isdisjoint(self._sources_in_python):
             return mark._replace(numbers=carried)
-        # `alpha` scales only what is added.
-        is_added = "alpha" in kwargs and not self._mark_of(args[1:]).sources.isdisjoint(self._sources_in_python)
-        if name in _SCALINGS or is_added:
+        if name in _SCALINGS or not self._mark_of(added).sources.isdisjoint(self._sources_in_python):
             return mark._replace(numbers=frozenset(), factors=mark.factors | carried)
         # A scalar may still become a factor, as after `grad.new_tensor(number)`. Added noise does not.
-        return mark._replace(numbers=carried if written[0].numel() == 1 else frozenset())
+        return mark._replace(numbers=carried if result.numel() == 1 else frozenset())
 
     def _mark_of(self, items: Sequence[Any]) -> _Mark:
         """Of all the tensors together. Weights are no source: scaling them, as a decay does, clips nothing."""

@@ -33,22 +33,12 @@ def set_capturing(graph: Any) -> None:
     _State.capturing = graph
 
 
-class Tapes:
-    """Those of one recording."""
-
-    def __init__(self) -> None:
-        self._by_graph = weakref.WeakKeyDictionary[Any, Tape]()
+class Tapes(weakref.WeakKeyDictionary[Any, Tape]):
+    """Those of one recording, by graph. One that was captured before the recording began has none."""
 
     @property
     def open(self) -> Tape | None:
-        return None if _State.capturing is None else self._by_graph.setdefault(_State.capturing, Tape())
-
-    def begin(self, graph: Any) -> None:
-        self._by_graph[graph] = Tape()
-
-    def of(self, graph: Any) -> Tape | None:
-        """None for one that was captured before the recording began."""
-        return self._by_graph.get(graph)
+        return None if _State.capturing is None else self.setdefault(_State.capturing, Tape())
 
     def when_run(self, action: Callable[[], None]) -> None:
         """Do it now or, if the work at hand is only being captured, after each replay."""

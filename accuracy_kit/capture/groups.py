@@ -15,8 +15,10 @@ def carrying_device(group: dist.ProcessGroup, device: torch.device) -> torch.dev
     return torch.device("cpu") if "cpu" in kinds else group.bound_device_id or torch.device(kinds[0])
 
 
-def sum_over(integers: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+def sum_over(integers: torch.Tensor, *groups: dist.ProcessGroup) -> torch.Tensor:
     """Return the sum on the tensor's own device, which is the CPU for offloaded ones. The tensor may be overwritten."""
-    carried = integers.to(carrying_device(group, integers.device))
-    dist.all_reduce(carried, group=group)
-    return carried.to(integers.device)
+    for group in groups:
+        carried = integers.to(carrying_device(group, integers.device))
+        dist.all_reduce(carried, group=group)
+        integers = carried.to(integers.device)
+    return integers

@@ -1,8 +1,10 @@
 """Attach a recording to its training, and turn torch's calls into events."""
 
 import functools
+import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,10 +16,9 @@ from accuracy_kit.capture.aftermath import Aftermath, note_unrecorded
 from accuracy_kit.capture.blind_spots import BlindSpots
 from accuracy_kit.capture.bus import Listener
 from accuracy_kit.capture.evaluations import Evaluations
-from accuracy_kit.capture.optimizer_steps import unwrapped_optimizer
+from accuracy_kit.capture.events import Events, shielded
 from accuracy_kit.capture.options import matches
 from accuracy_kit.capture.recording import Recording
-from accuracy_kit.capture.relay import Relay, shielded
 from accuracy_kit.capture.tensors import has_elements, tensors_in
 from accuracy_kit.capture.use_order import UseOrder
 from accuracy_kit.errors import RecordError
@@ -29,15 +30,18 @@ _EARLIER_GRAPH = (
 )
 
 
-class Hooks(Relay, patches.Calls):
+class Hooks(Events):
     def __init__(self, recording: Recording, watchers: Iterable[type[Listener]]) -> None:
         """`watchers` listen beside those that every recording has."""
         super().__init__(recording)
-        self._opener = os.getpid()
+        self._opener, self._thread = os.getpid(), threading.current_thread()
+        optional: list[type[Listener]] = [BlindSpots] if "forward" in self._calls else []
+        if self._calls >= {"forward", "backward"} and self._adapter.positions() is None:
+            optional.append(UseOrder)
         with self._undo as undo:
-            for kind in (*watchers, Evaluations, Aftermath, *self._optional_listeners()):
+            for kind in (*watchers, Evaluations, Aftermath, *optional):
                 self._shield.blaming(self._add_listener, kind)(kind)
-            recording.begin()
+            recording.append_to_last_step(may_wait=True)
             self._start_hearing()
             self._undo = undo.pop_all()
         launcher.mark_training()
@@ -50,12 +54,6 @@ class Hooks(Relay, patches.Calls):
         self.recording.bus.add(listener)
         if isinstance(listener, Evaluations):
             self._evaluations = listener
-
-    def _optional_listeners(self) -> Iterator[type[Listener]]:
-        if "forward" in self._calls:
-            yield BlindSpots
-        if self._calls >= {"forward", "backward"} and self._adapter.positions() is None:
-            yield UseOrder
 
     def _start_hearing(self) -> None:
         if "clip" in self._calls:
@@ -82,21 +80,29 @@ class Hooks(Relay, patches.Calls):
             self.recording.optimizers.append(optimizer)
             self._watch_steps(optimizer)
 
+    @property
+    def is_this_processes(self) -> bool:
+        """A fork inherits them."""
+        return os.getpid() == self._opener
+
     def close(self, finished: bool) -> None:
         self._undo.close()
-        if os.getpid() == self._opener:
+        if self.is_this_processes:
             if finished:
                 self._shield.run(self.recording.finish)
             self.recording.journal.close()
 
     def rest(self) -> None:
         """Leave the record whole, in case nothing follows."""
-        if self._has_news and os.getpid() == self._opener:
+        # A worker may answer other calls, such as polls, while a thread of its own trains.
+        is_idle = self._thread is threading.current_thread() or not self._thread.is_alive()
+        if is_idle and self._has_news and self.is_this_processes:
             self._has_news = False
             self._shield.run(self.recording.rest)
 
     @shielded
     def on_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """An outermost module is about to run, with gradients on."""
         if not self._hears("forward") or not self._adapter.holds(module):
             return
         # An evaluation after the last step does not begin the next, even with gradients on.
@@ -145,7 +151,7 @@ class Hooks(Relay, patches.Calls):
 
     @shielded
     def after_scaled_step(self, optimizer: Optimizer | None) -> None:
-        """A step that AMP skips counts too, so that steps stay in line with the loop's iterations."""
+        """A step that AMP skips counts too, so that steps stay in line with the loop's iterations. None: it raised."""
         if self._scaler and optimizer is not None:
             inner = unwrapped_optimizer(optimizer)
             self._before_step(inner, (inner,), {})
@@ -159,17 +165,17 @@ class Hooks(Relay, patches.Calls):
 
     @shielded
     def before_replay(self, graph: Any) -> None:
-        tape = self.recording.tapes.of(graph)
+        tape = self.recording.tapes.get(graph)
         if tape and tape.begins_step:
             self._work_begins()
             self._tell("on_replay")
-        elif tape is None and self._hears("forward") and not (patches.is_in_module() or patches.is_recomputing()):
+        elif tape is None and self._hears("forward") and not (patches.thread.in_module or patches.is_recomputing()):
             self._adapter.unseen.setdefault("framework", _EARLIER_GRAPH)
 
     @shielded
     def after_replay(self, graph: Any) -> None:
         # Within a module, the graph is a part of a pass that has been heard of.
-        if (tape := self.recording.tapes.of(graph)) and not (patches.is_in_module() or patches.is_recomputing()):
+        if (tape := self.recording.tapes.get(graph)) and not (patches.thread.in_module or patches.is_recomputing()):
             for action in tape.actions:
                 action()
 
@@ -184,11 +190,45 @@ class Hooks(Relay, patches.Calls):
 
     @shielded
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._steps.before(optimizer, args, kwargs)
+        if _is_within_another_step():
+            self._nested.append(optimizer)
+            return None
+        self._begin_update(optimizer)
+        closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            self._gradients_are_final(optimizer)
+            return None
+        gradients_are_final = self.guarded(self._gradients_are_final)
+
+        # With a closure, as under Lightning, the forward and backward happen inside the step.
+        def watched(*arguments: Any, **options: Any) -> Any:
+            loss = closure(*arguments, **options)
+            gradients_are_final(optimizer)
+            return loss
+
+        if kwargs.get("closure"):
+            return args, kwargs | {"closure": watched}
+        return (args[0], watched, *args[2:]), kwargs
 
     @shielded
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        self._steps.after(optimizer)
+        if not _is_within_another_step():
+            self.after_update(optimizer)
+
+
+def unwrapped_optimizer(optimizer: Any) -> Optimizer:
+    """Accelerate and Lightning hand out stand-ins that pass each call on."""
+    inner = vars(optimizer).get("optimizer") or vars(optimizer).get("_optimizer")
+    return unwrapped_optimizer(inner) if isinstance(inner, Optimizer) else optimizer
+
+
+def _is_within_another_step() -> bool:
+    """Read off the stack: a counter would stay raised after a step that threw an exception."""
+    steps, frame = 0, inspect.currentframe()
+    while frame:  # `traceback.walk_stack` would also work out each frame's line
+        steps += frame.f_code.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper"
+        frame = frame.f_back
+    return steps > 1
 
 
 class _LocalHook:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from accuracy_kit.capture import graphs, pooling
-from accuracy_kit.capture.tensors import dtype_name, is_freed
+from accuracy_kit.capture.tensors import dtype_name, held_in, is_freed
 from accuracy_kit.errors import RecordError, suggest
 from accuracy_kit.records.kinds import AFTER_A_STEP, KINDS, Is, kinds_that
 from accuracy_kit.records.parts import PartWriter
@@ -35,6 +35,8 @@ _MOST_COPIED = 1 << 18
 
 _Layout = tuple[tuple[Any, ...], ...]
 """Names, dtypes and local shapes, and for shards their logical shapes and offsets."""
+_Held = Sequence[Shard | torch.Tensor]
+_Shards = Sequence[tuple[str, Shard]]
 
 
 class Entry(NamedTuple):
@@ -83,57 +85,40 @@ class Journal:
         self, kinds: Sequence[str], names: Sequence[str], tensors: Sequence[torch.Tensor], is_fallback: bool = False
     ) -> None:
         """The fast way for whole, dense tensors. One read gives a row of each of the kinds."""
-        devices = list(map(attrgetter("device"), tensors))
-        if devices and devices.count(devices[0]) == len(devices):
-            self._add_summary(kinds, False, is_fallback, _layout(names, tensors), tensors)
-            return
-        for device in dict.fromkeys(devices):
-            places = [place for place, other in enumerate(devices) if other == device]
-            alike = [tensors[place] for place in places]
-            self._add_summary(kinds, False, is_fallback, _layout([names[place] for place in places], alike), alike)
+        self._add(kinds, False, is_fallback, _layout(names, tensors), tensors)
 
     @unintercepted
     def add_shards(
-        self,
-        kinds: Sequence[str],
-        shards: Sequence[tuple[str, Shard]],
-        per_rank: bool = False,
-        is_fallback: bool = False,
+        self, kinds: Sequence[str], named: _Shards, per_rank: bool = False, is_fallback: bool = False
     ) -> None:
-        by_device = defaultdict(list)
-        for named in shards:
-            by_device[named[1].local.device].append(named)
-        for named_shards in by_device.values():
-            names, alike = zip(*named_shards, strict=True)
-            tensors, shapes, offsets = zip(*alike, strict=True)
-            self._add_summary(kinds, per_rank, is_fallback, (*_layout(names, tensors), shapes, offsets), alike)
+        if named:
+            names, shards = zip(*named, strict=True)
+            tensors, shapes, offsets = zip(*shards, strict=True)
+            self._add(kinds, per_rank, is_fallback, (*_layout(names, tensors), shapes, offsets), shards)
 
-    def _add_summary(
-        self,
-        kinds: Sequence[str],
-        per_rank: bool,
-        is_fallback: bool,
-        layout: _Layout,
-        held: Sequence[Shard | torch.Tensor],
-    ) -> None:
-        _require_memory(layout[0], list(map(_local, held)))
+    def _add(self, kinds: Sequence[str], per_rank: bool, is_fallback: bool, layout: _Layout, held: _Held) -> None:
+        tensors = list(map(held_in, held))
+        devices = list(map(attrgetter("device"), tensors))
+        if not devices or devices.count(devices[0]) < len(devices):
+            for device in dict.fromkeys(devices):
+                places = [place for place, other in enumerate(devices) if other == device]
+                self._add(kinds, per_rank, is_fallback, _part_of(layout, places), [held[place] for place in places])
+            return
+        _require_memory(layout[0], tensors)
         are_copies = False
         if kinds[0] in _UNSKETCHED and not graphs.is_capturing() and all(map(_is_whole_and_integer, held)):
-            self._copied += sum(_local(item).nbytes for item in held)
+            self._copied += sum(tensor.nbytes for tensor in tensors)
             are_copies = self._copied <= _MOST_COPIED
-        if are_copies:
-            results = self._fetch(list(map(_local, held)), copy=True)
-        else:
-            results = self._fetch(self._summary(kinds[0], layout[0], held))
+        results = self._fetch(tensors if are_copies else self._summary(kinds[0], layout[0], held), copy=are_copies)
         self._keep(Entry(layout, _checked(kinds), per_rank, is_fallback, None, results, are_copies))
 
-    def _summary(self, kind: str, names: Sequence[str], held: Sequence[Shard | torch.Tensor]) -> list[torch.Tensor]:
-        is_exact = kind in _UNSKETCHED and not any(_local(item).is_floating_point() for item in held)
+    def _summary(self, kind: str, names: Sequence[str], held: _Held) -> list[torch.Tensor]:
+        is_exact = kind in _UNSKETCHED and not any(held_in(item).is_floating_point() for item in held)
         lanes, statistics = summarize(held, sketch=self._sketches and not is_exact)
         assert statistics is not None
         if not self._sketches or kind not in _BY_SAMPLE:
             return [lanes, statistics]
-        tensors = list(map(_local, held))
+        tensors = list(map(held_in, held))
         if kind != "input":
             return [lanes, torch.cat([statistics, pooling.sketches_of_outputs(tensors)], 1)]
         masks = pooling.masks_of(names, tensors)
@@ -161,8 +146,8 @@ class Journal:
         """Take the results that a graph has just written, for those of the entry's tensors that have these names."""
         places = [place for place, name in enumerate(entry.layout[0]) if name in names]
         if 0 < len(places) < len(entry.layout[0]):
-            layout = tuple(tuple(column[place] for place in places) for column in entry.layout)
-            entry = entry._replace(layout=layout, results=[result[places] for result in entry.results])
+            results = [result[places] for result in entry.results]
+            entry = entry._replace(layout=_part_of(entry.layout, places), results=results)
         if places:
             self._entries.append(entry._replace(kinds=kinds, results=self._fetch(entry.results, copy=True)))
 
@@ -254,18 +239,15 @@ class Journal:
                 left = (self._deadline or 0.0) - time.monotonic()
                 if left <= 0:
                     self._deadline = None
-                    self._write_pending()
+                    self.flush()
             if left <= 0:
                 return
 
     def flush(self) -> None:
         with self._lock:
-            self._write_pending()
-
-    def _write_pending(self) -> None:
-        if self._pending:
-            self._pending()
-            self._pending = None
+            if self._pending:
+                self._pending()
+                self._pending = None
 
     def _fetch(self, tensors: Sequence[torch.Tensor], copy: bool = False) -> list[torch.Tensor]:
         """Bring tensors of one device to the host. With `copy`, later changes to them do not show."""
@@ -313,10 +295,6 @@ class Journal:
                 yield [result.numpy() for result in entry.results]
 
 
-def _local(item: Shard | torch.Tensor) -> torch.Tensor:
-    return item.local if isinstance(item, Shard) else item
-
-
 def _require_memory(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
     """The kernels read by address, so this is the last place where a mistake is an error and not a crash."""
     is_plain = not any(map(is_wrapper, set(map(type, tensors))))
@@ -333,7 +311,7 @@ def _require_memory(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> No
 def _is_whole_and_integer(item: Shard | torch.Tensor) -> bool:
     """A float's statistics could change in their last places if the host took them over from a GPU."""
     is_whole = not isinstance(item, Shard) or (item.local.shape == item.shape and not any(item.offset))
-    return is_whole and _local(item).dtype in pooling.INTEGERS
+    return is_whole and held_in(item).dtype in pooling.INTEGERS
 
 
 def _digested(copies: list[torch.Tensor]) -> list[np.ndarray]:
@@ -356,6 +334,10 @@ def with_tensors(value: Any, convert: Callable[[torch.Tensor], Any]) -> Any:
 
 def _layout(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> _Layout:
     return tuple(names), tuple(map(attrgetter("dtype"), tensors)), tuple(map(attrgetter("shape"), tensors))
+
+
+def _part_of(layout: _Layout, places: Sequence[int]) -> _Layout:
+    return tuple(tuple(column[place] for place in places) for column in layout)
 
 
 def _boxes(names: Any, dtypes: Any, sizes: Any, shapes: Any = None, offsets: Any = None) -> list[Box]:

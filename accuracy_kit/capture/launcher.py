@@ -52,6 +52,10 @@ def refuse(error: AccuracyKitError) -> NoReturn:
     raise error
 
 
+def refuse_norm(reason: str) -> NoReturn:
+    refuse(CapabilityError(reason))
+
+
 def mark_stopped(rank: int) -> None:
     if folder := out():
         stopped_path(folder, rank).touch()
@@ -118,4 +122,4 @@ def refuse_float_norm(deed: str) -> None:
         )
     else:
         return
-    refuse(CapabilityError(f"{deed}, {problem}."))
+    refuse_norm(f"{deed}, {problem}.")

@@ -26,9 +26,8 @@ Slot = tuple[int, str]
 def unwrapped(module: nn.Module) -> nn.Module:
     kind = type(module)
     if kind not in _inner_by_type:
-        _inner_by_type[kind] = next(
-            (_WRAPPERS[base.__name__] for base in kind.__mro__ if base.__name__ in _WRAPPERS), None
-        )
+        keys = (_WRAPPERS.get(base.__name__) for base in kind.__mro__)
+        _inner_by_type[kind] = next(filter(None, keys), None)
     key = _inner_by_type[kind]
     inner = module._modules.get(key) if key else None
     return module if inner is None else unwrapped(inner)
@@ -60,14 +59,20 @@ def modules_of(models: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Module
             ]
 
 
+def held_by(models: Mapping[str, nn.Module], table: str) -> list[tuple[str, torch.Tensor]]:
+    """The `_parameters` or `_buffers` of all modules. A tied one is there under each of its names."""
+    tables = ((prefix, getattr(module, table)) for prefix, module in modules_of(models))
+    return [(prefix + key, item) for prefix, held in tables for key, item in held.items() if item is not None]
+
+
 def parameters_of(models: Mapping[str, nn.Module]) -> dict[str, torch.Tensor]:
-    """A tied parameter is there under each of its names."""
-    return {
-        prefix + name: parameter
-        for prefix, module in modules_of(models)
-        for name, parameter in module._parameters.items()
-        if parameter is not None
-    }
+    return dict(held_by(models, "_parameters"))
+
+
+def untied(parameters: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Each under its first name alone."""
+    first = {id(item): name for name, item in reversed(list(parameters.items()))}
+    return {name: item for name, item in parameters.items() if first[id(item)] == name}
 
 
 def gatherers_of(models: Mapping[str, nn.Module]) -> dict[Slot, Any]:
@@ -86,12 +91,8 @@ def gatherers_of(models: Mapping[str, nn.Module]) -> dict[Slot, Any]:
 
 
 def buffers_of(models: Mapping[str, nn.Module]) -> list[tuple[str, torch.Tensor]]:
-    return [
-        (prefix + name, buffer)
-        for prefix, module in modules_of(models)
-        for name, buffer in module._buffers.items()
-        if buffer is not None and not nn.parameter.is_lazy(buffer) and not buffer.is_meta
-    ]
+    buffers = held_by(models, "_buffers")
+    return [(name, buffer) for name, buffer in buffers if not nn.parameter.is_lazy(buffer) and not buffer.is_meta]
 
 
 def ties_of(models: Mapping[str, nn.Module]) -> list[list[str]]:
@@ -105,15 +106,14 @@ def ties_of(models: Mapping[str, nn.Module]) -> list[list[str]]:
     return [names for names in by_parameter.values() if len(names) > 1] + declared
 
 
-def live_instances(kind: type) -> list[Any]:
-    gc.collect()  # a dead one must not win by chance
+def live_instances(kind: Any, after_collecting: bool = True) -> list[Any]:
+    if after_collecting:
+        gc.collect()  # a dead one, as of an earlier training, must not win by chance
     return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
 
 
 def _live_modules() -> list[nn.Module]:
-    return [
-        module for module in live_instances(nn.Module) if "_modules" in vars(module) and unwrapped(module) is module
-    ]
+    return [item for item in live_instances(nn.Module) if "_modules" in vars(item) and unwrapped(item) is item]
 
 
 def live_parameters() -> list[torch.Tensor]:

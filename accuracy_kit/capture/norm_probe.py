@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -10,8 +12,6 @@ from accuracy_kit_kernels import splitmix
 from accuracy_kit_kernels.sum_squares import root, sum_squares
 
 Ranks = Sequence[Sequence[torch.Tensor]]
-
-
 AllReduce = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -80,25 +80,18 @@ def _simulate(provider: NormProvider, ranks: Ranks) -> list[torch.Tensor]:
     """Play several ranks in one process, by running each again until all its all-reduces are answered."""
     sums: list[torch.Tensor] = []
 
-    def play(tensors: Sequence[torch.Tensor], offered: list[torch.Tensor]) -> torch.Tensor:
-        answers = iter(sums)
-
-        def all_reduce(partial: torch.Tensor) -> torch.Tensor:
-            if (answer := next(answers, None)) is None:
-                offered.append(partial.clone())
-                raise _Waiting
-            return answer.clone()
-
-        return provider(list(tensors), all_reduce)
+    def all_reduce(answers: Iterator[torch.Tensor], own: torch.Tensor) -> torch.Tensor:
+        if (answer := next(answers, None)) is None:
+            offered.append(own.clone())
+            raise _Waiting
+        return answer.clone()
 
     while True:
         offered: list[torch.Tensor] = []
         results = []
         for tensors in ranks:
-            try:
-                results.append(play(tensors, offered))
-            except _Waiting:
-                continue
+            with suppress(_Waiting):
+                results.append(provider(list(tensors), partial(all_reduce, iter(sums))))
         if not offered:
             return results
         if results:

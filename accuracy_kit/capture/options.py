@@ -43,7 +43,7 @@ def matches(name: str, patterns: Sequence[str]) -> bool:
 
 def unmatched(options: Options, adapter: Adapter, optimizers: Sequence[Optimizer]) -> dict[str, Sequence[str]]:
     """The patterns that match nothing, each with names that there are. A mistyped one would record too little."""
-    parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
+    parameters = parameters_of(*optimizers)
     tensors = [*adapter.names(), *(name for name, _ in (*adapter.pieces("weight", parameters), *adapter.buffers()))]
     parts = [prefix[:-1] for prefix, _ in modules.modules_of(adapter.models) if prefix]
     return {

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch.optim import Optimizer
 
@@ -21,7 +20,7 @@ from accuracy_kit.capture.journal import Entry, Journal, with_tensors
 from accuracy_kit.capture.memory import Memory
 from accuracy_kit.capture.options import Options, matches
 from accuracy_kit.capture.shield import Shield
-from accuracy_kit.capture.tensors import are_dense, shards_of
+from accuracy_kit.capture.tensors import are_dense, as_tensor, shards_of
 from accuracy_kit.errors import RecordError
 from accuracy_kit.launch import seeds
 from accuracy_kit.records import limits
@@ -63,7 +62,7 @@ class Recording:
         self._has_gradient: set[str] = set()
         self._has_compute_weight: set[str] = set()
         self._generators = Generators() if adapter.uses_global_generators else None
-        self._device = next((item.device for item in self._parameters()), torch.device("cpu"))
+        self._device = next((item.device for item in parameters_of(*self.optimizers)), torch.device("cpu"))
         self._is_portable = True
         self._is_described_as_portable = portable.is_active()
         self._has_environment = "environment" in facts
@@ -86,11 +85,6 @@ class Recording:
         self.journal = Journal(out, self.rank, header, options.sketches)
         self._add_state(optimizers, with_optimizer_state=bool(first_step) or adapter.records_initial_optimizer_state)
 
-    def begin(self) -> None:
-        """Write the initial state, with what the listeners have to say of it."""
-        self.journal.settle()
-        self._write()
-
     @property
     def is_due(self) -> bool:
         """Whether the open step is one that the cadence records tensors at."""
@@ -104,11 +98,8 @@ class Recording:
     @property
     def is_delivering(self) -> bool:
         """Whether a gradient that a weight's hook sees now is the training's. `autograd.grad` delivers nothing."""
-        is_heard = patches.is_in_backward() or "backward" not in self.adapter.torch_calls
+        is_heard = patches.State.in_backward or "backward" not in self.adapter.torch_calls
         return self.is_in_own_backward or (is_heard and not self.is_muted)
-
-    def _parameters(self) -> list[torch.Tensor]:
-        return [parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer)]
 
     def _is_wanted(self, name: str) -> bool:
         if name not in self._wanted:
@@ -200,7 +191,7 @@ class Recording:
     def before_capture(self, graph: Any) -> None:
         """Nothing may wait for the GPU meanwhile, not even the journal's thread."""
         self.journal.flush()
-        self.tapes.begin(graph)
+        self.tapes[graph] = graphs.Tape()
         if self._device.type == "cuda" and backends.resolve(self._device) != "triton":
             raise RecordError("only the Triton kernels can read tensors within a CUDA graph. Install Triton.")
 
@@ -232,8 +223,8 @@ class Recording:
     def add_gradients(self, parameters: Sequence[torch.Tensor] | None = None) -> None:
         """Record them as they are before clipping: those of some parameters, or of all."""
         if self.is_due:
-            gradients = self.adapter.pieces("grad", self._parameters() if parameters is None else parameters)
-            self.add_tensors(["grad"], self._new(gradients, self._has_gradient))
+            parameters = parameters_of(*self.optimizers) if parameters is None else parameters
+            self.add_tensors(["grad"], self._new(self.adapter.pieces("grad", parameters), self._has_gradient))
 
     def begin_update(self, optimizer: Optimizer) -> None:
         if optimizer in self._stepped:
@@ -244,10 +235,9 @@ class Recording:
         """The gradients are final."""
         prefix = f"optimizer{index}." if (index := self.optimizers.index(optimizer)) else ""
         for number, group in enumerate(optimizer.param_groups):
-            if isinstance(rate := group.get("lr"), torch.Tensor):
-                self.add_values("lr", f"{prefix}group.{number}", rate.reshape(()), self.adapter.has_own_rates)
-            elif isinstance(rate, int | float):
-                self.add_values("lr", f"{prefix}group.{number}", float(rate), self.adapter.has_own_rates)
+            if isinstance(rate := group.get("lr"), torch.Tensor | int | float):
+                value = rate.reshape(()) if isinstance(rate, torch.Tensor) else float(rate)
+                self.add_values("lr", f"{prefix}group.{number}", value, self.adapter.has_own_rates)
         if not self.is_due:
             return
         self.adapter.refresh(self.optimizers)
@@ -280,7 +270,7 @@ class Recording:
         """`with_the_rest` adds what none of the optimizers trains."""
         adapter = self.adapter
         self.journal.order = adapter.positions() or adapter.names()
-        parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
+        parameters = parameters_of(*optimizers)
         untrained = self._readable(adapter.untrained(self.optimizers)) if with_the_rest else ()
         self.add_tensors(["weight"], self.chosen([*adapter.pieces("weight", parameters), *untrained]))
         self.add_tensors(["cast_weight"], self.chosen(_cast_weights(adapter, parameters)))
@@ -309,7 +299,7 @@ class Recording:
         self._has_compute_weight.clear()
         self._write(may_wait)
 
-    def _write(self, may_wait: bool = True) -> None:
+    def _write(self, may_wait: bool) -> None:
         facts = {"capabilities": dict(self.capabilities), "ties": list(self.adapter.ties), **self._news}
         if self.adapter.copies:
             facts["copies"] = self.adapter.copies
@@ -319,10 +309,10 @@ class Recording:
         self.journal.write(self.steps, facts, may_wait)
         self.bus.tell("after_write", self.steps)
 
-    def append_to_last_step(self) -> None:
-        """What was added since the last step ended belongs to that step after all."""
+    def append_to_last_step(self, may_wait: bool = False) -> None:
+        """What was added since the last step ended belongs to that step, or before any to the initial state."""
         self.journal.settle()
-        self._write(may_wait=False)
+        self._write(may_wait)
 
     def _gaps(self) -> list[Mapping[str, str]]:
         return [{"kind": kind, "reason": reason} for kind, reason in self.adapter.unseen.items()]
@@ -361,16 +351,6 @@ def _copied(tensor: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.T
 def _cast_weights(adapter: Adapter, parameters: Sequence[torch.Tensor]) -> list[Piece]:
     """The framework casts with torch's own operator, even under portable numerics."""
     return list(adapter.pieces("cast_weight", parameters))
-
-
-def as_tensor(values: Any) -> torch.Tensor:
-    """Through NumPy, since torch would round Python's floats to FP32."""
-    if isinstance(values, torch.Tensor):
-        return values.detach()
-    array = np.array(values)
-    if array.dtype.kind not in "biufc" or array.dtype.name in ("float128", "complex256"):
-        raise RecordError(f"{values!r:.60} cannot be recorded exactly. Pass a tensor, or numbers of at most 64 bits.")
-    return torch.from_numpy(array)
 
 
 def _storable(values: torch.Tensor) -> torch.Tensor:

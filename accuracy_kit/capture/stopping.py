@@ -27,7 +27,7 @@ def stop(rank: int) -> NoReturn:
     raise Stop(0)
 
 
-class Unrecorded(patches.Calls):
+class Unrecorded:
     """Goes on counting once the recorder has failed, since a job that was to take ten steps may be one of weeks."""
 
     def __init__(self, steps_left: int) -> None:

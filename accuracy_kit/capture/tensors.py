@@ -27,18 +27,14 @@ def digest(tensor: torch.Tensor) -> str:
         raise RecordError("this rank is outside the DTensor's mesh. Take the digest on the mesh's ranks.")
     shards, groups = shards_of(tensor), dtensors.sharding_groups(tensor) if dtensors.is_dtensor(tensor) else ()
     if dtensors.is_dtensor(tensor) and dtensors.has_two_layouts(tensor):
-        is_of_fsdp = _holds_on_all(dtensors.is_cut_as_by_fsdp(tensor), groups, tensor.device)
-        shards = dtensors.shards_of(tensor, is_of_fsdp)
+        shards = dtensors.shards_of(tensor, _holds_on_all(dtensors.is_cut_as_by_fsdp(tensor), groups, tensor.device))
     lanes = _lanes(shards, groups, tensor.device)
     return digests.of_lanes(dtype_name(tensor.dtype), tensor.shape, lanes[: lane_count(tensor.dtype)])
 
 
 @unintercepted
 def _holds_on_all(holds: bool, groups: Sequence[dist.ProcessGroup], device: torch.device) -> bool:
-    exceptions = torch.tensor([int(not holds)], device=device)
-    for group in groups:
-        exceptions = sum_over(exceptions, group)
-    return not exceptions.item()
+    return not sum_over(torch.tensor([int(not holds)], device=device), *groups).item()
 
 
 @unintercepted
@@ -46,9 +42,7 @@ def _lanes(shards: list[Shard], groups: Sequence[dist.ProcessGroup], device: tor
     lanes = summarize(shards, statistics=False).lanes
     if len(shards) != 1:
         lanes = lanes.sum(0, keepdim=True).to(device)
-    for group in groups:
-        lanes = sum_over(lanes, group)
-    return lanes.tolist()[0]
+    return sum_over(lanes, *groups).tolist()[0]
 
 
 def shards_of(tensor: torch.Tensor) -> list[Shard]:
@@ -93,6 +87,20 @@ def local_floats(tensor: Any) -> torch.Tensor | None:
     local = dtensors.local_or_itself(tensor)
     is_readable = are_dense([local]) and not torch._C._functorch.is_functorch_wrapped_tensor(local)
     return local if is_readable and local.is_floating_point() and not is_freed(local) else None
+
+
+def held_in(piece: torch.Tensor | Shard) -> torch.Tensor:
+    return piece.local if isinstance(piece, Shard) else piece
+
+
+def as_tensor(values: Any) -> torch.Tensor:
+    """Through NumPy, since torch would round Python's floats to FP32."""
+    if isinstance(values, torch.Tensor):
+        return values.detach()
+    array = np.array(values)
+    if array.dtype.kind not in "biufc" or array.dtype.name in ("float128", "complex256"):
+        raise RecordError(f"{values!r:.60} cannot be recorded exactly. Pass a tensor, or numbers of at most 64 bits.")
+    return torch.from_numpy(array)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

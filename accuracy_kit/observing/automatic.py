@@ -26,36 +26,38 @@ from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit.explain.watcher import tracing
 from accuracy_kit.launch import departures
 from accuracy_kit.noise import no_dropout, watcher
-from accuracy_kit.observing.session import Session
+from accuracy_kit.observing import session
 from accuracy_kit.profile.imports import require
+from accuracy_kit.records import parts
 from accuracy_kit_kernels.dispatch import is_faking
 
 
-class _Starter(patches.Calls):
+class _Starter:
     """Collects optimizers, and starts the record when training does: after loading, wrapping and broadcasting."""
 
     def __init__(self) -> None:
         self._optimizers: list[weakref.ref[Optimizer]] = []
-        self._session: Session | None = None
+        self._hooks: Hooks | None = None
         self._shield = Shield()
         self._shield.on_failure = self._keep_counting
         self._undo = ExitStack()
         self._undo.enter_context(register_optimizer_step_pre_hook(self._on_step))
         self._undo.enter_context(departures.heard_by(self.leave, self.rest))
-        self._undo.enter_context(saves.heard_by(lambda save: None if self._session else note_unrecorded(save)))
+        self._undo.enter_context(saves.heard_by(lambda save: None if self._hooks else note_unrecorded(save)))
         patches.listen(self)
         self._undo.callback(patches.stop_listening, self)
 
     def give_way(self) -> None:
         """A forward before the script's own Recorder may have opened a record that holds no step."""
-        if self._session and not self._session.has_steps:
-            session, self._session = self._session, None
-            session.abandon()
+        if (hooks := self._hooks) and hooks.recording.steps <= hooks.recording.first_step:
+            self._hooks = None
+            hooks.close(finished=False)
+            parts.path_of(hooks.recording.out, hooks.recording.rank).unlink()
         self._undo.close()
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
-        if self._session:
-            self._session.hooks.adopt(optimizer)
+        if self._hooks:
+            self._hooks.adopt(optimizer)
         elif not self._shield.failure:
             self._optimizers.append(weakref.ref(optimizer))
 
@@ -75,7 +77,7 @@ class _Starter(patches.Calls):
 
     @property
     def _is_waiting(self) -> bool:
-        return not self._session and not self._shield.failure and not graphs.is_capturing()
+        return not self._hooks and not self._shield.failure and not graphs.is_capturing()
 
     def _on_step(self, optimizer: Optimizer, *_: Any) -> None:
         if not torch.compiler.is_compiling():
@@ -90,14 +92,6 @@ class _Starter(patches.Calls):
 
     def _start(self, called: nn.Module | None = None) -> Hooks | None:
         """Return the hooks, which have not yet heard of the call that started them."""
-        self._session = self._open(called)
-        if not self._session:
-            return None
-        # Other failures show in the exit status, which the launcher sees.
-        atexit.register(lambda: self.leave(int(hasattr(sys, "last_value"))))
-        return self._session.hooks
-
-    def _open(self, called: nn.Module | None = None) -> Session | None:
         optimizers = list(dict.fromkeys(alive for reference in self._optimizers if (alive := reference())))
         out, profile = launcher.out(), launcher.profile()
         if not optimizers or out is None or torch.utils.data.get_worker_info():
@@ -106,25 +100,29 @@ class _Starter(patches.Calls):
         try:
             require(profile["requires"])
             options, first_step = Options(**profile["record"]), profile["first_step"]
-            return shield.run(Session, out, training, options, first_step, {}, shield)
+            self._hooks = shield.run(session.begin, out, training, options, first_step, {}, shield)
         except AccuracyKitError as error:
             launcher.refuse(error)
+        if self._hooks:
+            # Other failures show in the exit status, which the launcher sees.
+            atexit.register(lambda: self.leave(int(hasattr(sys, "last_value"))))
+        return self._hooks
 
     def _keep_counting(self) -> None:
-        stopping.keep_counting(self._session.steps if self._session else launcher.profile()["first_step"])
+        stopping.keep_counting(self._hooks.recording.steps if self._hooks else launcher.profile()["first_step"])
 
     def rest(self) -> None:
-        if self._session:
-            self._session.rest()
+        if self._hooks:
+            self._hooks.rest()
 
     def leave(self, status: int) -> None:
         if status:
             launcher.mark_failed()
-        session, self._session, self._optimizers = self._session, None, []
-        if session:
-            session.hooks.close(finished=not status)
+        hooks, self._hooks, self._optimizers = self._hooks, None, []
+        if hooks:
+            hooks.close(finished=not status)
             self._undo.close()
-            if session.is_this_processes:
+            if hooks.is_this_processes:
                 _float_clipping.finish()
 
 

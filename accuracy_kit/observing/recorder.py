@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self
 
 import torch
@@ -14,14 +13,14 @@ from torch.optim import Optimizer
 from accuracy_kit import checks
 from accuracy_kit.capture import launcher, stopping
 from accuracy_kit.capture.adapters.base import Adapter, Training
-from accuracy_kit.capture.optimizer_steps import unwrapped_optimizer
+from accuracy_kit.capture.hooks import Hooks, unwrapped_optimizer
 from accuracy_kit.capture.options import Options
-from accuracy_kit.capture.recording import Recording, as_tensor
+from accuracy_kit.capture.recording import Recording
 from accuracy_kit.capture.shield import Shield
+from accuracy_kit.capture.tensors import as_tensor
 from accuracy_kit.errors import RecordError, UsageError
 from accuracy_kit.launch import departures, provenance
-from accuracy_kit.observing import automatic
-from accuracy_kit.observing.session import Session
+from accuracy_kit.observing import automatic, session
 from accuracy_kit.records import merge, parts, store
 from accuracy_kit.records.token_steps import Choice
 from accuracy_kit_kernels.digest import Shard
@@ -67,7 +66,7 @@ class Recorder:
         self._facts = dict(facts or {})
         if allow_findings:
             self._facts["settings"] = {"allow_findings": _allowed(allow_findings)}
-        self._session: Session | None = None
+        self._hooks: Hooks | None = None
         self._shield, self._undo = Shield(), ExitStack()
 
     def __enter__(self) -> Self:
@@ -88,15 +87,13 @@ class Recorder:
         if not launcher.out() and parts.path_of(self._out, rank := launcher.place_in_launch()[0]).exists():
             raise RecordError(f"{self._out} already holds a recording of rank {rank}. Record into a new folder.")
         self._shield = Shield()
-        self._shield.on_failure = lambda: stopping.keep_counting(self._session.steps if self._session else 0)
+        self._shield.on_failure = lambda: stopping.keep_counting(self._hooks.recording.steps if self._hooks else 0)
         terms = (training, self._options, self._first_step, facts, self._shield, adapter)
-        self._session = self._shield.run(Session, self._out, *terms)
+        self._hooks = self._shield.run(session.begin, self._out, *terms)
         self._undo.enter_context(departures.heard_by(self._leave))
         return self
 
-    def __exit__(
-        self, error_type: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
         # An exception's text may quote anything, and a record is shared.
         self._close(None if is_clean else f"the training raised {type(error).__name__}")
@@ -108,16 +105,16 @@ class Recorder:
 
     def _leave(self, status: int) -> None:
         """The process ends within the block, without unwinding it."""
-        if self._session and self._session.is_this_processes:
+        if self._hooks and self._hooks.is_this_processes:
             self._close(f"the training exited with status {status}" if status else None)
 
     def _close(self, failure: str | None) -> None:
         self._undo.close()
-        session, self._session = self._session, None
-        if session is None or self._out is None:
+        hooks, self._hooks = self._hooks, None
+        if hooks is None or self._out is None:
             return
-        session.hooks.close(finished=failure is None)
-        ranks = session.recording.ranks
+        hooks.close(finished=failure is None)
+        ranks = hooks.recording.ranks
         if not launcher.out() and (ranks == 1 or all(parts.is_finished(self._out, rank) for rank in range(ranks))):
             Shield().run(merge.finish_once, self._out, self._shield.failure or failure, judge=checks.Panel)
 
@@ -130,18 +127,18 @@ class Recorder:
             except RecordError as error:
                 raise UsageError(str(error)) from None
 
-        if self._session:
-            self._shield.run(add_to, self._session.recording)
+        if self._hooks:
+            self._shield.run(add_to, self._hooks.recording)
 
     def record_loss(self, loss: torch.Tensor | float, per_token: torch.Tensor | None = None) -> None:
         """This rank's loss, once for each micro-batch. It replaces the one that `backward` was called on."""
-        if self._session:
+        if self._hooks:
             scalar = as_tensor(loss)
             if scalar.numel() != 1:
                 raise RecordError(
                     f"the loss has the shape {tuple(scalar.shape)}. Pass a scalar, and the rest as per_token."
                 )
-            self._session.hooks.loss(scalar, per_token)
+            self._hooks.loss(scalar, per_token)
 
     def record(self, name: str, tensor: torch.Tensor, *, kind: str = "activation", per_rank: bool = True) -> None:
         """Digest any tensor into the open step. Unless `per_rank`, the ranks hold shards or replicas of one value."""
@@ -154,7 +151,7 @@ class Recorder:
         *,
         per_rank: bool = False,
     ) -> None:
-        pieces = list(tensors.items() if isinstance(tensors, Mapping) else tensors) if self._session else []
+        pieces = list(tensors.items() if isinstance(tensors, Mapping) else tensors) if self._hooks else []
         self._add(lambda recording: recording.add_tensors([kind], pieces, per_rank))
 
     def record_values(
@@ -165,16 +162,16 @@ class Recorder:
 
     def record_gradients(self) -> None:
         """Call this before clipping by your own means. torch's functions and ours are noticed without it."""
-        if self._session:
-            self._shield.run(self._session.recording.add_gradients)
+        if self._hooks:
+            self._shield.run(self._hooks.recording.add_gradients)
 
     def record_checkpoint(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         """Digest a checkpoint's tensors one by one, after the last step. Every rank must make the call."""
-        if self._session:
-            self._session.recording.journal.discard_unsettled()
+        if self._hooks:
+            self._hooks.recording.journal.discard_unsettled()
             for name, tensor in tensors:
                 self.record_tensors("checkpoint", {name: tensor})
-            self._shield.run(self._session.recording.append_to_last_step)
+            self._shield.run(self._hooks.recording.append_to_last_step)
 
 
 def _allowed(codes: Sequence[str]) -> list[str]:

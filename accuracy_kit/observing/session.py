@@ -1,7 +1,5 @@
 """Open a process's recording with the adapter that knows its training, and with the features' watchers."""
 
-import os
-import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -31,52 +29,27 @@ from accuracy_kit.records import parts
 _BUILT_IN: list[type[Adapter]] = [DeepSpeed, Megatron, Torchtitan, Pipeline, FSDP1, MainCopies]
 
 
-class Session:
-    def __init__(
-        self,
-        out: Path,
-        training: Training,
-        options: Options,
-        first_step: int,
-        facts: Mapping[str, Any],
-        shield: Shield,
-        adapter: Adapter | None = None,
-    ) -> None:
-        """Without an adapter, the first that claims the training is taken."""
-        adapter = adapter or _adapter_for(training)
-        optimizers = adapter.optimizers(training)
-        mistyped = unmatched(options, adapter, optimizers)
-        if mistyped and (adapter.positions() is None or launcher.place_in_launch()[1] == 1):
-            pattern, names = next(iter(mistyped.items()))
-            raise UsageError(f"{pattern} matches nothing. The names are like {', '.join(names)}.")
-        # Another pipeline stage may have a match. The merge keeps only those capabilities that all ranks state.
-        doubts = {parts.UNMATCHED + pattern: True for pattern in mistyped}
-        facts = {**facts, "capabilities": {**facts.get("capabilities", {}), **doubts}}
-        self.recording = Recording(out, adapter, optimizers, options, first_step, facts, shield)
-        self.hooks = Hooks(self.recording, [*checks.watchers_for(self.recording), *tracer.listeners()])
-        self._process, self._thread = os.getpid(), threading.current_thread()
-
-    @property
-    def is_this_processes(self) -> bool:
-        """A fork inherits it."""
-        return os.getpid() == self._process
-
-    @property
-    def steps(self) -> int:
-        return self.recording.steps
-
-    @property
-    def has_steps(self) -> bool:
-        return self.recording.steps > self.recording.first_step
-
-    def rest(self) -> None:
-        """A worker may answer other calls, such as polls, while a thread of its own trains."""
-        if self._thread is threading.current_thread() or not self._thread.is_alive():
-            self.hooks.rest()
-
-    def abandon(self) -> None:
-        self.hooks.close(finished=False)
-        parts.path_of(self.recording.out, self.recording.rank).unlink()
+def begin(
+    out: Path,
+    training: Training,
+    options: Options,
+    first_step: int,
+    facts: Mapping[str, Any],
+    shield: Shield,
+    adapter: Adapter | None = None,
+) -> Hooks:
+    """Without an adapter, the first that claims the training is taken."""
+    adapter = adapter or _adapter_for(training)
+    optimizers = adapter.optimizers(training)
+    mistyped = unmatched(options, adapter, optimizers)
+    if mistyped and (adapter.positions() is None or launcher.place_in_launch()[1] == 1):
+        pattern, names = next(iter(mistyped.items()))
+        raise UsageError(f"{pattern} matches nothing. The names are like {', '.join(names)}.")
+    # Another pipeline stage may have a match. The merge keeps only those capabilities that all ranks state.
+    doubts = {parts.UNMATCHED + pattern: True for pattern in mistyped}
+    facts = {**facts, "capabilities": {**facts.get("capabilities", {}), **doubts}}
+    recording = Recording(out, adapter, optimizers, options, first_step, facts, shield)
+    return Hooks(recording, [*checks.watchers_for(recording), *tracer.listeners()])
 
 
 def _adapter_for(training: Training) -> Adapter:
@@ -92,14 +65,9 @@ def _adapter_for(training: Training) -> Adapter:
             raise RecordError(
                 f"the adapter {kind.__module__}.{kind.__name__} failed with {error!r}. Mend or uninstall its package."
             ) from error
-    return PlainTorch(_of_torch(training))
-
-
-def _of_torch(training: Training) -> Training:
-    """A framework's own optimizer means something only to its adapter."""
     for optimizer in training.optimizers:
-        if not isinstance(optimizer, Optimizer):
+        if not isinstance(optimizer, Optimizer):  # a framework's own means something only to its adapter
             raise UsageError(
                 f"no adapter knows the optimizer, a {type(optimizer).__name__}. Pass a torch optimizer, or a list."
             )
-    return training
+    return PlainTorch(training)

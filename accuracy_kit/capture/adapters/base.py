@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, NamedTuple, Protocol, Self
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import nn
@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from accuracy_kit import patching
 from accuracy_kit.capture import dtensors, launcher, modules, subclasses
+from accuracy_kit.capture.events import Events
 from accuracy_kit.capture.tensors import tensors_in
 from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit_kernels.digest import Shard
@@ -38,78 +39,12 @@ class Training(NamedTuple):
     def visible_models(self) -> Mapping[str, nn.Module]:
         return self.models or ({} if self.called is None else {"": self.called})
 
+    @property
+    def has_only_torch_optimizers(self) -> bool:
+        return all(isinstance(optimizer, Optimizer) for optimizer in self.optimizers)
 
-class Events(Protocol):
-    """What an adapter can tell the recorder. The calls come in the order of a step."""
-
-    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        """Until the recording ends, `owner.name(...)` calls `wrapper(original, ...)`."""
-
-    def guarded(self, hook: Callable[..., Any]) -> Callable[..., Any]:
-        """Return the hook in a form whose errors end the recording, and not the training."""
-
-    def muted(self) -> AbstractContextManager[None]:
-        """torch's calls within are no part of the training, as when a pipeline infers its shapes."""
-
-    def own_backward(self, losses: Sequence[torch.Tensor] = ()) -> AbstractContextManager[None]:
-        """Around a backward pass that goes past `torch.autograd.backward`, with the losses that it starts from."""
-
-    def inputs(self, inputs: Mapping[str, Any]) -> None:
-        """A forward pass of the training begins, on this data."""
-
-    def compute_weights(self, pieces: Iterable[Piece]) -> None:
-        """The forward pass uses these. Each name counts once in a step."""
-
-    def loss(self, loss: torch.Tensor | None, per_token: torch.Tensor | None = None) -> None:
-        """This rank has the loss of a micro-batch."""
-
-    def loss_scale(self, scale: torch.Tensor | float) -> None:
-        """The losses that `backward` is called on in this step are multiplied by this."""
-
-    def values(self, kind: str, name: str, values: Any, per_rank: bool = False) -> None:
-        """Keep a number or a small tensor exactly."""
-
-    def tensors(self, kind: str, pieces: Iterable[Piece], per_rank: bool = False) -> None:
-        """Digest any other tensors."""
-
-    def declare(self, **capabilities: Any) -> None:
-        """State facts for the findings, such as `clip_grad`, the threshold that was asked for."""
-
-    def observe(self, code: str | None, told: str) -> None:
-        """Report a finding that no row shows, or without a code a note. `{step}` in the text is the open step."""
-
-    def evidence(self, topic: str, entry: Any) -> None:
-        """Give plain values to the checks that read this topic."""
-
-    def gradients_ready(self) -> None:
-        """The gradients are summed and not yet clipped."""
-
-    def norm(
-        self, norm: torch.Tensor, threshold: float, is_reproducible: bool, coefficient: torch.Tensor | None = None
-    ) -> None:
-        """The gradients are about to be clipped, by torch's formula unless a `coefficient` is given.
-
-        A threshold of infinity means that the norm is only measured.
-        """
-
-    def on_clip(
-        self,
-        parameters: list[torch.Tensor],
-        threshold: float,
-        norm: torch.Tensor | None,
-        is_reproducible: bool,
-        coefficient: torch.Tensor | None = None,
-    ) -> None:
-        """Where `torch_calls` has `clip`: the framework's own function clips, and counts as torch's would."""
-
-    def on_scale(self, scaler: Any) -> None:
-        """A subclass of torch's `GradScaler` has multiplied a loss by its own code."""
-
-    def before_update(self, optimizer: Optimizer) -> None:
-        """The gradients are final."""
-
-    def after_update(self, optimizer: Optimizer) -> None:
-        """The main weights are updated. The step ends when all optimizers have come here."""
+    def parameters(self) -> list[torch.Tensor]:
+        return [*parameters_of(*self.optimizers), *modules.parameters_of(self.visible_models).values()]
 
 
 class Adapter:
@@ -214,8 +149,7 @@ class Adapter:
 
     def exit_weights(self, optimizers: Sequence[Optimizer]) -> Iterable[Piece]:
         """All weights and buffers, when the training is over."""
-        parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
-        return [*self.pieces("weight", parameters), *self.untrained(optimizers), *self.buffers()]
+        return [*self.pieces("weight", parameters_of(*optimizers)), *self.untrained(optimizers), *self.buffers()]
 
     def stranded_gradients(self, optimizers: Sequence[Optimizer]) -> Iterable[Piece]:
         """The gradients that were computed, and that no optimizer receives."""
@@ -286,6 +220,12 @@ def reading_insides() -> Iterator[None]:
         raise UnknownInsides(f"reading its parts failed with {error!r:.200}") from error
 
 
+def within(context: Callable[[], Any], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A wrapper that makes the call in a context, such as `events.muted`."""
+    with context():
+        return original(*args, **kwargs)
+
+
 def state_in(state: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """The tensors and numbers in an optimizer's state for one of its shards, with subclasses taken apart."""
     rank, ranks = launcher.place_in_launch()
@@ -299,8 +239,8 @@ def state_in(state: Any) -> Iterator[tuple[str, torch.Tensor]]:
             yield name if inner.shape == local.shape or ranks == 1 else f"{name}@rank{rank}", inner
 
 
-def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+def parameters_of(*optimizers: Optimizer) -> list[torch.Tensor]:
+    return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def flat_shards(flat: torch.Tensor, shape: Sequence[int], start: int = 0) -> Iterator[Shard]:

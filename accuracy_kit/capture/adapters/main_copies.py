@@ -47,9 +47,9 @@ class MainCopies(PlainTorch):
 
     @classmethod
     def claim(cls, training: Training) -> Self | None:
-        if not all(isinstance(optimizer, Optimizer) for optimizer in training.optimizers):
+        if not training.has_only_torch_optimizers:
             return None
-        trained = {id(item): item for optimizer in training.optimizers for item in parameters_of(optimizer)}
+        trained = {id(item): item for item in parameters_of(*training.optimizers)}
         shown = modules.parameters_of(training.visible_models).values()
         if not any(item.requires_grad and id(item) not in trained for item in shown):
             return None
@@ -85,12 +85,8 @@ class MainCopies(PlainTorch):
         return [(name, main, self._weight_of[id(main)]) for name, main in self._named(paired)]
 
     def pieces(self, kind: str, parameters: Sequence[torch.Tensor]) -> Iterator[Piece]:
-        if (
-            kind == "grad"
-            and self._doubtful
-            and not is_capturing()
-            and any(id(item) in self._mains for item in parameters)
-        ):
+        may_settle = kind == "grad" and self._doubtful and not is_capturing()
+        if may_settle and any(id(item) in self._mains for item in parameters):
             self._settle_doubts()
         return Adapter.pieces(self, kind, parameters)
 
@@ -165,10 +161,8 @@ def _without(tensors: list[torch.Tensor], unwanted: torch.Tensor) -> list[torch.
 
 def _twins_in(models: Mapping[str, nn.Module], trained: dict[int, torch.Tensor]) -> list[_Twins]:
     held = {id(item): item for item in modules.parameters_of(models).values()}
-    return _twins(
-        [item for key, item in trained.items() if key not in held],
-        [item for key, item in held.items() if key not in trained and item.requires_grad],
-    )
+    mains = [item for key, item in trained.items() if key not in held]
+    return _twins(mains, [item for key, item in held.items() if key not in trained and item.requires_grad])
 
 
 def _other_models(first: nn.Module, trained: dict[int, torch.Tensor], twins: list[_Twins]) -> list[nn.Module]:

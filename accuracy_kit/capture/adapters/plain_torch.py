@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from operator import methodcaller
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import nn
@@ -56,10 +56,6 @@ class PlainTorch(Adapter):
         self._note_framework([*training.optimizers, *training.visible_models.values()])
         self._has_run = False
 
-    @classmethod
-    def claim(cls, training: Training) -> Self | None:
-        return cls(training)
-
     def _note_framework(self, parts: Sequence[object]) -> None:
         homes = [base.__module__ for part in parts for base in type(part).__mro__]
         homes += [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe())]
@@ -89,7 +85,7 @@ class PlainTorch(Adapter):
             yield from ((name, grad) for name, item in self._named(parameters) if (grad := item.grad) is not None)
 
     def compute_weights(self, module: nn.Module | None) -> Iterable[Piece]:
-        return self._named(chain.from_iterable(map(parameters_of, self._optimizers)))
+        return self._named(parameters_of(*self._optimizers))
 
     def gradient_sources(self, module: nn.Module) -> Iterable[GradientSource]:
         """FSDP2 delivers to a gathered stand-in, which exists once the weight has been gathered for the first time."""
@@ -118,7 +114,7 @@ class PlainTorch(Adapter):
                     yield from ((inner, (name, item)) for inner, item in tensors_in(str(key), value, numbers=True))
 
     def untrained(self, optimizers: Sequence[Optimizer]) -> Sequence[Named]:
-        trained = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
+        trained = set(map(id, parameters_of(*optimizers)))
         return [(name, parameter) for name, parameter in self._parameters.items() if id(parameter) not in trained]
 
     def exit_weights(self, optimizers: Sequence[Optimizer]) -> Iterable[Piece]:
@@ -146,10 +142,10 @@ class PlainTorch(Adapter):
 
     def refresh(self, optimizers: Sequence[Optimizer], called: nn.Module | None = None) -> None:
         self._optimizers = optimizers
-        self._trained = set(map(id, chain.from_iterable(map(parameters_of, optimizers))))
+        self._trained = set(map(id, parameters_of(*optimizers)))
         if self._slots() != self._walked:
             self._walk()
-        unknown = [item for optimizer in optimizers for item in parameters_of(optimizer) if self._is_unknown(item)]
+        unknown = list(filter(self._is_unknown, parameters_of(*optimizers)))
         if not unknown:
             return
         if self._searches:

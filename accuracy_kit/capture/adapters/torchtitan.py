@@ -4,15 +4,15 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from accuracy_kit import patching
-from accuracy_kit.capture import dtensors
-from accuracy_kit.capture.adapters.base import Events, Piece, Training
+from accuracy_kit.capture import dtensors, patches
+from accuracy_kit.capture.adapters.base import Events, Piece, Training, within
 from accuracy_kit.capture.adapters.pipeline.adapter import Pipeline
 from accuracy_kit.capture.adapters.plain_torch import PlainTorch, optimizers_within
 
@@ -29,12 +29,10 @@ class Torchtitan(PlainTorch):
     _is_in_loss = False
 
     @classmethod
-    def claim(cls, training: Training) -> Self | None:
+    def claim(cls, training: Training) -> Any:
         if not any(map(_is_container, training.optimizers)):
             return None
-        adapter: Any = _Staged.claim_stages(training) or cls(training)
-        # Only the launcher can tell whether there is a baseline from before this adapter.
-        return adapter
+        return _Staged.claim_stages(training) or cls(training)
 
     def optimizers(self, training: Training) -> Sequence[Optimizer]:
         inner = [item for outer in filter(_is_container, training.optimizers) for item in optimizers_within(outer)]
@@ -65,12 +63,9 @@ class Torchtitan(PlainTorch):
 
     def _chunked_loss(self, events: Events, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Each chunk has a backward pass through the head. The micro-batch's loss is their sum, which has its own."""
-        self._is_in_loss = True
-        try:
-            with patching.wrapped(torch.autograd, "backward", partial(_without_a_loss, events)):
-                return original(*args, **kwargs)
-        finally:
-            self._is_in_loss = False
+        without_a_loss = partial(within, events.own_backward)
+        with patches.Inside(self, "_is_in_loss"), patching.wrapped(torch.autograd, "backward", without_a_loss):
+            return original(*args, **kwargs)
 
 
 class _Staged(Torchtitan, Pipeline):
@@ -87,8 +82,3 @@ def _is_under_tp(parameter: torch.Tensor) -> bool:
         return False
     mesh = parameter.device_mesh
     return dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=False)).get("tp", 1) > 1
-
-
-def _without_a_loss(events: Events, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with events.own_backward():
-        return original(*args, **kwargs)

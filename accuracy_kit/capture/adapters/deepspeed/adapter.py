@@ -28,9 +28,9 @@ from accuracy_kit.capture.adapters.base import (
 from accuracy_kit.capture.adapters.deepspeed import engines
 from accuracy_kit.capture.adapters.deepspeed.fallback import EnginesByRank
 from accuracy_kit.capture.adapters.deepspeed.storage import Main, Span, partition_of, shape_of, storage_of
+from accuracy_kit.capture.tensors import held_in
 from accuracy_kit.errors import CapabilityError
 from accuracy_kit.records.schema import AMP_SKIPPED
-from accuracy_kit_kernels.digest import Shard
 from accuracy_kit_kernels.dispatch import unintercepted
 from accuracy_kit_kernels.sum_squares import root
 
@@ -74,10 +74,9 @@ class DeepSpeed(Adapter):
         self._engine, self._storage = engine, storage_of(engine)
         self._mains = self._storage.mains
         self.torch_calls = ["forward", "cross_entropy", "backward", *([] if self._storage.is_sharded else ["clip"])]
-        whole: Any = _WholeOptimizer(self._storage.inner, self._mains)
-        self._optimizer = whole
+        self._optimizer: Any = _WholeOptimizer(self._storage.inner, self._mains)
         names = {id(item): name for name, item in reversed(modules.parameters_of(self.models).items())}
-        trained = parameters_of(whole)
+        trained = parameters_of(self._optimizer)
         if not trained or any(id(item) not in names for item in trained):
             raise UnknownInsides("its optimizer does not train the model's parameters, or not only those")
         self._names = {id(item): names[id(item)] for item in trained}
@@ -98,19 +97,15 @@ class DeepSpeed(Adapter):
             return None
         try:
             with reading_insides():
-                return cls._for_one_of(found, training)
+                engine, *others = found
+                if others or engines.other_optimizers(training, [engine]):
+                    raise UnknownInsides("it has several engines, or optimizers beside its engine")
+                if features := list(engines.unknown_features(engine)):
+                    raise UnknownInsides(f"it uses {' and '.join(features)}")
+                given = training.models or {"": engine}
+                return cls(engine, {prefix: engines.model_in(model) for prefix, model in given.items()})
         except UnknownInsides as error:
             return EnginesByRank(training, found, str(error))
-
-    @classmethod
-    def _for_one_of(cls, found: Sequence[Any], training: Training) -> "DeepSpeed":
-        engine, *others = found
-        if others or engines.other_optimizers(training, [engine]):
-            raise UnknownInsides("it has several engines, or optimizers beside its engine")
-        if features := list(engines.unknown_features(engine)):
-            raise UnknownInsides(f"it uses {' and '.join(features)}")
-        given = training.models or {"": engine}
-        return cls(engine, {prefix: engines.model_in(model) for prefix, model in given.items()})
 
     def optimizers(self, training: Training) -> Sequence[Any]:
         return [self._optimizer]
@@ -187,12 +182,7 @@ class DeepSpeed(Adapter):
     def _untrained(self) -> list[tuple[str, torch.Tensor]]:
         parameters = modules.parameters_of(self.models)
         seen = {id(item) for name, item in parameters.items() if name in self._trained}
-        untrained = []
-        for name, item in parameters.items():
-            if id(item) not in seen:
-                seen.add(id(item))
-                untrained.append((name, item))
-        return untrained
+        return [(name, item) for name, item in modules.untied(parameters).items() if id(item) not in seen]
 
     def untrained(self, optimizers: Sequence[Any]) -> Sequence[Piece]:
         return [piece for name, item in self._untrained() for piece in _partition_or_whole(name, item)]
@@ -267,9 +257,10 @@ class DeepSpeed(Adapter):
         # Without a loss scale, a step that was skipped for its gradients is a fault, which nothing should excuse.
         if self._engine.fp16_enabled():
             events.values("optimizer", AMP_SKIPPED, torch.tensor(float(is_skipped)))
-        if not is_skipped:
-            self._check_loss_scale(scale_before)
-        self._report_norm(scale_before, 1.0 if is_skipped else self._scale / storage.loss_scale())
+        applied, removed = self._scale, storage.loss_scale()  # the gradients were divided by the one that it has now
+        if not is_skipped and not scale_before == applied == removed:
+            events.evidence("loss scale", {"due": scale_before, "applied": applied, "removed": removed})
+        self._report_norm(scale_before, 1.0 if is_skipped else applied / removed)
         self._scale = 1.0
         events.after_update(self._optimizer)
         return result
@@ -286,7 +277,7 @@ class DeepSpeed(Adapter):
         """Of the gradients as DeepSpeed's own norm sees them, with the loss scale in them."""
         pairs = zip(self._mains, self._storage.gradients(), strict=True)
         pieces = [piece for main, gradient in pairs if gradient is not None for piece in self._cut(main, gradient)]
-        tensors = [piece.local if isinstance(piece, Shard) else piece for _, piece in (*pieces, *self._stranded())]
+        tensors = [held_in(piece) for _, piece in (*pieces, *self._stranded())]
         group = dist.group.WORLD if self._storage.is_sharded else None
         return root(exact_norm.sum_of_squares(tensors, group, self._mains[0].tensor.device))
 
@@ -316,12 +307,6 @@ class DeepSpeed(Adapter):
             self._received = self._received or {}
             self._events.before_update(self._optimizer)
             self._received = dict.fromkeys(self._received)
-
-    def _check_loss_scale(self, scale_before: float) -> None:
-        """The gradients were divided by the scale that the optimizer has now."""
-        applied, removed = self._scale, self._storage.loss_scale()
-        if not scale_before == applied == removed:
-            self._events.evidence("loss scale", {"due": scale_before, "applied": applied, "removed": removed})
 
     @unintercepted
     def _report_norm(self, scale_before: float, leftover: float) -> None:

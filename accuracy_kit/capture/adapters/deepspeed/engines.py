@@ -1,6 +1,5 @@
 """Find the engines of a training, and say which of DeepSpeed's features the adapter cannot follow."""
 
-import gc
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
@@ -10,6 +9,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from accuracy_kit.capture.adapters.base import Training
+from accuracy_kit.capture.modules import live_instances
 
 ENGINE_MODULE = "deepspeed.runtime.engine"
 
@@ -32,24 +32,12 @@ def engines_of(training: Training) -> list[Any]:
     base = engine_class()
     if base is None:
         return []
-    if training.models is None:
-        found = _live(base) and _live(base, after_collecting=True)  # an earlier training's must not be taken
-    else:
-        found = [model for model in training.models.values() if isinstance(model, base)] or _live(base)
-    given = {id(layer) for optimizer in training.optimizers for layer in layers_of(optimizer)}
-    stepping = [engine for engine in found if not given.isdisjoint(map(id, optimizers_of(engine)))]
-    return sorted(stepping, key=lambda engine: _place_in(training, engine))
-
-
-def _live(base: type, after_collecting: bool = False) -> list[Any]:
-    if after_collecting:
-        gc.collect()
-    return [item for item in gc.get_objects() if issubclass(type(item), base)]
-
-
-def _place_in(training: Training, engine: Any) -> int:
-    own = set(map(id, optimizers_of(engine)))
-    return next(place for place, item in enumerate(training.optimizers) if own & set(map(id, layers_of(item))))
+    given = [model for model in (training.models or {}).values() if isinstance(model, base)]
+    found = given or live_instances(base, after_collecting=False)
+    if found and training.models is None:
+        found = live_instances(base)
+    stepped = {engine: [_steps(engine, optimizer) for optimizer in training.optimizers] for engine in found}
+    return sorted((engine for engine in found if any(stepped[engine])), key=lambda engine: stepped[engine].index(True))
 
 
 def model_in(module: Any) -> Any:
@@ -61,9 +49,10 @@ def layers_of(optimizer: Any) -> list[Any]:
     return [] if optimizer is None else [optimizer, *layers_of(vars(optimizer).get("optimizer"))]
 
 
-def optimizers_of(engine: Any) -> list[Any]:
+def _steps(engine: Any, optimizer: Any) -> bool:
     """With ZeRO, torch's Adagrad is made anew, and the one that was given stays behind."""
-    return [*layers_of(vars(engine).get("optimizer")), *layers_of(vars(engine).get("basic_optimizer"))]
+    own = {id(layer) for key in ("optimizer", "basic_optimizer") for layer in layers_of(vars(engine).get(key))}
+    return not own.isdisjoint(map(id, layers_of(optimizer)))
 
 
 def torch_optimizer_of(engine: Any) -> Any:
@@ -72,8 +61,7 @@ def torch_optimizer_of(engine: Any) -> Any:
 
 def other_optimizers(training: Training, engines: Sequence[Any]) -> list[Any]:
     """Those that none of the engines steps."""
-    own = {id(optimizer) for engine in engines for optimizer in optimizers_of(engine)}
-    return [optimizer for optimizer in training.optimizers if own.isdisjoint(map(id, layers_of(optimizer)))]
+    return [optimizer for optimizer in training.optimizers if not any(_steps(engine, optimizer) for engine in engines)]
 
 
 def unknown_features(engine: Any) -> Iterator[str]:

@@ -12,6 +12,7 @@ from accuracy_kit.capture import modules
 from accuracy_kit.capture.adapters.base import Events, Piece, Training, parameters_of
 from accuracy_kit.capture.adapters.by_rank import ByRank, readable
 from accuracy_kit.capture.adapters.deepspeed import engines
+from accuracy_kit.capture.adapters.plain_torch import PlainTorch
 
 
 class _EngineSteps:
@@ -44,7 +45,7 @@ class EnginesByRank(ByRank):
         others = engines.other_optimizers(training, found)
         models = training.models
         if models is None:
-            owners = [*found, *modules.owners_of(item for other in others for item in parameters_of(other))]
+            owners = [*found, *modules.owners_of(parameters_of(*others))]
             models = {f"model{index}." if len(owners) > 1 else "": owner for index, owner in enumerate(owners)}
         self._received: dict[int, torch.Tensor] = {}
         self._engines: list[Any] = list(map(_EngineSteps, found))
@@ -59,14 +60,12 @@ class EnginesByRank(ByRank):
         if kind != "grad" or not self._received:
             return super().pieces(kind, parameters)
         received = {id(item): item for item in parameters if id(item) in self._received}
-        return iter(
-            readable(piece for key, item in received.items() for piece in self.split(item, self._received[key]))
-        )
+        pieces = (piece for key, item in received.items() for piece in self.split(item, self._received[key]))
+        return iter(readable(pieces))
 
     def untrained(self, optimizers: Sequence[Any]) -> Sequence[Any]:
         """Under ZeRO 3, a parameter's elements are in its partition."""
-        trained = {id(item) for optimizer in optimizers for item in parameters_of(optimizer)}
-        held = [(name, item) for name, item in self._parameters.items() if id(item) not in trained]
+        held = PlainTorch.untrained(self, optimizers)
         return readable((name, vars(item).get("ds_tensor", item)) for name, item in held)
 
     def watch(self, events: Events) -> None:

@@ -14,7 +14,6 @@ from accuracy_kit import patching
 from accuracy_kit.capture.adapters.base import UnknownInsides, parameters_of
 from accuracy_kit.capture.adapters.deepspeed import engines
 
-Wrapper = Callable[..., Any]
 _ranks: dict[int, int] = {}
 
 
@@ -90,13 +89,13 @@ class Storage:
         """Around a step. `exact` gives the norm of the scaled gradients, if it is to replace DeepSpeed's."""
         self._norm = None
 
-        def clip(original: Wrapper, parameters: Any, max_norm: float, **options: Any) -> Any:
+        def clip(original: Callable[..., Any], parameters: Any, max_norm: float, **options: Any) -> Any:
             if exact is None:
                 self._norm = original(parameters, max_norm, **options)
-                return self._norm
-            self._norm = exact()
-            for gradient in (item.grad for item in parameters if item.grad is not None):
-                gradient.data.mul_(self.coefficient(self._norm))
+            else:
+                self._norm = exact()
+                for gradient in (item.grad for item in parameters if item.grad is not None):
+                    gradient.data.mul_(self.coefficient(self._norm))
             return self._norm
 
         return patching.wrapped(sys.modules[engines.ENGINE_MODULE], "clip_grad_norm_", clip)
@@ -112,19 +111,21 @@ class Storage:
 
 class _WithCopies(Storage):
     has_copies = True
+    norm_function: str
+    """What takes the norm: a function that the optimizer's module has imported, or else a method."""
 
     def threshold(self) -> float:
         return float(self.optimizer.clip_grad)
 
     def taking_norm(self, exact: Callable[[], torch.Tensor] | None) -> AbstractContextManager[Any]:
-        return nullcontext() if exact is None else self._with_norm(exact)
+        if exact is None:
+            return nullcontext()
+        module = sys.modules[type(self.optimizer).__module__]
+        owner = module if hasattr(module, self.norm_function) else self.optimizer
+        return patching.wrapped(owner, self.norm_function, lambda *_, **__: self._as_returned(exact()))
 
-    def _with_norm(self, exact: Callable[[], torch.Tensor]) -> AbstractContextManager[Any]:
-        raise NotImplementedError
-
-    def _replacing(self, function: str, result: Callable[[], Any]) -> AbstractContextManager[Any]:
-        """For a function that the optimizer's module has imported."""
-        return patching.wrapped(sys.modules[type(self.optimizer).__module__], function, lambda *_, **__: result())
+    def _as_returned(self, norm: torch.Tensor) -> Any:
+        return norm
 
     def norm(self, scale_before: float) -> torch.Tensor | None:
         norm = self.optimizer._global_grad_norm
@@ -136,18 +137,28 @@ class _WithCopies(Storage):
         return 1.0 / ((norm + 1e-6) / self.threshold()).clamp(min=1.0)
 
 
-class Unfused(_WithCopies):
-    """ZeRO 0 in BF16 or FP16: each parameter has a main copy of its own."""
+class Fused(_WithCopies):
+    """ZeRO 0 in BF16 or FP16 with FusedAdam: each group has one flat main copy."""
+
+    norm_function = "get_global_norm"
 
     def _find_mains(self) -> Iterator[Main]:
-        for group, pairs in enumerate(zip(self.optimizer.fp16_groups, self.optimizer.fp32_groups, strict=True)):
-            yield from (Main(main, group, _spans([parameter])) for parameter, main in zip(*pairs, strict=True))
+        pairs = zip(self.optimizer.fp16_groups, self.optimizer.fp32_groups_flat, strict=True)
+        return (Main(main, group, _spans(parameters)) for group, (parameters, main) in enumerate(pairs))
 
     def gradients(self) -> Sequence[torch.Tensor | None]:
         return [_joined([_gradient_or_zeros(span.parameter) for span in main.spans]) for main in self.mains]
 
-    def _with_norm(self, exact: Callable[[], torch.Tensor]) -> AbstractContextManager[Any]:
-        return self._replacing("get_global_norm", lambda: exact().item())
+    def _as_returned(self, norm: torch.Tensor) -> Any:
+        return norm.item()
+
+
+class Unfused(Fused):
+    """With other optimizers, each parameter has a main copy of its own."""
+
+    def _find_mains(self) -> Iterator[Main]:
+        for group, pairs in enumerate(zip(self.optimizer.fp16_groups, self.optimizer.fp32_groups, strict=True)):
+            yield from (Main(main, group, _spans([parameter])) for parameter, main in zip(*pairs, strict=True))
 
     def norm(self, scale_before: float) -> torch.Tensor | None:
         """This optimizer alone reports the norm with the loss scale in it."""
@@ -155,21 +166,11 @@ class Unfused(_WithCopies):
         return None if norm is None else norm / self.loss_scale()
 
 
-class Fused(Unfused):
-    """ZeRO 0 in BF16 or FP16 with FusedAdam: each group has one flat main copy."""
-
-    def _find_mains(self) -> Iterator[Main]:
-        pairs = zip(self.optimizer.fp16_groups, self.optimizer.fp32_groups_flat, strict=True)
-        return (Main(main, group, _spans(parameters)) for group, (parameters, main) in enumerate(pairs))
-
-    def norm(self, scale_before: float) -> torch.Tensor | None:
-        return _WithCopies.norm(self, scale_before)
-
-
 class Bfloat16(_WithCopies):
     """ZeRO 1 in BF16 with FP32 accumulation: each rank has all gradients, and updates one slice of each group."""
 
     is_sharded = True
+    norm_function = "get_global_norm_of_tensors"
 
     def _find_mains(self) -> Iterator[Main]:
         optimizer = self.optimizer
@@ -179,9 +180,6 @@ class Bfloat16(_WithCopies):
     def gradients(self) -> Sequence[torch.Tensor | None]:
         return list(self.optimizer.fp32_groups_gradient_flat_partition)
 
-    def _with_norm(self, exact: Callable[[], torch.Tensor]) -> AbstractContextManager[Any]:
-        return self._replacing("get_global_norm_of_tensors", exact)
-
     def coefficient(self, norm: torch.Tensor) -> torch.Tensor:
         return (self.threshold() / (norm + 1e-6)).clamp(max=1.0)
 
@@ -190,6 +188,7 @@ class Stages1And2(_WithCopies):
     """Each group is one flat buffer, of which each rank updates one slice."""
 
     is_sharded = True
+    norm_function = "scaled_global_norm"
 
     def _find_mains(self) -> Iterator[Main]:
         optimizer = self.optimizer
@@ -205,9 +204,6 @@ class Stages1And2(_WithCopies):
             wait()  # as the step itself does next
         return super().gradients()
 
-    def _with_norm(self, exact: Callable[[], torch.Tensor]) -> AbstractContextManager[Any]:
-        return patching.wrapped(self.optimizer, "scaled_global_norm", lambda *_, **__: exact())
-
     def norm(self, scale_before: float) -> torch.Tensor | None:
         """It reports the norm under the old loss scale, but clips under the one that it has just moved on to."""
         norm = super().norm(scale_before)
@@ -218,6 +214,7 @@ class Stage3(_WithCopies):
     """Each parameter is cut over the ranks, and a rank's parts are laid end to end in sub-groups."""
 
     is_sharded = True
+    norm_function = "_get_norm_groups"
 
     def _find_mains(self) -> Iterator[Main]:
         optimizer = self.optimizer
@@ -237,9 +234,9 @@ class Stage3(_WithCopies):
             return super().gradients()
         return [_joined(self.optimizer.averaged_gradients[index]) for index in range(len(self.mains))]
 
-    def _with_norm(self, exact: Callable[[], torch.Tensor]) -> AbstractContextManager[Any]:
+    def _as_returned(self, norm: torch.Tensor) -> Any:
         """DeepSpeed goes on to take the norm of its groups' norms, which leaves a single one as it is."""
-        return patching.wrapped(self.optimizer, "_get_norm_groups", lambda *_: [exact()])
+        return [norm]
 
 
 _BY_CLASS: dict[str, type[Storage]] = {
@@ -268,9 +265,7 @@ def _spans(parameters: Sequence[Any], offsets: Sequence[int] | None = None) -> l
     """Of whole parameters in one buffer. Without `offsets` they lie end to end."""
     sizes = [math.prod(shape_of(parameter)) for parameter in parameters]
     places = offsets or accumulate(sizes, initial=0)
-    return [
-        Span(parameter, 0, size, offset) for parameter, size, offset in zip(parameters, sizes, places, strict=False)
-    ]
+    return [Span(item, 0, size, offset) for item, size, offset in zip(parameters, sizes, places, strict=False)]
 
 
 def _slice_of(spans: Sequence[Span], main: torch.Tensor, group: dist.ProcessGroup) -> list[Span]:

@@ -46,14 +46,11 @@ class FSDP1(PlainTorch):
         self._home: Any = sys.modules[_HOME]
         _ = self._home._pre_forward  # a release that lacks it must fail here, where there is still a fallback
         super().__init__(training)
-        # Only the launcher can tell whether there is a baseline from before this adapter.
 
     @classmethod
     def claim(cls, training: Training) -> Self | None:
-        if _HOME not in sys.modules or not all(isinstance(item, Optimizer) for item in training.optimizers):
-            return None
-        held = [item for optimizer in training.optimizers for item in parameters_of(optimizer)]
-        if not any(map(is_flattened, [*held, *modules.parameters_of(training.visible_models).values()])):
+        is_possible = _HOME in sys.modules and training.has_only_torch_optimizers
+        if not is_possible or not any(map(is_flattened, training.parameters())):
             return None
         with reading_insides():
             return cls(training)
@@ -63,22 +60,15 @@ class FSDP1(PlainTorch):
     def _walk(self) -> None:
         named = list(modules.modules_of(self.models))
         self._find_units({id(module) for _, module in named})
-        self._originals = {
-            member.slot: original
-            for unit in self._units.values()
-            for member, original in zip(unit.members, unit.originals, strict=False)
-        }
-        self._originals |= {
-            other: self._originals[first]
-            for unit in self._units.values()
-            for first, other in unit.shared
-            if first in self._originals
-        }
+        self._originals = {}
+        for unit in self._units.values():
+            self._originals.update(zip((member.slot for member in unit.members), unit.originals, strict=False))
+        shared = (slots for unit in self._units.values() for slots in unit.shared)
+        self._originals |= {other: self._originals[first] for first, other in shared if first in self._originals}
         super()._walk()
         self._name_members({id(module): prefix for prefix, module in named})
-        if lost := [
-            name for name, item in self._parameters.items() if is_flattened(item) and id(item) not in self._cuts
-        ]:
+        lost = [name for name, item in self._parameters.items() if is_flattened(item) and id(item) not in self._cuts]
+        if lost:
             raise UnknownInsides(f"the unit that holds {lost[0]} was not found, as after gc.freeze")
 
     def _find_units(self, parts: set[int]) -> None:
@@ -173,7 +163,7 @@ class FSDP1(PlainTorch):
         events.wrap(self._home, "_pre_forward", patches.uncompiled(partial(self._before_unit, events)))
         events.wrap(self._home.FullyShardedDataParallel, "clip_grad_norm_", partial(clipping.clip, events))
         if _SCALER_HOME in sys.modules:
-            events.wrap(sys.modules[_SCALER_HOME].ShardedGradScaler, "scale", partial(_scale, events))
+            events.wrap(sys.modules[_SCALER_HOME].ShardedGradScaler, "scale", patches.scale)
 
     def _before_unit(
         self, events: Events, original: Callable[..., Any], state: Any, handle: Any, *args: Any, **kwargs: Any
@@ -188,10 +178,3 @@ class FSDP1(PlainTorch):
 
 def is_flattened(parameter: torch.Tensor) -> bool:
     return bool(vars(parameter).get("_fsdp_flattened"))
-
-
-def _scale(events: Events, original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
-    result = original(scaler, outputs)
-    if scaler.is_enabled() and scaler._scale is not None:
-        events.on_scale(scaler)
-    return result

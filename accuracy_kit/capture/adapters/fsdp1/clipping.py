@@ -9,7 +9,6 @@ import torch
 
 from accuracy_kit.capture import exact_norm, launcher, patches
 from accuracy_kit.capture.adapters.base import Events
-from accuracy_kit.errors import CapabilityError
 from accuracy_kit_kernels.dispatch import unintercepted
 from accuracy_kit_kernels.sum_squares import root
 
@@ -27,11 +26,9 @@ def clip(
         return norm
     if launcher.demands_reproducible_norm() and threshold < math.inf:
         remedy = 'Set components.norm = "exact"' if is_2_norm else "Pass norm_type=2"
-        launcher.refuse(
-            CapabilityError(
-                f"FSDP's clip_grad_norm_ clips to {threshold:g} with a float norm, and the profile demands a "
-                f"reproducible one. {remedy}, or unset accuracy_mode and components.norm."
-            )
+        launcher.refuse_norm(
+            f"FSDP's clip_grad_norm_ clips to {threshold:g} with a float norm, and the profile demands a "
+            f"reproducible one. {remedy}, or unset accuracy_mode and components.norm."
         )
     # One call takes the norm and scales the gradients, so they are shown before it and the norm after it.
     events.on_clip(parameters, math.inf, None, is_reproducible=False)

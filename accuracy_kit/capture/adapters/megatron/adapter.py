@@ -1,6 +1,5 @@
 """Record Megatron's training under its checkpoint keys, whatever its layout."""
 
-import gc
 import inspect
 import math
 import sys
@@ -12,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from accuracy_kit.capture import dtensors, exact_norm, launcher, patches
+from accuracy_kit.capture import dtensors, exact_norm, launcher, modules, patches
 from accuracy_kit.capture.adapters.base import (
     Adapter,
     Events,
@@ -21,16 +20,17 @@ from accuracy_kit.capture.adapters.base import (
     Training,
     UnknownInsides,
     parameters_of,
+    reading_insides,
 )
 from accuracy_kit.capture.adapters.megatron import norms
 from accuracy_kit.capture.adapters.megatron.placement import Cutter, Placement
 from accuracy_kit.capture.adapters.megatron.storage import Holding, fsdp_holdings_of, holdings_of, is_a, leaves_of
 from accuracy_kit.capture.adapters.megatron.views import Views, cast
 from accuracy_kit.capture.tensors import tensors_in
-from accuracy_kit.errors import AccuracyKitError, CapabilityError
+from accuracy_kit.errors import CapabilityError
 from accuracy_kit.records.schema import AMP_SKIPPED, LOGGED_RATE
 
-_WRAPPERS = {"_BaseDataParallel", "DistributedDataParallel", "Float16Module", "MegatronFSDP"}
+_WRAPPERS = ("_BaseDataParallel", "DistributedDataParallel", "Float16Module", "MegatronFSDP")
 _MAIN_LOSS = "lm loss"
 _NO_TOKEN_LOSSES = (
     "the model took its loss without compute_language_model_loss, so the tokens' losses were not seen. "
@@ -86,13 +86,9 @@ class Megatron(Adapter):
     def claim(cls, training: Training) -> Self | None:
         if "megatron.core.optimizer.optimizer" not in sys.modules:
             return None
-        try:
+        with reading_insides():
             found = _find(training)
             return cls(*found) if found else None
-        except (AccuracyKitError, UnknownInsides):
-            raise
-        except Exception as error:
-            raise UnknownInsides(f"reading its parts failed with {error!r:.200}") from error
 
     def optimizers(self, training: Training) -> Sequence[Any]:
         return [self._optimizer]
@@ -202,8 +198,7 @@ class Megatron(Adapter):
             problem: str | None = "a part of the model is clipped by a norm of its own"
         elif launcher.wants_exact_norm():
             problem = exact_norm.own_failure()
-            self._exact = norms.ExactNorm(optimizer, self._device)
-            self._exact.install(self._events.wrap)
+            self._exact = norms.ExactNorm(optimizer, self._device, self._events.wrap)
         elif not (problem := norms.why_not_reproducible(optimizer, self._device)):
             self._events.wrap(optimizer, "get_grad_norm", self._take_fork_norm)
         if problem and asked > 0 and launcher.demands_reproducible_norm():
@@ -288,10 +283,8 @@ class Megatron(Adapter):
     def _end_step(self) -> None:
         tracker = getattr(sys.modules.get("megatron.core.tensor_parallel.random"), "_CUDA_RNG_STATE_TRACKER", None)
         states = tracker.get_states() if tracker else {}
-        pieces = [
-            (name, state.get_state() if isinstance(state, torch.Generator) else state) for name, state in states.items()
-        ]
-        self._events.tensors("rng", pieces, per_rank=True)
+        read = [state.get_state() if isinstance(state, torch.Generator) else state for state in states.values()]
+        self._events.tensors("rng", list(zip(states, read, strict=True)), per_rank=True)
         self._events.after_update(self._optimizer)
 
 
@@ -301,8 +294,7 @@ def _find(training: Training) -> tuple[Any, list[nn.Module]] | None:
     wrappers = list(training.visible_models.values())
     if training.models is None:
         base = sys.modules["megatron.core.optimizer.optimizer"].MegatronOptimizer
-        gc.collect()  # an earlier training's must not be taken
-        live = [item for item in gc.get_objects() if issubclass(type(item), base | nn.Module)]
+        live = modules.live_instances(base | nn.Module)
         optimizers = [item for item in live if isinstance(item, base)]
         links = {id(link) for item in optimizers for link in getattr(item, "chained_optimizers", ())}
         optimizers = [item for item in optimizers if id(item) not in links]
@@ -336,7 +328,7 @@ def _training_loop() -> Any:
 
 
 def _unwrapped(module: Any) -> nn.Module:
-    return _unwrapped(module.module) if any(is_a(module, name) for name in _WRAPPERS) else module
+    return _unwrapped(module.module) if is_a(module, *_WRAPPERS) else module
 
 
 def _gradient_of(parameter: torch.Tensor) -> Any:

@@ -12,27 +12,25 @@ import torch.distributed as dist
 from accuracy_kit import patching
 from accuracy_kit.capture import dtensors, exact_norm, launcher, norm_probe
 from accuracy_kit.capture.adapters.base import parameters_of, without_collectives
-from accuracy_kit.capture.adapters.megatron.storage import is_a, leaves_of
-from accuracy_kit.errors import CapabilityError
+from accuracy_kit.capture.adapters.megatron.storage import is_a, leaves_of, links_of
 from accuracy_kit_kernels.sum_squares import root
 
 _FLOAT_NORM = "get_grad_norm_fp32"
+_GETTER = "get_grads_for_grad_norm"
 _FORK_FUNCTION = "get_reproducible_grad_norm_bins"
 
 
 class ExactNorm:
     """Megatron's own code chooses the gradients and the process groups, and only its sums are replaced."""
 
-    def __init__(self, optimizer: Any, device: torch.device) -> None:
+    def __init__(self, optimizer: Any, device: torch.device, wrap: Callable[..., None]) -> None:
         self._optimizer, self._device = optimizer, device
         self._sums: list[torch.Tensor] = []
         self.latest: float | None = None
-
-    def install(self, wrap: Callable[[Any, str, Callable[..., Any]], None]) -> None:
         for name, module in list(sys.modules.items()):
             if name.startswith("megatron.") and _FLOAT_NORM in vars(module):
                 wrap(module, _FLOAT_NORM, self._of_gradients)
-        for link in _links_of(self._optimizer):
+        for link in links_of(self._optimizer):
             if is_a(link, "FullyShardedOptimizer"):
                 wrap(link, "get_grad_norm", lambda _, link=link: self._of_shards(link))
         wrap(self._optimizer, "get_grad_norm", self._of_all)
@@ -60,24 +58,12 @@ class ExactNorm:
         theirs = float(original())
         ours = root(torch.stack(self._sums).sum(0)).item() if self._sums else None
         if ours is None or (math.isfinite(ours) and not math.isclose(ours, theirs, rel_tol=1e-5)):
-            launcher.refuse(
-                CapabilityError(
-                    f"Megatron's {type(self._optimizer).__name__} takes its norm in a way of its own, so "
-                    'components.norm = "exact" cannot stand in for it. Unset that, and accuracy_mode.'
-                )
+            launcher.refuse_norm(
+                f"Megatron's {type(self._optimizer).__name__} takes its norm in a way of its own, so "
+                'components.norm = "exact" cannot stand in for it. Unset that, and accuracy_mode.'
             )
         self.latest = ours
         return ours
-
-
-def _links_of(optimizer: Any) -> list[Any]:
-    """A stub has no gradients, but joins the other ranks' collective."""
-    links = getattr(optimizer, "chained_optimizers", None)
-    return [optimizer] if links is None else [leaf for link in links for leaf in _links_of(link)]
-
-
-def _getter_of(leaf: Any) -> str:
-    return "get_grads_for_grad_norm" if hasattr(leaf, "get_grads_for_grad_norm") else "get_main_grads_for_grad_norm"
 
 
 def _is_first_replica(tensor: Any) -> bool:
@@ -97,14 +83,14 @@ def why_not_reproducible(optimizer: Any, device: torch.device) -> str | None:
         return "it is a float norm"
 
     def provider(tensors: Sequence[torch.Tensor], all_reduce: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-        first, *others = leaves_of(optimizer)
         with without_collectives(), ExitStack() as undo:
             undo.enter_context(
                 patching.wrapped(dist, "all_reduce", lambda _, own, *__, **___: own.copy_(all_reduce(own)))
             )
-            undo.enter_context(patching.wrapped(first, _getter_of(first), lambda *_, **__: list(tensors)))
-            for leaf in others:
-                undo.enter_context(patching.wrapped(leaf, _getter_of(leaf), lambda *_, **__: []))
+            for place, leaf in enumerate(leaves_of(optimizer)):
+                own = () if place else tensors
+                getter = _GETTER if hasattr(leaf, _GETTER) else "get_main_grads_for_grad_norm"
+                undo.enter_context(patching.wrapped(leaf, getter, lambda *_, own=own, **__: list(own)))
             return torch.tensor(float(optimizer.get_grad_norm()), dtype=torch.float32)
 
     failure = norm_probe.failure_of(provider, device)

@@ -88,11 +88,10 @@ def _blocks_of(entry: Any, tensor: torch.Tensor) -> list[Block]:
     if getattr(tensor, "pad_length", 0):
         raise UnknownInsides(f"{entry.key} is both padded by GTP and cut up for its checkpoint")
     parts = entry.build_fn(entry.key, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), 0, None)
-    blocks = [
-        _block(part, part.data.storage_offset()) for part in (parts.values() if isinstance(parts, dict) else parts)
-    ]
+    parts = parts.values() if isinstance(parts, dict) else parts
+    blocks = [_block(part, part.data.storage_offset()) for part in parts]
     position = 0
-    for block, part in zip(blocks, parts.values() if isinstance(parts, dict) else parts, strict=True):
+    for block, part in zip(blocks, parts, strict=True):
         position = position + math.prod(block.size) if block.start == position and part.data.is_contiguous() else -1
     if position != tensor.numel():
         raise UnknownInsides(f"its checkpoint does not keep {entry.key} as consecutive rows")
@@ -119,9 +118,8 @@ def _without_padding(block: Block, axis: int, tensor: Any) -> list[Block]:
 
     size = with_rows(block.size, min(block.size[axis], real - first))
     shape = with_rows(block.shape, block.shape[axis] // padded * real)
-    return (
-        [Block(block.name, 0, size, shape, with_rows(block.offset, tp_rank * real + first))] if size[axis] > 0 else []
-    )
+    offset = with_rows(block.offset, tp_rank * real + first)
+    return [Block(block.name, 0, size, shape, offset)] if size[axis] > 0 else []
 
 
 class Cutter:

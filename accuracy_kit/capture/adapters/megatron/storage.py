@@ -21,15 +21,19 @@ class Holding(NamedTuple):
     compute_start: int = 0
 
 
-def is_a(thing: object, class_name: str) -> bool:
-    return any(base.__name__ == class_name for base in type(thing).__mro__)
+def is_a(thing: object, *class_names: str) -> bool:
+    return any(base.__name__ in class_names for base in type(thing).__mro__)
+
+
+def links_of(optimizer: Any) -> list[Any]:
+    """Dense and expert parameters have an optimizer each, and a chain holds them."""
+    links = getattr(optimizer, "chained_optimizers", None)
+    return [optimizer] if links is None else [leaf for link in links for leaf in links_of(link)]
 
 
 def leaves_of(optimizer: Any) -> list[Any]:
-    """Dense and expert parameters have an optimizer each, and a chain holds them."""
-    if not hasattr(optimizer, "chained_optimizers"):
-        return [] if getattr(optimizer, "is_stub_optimizer", False) else [optimizer]
-    return [leaf for link in optimizer.chained_optimizers for leaf in leaves_of(link)]
+    """Without the stubs, which have no gradients and only join the other ranks' collectives."""
+    return [link for link in links_of(optimizer) if not getattr(link, "is_stub_optimizer", False)]
 
 
 def holdings_of(leaf: Any) -> Iterator[Holding]:

@@ -8,6 +8,7 @@ import torch
 
 from accuracy_kit.capture import dtensors
 from accuracy_kit.capture.adapters.base import Piece
+from accuracy_kit.capture.tensors import held_in
 from accuracy_kit_kernels.digest import Shard
 
 
@@ -41,7 +42,7 @@ def _place_of(source: Any) -> Any:
 @torch.no_grad()
 def cast(pieces: Sequence[Piece], dtypes: Mapping[str, torch.dtype]) -> list[Piece]:
     """The pieces rounded to the dtypes of their names, in one buffer for each dtype."""
-    tensors = [piece.local if isinstance(piece, Shard) else piece for _, piece in pieces]
+    tensors = [held_in(piece) for _, piece in pieces]
     groups = defaultdict(list)
     for place, ((name, _), tensor) in enumerate(zip(pieces, tensors, strict=True)):
         if tensor.dtype != dtypes[name]:

@@ -1,5 +1,6 @@
 """Record a training under `torch.distributed.pipelining` as one model, whichever rank holds which stage."""
 
+import re
 import sys
 import traceback
 from collections import Counter
@@ -13,15 +14,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from accuracy_kit.capture import launcher, modules
-from accuracy_kit.capture.adapters.base import (
-    Events,
-    Training,
-    UnknownInsides,
-    parameters_of,
-    reading_insides,
-)
+from accuracy_kit.capture.adapters.base import Events, Training, UnknownInsides, reading_insides, within
 from accuracy_kit.capture.adapters.fsdp1.adapter import is_flattened
-from accuracy_kit.capture.adapters.pipeline import naming
 from accuracy_kit.capture.adapters.pipeline.exact_clipping import ExactClipping
 from accuracy_kit.capture.adapters.plain_torch import PlainTorch
 from accuracy_kit.capture.memory import Memory
@@ -31,6 +25,7 @@ from accuracy_kit.records.stage_names import in_stage
 _STAGES = "torch.distributed.pipelining.stage"
 _SCHEDULES = "torch.distributed.pipelining.schedules"
 _INFERENCES = ("_prepare_forward_infra", "_prepare_backward_infra")
+_NUMBERED = re.compile(r"model\d+\.")
 _NAMES_IN_A_STAGE = 1 << 24
 _RESEMBLANCE = 0.5
 _LATE_STAGES = (
@@ -54,12 +49,13 @@ class Pipeline(PlainTorch):
                 getattr(stage, method)  # a release that lacks one must fail here, where there is still a fallback
             if any(map(is_flattened, stage.submod.parameters())):
                 raise UnknownInsides("its stages are under FSDP1")
-        self._whole = naming.whole_model_of(self._stages, training.models)
+        self._whole = _whole_model_of(self._stages, training.models)
         self._idle = {id(item) for item in modules.parameters_of(self._whole).values()}
         self._stage_of: dict[int, int] = {}
         """By the identity of a module."""
         models = self._models_for(training.models or {})
-        self._clashing = self._names_in_several_stages(models)
+        held = {(name, id(item)) for name, item in modules.held_by(models, "_parameters")}
+        self._clashing = {name for name, count in Counter(name for name, _ in held).items() if count > 1}
         self._inference = ExitStack()
         self._exact: ExactClipping | None = None
         super().__init__(training, models)
@@ -68,7 +64,6 @@ class Pipeline(PlainTorch):
             self._walk()
         self.ties += [tie for tie in modules.ties_of(self._whole) if tie not in self.ties]
         self.copies = {copy: first for first, *others in self.ties for copy in others}
-        # Only the launcher can tell whether there is a baseline from before this adapter.
 
     @classmethod
     def claim(cls, training: Training) -> Self | None:
@@ -76,10 +71,9 @@ class Pipeline(PlainTorch):
 
     @classmethod
     def claim_stages(cls, training: Training) -> Self | None:
-        if _STAGES not in sys.modules or not all(isinstance(item, Optimizer) for item in training.optimizers):
+        if _STAGES not in sys.modules or not training.has_only_torch_optimizers:
             return None
-        known = {id(item) for optimizer in training.optimizers for item in parameters_of(optimizer)}
-        known |= set(map(id, modules.parameters_of(training.visible_models).values()))
+        known = set(map(id, training.parameters()))
         with reading_insides():
             live = modules.live_instances(sys.modules[_STAGES]._PipelineStageBase)
             stages = [stage for stage in live if not known.isdisjoint(map(id, stage.submod.parameters()))]
@@ -97,7 +91,7 @@ class Pipeline(PlainTorch):
         """The rest of the whole model lies unused on this rank, and is no replica of what another rank trains."""
         models: dict[str, nn.Module] = {}
         for stage in self._stages:
-            for prefix, part in naming.parts_of(stage, self._whole, given):
+            for prefix, part in _parts_of(stage, self._whole, given):
                 models[modules.key_for(prefix, len(models))] = part
             for _, module in modules.modules_of({"": stage.submod}):
                 self._stage_of.setdefault(id(module), stage.stage_index)
@@ -105,15 +99,6 @@ class Pipeline(PlainTorch):
             if not any(id(part) in self._stage_of for _, part in modules.modules_of({"": model})):
                 models[prefix] = model
         return models
-
-    def _names_in_several_stages(self, models: Mapping[str, nn.Module]) -> set[str]:
-        held = {
-            (prefix + key, id(item))
-            for prefix, module in modules.modules_of(models)
-            for key, item in module._parameters.items()
-            if item is not None
-        }
-        return {name for name, count in Counter(name for name, _ in held).items() if count > 1}
 
     def _name_of(self, prefix: str, module: nn.Module, key: str) -> str:
         name = prefix + key
@@ -169,7 +154,7 @@ class Pipeline(PlainTorch):
     def watch(self, events: Events) -> None:
         for stage in self._stages:
             for method in _INFERENCES:
-                events.wrap(stage, method, partial(_muted, events))
+                events.wrap(stage, method, partial(within, events.muted))
             events.wrap(stage, "forward_one_chunk", self._forward)
             events.wrap(stage, "backward_maybe_with_nosync", partial(_backward, events, stage))
         for schedule in self._schedules:
@@ -189,7 +174,7 @@ class Pipeline(PlainTorch):
         if not any(self.holds(stage.submod) for stage in own):
             return original(schedule, *args, **kwargs)
         if not schedule._has_backward:
-            output = _muted(events, original, schedule, *args, **kwargs)
+            output = within(events.muted, original, schedule, *args, **kwargs)
             results = {"output": output, "losses": kwargs.get("losses")}
             events.tensors("evaluation", tensors_in("", results), per_rank=True)
             return output
@@ -202,19 +187,51 @@ class Pipeline(PlainTorch):
         return original(schedule, *args, **kwargs)
 
 
-def _muted(events: Events, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with events.muted():
-        return original(*args, **kwargs)
+def _whole_model_of(stages: Sequence[Any], given: Mapping[str, nn.Module] | None) -> dict[str, nn.Module]:
+    """The model that the stages were taken from, by its prefix. A stage that is a pruned model needs none."""
+    own = [modules.unwrapped(stage.submod) for stage in stages]
+    held = {id(item): item for module in own for item in modules.parameters_of({"": module}).values()}
+    candidates = given.items() if given else [("", module) for module in modules.owners_of(held.values())[:1]]
+    for prefix, candidate in candidates:
+        model = modules.unwrapped(candidate)
+        # A list of the stages, or the tracer's container for them, only numbers them.
+        is_container = type(model) in (nn.ModuleList, nn.ModuleDict) and all(part in own for part in model.children())
+        is_traced = isinstance(model, torch.fx.GraphModule) or hasattr(model, "split_gm")
+        has_all = held.keys() <= set(map(id, modules.parameters_of({"": model}).values()))
+        if has_all and not (model in own or is_container or is_traced):
+            return {prefix: model}
+    return {}
+
+
+def _parts_of(
+    stage: Any, whole: Mapping[str, nn.Module], given: Mapping[str, nn.Module]
+) -> list[tuple[str, nn.Module]]:
+    """The modules that make up a stage, each with its prefix."""
+    module = modules.unwrapped(stage.submod)
+    prefixes = {id(part): prefix for prefix, part in modules.modules_of(whole)}
+    if found := _known_parts(module, prefixes):
+        return found
+    chosen = (prefix for prefix, model in given.items() if modules.unwrapped(model) is module)
+    return [(next((prefix for prefix in chosen if not _NUMBERED.fullmatch(prefix)), ""), module)]
+
+
+def _known_parts(module: nn.Module, prefixes: Mapping[int, str]) -> list[tuple[str, nn.Module]] | None:
+    """None if a weight or a buffer would be left without a name."""
+    module = modules.unwrapped(module)
+    if id(module) in prefixes:
+        return [(prefixes[id(module)], module)]
+    if any(item is not None for item in (*module._parameters.values(), *module._buffers.values())):
+        return None
+    found = []
+    for child in module.children():
+        if (parts := _known_parts(child, prefixes)) is None:
+            return None
+        found += parts
+    return found
 
 
 def _backward(
-    events: Events,
-    stage: Any,
-    original: Callable[..., Any],
-    backward_type: str,
-    bwd_kwargs: Mapping[str, Any],
-    *args: Any,
-    **kwargs: Any,
+    events: Events, stage: Any, original: Any, backward_type: str, bwd_kwargs: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """The zero-bubble schedules take the inputs' and the weights' gradients apart, by `autograd.grad`."""
     if backward_type == "full":

@@ -8,7 +8,6 @@ import torch
 
 from accuracy_kit.capture import dtensors, exact_norm, launcher
 from accuracy_kit.capture.adapters.base import Events
-from accuracy_kit.errors import CapabilityError
 from accuracy_kit_kernels.dispatch import unintercepted
 from accuracy_kit_kernels.sum_squares import root
 
@@ -56,11 +55,9 @@ class ExactClipping:
         expected, found = ours.item(), dtensors.local_or_itself(theirs).item()
         # Replacing another quantity would hide a fault of the script's.
         if math.isfinite(found) and not math.isclose(found, expected, rel_tol=_SAME_NORM):
-            launcher.refuse(
-                CapabilityError(
-                    f"the script clips by the norm {found:.7g}, but the gradients of all stages have the 2-norm "
-                    f'{expected:.7g}, so components.norm = "exact" cannot stand in for it. Correct the script\'s sum, '
-                    "or clip with accuracy_kit.clip_grad_norm_ and the pipeline's group."
-                )
+            launcher.refuse_norm(
+                f"the script clips by the norm {found:.7g}, but the gradients of all stages have the 2-norm "
+                f'{expected:.7g}, so components.norm = "exact" cannot stand in for it. Correct the script\'s sum, '
+                "or clip with accuracy_kit.clip_grad_norm_ and the pipeline's group."
             )
         return ours

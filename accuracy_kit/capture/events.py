@@ -1,24 +1,25 @@
-"""Turn the moments of a step, whether torch or an adapter reports them, into rows and into events on the bus."""
+"""What an adapter can tell the recorder. Each moment of a step becomes rows, and an event on the bus."""
 
 import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from accuracy_kit import patching
-from accuracy_kit.capture import determinism, dtensors, launcher, losses, stopping
-from accuracy_kit.capture.adapters.base import Piece
-from accuracy_kit.capture.optimizer_steps import Steps
-from accuracy_kit.capture.recording import Recording, as_tensor
-from accuracy_kit.capture.tensors import has_elements, tensors_in
+from accuracy_kit.capture import determinism, dtensors, launcher, losses, patches, stopping
+from accuracy_kit.capture.tensors import as_tensor, has_elements, tensors_in
 from accuracy_kit.records.schema import AMP_SCALE, AMP_SKIPPED
 from accuracy_kit.records.steps import OBSERVED
+
+if TYPE_CHECKING:
+    from accuracy_kit.capture.adapters.base import Piece
+    from accuracy_kit.capture.recording import Recording
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -27,23 +28,24 @@ def shielded(method: _Method) -> _Method:
     """For all that the training calls."""
 
     @functools.wraps(method)
-    def guarded(self: "Relay", /, *args: Any, **kwargs: Any) -> Any:
+    def guarded(self: "Events", /, *args: Any, **kwargs: Any) -> Any:
         self._has_news = True
         return self._shield.run(method, self, *args, **kwargs)
 
     return guarded  # type: ignore[return-value]
 
 
-class Relay:
-    """It implements the `Events` that adapters report to."""
+class Events:
+    """The calls come in the order of a step."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: "Recording") -> None:
         self.recording, self._adapter, self._shield = recording, recording.adapter, recording.shield
         self._calls, self._tell = frozenset(recording.adapter.torch_calls), recording.bus.tell
         self._trainer = os.getpid()
         self._last_step = launcher.profile().get("steps") or math.inf
         self._undo = ExitStack()
-        self._steps = Steps(self._begin_update, self._gradients_are_final, self.after_update, self.guarded)
+        self._nested: list[Optimizer] = []
+        """Those that were stepped within another's step."""
         self._awaits_gradients = self._has_news = self._has_token_losses = False
         self._scaler: Any = None
         self._scaling: Any = None
@@ -67,21 +69,20 @@ class Relay:
             self.recording.journal.wake()
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """Until the recording ends, `owner.name(...)` calls `wrapper(original, ...)`."""
         self._undo.enter_context(patching.wrapped(owner, name, functools.partial(self._shield.around, wrapper)))
 
     def guarded(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        """Return the hook in a form whose errors end the recording, and not the training."""
         return self._shield.guarded(hook)
 
-    @contextmanager
-    def muted(self) -> Iterator[None]:
-        was_muted, self.recording.is_muted = self.recording.is_muted, True
-        try:
-            yield
-        finally:
-            self.recording.is_muted = was_muted
+    def muted(self) -> AbstractContextManager[None]:
+        """torch's calls within are no part of the training, as when a pipeline infers its shapes."""
+        return patches.Inside(self.recording, "is_muted")
 
     @contextmanager
     def own_backward(self, losses: Sequence[torch.Tensor] = ()) -> Iterator[None]:
+        """Around a backward pass that goes past `torch.autograd.backward`, with the losses that it starts from."""
         self.on_backward(losses)
         self.recording.is_in_own_backward = not self.recording.is_muted
         try:
@@ -93,6 +94,7 @@ class Relay:
 
     @shielded
     def inputs(self, inputs: Mapping[str, Any]) -> None:
+        """A forward pass of the training begins, on this data."""
         self._work_begins()
         self.recording.note_numerics()
         self._tell("on_inputs", inputs)
@@ -101,7 +103,8 @@ class Relay:
         self.recording.add_inputs([named for named in data if has_elements(named[1])])
 
     @shielded
-    def compute_weights(self, pieces: Iterable[Piece]) -> None:
+    def compute_weights(self, pieces: Iterable["Piece"]) -> None:
+        """The forward pass uses these. Each name counts once in a step."""
         self.recording.add_compute_weights(pieces)
 
     def _note_compute_weights(self, module: nn.Module | None) -> None:
@@ -112,6 +115,7 @@ class Relay:
 
     @shielded
     def loss(self, loss: torch.Tensor | None, per_token: torch.Tensor | None = None) -> None:
+        """This rank has the loss of a micro-batch."""
         if per_token is not None:
             self._add_token_losses("loss", per_token, is_fallback=False)
         if loss is not None:
@@ -125,6 +129,7 @@ class Relay:
 
     @shielded
     def loss_scale(self, scale: torch.Tensor | float) -> None:
+        """The losses that `backward` is called on in this step are multiplied by this."""
         self._set_loss_scale(as_tensor(scale).reshape(()).to(torch.float32, copy=True))
 
     def _set_loss_scale(self, scale: torch.Tensor | None) -> None:
@@ -134,31 +139,41 @@ class Relay:
 
     @shielded
     def values(self, kind: str, name: str, values: Any, per_rank: bool = False) -> None:
+        """Keep a number or a small tensor exactly."""
         self.recording.add_values(kind, name, values, per_rank)
 
     @shielded
-    def tensors(self, kind: str, pieces: Iterable[Piece], per_rank: bool = False) -> None:
+    def tensors(self, kind: str, pieces: Iterable["Piece"], per_rank: bool = False) -> None:
+        """Digest any other tensors."""
         self.recording.add_tensors([kind], pieces, per_rank)
 
     def declare(self, **capabilities: Any) -> None:
+        """State facts for the findings, such as `clip_grad`, the threshold that was asked for."""
         self.recording.capabilities |= capabilities
 
     @shielded
     def observe(self, code: str | None, told: str) -> None:
+        """Report a finding that no row shows, or without a code a note. `{step}` in the text is the open step."""
         self.evidence(OBSERVED, (code, told.replace("{step}", str(self.recording.steps + 1))))
 
     @shielded
     def evidence(self, topic: str, entry: Any) -> None:
+        """Give plain values to the checks that read this topic."""
         self.recording.add_evidence(topic, entry)
 
     @shielded
     def gradients_ready(self) -> None:
+        """The gradients are summed and not yet clipped."""
         self.recording.add_gradients()
 
     @shielded
     def norm(
         self, norm: torch.Tensor, threshold: float, is_reproducible: bool, coefficient: torch.Tensor | None = None
     ) -> None:
+        """The gradients are about to be clipped, by torch's formula unless a `coefficient` is given.
+
+        A threshold of infinity means that the norm is only measured.
+        """
         recording = self.recording
         recording.add_values("grad_norm", "grad_norm", norm)
         # Some trainers clip to infinity only to learn the norm.
@@ -199,6 +214,7 @@ class Relay:
 
     @shielded
     def on_scale(self, scaler: Any) -> None:
+        """A subclass of torch's `GradScaler` has multiplied a loss by its own code."""
         if self._hears("backward"):
             self._scaling = scaler
             self.loss_scale(scaler._scale)
@@ -212,6 +228,7 @@ class Relay:
         is_reproducible: bool,
         coefficient: torch.Tensor | None = None,
     ) -> None:
+        """Where `torch_calls` has `clip`: the framework's own function clips, and counts as torch's would."""
         if "clip" in self._calls:
             self.recording.note_numerics()
             self.recording.add_gradients(parameters)
@@ -221,6 +238,7 @@ class Relay:
 
     @shielded
     def before_update(self, optimizer: Optimizer) -> None:
+        """The gradients are final."""
         self._begin_update(optimizer)
         self._gradients_are_final(optimizer)
 
@@ -237,6 +255,7 @@ class Relay:
 
     @shielded
     def after_update(self, optimizer: Optimizer) -> None:
+        """The main weights are updated. The step ends when all optimizers have come here."""
         if self._scaler:
             (scaler, stepped), self._scaler = self._scaler, None
             found = list(scaler._per_optimizer_states[id(stepped)]["found_inf_per_device"].values())
@@ -245,7 +264,7 @@ class Relay:
         if self._loss_scale is not None:
             self.recording.add_values("optimizer", AMP_SCALE, self._loss_scale)
             self._set_loss_scale(None)
-        nested, self._steps.nested = self._steps.nested, []
+        nested, self._nested = self._nested, []
         self.recording.after_update(optimizer, nested)
         self._computed.clear()
         self.recording.tapes.when_run(functools.partial(self._tell, "after_update"))
