@@ -1,6 +1,5 @@
 """Find the tensors in whatever a script saves or a model returns, under names that hold no path and no address."""
 
-import os
 import re
 import time
 import types
@@ -14,18 +13,21 @@ from torch import nn
 
 from accuracy_kit.capture import dtensors, modules
 from accuracy_kit.capture.tensors import has_elements
-from accuracy_kit.records.timings import is_timing
+from accuracy_kit.records.timings import is_saved_time
 from accuracy_kit_kernels.dispatch import unintercepted
 
 _MOST_OBJECTS = 3
 """How many objects deep the search goes. Containers do not count."""
 _CONTAINERS = (Mapping, list, tuple, deque)
 _PATH = re.compile(r"(?:~|\.{0,2})/.*|.*/.*\.(?:ckpt|pt|pth|bin|safetensors)")
-_SETTINGS = re.compile(
-    r"(?:.*\.)?(?:(?:\w+_)?(?:args|config|cfg|hparams|hyper_parameters|options|opts|settings)|__metadata__|loops"
-    r"|param_groups\.\d+\.params)(?:\..*)?"
+_GIVEN = re.compile(
+    r"(?i)(?:.*\.)?(?:(?:\w+_)?(?:args|arguments|config|cfg|conf|h(?:yper)?_?param(?:eter)?s|params|opts|options|settings)"
+    r"|__metadata__|\w*_progress|\w*batch_size|\w*accum\w*|world_size|num_workers"
+    r"|(?:\w+_)?(?:pid|port|(?:job|run|task|trial|process|experiment)_?id))(?:\..*)?"
+    r"|(?:.*\.)?(?:opt\.\w+|param_groups\.\d+\.(?:fused|foreach|capturable))"
 )
-"""What a training was given, and how it was divided. A change in these counts where it reaches a result."""
+"""What a training was given, how it was divided, and where it ran. A change in these counts where it has a result."""
+_OF_SETTINGS = re.compile(r"\w*(?:Namespace|Arg(?:ument)?s|Config|Cfg|Options|Settings|Param(?:eter)?s)")
 _DAY = 86_400
 _HELD = (torch.Tensor, torch.ScriptObject)
 _Test = Callable[[Any], bool]
@@ -38,35 +40,46 @@ def tensors_returned(name: str, output: Any) -> Iterator[tuple[str, torch.Tensor
 
 
 def tensors_within(
-    name: str, value: Any, is_passed: _Test = lambda _: False, depth: int = _MOST_OBJECTS, above: tuple[int, ...] = ()
+    name: str, value: Any, is_passed: _Test = lambda _: False, depth: int = _MOST_OBJECTS, above: tuple[Any, ...] = ()
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """No method of the script's is called for that, apart from those of its containers."""
     if isinstance(value, torch.Tensor | np.ndarray):
         yield from _dense(name or "tensor", value)
-    elif not isinstance(value, _LEAVES) and id(value) not in above and not is_passed(value):
+    elif not isinstance(value, _LEAVES) and not any(value is outer for outer in above) and not is_passed(value):
         is_object = not isinstance(value, _CONTAINERS)
         for place, (key, item) in enumerate(items_of(value) if depth or not is_object else ()):
             inner = f"{name}{'.' * bool(name)}{key if _is_steady(key) else place}"
             if _are_numbers(item):
-                if not is_object and depth == _MOST_OBJECTS and _is_result(inner, item):
-                    yield from _dense(inner, np.array(item))
+                if _is_result(inner, item, (*above, value)):
+                    yield from _dense(inner, _as_array(item))
             elif not isinstance(item, _LEAVES):
-                yield from tensors_within(inner, item, is_passed, depth - is_object, (*above, id(value)))
+                yield from tensors_within(inner, item, is_passed, depth - is_object, (*above, value))
+
+
+def _listed(item: Any) -> list[Any]:
+    return list(item) if isinstance(item, list | tuple | set | frozenset) and item else [item]
 
 
 def _are_numbers(item: Any) -> bool:
-    items = item if isinstance(item, list | tuple) and item else [item]
-    return all(isinstance(one, int | float | np.number) and not isinstance(one, bool) for one in items)
+    return all(isinstance(one, int | float | np.number | np.bool_) for one in _listed(item))
 
 
-def _is_result(name: str, numbers: Any) -> bool:
-    """As opposed to a setting, a measured time, a reading of the clock, or the process's own number."""
-    if _SETTINGS.fullmatch(name) or any(map(is_timing, name.split("."))):
+def _is_result(name: str, numbers: Any, holders: tuple[Any, ...]) -> bool:
+    """As opposed to a setting, a measured time or a reading of the clock."""
+    if _GIVEN.fullmatch(name) or any(_OF_SETTINGS.fullmatch(type(holder).__name__) for holder in holders):
         return False
-    if isinstance(numbers, list | tuple):
-        return True
-    is_now = any(abs(numbers // unit - int(time.time())) < _DAY for unit in (1, 10**3, 10**6, 10**9))
-    return not is_now and not (numbers == os.getpid() and "pid" in name.lower())
+    now = time.time()
+    is_clock = any(
+        all((now - _DAY) * unit < number < (now + _DAY) * unit for number in _listed(numbers))
+        for unit in (1, 1e3, 1e6, 1e9)
+    )
+    return not is_clock and not any(map(is_saved_time, name.split(".")))
+
+
+def _as_array(numbers: Any) -> np.ndarray:
+    """Integers beyond 64 bits, as in the state of NumPy's generators, become the bytes of their digits."""
+    array = np.array(sorted(numbers) if isinstance(numbers, set | frozenset) else numbers)
+    return np.frombuffer(repr(array.tolist()).encode(), np.uint8) if array.dtype == object else array
 
 
 def items_of(value: Any) -> Iterable[tuple[Any, Any]]:

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from accuracy_kit.capture import graphs, modules, patches
+from accuracy_kit.capture import graphs, modules
 from accuracy_kit.capture.bus import Listener
 from accuracy_kit.capture.contents import tensors_returned
 from accuracy_kit.capture.journal import Entry
 from accuracy_kit.capture.recording import Recording
 from accuracy_kit.capture.tensors import are_dense
+from accuracy_kit.records.schema import COMPILED_OUTPUT
 from accuracy_kit_kernels.dispatch import unintercepted
 
 _MOST_COPIED, _MOST_HELD = 1 << 22, 1 << 26  # bytes of one call, and of all
@@ -23,10 +24,6 @@ _TOO_LARGE = (
     f"Evaluate under torch.no_grad() or after model.eval(), {_REMEDY}"
 )
 _NO_TENSOR = f"in an evaluation a module returned no tensor. Pass its result to Recorder.record, {_REMEDY}"
-_COMPILED = (
-    "a compiled function runs the model without gradients, and what happens within it is not seen. "
-    f"Compile the model in place of that function, {_REMEDY}"
-)
 
 Outputs = list[tuple[str, torch.Tensor]]
 
@@ -46,6 +43,7 @@ class Evaluations(Listener):
         super().__init__(recording)
         self._trained: set[int] = set()
         self._names: dict[int, tuple[weakref.ref[nn.Module], str | None]] = {}
+        self._weights = set(map(id, modules.parameters_of(recording.adapter.models).values()))
         self._waiting: dict[object, _Call] = {}
         self._unreached: set[int] = set()
         """The modules that are known to have such calls, as a GAN's generator does."""
@@ -67,15 +65,30 @@ class Evaluations(Listener):
             self._record(outputs)
             if not outputs and output is not None and not (module.training and torch.is_grad_enabled()):
                 self.recording.adapter.unseen["evaluation"] = _NO_TENSOR
-        elif not graphs.is_capturing():
-            waiting, key = self._waiting, object()
-            waiting[key] = self._kept(id(module), outputs)
+        else:
+            self._await_gradient(id(module), outputs, nodes)
 
-            def forget(_: object) -> None:
-                waiting.pop(key, None)
+    def after_graph(self, inputs: tuple[Any, ...], returned: Any) -> None:
+        """A graph of a compiled function has run. It is given the weights of whichever model it serves."""
+        if (weight := next(filter(self._weights.__contains__, map(id, inputs)), None)) is None:
+            return
+        outputs = list(tensors_returned(COMPILED_OUTPUT, returned))
+        if nodes := [node for _, tensor in outputs if (node := tensor.grad_fn)]:
+            self._await_gradient(weight, outputs, nodes)
+        else:
+            self._record(outputs)
 
-            for node in nodes:
-                node.register_prehook(forget)
+    def _await_gradient(self, caller: int, outputs: Outputs, nodes: list[Any]) -> None:
+        if graphs.is_capturing():
+            return
+        waiting, key = self._waiting, object()
+        waiting[key] = self._kept(caller, outputs)
+
+        def forget(_: object) -> None:
+            waiting.pop(key, None)
+
+        for node in nodes:
+            node.register_prehook(forget)
 
     @unintercepted
     def _kept(self, module: int, outputs: Outputs) -> _Call:
@@ -109,9 +122,6 @@ class Evaluations(Listener):
 
     def at_the_end(self, recording: Recording, is_final: bool) -> None:
         self._record_unreached(recording)
-        weights = modules.parameters_of(self.recording.adapter.models).values()
-        if any(weight.requires_grad and weight in patches.State.evaluated_in_graphs for weight in weights):
-            self.recording.adapter.unseen.setdefault("evaluation", _COMPILED)
 
     def _record(self, outputs: Outputs) -> None:
         self.recording.add_tensors(["evaluation"], outputs, per_rank=True)

@@ -121,6 +121,11 @@ class Hooks(Events):
                     self._add_token_losses(FUSED_HEAD, values)
 
     @shielded
+    def after_graph(self, inputs: tuple[Any, ...], outputs: Any) -> None:
+        if self._hears("forward"):
+            self._evaluations.after_graph(inputs, outputs)
+
+    @shielded
     def _on_save(self, save: saves.Save) -> None:
         if os.getpid() == self._trainer:
             self._tell("on_save", save)

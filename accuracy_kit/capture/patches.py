@@ -6,13 +6,12 @@ The wrappers are in place only while someone listens, and stay out of the compil
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn, overrides
 from torch.nn.utils import clip_grad
-from torch.utils.weak import WeakIdKeyDictionary
 
 from accuracy_kit import patching
 from accuracy_kit.capture import exact_norm, graphs, launcher
@@ -32,8 +31,6 @@ class State:
     module_hooks: tuple[Callable[[nn.Module], None], ...] = ()
     function_mode: Any = None
     """It is taken off while a module runs, since some modules choose other kernels under any mode."""
-    evaluated_in_graphs = WeakIdKeyDictionary()
-    """The parameters whose modules a compiled function runs without gradients, where no call of a module is heard."""
 
 
 class _Thread(threading.local):
@@ -243,14 +240,19 @@ def _follow_compiler(module: Any) -> None:
 
 
 def _compile(original: Original, tracer: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
-    with suppress(AttributeError):
-        nodes = [node.meta for node in graph.graph.nodes if node.op != "placeholder"]
-        values = [meta.get("example_value") for meta in nodes if meta.get("nn_module_stack")]
-        if values and not thread.in_module and not any(getattr(value, "grad_fn", None) for value in values):
-            for item in tracer.example_inputs():
-                if isinstance(item, nn.Parameter):
-                    State.evaluated_in_graphs[item] = True
-    return original(tracer, graph, *args, **kwargs)
+    """No call of a module is heard within a compiled function, so each of its graphs that has some stands for them."""
+    compiled = original(tracer, graph, *args, **kwargs)
+    if thread.in_module or not any(node.meta.get("nn_module_stack") for node in graph.graph.nodes):
+        return compiled
+
+    @functools.wraps(compiled)
+    def run(*inputs: Any) -> Any:
+        outputs = compiled(*inputs)
+        if not thread.in_module and not is_recomputing():
+            tell("after_graph", inputs, outputs)
+        return outputs
+
+    return run
 
 
 def _rehearse(original: Original, *args: Any, **kwargs: Any) -> Any:

@@ -7,6 +7,8 @@ import dataclasses
 import json
 from typing import Any
 
+import numpy as np
+
 from accuracy_kit.checks.base import Check, Finding
 from accuracy_kit.checks.registry import BUILT_IN, WATCHING, all_checks, blaming
 from accuracy_kit.checks.registry import require_known as require_known
@@ -71,7 +73,13 @@ class Panel:
 def _as_stored(name: str, check: Check, finding: Finding) -> dict[str, Any]:
     if finding.code and finding.code not in check.codes:
         raise RecordError(f"{finding.code} is not among its codes")
-    return json.loads(json.dumps({"check": name, **vars(finding), "step": int(finding.step)}))
+    return json.loads(json.dumps({"check": name, **vars(finding), "step": int(finding.step)}, default=_as_json))
+
+
+def _as_json(fact: Any) -> Any:
+    if not isinstance(fact, np.generic | np.ndarray):
+        raise RecordError(f"one of its facts is a {type(fact).__name__}, and no JSON value")
+    return fact.tolist()
 
 
 def observations_in(metadata: Metadata) -> list[dict[str, Any]]:

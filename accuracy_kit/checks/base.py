@@ -56,10 +56,11 @@ class Check:
 
     @classmethod
     def words(cls, finding: Finding) -> str:
-        """A later release may have stored a sign that this one has no sentence for."""
-        if finding.sign not in cls.sentences:
+        """A sentence may be missing, or ask for other facts, as when another release has stored the finding."""
+        try:
+            return _Wording().format(cls.sentences[finding.sign], step=finding.step, **finding.facts)
+        except KeyError:
             return f"{finding.sign} at step {finding.step}, with the facts {finding.facts}"
-        return _Wording().format(cls.sentences[finding.sign], step=finding.step, **finding.facts)
 
 
 class _Wording(string.Formatter):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -10,7 +11,8 @@ from accuracy_kit.compare.accounts import Sides, of_one, without_names, without_
 from accuracy_kit.compare.coverage import Coverage, Ground
 from accuracy_kit.compare.pairing import partners
 from accuracy_kit.errors import IncomparableError, listed
-from accuracy_kit.records.schema import AMP_SCALE, FUSED_HEAD, Record
+from accuracy_kit.records.migrate import Unread
+from accuracy_kit.records.schema import AMP_SCALE, COMPILED_OUTPUT, FUSED_HEAD, Record
 
 
 def in_common(run: Record, reference: Record, coverage: Coverage) -> Sides:
@@ -20,9 +22,21 @@ def in_common(run: Record, reference: Record, coverage: Coverage) -> Sides:
         if later := [kind for kind in old.metadata.later_kinds if kind not in new.metadata.later_kinds]:
             what = f"kinds that the {role}'s release could not record; bless a new run to cover them"
             sides = without_rows(sides, [side.is_of(*later) for side in sides], Ground.not_held, what, coverage)
+        if Unread.saves in unread_by(old, new):
+            what = f"saves and evaluations that the {role}'s release recorded otherwise; bless a new run to cover them"
+            lone = [_read_otherwise(*sides), _read_otherwise(*sides[::-1])]
+            sides = without_rows(sides, lone, Ground.not_held, what, coverage)
     seeded = [seeding.are_seeded_otherwise(side, run.metadata, reference.metadata) for side in sides]
     what = "generators that the two releases seed each in its way"
     return without_rows(sides, seeded, Ground.not_held, what, coverage)
+
+
+def _read_otherwise(side: Record, other: Record) -> np.ndarray:
+    is_number = pc.is_in(side.rows["dtype"], pa.array(["bool", "int64", "float64"])).to_numpy()
+    is_compiled = pc.starts_with(side.rows["name"], COMPILED_OUTPUT).to_numpy()
+    is_sharded = side.is_of("saved") & (side.metadata.adapter == "megatron")
+    found = side.is_of("saved", "evaluation") & (is_number | is_compiled | is_sharded)
+    return found & (partners(side.rows, other.rows) < 0) if found.any() else found
 
 
 def require_same_recording(sides: Sides, otherwise: Callable[[Record, Record], str | None]) -> None:

@@ -37,6 +37,7 @@ class Unread(StrEnum):
     settings = "paths, nulls, private keys and frameworks' settings"
     objects = "the text in pickled objects"
     metrics = "results that are named like timings"
+    saves = "saved numbers, Megatron's sharded saves, and what compiled functions evaluate"
     fields = "Megatron's validations and unknown fields"
 
 
@@ -49,6 +50,7 @@ def metadata(stored: Mapping[str, Any]) -> Mapping[str, Any]:
     marks = {"is_printed": "curves", "counts_by_position": "token_losses", "kinds": "checkpoint"}
     holds = next((holds for mark, holds in marks.items() if traits.get(mark) not in (None, False)), "run")
     details = _logbook(traits, stored.get("form")) if holds == "curves" else traits
+    stored = {**stored, "unread": [*stored.get("unread", ()), *[Unread.saves] * (holds == "run")]}
     return {**stored, "holds": holds, "description": traits.get("description", "a run"), "details": details}
 
 

@@ -30,6 +30,9 @@ FUSED_HEAD = "fused_head"
 AMP_SCALE = "amp.scale"
 """An `optimizer` row under a gradient scaler: what the step's losses were multiplied by for the backward pass."""
 
+COMPILED_OUTPUT = "compiled.output"
+"""It begins the names of the `evaluation` rows that a compiled function gives."""
+
 LOGGED_RATE = "logged"
 """An `lr` row for the rate that a framework's log shows, which may be the next step's."""
 

@@ -59,6 +59,12 @@ def is_timing(label: str) -> bool:
     return bool(known & _MEASURES or is_rate or (known & _COSTS and known & _WORK))
 
 
+def is_saved_time(key: str) -> bool:
+    """In a training's own state, a duration is its own, and what remains is data."""
+    words = [word for word in _words(key) if word not in _set("remaining run job execution taken spent")]
+    return is_timing(re.sub("duration|latency|wallclock|took|hours|minutes", "time", "_".join(words)))
+
+
 def has_a_word_of_timing(label: str) -> bool:
     others = _set("system flops energy power percentage consumed run")
     return bool((_MEASURES | _UNITS | _COSTS | others).intersection(_words(label)))

@@ -11,6 +11,7 @@ import time
 import warnings
 from collections import deque
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -22,7 +23,8 @@ import loops
 import oracles
 from accuracy_kit import Recorder
 from accuracy_kit.readers.runs import open_record
-from program import answer, judge, kit
+from accuracy_kit.records.migrate import Unread
+from program import answer, judge, kit, variant
 
 
 def rows(folder, kind):
@@ -262,8 +264,9 @@ def saving(state, *files):
 
 def test_saved_numbers_count_and_settings_and_times_do_not(tmp_path):
     for name, position, clock in (("a", 7, 1), ("b", 7, 2), ("c", 8, 1)):
-        state = {"loader": {"position": position}, "best": [0.5, 0.25], "args": {"workers": clock}, "fused": clock > 1}
+        state = {"loader": {"position": position}, "best": [0.5, 0.25], "args": {"workers": clock}, "batch_size": clock}
         state |= {"elapsed": clock / 3, "written": time.time() + clock, "parsed": argparse.Namespace(port=clock)}
+        state |= dict.fromkeys(["duration", "run_time", "time_taken", "slurm_job_id", "master_port"], clock)
         loops.plain(tmp_path / name, meddle=saving(state, io.BytesIO()))
     assert [name for _, name, _ in rows(tmp_path / "a", "saved")] == ["loader.position", "best"]
     assert judge(tmp_path / "b", tmp_path / "a")["passed"]
@@ -283,15 +286,52 @@ def test_files_that_exchange_their_names_give_no_verdict(save, tmp_path):
     assert "one another's file names" in answer("compare", tmp_path / "c", tmp_path / "a", expect=2)["reason"]
 
 
-@pytest.mark.parametrize("is_function", [True, False])
-def test_an_evaluation_within_a_compiled_function_is_unseen(is_function, tmp_path):
-    def evaluate(model):
-        with torch.no_grad():
-            torch.compile((lambda x: model(x) * 2) if is_function else model, backend="eager")(loops.batch()[0])
+@pytest.mark.parametrize("context", [torch.no_grad, torch.enable_grad])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_an_evaluation_within_a_compiled_function_has_a_row_and_training_has_none(context, backend, tmp_path):
+    model, (x, _) = nn.Linear(5, 2), loops.batch()
+    loss = torch.compile(lambda x: model(x).square().sum(), backend=backend)
+    with Recorder(model, optimizer := torch.optim.SGD(model.parameters()), tmp_path):
+        for _ in range(2):
+            loss(x).backward()
+            optimizer.step()
+        with context():
+            result = loss(x * 2)
+    assert rows(tmp_path, "evaluation") == [(2, "compiled.output.0", oracles.digest(result.detach()))]
 
-    loops.plain(tmp_path, meddle=after(3, evaluate))
-    assert [gap["kind"] for gap in open_record(tmp_path).metadata.unseen] == ["evaluation"] * is_function
-    assert len(rows(tmp_path, "evaluation")) == (not is_function)
+
+@dataclasses.dataclass
+class Progress:
+    position: int
+
+
+STATES = [
+    Progress,
+    lambda value: np.random.default_rng(value).bit_generator.state,
+    lambda value: {"samples_remaining": [value, 3]},
+    lambda value: {"loops": {"loader": {"position": value}}},
+    lambda value: {"stopped": value == 1},
+    lambda value: {"seen": {value, 9}},
+]
+
+
+@pytest.mark.parametrize("state", STATES)
+def test_a_saved_number_is_found_in_whatever_holds_it(state, tmp_path):
+    for value in (1, 2):
+        loops.plain(tmp_path / str(value), meddle=saving(state(value), io.BytesIO()))
+    assert judge(tmp_path / "1", tmp_path / "2")["first"]["kind"] == "saved"
+
+
+def test_a_record_from_before_saved_numbers_counted_passes_without_them(tmp_path):
+    for name, state in {
+        "old": {"betas": {0: 0.9}},
+        "new": {"betas": (0.9,), "best": 1.5},
+        "more": torch.ones(1),
+    }.items():
+        loops.plain(tmp_path / name, meddle=saving(state, io.BytesIO()))
+    old = variant(open_record(tmp_path / "old"), tmp_path / "stored", unread=[Unread.saves]).path
+    assert judge(tmp_path / "new", old)["not_compared"] == {"run": 2, "reference": 1}
+    assert not judge(tmp_path / "more", old)["passed"]
 
 
 SAVES_ELSEWHERE = """

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import pyarrow.compute as pc
 
 from accuracy_kit.compare.causes.changed_weights import on_which_side
+from accuracy_kit.compare.naming import ignore_flag
 from accuracy_kit.compare.pairing import Difference, Differences, Row, rows_of
 from accuracy_kit.compare.result import Finding
 from accuracy_kit.records.kinds import OUTCOMES
@@ -59,6 +60,8 @@ def _what_differs(differences: Differences, first: Difference, is_bitwise: bool)
 def _as_saved(differences: Differences, run: Row, reference: Row) -> str:
     if run["dtype"] != reference["dtype"]:
         return f", which is {run['dtype']}, and {reference['dtype']} in the reference"
+    if not run["shape"]:
+        return f". If that number is a setting, a time or an id, leave it out with {ignore_flag(run['name'])}"
     sides = (differences.run, run), (differences.reference, reference)
     if not all(len(rows_of(rows, run["step"], "weight")) for rows, _ in sides):
         return ""
