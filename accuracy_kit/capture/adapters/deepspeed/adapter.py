@@ -74,9 +74,10 @@ class DeepSpeed(Adapter):
         self._engine, self._storage = engine, storage_of(engine)
         self._mains = self._storage.mains
         self.torch_calls = ["forward", "cross_entropy", "backward", *([] if self._storage.is_sharded else ["clip"])]
-        self._optimizer: Any = _WholeOptimizer(self._storage.inner, self._mains)
+        whole: Any = _WholeOptimizer(self._storage.inner, self._mains)
+        self._optimizer = whole
         names = {id(item): name for name, item in reversed(modules.parameters_of(self.models).items())}
-        trained = parameters_of(self._optimizer)
+        trained = parameters_of(whole)
         if not trained or any(id(item) not in names for item in trained):
             raise UnknownInsides("its optimizer does not train the model's parameters, or not only those")
         self._names = {id(item): names[id(item)] for item in trained}
