@@ -43,7 +43,6 @@ class Evaluations(Listener):
         super().__init__(recording)
         self._trained: set[int] = set()
         self._names: dict[int, tuple[weakref.ref[nn.Module], str | None]] = {}
-        self._weights = set(map(id, modules.parameters_of(recording.adapter.models).values()))
         self._waiting: dict[object, _Call] = {}
         self._unreached: set[int] = set()
         """The modules that are known to have such calls, as a GAN's generator does."""
@@ -68,13 +67,11 @@ class Evaluations(Listener):
         else:
             self._await_gradient(id(module), outputs, nodes)
 
-    def after_graph(self, inputs: tuple[Any, ...], returned: Any) -> None:
-        """A graph of a compiled function has run. It is given the weights of whichever model it serves."""
-        if (weight := next(filter(self._weights.__contains__, map(id, inputs)), None)) is None:
-            return
+    def after_graph(self, graph: int, returned: Any) -> None:
+        """A graph of a compiled function has run some model, which may be a copy or a gathered shard."""
         outputs = list(tensors_returned(COMPILED_OUTPUT, returned))
         if nodes := [node for _, tensor in outputs if (node := tensor.grad_fn)]:
-            self._await_gradient(weight, outputs, nodes)
+            self._await_gradient(graph, outputs, nodes)
         else:
             self._record(outputs)
 

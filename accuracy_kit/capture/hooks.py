@@ -121,9 +121,9 @@ class Hooks(Events):
                     self._add_token_losses(FUSED_HEAD, values)
 
     @shielded
-    def after_graph(self, inputs: tuple[Any, ...], outputs: Any) -> None:
+    def after_graph(self, graph: int, outputs: Any) -> None:
         if self._hears("forward"):
-            self._evaluations.after_graph(inputs, outputs)
+            self._evaluations.after_graph(graph, outputs)
 
     @shielded
     def _on_save(self, save: saves.Save) -> None:

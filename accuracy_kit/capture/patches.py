@@ -248,8 +248,8 @@ def _compile(original: Original, tracer: Any, graph: Any, *args: Any, **kwargs: 
     @functools.wraps(compiled)
     def run(*inputs: Any) -> Any:
         outputs = compiled(*inputs)
-        if not thread.in_module and not is_recomputing():
-            tell("after_graph", inputs, outputs)
+        if not thread.in_module and not is_recomputing() and any(isinstance(item, nn.Parameter) for item in inputs):
+            tell("after_graph", id(compiled), outputs)
         return outputs
 
     return run

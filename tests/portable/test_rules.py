@@ -130,3 +130,11 @@ def test_sums_at_indices_are_exact_in_any_order(device):
 def test_the_scaler_acts_as_torch_s_does():
     x = inputs(0, torch.float32, False)[0]
     torch.testing.assert_close(run(scaled, [x]), scaled(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("operation", [torch.add, torch.sub, torch.mul, torch.div])
+def test_a_number_may_stand_on_the_left(operation):
+    x = torch.tensor([3.0, -0.7])
+    with portable():
+        result = operation(2.0, x)
+    assert torch.equal(result, operation(2.0, x.double()).float())

@@ -21,7 +21,9 @@ Operand = torch.Tensor | float
 _WIDE = (torch.float32, torch.float64)
 
 
-def _is_plain(left: torch.Tensor, right: Operand) -> bool:
+def _is_plain(left: Operand, right: Operand) -> bool:
+    if not isinstance(left, torch.Tensor):
+        return False
     if isinstance(right, torch.Tensor):
         return left.dtype == right.dtype and not left.dtype.is_complex
     return left.dtype in _WIDE and not isinstance(right, complex)
@@ -83,8 +85,8 @@ def _complex_product(left: torch.Tensor, right: Operand) -> torch.Tensor:
 
 @rule(aten.div.Tensor, aten.div.Scalar)
 def divide(left: torch.Tensor, right: Operand) -> torch.Tensor:
-    is_beside = isinstance(right, torch.Tensor) and left.device == right.device
-    if is_beside and left.dtype in _WIDE and _is_plain(left, right):
+    is_beside = _is_plain(left, right) and isinstance(right, torch.Tensor) and left.device == right.device
+    if is_beside and left.dtype in _WIDE:
         return left / right
     dtype = torch.result_type(left, right)
     if not dtype.is_floating_point and not dtype.is_complex:
