@@ -94,8 +94,8 @@ def circumstances(metadata: Metadata) -> dict[str, Any]:
 def step_range(run: Record, reference: Record, scope: Scope) -> tuple[int, int]:
     if not (run.has_steps and reference.has_steps):
         return run.metadata.steps + 1, run.metadata.steps
-    for side in (run, reference) if _count_by_position(run, reference) else ():
-        if not scope.steps or side.metadata.steps < scope.steps:
+    for side in (run, reference):
+        if not side.knows_its_steps and (not scope.steps or side.metadata.steps < scope.steps):
             require_whole(side)
     earlier, later = sorted((run, reference), key=lambda record: record.metadata.first_step)
     if later.metadata.first_step >= earlier.metadata.steps:
@@ -135,7 +135,7 @@ def require_pairable_ranks(run: Record, reference: Record) -> None:
         return
     per_rank = pc.field("rank").is_valid() & ~pc.field("replica")
     kinds = {kind for side in (run, reference) for kind in pc.unique(side.rows.filter(per_rank)["kind"]).to_pylist()}
-    if kinds and _count_by_position(run, reference):
+    if kinds and not run.knows_its_steps:
         raise IncomparableError(
             f"{run.path} and {reference.path} have lines of {run.metadata.ranks} and {reference.metadata.ranks} ranks, "
             "which cannot be paired. Give the logs of all ranks, from runs with one layout."
@@ -147,7 +147,3 @@ def require_pairable_ranks(run: Record, reference: Record) -> None:
             f"{', '.join(sorted(kinds))} rows cannot be paired. Leave those out with --only {','.join(others)}, "
             "or compare with --noise, which pools them."
         )
-
-
-def _count_by_position(*sides: Record) -> bool:
-    return not all(side.knows_its_steps for side in sides)

@@ -88,7 +88,6 @@ class Sheet:
             self.steps = [*epochs] if self.by_epoch else self.steps
 
     def steps_of(self, label: str) -> list[Any] | None:
-        """Return the step of each of its values, or None if they have none."""
         column = self.columns[label]
         steps = [self.steps[index] for index in column]
         if not all(map(NUMBER.fullmatch, column.values())):

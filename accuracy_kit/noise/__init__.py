@@ -1,7 +1,4 @@
-"""Tell rounding from a bug, by a floor that reruns with rounding-sized noise have measured.
-
-These names are all that other features use.
-"""
+"""Tell rounding from a bug, by a floor that reruns with rounding-sized noise have measured."""
 
 import importlib
 from types import ModuleType

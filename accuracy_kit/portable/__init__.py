@@ -19,7 +19,6 @@ __all__ = ["is_active", "rule"]
 
 
 def is_active() -> bool:
-    """Tell whether this thread's operators are portable."""
     # Another thread may be half way through importing the module.
     current = getattr(sys.modules.get(f"{__name__}.mode"), "current", None)
     return current is not None and current() is not None

@@ -29,7 +29,6 @@ def _typed(record: Record) -> Record:
 
 
 def read(path: Path) -> list[Record] | None:
-    """Read a record file, or a zip file of runs."""
     is_ours = start_of(path).startswith((b"PAR1", b"PK\x03", b"PK\x05")) or path.suffix == ".parquet"
     return open_records(path) if is_ours and path.is_file() else None
 

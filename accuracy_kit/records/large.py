@@ -1,6 +1,6 @@
 """A run that is too large to load without need."""
 
-import copy
+import dataclasses
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -23,10 +23,9 @@ def opened(path: Path, is_trusted: bool = False) -> Record:
     stream = store.Stream(path)
     if not stream.metadata.is_run or (stream.size <= ROWS and path.stat().st_size <= _BYTES):
         return stream.whole()
-    if not is_trusted:
-        groups = (rows["step"].to_numpy() for rows in stream.tables())
-        ends = [(steps[0], steps[-1], (np.diff(steps) >= 0).all()) for steps in groups]
-        if not all(is_sorted for *_, is_sorted in ends) or (np.diff(np.ravel([end[:2] for end in ends])) < 0).any():
+    steps = np.zeros(0)
+    for rows in () if is_trusted else stream.tables():  # which checks the seal
+        if (np.diff(steps := np.append(steps[-1:], rows["step"])) < 0).any():
             raise RecordError(f"the steps of {path} are out of order. Make the run again.")
     record = _LargeRecord(SCHEMA.empty_table(), stream.metadata, path)
     del vars(record)["rows"]  # which uncovers the property
@@ -52,9 +51,7 @@ class _LargeRecord(Record):
         return self.stream.size if self.is_unread else super().size
 
     def whole(self) -> Record:
-        record = copy.copy(self)
-        vars(record)["rows"] = self.rows
-        return record
+        return dataclasses.replace(self)
 
     def scan(self, columns: Collection[str]) -> Iterator[pa.Table]:
         return store.scan(self.path, columns) if self.is_unread else super().scan(columns)

@@ -96,7 +96,6 @@ def _read_file(file: Path) -> tuple[list[Entry], str | None]:
 
 
 def regrouped(record: Record, micro_batches: int) -> Record:
-    """Return the log with that many micro-batches to a step."""
     entries = (Entry(**row) for row in record.rows.select(list(Entry._fields)).to_pylist())
     return _record(entries, record.metadata, record.path, micro_batches)
 
@@ -133,7 +132,6 @@ def _record(entries: Iterable[Entry], metadata: Metadata, path: Path, micro_batc
 
 
 def of_run(run: Record) -> Record:
-    """Return the log that a run amounts to."""
     entries = list(_entries(run))
     most = max(map(len, _streams(entries).values()), default=0)
     per_step = max(most // max(run.metadata.steps - run.metadata.first_step, 1), 1)

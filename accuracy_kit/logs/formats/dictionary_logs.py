@@ -31,7 +31,6 @@ _BY_SWIFT = {"loss": (".4f", ".8f", FP32), RATE[1]: (".8f", EXACT), "*": (".8f",
 
 
 def read_state(path: Path) -> Record | None:
-    """Read trainer_state.json."""
     start = list(itertools.islice(text.lines(path), 50)) if text.is_json(path) else []
     first = next((line for line in start if line.lstrip().startswith("{")), "")
     # ms-swift's JSON lines end with a copy of the state.
