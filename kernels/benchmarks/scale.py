@@ -70,7 +70,8 @@ def measure(*arguments: object) -> tuple[float, float]:
 
 
 def compare(run: Path) -> None:
-    for label, other in (("identical", run / store.FILE_NAME), ("diverged", run / "diverged.parquet")):
+    same = shutil.copy(run / store.FILE_NAME, run / "same.parquet")
+    for label, other in (("identical", same), ("diverged", run / "diverged.parquet")):
         commands = (("-c", READ), ("-m", "accuracy_kit", "compare"))
         rounds = [[measure(*command, run / store.FILE_NAME, other) for command in commands] for _ in range(3)]
         theirs, ours = (statistics.median(results[side][0] for results in rounds) for side in (0, 1))
@@ -81,7 +82,7 @@ def launch(run: Path) -> None:
     """The whole of `accuracy-kit run`, on a command that only puts the recorded parts in place."""
     baseline = run / "baselines" / "command" / "portable.parquet"
     baseline.parent.mkdir(parents=True)
-    baseline.hardlink_to(run / store.FILE_NAME)
+    baseline.hardlink_to(run / "same.parquet")
     command = ("--", "sh", "-c", f'ln "$0"/* "${OUT_VARIABLE}/{parts.FOLDER}"', run / "kept")
     for label, flags in (("run", ()), ("run --check", ("--check", "--baselines", run / "baselines"))):
         seconds, peak = measure("-m", "accuracy_kit", "run", "--out", run / "launched", *flags, *command)
