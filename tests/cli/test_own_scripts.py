@@ -126,6 +126,7 @@ def test_a_second_copy_of_the_kit_on_the_path_does_not_record_twice(tmp_path):
     assert report("run", "--", "python", "train.py", cwd=tmp_path, env={"PYTHONPATH": "copy"}, cold=True)["steps"] == 2
 
 
+@pytest.mark.sweep
 def test_it_stops_seeds_digests_the_checkpoint_and_keeps_sitecustomize(tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text("MINE = 1")

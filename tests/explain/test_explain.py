@@ -57,6 +57,7 @@ def test_another_instruction_set_is_the_environment(blessed):
     assert "its input tensors agree" in text
 
 
+@pytest.mark.sweep
 def test_an_unseeded_generator_is_nondeterminism(blessed):
     options = {"cwd": blessed.root, "env": blessed.env | {"UNSEEDED": "1"}}
     kit("run", "train.toml", "--out", "runs/bad", **options)
@@ -67,6 +68,7 @@ def test_an_unseeded_generator_is_nondeterminism(blessed):
     assert (result["cause"], "a variable or a file" in result["not_reproduced"][-1]) == ("unknown", True)
 
 
+@pytest.mark.sweep
 def test_an_injected_fault_is_the_code_and_needs_no_commit(tmp_path):
     run = ("run", "invariant", *sets("parallel.ranks=1", "model.layers=1", "steps=2"), "--out")
     kit(*run, "good", cwd=tmp_path)

@@ -88,3 +88,31 @@ def test_an_operator_with_no_deterministic_backward_is_named(tmp_path):
     named = " ".join(report("run", "--", sys.executable, "train.py", cwd=tmp_path)["nondeterministic"])
     assert "adaptive_avg_pool2d_backward" in named
     assert "attention" in named.lower()
+
+
+COMPILED_FUNCTION = """
+import sys, torch
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.GELU(), torch.nn.Linear(256, 256)).cuda()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+loss = torch.compile(lambda x: model(x).square().mean(), mode=sys.argv[1])
+for _ in range(6):
+    optimizer.zero_grad()
+    loss(torch.randn(64, 256, device="cuda")).backward()
+    optimizer.step()
+with torch.no_grad():
+    loss(torch.full((64, 256), float(sys.argv[2]), device="cuda"))
+torch.save(model.state_dict(), "final.pt")
+"""
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_compiled_function_keeps_its_bits_and_its_evaluation_counts(mode, tmp_path):
+    (tmp_path / "train.py").write_text(COMPILED_FUNCTION)
+    subprocess.run([sys.executable, "train.py", mode, "1"], cwd=tmp_path, check=True)
+    unrecorded = (tmp_path / "final.pt").read_bytes()
+    for out, value in (("a", 1), ("b", 2)):
+        kit("run", "--out", out, "--", sys.executable, "train.py", mode, value, cwd=tmp_path)
+    assert (tmp_path / "final.pt").read_bytes() == unrecorded
+    found = judge(tmp_path / "b", tmp_path / "a")
+    assert (found["first"]["step"], found["first"]["kind"], found["differing"]["records"]) == (6, "evaluation", 1)

@@ -71,7 +71,9 @@ def test_uncommitted_changes_a_build_and_a_tolerance(project):
     ("launcher", "cause"),
     [
         ("cd {root}; {python} train.py; true", "changed into {root},"),
-        pytest.param("{python} {root}/train.py; true", "read {root}/train.py,", marks=pytest.mark.cold),
+        pytest.param(
+            "{python} {root}/train.py; true", "read {root}/train.py,", marks=[pytest.mark.cold, pytest.mark.sweep]
+        ),
         ("{python} -c 'exec(open(\"link.py\").read())'", "read {root}/train.py through the link"),
     ],
 )
