@@ -186,15 +186,17 @@ class _Steps:
 class _Deaths:
     """Finds the ranks that ended first and without a word, since one's end brings down the others."""
 
-    def __init__(self, out: Path, node: int) -> None:
-        self._out, self._marks = out, lambda event: protocol.marks(out, event, node)
+    def __init__(self, out: Path, node: Node) -> None:
+        self._out, self._marks = out, lambda event: protocol.marks(out, event, node.rank)
+        self._are_local = node.nodes > 1  # a lone launcher's may be a Ray cluster's
         self._living, self._first = set[int](), set[int]()
 
     def follow(self) -> None:
         if not self._first:
             trainers = self._marks("training")
             before, self._living = self._living, set(filter(psutil.pid_exists, trainers))
-            self._first = {process for process in before - self._living if not self._has_end(trainers[process])}
+            gone = (trainers.keys() if self._are_local else before) - self._living  # some die before the first look
+            self._first = {process for process in gone if not self._has_end(trainers[process])}
 
     def note(self, has_failed: bool = True) -> str:
         trainers, failed, dead = self._marks("training"), self._marks("failed"), self._marks("dead")
@@ -208,7 +210,7 @@ class _Deaths:
 
 
 def _watch(child: Child, profile: CommandProfile, out: Path, on_step: OnStep, node: Node) -> Failure | None:
-    steps, deaths = _Steps(profile, out, on_step), _Deaths(out, node.rank)
+    steps, deaths = _Steps(profile, out, on_step), _Deaths(out, node)
     child.before_notice = steps.note_notice
     while True:
         status = child.poll()
