@@ -10,7 +10,7 @@ from program import codes, judge, kit, report, variant
 from sweeps import cases
 
 SCRIPT = """
-import json, multiprocessing, os, random, subprocess, sys, numpy, torch
+import json, multiprocessing, os, random, subprocess, sys, numpy.random, torch
 
 def draw(label):
     with open(f"drawn-{label}.json", "w") as file:
