@@ -22,9 +22,9 @@ _CONTAINERS = (Mapping, list, tuple, deque)
 _PATH = re.compile(r"(?:~|\.{0,2})/.*|.*/.*\.(?:ckpt|pt|pth|bin|safetensors)")
 _GIVEN = re.compile(
     r"(?i)(?:.*\.)?(?:(?:\w+_)?(?:args|arguments|config|cfg|conf|h(?:yper)?_?param(?:eter)?s|params|opts|options|settings)"
-    r"|__metadata__|\w*_progress|\w*batch_size|\w*accum\w*|world_size|num_workers"
+    r"|__metadata__|loops\..*_progress|\w*batch_size|\w*accum\w*_(?:steps|batches)|world_size|num_workers"
     r"|(?:\w+_)?(?:pid|port|(?:job|run|task|trial|process|experiment)_?id))(?:\..*)?"
-    r"|(?:.*\.)?(?:opt\.\w+|param_groups\.\d+\.(?:fused|foreach|capturable))"
+    r"|(?:.*\.)?param_groups\.\d+\.(?:fused|foreach|capturable)"
 )
 """What a training was given, how it was divided, and where it ran. A change in these counts where it has a result."""
 _OF_SETTINGS = re.compile(r"\w*(?:Namespace|Arg(?:ument)?s|Config|Cfg|Options|Settings|Param(?:eter)?s)")

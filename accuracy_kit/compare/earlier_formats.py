@@ -33,8 +33,11 @@ def in_common(run: Record, reference: Record, coverage: Coverage) -> Sides:
 
 def _read_otherwise(side: Record, other: Record) -> np.ndarray:
     is_number = pc.is_in(side.rows["dtype"], pa.array(["bool", "int64", "float64"])).to_numpy()
+    # That release had single numbers only, and this one also has lists of them.
+    is_old = Unread.saves in side.metadata.unread
+    is_number = is_number & (pc.list_value_length(side.rows["shape"]).fill_null(0).to_numpy() <= 1 - is_old)
     is_compiled = pc.starts_with(side.rows["name"], COMPILED_OUTPUT).to_numpy()
-    is_sharded = side.is_of("saved") & (side.metadata.adapter == "megatron")
+    is_sharded = side.is_of("saved") & (side.metadata.adapter == "megatron" and not is_old)
     found = side.is_of("saved", "evaluation") & (is_number | is_compiled | is_sharded)
     return found & (partners(side.rows, other.rows) < 0) if found.any() else found
 

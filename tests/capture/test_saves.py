@@ -57,6 +57,9 @@ STATES = [
     lambda value: np.random.default_rng(value).bit_generator.state,
     lambda value: {"samples_remaining": [value, 3]},
     lambda value: {"loops": {"loader": {"position": value}}},
+    lambda value: {"opt": {"step": value}},
+    lambda value: {"data_progress": value},
+    lambda value: {"accumulated_loss": value / 3},
     lambda value: {"stopped": value == 1},
     lambda value: {"seen": {value, 9}},
 ]
@@ -79,6 +82,9 @@ def test_a_record_from_before_saved_numbers_counted_passes_without_them(tmp_path
     old = variant(open_record(tmp_path / "old"), tmp_path / "stored", unread=[Unread.saves]).path
     assert judge(tmp_path / "new", old)["not_compared"] == {"run": 2, "reference": 1}
     assert not judge(tmp_path / "more", old)["passed"]
+    loops.plain(tmp_path / "ids", meddle=saving({"ids": torch.arange(3)}))
+    with_ids = variant(open_record(tmp_path / "ids"), tmp_path / "stored ids", unread=[Unread.saves]).path
+    assert judge(tmp_path / "new", with_ids)["first"]["name"] == "ids"
 
 
 SAVES_ELSEWHERE = """
