@@ -1,13 +1,15 @@
 """Compute again, wider or with the same random numbers, and measure how far two results are apart."""
 
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
+
+_DEVICES = ("cpu", "cuda")
 
 
 def is_float(item: Any) -> bool:
@@ -65,6 +67,19 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
     tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def autocast_now() -> dict[str, torch.dtype]:
+    return {kind: torch.get_autocast_dtype(kind) for kind in _DEVICES if torch.is_autocast_enabled(kind)}
+
+
+@contextmanager
+def autocasting(dtypes: Mapping[str, torch.dtype]) -> Iterator[None]:
+    """On for those kinds of device, and off for the others."""
+    with ExitStack() as undo:
+        for kind in dtypes.keys() | autocast_now().keys():
+            undo.enter_context(torch.autocast(kind, dtypes.get(kind), kind in dtypes, cache_enabled=False))
+        yield
 
 
 class Randomness:

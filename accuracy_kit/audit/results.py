@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from accuracy_kit.records.atomic import replacing
+
 Result = Literal["passed", "failed", "inapplicable", "unable"]
 
 EXPERIMENTS = (
@@ -23,9 +25,8 @@ class Plan(NamedTuple):
     draws: bool = False
     """Whether to measure which positions each token depends on, for the page."""
 
-    @property
-    def compiled_step(self) -> int:
-        return self.step - 1 or self.last_step
+    def compiled_step(self, first_step: int) -> int:
+        return self.step - 1 if self.step - 1 > first_step else self.last_step
 
 
 @dataclass
@@ -62,7 +63,8 @@ def folder_of(run: Path) -> Path:
 
 def write(run: Path, rank: int, outcomes: list[Outcome]) -> None:
     folder_of(run).mkdir(exist_ok=True)
-    (folder_of(run) / f"rank-{rank}.json").write_text(json.dumps(list(map(asdict, outcomes))))
+    with replacing(folder_of(run) / f"rank-{rank}.json") as file:
+        file.write(json.dumps(list(map(asdict, outcomes))).encode())
 
 
 def read(run: Path, rank: int) -> list[Outcome]:

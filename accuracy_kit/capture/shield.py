@@ -149,4 +149,5 @@ def _outside_users_modes() -> Iterator[None]:
         yield
     finally:
         for mode in reversed(theirs):
-            _push_mode(mode)
+            if not getattr(mode, "has_ended", False):  # a watcher's own mode ends within its work
+                _push_mode(mode)

@@ -1,5 +1,6 @@
 """Open a process's recording with the adapter that knows its training, and with the features' watchers."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,14 @@ from accuracy_kit.capture.adapters.megatron.adapter import Megatron
 from accuracy_kit.capture.adapters.pipeline.adapter import Pipeline
 from accuracy_kit.capture.adapters.plain_torch import PlainTorch
 from accuracy_kit.capture.adapters.torchtitan import Torchtitan
+from accuracy_kit.capture.bus import Listener
 from accuracy_kit.capture.hooks import Hooks
 from accuracy_kit.capture.options import Options, unmatched
 from accuracy_kit.capture.recording import Recording
 from accuracy_kit.capture.shield import Shield
 from accuracy_kit.errors import AccuracyKitError, RecordError, UsageError
 from accuracy_kit.explain import watcher as tracer
+from accuracy_kit.launch import protocol
 from accuracy_kit.profile import plugins
 from accuracy_kit.records import parts
 
@@ -49,7 +52,15 @@ def begin(
     doubts = {parts.UNMATCHED + pattern: True for pattern in mistyped}
     facts = {**facts, "capabilities": {**facts.get("capabilities", {}), **doubts}}
     recording = Recording(out, adapter, optimizers, options, first_step, facts, shield)
-    return Hooks(recording, [*checks.watchers_for(recording), *tracer.listeners()])
+    return Hooks(recording, [*checks.watchers_for(recording), *tracer.listeners(), *_auditors()])
+
+
+def _auditors() -> list[type[Listener]]:
+    if protocol.AUDIT_VARIABLE not in os.environ:
+        return []
+    from accuracy_kit.audit.watcher import Auditor  # an ordinary recording must not load the experiments
+
+    return [Auditor]
 
 
 def _adapter_for(training: Training) -> Adapter:

@@ -1,0 +1,83 @@
+"""The slope of one backward pass's loss, by plain autograd on a replay of the tape.
+
+The replay has no hook, checkpoint, cache or framework in it, and gradients pass through every collective.
+"""
+
+from collections import defaultdict
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from accuracy_kit.audit import ranks
+from accuracy_kit.audit.gradients.functions import Functions
+from accuracy_kit.audit.gradients.passes import Pass, Passes, Sketches
+from accuracy_kit.audit.tape.copies import sketch_of
+from accuracy_kit.audit.tape.entries import Entry, Exchange, FunctionCall, Mark, Value
+from accuracy_kit.audit.tape.replay import Replay, flattened, needed_for
+from accuracy_kit.audit.tape.tape import Tape
+
+
+class Slope(NamedTuple):
+    weights: Sketches
+    marks: dict[Mark, np.ndarray]
+    results: list[np.ndarray]
+
+
+class Reference:
+    def __init__(self, tape: Tape, passes: Passes, functions: Functions, backward: Pass) -> None:
+        self._passes, self.backward = passes, backward
+        index = passes.all.index(backward)
+        start = passes.all[index - 1].end if index else 0
+        self.is_coupled = False
+        """Whether a rank's gradient means anything only in the sum over ranks."""
+        opened: list[FunctionCall] = []
+
+        def opens(entry: FunctionCall) -> bool:
+            opened.append(entry)
+            return functions.opens(entry)
+
+        earlier, own = (
+            list(flattened(tape.entries[part], opens)) for part in (slice(start), slice(start, backward.end))
+        )
+        self.roots = [use.value for use in backward.roots]
+        needed = needed_for(self.roots, earlier + own)
+        values = {value for entry in needed for value in entry.outputs}
+        leaves = [use.value for entry in needed for use in entry.uses if use.value.leaf is not None]
+        self.is_coupled = ranks.count() > 1 and (
+            any(not all(use.is_cut for use in entry.uses) for entry in ranks.exchanges_in(needed))
+            or any(functions.couples_ranks(entry) and not values.isdisjoint(entry.outputs) for entry in opened)
+            or any(value.is_hidden for value in leaves)
+        )
+        # Another rank may need a collective that this one does not.
+        self.entries = needed_for(self.roots, earlier + own, {entry for entry in own if isinstance(entry, Exchange)})
+        self.has_unseen_exchange = any(entry.is_unseen for entry in ranks.exchanges_in(needed))
+
+    def slope(self, wide: torch.dtype | None) -> Slope:
+        marks: dict[Mark, np.ndarray] = {}
+
+        def hook(entry: Entry, values: dict[Value, torch.Tensor]) -> None:
+            if isinstance(entry, Mark) and entry in self.backward.marks:
+                if (tensor := values[entry.uses[0].value]).requires_grad:
+                    tensor.register_hook(partial(_keep, marks, entry))
+
+        replay = Replay(self.entries, self.roots, wide).run(has_gradients=True, visit=hook)
+        ends = [replay.values.get(value, value.data) for value in self.roots]
+        roots, upstream = [replay.baton], [torch.ones_like(replay.baton)]
+        for end, weight in zip(ends, self.backward.upstream, strict=True):
+            if end is not None and end.requires_grad:
+                roots.append(end)
+                upstream.append(torch.ones_like(end) if weight is None else weight.to(end.dtype).expand_as(end).clone())
+        torch.autograd.backward(roots, upstream)
+        weights: dict[str, Any] = defaultdict(float)
+        for value, tensor in replay.leaves.items():
+            if value.leaf is not None and id(value.leaf) in self.backward.wanted and tensor.grad is not None:
+                for name, sketch in self._passes.sketches_of(value.leaf, tensor.grad).items():
+                    weights[name] += sketch
+        return Slope(dict(weights), marks, [sketch_of(end) for end in ends if end is not None])
+
+
+def _keep(marks: dict[Mark, np.ndarray], mark: Mark, gradient: torch.Tensor | None) -> None:
+    if gradient is not None:
+        marks[mark] = sketch_of(gradient)
