@@ -19,7 +19,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.fixture
 def accuracy(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Iterator["AccuracyFixture"]:
-    """`accuracy.check("smoke")`, or `with accuracy.recording(model, optimizer): ...`"""
+    """`accuracy.audit("train.toml")`, `accuracy.check("smoke")`, or `with accuracy.recording(model, optimizer): ...`"""
     from accuracy_kit.baselines.check import Check
     from accuracy_kit.cli.pytest_fixture import AccuracyFixture
 

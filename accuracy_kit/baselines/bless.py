@@ -17,7 +17,7 @@ from accuracy_kit.compare import distance, preconditions
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.errors import AccuracyKitError, RecordError
-from accuracy_kit.launch.provenance import FIRST_CHANGE, SEARCH_PATHS, VOLATILE
+from accuracy_kit.launch.provenance import AUDITED, FIRST_CHANGE, SEARCH_PATHS, VOLATILE
 from accuracy_kit.noise import Opinion
 from accuracy_kit.readers.runs import stored
 from accuracy_kit.records import digests, store
@@ -82,6 +82,11 @@ def _require_sound(run: Record) -> None:
     if metadata.injected:
         raise RecordError(
             f"{run.path} was made with the injected fault {metadata.injected}. Bless a run without --inject."
+        )
+    if metadata.provenance.get(AUDITED):
+        raise RecordError(
+            f"{run.path} was made by `audit`, which stops the training early and runs a step uncompiled. "
+            "Bless one that `run` made."
         )
     if metadata.first_step:
         raise RecordError(f"{run.path} was resumed after step {metadata.first_step}. Bless a run from the start.")

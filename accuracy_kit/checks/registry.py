@@ -42,6 +42,11 @@ BUILT_IN: dict[str, type[Check]] = {
 }
 CAUSES = ("router-gradient", "gradient-scaled", "lr-differs", "input-differs", "weight-changed")
 """The codes that only a comparison gives, and that a profile may allow too."""
+AUDITS = (
+    *("future-leak", "document-leak", "padding-leak", "sample-leak", "labels-shifted"),
+    *("gradient-wrong", "operator-wrong", "compiled-differs", "recompute-differs", "decode-differs"),
+)
+"""The same for those that only `audit` gives."""
 WATCHING = "watching checks"
 """The topic under which a rank names the other packages' checks that watch it."""
 
@@ -57,7 +62,7 @@ def all_checks() -> dict[str, type[Check]]:
 
 
 def require_known(codes: Iterable[str]) -> None:
-    known = dict.fromkeys([*(code for kind in all_checks().values() for code in kind.codes), *CAUSES])
+    known = dict.fromkeys([*(code for kind in all_checks().values() for code in kind.codes), *CAUSES, *AUDITS])
     for code in codes:
         if code not in known:
             raise ProfileError(f"allow_findings: there is no finding {code!r} to allow. {suggest(str(code), known)}")

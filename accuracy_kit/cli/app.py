@@ -11,7 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from accuracy_kit import __version__
-from accuracy_kit.cli import bless, compare, doctor, output, parity, replays, run, show, verify
+from accuracy_kit.audit.report import NOTHING
+from accuracy_kit.cli import audit, bless, compare, doctor, output, parity, replays, run, show, verify
 from accuracy_kit.cli.exits import NO_VERDICT, reason_for
 from accuracy_kit.cli.suite import ReportFiles
 from accuracy_kit.errors import AccuracyKitError
@@ -41,8 +42,9 @@ def _options(
     """
 
 
-def _report_no_verdict(reason: str, options: Mapping[str, Any], results: Mapping[str, object] = {}) -> None:
-    """A program or a CI summary that reads stdout or a report must learn of it too."""
+def _report_no_verdict(name: str, reason: str, options: Mapping[str, Any], results: Mapping[str, object] = {}) -> None:
+    """A program or a CI summary that reads stdout or a report must learn of it too. `name` is the command's."""
+    results = {**(NOTHING if name == "audit" else {}), **results}
     if (form := options.get("format")) in ("json", "markdown"):
         output.report("NO VERDICT", [("Reason", reason.splitlines())], form, facts=no_verdict_as_json(reason, results))
     if options.get("html"):
@@ -75,13 +77,14 @@ def _failing_closed(command: Callable[..., None]) -> Callable[..., None]:
             reason, results = reason_for(error), error.results if isinstance(error, AccuracyKitError) else {}
             output.note(f"error: {reason}")
             output.quote(error)
-        _report_no_verdict(reason, options, results)
+        _report_no_verdict(command.__name__, reason, options, results)
         raise typer.Exit(NO_VERDICT)
 
     return guarded
 
 
 for _command in (
+    audit.audit,
     run.run,
     compare.compare,
     bless.bless,
@@ -105,5 +108,5 @@ def dispatch(arguments: list[str], command: list[str]) -> int:
         if not hasattr(error, "format_message"):  # the parser's errors have no public base in all versions
             raise
         error.show()  # type: ignore[attr-defined]
-        _report_no_verdict(error.format_message(), _outputs_in(arguments))
+        _report_no_verdict(next(iter(arguments), ""), error.format_message(), _outputs_in(arguments))
         return NO_VERDICT

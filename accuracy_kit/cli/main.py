@@ -8,7 +8,7 @@ from accuracy_kit.cli.exits import NO_VERDICT, stop_signals, unexpected
 _GIT_BISECT = "--git-bisect"
 # `git bisect run` skips a commit at the first status, and gives up at the second.
 _SKIP, _ABORT = 125, 130
-_TAKING_A_COMMAND = ("run", "verify", "bisect", "tap")
+_TAKING_A_COMMAND = ("run", "audit", "verify", "bisect", "tap")
 
 
 def main() -> None:

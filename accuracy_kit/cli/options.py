@@ -27,6 +27,15 @@ def number(help: str, least: int = 1, metavar: str = "N") -> Any:
     return typer.Option(min=least, max=10**9, metavar=metavar, help=help)
 
 
+ProfilesArgument = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="PROFILE... | -- COMMAND...", help="TOML files or names that `show` lists, or your own command."
+    ),
+]
+AllOption = Annotated[bool, typer.Option("--all", help="Run every profile in ./profiles.")]
+JunitOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the verdicts as JUnit XML.")]
+SummaryOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write them as Markdown.")]
 FormatOption = Annotated[Format, typer.Option("--format", help="How to print the result.")]
 PlainFormatOption = Annotated[PlainFormat, typer.Option("--format", help="How to print the result.")]
 BaselinesOption = Annotated[
@@ -99,6 +108,16 @@ def overrides_of(
             f"give either a profile, as in `{name} smoke`, or a command, as in `{name} -- python train.py`."
         )
     return overrides | ({"command": context.obj} if context.obj else {})
+
+
+def first_of_suite(
+    context: typer.Context, profiles: list[str] | None, runs_all: bool, steps: int | None, assignments: list[str] | None
+) -> tuple[str | None, dict[str, Any]]:
+    """The first profile that was named, and the overrides of them all."""
+    if runs_all and (profiles or context.obj):
+        raise ProfileError("--all runs every profile in ./profiles. Drop it, or else the profiles or the command.")
+    profile = next(iter(profiles or ()), None)
+    return profile, overrides_of(context, "--all" if runs_all else profile, steps, assignments)
 
 
 def tolerance_of(rtol: float | None, atol: float | None, noise: bool = False) -> Tolerance | None:

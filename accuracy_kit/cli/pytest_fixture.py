@@ -1,17 +1,19 @@
-"""What the pytest fixture gives a test: `compare` as an assertion."""
+"""What the pytest fixture gives a test: `compare` and `audit` as assertions."""
 
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 import accuracy_kit
+from accuracy_kit.audit import report, workflow
 from accuracy_kit.baselines.bless import bless
-from accuracy_kit.baselines.check import Check
-from accuracy_kit.errors import AccuracyKitError, MissingBaselineError, output_of
+from accuracy_kit.baselines.check import Check, require_all_seen
+from accuracy_kit.compare.unseen import Unseen
+from accuracy_kit.errors import AccuracyKitError, MissingBaselineError, ProfileError, output_of
 from accuracy_kit.readers.runs import open_record
 from accuracy_kit.records import digests
 from accuracy_kit.records.schema import Record
@@ -45,6 +47,28 @@ class AccuracyFixture:
             assert record is not None
             self._judge(record.named(name))
 
+    def audit(
+        self,
+        training: str | Path | Sequence[str | Path],
+        settings: Mapping[str, Any] | None = None,
+        *,
+        step: int | None = None,
+        device: Literal["cpu", "cuda"] = "cpu",
+    ) -> None:
+        """Audit a profile, or a command that is given as a list of words. It needs no baseline."""
+        with self._failing():
+            if step is not None and (type(step) is not int or step < 1):
+                raise ProfileError(f"step={step!r} is no step. Give a whole number from 1, or leave it out.")
+            profile = str(training) if isinstance(training, str | Path) else None
+            command = {} if isinstance(training, str | Path) else {"command": list(map(str, training))}
+            request = Request(profile, {**(settings or {}), **command}, self._out(), device)
+            found = workflow.audit(request, step, False, lambda text: None, _quote)
+            if found.status:
+                raise AssertionError(inert(as_text(report.title_of(found), report.sections_of(found))))
+            if self._check.strict:
+                require_all_seen(open_record(found.run), list(found.unseen))
+            _warn(found.unseen)
+
     def recording(
         self, model: Any, optimizer: Any, name: str | None = None, **options: Any
     ) -> AbstractContextManager[Any]:
@@ -77,10 +101,9 @@ class AccuracyFixture:
             bless([record], self._reason, self._check.baselines)
         comparison = self._check(record)
         if not comparison.passed:
-            report = as_text(title_of(comparison), sections_of(comparison, offers_blessing=False))
-            raise AssertionError(inert(f"{report}\n\n{_ADVICE}"))
-        for line in unseen_lines(comparison.unseen):
-            warnings.warn(inert(f"unseen {line}"), stacklevel=1)
+            text = as_text(title_of(comparison), sections_of(comparison, offers_blessing=False))
+            raise AssertionError(inert(f"{text}\n\n{_ADVICE}"))
+        _warn(comparison.unseen)
 
     @contextmanager
     def _failing(self) -> Iterator[None]:
@@ -89,5 +112,14 @@ class AccuracyFixture:
         except MissingBaselineError as error:
             raise AssertionError(inert(f"NO VERDICT  {error.problem} {_ADVICE}")) from None
         except AccuracyKitError as error:
-            print(inert(output_of(error)), file=sys.stderr)  # an assertion's text would go into pytest's JUnit file
+            _quote(error)
             raise AssertionError(inert(f"NO VERDICT  {error}")) from None
+
+
+def _quote(error: Exception) -> None:
+    print(inert(output_of(error)), file=sys.stderr)  # an assertion's text would go into pytest's JUnit file
+
+
+def _warn(unseen: Sequence[Unseen]) -> None:
+    for line in unseen_lines(unseen):
+        warnings.warn(inert(f"unseen {line}"), stacklevel=1)

@@ -21,6 +21,7 @@ from accuracy_kit.logs import alignment_lines
 from accuracy_kit.records.atomic import replacing
 from accuracy_kit.records.schema import Record
 from accuracy_kit.reports import record as records
+from accuracy_kit.reports import suite as suites
 from accuracy_kit.reports.comparison import place_of
 from accuracy_kit.workflows import own_commands
 
@@ -33,12 +34,7 @@ _NODE_TIMEOUT = 30.0
 
 def run(
     context: typer.Context,
-    profiles: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="PROFILE... | -- COMMAND...", help="TOML files or names that `show` lists, or your own command."
-        ),
-    ] = None,
+    profiles: options.ProfilesArgument = None,
     out: options.OutOption = None,
     steps: options.StepsOption = None,
     assignments: options.SetOption = None,
@@ -64,9 +60,9 @@ def run(
         ),
     ] = None,
     noise: options.NoiseOption = False,
-    runs_all: Annotated[bool, typer.Option("--all", help="Run every profile in ./profiles.")] = False,
-    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the verdicts as JUnit XML.")] = None,
-    summary: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write them as Markdown.")] = None,
+    runs_all: options.AllOption = False,
+    junit: options.JunitOption = None,
+    summary: options.SummaryOption = None,
 ) -> None:
     """Train a profile on real ranks, or run your own script, and record every step.
 
@@ -82,10 +78,7 @@ def run(
     """
     from accuracy_kit.workflows.run import HostLaunch, Request, prepare
 
-    if runs_all and (profiles or context.obj):
-        raise ProfileError("--all runs every profile in ./profiles. Drop it, or else the profiles or the command.")
-    profile = next(iter(profiles or ()), None)
-    overrides = options.overrides_of(context, "--all" if runs_all else profile, steps, assignments)
+    profile, overrides = options.first_of_suite(context, profiles, runs_all, steps, assignments)
     for flag, is_given in {"--noise": noise, "--junit": junit, "--summary": summary}.items():
         if is_given and not check:
             raise ProfileError(f"{flag} applies to --check. Add that, or drop it.")
@@ -94,11 +87,16 @@ def run(
     request = Request(profile, overrides, out, device.value, inject, place)
     gate = Check(folder, scope=Scope(noise=noise), strict=strict) if check else None
     record = partial(_recorded, alignment_log=alignment_log, refuses_unseen=strict and not check)
+
+    def entry_of(name: str, request: Request) -> suites.Entry:
+        made = record(prepare(request))
+        return suites.checked(name, gate(made)) if gate else suites.recorded(name, made, review_of(made))
+
     if runs_all or len(profiles or ()) > 1 or junit or summary:
         if place:
             raise ProfileError("--nodes takes one profile, and no --all, --junit or --summary. Run each by itself.")
         chosen = None if runs_all else profiles or []
-        raise typer.Exit(run_suite(request, chosen, folder, record, gate, ReportFiles(junit, summary), format))
+        raise typer.Exit(run_suite(request, chosen, entry_of, ReportFiles(junit, summary), format, folder))
     launch = prepare(request)
     if isinstance(launch, HostLaunch):
         raise typer.Exit(_among_hosts(launch, lambda: _report(record(launch), gate, format)))

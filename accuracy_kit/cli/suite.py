@@ -1,30 +1,27 @@
-"""accuracy-kit run, for several profiles: one table and one exit status."""
+"""accuracy-kit run and audit, for several profiles: one table and one exit status."""
 
 import re
 import shlex
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from accuracy_kit.baselines.check import Check
-from accuracy_kit.checks import review_of
 from accuracy_kit.cli import output
 from accuracy_kit.cli.exits import reason_for, stop_signals
 from accuracy_kit.errors import AccuracyKitError, ProfileError, RecordError, listed
 from accuracy_kit.launch import folders
 from accuracy_kit.profile import files
 from accuracy_kit.records.atomic import replacing
-from accuracy_kit.records.schema import Record
 from accuracy_kit.reports import suite as reports
 from accuracy_kit.reports.layout import inert
 from accuracy_kit.reports.suite import Entry, Suite
 from accuracy_kit.text import start_of
 
 if TYPE_CHECKING:
-    from accuracy_kit.workflows.run import CommandLaunch, Launch, Request
+    from accuracy_kit.workflows.run import Request
 
 
 class ReportFiles(NamedTuple):
@@ -54,31 +51,35 @@ def _write(flag: str, path: Path, text: str, start_of_reports: bytes) -> None:
 def run_suite(
     request: "Request",
     profiles: Sequence[str] | None,
-    baselines: Path,
-    record: Callable[["Launch | CommandLaunch"], Record],
-    check: Check | None,
+    judge: Callable[[str, "Request"], Entry],
     report_files: ReportFiles,
     form: str,
+    baselines: Path | None = None,
+    nothing: Mapping[str, object] = {},
 ) -> int:
-    """Run `profiles` with the rest of `request`, and return the worst status. None stands for all of the project's."""
+    """Run `profiles` with the rest of `request`, and return the worst status. None stands for all of the project's.
+
+    `nothing` is what the command adds to the JSON of a profile without a verdict.
+    """
     from accuracy_kit.workflows.run import prepare, under_torchrun
 
     def entry_of(name: str, profile: str | None) -> Entry:
         try:
-            run = record(prepare(replace(request, profile=profile, out=out / name)))
-            return reports.checked(name, check(run)) if check else reports.recorded(name, run, review_of(run))
+            return judge(name, replace(request, profile=profile, out=out / name))
         except BrokenPipeError:
             raise
         except Exception as error:
             output.quote(error)
             results = error.results if isinstance(error, AccuracyKitError) else {}
-            return reports.without_verdict(name, reason_for(error), results)
+            return reports.without_verdict(name, reason_for(error), {**nothing, **results})
 
     if under_torchrun():
         raise ProfileError("torchrun can start only one profile, and this is a suite. Run each profile by itself.")
     given = [str(path) for path in files.of_project()] if profiles is None else profiles
     chosen = _by_name(given) if given else {prepare(request).name: None}
-    suite = Suite([reports.without_verdict(name, "the suite ended before this profile did") for name in chosen])
+    suite = Suite(
+        [reports.without_verdict(name, "the suite ended before this profile did", nothing) for name in chosen]
+    )
     suite.notes += _left_out(list(chosen), baselines) if profiles is None else []
     out = folders.claim_empty(request.out, "suite")
     suite.folder = str(out)
@@ -110,9 +111,9 @@ def _by_name(profiles: Sequence[str]) -> dict[str, str | None]:
     return dict(zip(names, profiles, strict=True))
 
 
-def _left_out(names: Sequence[str], baselines: Path) -> list[str]:
+def _left_out(names: Sequence[str], baselines: Path | None) -> list[str]:
     nested = sorted(str(path) for path in files.PROJECT.glob("*/**/*.toml"))
-    unused = sorted({path.parent.name for path in baselines.glob("*/*.parquet")} - set(names))
+    unused = sorted({path.parent.name for path in baselines.glob("*/*.parquet")} - set(names)) if baselines else []
     notes = {"profiles in subfolders were not run": nested, "baselines with no profile were not checked": unused}
     return [f"{what}: {listed(found)}" for what, found in notes.items() if found]
 

@@ -80,12 +80,17 @@ def complaint(out: Path, failure: Failure | None = None) -> Failure | None:
 
 def shortfall(profile: CommandProfile, out: Path) -> Failure | None:
     if (steps := parts.last_step(out)) <= profile.first_step:
-        problem = "without stepping a torch optimizer, so there is nothing to record"
+        problem = "the command ended without stepping a torch optimizer, so there is nothing to record"
     elif steps < (profile.steps or 0):
-        problem = f"after {steps} steps, and {profile.steps} were asked for. Ask for fewer, or train longer"
+        problem = too_few_steps(steps, profile.steps)
     else:
         return None
-    return quoting(f"the command ended {problem}", profile, out, 0)
+    return quoting(problem, profile, out, 0)
+
+
+def too_few_steps(steps: int, asked: int | None) -> str:
+    """The failure of a command that ended well, but early."""
+    return f"the command ended after {steps} steps, and {asked} were asked for. Ask for fewer, or train longer"
 
 
 def _failed_trainer(profile: CommandProfile, out: Path, node: int) -> Failure | None:

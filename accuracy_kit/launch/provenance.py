@@ -11,11 +11,13 @@ from accuracy_kit import __version__
 from accuracy_kit.errors import RevisionError
 from accuracy_kit.launch import search_paths
 from accuracy_kit.launch.git import LOCATING_VARIABLES, git
+from accuracy_kit.launch.protocol import AUDIT_VARIABLE
 from accuracy_kit.records import digests, secrets
 
 SEARCH_PATHS = "search_paths"
 FIRST_CHANGE = "first_change"
 """Of a baseline: the first row that differed from the one that it replaced."""
+AUDITED = "audited"
 # These differ between equal runs, so a comparison does not list them. A baseline keeps only the last two.
 VOLATILE = ("created", "command", "profile_file", "hosts", SEARCH_PATHS, FIRST_CHANGE)
 # Known to change the bits of torch's kernels. Those that are set are recorded, and `explain` sets them again.
@@ -42,6 +44,7 @@ def describe() -> dict[str, Any]:
         "command": shlex.join(secrets.without_secrets([Path(sys.argv[0]).name, *sys.argv[1:]])),
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         SEARCH_PATHS: search_paths.remember(),
+        **({AUDITED: True} if AUDIT_VARIABLE in os.environ else {}),
         **{name: os.environ[name] for name in VARIABLES if name in os.environ},
     }
 

@@ -1,4 +1,4 @@
-"""A comparison as one HTML page that needs no other file."""
+"""A comparison or an audit as one HTML page that needs no other file."""
 
 import json
 from pathlib import Path
@@ -29,7 +29,7 @@ def write(path: Path, comparison: Comparison) -> None:
 
 def write_no_verdict(path: Path, reason: str) -> None:
     """Or an older page, perhaps a green one, would pass for this result."""
-    write_document(path, "NO-VERDICT  nothing was compared", False, [("Reason", reason.splitlines())])
+    write_document(path, "NO-VERDICT  nothing was judged", False, [("Reason", reason.splitlines())])
 
 
 def write_document(path: Path, title: str, passed: bool, sections: list[Section], **shown: Any) -> None:
