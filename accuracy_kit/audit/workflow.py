@@ -43,16 +43,16 @@ def audit(
     say(f"auditing step {plan.step} of {name}")
     record, error = _attempt(trial, plan, out)
     # Only a run tells how many steps a script takes, and where one resumes by itself.
-    reached = record.metadata.steps
+    first, reached = record.metadata.first_step or first, record.metadata.steps
     is_short = (record.metadata.failure or "").startswith(command.too_few_steps(reached, plan.last_step))
-    fitted = plan_for(step, record.metadata.first_step, reached if is_short else profile.steps, draws)
+    fitted = plan_for(step, first, reached if is_short else profile.steps, draws)
     if fitted != plan:
         say(f"that does not fit the training's steps; auditing step {fitted.step} in a second run")
         _clear(out)
         record, error = _attempt(trial, fitted, out)
     if error:
         quote(error)
-    is_lone = fitted.last_step == record.metadata.first_step + 1
+    is_lone = fitted.last_step == first + 1
     notes = ["the training has only one step, so what goes wrong after an update could not show"] if is_lone else []
     return verdict.judge(record, fitted.step, notes)
 
