@@ -32,6 +32,8 @@ def audit(
     file = None if request.profile is None else files.find(request.profile)
     trial = Trial(file, request.overrides, request.device, request.inject)
     name, profile = trial.checked()
+    if step is None and not isinstance(profile, CommandProfile) and profile.resume:
+        raise ProfileError(f"{name} resumes from {profile.resume}. Give --step with a step after that checkpoint's.")
     first = profile.first_step if isinstance(profile, CommandProfile) else 0
     plan = plan_for(step, first, profile.steps, draws)
     if isinstance(profile, CommandProfile):

@@ -24,8 +24,8 @@ class Model(torch.nn.Module):
         self.embed, self.qkv, self.head = torch.nn.Embedding(16, 8), torch.nn.Linear(8, 24), torch.nn.Linear(8, 16)
 
     def forward(self, input_ids):
-        x = self.embed(input_ids)
-        return self.head(x + F.scaled_dot_product_attention(*self.qkv(x).chunk(3, -1), is_causal="leak" not in sys.argv))
+        x, is_causal = self.embed(input_ids), "leak" not in sys.argv
+        return self.head(x + F.scaled_dot_product_attention(*self.qkv(x).chunk(3, -1), is_causal=is_causal))
 
 model = Model()
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -94,6 +94,7 @@ def test_a_short_training_is_audited_at_its_last_step(folder):
         ([], "give either a profile"),
         (["smoke", "--step", 0], "--step"),
         (["smoke", "--step", 11], "Give 10 or less"),
+        (["smoke", *sets("resume=earlier")], "Give --step"),
         (["smoke", "--all"], "Drop it"),
         (["smoke", "invariant", "--html", "page.html"], "by itself"),
         (["smoke", "--html", "precious.txt"], "ends in .html"),
