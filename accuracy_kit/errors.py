@@ -61,6 +61,10 @@ class RevisionError(AccuracyKitError):
     """A revision cannot be found, checked out or bisected."""
 
 
+class UnableError(AccuracyKitError):
+    """An experiment of `audit` applies, and cannot run."""
+
+
 def output_of(error: BaseException | None) -> str:
     """The output that came with an error, or with the one that it was raised for."""
     while error and not (isinstance(error, AccuracyKitError) and error.output):

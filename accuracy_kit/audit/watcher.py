@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,17 +13,17 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import _disable_current_modes
 
 from accuracy_kit import patching
-from accuracy_kit.audit import results
+from accuracy_kit.audit import ranks, results
 from accuracy_kit.audit.gradients import Gradients
 from accuracy_kit.audit.leaks import Leaks
 from accuracy_kit.audit.precision import autocasting
 from accuracy_kit.audit.results import Outcome, Plan
-from accuracy_kit.audit.tape.replay import UnableError
 from accuracy_kit.audit.tracer import Engine, Tracer
 from accuracy_kit.capture import modules, patches
 from accuracy_kit.capture.adapters.base import parameters_of
 from accuracy_kit.capture.bus import Listener
 from accuracy_kit.capture.recording import Recording
+from accuracy_kit.errors import UnableError
 from accuracy_kit.launch import protocol
 
 Experiments = tuple[Sequence[str], Callable[[], Sequence[Outcome]]]
@@ -111,12 +112,15 @@ class Auditor(Listener):
         outcomes: list[Outcome] = []
         for names, run in self._experiments():
             try:
-                if self._tracer.failure:
-                    raise self._tracer.failure
-                outcomes += run()
+                with ranks.talking_of(names[0]):
+                    if self._tracer.failure:
+                        raise self._tracer.failure
+                    outcomes += run()
             except Exception as error:
                 outcomes += [Outcome(name, "unable", _reason_for(error)) for name in names]
             results.write(self.recording.out, self.recording.rank, outcomes)
+            if ranks.are_waiting():
+                sys.exit("accuracy-kit: an experiment failed amid a replay that other ranks take part in")
 
 
 def _reason_for(error: Exception) -> str:

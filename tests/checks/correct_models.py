@@ -53,6 +53,8 @@ def transformer_encoder(options):
     """`nn.TransformerEncoder` makes its layers by copying one, so that they all start equal."""
     layer = nn.TransformerEncoderLayer(WIDTH, nhead=2, dim_feedforward=WIDTH, batch_first=True)
     model = LanguageModel(nn.TransformerEncoder(layer, num_layers=2))
+    later = nn.Transformer.generate_square_subsequent_mask(LENGTH)
+    model.body.register_forward_pre_hook(lambda _, inputs: (*inputs, later))
     return fit(model, adamw(model), token_batches())
 
 

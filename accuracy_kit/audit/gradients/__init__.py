@@ -31,7 +31,7 @@ class Gradients:
         weights = Weights(self._tracer.tape, self.passes, self.received, self.functions)
 
         def of_weights() -> list[Outcome]:
-            own, across, recomputed = weights.outcomes(self.history.faults())
+            own, across, recomputed = weights.outcomes(self.history.faults)
             return [own, across, self._recomputation.outcome(recomputed, own)]
 
         yield ["gradients", "gradients across ranks", "recomputation"], of_weights

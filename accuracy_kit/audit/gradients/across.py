@@ -13,6 +13,7 @@ from accuracy_kit.audit.gradients.passes import Boxes, Received, Sketches
 from accuracy_kit.audit.gradients.reference import Reference, Slope
 from accuracy_kit.audit.results import Fault, Outcome, judged
 from accuracy_kit.audit.tape.entries import Operation, Use
+from accuracy_kit.errors import listed
 from accuracy_kit.reports.layout import count
 
 _NAME = "gradients across ranks"
@@ -68,7 +69,10 @@ def outcome(shares: Sequence[Share], received: Received, excused: set[str], know
     # A script may clear the gradients between two passes, as a GAN's does, or edit them after the last.
     ends = [(None, _whole(told.received for told in everyone))]
     if len({len(told.after) for told in everyone}) == 1:
-        ends += [(end + 1, _whole(told.after[end] for told in everyone)) for end in reversed(range(len(passes)))]
+        ends += [
+            (end + 1, _whole((told.after[end] for told in everyone), must_agree=True))
+            for end in reversed(range(len(passes)))
+        ]
     fits = [
         _Fit(everyone, slice(start, end), real, names, floor)
         for end, real in ends[:2]
@@ -83,20 +87,21 @@ def outcome(shares: Sequence[Share], received: Received, excused: set[str], know
             for start in range(end or 0)
         ]
     wrong = names.difference(*(fit.errors.right for fit in fits if fit.factor))
-    best = min(fits, key=lambda fit: len(fit.errors.wrong))
-    faults = [best.fault(wrong)] if wrong else best.lost_slope(shares)
+    best = max(fits, key=lambda fit: (bool(fit.factor), len(fit.errors.right)))
+    faults = [best.fault(wrong, shares)] if wrong else best.lost_slope(shares)
     return judged(
         _NAME, f"{count(len(names), 'weight')} on {count(len(everyone), 'rank')}", best.errors.sensitivity, faults, []
     )
 
 
-def _whole(ranks_boxes: Iterable[Boxes]) -> Sketches:
-    """Replicas count with their mean. If they differ, the run's own check says so."""
+def _whole(ranks_boxes: Iterable[Boxes], must_agree: bool = False) -> Sketches:
+    """Replicas count with their mean. If they differ as the optimizer gets them, the run's own check says so."""
     replicas = defaultdict(list)
     for boxes in ranks_boxes:
         for key, sketch in boxes.items():
             replicas[key].append(sketch)
-    return _summed({name: np.mean(sketches, 0)} for (name, _), sketches in replicas.items())
+    odd = {name for (name, _), sketches in replicas.items() if must_agree and np.ptp(sketches, axis=0).any()}
+    return _summed({name: np.mean(sketches, 0)} for (name, _), sketches in replicas.items() if name not in odd)
 
 
 def _summed(parts: Iterable[Sketches]) -> Sketches:
@@ -105,6 +110,17 @@ def _summed(parts: Iterable[Sketches]) -> Sketches:
         for name, sketch in part.items():
             total[name] += sketch
     return dict(total)
+
+
+def _ties(everyone: list[_Told], real: Sketches) -> list[list[str]]:
+    """Weights of different stages that get the very same gradient are one weight."""
+    alike = defaultdict(list)
+    for name, sketch in real.items():
+        alike[sketch.tobytes()].append(name)
+    held = [{name for sketches in told.wide for name in sketches} for told in everyone]
+    return [
+        names for names in alike.values() if len(names) > 1 and all(len(own.intersection(names)) < 2 for own in held)
+    ]
 
 
 def _factor(real: Sketches, slope: Sketches, names: Iterable[str]) -> float:
@@ -123,17 +139,24 @@ class _Fit:
             _summed(part for told in everyone for part in told[side][passes])
             for side in range(3)  # type: ignore[index,union-attr,misc]
         )
+        for tie in _ties(everyone, real):
+            for side in (self._narrow, self._wide):
+                side |= dict.fromkeys(tie, sum(side.get(name, 0.0) for name in tie))
         self.is_finite = all(np.isfinite(sketch).all() for sketch in self._narrow.values())
         self._names, self.factor = names, _factor(real, self._wide, names)
         self._real = {name: sketch / (self.factor or 1) for name, sketch in real.items()}
         self.errors = Errors(self._real, self._narrow, self._wide, names, floor)
 
-    def fault(self, wrong: set[str]) -> Fault:
+    def fault(self, wrong: set[str], shares: Sequence[Share]) -> Fault:
         name = max(wrong, key=lambda name: (size(self._wide.get(name, 0.0)), name))
         told = f"over all ranks, the gradient of {name} {difference(self._real.get(name), self._wide.get(name))}"
         told += ", by the measure of the other weights" if self.errors.right else ""
         told += f", and {count(len(wrong) - 1, 'other')} are wrong too" if len(wrong) > 1 else ""
-        cause = "A collective lacks its backward or has the wrong one, or the gradients are reduced or scaled unevenly"
+        cause = "The gradients are reduced or scaled unevenly"
+        if any(share.reference.has_unseen_exchange for share in shares):
+            cause = "The loss passes a collective that has no backward. Use one of torch.distributed.nn"
+        elif coupling := sorted({name for share in shares for name in share.reference.coupling}):
+            cause = f"Suspect the backward of {listed(coupling)}, and how the gradients are reduced"
         return Fault("gradient-wrong", f"{told}. {cause}", name.rpartition(".")[0] or None)
 
     def lost_slope(self, shares: Sequence[Share]) -> list[Fault]:

@@ -13,7 +13,7 @@ import torch
 from accuracy_kit.audit import ranks
 from accuracy_kit.audit.gradients.functions import Functions
 from accuracy_kit.audit.gradients.passes import Pass, Passes, Sketches
-from accuracy_kit.audit.tape.copies import sketch_of
+from accuracy_kit.audit.tape.copies import leaves_behind, sketch_of
 from accuracy_kit.audit.tape.entries import Entry, Exchange, FunctionCall, Mark, Value
 from accuracy_kit.audit.tape.replay import Replay, flattened, needed_for
 from accuracy_kit.audit.tape.tape import Tape
@@ -30,8 +30,6 @@ class Reference:
         self._passes, self.backward = passes, backward
         index = passes.all.index(backward)
         start = passes.all[index - 1].end if index else 0
-        self.is_coupled = False
-        """Whether a rank's gradient means anything only in the sum over ranks."""
         opened: list[FunctionCall] = []
 
         def opens(entry: FunctionCall) -> bool:
@@ -44,12 +42,23 @@ class Reference:
         self.roots = [use.value for use in backward.roots]
         needed = needed_for(self.roots, earlier + own)
         values = {value for entry in needed for value in entry.outputs}
-        leaves = [use.value for entry in needed for use in entry.uses if use.value.leaf is not None]
+        leaves = [use.value for entry in needed for use in entry.uses if use.value.leaf is not None and not use.is_cut]
+        earlier_results = [
+            value.leaf for value in (*leaves, *self.roots) if value.leaf is not None and not value.leaf.is_leaf
+        ]
+        self.beyond = [weight for tensor in earlier_results for weight in leaves_behind(tensor.grad_fn)]
+        """They get gradients through something that was computed before the step, or on another thread."""
+        self.coupling = {
+            entry.function.__qualname__
+            for entry in opened
+            if functions.couples_ranks(entry) and not values.isdisjoint(entry.outputs)
+        }
         self.is_coupled = ranks.count() > 1 and (
-            any(not all(use.is_cut for use in entry.uses) for entry in ranks.exchanges_in(needed))
-            or any(functions.couples_ranks(entry) and not values.isdisjoint(entry.outputs) for entry in opened)
+            bool(self.coupling)
+            or any(not all(use.is_cut for use in entry.uses) for entry in ranks.exchanges_in(needed))
             or any(value.is_hidden for value in leaves)
         )
+        """Whether a rank's gradient means anything only in the sum over ranks."""
         # Another rank may need a collective that this one does not.
         self.entries = needed_for(self.roots, earlier + own, {entry for entry in own if isinstance(entry, Exchange)})
         self.has_unseen_exchange = any(entry.is_unseen for entry in ranks.exchanges_in(needed))
@@ -69,7 +78,8 @@ class Reference:
             if end is not None and end.requires_grad:
                 roots.append(end)
                 upstream.append(torch.ones_like(end) if weight is None else weight.to(end.dtype).expand_as(end).clone())
-        torch.autograd.backward(roots, upstream)
+        with ranks.replaying(self.entries):
+            torch.autograd.backward(roots, upstream)
         weights: dict[str, Any] = defaultdict(float)
         for value, tensor in replay.leaves.items():
             if value.leaf is not None and id(value.leaf) in self.backward.wanted and tensor.grad is not None:

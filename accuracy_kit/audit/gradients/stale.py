@@ -1,134 +1,135 @@
 """Find a tensor that stands in for a weight, and holds it as it was at an earlier step."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from accuracy_kit.audit.results import Fault
-from accuracy_kit.audit.sites import Site
-from accuracy_kit.audit.tape.copies import is_readable, quietly
+from accuracy_kit.audit.tape.copies import is_readable, leaves_behind, quietly
 from accuracy_kit.audit.tape.entries import items_in
 from accuracy_kit.audit.tracer import Done, Observer, Tracer
-from accuracy_kit.capture.adapters.base import parameters_of
+from accuracy_kit.capture import modules
 from accuracy_kit.capture.recording import Recording
-from accuracy_kit.capture.tensors import held_in
 
 _SAMPLES, _LEAST_ELEMENTS, _MOST_STEPS = 4096, 16, 5
-
-
-class _StandIn(NamedTuple):
-    samples: list[np.ndarray]
-    """As it lies, and transposed."""
-    site: Site
+_MOST_NODES = 12
+"""What takes more to compute from a weight is no copy of it."""
 
 
 class History(Observer):
+    """A stand-in passes its gradient to the weight, or is read by a custom function that is given the weight."""
+
     def __init__(self, tracer: Tracer, recording: Recording) -> None:
         self._tracer, self._recording = tracer, recording
-        self._weights: dict[int, dict[str, dict[int, np.ndarray]]] = defaultdict(lambda: defaultdict(dict))
-        """Samples by count of elements, name and step."""
-        self._stand_ins: dict[int, list[_StandIn]] = defaultdict(list)
+        self._earlier: dict[int, dict[int, np.ndarray]] = defaultdict(dict)
+        """Samples by a weight's identity, and by step."""
+        self._weights: dict[int, tuple[str, torch.Tensor]] = {}
+        self._sizes: set[int] = set()
         self._known = WeakIdKeyDictionary()
-        self._depth = 0
+        self._functions: list[tuple[Any, Callable[[], list[torch.Tensor]]]] = []
+        """Those that are running, each with the module call around it and a way to its weights."""
+        self.faults: list[Fault] = []
 
     def add(self) -> None:
         """It keeps the first step and the latest few."""
-        recording = self._recording
-        for name, piece in recording.adapter.pieces("weight", parameters_of(*recording.optimizers)):
-            if (
-                is_readable(weight := held_in(piece))
-                and weight.numel() >= _LEAST_ELEMENTS
-                and weight.is_floating_point()
-            ):
-                steps = self._weights[weight.numel()][name]
-                steps[recording.steps] = _sampled(weight)
+        for name, weight in modules.untied(modules.parameters_of(self._recording.adapter.models)).items():
+            if weight.requires_grad and is_readable(weight) and weight.numel() >= _LEAST_ELEMENTS and _is_plain(weight):
+                self._weights[id(weight)], steps = (name, weight), self._earlier[id(weight)]
+                self._sizes.add(weight.numel())
+                steps[self._recording.steps] = _sampled(weight)
                 if len(steps) > _MOST_STEPS:
                     del steps[sorted(steps)[1]]
 
     def before_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Done:
-        """What a function is handed without a gradient, such as a teacher's weight, stands in for nothing."""
-        self._known.update({item: True for item in items_in((args, kwargs), torch.Tensor) if not item.requires_grad})
-        return self.before_function_backward(None, ())
+        given = list(items_in((args, kwargs), torch.Tensor))
+        return self._within(lambda: [leaf for item in given for leaf in _weights_of(item)])
 
     def before_function_backward(self, node: Any, upstream: tuple[Any, ...]) -> Done:
-        def done(_: Any) -> None:
-            self._depth -= 1
+        return self._within(
+            lambda: [leaf for source, _ in node.next_functions for leaf in leaves_behind(source, _MOST_NODES)]
+        )
 
-        self._depth += 1
+    def _within(self, weights: Callable[[], list[torch.Tensor]]) -> Done:
+        def done(_: Any) -> None:
+            self._functions.pop()
+
+        self._functions.append((self._tracer.call, weights))
         return done
 
     def before_operator(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Done:
-        is_in_function = (
-            self._depth > 0
-            and not self._tracer.context().is_recomputed
-            and not (self._tracer.backward_depth and self._tracer.call)
-        )
-        for tensor in items_in(args, torch.Tensor):
-            if tensor.numel() in self._weights and tensor not in self._known and is_readable(tensor):
+        for tensor in items_in(args, torch.Tensor) if not self.faults else ():
+            if (
+                tensor.numel() in self._sizes
+                and tensor not in self._known
+                and is_readable(tensor)
+                and _is_plain(tensor)
+            ):
                 self._known[tensor] = True
-                own = tensor if tensor._base is None else tensor._base
-                if tensor.grad_fn is not None or (is_in_function and not isinstance(own, torch.nn.Parameter)):
-                    forms = [tensor, *([_transposed(tensor)] if tensor.ndim > 1 else [])]
-                    if tensor.layout == torch.strided and not tensor.is_complex():
-                        self._stand_ins[tensor.numel()].append(
-                            _StandIn(list(map(_sampled, forms)), self._tracer.site())
-                        )
+                weights = [] if tensor.is_leaf else _weights_of(tensor)
+                if tensor.is_leaf and self._functions and self._functions[-1][0] is self._tracer.call:
+                    weights = self._functions[-1][1]()
+                # A teacher's weight may start as the student's, and stands in for nothing.
+                if isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter):
+                    weights = []
+                for weight in weights:
+                    if id(weight) in self._weights and weight.numel() == tensor.numel() and is_readable(weight):
+                        self._hold_against(weight, tensor)
         return None
 
-    def faults(self) -> list[Fault]:
-        for elements, stand_ins in self._stand_ins.items():
-            samples = np.array([sample for stand_in in stand_ins for sample in stand_in.samples])
-            sites = [stand_in.site for stand_in in stand_ins for _ in stand_in.samples]
-            with np.errstate(all="ignore"):
-                directions = samples / np.linalg.norm(samples, axis=1, keepdims=True)
-                for name, steps in self._weights[elements].items():
-                    now = steps[max(steps)]
-                    for index in np.flatnonzero(directions @ now > 0.5 * np.linalg.norm(now)):
-                        if (step := _step_of(samples[index], steps)) is not None:
-                            return [_fault(name, step, max(steps), sites[index])]
-        return []
+    def _hold_against(self, weight: torch.Tensor, tensor: torch.Tensor) -> None:
+        earlier, now = dict(list(self._earlier[id(weight)].items())[:-1]), _sampled(weight)
+        forms = [_sampled(tensor, is_transposed) for is_transposed in (False, True)[: tensor.ndim]]
+        if not self.faults and (step := _step_of(max(forms, key=now.dot), now, earlier)) is not None:
+            name, site = self._weights[id(weight)][0], self._tracer.site()
+            when, line = f"after step {step}" if step else "before training", f" ({site.line})" if site.line else ""
+            told = (
+                f"the {'backward' if site.is_backward else 'forward'} pass of step {self._recording.steps + 1} computes "
+                f"on a stale copy of {name}, as it was {when}{line}. Renew that cache after each update"
+            )
+            self.faults.append(Fault("gradient-wrong", told, site.module or name.rpartition(".")[0] or None))
 
 
-def _fault(name: str, step: int, latest: int, site: Site) -> Fault:
-    when = f"after step {step}" if step else "before training"
-    told = f"the {'backward' if site.is_backward else 'forward'} pass of step {latest + 1} computes on a stale copy of {name}, as it was {when}"
-    return Fault(
-        "gradient-wrong",
-        f"{told}{f' ({site.line})' if site.line else ''}. Renew that cache after each update",
-        site.module or name.rpartition(".")[0] or None,
-    )
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_complex()
 
 
-def _step_of(copy: np.ndarray, steps: dict[int, np.ndarray]) -> int | None:
+def _weights_of(tensor: torch.Tensor) -> list[torch.Tensor]:
+    return [tensor] if tensor.is_leaf else leaves_behind(tensor.grad_fn, _MOST_NODES)
+
+
+def _step_of(copy: np.ndarray, now: np.ndarray, earlier: dict[int, np.ndarray]) -> int | None:
     """A copy may be rounded and scaled. So it is fitted as a multiple of now plus a share of the way back to then."""
-    *earlier, latest = steps
-    now, best = steps[latest], (np.inf, None)
-    for step in earlier:
-        basis = np.stack([now, steps[step] - now], 1)
-        if not np.isfinite(basis).all() or np.linalg.cond(gram := basis.T @ basis) > 1e14:
+    rests: dict[int, float] = {}
+    is_rounded = (
+        len(np.unique(copy)) <= min(256, len(copy) // 2) or not (copy.astype(np.float32).view(np.int32) & 0x1FFF).any()
+    )
+    for step, then in earlier.items():
+        basis = np.stack([now, then - now], 1)
+        if (
+            not np.isfinite(basis).all()
+            or not np.isfinite(copy).all()
+            or np.linalg.cond(gram := basis.T @ basis) > 1e14
+        ):
             continue
         scale, way = np.linalg.solve(gram, basis.T @ copy)
-        rest = np.linalg.norm(copy - basis @ (scale, way))
-        spread = rest / np.sqrt(len(copy) - 2) * np.sqrt(np.linalg.inv(gram)[1, 1]) / abs(scale)
-        if abs(way / scale - 1) < 0.2 and spread < 0.1 and rest < min(0.2 * np.linalg.norm(copy), best[0]):
-            best = rest, step  # type: ignore[assignment]
-    exact = np.linalg.norm(copy - now * (copy @ now) / (now @ now))
-    return best[1] if best[0] < exact else None
+        rest = float(np.linalg.norm(copy - basis @ (scale, way)))
+        spread = rest * np.sqrt(np.linalg.inv(gram)[1, 1] / (len(copy) - 2))
+        is_near = rest < 0.5 * scale * np.linalg.norm(then - now) or is_rounded
+        if is_near and abs(way - scale) < 0.2 * scale and spread < 0.1 * scale and rest < 0.2 * np.linalg.norm(copy):
+            rests[step] = rest
+    return min(rests, key=rests.__getitem__, default=None)
 
 
 @quietly
-def _transposed(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().mT if tensor.layout == torch.strided else tensor
-
-
-@quietly
-def _sampled(tensor: torch.Tensor) -> np.ndarray:
+def _sampled(tensor: torch.Tensor, is_transposed: bool = False) -> np.ndarray:
+    tensor = tensor.detach().mT if is_transposed else tensor.detach()
     places = torch.unravel_index(_places(tensor.numel(), tensor.device), tensor.shape)
-    return (tensor.detach().float() if tensor.element_size() == 1 else tensor.detach())[places].double().cpu().numpy()
+    return (tensor.float() if tensor.element_size() == 1 else tensor)[places].double().cpu().numpy()
 
 
 @lru_cache(maxsize=256)

@@ -15,9 +15,9 @@ from accuracy_kit.audit.precision import rounding_of
 from accuracy_kit.audit.results import Fault, Outcome, judged
 from accuracy_kit.audit.sites import ModuleCall
 from accuracy_kit.audit.tape.entries import Entry, Mark, Value
-from accuracy_kit.audit.tape.replay import UnableError, roundings_in, wider_than
+from accuracy_kit.audit.tape.replay import roundings_in, wider_than
 from accuracy_kit.audit.tape.tape import Tape
-from accuracy_kit.errors import listed
+from accuracy_kit.errors import UnableError, listed
 from accuracy_kit.reports.layout import count
 
 _NOT_FINITE = "the step's gradients are not finite, as when a loss scale overflows. Choose another step with --step"
@@ -35,7 +35,7 @@ class Weights:
         """Those on this rank and across ranks, and the faults that are recomputation's."""
         passes, references = self._passes, self._references()
         hooked = passes.names_of(passes.altered.values())
-        beyond = passes.names_of(self._tape.values.beyond.values())
+        beyond = passes.names_of(weight for reference in references for weight in reference.beyond)
         fused = passes.names_of(
             leaf for leaf in passes.leaves.values() if getattr(leaf, "grad_added_to_main_grad", False)
         )

@@ -11,12 +11,13 @@ from accuracy_kit.audit.gradients import Gradients
 from accuracy_kit.audit.gradients.reference import Reference
 from accuracy_kit.audit.leaks import experiments, inputs
 from accuracy_kit.audit.leaks.inputs import Input, Reading
-from accuracy_kit.audit.leaks.labels import Labels, labels_in, matches
+from accuracy_kit.audit.leaks.labels import Labels, best_match, labels_in
 from accuracy_kit.audit.leaks.probe import Probe
 from accuracy_kit.audit.results import Outcome
-from accuracy_kit.audit.tape.entries import Entry, Value, items_in
-from accuracy_kit.audit.tape.replay import Replay, UnableError, needed_for
+from accuracy_kit.audit.tape.entries import Entry
+from accuracy_kit.audit.tape.replay import Replay, needed_for
 from accuracy_kit.audit.tape.tape import Tape
+from accuracy_kit.errors import UnableError
 
 _NOT_CLAIMED = {
     "samples": "no input has several samples with outputs of their own",
@@ -24,7 +25,7 @@ _NOT_CLAIMED = {
     "documents": "no positions, lengths or mask show packed documents",
     "padding": "no mask or length shows a padded position",
 }
-_MOST_PASSES, _MOST_INPUTS, _MOST_LEADERS = 8, 4, 4
+_MOST_PASSES, _MOST_INPUTS, _MOST_LEADERS = 16, 4, 4
 
 
 class Leaks:
@@ -33,6 +34,7 @@ class Leaks:
     def __init__(self, tape: Tape, gradients: Gradients, draws: bool) -> None:
         self._tape, self._gradients, self._draws = tape, gradients, draws
         self._found: dict[str, Outcome] = {}
+        self._tried: set[tuple[str, frozenset[int]]] = set()
 
     def outcomes(self) -> list[Outcome]:
         passes, obstacle = list[list[Entry]](), None
@@ -41,7 +43,7 @@ class Leaks:
         except UnableError as error:
             obstacle = error
         first = passes[0] if passes else []
-        elsewhere = self._from_other_stages(first)
+        elsewhere = self._from_other_stages([entry for entries in passes for entry in entries])
         if any(ranks.gathered(bool(ranks.exchanges_in(first)))):
             if not ranks.agree_on(None if obstacle else first):
                 raise obstacle or UnableError("the ranks cannot all replay the same collectives")
@@ -51,7 +53,7 @@ class Leaks:
         else:
             for entries in passes:
                 if not ranks.exchanges_in(entries):
-                    self._examine(entries, elsewhere if entries is first else ([], []), None)
+                    self._examine(entries, elsewhere, None)
         return [self._found.get(name) or Outcome(name, "inapplicable", reason) for name, reason in _NOT_CLAIMED.items()]
 
     def _passes(self) -> Iterator[list[Entry]]:
@@ -72,7 +74,6 @@ class Leaks:
         everyone = ranks.gathered(
             ([item.ids for item in given if item.ids is not None], [item.values for item in labels])
         )
-        everyone.sort(key=lambda told: told is not everyone[ranks.own()])
         return [ids for told in everyone for ids in told[0]], [
             Labels(values, None, False) for told in everyone for values in told[1]
         ]
@@ -95,45 +96,46 @@ class Leaks:
             raise obstacle
 
     def _examine(self, entries: list[Entry], elsewhere: Any, announce: Callable[[Any], None] | None) -> None:
-        wanted = {name for name in self.names if name not in self._found}
-        all_readings = list(_readings(entries, *elsewhere))[:_MOST_INPUTS] if wanted else []
-        matched = [own[0] for own in all_readings if own[0].match and own[0].match.offset]
-        for readings in all_readings:
+        models = frozenset(id(entry.call.lineage()[0].module) for entry in entries if entry.call)
+        wanted = {name for name in self.names if (name, models) not in self._tried}
+        for readings in _readings(entries, *elsewhere)[:_MOST_INPUTS] if wanted else ():
             probes = [Probe(reading, entries, self._gradients.functions.quantizes, announce) for reading in readings]
-            # An encoder's tokens may be the labels too, and its decoder's come first.
-            is_aligned = not matched or readings[0] in matched or not _feeds(readings[0], matched)
-            call = readings[0].input.call
-            others = [item.shape for item in items_in(call.lineage()[0].arguments if call else (), torch.Tensor)][1:]
-            runs: dict[str, Callable[[], Outcome | None]] = {
-                "samples": partial(experiments.samples, probes, others),
-                "future": partial(experiments.future, probes[0]) if is_aligned else lambda: None,
-                "documents": partial(experiments.documents, probes[0], is_aligned),
-                "padding": partial(experiments.padding, probes[0], is_aligned),
-            }
-            for name, run in runs.items():
+            for name in (name for name in self.names if name in wanted):
                 known = self._found.get(name)
-                if name in wanted and not (known and known.faults) and (outcome := run()):
-                    if self._draws and name != "samples" and readings[0].is_by_token and is_aligned:
-                        outcome.picture = experiments.picture(probes[0], name)
-                    if not known or outcome.faults or known.result == "inapplicable":
-                        self._found[name] = outcome
+                outcome = None if known and known.faults else self._outcome(name, probes)
+                self._tried.update([(name, models)] if outcome else [])
+                if outcome and (not known or outcome.faults or known.result == "inapplicable"):
+                    self._found[name] = outcome
+
+    def _outcome(self, name: str, probes: list[Probe]) -> Outcome | None:
+        if name == "samples":
+            return experiments.samples(probes)
+        for probe in probes:
+            if outcome := getattr(experiments, name)(probe):
+                if self._draws and probe.reading.is_by_token and not probe.reading.is_foreign:
+                    outcome.picture = experiments.picture(probe, name)
+                return outcome
+        return None
 
 
-def _feeds(reading: Reading, others: list[Reading]) -> bool:
-    return any(
-        reading.output is other.output or reading.output.shape[-1:] == other.output.shape[-1:] for other in others
-    )
-
-
-def _readings(entries: list[Entry], tokens: list[torch.Tensor], labels: list[Labels]) -> Iterator[list[Reading]]:
+def _readings(entries: list[Entry], tokens: list[torch.Tensor], labels: list[Labels]) -> list[list[Reading]]:
+    """For each input. Those that the labels come from are first."""
     given = [_as_tokens(item, tokens, labels) for item in inputs.inputs_of(entries)]
-    from_data: set[Value] = inputs.downstream([item.value for item in given], entries)
+    from_data = inputs.downstream([item.value for item in given], entries)
     labels = [*labels_in(entries, from_data), *labels]
-    return filter(None, (inputs.readings_of(item, entries, labels, from_data) for item in given))
+    found = {item: inputs.readings_of(item, entries, labels, from_data) for item in given}
+    matched = [own for own in found.values() if own and own[0].match and own[0].match.offset]
+    others = [
+        next(filter(None, (inputs.beside(item, first[0], entries) for first in matched)), own)
+        for item, own in found.items()
+        # What a model looks up by itself, such as a bias for each distance, is no data.
+        if not any(own is first for first in matched) and (item.name or item.ids is None or item.call is None)
+    ]
+    return [own for own in (*matched, *others) if own]
 
 
 def _as_tokens(given: Input, tokens: list[torch.Tensor], labels: list[Labels]) -> Input:
     for ids in tokens if given.ids is None and given.value.leaf is not None else ():
-        if any(match.offset for item in labels for match in matches(item, ids)):
+        if best_match(labels, ids):
             return inputs.with_tokens(given, ids) or given
     return given

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 
 from accuracy_kit.audit.leaks.inputs import Reading
-from accuracy_kit.audit.sites import ModuleCall
 
 _MASK = re.compile(r"mask")
 _OTHER_MASK = re.compile(r"loss|label|completion|prompt|response|assistant|special|global|type|image|modal|mlm")
-_SURE_MASK = re.compile(r"attention|attn|pad")
+_SURE_MASK = re.compile(r"attention_mask|attn_mask")
 _POSITIONS = re.compile(r"(^|_)pos(itions?)?(_ids?)?$")
 _DOCUMENTS = re.compile(r"(^|_)(doc(ument)?s?|seq(uence)?)_(ids?|idx|index)$|^doc(ument)?s?$")
 _ENDS = re.compile(r"cu_?seq|offsets")
@@ -23,12 +22,11 @@ def _arguments(reading: Reading) -> Iterator[tuple[str, torch.Tensor]]:
     """Those that were given beside its tokens. An encoder's mask is not the decoder's."""
     own = reading.input
     side = _side(own.name)
-    calls: list[ModuleCall] = own.call.lineage() if own.call else []
-    start = next((index for index, call in enumerate(calls) if own.name in call.arguments), None)
-    for call in [] if start is None else calls[start:]:
+    calls = own.call.lineage() if own.call else []
+    for call in calls[calls.index(own.named_in) :] if own.named_in in calls else ():
         for name, item in call.arguments.items():
             is_beside = _side(name) == side or (not _side(name) and side in ("src", "source", "text"))
-            for field, tensor in _tensors(name, item) if is_beside or call is not calls[start or 0] else ():
+            for field, tensor in _tensors(name, item) if is_beside or call is not own.named_in else ():
                 yield field, tensor.cpu()
 
 
@@ -65,21 +63,17 @@ def is_causal(reading: Reading) -> str | None:
     """Why no output may depend on a later token, or None."""
     if reading.match and reading.match.offset:
         return "the labels are the next tokens"
-    calls = reading.input.call.lineage()[:1] if reading.input.call else []
-    if reading.match and not reading.match.labels.is_exact:  # a fused loss may shift them itself
-        if any(re.search("CausalLM|LMHead", type(part).__name__) for call in calls for part in call.module.modules()):
-            return "the model is a causal language model"
-    if any(call.arguments.get(name) is True for call in calls for name in ("is_causal", "causal")):
+    if reading.match and not reading.match.labels.is_exact and reading.input.is_of_a_causal_model:
+        return "the model is a causal language model"  # whose fused loss shifts the labels itself
+    arguments = reading.input.named_in.arguments if reading.input.named_in else {}
+    if arguments.get("is_causal") is True or arguments.get("causal") is True:
         return "the model is told to be causal"
+    square = (reading.layout.positions,) * 2
     for name, mask in _arguments(reading):
-        if (
-            _MASK.search(name)
-            and mask.shape[-2:] == (reading.layout.positions,) * 2
-            and mask.shape[0] != reading.layout.samples != 1
-            or (_MASK.search(name) and mask.ndim > 2 and mask.shape[-2:] == (reading.layout.positions,) * 2)
-        ):
-            above = torch.ones(mask.shape[-2:], dtype=torch.bool).triu(1)
-            if len(mask[..., above].unique()) == 1 and mask[..., above].flatten()[0] != mask[..., -1, -1].flatten()[0]:
+        is_by_token = mask.ndim == 2 and reading.layout.samples == square[0]
+        if _MASK.search(name) and mask.shape[-2:] == square and not is_by_token:
+            later = mask[..., torch.ones(square, dtype=torch.bool).triu(1)].unique()
+            if len(later) == 1 and (mask[..., -1, :] != later).any():
                 return f"`{name}` is causal"
     return None
 
@@ -97,29 +91,25 @@ def labelled(reading: Reading) -> torch.Tensor:
 
 
 def padding(reading: Reading) -> tuple[torch.Tensor, str] | None:
-    """The padded positions, and what tells so."""
-    ids, positions = reading.ids, reading.layout.positions
+    """The padded positions, and what tells so. Where a name leaves doubt, they must all hold one token."""
+    ids = reading.ids
     for name, tensor in _arguments(reading):
-        if _LENGTHS.search(name) and tensor.shape == (reading.layout.samples,) and tensor.max() <= positions:
-            candidates, is_sure = [torch.arange(positions) >= tensor[:, None]], False
-        elif _MASK.search(name) and not _OTHER_MASK.search(name) and (mask := _by_token(reading, tensor)) is not None:
-            is_additive = mask.is_floating_point() and bool((mask < 0).any())
-            candidates = (
-                [mask < 0] if is_additive else [mask != 0, mask == 0] if "pad" in name else [mask == 0, mask != 0]
-            )
-            is_sure = bool(_SURE_MASK.search(name))
-        else:
-            continue
-        candidates = [pads for pads in candidates if _lies_at_the_ends(pads)]
-        uniform = [pads for pads in candidates if ids is not None and len(ids[pads].unique()) == 1 < int(pads.sum())]
-        is_plain = (
-            is_sure
-            and candidates
-            and (not "pad" in name and not mask[candidates[0]].any() or "pad" in name or is_additive)
-        )
-        if uniform or is_plain:
-            return (uniform or candidates)[0], f"`{name}`"
+        for pads, is_sure in sorted(_paddings(reading, name, tensor), key=lambda found: found[1]):
+            is_uniform = ids is not None and len(ids[pads].unique()) == 1 < int(pads.sum())
+            if _lies_at_the_ends(pads) and (is_uniform or is_sure):
+                return pads, f"`{name}`"
     return _unmasked_padding(reading)
+
+
+def _paddings(reading: Reading, name: str, tensor: torch.Tensor) -> Iterator[tuple[torch.Tensor, bool]]:
+    """What an argument may mean, and whether its name vouches for that."""
+    samples, positions, _ = reading.layout
+    if _LENGTHS.search(name) and tensor.shape == (samples,) and tensor.max() <= positions:
+        yield torch.arange(positions) >= tensor[:, None], False
+    elif _MASK.search(name) and not _OTHER_MASK.search(name) and (mask := _by_token(reading, tensor)) is not None:
+        is_additive = bool((mask < 0).any())
+        yield mask != 0, is_additive or name.endswith("key_padding_mask")
+        yield mask == 0, not is_additive and bool(_SURE_MASK.search(name))
 
 
 def _lies_at_the_ends(pads: torch.Tensor) -> bool:

@@ -9,7 +9,7 @@ import torch
 from accuracy_kit.audit.leaks import claims
 from accuracy_kit.audit.leaks.probe import Leak, Probe
 from accuracy_kit.audit.results import Fault, Outcome, judged
-from accuracy_kit.audit.tape.entries import Operation
+from accuracy_kit.audit.tape.entries import Operation, items_in
 from accuracy_kit.reports.layout import count, share
 
 _MOST_ROUNDS, _ALL_CUTS_UP_TO, _MOST_BINS = 12, 64, 32
@@ -57,10 +57,9 @@ def _halves(numbers: torch.Tensor) -> Iterator[torch.Tensor]:
         yield from ((numbers >= 0) & ((numbers >> bit & 1) == side) for side in (0, 1))
 
 
-def samples(probes: Sequence[Probe], others: Sequence[torch.Size]) -> Outcome | None:
-    """It takes a leak under every reading of the axes. `others` are the shapes of the model's other arguments."""
-    probes = [probe for probe in probes if probe.reading.layout.samples > 1]
-    if not probes:
+def samples(probes: Sequence[Probe]) -> Outcome | None:
+    """It takes a leak under every reading of the axes."""
+    if any(probe.reading.layout.samples == 1 for probe in probes):
         return None
     leaks = []
     for probe in probes:
@@ -71,7 +70,8 @@ def samples(probes: Sequence[Probe], others: Sequence[torch.Size]) -> Outcome | 
             return judged("samples", count(own.samples, "sample"), probe.sensitivity, [], [])
         leaks.append(leak)
     probe, leak = probes[0], leaks[0]
-    size = probe.reading.layout.samples
+    size, call = probe.reading.layout.samples, probe.reading.input.call
+    others = [item.shape for item in items_in(call.lineage()[0].arguments if call else (), torch.Tensor)][1:]
     is_graph = probe.reading.input.ids is None and any(
         shape[:1] not in ((), (size,)) or shape[1:2] == (size,) for shape in others
     )
@@ -97,7 +97,7 @@ def _follows_a_table(leak: Leak, size: int) -> bool:
 def future(probe: Probe) -> Outcome | None:
     reading, ground = probe.reading, claims.is_causal(probe.reading)
     is_unshifted = bool(reading.match and not reading.match.offset and reading.match.labels.is_exact)
-    if not reading.is_by_token or not (ground or is_unshifted):
+    if not reading.is_by_token or reading.is_foreign or not (ground or is_unshifted):
         return None
     positions, labelled = torch.arange(reading.layout.positions), claims.labelled(reading)
     own = torch.arange(labelled.shape[1]) + reading.first
@@ -135,6 +135,14 @@ def _first_moved(probe: Probe) -> tuple[int, torch.Tensor]:
     return position, (probe.moves(changed) > probe.sensitivity).any(0).nonzero().flatten()
 
 
+def _is_aligned(probe: Probe) -> bool:
+    """Whether each output belongs to one of the input's positions. Every output of a decoder reads all of its source."""
+    reading = probe.reading
+    if not reading.is_by_token or not reading.is_foreign:
+        return reading.is_by_token
+    return 0 <= reading.layout.positions - reading.output_layout.positions <= 2 and 0 not in _first_moved(probe)[1]
+
+
 def _reads_back(probe: Probe) -> bool:
     return len(_first_moved(probe)[1]) > 1
 
@@ -150,8 +158,7 @@ def _skipping(probe: Probe) -> list[Fault]:
     return [Fault("labels-shifted", told)]
 
 
-def padding(probe: Probe, is_aligned: bool) -> Outcome | None:
-    """The outputs are not `is_aligned` with the input if they are a decoder's, and it is the encoder's."""
+def padding(probe: Probe) -> Outcome | None:
     reading, claim = probe.reading, claims.padding(probe.reading)
     if claim is None:
         return None
@@ -161,7 +168,7 @@ def padding(probe: Probe, is_aligned: bool) -> Outcome | None:
     if not probe.has("_softmax", "attention", "rnn", "lstm", "gru", "sigmoid") and _are_zero(probe, pads):
         return None
     guarded = torch.ones(reading.output_layout[:2], dtype=torch.bool)
-    guarded = ~_outputs_at(probe, pads, True) if reading.is_by_token and is_aligned else guarded
+    guarded = ~_outputs_at(probe, pads, True) if _is_aligned(probe) else guarded
     leak = _first_leak(probe, iter([(pads, guarded)]))
     faults = [_fault("padding-leak", probe, leak, "the padding", f"it is padding by {ground}")] if leak else []
     return judged("padding", f"{count(int(pads.sum()), 'padded position')}, by {ground}", probe.sensitivity, faults, [])
@@ -180,10 +187,10 @@ def _are_zero(probe: Probe, pads: torch.Tensor) -> bool:
     )
 
 
-def documents(probe: Probe, is_aligned: bool) -> Outcome | None:
+def documents(probe: Probe) -> Outcome | None:
     reading, pads = probe.reading, claims.padding(probe.reading)
-    claim = claims.documents(reading, pads and pads[0]) if reading.is_by_token and is_aligned else None
-    if claim is None:
+    claim = claims.documents(reading, pads and pads[0])
+    if claim is None or not _is_aligned(probe):
         return None
     numbers, ground = claim
     outputs = _outputs_at(probe, numbers, -1)

@@ -8,13 +8,14 @@ import torch
 from torch import nn
 
 from accuracy_kit.audit.leaks import layouts
-from accuracy_kit.audit.leaks.labels import Labels, Match, matches
+from accuracy_kit.audit.leaks.labels import Labels, Match, best_match
 from accuracy_kit.audit.leaks.layouts import Layout
 from accuracy_kit.audit.sites import ModuleCall
-from accuracy_kit.audit.tape.entries import Entry, FunctionCall, Mark, Operation, Value
+from accuracy_kit.audit.tape.entries import Entry, FunctionCall, Mark, Operation, Value, items_in
 from accuracy_kit.audit.tape.tape import LOOKUPS
 
-_NOT_TOKENS = ("pos", "type", "segment", "mask", "label", "target", "len")
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "_cdist_forward", "_euclidean_dist")
+_NOT_TOKENS = ("pos", "type", "segment")
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,13 +27,19 @@ class Input:
     call: ModuleCall | None
     ids: torch.Tensor | None
     """As two axes, in the order of the value's."""
-    name: str
+    name: str = ""
     """That of the model's argument, if it is one."""
+    named_in: ModuleCall | None = None
 
     @property
     def axes(self) -> tuple[int, int]:
         shape = self.value.shape if self.ids is None else (*self.ids.shape, 1)
         return shape[0], shape[1] if len(shape) > 2 else 1
+
+    @property
+    def is_of_a_causal_model(self) -> bool:
+        parts = self.call.lineage()[0].module.modules() if self.call else ()
+        return any(word in type(part).__name__ for part in parts for word in ("CausalLM", "LMHead"))
 
     def layout(self, is_transposed: bool) -> Layout:
         return Layout(*self.axes[::-1], "positions first") if is_transposed else Layout(*self.axes)
@@ -50,6 +57,8 @@ class Reading(NamedTuple):
     first: int = 0
     """The position of the outputs' first column."""
     match: Match | None = None
+    is_foreign: bool = False
+    """The outputs are those of another input, as a decoder's are for its encoder's tokens."""
 
     @property
     def is_by_token(self) -> bool:
@@ -70,12 +79,20 @@ def inputs_of(entries: list[Entry]) -> list[Input]:
         if first and (lookup := _lookup(entry, first)):
             found[lookup.value] = lookup
         elif first and first.data is not None and isinstance(entry, Mark) and not entry.is_exit and entry.call:
-            # A model's later floats may be anything, such as angles or a graph's adjacency.
             is_first = entry.call not in floats and (entry.call.outer is None or first.leaf is not None)
             if is_first and len(first.shape) > 1 and not isinstance(first.leaf, nn.Parameter):
                 floats.add(entry.call)
-                found.setdefault(first, Input(first, None, entry.call, None, _name_of(first.data, entry.call)))
+                given = Input(first, None, entry.call, None, *_name_of(first.data, entry.call))
+                if first.leaf is not None or _is_data(given):
+                    found.setdefault(first, given)
     return list(found.values())
+
+
+def _is_data(given: Input) -> bool:
+    """A model's later floats may be anything, such as angles or a graph's adjacency."""
+    first = next(items_in(given.call.arguments if given.call else (), torch.Tensor), None)
+    is_named = given.name.startswith(("pixel_values", "image", "input"))
+    return first is not None and (first.shape == given.value.shape or (is_named and first.shape[:1] == given.value.shape[:1]))
 
 
 def _lookup(entry: Entry, first: Value) -> Input | None:
@@ -95,14 +112,14 @@ def _lookup(entry: Entry, first: Value) -> Input | None:
         else []
     )
     ids = (own[0] if len(own) == 1 else ids).cpu()
-    name = _name_of(ids, entry.call)
+    name, named_in = _name_of(ids, entry.call)
     if ids.ndim == 1:
-        given = _integers(entry.call.lineage()[0]).get(name) if entry.call else None
+        given = _integers(named_in).get(name)
         ids = ids.view(given.shape if given is not None and given.ndim == 2 else (1, -1))
     is_counting = bool((ids.diff(dim=1) == 1).all()) or len(ids.unique()) == 1
-    if any(word in name.lower() for word in _NOT_TOKENS[:3]) or (is_counting and not name):
+    if any(word in name.lower() for word in _NOT_TOKENS) or (is_counting and not name):
         return None
-    return Input(rows, entry, entry.call, ids, name)
+    return Input(rows, entry, entry.call, ids, name, named_in)
 
 
 def _integers(call: ModuleCall | None) -> dict[str, torch.Tensor]:
@@ -110,20 +127,18 @@ def _integers(call: ModuleCall | None) -> dict[str, torch.Tensor]:
     return {name: item for name, item in given if isinstance(item, torch.Tensor) and not item.is_floating_point()}
 
 
-def _name_of(data: torch.Tensor, call: ModuleCall | None) -> str:
-    """As the outermost module that is given it calls it. The labels may be the very same tensor."""
-    for outer in call.lineage() if call else ():
-        given = {name: item for name, item in outer.arguments.items() if isinstance(item, torch.Tensor)}
-        for name, item in given.items() if outer.module._modules or outer.outer is None else ():
-            is_alike = item.numel() == data.numel() and item.dtype == data.dtype
-            forms = [data, data.T] if data.ndim == 2 else [data]
-            if (
-                is_alike
-                and "label" not in name
-                and any(torch.equal(item.flatten().cpu(), form.flatten().cpu()) for form in forms)
-            ):
-                return name
-    return ""
+def _name_of(data: torch.Tensor, call: ModuleCall | None) -> tuple[str, ModuleCall | None]:
+    """As the outermost module that has a name for it calls it. The labels may be the very same tensor."""
+    forms = [form.flatten().cpu() for form in ([data, data.T] if data.ndim == 2 else [data])]
+    found = [
+        (name, outer)
+        for outer in (call.lineage() if call else ())
+        if outer.module._modules or outer.outer is None
+        for name, item in outer.arguments.items()
+        if isinstance(item, torch.Tensor) and (item.numel(), item.dtype) == (data.numel(), data.dtype)
+        if "label" not in name and any(torch.equal(item.flatten().cpu(), form) for form in forms)
+    ]
+    return min(found, key=lambda named: named[0].startswith("args."), default=("", None))
 
 
 def downstream(values: Iterable[Value], entries: list[Entry]) -> set[Value]:
@@ -140,12 +155,9 @@ def downstream(values: Iterable[Value], entries: list[Entry]) -> set[Value]:
 def readings_of(given: Input, entries: list[Entry], labels: list[Labels], from_data: set[Value]) -> list[Reading]:
     """One if the axes are known. Otherwise each that the shapes admit."""
     reached = downstream([given.value], entries)
-    # A contrastive loss sets the samples against each other, so what comes of that is no sample's output.
-    paired = [entry.outputs[0] for entry in entries if _pairs_samples(entry, from_data)]
-    reached -= downstream(filter(None, paired), entries)
+    reached -= _contrasted(entries, from_data)
     own = [item for item in labels if item.entry is None or any(use.value in reached for use in item.entry.uses)]
-    found = [] if given.ids is None else [match for item in own for match in matches(item, given.ids)]
-    match = max(found, key=lambda match: match.merit, default=None)
+    match = None if given.ids is None else best_match(own, given.ids, given.is_of_a_causal_model)
     if match and (reading := _at_the_loss(given, match, entries)):
         return [reading]
     end = entries.index(match.labels.entry) if match and match.labels.entry else len(entries)
@@ -158,28 +170,26 @@ def readings_of(given: Input, entries: list[Entry], labels: list[Labels], from_d
     return []
 
 
-def _pairs_samples(entry: Entry, from_data: set[Value]) -> bool:
-    if not isinstance(entry, Operation) or entry.name not in (
-        "mm",
-        "bmm",
-        "_cdist_forward",
-        "_euclidean_dist",
-        "mul",
-        "sub",
-    ):
-        return False
-    if len(entry.uses) != 2 or not all(use.value in from_data for use in entry.uses):
-        return False
-    one, other = (use.value.shape for use in entry.uses)
-    if entry.name in ("mul", "sub"):  # as in a cosine of each with each
-        return len(one) == len(other) == 3 and {one[:2].count(1), other[:2].count(1)} == {1} and one[0] != other[0]
-    is_attention = entry.call is not None and entry.call.outer is not None
-    return (
-        not is_attention
-        and (len(one) == 2 or one[0] == 1)
-        and entry.name != "bmm"
-        or (entry.name == "bmm" and one[0] == 1 and entry.call is None)
+def _contrasted(entries: list[Entry], from_data: set[Value]) -> set[Value]:
+    """A contrastive loss sets samples against each other. Unlike attention's, that product is the last."""
+    used_in_products: set[Value] = set()
+    paired = []
+    for entry in reversed(entries):
+        name, given = entry.name if isinstance(entry, Operation) else "", [use.value for use in entry.uses]
+        is_used = not used_in_products.isdisjoint([*entry.outputs, *(given[:1] if entry.writes else ())])
+        if not is_used and len(given) == 2 and from_data.issuperset(given) and _pairs(name, *given):
+            paired += [value for value in entry.outputs if value]
+        elif is_used or name in _PRODUCTS or isinstance(entry, FunctionCall):
+            used_in_products.update(given)
+    return downstream(paired, entries)
+
+
+def _pairs(name: str, one: Value, other: Value) -> bool:
+    """By a product, or by broadcasting, as in a cosine of each with each."""
+    is_crossed = (
+        len(one.shape) == len(other.shape) == 3 and one.shape[0] != other.shape[0] and one.shape[1] != other.shape[1]
     )
+    return name in _PRODUCTS or (name in ("mul", "sub") and is_crossed)
 
 
 def _at_the_loss(given: Input, match: Match, entries: list[Entry]) -> Reading | None:
@@ -211,15 +221,19 @@ def _orders_of(given: Input) -> list[bool]:
     """Hugging Face's names promise that samples come first."""
     if given.axes[1] == 1 or len(given.value.shape) > 3:
         return [False]
-    if given.name.endswith(("input_ids", "inputs_embeds", "input_features", "input_values")) and given.call:
-        named = next(call.arguments[given.name] for call in given.call.lineage() if given.name in call.arguments)
-        return [
-            given.ids is not None
-            and named.ndim == 2
-            and not torch.equal(named.cpu(), given.ids)
-            and named.shape == given.ids.T.shape
-        ]
+    if given.named_in and given.name.endswith(("input_ids", "inputs_embeds", "input_features", "input_values")):
+        named = given.named_in.arguments[given.name].cpu()
+        return [given.ids is not None and torch.equal(named, given.ids.T) and not torch.equal(named, given.ids)]
     return [False, True]
+
+
+def beside(given: Input, matched: Reading, entries: list[Entry]) -> list[Reading]:
+    """Of an input that the labels do not come from, and that reaches the same loss."""
+    if matched.output not in downstream([given.value], entries):
+        return []
+    fitting = (given.layout(is_transposed) for is_transposed in _orders_of(given))
+    own = (layout for layout in fitting if layout.samples == matched.layout.samples)
+    return [matched._replace(input=given, layout=layout, match=None, is_foreign=True) for layout in own]
 
 
 def with_tokens(given: Input, ids: torch.Tensor) -> Input | None:

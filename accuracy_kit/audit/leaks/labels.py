@@ -1,6 +1,6 @@
 """Which of the input's tokens a loss has the model predict, found by their values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -56,7 +56,19 @@ def labels_in(entries: list[Entry], from_data: set[Value]) -> Iterator[Labels]:
                     yield Labels(value.data.cpu().masked_fill(value.data.cpu() == ignored, -1), entry, value in direct)
 
 
-def matches(labels: Labels, tokens: torch.Tensor) -> Iterator[Match]:
+def best_match(all_labels: Iterable[Labels], tokens: torch.Tensor, may_shift_unseen: bool = False) -> Match | None:
+    """What a loss's labels were made from counts only where they themselves are a selection, or a chunk."""
+    found: list[Match] = []
+    settled: set[Entry | None] = set()
+    for labels in all_labels:
+        own = [] if labels.entry and labels.entry in settled else list(_matches(labels, tokens))
+        found += [match for match in own if match.offset or labels.is_direct or may_shift_unseen]
+        if any(match.labelled.numel() >= tokens.numel() - 3 * len(match.labelled) for match in own):
+            settled.add(labels.entry)
+    return max(found, key=lambda match: match.merit, default=None)
+
+
+def _matches(labels: Labels, tokens: torch.Tensor) -> Iterator[Match]:
     for is_transposed, ids in ((False, tokens), (True, tokens.T)):
         samples, positions = ids.shape
         columns, rest = divmod(labels.values.numel(), samples)

@@ -9,13 +9,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn import functional
 
 from accuracy_kit.audit.leaks import layouts
 from accuracy_kit.audit.leaks.inputs import Reading
 from accuracy_kit.audit.precision import rounding_of, widened
 from accuracy_kit.audit.sites import ModuleCall
 from accuracy_kit.audit.tape.entries import Entry, FunctionCall, Mark, Operation, Use, Value
-from accuracy_kit.audit.tape.replay import Replay, UnableError, needed_for, roundings_in, wider_than
+from accuracy_kit.audit.tape.replay import Replay, needed_for, roundings_in, wider_than
+from accuracy_kit.errors import UnableError
 
 _BATCH_NORMS = (
     "native_batch_norm",
@@ -125,23 +127,31 @@ class Probe:
             raise UnableError("changing every token moves no output, so the model's path from its input was not seen")
 
     def _first_to_leak(self, changed: torch.Tensor, guarded: torch.Tensor) -> ModuleCall | None:
-        reading, before, after = self.reading, dict[Mark, torch.Tensor](), dict[Mark, torch.Tensor]()
+        """What has leaked as it enters a module is the doing of the module around that one."""
+        before, after, own = dict[Mark, torch.Tensor](), dict[Mark, torch.Tensor](), set(self._own)
         self._outputs(None, self._wide, before)
         self._outputs(changed, self._wide, after)
-        tokens, own = ~changed, set(self._own)
-        if reading.is_by_token and reading.output_layout.positions + reading.first <= changed.shape[1] + 1:
-            tokens = tokens & torch.nn.functional.pad(
-                guarded, (reading.first, changed.shape[1] - guarded.shape[1] - reading.first)
-            )
-        is_by_sample = bool((changed == changed[:, :1]).all())
         for mark in (mark for mark in before if mark in own):
-            fitting = layouts.of_tokens(before[mark].shape, *changed.shape) if changed.shape[1] > 1 else []
-            is_pooled = is_by_sample or (before[mark].ndim == 2 and not reading.is_by_token)
-            fitting = fitting or (layouts.of_samples(before[mark].shape, len(changed)) if is_pooled else [])
-            moves = [_moves(layout.rows(after[mark]), layout.rows(before[mark])) * tokens for layout in fitting]
+            ways = self._guarded_in(before[mark].shape, changed, guarded)
+            moves = [_moves(layout.rows(after[mark]), layout.rows(before[mark])) * rows for layout, rows in ways]
             if moves and all(move.max() > _LEAST[self._wide] for move in moves):
                 return mark.call if mark.is_exit or not mark.call else mark.call.outer
         return None
+
+    def _guarded_in(
+        self, shape: torch.Size, changed: torch.Tensor, guarded: torch.Tensor
+    ) -> list[tuple[layouts.Layout, torch.Tensor]]:
+        """Each way to read a tensor of this shape, with the rows that must not move."""
+        reading, (samples, positions), tokens = self.reading, changed.shape, ~changed
+        if reading.is_by_token and not reading.is_foreign:
+            tokens = tokens & functional.pad(guarded, (reading.first, positions - guarded.shape[1] - reading.first))
+        if positions > 1 and (own := layouts.of_tokens(shape, samples, positions)):
+            return [(layout, tokens) for layout in own]
+        lengths = (guarded.shape[1] + more for more in (0, 1) if reading.is_foreign)
+        others = [layout for length in lengths for layout in layouts.of_tokens(shape, samples, length)]
+        is_pooled = bool((changed == changed[:, :1]).all()) or (len(shape) == 2 and not reading.is_by_token)
+        others = others or (layouts.of_samples(shape, samples) if is_pooled else [])
+        return [(layout, guarded.any(1, keepdim=True)) for layout in others]
 
 
 def _changed(tensor: torch.Tensor, changed: torch.Tensor, layout: layouts.Layout) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Read the training's tensors without its noticing."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -72,11 +73,13 @@ def sketch_of(piece: torch.Tensor | Shard) -> np.ndarray:
     return numbers[STATISTICS:] * (np.nan if numbers[STATISTICS - 1] else 1.0)
 
 
-def leaves_behind(node: Any) -> list[torch.Tensor]:
-    """Those that autograd reaches from a node."""
+def leaves_behind(node: Any, most_nodes: float = math.inf) -> list[torch.Tensor]:
+    """Those that autograd reaches from a node. There are none if it takes more than so many nodes."""
     nodes, seen = [node], {node}
     for known in nodes:
         new = {source for source, _ in known.next_functions if source is not None} - seen if known else set()
         seen |= new
         nodes += new
+        if len(nodes) > most_nodes:
+            return []
     return [known.variable for known in nodes if type(known).__name__ == "AccumulateGrad"]

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from accuracy_kit.audit import ranks
 from accuracy_kit.audit.precision import autocasting, widened
 from accuracy_kit.audit.tape.entries import (
     Entry,
@@ -20,14 +21,10 @@ from accuracy_kit.audit.tape.entries import (
     mapped,
 )
 from accuracy_kit.audit.tape.exchanges import Exchanged
-from accuracy_kit.errors import AccuracyKitError
+from accuracy_kit.errors import UnableError
 
 Visit = Callable[[Entry, dict[Value, torch.Tensor]], None]
 """It is called after each entry with the values so far, and may replace some."""
-
-
-class UnableError(AccuracyKitError):
-    """An experiment applies, and cannot run."""
 
 
 def flattened(entries: Iterable[Entry], opens: Callable[[FunctionCall], bool]) -> Iterator[Entry]:
@@ -87,7 +84,7 @@ class Replay:
     def run(self, has_gradients: bool = False, visit: Visit | None = None) -> "Replay":
         self._has_gradients = has_gradients or any(_takes_gradients(entry) for entry in self._entries)
         last_use = {use.value: entry for entry in self._entries for use in entry.uses}
-        with torch.set_grad_enabled(self._has_gradients):
+        with torch.set_grad_enabled(self._has_gradients), ranks.replaying(self._entries):
             for entry in self._entries:
                 touched = [use.value for use in entry.uses] + [value for value in entry.outputs if value]
                 # The script may overwrite what autograd has saved, where autograd does not look.

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from accuracy_kit.audit.precision import Randomness, autocast_now
 from accuracy_kit.audit.sites import ModuleCall
 from accuracy_kit.audit.tape import exchanges
-from accuracy_kit.audit.tape.copies import inner, is_readable
+from accuracy_kit.audit.tape.copies import copy_of, inner, is_readable
 from accuracy_kit.audit.tape.entries import (
     Entry,
     Exchange,
@@ -29,6 +29,7 @@ from accuracy_kit_kernels.dispatch import is_wrapper
 aten = torch.ops.aten
 _UNFILLED = ("empty", "new_empty")
 _WAITING = ("wait_tensor", "_wrap_tensor_autograd")
+_ASIDE = ("record_stream", "bernoulli", "binomial", "poisson")
 LOOKUPS = ("embedding", "index", "index_select")
 Done = Callable[[Any], None]
 """To be called with the result."""
@@ -63,12 +64,13 @@ class Tape:
         entry.outputs.append(value := Value(like.shape, like.dtype, memory or Memory(), producer=entry))
         return value
 
-    def use(self, tensor: torch.Tensor, is_cut: bool = False) -> Use:
+    def use(self, tensor: torch.Tensor, is_cut: bool = False, may_gain: bool = False) -> Use:
+        """What is viewed or written `may_gain` a slope that it does not have yet."""
         own, tensor = tensor, self.values.unwrap(tensor)
         if self._functions and tensor.layout == torch.strided and tensor.untyped_storage() in self._unfilled:
             self._functions[-1].is_opaque = True
         value = self.values.of(tensor, bool(self._functions))
-        has_slope = own.requires_grad or value.is_hidden or bool(self._functions)
+        has_slope = may_gain or own.requires_grad or value.is_hidden or bool(self._functions)
         return Use(value, is_cut or self.context.cuts_all or not has_slope)
 
     def _is_live(self, tensors: list[torch.Tensor], is_cut: bool) -> bool:
@@ -85,20 +87,28 @@ class Tape:
         for tensor in written:
             self._unfilled.pop(tensor.untyped_storage(), None) if is_readable(tensor) else None
         looks_up = name in LOOKUPS and isinstance(args[0], nn.Parameter) and not self.context.cuts_all
-        is_aside = name.endswith("_like") or name.startswith("new_") or name == "record_stream"
+        is_aside = name.endswith("_like") or name.startswith("new_") or name in _ASIDE
         is_aside |= any(isinstance(tensor, nn.Parameter) for tensor in written) or not all(map(is_readable, tensors))
         if is_aside or not (looks_up or self._is_live(tensors, is_cut)):
             return lambda result: self.values.trace_integers(list(items_in(result, torch.Tensor)), tensors)
+        if name.startswith("rrelu_with_noise") and len(written) == 1 + name.endswith("_") and any(args[4:5]):
+            # It draws only for what is negative, so a replay on other values would draw otherwise.
+            product = aten.mul_.Tensor if name.endswith("_") else aten.mul.Tensor
+            return lambda result: self.before_operator(product, args[:2], {})(result)
         outs = [] if not written else [item.name for item in func._schema.arguments if item.is_out]
         if outs:
             func, kwargs = func.overloadpacket, {key: item for key, item in kwargs.items() if key not in outs}
         elif name == "detach" or name in _WAITING:
             func = aten.alias.default
         changed = [] if outs else [item for item in written if _has_slopes(item)]
+
+        def use(tensor: torch.Tensor) -> Use:
+            return self.use(tensor, is_cut, getattr(func, "is_view", False) or any(tensor is item for item in changed))
+
         entry = Operation(
             writes=[self.values.to_write(item, bool(self._functions)).memory for item in changed],
             operator=func,
-            arguments=mapped(lambda tensor: self.use(tensor, is_cut), (args, kwargs), torch.Tensor),
+            arguments=mapped(use, (args, kwargs), torch.Tensor),
         )
         if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
             entry.randomness = Randomness(*items_in((args, kwargs), torch.Generator))
@@ -192,9 +202,12 @@ class Tape:
 
     def _result_of(self, entry: FunctionCall, result: torch.Tensor, is_hidden: bool) -> Value:
         local = inner(result)
-        entry.is_opaque |= result.requires_grad and not self.values.is_live(local, True)
-        use = self.use(local)
-        memory = use.value.memory if use.value.data is None or use.value.leaf is not None else Memory()
+        if self.values.is_computed(local):
+            use = self.use(local)
+        else:
+            entry.is_opaque |= result.requires_grad
+            use = Use(Value(local.shape, local.dtype, Memory(), copy_of(local)))
+        memory = use.value.memory if self.values.is_computed(local) else Memory()
         value = self._derive(local, aten.alias.default, use, memory=memory)
         value.is_hidden = is_hidden or (local is not result and result.requires_grad)
         return self.values.give(local, value)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from accuracy_kit.audit.tape.copies import are_equal, copy_of, inner, is_readable, leaves_behind, quietly
+from accuracy_kit.audit.tape.copies import are_equal, copy_of, inner, is_readable, quietly
 from accuracy_kit.audit.tape.entries import Memory, Use, Value
 
 Derive = Callable[..., Value]
@@ -26,8 +26,6 @@ class Values:
         self._copies, self._wrappers = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._memories, self._parents = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._restarted: set[Value] = set()
-        self.beyond: dict[int, torch.Tensor] = {}
-        """The weights that get gradients through something computed before the step, or on another thread."""
 
     def unwrap(self, tensor: torch.Tensor) -> torch.Tensor:
         """The operators of a wrapper reach the tape as those on its inner tensor, which autograd knows nothing of."""
@@ -39,12 +37,14 @@ class Values:
                 self._wrappers[local] = tensor
         return local
 
-    def is_live(self, tensor: torch.Tensor, counts_weights: bool) -> bool:
+    def is_computed(self, tensor: torch.Tensor) -> bool:
+        """Whether the tape can compute it."""
         if tensor in self._live and not self._live[tensor][0].memory.is_void:
             return True
-        if tensor.requires_grad or tensor in self._wrappers:
-            return counts_weights
         return _storage(tensor) is not None and _storage(tensor) in self._memories
+
+    def is_live(self, tensor: torch.Tensor, counts_weights: bool) -> bool:
+        return self.is_computed(tensor) or (counts_weights and (tensor.requires_grad or tensor in self._wrappers))
 
     def of(self, tensor: torch.Tensor, is_in_function: bool = False) -> Value:
         value, address = self._live.get(tensor, (None, None))
@@ -54,7 +54,12 @@ class Values:
                 del self._live[tensor]  # `.data` was assigned, which keeps the history
                 new = Use(self.of(tensor, True) if memory else self._copy(tensor), is_cut=True)
                 return self.give(tensor, self._derive(tensor, _grafted, Use(value), new))
-            if tensor.requires_grad and tensor.is_leaf and not is_in_function and value not in self._restarted:
+            is_restarted = (
+                tensor.requires_grad
+                and tensor.is_leaf
+                and not (tensor._base is not None and tensor._base.requires_grad)
+            )
+            if is_restarted and not is_in_function and value not in self._restarted:
                 self._restarted.add(value := self._derive(tensor, _restarted, Use(value), memory=value.memory))
                 self._live[tensor] = value, address
             return value
@@ -76,8 +81,6 @@ class Values:
         value.is_hidden, value.parents = own is not tensor, self._parents.get(tensor, ())
         if leaf is not None and leaf.is_leaf:
             self._on_leaf(leaf)
-        elif leaf is not None:
-            self.beyond |= {id(weight): weight for weight in leaves_behind(leaf.grad_fn)}
         return value
 
     def give(self, tensor: torch.Tensor, value: Value) -> Value:

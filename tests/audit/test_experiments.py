@@ -1,0 +1,61 @@
+"""Each fault is named with its module, and the same training without it is silent."""
+
+import pytest
+
+import leaking
+import on_two_ranks
+import sloping
+from accuracy_kit.audit.results import Plan
+from audited import assert_silent, audited, faults_of, told
+from catalogue import CORRECT, ranks_of
+from small_transformer import trainings_in
+
+TRAININGS = {
+    name: training for module in (leaking, sloping, on_two_ranks) for name, training in trainings_in(module).items()
+}
+QUICK = (
+    *("mask_off_by_one_in_bf16", "boundary_off_by_one", "left_padding_is_read", "batch_first_forgotten"),
+    *("unseen_kernel_in_bf16", "recomputed_with_other_dropout", "gather_without_a_backward", "experts_with_a_capacity"),
+)
+
+
+def each(names):
+    return pytest.mark.parametrize(
+        "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.sweep) for name in names]
+    )
+
+
+def audit_of(name, folder, *arguments, **options):
+    module = TRAININGS[name].__module__
+    return audited(folder, f"{module}:{name}", *arguments, ranks=2 if module == "on_two_ranks" else 1, **options)
+
+
+@each(name for name, training in TRAININGS.items() if training.fault)
+def test_the_fault_is_named(name, tmp_path):
+    (code, module), audit = TRAININGS[name].fault, audit_of(name, tmp_path, True)
+    named = [own for found, own in faults_of(audit) if found == code]
+    assert audit.status == 1 and named and (module is ... or named[0] == module), told(audit)
+
+
+@each(TRAININGS)
+def test_a_correct_training_is_silent(name, tmp_path):
+    training = TRAININGS[name]
+    audit = audit_of(name, tmp_path, *[False] * bool(training.fault))
+    assert_silent(audit, *training.passed)
+    assert not getattr(training, "note", None) or training.note in " ".join(audit.notes)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", [name for name in CORRECT if not name.startswith("saves_")])
+def test_so_are_the_correct_trainings_of_the_checks(name, tmp_path):
+    assert_silent(audited(tmp_path, "forked_runs:_train", name, False, ranks=ranks_of(name)))
+
+
+def test_the_first_step_can_be_audited_and_drawn(tmp_path):
+    audit = audit_of("one_pair_leaks", tmp_path, True, plan=Plan(1, 2, draws=True))
+    picture = next(outcome.picture for outcome in audit.experiments if outcome.name == "future")
+    cells = [(row, column) for row in range(12) for column in range(12)]
+    assert [
+        (row, column) for row, column in cells if picture["forbidden"][row][column] and picture["moves"][row][column]
+    ] == [(7, 8)]
+    assert all(picture["moves"][row][column] for row, column in cells if column <= row < 11)
