@@ -33,6 +33,9 @@ class Listener:
     def after_forward(self, module: nn.Module, output: Any, is_held: bool) -> None:
         """An outermost module has run, with gradients on or off. One that `is_held` belongs to the model."""
 
+    def on_token_losses(self, values: torch.Tensor) -> None:
+        """The adapter or the script has reported each token's loss in a micro-batch."""
+
     def on_any_backward(self) -> None:
         """A backward pass begins, perhaps one whose losses the adapter reports by itself."""
 

@@ -117,6 +117,7 @@ class Events:
     def loss(self, loss: torch.Tensor | None, per_token: torch.Tensor | None = None) -> None:
         """This rank has the loss of a micro-batch."""
         if per_token is not None:
+            self._tell("on_token_losses", per_token)
             self._add_token_losses("loss", per_token, is_fallback=False)
         if loss is not None:
             self.recording.add_values("loss", "loss", loss.detach().reshape(()), per_rank=True)

@@ -1,5 +1,6 @@
 """Read a training's losses, with torch's own operators alone: a function of the script's must never run twice."""
 
+import sys
 from typing import Any
 
 import torch
@@ -12,8 +13,6 @@ OWN_CROSS_ENTROPY = (
     "the loss comes from a cross-entropy of the script's own, such as Liger's, which gives no loss for each token. "
     'Pass them to Recorder.record_loss, or accept it with allow_unseen = ["token_loss"]'
 )
-READS_DIVISORS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
-"""An older torch does not tell whether reading a saved operand from a loss's graph is harmless."""
 _NO_REDUCTION = 0
 _MOST_NODES = 8
 
@@ -44,6 +43,11 @@ def is_from_another_cross_entropy(loss: torch.Tensor) -> bool:
         if node is not None and len(nodes) < _MOST_NODES:
             nodes += [source for source, _ in node.next_functions]
     return False
+
+
+def can_be_hooked() -> bool:
+    """Compiled autograd would trace a hook on a loss's graph, and cut its own graph there."""
+    return not getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False)
 
 
 @unintercepted

@@ -74,14 +74,19 @@ def hashes(tensors: Sequence[torch.Tensor], masks: Masks, device: torch.device |
 
 
 def _hash(batch: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+    sums, is_kept = sums_by_sample(batch, mask)
+    return (((splitmix.outputs(2, sums) << COUNT_BITS) + 1) * is_kept.any(1)).sum()
+
+
+def sums_by_sample(batch: torch.Tensor, mask: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each sample of integers, a sum that its padding does not change, and which of its elements count."""
     words = batch.long().reshape(len(batch), -1)
     is_kept = words != _IGNORED if batch.dtype == torch.int64 else torch.ones_like(words, dtype=torch.bool)
     if mask is not None:
         is_kept &= _spread(mask, batch).expand(batch.shape).reshape(words.shape)
     # Places count from the first that is kept, so padding may be on either side. Zeros at the end add nothing.
     places = is_kept.cummax(1).values.cumsum(1)
-    sums = (words * is_kept * (splitmix.outputs(1, places) | 1)).sum(1)
-    return (((splitmix.outputs(2, sums) << COUNT_BITS) + 1) * is_kept.any(1)).sum()
+    return (words * is_kept * (splitmix.outputs(1, places) | 1)).sum(1), is_kept
 
 
 def _spread(mask: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:

@@ -75,6 +75,11 @@ class _Wording(string.Formatter):
         return super().format_field(value, format_spec)
 
 
+def is_sampled(steps_done: int) -> bool:
+    """Whether the open step is one that the costlier watchers look at: 1 to 4, 8, 16 and so on."""
+    return steps_done < 3 or not steps_done & (steps_done + 1)
+
+
 def some(names: Sequence[str]) -> tuple[str, int]:
     """The first, and how many there are."""
     return names[0], len(names)

@@ -13,8 +13,10 @@ from accuracy_kit.checks.forward_passes import EvaluationMode, UnmovedCopies
 from accuracy_kit.checks.non_finite import NonFinite
 from accuracy_kit.checks.norms import Norms
 from accuracy_kit.checks.replicas import Replicas
+from accuracy_kit.checks.shared_data import SharedData
 from accuracy_kit.checks.stale_weights import Roundings, StaleWeights
 from accuracy_kit.checks.stuck_weights import IdleWeights, StuckWeights
+from accuracy_kit.checks.token_weights import TokenWeights
 from accuracy_kit.checks.twins import Twins
 from accuracy_kit.errors import ProfileError, RecordError, failure_of, suggest
 from accuracy_kit.profile import imports, plugins
@@ -39,6 +41,8 @@ BUILT_IN: dict[str, type[Check]] = {
     "roundings": Roundings,
     "twins": Twins,
     "final-weights": FinalWeights,
+    "token-weights": TokenWeights,
+    "shared-data": SharedData,
 }
 CAUSES = ("router-gradient", "gradient-scaled", "lr-differs", "input-differs", "weight-changed")
 """The codes that only a comparison gives, and that a profile may allow too."""

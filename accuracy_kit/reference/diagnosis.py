@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from accuracy_kit.capture import environment, losses, norm_probe
+from accuracy_kit.capture import environment, norm_probe
 from accuracy_kit.parallel import norm
 from accuracy_kit.portable.process_groups import OLDEST_FOR_RANKS, SUPPORTS_RANKS
 
@@ -18,7 +18,6 @@ def diagnose() -> dict[str, Any]:
     described = {str(device): _describe(device) for device in devices}
     needs = {
         f"portable numerics for your own script on several ranks need torch {OLDEST_FOR_RANKS}": SUPPORTS_RANKS,
-        "the check behind the finding step-weight-differs is off, and works with torch 2.11": losses.READS_DIVISORS,
     }
     limits = [limit for limit, is_met in needs.items() if not is_met]
     return {"collectives": backends, "devices": described, "limits": limits}

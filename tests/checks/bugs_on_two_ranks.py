@@ -18,6 +18,7 @@ from tiny_parts import (
     LENGTH,
     VOCABULARY,
     WIDTH,
+    LanguageModel,
     adamw,
     batches,
     batches_of_this_rank,
@@ -151,3 +152,23 @@ def stages_from_one_seed(options):
             dist.send(received.grad, 0)
         update(optimizer)
     return stage
+
+
+def mean_on_each_rank(options):
+    """Each rank divides by its own count of tokens, so those of the rank with shorter sequences weigh more."""
+    model = DistributedDataParallel(LanguageModel())
+    optimizer = adamw(model)
+    length = LENGTH // (1 + dist.get_rank())
+    for tokens, targets in token_batches(seed=1 + dist.get_rank()):
+        count = torch.tensor(float(BATCH * length))
+        if not options.bug:
+            dist.all_reduce(count.div_(dist.get_world_size()))
+        (loss_of(model, (tokens[:, :length], targets[:, :length]), reduction="sum") / count).backward()
+        update(optimizer)
+    return model
+
+
+def one_seed_for_all_ranks(options):
+    """The ranks draw their batches from equally seeded generators, so the second adds nothing to the first."""
+    model = DistributedDataParallel(classifier())
+    return fit(model, adamw(model), batches() if options.bug else batches_of_this_rank())

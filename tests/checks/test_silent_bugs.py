@@ -6,7 +6,6 @@ import shutil
 
 import pytest
 
-from accuracy_kit.capture.losses import READS_DIVISORS
 from accuracy_kit.checks import findings_of, notes_on
 from accuracy_kit.checks.registry import BUILT_IN, CAUSES
 from accuracy_kit.compare.scope import Scope
@@ -15,7 +14,6 @@ from catalogue import BUGS, CASES, CORRECT, TRAININGS
 from forked_runs import command_of, recorded_run
 from program import ROOT, answer, codes, kit, report
 from tiny_parts import BATCH, FEATURES
-from versions import has_torch
 
 PAGE = (ROOT / "docs" / "findings.md").read_text()
 ROWS = [line.split("|") for line in PAGE.splitlines() if line.startswith("| `")]
@@ -37,6 +35,10 @@ NAMED = {
     "reused_module": "1.block.weight (and 1 more) was given several gradients, and they count with the shares 1 : 0",
     "cleared_between_micro_batches": "the shares 0 : 1",
     "short_last_window": "step 3 has 1 micro-batch, but each loss is divided by 3",
+    "mean_of_means": "a token of micro-batch 2 weighs 2 times as much as one of micro-batch 1",
+    "mean_on_each_rank": "rank 1 weighs 2 times as much as one of rank 0 in the loss of step 1, since they have 12 and",
+    "one_seed_for_all_ranks": "ranks 0 and 1 get the same samples",
+    "workers_replay_the_stream": "workers 0 and 1 of a DataLoader on rank 0 deliver the same samples",
     "tied_stages": "head.weight starts equal to embed.weight",
     "stages_from_one_seed": "layer1.weight starts as a copy of layer0.weight",
     "empty_export": "is empty",
@@ -54,11 +56,6 @@ def caught_by(way):
     return pytest.mark.parametrize("name", [name for name, caught in CAUGHT.items() if caught.startswith(way)])
 
 
-def skip_if_unreadable(name):
-    if name == "short_last_window" and not READS_DIVISORS and not has_torch("2.11"):
-        pytest.skip("this torch does not let the check read a loss's divisor")
-
-
 def test_the_table_is_complete():
     assert CAUGHT.keys() == BUGS.keys() >= NAMED.keys()
     reported = [CAUGHT[name] for name, bug in BUGS.items() if "https:" in bug.__doc__]
@@ -72,15 +69,13 @@ def test_the_table_is_complete():
 
 @caught_by("One run")
 def test_one_run_names_it(name, recorded):
-    skip_if_unreadable(name)
     (finding,) = findings_of(recorded(name, bug=True).record)
     assert CAUGHT[name] == f"One run: `{finding.code}`"
     assert NAMED.get(name, "") in finding.message
 
 
-@pytest.mark.parametrize("name", ["short_last_window", "reused_module"])
+@pytest.mark.parametrize("name", ["short_last_window", "reused_module", "mean_of_means"])
 def test_it_is_named_under_portable_numerics_too(name, tmp_path):
-    skip_if_unreadable(name)
     (finding,) = findings_of(recorded_run(name, 1, True, tmp_path, numerics="portable").record)
     assert NAMED[name] in finding.message
 

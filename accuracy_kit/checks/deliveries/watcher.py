@@ -22,7 +22,7 @@ from accuracy_kit.capture.adapters.base import Piece, parameters_of
 from accuracy_kit.capture.bus import Listener
 from accuracy_kit.capture.recording import Recording
 from accuracy_kit.capture.tensors import local_floats, shards_of, tensors_in
-from accuracy_kit.checks.base import SAMPLES
+from accuracy_kit.checks.base import SAMPLES, is_sampled
 from accuracy_kit_kernels.digest import Shard
 from accuracy_kit_kernels.dispatch import unintercepted
 
@@ -47,8 +47,7 @@ class Gradients(Listener):
     def _begin_step(self) -> None:
         self.close()
         self._step = self.recording.steps
-        done = self._step - self.recording.first_step
-        self._is_on = done < 3 or not done & (done + 1)
+        self._is_on = is_sampled(self._step - self.recording.first_step)
         self._hooked: dict[int, torch.Tensor] = {}
         self._passes: dict[str, dict[tuple[int, ...], list[_Pass]]] = defaultdict(lambda: defaultdict(list))
         """By name, and by the places among the samples that a piece holds."""
