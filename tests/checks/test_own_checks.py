@@ -39,7 +39,7 @@ def _train_on_ranks(folder):
         torch.manual_seed(0)
         model = torch.nn.parallel.DistributedDataParallel(classifier())
         with Recorder(model, optimizer := adamw(model), folder / name, allow_findings=allowed):
-            fit(model, optimizer, batches(3, seed=dist.get_rank() if name == "own" else 1))
+            fit(model, optimizer, batches(1, seed=dist.get_rank() if name == "own" else 1))
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """Ranks and workers that share samples are named, and those that rightly do, or do by chance, are not."""
 
+import gc
 import random
 from itertools import islice
 
@@ -79,10 +80,8 @@ def epochs(size, batch, count):
 def cases_of(rank):
     """Each with the sign that it should get, the samples of each step, and how it differs from plain DDP."""
     same, draw = windows(range(12), 4), random.Random(rank)
-    prompts = [TEXT[4 * step + rank : 4 * step + rank + 4].clone() for step in range(3)]
-    for step, group in enumerate(prompts):
-        group[:, :3] = TEXT[step, :3]
-        group[:, 3:] = TEXT[50 + 8 * step + 4 * rank :][:4, 3:]
+    completions = TEXT[rank::2, 3:].split(4)
+    prompts = [torch.cat([TEXT[step, :3].expand(4, -1), completions[step]], 1) for step in range(3)]
     return {
         "one sample a step": ("ranks", [[0], [1], [2]], {}),
         "in another order and padding": ("ranks", [batch[:: 1 - 2 * rank] for batch in same], {"padding": rank}),
@@ -106,6 +105,7 @@ def cases_of(rank):
 
 
 def _train_on_ranks(folder):
+    gc.freeze()
     cases = cases_of(dist.get_rank())
     for name, (_, batches, options) in cases.items():
         train(folder / name, batches, **{"wrap": DistributedDataParallel} | options)
@@ -154,6 +154,7 @@ LOADERS = {
 
 
 def _train_from_loaders(folder):
+    gc.freeze()
     for name, (_, dataset, options) in LOADERS.items():
         loader = DataLoader(dataset, 4, num_workers=2, multiprocessing_context="fork", **options)
         train(folder / name, islice((batch for _ in range(2) for batch in loader), 16 if "over" in name else 6))

@@ -84,8 +84,10 @@ def test_it_is_named_under_portable_numerics_too(name, tmp_path):
 def test_only_a_baseline_catches_it(name, recorded):
     faulty, correct = recorded(name, bug=True).record, recorded(name).record
     assert (findings_of(faulty), compare(faulty, correct, Scope()).verdict) == ([], "diverged")
-    notes = [NAMED.get(name, "") in note for note in notes_on(faulty.metadata)]
-    assert (notes, notes_on(correct.metadata)) == ([True] * ("note" in CAUGHT[name]), [])
+    usual = notes_on(correct.metadata)
+    notes = [NAMED.get(name, "") in note for note in notes_on(faulty.metadata) if note not in usual]
+    assert notes == [True] * ("note" in CAUGHT[name])
+    assert ["advantages" in note for note in usual] == [True] * name.startswith("rollouts")
 
 
 @caught_by("`verify")

@@ -1,5 +1,7 @@
 """Every way to write a mean of means is named with its true ratio, and weights that are meant are at most a note."""
 
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -17,6 +19,14 @@ IGNORED = -100
 LABELLED = (LENGTH, 2)
 """Of each sequence, in a step's first and second micro-batch."""
 TOTAL = BATCH * sum(LABELLED)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_searches():
+    """A recorder searches all objects, and most are of the imports."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 class FusedCrossEntropy(torch.autograd.Function):
@@ -198,6 +208,7 @@ def test_the_smallest_ratio_that_counts(missing, expected, tmp_path):
 
 
 def _train_on_ranks(folder):
+    gc.freeze()
     rank = dist.get_rank()
     data = {"labelled": [(6, 3), (2, 1)][rank], "seed": rank}
     divisors = {"of the rank": BATCH * (9, 3)[rank], "of all": BATCH * 12 / 2}

@@ -29,6 +29,10 @@ def model_of(width=16):
     return nn.Sequential(nn.Linear(width, 4 * width), nn.Tanh(), nn.Linear(4 * width, width))
 
 
+def draw_own_data():
+    torch.manual_seed(2 + dist.get_rank())
+
+
 def plain_loss(model, batch):
     return nn.functional.cross_entropy(model(batch), torch.arange(len(batch)) % 3)
 
@@ -182,6 +186,7 @@ def shard_in_fp8(model):
     dist.init_process_group("gloo")
     convert_to_float8_training(model, config=Float8LinearConfig(emulate=True, enable_fsdp_float8_all_gather=True))
     fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
+    draw_own_data()
 
 
 def before_next_gather(model):
@@ -216,6 +221,7 @@ def zero_3_with_teardown():
     settings = {"train_micro_batch_size_per_gpu": 16, "zero_optimization": {"stage": 3}}
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 0.01)
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
+    draw_own_data()
     for _ in range(STEPS):
         engine.backward(plain_loss(engine, torch.randn(16, 16)))
         engine.step()
@@ -257,6 +263,7 @@ def workers_of_ray():
             dist.init_process_group("gloo", init_method=f"file://{folder}/store-{store}", rank=rank, world_size=2)
             self.model = nn.parallel.DistributedDataParallel(model_of())
             self.optimizer = torch.optim.AdamW(self.model.parameters(), 0.01)
+            draw_own_data()
 
         def work(self):
             train(self.model, self.optimizer)

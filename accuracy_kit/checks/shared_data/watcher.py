@@ -25,7 +25,7 @@ from accuracy_kit_kernels.dispatch import unintercepted
 _STEPS, _RANKS, _LOADERS, _TURNS = 16, 64, 4, 8
 _MOST_SAMPLES = 256
 """Of a rank's step, or of a loader's batch."""
-_MOST_INTEGERS, _MOST_OTHERS = 1 << 15, 1 << 12
+_MOST_INTEGERS, _MOST_OTHERS = 1 << 15, 1 << 9
 """A longer sample is read at a stride."""
 _LEAST_ELEMENTS = 3
 """A sample with fewer may be one of a handful."""
@@ -41,7 +41,7 @@ class Samples(Listener):
         self._delivered: list[dict[str, Any]] = []
         has_peers = dist.is_available() and dist.is_initialized() and recording.ranks > 1
         self._room = self._room_in_a_step = _MOST_SAMPLES if has_peers and recording.rank < _RANKS else 0
-        self._collectives: dict[Any, int | None] | None = None
+        self._collectives: dict[int, int | None] | None = None
         self._generators: list[Any] | None = None
         if recording.rank < _RANKS:
             fetch = partial(_fetch, self.guarded(self._on_batch))
@@ -59,7 +59,7 @@ class Samples(Listener):
             self.recording.add_evidence("samples", hashed)
             self._generators = _generator_states()
             if self._collectives is None:
-                self._collectives = _collectives_by_group()
+                self._collectives = {id(group): count for group, count in _collectives_by_group().items()}
 
     def after_forward(self, module: nn.Module, output: Any, is_held: bool) -> None:
         if self._generators is not None and self._generators != _generator_states():
@@ -73,7 +73,7 @@ class Samples(Listener):
         self._collectives = None
         if self.recording.steps - self.recording.first_step < 3:
             now = _collectives_by_group()
-            used = [group for group, count in now.items() if count is None or count != before.get(group)]
+            used = [group for group, count in now.items() if count is None or count != before.get(id(group))]
             peers = {rank for group in used for rank in dist.get_process_group_ranks(group) if rank < _RANKS}
             place = _tensor_parallel_place(self.recording.adapter.models)
             self.recording.add_evidence("peers", {"ranks": sorted(peers), "place": place})
