@@ -22,15 +22,14 @@ TEXT = torch.randint(1, VOCABULARY, (96, LENGTH), generator=torch.Generator().ma
 
 
 class Model(LanguageModel):
-    def __init__(self, dropout=0.0, part=slice(None)):
+    def __init__(self, dropout=0.0, part=slice(None), advantages=1.0):
         super().__init__(nn.Dropout(dropout))
-        self.part = part
+        self.part, self.advantages = part, advantages
 
     def forward(self, tokens, attention_mask):
         logits = super().forward(tokens[:, self.part])
-        return F.cross_entropy(logits.transpose(1, 2), tokens[:, self.part], reduction="none")[
-            attention_mask[:, self.part]
-        ].mean()
+        losses = F.cross_entropy(logits.transpose(1, 2), tokens[:, self.part], reduction="none") * self.advantages
+        return losses[attention_mask[:, self.part]].mean()
 
 
 def train(out, batches, wrap=lambda model: model, after_backward=lambda model: None, padding=0, device="cpu", **kind):
@@ -80,6 +79,7 @@ def epochs(size, batch, count):
 def cases_of(rank):
     """Each with the sign that it should get, the samples of each step, and how it differs from plain DDP."""
     same, draw = windows(range(12), 4), random.Random(rank)
+    halves = [range(12 * step + 4 * rank, 12 * step + 4 * rank + 8) for step in range(3)]
     completions = TEXT[rank::2, 3:].split(4)
     prompts = [torch.cat([TEXT[step, :3].expand(4, -1), completions[step]], 1) for step in range(3)]
     return {
@@ -88,16 +88,14 @@ def cases_of(rank):
         "with dropout": ("ranks", same, {"dropout": 0.2}),
         "under FSDP2": ("ranks", same, {"wrap": sharded}),
         "reduced by hand": ("ranks", same, {"wrap": lambda model: model, "after_backward": all_reduce}),
-        "half of each batch": (
-            "ranks in part",
-            [range(12 * n + 4 * rank, 12 * n + 4 * rank + 8) for n in range(3)],
-            {},
-        ),
+        "half of each batch": ("ranks in part", halves, {}),
         "overlapping shards": ("ranks in part", windows(range(16 * rank, 16 * rank + 48), 8), {}),
         "no exchange": (None, same, {"wrap": lambda model: model}),
         "sequence-parallel": (None, same, {"part": slice(3 * rank, 3 * rank + 3)}),
         "tensor-parallel": (None, same, {"wrap": with_frozen_shards}),
         "one prompt, own completions": (None, prompts, {}),
+        "equal completions in groups": (None, [[n, n, n + 8, n + 16 + 8 * rank] for n in range(8)], {}),
+        "equal completions with advantages": (None, halves, {"advantages": torch.linspace(-1, 1, 8)[:, None]}),
         "padded epochs": (None, list(epochs(11, 2, 3)), {}),
         "few samples": (None, [draw.choices(range(3), k=2) for _ in range(6)], {}),
         "overfitting": (None, [range(4)] * 4, {}),

@@ -8,13 +8,14 @@ Ranks that divide one batch between them, as along its sequence, show by getting
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import chain, combinations, islice
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from accuracy_kit.checks.base import Check, Finding
 from accuracy_kit.checks.deliveries.sums import Delivered, by_rank
 from accuracy_kit.checks.shared_data.repeats import Overlap, Turns, is_no_coincidence, overlap_among, same_batches
+from accuracy_kit.checks.token_weights import TokenWeights
 from accuracy_kit.records.steps import Merged, Step
 
 _CODE = "ranks-share-data"
@@ -76,10 +77,12 @@ class SharedData(Check):
 
     def findings(self, run: Merged, earlier: Mapping[str, Check]) -> Iterator[Finding]:
         """The largest input counts. Ranks may rightly share a lesser one, such as noise levels or negatives."""
-        among_ranks = (self._among_ranks(form) for form, _ in self._sizes.most_common(1))
+        is_sampled = cast(TokenWeights, earlier["token-weights"]).has_advantages
+        among_ranks = (self._among_ranks(form, is_sampled) for form, _ in self._sizes.most_common(1))
         return islice(chain(*among_ranks, self._among_workers()), 1)
 
-    def _among_ranks(self, form: str) -> Iterator[Finding]:
+    def _among_ranks(self, form: str, is_sampled: bool) -> Iterator[Finding]:
+        """Completions that a policy has sampled for one prompt may well be equal."""
         inputs = self._inputs[form]
         for group in self._data_parallel_groups():
             distinct: dict[int, Turns] = {}
@@ -93,7 +96,7 @@ class SharedData(Check):
                 is_proven = len(batches) > 1 and is_no_coincidence(batches, form in self._rich, least=3)
                 if is_proven and self._do_the_same_work(twin, rank):
                     yield Finding(_CODE, min(inputs[rank]), "ranks", readers=(twin, rank))
-            if overlap := overlap_among(distinct):
+            if not is_sampled and (overlap := overlap_among(distinct)):
                 yield Finding(_CODE, overlap.turn, "ranks in part", **_facts_of(overlap))
 
     def _data_parallel_groups(self) -> list[list[int]]:

@@ -15,6 +15,7 @@ Batch = tuple[int, ...]
 Turns = Mapping[int, Sequence[int]]
 """One reader's samples, by the step or the turn in which it got them."""
 _LEAST_SHARE = 0.1
+_MOST_TWICE = 0.02
 _LEAST_NEW = 0.25
 # An epoch's end can move samples between readers, so repeats across turns need more proof.
 _CHANCE_IN_A_TURN, _CHANCE_ACROSS_TURNS = 1e-3, 1e-5
@@ -48,6 +49,10 @@ def is_no_coincidence(batches: Collection[Batch], is_rich: bool, least: int) -> 
 
 
 def overlap_among(readers: Mapping[int, Turns]) -> Overlap | None:
+    """Where a reader's own batches hold samples twice, as GRPO's groups do, those of a turn are alike by design."""
+    batches = [samples for turns in readers.values() for samples in turns.values()]
+    if sum(len(samples) - len(set(samples)) for samples in batches) > _MOST_TWICE * sum(map(len, batches)):
+        return None
     return _overlap(readers, in_a_turn=True) or _overlap(readers, in_a_turn=False)
 
 

@@ -19,6 +19,7 @@ from accuracy_kit.capture import dtensors, modules, patches, pooling
 from accuracy_kit.capture.bus import Listener
 from accuracy_kit.capture.recording import Recording
 from accuracy_kit.capture.tensors import are_dense, has_elements, tensors_in
+from accuracy_kit.checks.base import is_sampled
 from accuracy_kit_kernels import splitmix
 from accuracy_kit_kernels.dispatch import unintercepted
 
@@ -71,7 +72,7 @@ class Samples(Listener):
         if (before := self._collectives) is None:
             return
         self._collectives = None
-        if self.recording.steps - self.recording.first_step < 3:
+        if is_sampled(self.recording.steps - self.recording.first_step):
             now = _collectives_by_group()
             used = [group for group, count in now.items() if count is None or count != before.get(id(group))]
             peers = {rank for group in used for rank in dist.get_process_group_ranks(group) if rank < _RANKS}

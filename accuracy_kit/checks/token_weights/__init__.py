@@ -29,6 +29,8 @@ class _Call(NamedTuple):
     tokens: int
     positions: int
     weight: float
+    """The greatest among its tokens."""
+    least: float
     is_even: bool
     tolerance: float
     is_by_sequence: bool
@@ -57,9 +59,12 @@ class TokenWeights(Check):
     def __init__(self) -> None:
         self._seen: dict[Hashable, dict[str, Finding]] = defaultdict(dict)
         """By term, the first of each sign."""
+        self.has_advantages = False
+        """Whether a term raises some tokens' probabilities and lowers others'."""
 
     def add(self, step: Step) -> None:
         for (term, *_), calls in _calls_in(step).items():
+            self.has_advantages |= min(call.least for call in calls) < 0 < max(call.weight for call in calls)
             if finding := _judged(_per_token(calls), step):
                 self._seen[term].setdefault(finding.sign, finding)
 
@@ -99,7 +104,9 @@ def _call_of(term: Mapping[str, Any], rank: int, batch: int) -> _Call | None:
     tolerance = min(max(2 * term["rounding"], 1e-4), 0.02)
     is_even = math.isclose(least, most, rel_tol=tolerance)
     value = Step.floats(term["loss"]).item() / most if "loss" in term else None
-    return _Call(rank, batch, int(tokens), term["positions"], most, is_even, tolerance, term["is_by_sequence"], value)
+    return _Call(
+        rank, batch, int(tokens), term["positions"], most, least, is_even, tolerance, term["is_by_sequence"], value
+    )
 
 
 def _per_token(calls: list[_Call]) -> list[_Call]:
