@@ -2,7 +2,7 @@
 
 import gc
 import random
-from itertools import islice
+from itertools import chain, islice
 
 import pytest
 import torch
@@ -110,6 +110,7 @@ def _train_on_ranks(folder):
     return {name: [sign] if sign else [] for name, (sign, *_) in cases.items()}
 
 
+@pytest.mark.sweep
 def test_ranks(tmp_path):
     expected, _ = on_ranks(2, _train_on_ranks, tmp_path)
     assert {name: signs_in(tmp_path / name) for name in expected} == expected
@@ -161,6 +162,18 @@ def _train_from_loaders(folder):
 def test_workers(tmp_path):
     on_ranks(1, _train_from_loaders, tmp_path)
     assert {name: signs_in(tmp_path / name) for name in LOADERS} == {name: case[0] for name, case in LOADERS.items()}
+
+
+def _train_after_the_first_batch(folder):
+    gc.freeze()
+    for name in ("replayed", "divided", "one batch"):
+        batches = iter(DataLoader(LOADERS[name][1], 4, num_workers=2, multiprocessing_context="fork"))
+        train(folder / name, chain([next(batches)], islice(batches, 2)))
+
+
+def test_three_steps_are_enough_though_the_first_batch_came_before_the_recording(tmp_path):
+    on_ranks(1, _train_after_the_first_batch, tmp_path)
+    assert [signs_in(tmp_path / name) for name in ("replayed", "divided", "one batch")] == [["workers"], [], []]
 
 
 def _drawn(draw, readers, size, batch):

@@ -224,6 +224,7 @@ def _train_on_ranks(folder):
     train(folder / "by hand", weighted_by_hand, **data)
 
 
+@pytest.mark.sweep
 def test_across_ranks_with_accumulation(tmp_path):
     on_ranks(2, _train_on_ranks, tmp_path)
     assert [seen_in(tmp_path / name) for name in ("of the rank", "of all", "by hand")] == [

@@ -66,6 +66,10 @@ class SharedData(Check):
             self._loaders[rank, entry["loader"]][entry["worker"]][entry["turn"]] = _hashes(entry)
             self._loader_steps.setdefault((rank, entry["loader"]), step.number)
             self._rich.update([(rank, entry["loader"])] * entry["is_rich"])
+        for rank, (first, second) in step.on("first inputs"):
+            workers = self._loaders.get((rank, 0), {})
+            if first and first == second and 0 in workers.get(1, {}):
+                workers[0][0] = workers[1][0]
         self._is_random |= any(step.on("random forward"))
         if peers := dict(step.on("peers")):
             for rank, entry in peers.items():
@@ -137,7 +141,8 @@ class SharedData(Check):
 def _replay_each_other(ours: Turns, theirs: Turns, is_rich: bool) -> bool:
     """A short run ends before the workers have had two turns. In a longer one, the batches must vary."""
     batches = same_batches(ours, theirs)
-    is_constant = len(batches) == 1 and len(ours.keys() & theirs.keys()) > 1
+    is_constant = len({tuple(sorted(own)) for own in (*ours.values(), *theirs.values())}) == 1
+    is_constant &= len(ours.keys() | theirs.keys()) > 1
     return not is_constant and is_no_coincidence(batches, is_rich, least=2)
 
 

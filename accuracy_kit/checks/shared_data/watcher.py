@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import IterableDataset, dataloader
+from torch.utils.data._utils import signal_handling
 
 from accuracy_kit import patching
 from accuracy_kit.capture import dtensors, modules, patches, pooling
@@ -40,6 +41,8 @@ class Samples(Listener):
         self._loaders = weakref.WeakKeyDictionary[Any, int]()
         self._positions: list[float] = []
         self._delivered: list[dict[str, Any]] = []
+        self._first_inputs: list[dict[str, Any] | None] = []
+        self._awaits_second_batch = signal_handling._SIGCHLD_handler_set  # a loader has started workers
         has_peers = dist.is_available() and dist.is_initialized() and recording.ranks > 1
         self._room = self._room_in_a_step = _MOST_SAMPLES if has_peers and recording.rank < _RANKS else 0
         self._collectives: dict[int, int | None] | None = None
@@ -55,6 +58,8 @@ class Samples(Listener):
     # The ranks.
 
     def on_inputs(self, inputs: Mapping[str, Any]) -> None:
+        if self._awaits_second_batch:
+            self._stand_in_for_the_first_batch(inputs)
         if self._room > 0 and (hashed := _hashed(inputs, self._room)):
             self._room -= len(hashed["hashes"])
             self.recording.add_evidence("samples", hashed)
@@ -104,10 +109,14 @@ class Samples(Listener):
         for batch in batches:
             self.recording.add_evidence("worker samples", batch)
 
-    def at_the_end(self, recording: Recording, is_final: bool) -> None:
-        """The batch of the step that was not taken counts too."""
-        for batch in self._delivered:
-            recording.add_evidence("worker samples", batch)
+    def _stand_in_for_the_first_batch(self, inputs: Mapping[str, Any]) -> None:
+        """It was delivered before the recording began, so what the model got of it and of the second is compared."""
+        if not self._first_inputs and not self._positions:
+            self._first_inputs.append(_hashed(inputs, _MOST_SAMPLES))
+        elif self._positions:
+            self._awaits_second_batch = False
+            if self._positions == [2] and self._first_inputs:
+                self.recording.add_evidence("first inputs", [*self._first_inputs, _hashed(inputs, _MOST_SAMPLES)])
 
 
 def _fetch(on_batch: Callable[[Any, Any], None], original: Callable[[Any], Any], loader: Any) -> Any:

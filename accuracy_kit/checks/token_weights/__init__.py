@@ -84,7 +84,8 @@ class TokenWeights(Check):
 
 def _calls_in(step: Step) -> dict[tuple[Hashable, ...], list[_Call]]:
     """By term and update, and by rank where each trains a model of its own."""
-    calls, updates = defaultdict(list), Counter[int]()
+    calls: dict[tuple[Hashable, ...], list[_Call]] = defaultdict(list)
+    updates = Counter[int]()
     windows = list(step.on("token weights"))
     alone = {rank for rank, own in by_rank(step).items() if own.is_alone} if windows else set()
     for rank, window in windows:

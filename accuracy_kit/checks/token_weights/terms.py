@@ -26,6 +26,7 @@ class Term(NamedTuple):
 
 def terms_of(roots: Sequence[torch.Tensor]) -> Iterator[Term]:
     """Every form of torch's cross-entropy has a log-softmax, and so has one that is written with `gather`."""
+    pending: deque[tuple[Any, bool, bool]]
     pending = deque((root.grad_fn, False, False) for root in roots if root.grad_fn is not None)
     seen = {node for node, _, _ in pending}
     while pending:
