@@ -18,6 +18,8 @@ from accuracy_kit.checks.stale_weights import Roundings, StaleWeights
 from accuracy_kit.checks.stuck_weights import IdleWeights, StuckWeights
 from accuracy_kit.checks.token_weights import TokenWeights
 from accuracy_kit.checks.twins import Twins
+from accuracy_kit.checks.updates import Updates
+from accuracy_kit.checks.zero_gradients import ZeroGradients
 from accuracy_kit.errors import ProfileError, RecordError, failure_of, suggest
 from accuracy_kit.profile import imports, plugins
 
@@ -43,6 +45,8 @@ BUILT_IN: dict[str, type[Check]] = {
     "final-weights": FinalWeights,
     "token-weights": TokenWeights,
     "shared-data": SharedData,
+    "updates": Updates,
+    "zero-gradients": ZeroGradients,
 }
 CAUSES = ("router-gradient", "gradient-scaled", "lr-differs", "input-differs", "weight-changed")
 """The codes that only a comparison gives, and that a profile may allow too."""

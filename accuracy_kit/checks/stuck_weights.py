@@ -75,10 +75,11 @@ class StuckWeights(Check):
         return is_head or 2 * sum(sizes[name] for name in trained) < sum(sizes.values())
 
     def findings_in_rows(self, metadata: Metadata) -> Iterator[Finding]:
-        """Frozen and unused parameters have no gradient, and a half-precision one may rightly lose every update."""
+        """Frozen and unused parameters have no gradient, and `updates-lost` is for those in half precision."""
         weights, gradients, received, rates = (_by_name(self._extremes[kind]) for kind in _WATCHED)
         lowest, highest = (pick((most["value"] for _, most in rates.values()), default=0.0) for pick in (min, max))
         stuck, is_one_part_trained = [], self._trains_one_part(received.keys(), gradients.keys())
+        is_explained = any(seen["code"] == "update-wrong" for seen in metadata.observations)
         for name, (first, last) in gradients.items():
             least, weight = weights.get(name, (None, None))
             if not least or not weight or least["digest"] != weight["digest"] or first["step"] == last["step"]:
@@ -91,7 +92,8 @@ class StuckWeights(Check):
             elif highest == 0 and rates:
                 stuck.append((name, "no rate"))
             elif (
-                weight["dtype"] in ("float32", "float64")
+                not is_explained
+                and weight["dtype"] in ("float32", "float64")
                 and lowest * min(received[name][1]["max_abs"], 1) > 1e-6 * weight["max_abs"]
             ):
                 stuck.append((name, "unreached"))

@@ -107,6 +107,9 @@ class Metadata:
 
     A check's has its `check`, `sign` and `facts`. An adapter's, and any of an earlier release, has a `message`.
     """
+    updates: dict[str, Any] = field(default_factory=dict)
+    """What was held against its optimizer's formula: the `optimizers`, how many `weights`, in which `steps`, with what
+    `sensitivity`, and in `unjudged` why anything was not. It is empty if the release had no such check."""
     masks: list[str] = field(default_factory=list)
     """The frozen weights that hold infinities from the start, and no NaN."""
     spares: list[str] = field(default_factory=list)

@@ -14,7 +14,8 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 class UnfusedAdamW(torch.optim.Optimizer):
     def __init__(self, parameters: Sequence[torch.Tensor], options: settings.Optimizer) -> None:
-        super().__init__(parameters, {"lr": options.lr})
+        stated = {"betas": (options.beta1, options.beta2), "eps": options.eps, "weight_decay": options.weight_decay}
+        super().__init__(parameters, {"lr": options.lr, **stated})
         self.options = options
         for parameter in parameters:
             self.state[parameter] = {moment: torch.zeros_like(parameter) for moment in MOMENTS}

@@ -134,6 +134,10 @@ class Adapter:
             elif kind == "cast_weight" and (dtype := self.compute_dtype(parameter)):
                 yield from self.split(parameter, parameter.detach().to(dtype))
 
+    def updated_pieces(self, optimizer: Any, wanted: Collection[int]) -> Iterator[tuple[torch.Tensor, Iterable[Piece]]]:
+        """The tensors that torch's optimizer updates for this one, if their `id` is wanted, each with its pieces."""
+        return ((item, self.split(item, item)) for item in parameters_of(optimizer) if id(item) in wanted)
+
     def optimizer_state(self, optimizer: Optimizer) -> Iterator[tuple[str, Piece]]:
         """The pieces of the optimizer's state, each with its key, such as `exp_avg`."""
         for parameter in parameters_of(optimizer):

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -166,6 +166,9 @@ class DeepSpeed(Adapter):
         """Autograd delivers this rank's gradient of the whole parameter, which carries the loss scale."""
         own = (item for item in module._parameters.values() if id(item) in self._names)
         return [(item, partial(self.split, item)) for item in own if item is not None]
+
+    def updated_pieces(self, optimizer: Any, wanted: Collection[int]) -> Iterator[tuple[torch.Tensor, Iterable[Piece]]]:
+        return ((main.tensor, self._cut(main, main.tensor)) for main in self._mains if id(main.tensor) in wanted)
 
     def optimizer_state(self, optimizer: Any) -> Iterator[tuple[str, Piece]]:
         for index, main in enumerate(self._mains):
