@@ -243,7 +243,7 @@ def tiny_updates(out):
         (lambda out: loops.plain(out, tied()), []),
         (probe, []),
         (frozen_and_unused, []),
-        (tiny_updates, []),
+        (tiny_updates, ["updates-lost"]),
     ],
 )
 def test_findings_of_one_run(loop, expected, tmp_path):

@@ -1,5 +1,6 @@
 """Updates against their formulas, on torch's optimizers and on ones that are written out in own_optimizers.py."""
 
+import gc
 from functools import partial
 
 import pytest
@@ -15,6 +16,14 @@ from tiny_parts import BATCH, CLASSES, FEATURES, WIDTH, batches, classifier, los
 
 BF16 = torch.bfloat16
 DECAYING = {"lr": 1e-2, "weight_decay": 0.1}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Each recording searches the heap for copies of its model, which would take most of these tests' time."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def trained(out, make, model=None, dtype=torch.float32, steps=3, schedule=None, device="cpu", step=update):
@@ -264,7 +273,7 @@ def wiped_once(optimizer):
         (Adapted, {}, None),
         (Adapted, {"schedule": lambda step: step / 10, "steps": 2}, None),
         (Routed, {"steps": 2}, None),
-        (partial(Adapted, 0.0), {}, "first.weight (and 1 more) is all zero from step 1 on"),
+        (partial(Adapted, 0.0), {}, "weight (and 1 more) is all zero from step 1 on"),
         (classifier, {"step": wiped_once}, "every gradient is zero in step 1"),
     ],
 )

@@ -86,10 +86,11 @@ class Updates(Check):
         keys = [(rank, samples.optimizer, name) for name in samples.names]
         is_blank = ~samples.before[samples.moments[-1]].any(1)
         ages = []
-        for key, is_new, starts in zip(keys, samples.is_new, is_blank & (step == 1), strict=True):
+        are_new = samples.is_new & samples.is_finite.any(1)
+        for key, is_new, starts in zip(keys, are_new, is_blank & (step == 1), strict=True):
             last, age = self._ages.get(key, (-1, np.nan))
             ages.append(1.0 if is_new or starts else age + 1 if last == step - 1 else np.nan)
-            if is_new and last == step - 1 and samples.is_finite.any():
+            if is_new and last == step - 1:
                 if self._drops.get(key) == last:
                     self._notes.setdefault("dropped", Finding(None, step, "state dropped", weights=(key[2], 1)))
                 self._drops[key] = step
@@ -138,10 +139,8 @@ class Updates(Check):
         errors = np.where(samples.is_finite, due.tolerance / abs(due.value - samples.before["weight"]), np.inf)
         sight = self._sight[samples.optimizer]
         for name, error in zip(samples.names, np.fmin.reduce(errors, axis=1).tolist(), strict=True):
-            if error < sight.get(name, np.inf):
-                sight[name], self._steps[step] = error, None
-            elif name in sight:
-                self._steps[step] = None
+            if np.isfinite(error):
+                sight[name], self._steps[step] = min(error, sight.get(name, error)), None
 
     def findings(self, run: Merged, earlier: Mapping[str, Check]) -> Iterator[Finding]:
         yield from filter(None, [self._wrong, *self._notes.values()])
