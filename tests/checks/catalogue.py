@@ -8,6 +8,7 @@ from torch import nn
 
 import bugs_for_each_check
 import bugs_in_batches
+import bugs_in_updates
 import bugs_on_one_rank
 import bugs_on_two_ranks
 import correct_models
@@ -25,7 +26,7 @@ def trainings_in(*modules):
     }
 
 
-BUGS = trainings_in(bugs_on_one_rank, bugs_on_two_ranks, bugs_for_each_check, bugs_in_batches)
+BUGS = trainings_in(bugs_on_one_rank, bugs_on_two_ranks, bugs_for_each_check, bugs_in_batches, bugs_in_updates)
 CORRECT = trainings_in(correct_models, correct_objectives, correct_updates, correct_on_two_ranks)
 ON_TWO_RANKS = trainings_in(bugs_on_two_ranks, correct_on_two_ranks)
 TRAININGS = BUGS | CORRECT
