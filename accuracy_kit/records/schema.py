@@ -109,7 +109,8 @@ class Metadata:
     """
     updates: dict[str, Any] = field(default_factory=dict)
     """What was held against its optimizer's formula: the `optimizers`, how many `weights`, in which `steps`, with what
-    `sensitivity`, and in `unjudged` why anything was not. It is empty if the release had no such check."""
+    `sensitivity`, and in `unjudged` why anything was not. `below_rounding` counts the weights whose updates are too
+    small to show, of which only the moments were judged. It is empty if the release had no such check."""
     masks: list[str] = field(default_factory=list)
     """The frozen weights that hold infinities from the start, and no NaN."""
     spares: list[str] = field(default_factory=list)

@@ -171,6 +171,7 @@ def test_a_wrong_formula_is_named(quirk, tmp_path):
         (adam("AdamW", "contiguous copies"), transposed, ["update 0.weight as", "not contiguous"]),
         (lambda weights: optim.AdamW([*weights, weights[1]]), None, ["update 0.bias as", "more than once"]),
         (partial(own.DecayingAdamW, **DECAYING), None, ["applied twice"]),
+        (adam("BlockwiseAdamW", "whole blocks"), None, ["update 3.bias as", "left as it was"]),
         (adam("AdamW", "belief"), None, ["its exp_avg_sq"]),
     ],
 )

@@ -84,7 +84,7 @@ class Updates(Check):
         if not samples.moments:
             return np.ones((len(samples.names), 1))
         keys = [(rank, samples.optimizer, name) for name in samples.names]
-        is_blank = ~samples.before[samples.moments[-1]].any(1)
+        is_blank = (samples.before[samples.moments[-1]] == 0).all(axis=1)
         ages = []
         are_new = samples.is_new & samples.is_finite.any(1)
         for key, is_new, starts in zip(keys, are_new, is_blank & (step == 1), strict=True):
@@ -114,7 +114,8 @@ class Updates(Check):
         if not is_right.all() and not is_counted and np.isnan(ages[~is_right]).any() and samples.claim != "torch":
             self._unjudged[samples.optimizer, "count"] = None
             return
-        if not is_right.all() and not self._wrong:
+        # The search for a cause takes time, so it is made once for each optimizer.
+        if not is_right.all() and not self._wrong and (samples.optimizer, "departs") not in self._unjudged:
             self._report(step, samples, rules, ~is_right)
         self._losses.add(step, samples, due["weight"].value, is_right)
         self._note_sight(step, samples, due["weight"])
@@ -128,8 +129,6 @@ class Updates(Check):
         facts |= cause.facts | _example(samples, rules, int(np.argmax(is_wrong)))
         if _is_fault(samples, cause):
             self._wrong = Finding("update-wrong", step, cause.sign, **facts)
-            self._notes.pop(samples.optimizer, None)
-            self._unjudged.pop((samples.optimizer, "departs"), None)
             return
         self._unjudged[samples.optimizer, "departs"] = None
         if samples.claim != "unnamed" or cause.kind == "slip":
@@ -152,11 +151,13 @@ class Updates(Check):
         judged = {name: own for name, own in self._sight.items() if own and (name, "departs") not in self._unjudged}
         errors = {name: error for own in judged.values() for name, error in own.items()}
         reasons = [_REASONS[reason].format(optimizer) for optimizer, reason in self._unjudged]
+        visible = [error for error in errors.values() if error < 1]
         updates = {
             "optimizers": list(judged),
             "weights": len(errors),
             "steps": list(self._steps) if errors else [],
-            "sensitivity": float(f"{max(errors.values()):.2g}") if errors else None,
+            "sensitivity": float(f"{max(visible):.2g}") if visible else None,
+            "below_rounding": len(errors) - len(visible),
             "unjudged": reasons or [_NO_UPDATE] * (not errors),
         }
         return dataclasses.replace(metadata, updates=updates)

@@ -42,7 +42,7 @@ class Cause(NamedTuple):
     @property
     def kind(self) -> Literal["slip", "arguable", "unknown"]:
         """No algorithm makes a slip on purpose. What is arguable, some do, and then have a setting for it."""
-        if self.sign in ("unexplained", "untouched"):
+        if self.sign == "unexplained":
             return "unknown"
         return "slip" if self.sign in (*_NO_DESIGNS, "decay twice") else "arguable"
 

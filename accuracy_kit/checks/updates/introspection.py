@@ -81,7 +81,7 @@ def _is_on(value: Any) -> bool:
 
 def counters_of(optimizer: Optimizer, group: Mapping[str, Any], weights: Sequence[torch.Tensor]) -> dict[str, Any]:
     """All that may count the steps: one number for all, or under `own` one for each weight."""
-    holders = {"group": group, "optimizer": vars(optimizer), "state": optimizer.state}
+    holders: dict[str, Any] = {"group": group, "optimizer": vars(optimizer), "state": optimizer.state}
     shared = {f"{at}.{key}": number(holder.get(key)) for at, holder in holders.items() for key in claims.COUNTERS}
     found: dict[str, Any] = {key: value for key, value in shared.items() if value is not None}
     own = [_count_in(state_of(optimizer, weight)) for weight in weights]

@@ -131,7 +131,7 @@ class Steps(Listener):
             "elsewhere": {key: introspection.values_elsewhere(optimizer, key) for key in ("lr", "decay")},
         }
         for group in optimizer.param_groups:
-            alike = defaultdict(list)
+            alike = defaultdict[tuple[Any, ...], list[_Part]](list)
             for weight in group["params"]:
                 alike[dtensors.local_or_itself(weight).device, weight.dtype] += parts_of.pop(id(weight), ())
             for parts in filter(None, alike.values()):
