@@ -40,6 +40,10 @@ def trained(out, make, model=None, dtype=torch.float32, steps=3, schedule=None, 
     return open_record(out)
 
 
+def swept(*cases):
+    return [pytest.param(case, marks=pytest.mark.sweep) for case in cases]
+
+
 def told(record):
     return [(finding.code, finding.message) for finding in findings_of(record)], notes_on(record.metadata)
 
@@ -110,7 +114,7 @@ OTHERS = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, BF16, pytest.param(torch.float64, marks=pytest.mark.sweep)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, *swept(BF16, torch.float64)], ids=str)
 @pytest.mark.parametrize("name", TORCH)
 def test_torch_s_optimizers_follow_the_formula(name, dtype, tmp_path):
     record = trained(tmp_path, TORCH[name], dtype=dtype, schedule=lambda step: 0.9**step)
@@ -180,7 +184,7 @@ def test_a_wrong_implementation_is_named(make, model, phrases, tmp_path):
     assert (code, [phrase for phrase in phrases if phrase not in message]) == ("update-wrong", [])
 
 
-@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize("name", [*swept(*list(OTHERS)[:4]), *list(OTHERS)[4:]])
 def test_another_algorithm_is_no_fault_and_the_record_says_that_it_was_not_judged(name, tmp_path):
     make, notes = OTHERS[name]
     record = trained(tmp_path, make)
