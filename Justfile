@@ -69,6 +69,10 @@ bench-scale *arguments:
 bench-noise *arguments:
     {{venv}} python kernels/benchmarks/noise.py {{arguments}}
 
+# Count the silent bugs from public trackers that `audit` names, or that TrainCheck detects
+bench-silent-bugs *arguments:
+    {{venv}} python kernels/benchmarks/silent_bugs/run.py {{arguments}}
+
 # Time the commands against `import torch`
 bench-commands:
     {{venv}} python kernels/benchmarks/commands.py
