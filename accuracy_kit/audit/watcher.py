@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import _disable_current_modes
 
 from accuracy_kit import patching
-from accuracy_kit.audit import ranks, results
+from accuracy_kit.audit import decoding, ranks, results
 from accuracy_kit.audit.gradients import Gradients
 from accuracy_kit.audit.leaks import Leaks
 from accuracy_kit.audit.precision import autocasting
@@ -107,6 +107,7 @@ class Auditor(Listener):
         yield from self._gradients.experiments()
         leaks = Leaks(self._tracer.tape, self._gradients, self._plan.draws)
         yield leaks.names, leaks.outcomes
+        yield ["decoding"], lambda: [decoding.outcome(self._tracer, self.recording.adapter.models)]
 
     def _experiment(self) -> None:
         outcomes: list[Outcome] = []
