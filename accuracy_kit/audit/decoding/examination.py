@@ -73,6 +73,8 @@ class _Examination:
 
     def outcome(self) -> Outcome:
         ways = self._ways()
+        if self._rounding.trouble:
+            raise UnableError(self._rounding.trouble)
         self._check_order()
         faults = self._faults(ways)
         if self._routers:
@@ -97,8 +99,10 @@ class _Examination:
                 if live and (start.pick != -1 or start.repeats) and start.make not in [own.make for own in live]:
                     continue
                 try:
-                    is_filled, has_run = self._trials.fills(way) and interface.names_a_cache, True
-                    if self._trials.remembers(way) or is_filled:
+                    is_filled, has_run = self._trials.fills(way), True
+                    # A model that is given all tokens again needs no cache to remember them.
+                    remembers = self._trials.remembers(way) and (is_filled or not start.repeats)
+                    if remembers or (is_filled and interface.names_a_cache):
                         live.append(start)
                     else:
                         starts.remove(start)
@@ -188,7 +192,9 @@ class _Examination:
         if interface.mask == "mask":  # it may be the loss's
             valid = {way: gap for way, gap in valid.items() if self._heeds_mask(gap.trial, way)}
         if not valid:
-            self._left_out.append("left padding, for which it takes no mask of a known form")
+            refuses = self._sample.mask and search.error and not search.gaps
+            why = f"which it refuses ({search.error})" if refuses else "for which it takes no mask of a known form"
+            self._left_out.append(f"left padding, {why}")
             return []
         per_row = {(name, form) for name, form in interface.positions.items() if form == "rows"}
         if placed := {way: gap for way, gap in valid.items() if per_row & set(way.forms.positions)}:

@@ -61,7 +61,8 @@ class Interface:
 
     @property
     def may_have_cache(self) -> bool:
-        return bool(self.cache or self.switches or self.positions)
+        is_placed = bool(self.positions) and bool(self.setups or self.resets or set(self.positions) != {"position_ids"})
+        return bool(self.cache or self.switches) or is_placed
 
     @property
     def is_megatrons(self) -> bool:

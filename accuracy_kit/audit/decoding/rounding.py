@@ -7,7 +7,6 @@ from torch import nn
 
 from accuracy_kit.audit.decoding.driver import CallError, Driver, Text, gaps, largest
 from accuracy_kit.audit.precision import is_float, rounding_of
-from accuracy_kit.audit.tape.replay import UnableError
 
 _MARGINS = {torch.float64: 64, torch.float32: 512}
 """Over the effect of one rounding. FP64 is allowed FP32's, since a custom kernel may compute in that anyway."""
@@ -20,6 +19,8 @@ class Rounding(NamedTuple):
     """The cheapest widening that keeps well within the tolerance."""
     widest: torch.dtype | None
     """A gap counts only if it remains in this one."""
+    trouble: str | None
+    """Why no gap could be told from rounding."""
 
 
 def measure(driver: Driver, text: Text) -> Rounding:
@@ -31,8 +32,6 @@ def measure(driver: Driver, text: Text) -> Rounding:
             if driver.dtype is None:
                 raise
     widest = driver.dtype = list(outputs)[-1]
-    if largest(not outputs[widest].isfinite().any(-1).all()):
-        raise UnableError(f"the full pass of {driver.subject.name} gives NaN in evaluation mode")
     own = [outputs[None].dtype, *(item.dtype for item in driver.subject.module.parameters())]
     spacing = max(rounding_of([widest] if widest else own), rounding_of([torch.float32]))
     margin = _MARGINS[widest or torch.float32] if spacing < 1e-6 else _HALF_MARGIN
@@ -41,15 +40,18 @@ def measure(driver: Driver, text: Text) -> Rounding:
     generator = torch.get_rng_state() if text.tokens.is_cpu else torch.cuda.get_rng_state()
     again = largest(gaps(driver.whole(text), outputs[widest]).max())
     drew = not torch.equal(generator, torch.get_rng_state() if text.tokens.is_cpu else torch.cuda.get_rng_state())
-    if largest(drew and again > margin * spacing):
-        raise UnableError(
+    trouble = None
+    if largest(outputs[widest].isnan().any()):
+        trouble = f"the full pass of {driver.subject.name} gives NaN in evaluation mode"
+    elif largest(drew and again > margin * spacing):
+        trouble = (
             f"{driver.subject.name} draws random numbers in evaluation mode, so that two full passes differ by "
             f"{again:.2g}. Look for dropout that ignores `self.training`"
         )
-    if tolerance > _USELESS:
-        raise UnableError(f"rounding alone could move the outputs of {driver.subject.name} by {tolerance:.0%}")
+    elif tolerance > _USELESS:
+        trouble = f"rounding alone could move the outputs of {driver.subject.name} by {tolerance:.0%}"
     close = [dtype for dtype, own in outputs.items() if largest(gaps(own, outputs[widest]).max()) <= tolerance / 4]
-    return Rounding(tolerance, close[0] if close else widest, widest)
+    return Rounding(tolerance, close[0] if close else widest, widest, trouble)
 
 
 def _nudged(driver: Driver, text: Text, spacing: float) -> torch.Tensor:

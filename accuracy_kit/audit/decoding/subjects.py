@@ -130,6 +130,8 @@ def _sample_of(subject: Subject) -> Sample:
     sample = Sample(
         tokens[rows].gather(1, columns), {}, {}, {}, [], form, {k: v.ndim for k, v in positions.items()}, windows
     )
+    if "output_router_logits" in interface.declared:  # it adds a loss, even without labels
+        sample.constant["output_router_logits"] = False
     driven = {interface.tokens, interface.cache, interface.mask, *interface.switches, *interface.positions}
     for name, item in given.items():
         is_needed = interface.is_required(name)
