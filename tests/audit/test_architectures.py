@@ -14,7 +14,7 @@ import pytest
 
 import architectures
 import warm
-from program import status_of
+from accuracy_kit.cli.app import dispatch
 
 pytestmark = pytest.mark.sweep
 WITHOUT_CACHE = {"bert", "roberta", "deberta", "modernbert", "electra", "clip", "wav2vec2"}
@@ -59,9 +59,9 @@ def test_a_correct_training_has_no_finding(name, dtype, device, variables, tmp_p
     monkeypatch.chdir(tmp_path)
     for variable, value in variables.items() if device == "cpu" else ():
         monkeypatch.setenv(variable, value)
-    command = sys.executable, architectures.__file__, name, "--dtype", dtype, "--device", device
+    command = [sys.executable, architectures.__file__, name, "--dtype", dtype, "--device", device]
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        status = status_of("audit", "--format", "json", "--", *command)
+        status = dispatch(["audit", "--format", "json"], command)
     document = json.loads(printed.getvalue())
     Path(f"/tmp/decoding/{name}-{dtype}.json").write_text(json.dumps(document | {"cwd": str(tmp_path)}))  # SCRATCH
     experiments = {own["name"]: own for own in document["experiments"]}
