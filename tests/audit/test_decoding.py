@@ -1,10 +1,10 @@
 """The decoding experiment, on decoders whose faults are known."""
 
+import decoders
 import pytest
 import torch
 import torch.distributed as dist
 
-import decoders
 from accuracy_kit.audit import decoding
 from accuracy_kit.audit.tape.replay import UnableError
 from accuracy_kit.audit.tracer import Tracer
@@ -44,7 +44,10 @@ def decoded(kind, dtype=torch.float32, length=14, device="cpu", **options):
         ("Returned", {"routed": True}, "mlp, where routing depends on the other tokens"),
         ("OneAtATime", {}, "in chunks, which it refuses (AssertionError: one token at a time)"),
         ("LossMasked", {}, "Left out: left padding"),
-        *((kind, {}, "in chunks") for kind in ("Filled", "LastOnly", "Repeated", "OwnClass", "Kept", "Static", "Wrapper")),
+        *(
+            (kind, {}, "in chunks")
+            for kind in ("Filled", "LastOnly", "Repeated", "OwnClass", "Kept", "Static", "Wrapper")
+        ),
     ],
 )
 def test_a_correct_decoder_passes_in_any_convention(kind, options, said):
@@ -103,10 +106,11 @@ def sharded_results():
         for part in (*model.layers, model):
             fully_shard(part, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
         outcome = outcome_of(model, torch.randint(decoders.WORDS, (2, 8 + 3 * dist.get_rank())))
-        results.append((outcome.result, [fault.module for fault in outcome.faults]))
+        results.append((outcome.result, [fault.module for fault in outcome.faults], outcome.sensitivity < 1e-3))
     return results
 
 
 @pytest.mark.sweep
 def test_sharded_ranks_with_unlike_batches_keep_in_step():
-    assert on_ranks(2, sharded_results, timeout=90) == [[("passed", []), ("passed", []), ("failed", ["layers.0"])]] * 2
+    expected = [("passed", [], True), ("passed", [], True), ("failed", ["layers.0"], True)]
+    assert on_ranks(2, sharded_results, timeout=90) == [expected] * 2

@@ -23,7 +23,9 @@ def outcome(tracer: Tracer, models: Mapping[str, nn.Module]) -> Outcome:
     subjects = subjects_in([call for call in calls if call.lineage()[0] in trained], models)
     everyone = ranks.gathered((tracer.tape.has_stages, [subject.name for subject in subjects]))
     if any(has_stages for has_stages, _ in everyone):
-        return Outcome(NAME, "inapplicable", "the ranks send tensors to each other, and a pipeline's stage cannot decode")
+        return Outcome(
+            NAME, "inapplicable", "the ranks send tensors to each other, and a pipeline's stage cannot decode"
+        )
     if any(names != everyone[0][1] for _, names in everyone):
         raise UnableError("the ranks called different models, so they cannot decode in step")
     outcomes: list[Outcome] = []

@@ -18,7 +18,9 @@ CACHE = re.compile(
 LABELS = re.compile(r"(\w+_)?(labels?|targets?)(_ids)?|ys?|tgt")
 TOKENS = re.compile(r"(in(put)?_|token_)?(ids|idx|tokens?|toks)|inputs?|x|seq|text")
 _SWITCH = re.compile(r"(use|return|output|with|update|need)_(kv_?)?(caches?|kvs?|past\w*|states?|presents?)|decode")
-_SETUP = re.compile(r"(setup|set|init|initialize|new|make|create|build|empty|alloc|allocate|enable)_(\w+_)?(cache|state)s?")
+_SETUP = re.compile(
+    r"(setup|set|init|initialize|new|make|create|build|empty|alloc|allocate|enable)_(\w+_)?(cache|state)s?"
+)
 _RESET = re.compile(r"(reset|clear)_(kv_?)?caches?|reset_kv")
 _DECODERS = re.compile(r"(decoder|dec|tgt|trg|target)(_in|_inputs?)?(_ids|_tokens)?")
 _SOURCE = re.compile(r"(src|source|enc|encoder|memory|audio|mel|cross)(_\w+)?")
@@ -57,7 +59,9 @@ class Interface:
     @property
     def names_a_cache(self) -> bool:
         """A `state`, a `start_pos` or an `init_state` may be anything."""
-        return any(re.search("cache|past|kv|inference", name) for name in (self.cache or "", *self.switches, *self.setups))
+        return any(
+            re.search("cache|past|kv|inference", name) for name in (self.cache or "", *self.switches, *self.setups)
+        )
 
     @property
     def may_have_cache(self) -> bool:

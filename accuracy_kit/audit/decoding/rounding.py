@@ -25,7 +25,8 @@ class Rounding(NamedTuple):
 
 def measure(driver: Driver, text: Text) -> Rounding:
     outputs = {}
-    for driver.dtype in (None, torch.float32, torch.float64):
+    for dtype in (None, torch.float32, torch.float64):
+        driver.dtype = dtype
         try:
             outputs[driver.dtype] = driver.whole(text)
         except (CallError, MemoryError):

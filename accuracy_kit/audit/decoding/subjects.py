@@ -92,7 +92,9 @@ def _tokens_in(arguments: Mapping[str, Any], interface: Interface, own: ModuleCa
         return labels if are_tokens(labels := arguments.get("labels")) else None
     if interface.tokens == "input_ids" and are_tokens(tokens := arguments.get("input_ids")):
         return tokens  # a wrapper has embedded them
-    return next(filter(are_tokens, arguments.values()), None) if not own and TOKENS.fullmatch(interface.tokens) else None
+    return (
+        next(filter(are_tokens, arguments.values()), None) if not own and TOKENS.fullmatch(interface.tokens) else None
+    )
 
 
 def sample_of(subject: Subject) -> Sample:
@@ -103,7 +105,9 @@ def sample_of(subject: Subject) -> Sample:
     tensors = mapped(torch.Tensor.cpu, [own.tokens, own.by_row, own.by_token], torch.Tensor)
     tensors, *rest = ranks.told_by(0, (tensors, own.mask, own.positions, own.windows))
     tokens, by_row, by_token = mapped(lambda item: item.to(own.tokens.device), tensors, torch.Tensor)
-    return replace(own, tokens=tokens, by_row=by_row, by_token=by_token, mask=rest[0], positions=rest[1], windows=rest[2])
+    return replace(
+        own, tokens=tokens, by_row=by_row, by_token=by_token, mask=rest[0], positions=rest[1], windows=rest[2]
+    )
 
 
 def _sample_of(subject: Subject) -> Sample:

@@ -90,7 +90,8 @@ class Trials:
     def gap(self, trial: Trial, way: Way | None, confirms: bool = True) -> Gap | None:
         """Without a way, each piece is a pass over all tokens so far, with no cache."""
         found = None
-        for self._driver.dtype in dict.fromkeys((self._rounding.quick, self._rounding.widest)):
+        for dtype in dict.fromkeys((self._rounding.quick, self._rounding.widest)):
+            self._driver.dtype = dtype
             if not (found := self._gap(trial, way)) or not (confirms or found.size < 64 * self._rounding.tolerance):
                 break
         return found

@@ -116,7 +116,9 @@ def _by_names(function: Callable[..., Any], subject: Subject) -> Maker:
             "len|seq|tokens|positions|capacity|max_size|^t$": length,
             "device": device,
             "dtype": next(item.dtype for item in model.parameters() if item.is_floating_point()),
-            "^(config|cfg|args)$": next((vars(model)[key] for key in ("config", "cfg", "args") if key in vars(model)), 0),
+            "^(config|cfg|args)$": next(
+                (vars(model)[key] for key in ("config", "cfg", "args") if key in vars(model)), 0
+            ),
             "^model$": model,
         }
         given = {}
