@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
 
 from accuracy_kit.audit import ranks
 from accuracy_kit.audit.decoding.interface import CACHE
 from accuracy_kit.audit.decoding.state import State
 from accuracy_kit.audit.decoding.subjects import Sample, Subject
 from accuracy_kit.audit.decoding.ways import FORM_BY_AXES, Forms, Way
-from accuracy_kit.audit.precision import Widening, is_float, widened
+from accuracy_kit.audit.decoding.widening import widening
+from accuracy_kit.audit.precision import is_float
 
 Result = TypeVar("Result")
 _MOST_FEATURES = 4096
@@ -48,19 +46,6 @@ class Piece(NamedTuple):
     """[rows, tokens, features], for the last tokens before `end`. Some models give only the very last."""
     has_cache: bool
     """Whether one was returned or filled."""
-
-
-class _EarlyWidening(TorchFunctionMode):
-    """A few functions refuse mixed dtypes before `Widening` sees their operators."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
-        self._dtype = dtype
-
-    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "").startswith(("conv", "scaled_dot_product_attention", "lstm", "gru", "rnn")):
-            args, kwargs = tree_map(lambda item: widened(item, self._dtype), (args, kwargs))
-        return func(*args, **(kwargs or {}))
 
 
 class Driver:
@@ -135,10 +120,7 @@ class Driver:
     def _in_step(self, work: Callable[[], Result]) -> Result:
         result, failure, is_full = None, None, False
         try:
-            with ExitStack() as modes:
-                if self.dtype:
-                    modes.enter_context(Widening(self.dtype))
-                    modes.enter_context(_EarlyWidening(self.dtype))
+            with widening(self.subject.callee, self.dtype):
                 result = work()
         except Exception as error:
             is_full = isinstance(error, torch.OutOfMemoryError | MemoryError)
