@@ -72,3 +72,4 @@ def test_a_correct_training_has_no_finding(name, dtype, device, variables, tmp_p
         return
     assert (document["findings"], unable, status) == ([], {}, 0)
     assert experiments["decoding"]["result"] == ("inapplicable" if name in WITHOUT_CACHE else "passed")
+    assert ("with left padding" in experiments["decoding"]["reason"]) == (name not in {*WITHOUT_CACHE, "bart"})

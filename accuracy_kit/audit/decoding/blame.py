@@ -21,7 +21,7 @@ class Place(NamedTuple):
     """Of a token in one call."""
 
     rows: int
-    count: int
+    length: int
     row: int
     column: int
 
@@ -117,11 +117,11 @@ def _at_token(one: torch.Tensor, piece: Place, other: torch.Tensor, whole: Place
         return None
     axis, found = axes[0], []
     for tensor, place in ((one, piece), (other, whole)):
-        if tensor.shape[axis] == place.count:
+        if tensor.shape[axis] == place.length:
             token = tensor.select(axis, place.column)
             found.append(token[place.row] if token.ndim > 1 and len(token) == place.rows else token)
-        elif tensor.shape[axis] == place.rows * place.count:
-            found.append(tensor.select(axis, place.row * place.count + place.column))
+        elif tensor.shape[axis] == place.rows * place.length:
+            found.append(tensor.select(axis, place.row * place.length + place.column))
         else:
             return None
     return [item.flatten() for item in found] if found[0].shape == found[1].shape else None

@@ -13,7 +13,7 @@ from accuracy_kit.audit.decoding.driver import CallError, Driver, NoOutputsError
 from accuracy_kit.audit.decoding.state import State
 from accuracy_kit.audit.decoding.subjects import ROWS, Subject, sample_of
 from accuracy_kit.audit.decoding.trials import Gap, Trial, Trials, chunks, left_pads, single_tokens
-from accuracy_kit.audit.decoding.ways import Way, forms_of, starts_of
+from accuracy_kit.audit.decoding.ways import Start, Way, forms_of, starts_of
 from accuracy_kit.audit.results import Fault, Outcome, judged
 from accuracy_kit.audit.tape.replay import UnableError
 from accuracy_kit.errors import listed
@@ -93,7 +93,7 @@ class _Examination:
         all_forms, starts = forms_of(interface, self._sample), starts_of(self._subject)
         has_run, failure, late_failure = False, None, None
         for forms in all_forms:
-            live = []
+            live: list[Start] = []
             for start in list(starts):
                 way, is_filled = Way(start, forms), False
                 if live and (start.pick != -1 or start.repeats) and start.make not in [own.make for own in live]:
@@ -129,7 +129,8 @@ class _Examination:
             raise InapplicableError(f"the outputs of {name} do not depend on earlier tokens of the same row")
 
     def _search(self, trials: Sequence[Trial], ways: Iterable[Way]) -> _Search:
-        found, error = {}, None
+        found: dict[Way, Gap] = {}
+        error = None
         for way in ways:
             try:
                 gap = next(filter(None, (self._trials.gap(trial, way, confirms=False) for trial in trials)), None)
@@ -192,7 +193,7 @@ class _Examination:
         if interface.mask == "mask":  # it may be the loss's
             valid = {way: gap for way, gap in valid.items() if self._heeds_mask(gap.trial, way)}
         if not valid:
-            refuses = self._sample.mask and search.error and not search.gaps
+            refuses = self._sample.mask and search.error and all(way.forms.span != "seen" for way in search.gaps)
             why = f"which it refuses ({search.error})" if refuses else "for which it takes no mask of a known form"
             self._left_out.append(f"left padding, {why}")
             return []

@@ -117,7 +117,7 @@ def _sample_of(subject: Subject) -> Sample:
     form = None if interface.is_megatrons else form_of(interface.mask or "", mask, tokens.shape)
     is_real = tokens >= 0
     if form and form.axes == "keys":
-        is_real &= (mask == form.keep).to(tokens.device)
+        is_real &= torch.as_tensor(mask, device=tokens.device) == form.keep
     positions = {name: given[name] for name in interface.positions if isinstance(given.get(name), torch.Tensor)}
     counts = is_real.sum(1)
     # A packed row may be longer than the model has positions.
@@ -134,7 +134,7 @@ def _sample_of(subject: Subject) -> Sample:
     sample = Sample(
         tokens[rows].gather(1, columns), {}, {}, {}, [], form, {k: v.ndim for k, v in positions.items()}, windows
     )
-    if "output_router_logits" in interface.declared:  # it adds a loss, even without labels
+    if getattr(vars(subject.module).get("config"), "output_router_logits", False):  # it adds a loss even without labels
         sample.constant["output_router_logits"] = False
     driven = {interface.tokens, interface.cache, interface.mask, *interface.switches, *interface.positions}
     for name, item in given.items():

@@ -109,7 +109,7 @@ class Trials:
                 expected = torch.stack([self._expected(trial, way, end - own)[row] for row, own in enumerate(shifts)])
             start = end - outputs.shape[1]
             sizes = gaps(outputs, expected).masked_fill(~text.is_real[:, start:end], 0).T
-            places = (sizes > self._rounding.tolerance).nonzero()[:1].tolist()
+            places = ((sizes > self._rounding.tolerance) & (sizes >= sizes.max() / 8)).nonzero()[:1].tolist()
             own = [Gap(start + column, row, end, float(sizes[column, row]), trial) for column, row in places]
             if everyone := [gap for some in ranks.gathered(own) for gap in some]:
                 return min(everyone)

@@ -58,7 +58,7 @@ def forms_of(interface: Interface, sample: Sample) -> list[Forms]:
 def starts_of(subject: Subject) -> list[Start]:
     makers = list(_makers(subject))
     others = ({}, {"pick": 0}, {"repeats": True}) if subject.interface.cache else ({},)
-    return [Start(make, **other) for other in others for make in makers]  # type: ignore[arg-type]
+    return [Start(make, **other) for other in others for make in makers]
 
 
 def _makers(subject: Subject) -> Iterator[Maker]:
@@ -80,11 +80,11 @@ def _makers(subject: Subject) -> Iterator[Maker]:
     for kind in _classes_for(model, interface):
         make = _by_names(kind, subject)
         yield make
-        yield lambda *sizes, make=make: [make(*sizes) for _ in range(layers)]  # type: ignore[misc]
+        yield lambda *sizes, make=make: [make(*sizes) for _ in range(layers)]
 
 
 def _megatrons(rows: int, length: int) -> Any:
-    from megatron.core.inference.contexts import StaticInferenceContext
+    from megatron.core.inference.contexts import StaticInferenceContext  # type: ignore[import-untyped]
 
     context = StaticInferenceContext(rows, length)
     context.materialize_only_last_token_logits = False
