@@ -79,7 +79,9 @@ def test_a_fault_is_named_with_its_first_module(kind, options, case, module):
     assert fault.message.startswith(f"decoding {case} differs")
 
 
-@pytest.mark.parametrize(("kind", "said"), [("Cacheless", "takes a KV cache"), ("Unknown", "the argument `mems`")])
+@pytest.mark.parametrize(
+    ("kind", "said"), [("Cacheless", "no `forward` takes both"), ("Unknown", "the argument `mems`")]
+)
 def test_no_known_cache_is_inapplicable(kind, said):
     outcome = decoded(kind)
     assert (outcome.result, said in outcome.reason) == ("inapplicable", True)
