@@ -17,10 +17,11 @@ from accuracy_kit.reports.comparison import place_of
 _SEVERITY = ("inapplicable", "passed", "failed", "unable")
 """Of outcomes that are not red by themselves. An allowed failure on one rank must not hide that another was unable."""
 _CHECKS = {
-    "token weights": ("token-weights-differ",),
-    "data of ranks": ("ranks-share-data",),
-    "updates": ("update-wrong", "updates-lost"),
+    "token weights": ("token-weights", ("token-weights-differ",)),
+    "data of ranks": ("shared-data", ("ranks-share-data",)),
+    "updates": ("updates", ("update-wrong", "updates-lost")),
 }
+"""Each with the name of its check, and its codes."""
 
 Said = TypeVar("Said", bound=Hashable)
 
@@ -78,22 +79,21 @@ def judge(record: Record, step: int, notes: Sequence[str] = ()) -> Audit:
 
 
 def _answers(run: Path, rank: int) -> Mapping[str, Outcome]:
-    try:
-        return {outcome.name: outcome for outcome in results.read(run, rank)}
-    except ValueError:  # the rank was killed as it wrote
-        return {}
+    return {outcome.name: outcome for outcome in results.read(run, rank)}
 
 
 def _of_check(name: str, record: Record, findings: Sequence[Finding], missing: str) -> Outcome:
     """The line of a check that needs no second pass."""
-    tried = "checked as the training ran"
-    if faults := [Fault(found.code, found.message) for found in findings if found.code in _CHECKS[name]]:
-        return Outcome(name, "failed", tried, faults=faults)
-    if not record.metadata.finished:
+    check, codes = _CHECKS[name]
+    account = record.metadata.checked.get(check, {})
+    tried, unjudged = account.get("tried"), account.get("unjudged", [])
+    if faults := [Fault(found.code, found.message) for found in findings if found.code in codes]:
+        return Outcome(name, "failed", tried or "checked as the training ran", account.get("sensitivity"), faults)
+    if not record.metadata.finished or not account:
         return Outcome(name, "unable", missing)
-    if name == "token weights" and "token_loss" not in record.kinds:
-        return Outcome(name, "inapplicable", "no loss over tokens was seen")
-    return Outcome(name, "passed", tried)
+    if not tried:
+        return Outcome(name, "inapplicable", "; ".join(unjudged))
+    return Outcome(name, "passed", "; ".join([tried, *unjudged]), account.get("sensitivity"))
 
 
 def merged(outcomes: Sequence[Outcome], allowed: Collection[str] = ()) -> Outcome:

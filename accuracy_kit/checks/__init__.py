@@ -57,6 +57,8 @@ class Panel:
                 found = [*self._found[name].values(), *check.findings(run, earlier)]
                 observations += [_as_stored(name, check, finding) for finding in found]
                 metadata, earlier[name] = check.amended(metadata), check
+                if account := check.account():
+                    metadata = dataclasses.replace(metadata, checked=metadata.checked | {name: dict(account)})
         return dataclasses.replace(metadata, observations=observations)
 
     def _require_same_checks(self) -> None:

@@ -44,6 +44,10 @@ class Check:
         """With what it has learnt, for a later reading of the rows."""
         return metadata
 
+    def account(self) -> Mapping[str, Any] | None:
+        """Its entry in the record's `checked`."""
+        return None
+
     # In a report. What the rows show is not stored, so earlier records get these checks too.
 
     def read(self, window: Record) -> Iterable[Finding] | None:

@@ -107,10 +107,9 @@ class Metadata:
 
     A check's has its `check`, `sign` and `facts`. An adapter's, and any of an earlier release, has a `message`.
     """
-    updates: dict[str, Any] = field(default_factory=dict)
-    """What was held against its optimizer's formula: the `optimizers`, how many `weights`, in which `steps`, with what
-    `sensitivity`, and in `unjudged` why anything was not. `below_rounding` counts the weights whose updates are too
-    small to show, of which only the moments were judged. It is empty if the release had no such check."""
+    checked: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By check, what it had to look at, since silence alone proves nothing: what it `tried` or else None, its
+    `sensitivity`, and in `unjudged` why it left anything out. Only some checks say so."""
     masks: list[str] = field(default_factory=list)
     """The frozen weights that hold infinities from the start, and no NaN."""
     spares: list[str] = field(default_factory=list)

@@ -10,9 +10,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-import architectures
 import pytest
 
+import architectures
 import warm
 from accuracy_kit.cli.app import dispatch
 
@@ -66,10 +66,8 @@ def test_a_correct_training_has_no_finding(name, dtype, device, variables, tmp_p
     experiments = {own["name"]: own for own in document["experiments"]}
     unable = {key: own["reason"] for key, own in experiments.items() if own["result"] == "unable"}
     if name == "mamba":
-        # A real fault of transformers: given several tokens after a cache, its scan starts again from a state of zeros.
-        (found,) = document["findings"]
-        assert (found["code"], "decoding in chunks differs" in found["message"], unable) == ("decode-differs", True, {})
-        return
+        # Given several tokens after a cache, transformers starts its scan again from a state of zeros.
+        assert any("decoding in chunks differs" in note for note in document["notes"])
     assert (document["findings"], unable, status) == ([], {}, 0)
     assert experiments["decoding"]["result"] == ("inapplicable" if name in WITHOUT_CACHE else "passed")
     assert ("with left padding" in experiments["decoding"]["reason"]) == (name not in {*WITHOUT_CACHE, "bart"})

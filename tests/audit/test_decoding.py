@@ -1,10 +1,10 @@
 """The decoding experiment, on decoders whose faults are known."""
 
-import decoders
 import pytest
 import torch
 import torch.distributed as dist
 
+import decoders
 from accuracy_kit.audit import decoding
 from accuracy_kit.audit.tape.replay import UnableError
 from accuracy_kit.audit.tracer import Tracer
@@ -67,7 +67,6 @@ def test_a_correct_decoder_passes_in_any_convention(kind, options, said):
         ("Static", {"bug": "unrotated", "dtype": torch.bfloat16}, "token by token", "layers.0"),
         ("LastOnly", {"bug": "unrotated"}, "token by token", "layers.0"),
         ("Wrapper", {"bug": "unrotated", "routed": True}, "token by token", "inner.layers.0"),
-        ("Returned", {"bug": "chunk"}, "in chunks", "layers.0"),
         ("Masked", {"bug": "mask"}, "with left padding", "layers.0"),
         ("Masked", {"bug": "mask in prefill", "absolute": True}, "with left padding", "layers.0"),
         ("Placed", {"bug": "positions", "absolute": True}, "with left padding", "places"),
@@ -77,6 +76,11 @@ def test_a_fault_is_named_with_its_first_module(kind, options, case, module):
     (fault,) = decoded(kind, **options).faults
     assert (fault.code, fault.module) == ("decode-differs", module)
     assert fault.message.startswith(f"decoding {case} differs")
+
+
+def test_a_cache_for_one_token_at_a_time_is_a_note():
+    outcome = decoded("Returned", bug="chunk")
+    assert (outcome.result, outcome.notes[0].startswith("decoding in chunks differs")) == ("passed", True)
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ def judged(baseline, tmp_path, monkeypatch):
 
     def judge(*firsts, allowed=(), **metadata):
         profile = baseline.metadata.profile | {"allow_findings": list(allowed)}
+        metadata["checked"] = {name: {"tried": "all"} for name in ("token-weights", "shared-data", "updates")}
         record = variant(baseline, tmp_path / "run", ranks=len(firsts), profile=profile, **metadata)
         for rank, first in enumerate(firsts):
             if first:

@@ -119,7 +119,7 @@ OTHERS = {
 def test_torch_s_optimizers_follow_the_formula(name, dtype, tmp_path):
     record = trained(tmp_path, TORCH[name], dtype=dtype, schedule=lambda step: 0.9**step)
     assert "update-wrong" not in dict(told(record)[0])
-    seen = record.metadata.updates
+    seen = record.metadata.checked["updates"]
     assert (seen["weights"], seen["steps"], seen["unjudged"]) == (4, [1, 2, 3], [])
     assert dtype == BF16 or seen["sensitivity"] < 1e-3
 
@@ -129,14 +129,18 @@ def test_torch_s_optimizers_follow_the_formula(name, dtype, tmp_path):
 @pytest.mark.parametrize("make", [*TORCH.values(), partial(optim.AdamW, capturable=True, **DECAYING)])
 def test_they_do_so_on_a_gpu(make, dtype, tmp_path):
     record = trained(tmp_path, make, dtype=dtype, device="cuda")
-    assert ("update-wrong" in dict(told(record)[0]), record.metadata.updates["weights"]) == (False, 4)
+    assert ("update-wrong" in dict(told(record)[0]), record.metadata.checked["updates"]["weights"]) == (False, 4)
 
 
 @pytest.mark.parametrize("name", RIGHT)
 def test_other_conventions_are_judged_and_pass(name, tmp_path):
     record = trained(tmp_path, RIGHT[name], transposed, steps=8, schedule=lambda step: 0.9**step)
     assert told(record) == ([], [])
-    assert [record.metadata.updates[key] for key in ("weights", "steps", "unjudged")] == [4, [1, 2, 3, 4, 8], []]
+    assert [record.metadata.checked["updates"][key] for key in ("weights", "steps", "unjudged")] == [
+        4,
+        [1, 2, 3, 4, 8],
+        [],
+    ]
 
 
 def test_a_hook_that_is_added_later_is_no_part_of_the_update(tmp_path):
@@ -146,7 +150,7 @@ def test_a_hook_that_is_added_later_is_no_part_of_the_update(tmp_path):
         optimizer.register_step_pre_hook(lambda *_: nn.utils.clip_grad_value_(weights, 0.01))
 
     record = trained(tmp_path, optim.AdamW, step=step)
-    assert (findings_of(record), record.metadata.updates["steps"]) == ([], [1, 2, 3])
+    assert (findings_of(record), record.metadata.checked["updates"]["steps"]) == ([], [1, 2, 3])
 
 
 def test_the_gradients_of_a_closure_count(tmp_path):
@@ -156,7 +160,7 @@ def test_the_gradients_of_a_closure_count(tmp_path):
         for batch in batches(2):
             optimizer.step(lambda batch=batch: optimizer.zero_grad() or loss_of(model, batch).backward())
     record = open_record(tmp_path)
-    assert (findings_of(record), record.metadata.updates["steps"]) == ([], [1, 2])
+    assert (findings_of(record), record.metadata.checked["updates"]["steps"]) == ([], [1, 2])
 
 
 @pytest.mark.parametrize("quirk", WRONG)
@@ -189,7 +193,10 @@ def test_another_algorithm_is_no_fault_and_the_record_says_that_it_was_not_judge
     make, notes = OTHERS[name]
     record = trained(tmp_path, make)
     assert (findings_of(record), len(notes_on(record.metadata))) == ([], notes)
-    assert (record.metadata.updates["weights"], name in record.metadata.updates["unjudged"][0]) == (0, True)
+    assert (
+        record.metadata.checked["updates"]["weights"],
+        name in record.metadata.checked["updates"]["unjudged"][0],
+    ) == (0, True)
 
 
 @pytest.mark.parametrize(("key", "phrase"), [(None, "is gone again"), ("step", "a step count of 0")])

@@ -132,7 +132,10 @@ def check_correct(folder, ranks, name):
     assert record.kinds >= set(kinds.split())
     assert (record.metadata.adapter, record.metadata.steps, record.metadata.unseen) == ("deepspeed", STEPS, [])
     assert (findings_of(record), notes_on(record.metadata)) == ([], [])
-    assert (record.metadata.updates["weights"] > 0, record.metadata.updates["unjudged"]) == (True, [])
+    assert (record.metadata.checked["updates"]["weights"] > 0, record.metadata.checked["updates"]["unjudged"]) == (
+        True,
+        [],
+    )
     for rank, results in enumerate(ranks):
         recorded, unrecorded = results[name]
         for key in ("losses", "norms", "state", "collectives"):

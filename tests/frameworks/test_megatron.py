@@ -126,7 +126,7 @@ def test_a_correct_run_has_every_kind_and_no_finding(folder, name):
     kinds = "input rng compute_weight token_loss loss grad grad_norm clip_coef clipped_grad lr weight optimizer"
     assert record.kinds >= set(kinds.split())
     assert (record.metadata.adapter, record.metadata.unseen, findings_of(record)) == ("megatron", [], [])
-    assert record.metadata.updates["weights"] >= len(digests(record, "weight", STEPS))
+    assert record.metadata.checked["updates"]["weights"] >= len(digests(record, "weight", STEPS))
     assert digests(record, "grad", STEPS).keys() == digests(record, "weight", STEPS).keys()
     assert {f"{name}.exp_avg_sq" for name, _ in digests(record, "weight", 1)} < {
         name for name, _ in digests(record, "optimizer", 1)

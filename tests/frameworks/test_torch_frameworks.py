@@ -111,7 +111,10 @@ def check_correct(folder, results, name, train, options, reference):
     run, record = folder / name, open_one(folder / name)
     assert record.metadata.adapter == train.__name__
     assert (findings(run), notes_on(record.metadata), unseen_in(record)) == ({}, [], [])
-    assert (record.metadata.updates["weights"] > 0, record.metadata.updates["unjudged"]) == (True, [])
+    assert (record.metadata.checked["updates"]["weights"] > 0, record.metadata.checked["updates"]["unjudged"]) == (
+        True,
+        [],
+    )
     assert digests(run, "weight", 0) == digests(reference, "weight", 0)
     assert judge(folder / f"{name} again", run)["verdict"] == "identical"
     for recorded, _, unrecorded in (own[name] for own in results):

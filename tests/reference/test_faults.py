@@ -68,7 +68,10 @@ def test_the_threshold_reaches_the_optimizer_unchanged(records, threshold, mode)
     received = np.linalg.norm(record.of_kind("clipped_grad")["norm"].to_numpy())
     assert received == pytest.approx(threshold or norm, rel=1e-5)
     assert findings_of(record) == []
-    assert (record.metadata.updates["optimizers"], record.metadata.updates["unjudged"]) == (["UnfusedAdamW"], [])
+    assert (record.metadata.checked["updates"]["optimizers"], record.metadata.checked["updates"]["unjudged"]) == (
+        ["UnfusedAdamW"],
+        [],
+    )
 
 
 def test_a_float_norm_is_allowed_when_nothing_clips(records):

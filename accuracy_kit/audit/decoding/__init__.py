@@ -11,9 +11,9 @@ from accuracy_kit.audit.decoding.interface import parameters_of
 from accuracy_kit.audit.decoding.subjects import Subject, subjects_in
 from accuracy_kit.audit.precision import Randomness
 from accuracy_kit.audit.results import Outcome, judged
-from accuracy_kit.audit.tape.replay import UnableError
 from accuracy_kit.audit.tracer import Tracer
 from accuracy_kit.capture import modules
+from accuracy_kit.errors import UnableError
 
 
 def outcome(tracer: Tracer, models: Mapping[str, nn.Module]) -> Outcome:

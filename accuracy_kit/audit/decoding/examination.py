@@ -15,8 +15,7 @@ from accuracy_kit.audit.decoding.subjects import ROWS, Subject, sample_of
 from accuracy_kit.audit.decoding.trials import Gap, Trial, Trials, chunks, left_pads, single_tokens
 from accuracy_kit.audit.decoding.ways import Start, Way, forms_of, starts_of
 from accuracy_kit.audit.results import Fault, Outcome, judged
-from accuracy_kit.audit.tape.replay import UnableError
-from accuracy_kit.errors import listed
+from accuracy_kit.errors import UnableError, listed
 
 NAME, CODE = "decoding", "decode-differs"
 _FEWEST_TOKENS = 4
@@ -161,7 +160,11 @@ class _Examination:
             search = self._search(trials, ways)
             if search.agreeing or base in search.gaps:
                 self._tried.append(case)
-                faults += [] if search.agreeing else self._fault(case, {base: search.gaps[base]})
+                found = [] if search.agreeing else self._fault(case, {base: search.gaps[base]})
+                if case == "in chunks":  # many a cache is meant for one token at a time, and `generate` gives no more
+                    self._notes += [f"{fault.message}. That matters only to a chunked prefill" for fault in found]
+                else:
+                    faults += found
             else:
                 self._left_out.append(f"decoding {case}, which it refuses ({search.error})")
         is_sound = "in a batch" in self._tried and not any("in a batch" in fault.message for fault in faults)

@@ -92,7 +92,9 @@ def _is_data(given: Input) -> bool:
     """A model's later floats may be anything, such as angles or a graph's adjacency."""
     first = next(items_in(given.call.arguments if given.call else (), torch.Tensor), None)
     is_named = given.name.startswith(("pixel_values", "image", "input"))
-    return first is not None and (first.shape == given.value.shape or (is_named and first.shape[:1] == given.value.shape[:1]))
+    return first is not None and (
+        first.shape == given.value.shape or (is_named and first.shape[:1] == given.value.shape[:1])
+    )
 
 
 def _lookup(entry: Entry, first: Value) -> Input | None:

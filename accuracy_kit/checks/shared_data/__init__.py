@@ -85,6 +85,17 @@ class SharedData(Check):
         among_ranks = (self._among_ranks(form, is_sampled) for form, _ in self._sizes.most_common(1))
         return islice(chain(*among_ranks, self._among_workers()), 1)
 
+    def account(self) -> dict[str, Any]:
+        hashed = {rank for inputs in self._inputs.values() for rank in inputs}
+        groups = [hashed.intersection(group) for group in self._data_parallel_groups()]
+        readers = {"data-parallel ranks": groups, "loader workers": self._loaders.values()}
+        counts = {name: sum(len(own) for own in sets if len(own) > 1) for name, sets in readers.items()}
+        tried = " and ".join(f"{number} {name}" for name, number in counts.items() if number)
+        return {
+            "tried": tried or None,
+            "unjudged": [] if tried else ["no data-parallel ranks or loader workers were seen"],
+        }
+
     def _among_ranks(self, form: str, is_sampled: bool) -> Iterator[Finding]:
         """Completions that a policy has sampled for one prompt may well be equal."""
         inputs = self._inputs[form]

@@ -59,14 +59,22 @@ class TokenWeights(Check):
     def __init__(self) -> None:
         self._seen: dict[Hashable, dict[str, Finding]] = defaultdict(dict)
         """By term, the first of each sign."""
+        self._tokens = 0
         self.has_advantages = False
         """Whether a term raises some tokens' probabilities and lowers others'."""
 
     def add(self, step: Step) -> None:
         for (term, *_), calls in _calls_in(step).items():
             self.has_advantages |= min(call.least for call in calls) < 0 < max(call.weight for call in calls)
-            if finding := _judged(_per_token(calls), step):
+            calls = _per_token(calls)
+            self._tokens += sum(call.tokens for call in calls)
+            if finding := _judged(calls, step):
                 self._seen[term].setdefault(finding.sign, finding)
+
+    def account(self) -> dict[str, Any]:
+        if not self._tokens:
+            return {"tried": None, "unjudged": ["no loss was seen that has a term for each label"]}
+        return {"tried": f"{self._tokens:,} labels", "sensitivity": round(_LEAST_RATIO - 1, 2), "unjudged": []}
 
     def findings(self, run: Merged, earlier: Mapping[str, Check]) -> Iterator[Finding]:
         """A term that has weights of its own in any step can look like a mean of means in another by chance."""

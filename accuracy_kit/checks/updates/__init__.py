@@ -1,6 +1,5 @@
 """Each update against its optimizer's formula in FP64, and updates that half precision rounds away."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,7 +11,7 @@ from accuracy_kit.checks.updates.causes import CAUSES, Cause, cause_of
 from accuracy_kit.checks.updates.formulas import Due, Rule, due_by, fits, misses, rules_for
 from accuracy_kit.checks.updates.lost import Losses
 from accuracy_kit.checks.updates.samples import STATE, TOPIC, UNJUDGED, Samples
-from accuracy_kit.records.schema import Metadata
+from accuracy_kit.errors import listed
 from accuracy_kit.records.steps import Merged, Step
 
 _FORMULAS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
@@ -147,12 +146,14 @@ class Updates(Check):
             lost = list(self._losses.findings())
         yield from (finding for finding in lost if (finding.facts["optimizer"], "departs") not in self._unjudged)
 
-    def amended(self, metadata: Metadata) -> Metadata:
+    def account(self) -> dict[str, Any]:
+        """`below_rounding` counts the weights whose updates are too small to show, so that only moments were judged."""
         judged = {name: own for name, own in self._sight.items() if own and (name, "departs") not in self._unjudged}
         errors = {name: error for own in judged.values() for name, error in own.items()}
         reasons = [_REASONS[reason].format(optimizer) for optimizer, reason in self._unjudged]
         visible = [error for error in errors.values() if error < 1]
-        updates = {
+        return {
+            "tried": f"{len(errors):,} weights of {listed(list(judged))}" if errors else None,
             "optimizers": list(judged),
             "weights": len(errors),
             "steps": list(self._steps) if errors else [],
@@ -160,7 +161,6 @@ class Updates(Check):
             "below_rounding": len(errors) - len(visible),
             "unjudged": reasons or [_NO_UPDATE] * (not errors),
         }
-        return dataclasses.replace(metadata, updates=updates)
 
 
 def _counts(step: int, samples: Samples, ages: np.ndarray) -> list[np.ndarray]:
