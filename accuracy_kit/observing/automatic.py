@@ -1,6 +1,7 @@
 """Record a script that knows nothing of accuracy-kit. The launcher has this start as soon as torch is imported."""
 
 import atexit
+import os
 import sys
 import threading
 import weakref
@@ -24,7 +25,7 @@ from accuracy_kit.capture.options import Options
 from accuracy_kit.capture.shield import Shield
 from accuracy_kit.errors import AccuracyKitError
 from accuracy_kit.explain.watcher import tracing
-from accuracy_kit.launch import departures
+from accuracy_kit.launch import departures, protocol
 from accuracy_kit.noise import no_dropout, watcher
 from accuracy_kit.observing import session
 from accuracy_kit.profile.imports import require
@@ -141,6 +142,10 @@ def start() -> None:
     lasting.enter_context(watcher.if_asked())
     if not launcher.profile().get("dropout", True):
         lasting.enter_context(no_dropout.switched_off())
+    if protocol.AUDIT_VARIABLE in os.environ:
+        from accuracy_kit.audit import regions  # graphs may be compiled before the recording begins
+
+        regions.follow()
     if launcher.wants_exact_norm():
         # clip_grad_norm_ looks the first up at each call, so even a reference that was imported earlier gets it.
         for owner, name in ((nn.utils.clip_grad, "_get_total_norm"), (nn.utils, "get_total_norm")):
