@@ -28,7 +28,8 @@ class State:
 def follow() -> None:
     """For the rest of the process."""
     patching.once_imported(
-        "torch._dynamo.output_graph", lambda module: patching.wrapped(module.OutputGraph, "call_user_compiler", _compile)
+        "torch._dynamo.output_graph",
+        lambda module: patching.wrapped(module.OutputGraph, "call_user_compiler", _compile),
     )
 
 

@@ -14,8 +14,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from accuracy_kit import patching
 from accuracy_kit.audit import decoding, ranks, results
+from accuracy_kit.audit.compiled import Compiled
 from accuracy_kit.audit.gradients import Gradients
 from accuracy_kit.audit.leaks import Leaks
+from accuracy_kit.audit.operators import Operators
 from accuracy_kit.audit.precision import autocasting
 from accuracy_kit.audit.results import Outcome, Plan
 from accuracy_kit.audit.tracer import Engine, Tracer
@@ -37,6 +39,9 @@ class Auditor(Listener):
         self._plan = Plan(**json.loads(os.environ[protocol.AUDIT_VARIABLE]))
         self._tracer = Tracer(self._module_names)
         self._gradients = Gradients(self._tracer, recording)
+        self._operators = Operators(self._tracer, results.folder_of(recording.out), recording.rank)
+        self._compiled = Compiled(lambda: recording.adapter.models)
+        self._tracer.observers += [self._operators, self._compiled]
         self._undo, self._tracing = ExitStack(), ExitStack()
         self._undo.enter_context(
             patching.replaced(torch.autograd.Variable, "_execution_engine", Engine(self._backward))
@@ -76,6 +81,8 @@ class Auditor(Listener):
         self._is_traced = step + 1 == plan.step
         if step < plan.step:
             self._gradients.history.add()
+        if step + 1 == plan.compiled_step(self.recording.first_step):
+            self._tracing.enter_context(self._compiled.watching(is_eager=self._is_traced))
         if self._is_traced:
             self._tracing.enter_context(torch.compiler.set_stance("force_eager"))
             self._tracing.enter_context(self._gradients.watching())
@@ -107,6 +114,8 @@ class Auditor(Listener):
         yield from self._gradients.experiments()
         leaks = Leaks(self._tracer.tape, self._gradients, self._plan.draws)
         yield leaks.names, leaks.outcomes
+        yield ["operators"], lambda: [self._operators.outcome()]
+        yield ["compiled"], lambda: [self._compiled.outcome()]
         yield ["decoding"], lambda: [decoding.outcome(self._tracer, self.recording.adapter.models)]
 
     def _experiment(self) -> None:

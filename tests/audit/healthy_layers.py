@@ -62,6 +62,12 @@ def vision(x, *layers):
     return F.interpolate(x, scale_factor=1.5, mode="bilinear").mean() + F.interpolate(x, scale_factor=2).square().mean()
 
 
+def recurrent(x, lstm, gru):
+    with torch.autocast("cpu", enabled=False):  # not every processor has oneDNN's LSTM in BF16
+        x = lstm(x[:, :4])[0]
+    return gru(x)[0]
+
+
 def models(width):
     def linear(outputs=width):
         return nn.Linear(width, outputs)
@@ -77,17 +83,24 @@ def models(width):
         "reductions": Applied(reductions, linear()),
         "vision": Applied(vision, *convolutions, *rest),
         "recurrent": Applied(
-            lambda x, lstm, gru: gru(lstm(x[:, :4])[0].to(x.dtype))[0],
+            recurrent,
             nn.LSTM(width, 8, bidirectional=True, batch_first=True),
             nn.GRU(16, 8),
         ),
     }
 
 
+def sgd(weights):
+    weights = list(weights)
+    # On the CPU, the fused kernel of torch 2.13 really leaves half-precision weights as they are.
+    is_fused = weights[0].is_cuda or weights[0].dtype == torch.float32
+    return torch.optim.SGD(weights, 0.1, 0.9, weight_decay=0.1, nesterov=True, fused=is_fused)
+
+
 OPTIMIZERS = {
     "attention": lambda weights: torch.optim.AdamW(weights, fused=True, amsgrad=True),
     "language": lambda weights: torch.optim.AdamW(weights, foreach=True),
-    "encoder": lambda weights: torch.optim.SGD(weights, 0.1, 0.9, weight_decay=0.1, nesterov=True, fused=True),
+    "encoder": sgd,
     "experts": lambda weights: torch.optim.Adam(weights, weight_decay=0.1),
     "activations": lambda weights: torch.optim.RMSprop(weights, foreach=True, centered=True),
     "reductions": lambda weights: torch.optim.Adagrad(weights),

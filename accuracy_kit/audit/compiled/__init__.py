@@ -1,10 +1,9 @@
 """Do compiled regions agree with eager, forward and backward, on their real inputs and upstream gradients?"""
 
-import functools
 import math
 import os.path
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,10 +14,12 @@ from accuracy_kit import patching
 from accuracy_kit.audit import ranks, regions
 from accuracy_kit.audit.compiled import graphs, guards, judging
 from accuracy_kit.audit.compiled.calls import Call, Key, copies
+from accuracy_kit.audit.precision import autocast_now
 from accuracy_kit.audit.regions import Region
 from accuracy_kit.audit.results import Fault, Outcome, judged
 from accuracy_kit.audit.sites import ModuleCall
 from accuracy_kit.audit.tape.replay import UnableError
+from accuracy_kit.audit.tracer import Observer
 from accuracy_kit.capture import graphs as cuda_graphs
 from accuracy_kit.capture import modules, patches
 from accuracy_kit.errors import listed
@@ -33,7 +34,7 @@ _ONE_STEP = (
 )
 
 
-class Compiled:
+class Compiled(Observer):
     """Calls are kept during one step and repeated after the last, when a CUDA graph's outputs may be overwritten."""
 
     def __init__(self, models: Callable[[], Mapping[str, nn.Module]] = dict) -> None:
@@ -42,6 +43,12 @@ class Compiled:
         self._calls: list[Call] = []
         self._counts: Counter[Region] = Counter()
         self._failure: Exception | None = None
+        self._outermost: dict[int, tuple[ModuleCall, dict[str, torch.dtype]]] = {}
+
+    def on_module(self, call: ModuleCall, *_: Any) -> None:
+        """Of the step that runs eagerly."""
+        if call.outer is None and call.arguments and guards.can_repeat(call):
+            self._outermost.setdefault(id(call.module), (call, autocast_now()))
 
     def watching(self, is_eager: bool = False) -> ExitStack:
         """In a step that `is_eager`, it can only tell whether anything would have run compiled."""
@@ -85,8 +92,7 @@ class Compiled:
         names = {place: weights[id(item)] for place, item in tensors.items() if id(item) in weights}
         return Call(region, copies(inputs), needs, names)
 
-    def outcome(self, outermost: Sequence[ModuleCall] = ()) -> Outcome:
-        """`outermost` are the calls of models in the step that ran eagerly."""
+    def outcome(self) -> Outcome:
         if self._failure:
             raise self._failure
         if not self._calls:
@@ -102,16 +108,15 @@ class Compiled:
                 faults[call.region] = _fault(call, comparison)
         stale = []
         if not faults and ranks.count() == 1 and not any(item.is_random for item in found):
-            firsts = {id(call.module): call for call in reversed(outermost) if guards.can_repeat(call)}
             limit = math.sqrt(self._counts.total()) * max(item.output_limit for item in found)
-            stale = list(filter(None, map(functools.partial(_stale, limit), firsts.values())))
+            stale = list(filter(None, (_stale(*entry, limit) for entry in self._outermost.values())))
         count = len(self._counts)
         tried = f"{count:,} compiled region{'s' * (count > 1)} against eager, forward and backward"
         sensitivity = max(item.sensitivity for item in found) or None
         return judged(NAME, tried, sensitivity, [*faults.values(), *stale], list(dict.fromkeys(notes)))
 
 
-def _stale(limit: float, call: ModuleCall) -> Fault | None:
+def _stale(call: ModuleCall, autocast: dict[str, torch.dtype], limit: float) -> Fault | None:
     """Its graphs are right, so a difference lies in what Dynamo made of the Python."""
     used: list[Region] = []
 
@@ -121,10 +126,10 @@ def _stale(limit: float, call: ModuleCall) -> Fault | None:
 
     try:
         with patching.replaced(regions.State, "around", noted):
-            compiled = guards.outputs_of(call, call.autocast, "eager_on_recompile")
+            compiled = guards.outputs_of(call, autocast, "eager_on_recompile")
         if not used:
             return None
-        eager, again = (guards.outputs_of(call, call.autocast, "force_eager") for _ in range(2))
+        eager, again = (guards.outputs_of(call, autocast, "force_eager") for _ in range(2))
     except Exception:  # the model cannot be called outside its step, and its graphs have been judged
         return None
     error = guards.error_between(compiled, eager)

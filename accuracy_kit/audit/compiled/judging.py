@@ -66,7 +66,9 @@ def _distance(one: Tensor | None, other: Tensor | None) -> np.ndarray:
     norm, sides = gap(one, other), [item for item in (one, other) if item is not None]
     if not 0 < norm < math.inf:
         return np.full(2, norm)
-    dense = [item.to_dense() if item.is_complex() or item.element_size() == 8 else item.to_dense().float() for item in sides]
+    dense = [
+        item.to_dense() if item.is_complex() or item.element_size() == 8 else item.to_dense().float() for item in sides
+    ]
     difference = dense[0] - dense[1] if len(dense) == 2 else dense[0]
     return np.array([norm, float(difference.abs().nan_to_num(0, 0, 0).max())])
 
@@ -119,7 +121,11 @@ class _Eager:
             if is_float(item) and item.element_size() > 1 and item.layout == torch.strided and item.is_contiguous():
                 # Constants, such as a rotary embedding's frequencies, are not rounded to the graph's narrowest dtype.
                 own, local = rounding_of([item.dtype]), inner(item)
-                by = max(self._eps, 16 * own * (own < 1e-4)) if place in self._call.needs else own * (not self._call.needs)
+                by = (
+                    max(self._eps, 16 * own * (own < 1e-4))
+                    if place in self._call.needs
+                    else own * (not self._call.needs)
+                )
                 generator = torch.Generator(local.device).manual_seed(self._draws << 20 | place)
                 draw = torch.empty(local.shape, device=local.device).uniform_(-by, by, generator=generator)
                 local.copy_(local + local * draw)

@@ -133,7 +133,9 @@ class Operators(Observer):
             self._sloped.add(kind)
             with suppress(RuntimeError):  # it has no FP64
                 if wrong := slopes.wrong_derivative(call):
-                    self._derivatives.setdefault(str(call.func), Fault(_CODE, _sentence(call, site, wrong), site.module))
+                    self._derivatives.setdefault(
+                        str(call.func), Fault(_CODE, _sentence(call, site, wrong), site.module)
+                    )
 
     def outcome(self) -> Outcome:
         # A wrong kernel also sets the derivatives that use it apart from their slopes.

@@ -33,7 +33,7 @@ def free_in(call: Call, name: str, real: dict[str, Tensor], wanted: dict[str, Te
         if call.name in ("sort", "topk"):
             is_right &= (indices.sort(dim).values.diff(dim=dim) != 0).all(dim, keepdim=True)
         return None if call.named.get("stable") else is_right
-    return _written_twice(call, real[name])
+    return written_twice(call, real[name])
 
 
 def _picked(given: Tensor, dim: int, indices: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ def _same(one: Tensor, other: Tensor) -> Tensor:
     return (one == other) | (one.isnan() & other.isnan())
 
 
-def _written_twice(call: Call, output: Tensor) -> Tensor | None:
+def written_twice(call: Call, output: Tensor) -> Tensor | None:
     named, counts = call.named, torch.zeros(output.shape, device=output.device)
     if call.name in ("index_put", "_index_put_impl"):
         return aten.index_put(counts, named["indices"], counts.new_ones(()), True) > 1

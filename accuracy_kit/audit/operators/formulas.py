@@ -116,7 +116,9 @@ def _lstm(a: Arguments, given: list[Tensor]) -> list[Tensor]:
 
 def _lstm_backward(a: Arguments) -> Any:
     with with_autograd():
-        given = [item.requires_grad_() for item in (a.input, a.weight1, a.weight2, a.weight3, a.weight4, a.hx_, a.cx_tmp)]
+        given = [
+            item.requires_grad_() for item in (a.input, a.weight1, a.weight2, a.weight3, a.weight4, a.hx_, a.cx_tmp)
+        ]
         pairs = zip(_lstm(a, given), (a.grad_output, a.grad_hy, a.grad_cy), strict=True)
         total = sum((made.flatten() * upstream.flatten()).sum() for made, upstream in pairs if upstream is not None)
         return torch.autograd.grad(total, given, allow_unused=True)
@@ -126,7 +128,9 @@ def _cudnn_rnn(a: Arguments) -> Any:
     """cuDNN's own in FP64, with a buffer of weights and a reserve to match."""
     sizes = (a.mode, a.hidden_size, a.proj_size, a.num_layers, a.batch_first, 0.0, a.train, a.bidirectional)
     rest = (*sizes, a.batch_sizes, None)
-    output, hidden, cell, reserve, buffer = aten._cudnn_rnn(a.input, a.weight, a.weight_stride0, None, a.hx, a.cx, *rest)
+    output, hidden, cell, reserve, buffer = aten._cudnn_rnn(
+        a.input, a.weight, a.weight_stride0, None, a.hx, a.cx, *rest
+    )
     if not hasattr(a, "reserve"):
         return [output, hidden, cell]
     given = (a.input, a.weight, a.weight_stride0, buffer, a.hx, a.cx, output, a.grad_output, a.grad_hy, a.grad_cy)

@@ -94,7 +94,9 @@ def _judge_piece(call: Call, real: dict[str, Tensor], avoided: frozenset[str]) -
         return _against_itself(call, real, rounding)
 
     def by(by_kernel: bool) -> Judgement:
-        return _within(call, real, rounding, lambda move: reference.expected(call, torch.float64, avoided, move, by_kernel))
+        return _within(
+            call, real, rounding, lambda move: reference.expected(call, torch.float64, avoided, move, by_kernel)
+        )
 
     has_other_way = not avoided and call.name not in FORMULAS and not reference.has_opaque_state(call)
     try:

@@ -63,7 +63,9 @@ def _shortcut(call: Call) -> float:
     """The spacing of the narrower float in which the script lets FP32 be multiplied."""
     work = "conv" if "conv" in call.name else "rnn" if "rnn" in call.name else "matmul"
     is_custom = call.func.namespace != "aten"
-    if work == "matmul" and not (is_custom or call.name in _PRODUCTS or "attention" in call.name or "dist" in call.name):
+    if work == "matmul" and not (
+        is_custom or call.name in _PRODUCTS or "attention" in call.name or "dist" in call.name
+    ):
         return 0.0
     is_cuda, backends = any(item.is_cuda for item in call.tensors), torch.backends
     if is_custom and is_cuda:  # Triton's products take TF32 unasked
@@ -72,5 +74,7 @@ def _shortcut(call: Call) -> float:
         if is_cuda:
             return _TF32 * (backends.cudnn.allow_tf32 * (work != "matmul") or backends.cuda.matmul.allow_tf32)
         return _BF16 * (torch.get_float32_matmul_precision() == "medium")
-    owners = [backends.cuda.matmul, getattr(backends.cudnn, work, None)] if is_cuda else [getattr(backends.mkldnn, work)]
+    owners = (
+        [backends.cuda.matmul, getattr(backends.cudnn, work, None)] if is_cuda else [getattr(backends.mkldnn, work)]
+    )
     return max({"tf32": _TF32, "bf16": _BF16}.get(getattr(owner, "fp32_precision", ""), 0.0) for owner in owners)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from accuracy_kit.audit.operators.calls import Call
+from accuracy_kit.audit.operators.choices import written_twice
 from accuracy_kit.audit.operators.formulas import with_autograd
 from accuracy_kit.audit.precision import is_float, size_of, widened
 from accuracy_kit.audit.tape.entries import items_in
@@ -21,6 +22,8 @@ def has_slope(call: Call, results: list[Tensor]) -> bool:
         return False
     if any(word in call.name for word in _OTHER_BY_DESIGN) or call.named.get("padding_idx", -1) >= 0:
         return False
+    if results and (is_shared := written_twice(call, results[0])) is not None and is_shared.any():
+        return False  # torch documents that every writer then gets the gradient
     tensors = call.tensors
     is_small = sum(item.numel() for item in (*tensors, *results)) <= _MOST_ELEMENTS
     return is_small and any(item.requires_grad for item in tensors) and not any(map(Tensor.is_complex, tensors))
