@@ -59,6 +59,8 @@ def audited(backend, dtype=torch.float32, dropout=0.0, extra=None, device="cpu",
     torch.manual_seed(0)
     torch._dynamo.reset()
     model = nn.Sequential(Block(width, dropout, extra)).to(device, dtype)
+    if extra == "loss":
+        model.register_forward_hook(lambda module, inputs, output: 1e4 + output.mean())
     compiled, function = Compiled(lambda: {"": model}), torch.compile(model, backend=backend, **options)
 
     def step():
@@ -122,13 +124,22 @@ def test_a_wrong_forward_is_named(options):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("factor", [1.0, 2.0])
-def test_a_compiler_with_random_numbers_of_its_own_is_judged_without_dropout(factor):
+@pytest.mark.parametrize(
+    ("target", "options"),
+    [(aten.native_layer_norm_backward, {"dtype": torch.bfloat16}), (aten.native_dropout_backward, {"dropout": 0.1})],
+)
+def test_a_wrong_backward_shows_through_bf16_and_dropout(target, options):
+    assert "forward pass agrees" in only_fault(audited(wrong_backend(False, target.default, 1.15), **options)).message
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("factor", "extra"), [(1.0, "loss"), (2.0, None)])
+def test_a_compiler_with_random_numbers_of_its_own_is_judged_without_dropout(factor, extra):
     def backend(graph, inputs):
         function = wrong_backend(False, aten.tanh_backward.default, factor)(graph, inputs)
         return lambda *given: (torch.rand(1), function(*given))[1]
 
-    outcome = audited(backend, dropout=0.1)
+    outcome = audited(backend, dropout=0.1, extra=extra)
     assert outcome.result == ("passed" if factor == 1 else "failed")
     assert "judged without dropout" in outcome.notes[0]
 

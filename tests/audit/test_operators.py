@@ -124,10 +124,17 @@ def test_a_wrong_tail_is_found_in_the_last_piece(audited, dtype, monkeypatch):
 
     monkeypatch.setattr(calls, "_PIECE", 4096)
     a, b = torch.randn(1001, 32, dtype=dtype), torch.randn(32, 16, dtype=dtype)
-    assert audited(lambda: (a @ b).log_softmax(-1).add_(b[0])).result == "passed"
+    healthy = audited(lambda: (a @ b).repeat(2, 1, 1).log_softmax(-1).add_(b[0]))
+    assert (healthy.result, healthy.notes) == ("passed", [])
     with replaced("mm", wrong):
         assert "of the 16,016 elements of its result, by" in (message := only_fault(audited(lambda: a @ b)))
     assert "element 16,0" in message
+
+
+def test_a_large_loss_and_its_update_are_judged_in_pieces(audited, monkeypatch):
+    monkeypatch.setattr(calls, "_PIECE", 256)
+    outcome = audited(step_of("language", "float32"))
+    assert (outcome.result, outcome.notes) == ("passed", [])
 
 
 def test_an_update_that_skips_one_layout_is_named(audited):

@@ -29,6 +29,8 @@ from accuracy_kit_kernels.dispatch import is_faking
 NAME, _CODE = "compiled", "compiled-differs"
 _MOST_CALLS, _MOST_BYTES = 2, 1 << 28
 """A region's second call is kept if its inputs are small."""
+_LEAST_STALE = 1e-4
+"""What runs eagerly after a graph may magnify its rounding."""
 _ONE_STEP = (
     "compiled regions are examined in a step of their own, and the training has only one. Train for two steps or more"
 )
@@ -108,7 +110,7 @@ class Compiled(Observer):
                 faults[call.region] = _fault(call, comparison)
         stale = []
         if not faults and ranks.count() == 1 and not any(item.is_random for item in found):
-            limit = math.sqrt(self._counts.total()) * max(item.output_limit for item in found)
+            limit = math.sqrt(self._counts.total()) * max(_LEAST_STALE, *(item.output_limit for item in found))
             stale = list(filter(None, (_stale(*entry, limit) for entry in self._outermost.values())))
         count = len(self._counts)
         tried = f"{count:,} compiled region{'s' * (count > 1)} against eager, forward and backward"

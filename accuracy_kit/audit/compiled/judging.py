@@ -18,6 +18,8 @@ from accuracy_kit.audit.tape.copies import inner
 _MARGINS = np.array([4.0, 8.0])
 """For the norm of a difference, and for its largest element, which shows one wrong row in a large tensor."""
 _DRAWS = 8
+_TELLING = 64
+"""An output with fewer elements, such as a loss, may agree by chance."""
 _ALL_ROUNDING = 0.25
 
 
@@ -40,14 +42,14 @@ def judge(call: Call) -> Comparison:
     graph, backend = call.region.graph, call.region.backend
     eager = _Eager(call, graph)
     found = eager.compared(call.again(call.region.compiled) | call.outputs)
-    # Once the outputs agree, both drew the same numbers.
-    if not eager.is_random or not (found.is_forward_wrong or graphs.communicates(graph)):
+    is_alone = not graphs.communicates(graph)  # or else the ranks must all take the same way
+    if not eager.is_random or (is_alone and eager.settles(found)):
         return found
     with torch._inductor.config.patch(fallback_random=True):
-        if not graphs.communicates(graph):
+        if is_alone:
             found = eager.compared(call.again(_compiled(graph, backend)))
             found.note = "was compiled again with eager's random numbers, and judged so"
-            if not found.is_forward_wrong:
+            if eager.settles(found):
                 return found
         del eager
         calm = graphs.without_dropout(graph)
@@ -95,6 +97,19 @@ class _Eager:
         while graphs.communicates(graph) and self._draw():
             pass
 
+    def settles(self, found: Comparison) -> bool:
+        """Gradients that differ are a fault only if the outputs show that both sides drew the same numbers."""
+        if not found.errors or found.is_forward_wrong:
+            return not found.errors
+
+        def with_other_numbers(*inputs: Any) -> Any:
+            for device in {item.device for item in self._narrow.values()}:
+                torch.rand(1, device=device)
+            return self._graph(*inputs)
+
+        moved = self.compared(self._call.again(with_other_numbers)).errors
+        return any(key[0] == "output" and self._narrow[key].numel() >= _TELLING for key in moved)
+
     def _noting_draws(self, *inputs: Any) -> Any:
         generators = [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
         before = [generator.get_state() for generator in generators]
@@ -106,9 +121,9 @@ class _Eager:
         start = self._call.start_of(key)
         return _distance(one.get(key, start), other.get(key, start))
 
-    def _add_noise(self, other: Results) -> None:
+    def _add_noise(self, other: Results, weight: float = 1.0) -> None:
         for key in self._narrow:
-            noise = np.nan_to_num(self._apart(key, self._narrow, other), posinf=0.0)
+            noise = weight * np.nan_to_num(self._apart(key, self._narrow, other), posinf=0.0)
             self._noises[key] = np.maximum(self._noises.get(key, 0.0), noise)
 
     def _draw(self) -> bool:
@@ -122,7 +137,7 @@ class _Eager:
                 # Constants, such as a rotary embedding's frequencies, are not rounded to the graph's narrowest dtype.
                 own, local = rounding_of([item.dtype]), inner(item)
                 by = (
-                    max(self._eps, 16 * own * (own < 1e-4))
+                    max(self._eps / 2, 16 * own * (own < 1e-4))
                     if place in self._call.needs
                     else own * (not self._call.needs)
                 )
@@ -131,7 +146,7 @@ class _Eager:
                 local.copy_(local + local * draw)
             return item
 
-        self._add_noise(self._call.again(self._graph, moved))
+        self._add_noise(self._call.again(self._graph, moved), 0.5)  # the largest of many needs less margin
         return True
 
     def compared(self, real: Results) -> Comparison:
@@ -144,7 +159,7 @@ class _Eager:
             wrong = [key for key in keys if (errors[key] > limits[key]).any()]
             if not wrong or not self._draw():
                 break
-        shares = {key: limits[key][0] / sizes[key][0] for key in keys if sizes[key][0]}
+        shares = {key: float(limits[key][0] / sizes[key][0]) for key in keys if sizes[key][0]}
         return Comparison(
             {key: errors[key][0] / sizes[key][0] if sizes[key][0] else math.inf for key in wrong},
             max((share for share in shares.values() if share < _ALL_ROUNDING), default=_ALL_ROUNDING * bool(shares)),

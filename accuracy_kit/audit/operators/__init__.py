@@ -26,13 +26,15 @@ from accuracy_kit.reports.layout import share
 NAME, _CODE = "operators", "operator-wrong"
 _SMALL = 1 << 20
 """A kind with fewer elements is judged twice, since its first call often has only zeros."""
+_MOST_KINDS = 200
+"""Of one operator, as when each expert gets another number of tokens. After that, kinds are coarse."""
 _MOST_SCRIPTS = 5
 _WITHOUT_VALUES = (
     *("empty", "new_empty", "resize", "_resize", "set", "record_stream", "_local_scalar_dense", "is_", "sym_"),
     *("_assert", "_pin_memory", "_linalg_check", "_use_cudnn", "_cudnn_init", "_cudnn_rnn_flatten", "_has_"),
     *("lift_fresh", "_efficientzero", "equal", "allclose", "_fused_sdp_choice"),
 )
-_NOT_UNIQUE = ("svd", "eig", "linalg_qr", "linalg_lu", "lstsq", "geqrf", "max_unpool")
+_NOT_UNIQUE = ("svd", "linalg_eig", "linalg_qr", "linalg_lu", "lstsq", "geqrf", "max_unpool")
 """More than one result is right."""
 
 
@@ -42,6 +44,7 @@ class Operators(Observer):
     def __init__(self, tracer: Tracer, folder: Path, rank: int = 0) -> None:
         self._tracer, self._folder, self._rank = tracer, folder, rank
         self._seen: Counter[Hashable] = Counter()
+        self._kinds: Counter[Any] = Counter()
         self._judged: set[Hashable] = set()
         self._random: set[Hashable] = set()
         self._unjudged: set[str] = set()
@@ -60,16 +63,17 @@ class Operators(Observer):
             if not all(map(_is_plain, items_in((args, kwargs), torch.Tensor))):
                 self._unjudged.add(str(func))
                 return None
-            kind, call = (func, kind_of((args, kwargs))), Call.of(func, args, kwargs)
+            kind = func, kind_of((args, kwargs), self._kinds[func] >= _MOST_KINDS)
+            call = Call.of(func, args, kwargs)
+            self._kinds[func] += kind not in self._seen
             self._seen[kind] += 1
             if self._seen[kind] > 1 + (sum(item.numel() for item in call.tensors) < _SMALL):
                 return None
         if choices.is_random(call) and not choices.is_dropout(call):
             self._random.add(kind)
             return None
-        # One that is not torch's may hold a collective, which the other ranks would not join.
         is_custom = func.namespace != "aten"
-        if ranks.count() > 1 if is_custom else any(word in call.name for word in _NOT_UNIQUE):
+        if not _can_repeat(call):
             self._unjudged.add(str(func))
             return None
         site, is_forward, before = self._tracer.site(), torch.is_grad_enabled(), None
@@ -163,6 +167,14 @@ def _computes(func: Any) -> bool:
     if exchanges.is_collective(func) or func.namespace in ("profiler", "prim", "fsdp", "symm_mem"):
         return False
     return func.namespace != "aten" or not func.__name__.startswith(_WITHOUT_VALUES)
+
+
+def _can_repeat(call: Call) -> bool:
+    """One that is not torch's may hold a collective that no other rank would join, a state, or a buffer for its dtype."""
+    if call.func.namespace == "aten":
+        return not any(word in call.name for word in _NOT_UNIQUE)
+    has_state = any("workspace" in name or isinstance(item, torch.ScriptObject) for name, item in call.named.items())
+    return ranks.count() == 1 and not has_state
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

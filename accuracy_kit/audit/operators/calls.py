@@ -55,6 +55,10 @@ class Call:
         return self.name.startswith(("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad"))
 
     @property
+    def first_list(self) -> list[torch.Tensor]:
+        return next(item for item in self.named.values() if isinstance(item, list))
+
+    @property
     def is_pointwise(self) -> bool:
         if self.is_on_lists:
             return not any(word in self.name for word in ("norm", "max", "sum", "mm"))
@@ -98,12 +102,15 @@ def written_by(func: Any) -> tuple[str, ...]:
     return tuple(item.name for item in func._schema.arguments if item.alias_info and item.alias_info.is_write)
 
 
-def kind_of(item: Any) -> Hashable:
-    """All that a kernel may choose its path by."""
+def kind_of(item: Any, is_coarse: bool = False) -> Hashable:
+    """All that a kernel may choose its path by. If it `is_coarse`, a size counts by its magnitude and alignment."""
     if isinstance(item, torch.Tensor):
-        return item.dtype, item.device, item.shape, item.stride(), item.storage_offset() % 8 == 0
+        layout = (*item.shape, *item.stride())
+        return item.dtype, item.device, kind_of(layout, True) if is_coarse else layout, item.storage_offset() % 8 == 0
     if isinstance(item, list | tuple | dict):
-        return tuple(map(kind_of, item.values() if isinstance(item, dict) else item))
+        return tuple(kind_of(one, is_coarse) for one in (item.values() if isinstance(item, dict) else item))
+    if is_coarse and isinstance(item, int):
+        return item.bit_length(), item % 8 == 0
     if isinstance(item, float):
         return item if item in (0, 0.5, 1, 2, -1) else float
     return item if isinstance(item, int | str | torch.dtype | torch.device | torch.memory_format) else type(item)
@@ -111,7 +118,7 @@ def kind_of(item: Any) -> Hashable:
 
 def places_to_judge(call: Call) -> list[int]:
     """Of a call on lists: all while they are small, and then the last and one of each kind."""
-    tensors, kinds, total, places = call.tensors[: len(next(iter(call.named.values())))], set(), 0, []
+    tensors, kinds, total, places = call.first_list, set(), 0, []
     for place, tensor in enumerate(tensors):
         total += tensor.numel()
         if total <= _PIECE // 8 or kind_of(tensor) not in kinds or place == len(tensors) - 1:
@@ -122,7 +129,7 @@ def places_to_judge(call: Call) -> list[int]:
 
 def pieces(call: Call, outputs: dict[str, Any]) -> Iterator[tuple[Call, dict[str, Any], dict[str, tuple[str, int]]]]:
     """Calls that together give the outputs. Each output of a piece has its name in the whole, and its offset there."""
-    if call.is_on_lists and (count := len(next(iter(call.named.values())))) > 1:
+    if call.is_on_lists and (count := len(call.first_list)) > 1:
         for place in range(count):
             names = {name: name.removesuffix(f" {place}") + " 0" for name in outputs if name.endswith(f" {place}")}
             for piece, own, where in pieces(call.at([place]), {new: outputs[old] for old, new in names.items()}):
@@ -130,26 +137,32 @@ def pieces(call: Call, outputs: dict[str, Any]) -> Iterator[tuple[Call, dict[str
         return
     first = next(iter(outputs.values()), None)
     largest = max((tensor.numel() for tensor in items_in((call.named, outputs), torch.Tensor)), default=0)
-    names_cut = _cut_by_rows(call, first) if largest > _PIECE and first is not None and first.ndim else ()
-    if first is None or not names_cut or len(first) == 1:
+    dim = next((dim for dim, size in enumerate(() if first is None else first.shape) if size > 1), None)
+    if first is None or dim is None or largest <= _PIECE or not (names_cut := _cut_along(call, first, dim)):
         yield call, outputs, {name: (name, 0) for name in outputs}
         return
-    rows, step = len(first), max(1, len(first) * _PIECE // largest)
+    rows = first.shape[dim]
+    step = max(1, rows * _PIECE // largest)
     for start in range(0, rows, step):
 
         def cut(tensor: torch.Tensor, start: int = start) -> torch.Tensor:
-            has_rows = tensor.ndim == first.ndim or (call.name == "nll_loss_backward" and tensor.ndim)
-            return tensor[start : start + step] if has_rows and len(tensor) == rows else tensor
+            own = 0 if call.name == "nll_loss_backward" else dim + tensor.ndim - first.ndim  # as it is broadcast
+            has_rows = 0 <= own < tensor.ndim and tensor.shape[own] == rows
+            return tensor.narrow(own, start, min(step, rows - start)) if has_rows else tensor
 
         named = call.named | {name: mapped(cut, call.named[name], torch.Tensor) for name in names_cut}
-        where = {name: (name, start * first[0].numel()) for name in outputs}
-        yield replace(call, named=named), mapped(cut, outputs, torch.Tensor), where
+        part, made, offset = replace(call, named=named), mapped(cut, outputs, torch.Tensor), first.numel() // rows
+        parts = pieces(part, made) if step == 1 else [(part, made, {name: (name, 0) for name in made})]
+        for piece, own, where in parts:
+            yield piece, own, {name: (name, start * offset + at) for name, (_, at) in where.items()}
 
 
-def _cut_by_rows(call: Call, output: torch.Tensor) -> tuple[str, ...]:
+def _cut_along(call: Call, output: torch.Tensor, dim: int) -> tuple[str, ...]:
     """The arguments whose rows go with those of the output, if each of these depends on no other."""
-    is_by_rows = call.name.startswith(_ALONG_ONE_DIMENSION) and call.named["dim"] % output.ndim > 0
-    return tuple(call.named) if call.is_pointwise or is_by_rows else _BY_ROWS.get(call.name, ())
+    is_by_rows = call.name.startswith(_ALONG_ONE_DIMENSION) and call.named["dim"] % output.ndim > dim
+    if call.is_pointwise or is_by_rows:
+        return tuple(call.named)
+    return _BY_ROWS.get(call.name, ()) if dim == 0 and output.ndim > 1 else ()
 
 
 def with_strides(tensor: torch.Tensor) -> torch.Tensor:

@@ -18,8 +18,9 @@ from accuracy_kit.audit.tape.entries import items_in
 _MARGIN = 4
 _PATIENCE, _MOST_DRAWS = 10, 40
 """Rounding is drawn until it explains every element, or until so many draws in a row have explained no more."""
-_SLOPPY_ELEMENT, _SLOPPY_WHOLE = 8, 0.05
-"""A sum that is kept in half precision is a note up to this many limits in an element, and this share of the whole."""
+_SLOPPY_LIMITS, _SLOPPY_ROUNDINGS = 8, 64
+"""Some of torch's own kernels keep sums in half precision. That is a note while each element is within so many of its
+limits, or the wrong ones together within so many roundings, which is 25% in BF16. Beyond that a sum has stalled."""
 _MOST_KEPT = 4096
 _FIRST_RESULT_ONLY = ("_ctc_loss", "_embedding_bag", "_embedding_bag_forward_only", "log_sigmoid_forward")
 """The others are scratch space."""
@@ -213,9 +214,10 @@ def _within(
 
 def _miss_of(call: Call, name: str, output: _Output, rounding: Rounding) -> Miss:
     miss = _miss(name, output.is_wrong, output.real, output.wanted, output.limit)
-    is_slight = bool((output.error <= _SLOPPY_ELEMENT * output.limit).all())
-    is_slight &= size_of(output.error) <= _SLOPPY_WHOLE * size_of(output.wanted)
-    return replace(miss, is_sloppy=rounding.is_coarse and is_slight and not call.is_pointwise)
+    is_slight = miss.error < _SLOPPY_ROUNDINGS * rounding.step
+    is_slight |= bool((output.error <= _SLOPPY_LIMITS * output.limit).all())
+    is_torchs_sum = call.func.namespace == "aten" and not call.is_pointwise
+    return replace(miss, is_sloppy=rounding.is_coarse and is_torchs_sum and is_slight)
 
 
 def _miss(name: str, is_wrong: Tensor, real: Tensor, wanted: Tensor, limits: Tensor | None) -> Miss:

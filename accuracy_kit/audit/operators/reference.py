@@ -118,7 +118,7 @@ def _decomposition(call: Call) -> Callable[..., Any] | None:
 def _of_each(call: Call) -> list[torch.Tensor]:
     """A foreach operator is the plain one, at each place of its lists."""
     name, results = call.name.removeprefix("_foreach_"), []
-    for place in range(len(call.tensors[: len(next(iter(call.named.values())))])):
+    for place in range(len(call.first_list)):
         args, kwargs = call.at([place]).arguments()
         args = [item[0] if isinstance(item, list) else item for item in args]
         if name in ("addcmul", "addcdiv"):
@@ -135,6 +135,8 @@ def _of_each(call: Call) -> list[torch.Tensor]:
 
 
 def _evaluate(call: Call, by_kernel: bool) -> dict[str, Any]:
+    if call.name.endswith("dist_backward") and call.named["p"] == float("inf"):
+        raise NotImplementedError("it looks for the element that equals a rounded result")
     if by_kernel or call.func.namespace != "aten":
         return call.outputs(call.run())
     if call.name in FORMULAS and not any(item.is_out for item in call.func._schema.arguments):
@@ -173,6 +175,8 @@ def expected(
             wide.named["eps"] = torch.finfo(widened(call.tensors[0].dtype, torch.float32)).eps
         if call.func.namespace == "aten" and call.func._overloadname == "dtype" and "out_dtype" in wide.named:
             wide = replace(wide, func=call.func.overloadpacket.default)
+    if rounding and call.name.startswith("_fused_adam"):  # 1 - beta2 magnifies its rounding a thousandfold
+        wide.named.update({name: rounding.of_number(wide.named[name]) for name in ("beta1", "beta2")})
     if by_kernel and not rounding:
         return _evaluate(wide, by_kernel)
     with _Arithmetic(wide.tensors, rounding, avoided):

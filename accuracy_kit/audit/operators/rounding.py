@@ -1,6 +1,7 @@
 """What rounding may do to a call, as random moves of its inputs and of each step of its formula."""
 
 import math
+import random
 from collections.abc import Iterable
 
 import torch
@@ -29,14 +30,21 @@ class Rounding:
         self.is_coarse = self.step >= _TF32 / 2
         self._least = max(least_of(torch.float16) * (torch.float16 in dtypes), accumulator.tiny)
         self._keeps_inputs = "softmax" in call.name  # moving a large score would excuse anything
+        self._adds_one = "grid_sampler" in call.name  # to its coordinates, before it scales them
+        self._numbers = random.Random(0)
         self._generators: dict[torch.device, torch.Generator] = {}
 
     def of_input(self, wide: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """Moving the terms of a sum stands for rounding its partial sums, as a split reduction does."""
         is_narrow = dtype.itemsize <= 2 and not self._keeps_inputs
         moved = self._moved(wide, self.step if is_narrow else self._accumulated)
+        if self._adds_one and wide.is_floating_point():
+            return self._moved(wide + 1, self.step) - 1 + (moved - wide)
         # A probability stays one, since some kernels assert that.
         return torch.where(wide.abs() <= 1, moved.clamp(-1, 1), moved) if wide.is_floating_point() else moved
+
+    def of_number(self, number: float) -> float:
+        return number * (1 + self._numbers.uniform(-1, 1) * torch.finfo(torch.float32).eps)
 
     def of_step(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._moved(tensor, self.step)

@@ -13,14 +13,25 @@ _MOST_ELEMENTS = 1 << 24
 _STEPS = (1e-6, 1e-7, 1e-5)
 _TOLERANCE = 1e-3
 _DEEPEST_MASK = 1e4
-_OTHER_BY_DESIGN = ("linalg", "cholesky", "triangular", "_ctc_loss", "fake_quant", "_fused_moving", "_to_copy")
+_OTHER_BY_DESIGN = (
+    "linalg",
+    "as_strided",
+    "cholesky",
+    "triangular",
+    "_ctc_loss",
+    "fake_quant",
+    "_fused_moving",
+    "_to_copy",
+)
 """Their derivatives assume something of the input, or pass straight through."""
+_WITH_BUFFERS = ("cudnn", "miopen", "mkldnn")
+"""They read their weights, or their state, from a buffer of their own."""
 
 
 def has_slope(call: Call, results: list[Tensor]) -> bool:
     if call.func.namespace != "aten" or call.func._schema.is_mutable or call.named.get("scale_grad_by_freq"):
         return False
-    if any(word in call.name for word in _OTHER_BY_DESIGN) or call.named.get("padding_idx", -1) >= 0:
+    if any(word in call.name for word in _OTHER_BY_DESIGN + _WITH_BUFFERS) or call.named.get("padding_idx", -1) >= 0:
         return False
     if results and (is_shared := written_twice(call, results[0])) is not None and is_shared.any():
         return False  # torch documents that every writer then gets the gradient
