@@ -1,9 +1,10 @@
 """Keep each graph that the compiler is given, with what it made of it. This loads as soon as torch does."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import fx
@@ -20,6 +21,7 @@ class Region:
 
 
 class State:
+    made: ClassVar[weakref.WeakSet[Region]] = weakref.WeakSet()
     around: Callable[[Region, tuple[Any, ...]], Any] | None = None
     """It makes the calls of compiled regions, if it is set."""
 
@@ -49,6 +51,7 @@ def _compile(original: Callable[..., Any], tracer: Any, graph: fx.GraphModule, *
         return original(tracer, graph, *args, **kwargs)
     kept = copy_of_graph(graph)
     region = Region(kept, original(tracer, graph, *args, **kwargs), tracer.compiler_fn)
+    State.made.add(region)
 
     @functools.wraps(region.compiled)
     def run(*inputs: Any) -> Any:

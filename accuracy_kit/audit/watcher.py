@@ -82,7 +82,7 @@ class Auditor(Listener):
         if step < plan.step:
             self._gradients.history.add()
         if step + 1 == plan.compiled_step(self.recording.first_step):
-            self._tracing.enter_context(self._compiled.watching(is_eager=self._is_traced))
+            self._tracing.enter_context(self._compiled.watching(self._is_traced, step == self.recording.first_step))
         if self._is_traced:
             self._tracing.enter_context(torch.compiler.set_stance("force_eager"))
             self._tracing.enter_context(self._gradients.watching())

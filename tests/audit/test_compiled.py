@@ -204,4 +204,4 @@ def test_a_compiled_training_of_one_step_is_no_pass(tmp_path):
     document = report("audit", "--", sys.executable, "train.py", "1", cwd=tmp_path, expect=2)
     (outcome,) = (item for item in document["experiments"] if item["name"] == "compiled")
     assert outcome["result"] == "unable"
-    assert "Train for two steps" in outcome["reason"]
+    assert "Train for three steps" in outcome["reason"]

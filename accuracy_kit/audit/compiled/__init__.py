@@ -1,10 +1,10 @@
 """Do compiled regions agree with eager, forward and backward, on their real inputs and upstream gradients?"""
 
 import math
-import os.path
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -31,8 +31,9 @@ _MOST_CALLS, _MOST_BYTES = 2, 1 << 28
 """A region's second call is kept if its inputs are small."""
 _LEAST_STALE = 1e-4
 """What runs eagerly after a graph may magnify its rounding."""
-_ONE_STEP = (
-    "compiled regions are examined in a step of their own, and the training has only one. Train for two steps or more"
+_NO_STEP = (
+    "compiled regions are examined in a whole step of their own, and there was none. "
+    "Train for three steps or more, and leave --step out or give a later one"
 )
 
 
@@ -44,6 +45,7 @@ class Compiled(Observer):
         self._models = models
         self._calls: list[Call] = []
         self._counts: Counter[Region] = Counter()
+        self._missed: set[Region] = set()
         self._failure: Exception | None = None
         self._outermost: dict[int, tuple[ModuleCall, dict[str, torch.dtype]]] = {}
 
@@ -52,15 +54,19 @@ class Compiled(Observer):
         if call.outer is None and call.arguments and guards.can_repeat(call):
             self._outermost.setdefault(id(call.module), (call, autocast_now()))
 
-    def watching(self, is_eager: bool = False) -> ExitStack:
-        """In a step that `is_eager`, it can only tell whether anything would have run compiled."""
+    def watching(self, is_eager: bool = False, is_first: bool = False) -> ExitStack:
+        """In a step that `is_eager`, it can only tell whether anything would have run compiled.
+
+        In one that `is_first`, regions may have run before the recording began.
+        """
+        self._missed = set(regions.State.made) if is_first else set()
         if not is_eager:
             return patching.replaced(regions.State, "around", self._around)
         return patching.wrapped(torch._dynamo.eval_frame, "_callback_from_stance", self._on_entry)
 
     def _on_entry(self, original: Callable[[Any], Any], callback: Any) -> Any:
         if callback:
-            self._failure = UnableError(_ONE_STEP)
+            self._failure = UnableError(_NO_STEP)
         return original(callback)
 
     def _around(self, region: Region, inputs: tuple[Any, ...]) -> Any:
@@ -97,6 +103,8 @@ class Compiled(Observer):
     def outcome(self) -> Outcome:
         if self._failure:
             raise self._failure
+        if self._missed - self._counts.keys():
+            raise UnableError(_NO_STEP)
         if not self._calls:
             return Outcome(NAME, "inapplicable", "nothing ran compiled")
         faults: dict[Region, Fault] = {}
@@ -173,5 +181,6 @@ def _fault(call: Call, comparison: judging.Comparison) -> Fault:
     # The module that holds the weights which are wrong, or else all the region's.
     names = [call.names[place] for kind, place in keys if kind != "output" and place in call.names]
     paths = [name.split(".")[:-1] for name in names or call.names.values()]
+    shared = [parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))]
     classes = graphs.description(call.region.graph)[0]
-    return Fault(_CODE, message, ".".join(os.path.commonprefix(paths)) or next(iter(classes), None))
+    return Fault(_CODE, message, ".".join(shared) or next(iter(classes), None))

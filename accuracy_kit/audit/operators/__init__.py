@@ -170,7 +170,7 @@ def _computes(func: Any) -> bool:
 
 
 def _can_repeat(call: Call) -> bool:
-    """One that is not torch's may hold a collective that no other rank would join, a state, or a buffer for its dtype."""
+    """A custom one may hold a collective that no other rank would join, a state, or a buffer for its dtype."""
     if call.func.namespace == "aten":
         return not any(word in call.name for word in _NOT_UNIQUE)
     has_state = any("workspace" in name or isinstance(item, torch.ScriptObject) for name, item in call.named.items())

@@ -113,7 +113,7 @@ def kind_of(item: Any, is_coarse: bool = False) -> Hashable:
         return item.bit_length(), item % 8 == 0
     if isinstance(item, float):
         return item if item in (0, 0.5, 1, 2, -1) else float
-    return item if isinstance(item, int | str | torch.dtype | torch.device | torch.memory_format) else type(item)
+    return item if isinstance(item, int | str | torch.dtype | torch.device | torch.memory_format) else str(type(item))
 
 
 def places_to_judge(call: Call) -> list[int]:

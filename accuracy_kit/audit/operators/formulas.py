@@ -120,8 +120,8 @@ def _lstm_backward(a: Arguments) -> Any:
             item.requires_grad_() for item in (a.input, a.weight1, a.weight2, a.weight3, a.weight4, a.hx_, a.cx_tmp)
         ]
         pairs = zip(_lstm(a, given), (a.grad_output, a.grad_hy, a.grad_cy), strict=True)
-        total = sum((made.flatten() * upstream.flatten()).sum() for made, upstream in pairs if upstream is not None)
-        return torch.autograd.grad(total, given, allow_unused=True)
+        ends = [(made.flatten() * upstream.flatten()).sum() for made, upstream in pairs if upstream is not None]
+        return torch.autograd.grad(ends, given, allow_unused=True)
 
 
 def _cudnn_rnn(a: Arguments) -> Any:

@@ -227,4 +227,4 @@ def _miss(name: str, is_wrong: Tensor, real: Tensor, wanted: Tensor, limits: Ten
     worst = (one - other).abs().nan_to_num(math.inf, math.inf).topk(min(count, _MOST_KEPT)).indices
     places = places[worst]
     allowed = torch.zeros(len(places)) if limits is None else limits[places]
-    return Miss(name, count, len(real), error, *(item.cpu() for item in (places, one[worst], other[worst], allowed)))
+    return Miss(name, count, len(real), error, places.cpu(), one[worst].cpu(), other[worst].cpu(), allowed.cpu())
