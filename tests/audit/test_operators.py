@@ -137,6 +137,30 @@ def test_a_large_loss_and_its_update_are_judged_in_pieces(audited, monkeypatch):
     assert (outcome.result, outcome.notes) == ("passed", [])
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("scale", [2.0**8, 2.0**40])
+def test_loss_scaling_passes_with_and_without_an_overflow(audited, device, scale):
+    model = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.Linear(16, 4)).to(device)
+    optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=True), torch.amp.GradScaler(device, scale)
+
+    def step():
+        with torch.autocast(device, torch.float16):
+            loss = model(torch.randn(32, 16, device=device)).float().square().mean()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    outcome = audited(step)
+    assert (outcome.result, outcome.faults, outcome.notes) == ("passed", [], [])
+
+
+def test_what_is_written_through_out_is_judged(audited):
+    a, b, out = torch.randn(4, 4), torch.randn(4, 4), torch.empty(0)
+    assert audited(lambda: (torch.mm(a, b, out=out), torch.add(a, out, out=a))).notes == []
+    with replaced("mm.out", lambda a, b, out: out.copy_(torch.bmm(a[None], b[None])[0] * 1.01)):
+        assert "elements of its out" in only_fault(audited(lambda: torch.mm(a, b, out=out)))
+
+
 def test_an_update_that_skips_one_layout_is_named(audited):
     def wrong(self, one, other, value=1):
         return torch.addcdiv(self, one, other, value=value, out=self) if self.is_contiguous() else self
