@@ -72,6 +72,8 @@ class Tracer(TorchDispatchMode):
         self.backward_depth = 0
         self.failure: Exception | None = None
         self.has_ended = False
+        self.is_paused = False
+        """An observer is computing, which is no part of the step."""
         self._find_names, self._names = names, dict[int, str]()
         self._functions: list[_Function] = []
         self._blocks = 0
@@ -104,6 +106,8 @@ class Tracer(TorchDispatchMode):
     @property
     def is_on(self) -> bool:
         process, thread = self._owner
+        if self.is_paused:
+            return False
         is_ours = os.getpid() == process and (self.backward_depth > 0 or threading.get_ident() == thread)
         return is_ours and not self.has_ended and not self.failure and not is_faking() and not graphs.is_capturing()
 

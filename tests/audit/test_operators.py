@@ -12,7 +12,7 @@ from torch import nn
 
 from accuracy_kit import patching
 from accuracy_kit.audit.operators import Operators, calls
-from accuracy_kit.audit.tracer import Engine, Tracer
+from accuracy_kit.audit.tracer import Engine, Observer, Tracer
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("ignore:Warning only once")
@@ -24,6 +24,9 @@ def audited(tmp_path):
     def run(step):
         tracer = Tracer()
         tracer.observers.append(operators := Operators(tracer, tmp_path))
+        tracer.observers.append(counter := Observer())
+        run.passes = []
+        counter.before_backward = run.passes.append
         tracer.patch()
         try:
             with patching.replaced(torch.autograd.Variable, "_execution_engine", Engine(tracer.backward)), tracer:
@@ -62,6 +65,7 @@ def product(a, b):
 def test_healthy_steps_pass_and_keep_their_bits(audited, name, precision):
     outcome = audited(step_of(name, precision))
     assert (outcome.result, outcome.faults, outcome.notes) == ("passed", [], [])
+    assert len(audited.passes) == 1  # the other experiments must not take ours for the training's
     assert outcome.sensitivity < (1e-3 if precision == "float32" else 0.04)
     torch.testing.assert_close(audited.result, step_of(name, precision)(), rtol=0, atol=0, equal_nan=True)
 

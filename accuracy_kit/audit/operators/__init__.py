@@ -20,6 +20,7 @@ from accuracy_kit.audit.tape import exchanges
 from accuracy_kit.audit.tape.copies import is_readable
 from accuracy_kit.audit.tape.entries import items_in
 from accuracy_kit.audit.tracer import Done, Observer, Tracer
+from accuracy_kit.capture.patches import Inside
 from accuracy_kit.errors import listed
 from accuracy_kit.reports.layout import share
 
@@ -96,7 +97,7 @@ class Operators(Observer):
     def _apart(self, func: Any) -> Iterator[None]:
         with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.set_grad_enabled(False):
             try:
-                with warnings.catch_warnings(action="ignore"):
+                with warnings.catch_warnings(action="ignore"), Inside(self._tracer, "is_paused"):
                     yield
             except (torch.OutOfMemoryError, MemoryError):
                 self._too_large.add(str(func))
