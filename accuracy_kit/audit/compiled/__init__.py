@@ -18,11 +18,10 @@ from accuracy_kit.audit.precision import autocast_now
 from accuracy_kit.audit.regions import Region
 from accuracy_kit.audit.results import Fault, Outcome, judged
 from accuracy_kit.audit.sites import ModuleCall
-from accuracy_kit.audit.tape.replay import UnableError
 from accuracy_kit.audit.tracer import Observer
 from accuracy_kit.capture import graphs as cuda_graphs
 from accuracy_kit.capture import modules, patches
-from accuracy_kit.errors import listed
+from accuracy_kit.errors import UnableError, listed
 from accuracy_kit.reports.layout import share
 from accuracy_kit_kernels.dispatch import is_faking
 
