@@ -45,6 +45,10 @@ bench-summary:
 bench-recording *arguments:
     {{venv}} python kernels/benchmarks/recording.py {{arguments}}
 
+# Time an audit of GPT-2 on a GPU
+bench-audit:
+    {{venv}} python kernels/benchmarks/audit.py
+
 # Time what determinism costs a step on a GPU
 bench-determinism:
     {{venv}} python kernels/benchmarks/determinism.py

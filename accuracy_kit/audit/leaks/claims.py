@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from accuracy_kit.audit.leaks.inputs import Reading
 
@@ -127,9 +128,11 @@ def _unmasked_padding(reading: Reading) -> tuple[torch.Tensor, str] | None:
     has_label[:, reading.match.offset : reading.match.offset + reading.match.labelled.shape[1]] = reading.match.labelled
     for token in torch.cat([ids[:, 0], ids[:, -1]]).unique():
         same = (ids == token) & ~has_label[:, : ids.shape[1]]
-        pads = (same.cumprod(1) + same.flip(1).cumprod(1).flip(1)).bool()
+        leading, trailing = same.cumprod(1).bool(), same.flip(1).cumprod(1).flip(1).bool()
+        # The start and the end token may be the padding's, so the innermost of a run is left alone.
+        pads = functional.pad(leading[:, 1:], (0, 1)) | functional.pad(trailing[:, :-1], (1, 0))
         lengths = pads.sum(1)
-        if lengths.max() > 2 and lengths.min() != lengths.max() and _lies_at_the_ends(pads):
+        if lengths.max() > 1 and lengths.min() != lengths.max() and _lies_at_the_ends(pads):
             return pads, f"the unlabelled runs of token {int(token)}"
     return None
 
