@@ -1,6 +1,7 @@
 """What the launcher asks of the ranks, and what each rank answers. It loads without torch."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -24,6 +25,8 @@ class Plan(NamedTuple):
     """The experiments run as it ends. Compiled regions are examined in the step before `step`, or else in this one."""
     draws: bool = False
     """Whether to measure which positions each token depends on, for the page."""
+    skipped: Sequence[str] = ()
+    """The experiments that the user leaves out."""
 
     def compiled_step(self, first_step: int) -> int:
         return self.step - 1 if self.step - 1 > first_step else self.last_step

@@ -161,7 +161,7 @@ class Tracer(TorchDispatchMode):
     def site(self) -> Site:
         node = torch._C._current_autograd_node() if self.backward_depth else None
         if node is None or self.call:
-            return Site(self.call and self.call.name, current_line(), node is not None)
+            return Site(self.call.name if self.call else None, current_line(), node is not None)
         return Site(*self._origins.get(node._sequence_nr(), (None, "")), True)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -178,7 +178,7 @@ class Tracer(TorchDispatchMode):
 
     def _note_origin(self, node_number: int) -> None:
         if node_number not in self._origins:
-            self._origins[node_number] = self.call and self.call.name, current_line()
+            self._origins[node_number] = self.call.name if self.call else None, current_line()
 
     def _count_block(self, change: int, original: Callable[..., Any], *args: Any) -> Any:
         self._blocks += change * (threading.get_ident() == self._owner[1])

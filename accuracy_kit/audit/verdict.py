@@ -55,7 +55,7 @@ def _is_red(outcome: Outcome, allowed: Collection[str]) -> bool:
     return not codes.issubset(allowed) if codes else outcome.result == "failed"
 
 
-def judge(record: Record, step: int, notes: Sequence[str] = ()) -> Audit:
+def judge(record: Record, step: int, notes: Sequence[str] = (), skipped: Collection[str] = ()) -> Audit:
     metadata, review = record.metadata, review_of(record)
     allowed, cause = metadata.profile.get("allow_findings", []), (metadata.failure or "").partition("\n")[0]
     missing = f"the run failed first: {cause}" if cause else "the training ended, and its ranks had not run it"
@@ -63,6 +63,10 @@ def judge(record: Record, step: int, notes: Sequence[str] = ()) -> Audit:
     names = dict.fromkeys([*EXPERIMENTS, *(name for answer in answers for name in answer)])
     experiments = [
         merged([answer.get(name) or Outcome(name, "unable", missing) for answer in answers], allowed) for name in names
+    ]
+    experiments = [
+        Outcome(own.name, "inapplicable", "it was left out by name") if own.name in skipped else own
+        for own in experiments
     ]
     notes = [*notes, *(note for outcome in experiments for note in outcome.notes), *review.notes]
     return Audit(

@@ -41,7 +41,7 @@ class Auditor(Listener):
         self._gradients = Gradients(self._tracer, recording)
         self._operators = Operators(self._tracer, results.folder_of(recording.out), recording.rank)
         self._compiled = Compiled(lambda: recording.adapter.models)
-        self._tracer.observers += [self._operators, self._compiled]
+        self._tracer.observers += [self._compiled, *([] if "operators" in self._plan.skipped else [self._operators])]
         self._undo, self._tracing = ExitStack(), ExitStack()
         self._undo.enter_context(
             patching.replaced(torch.autograd.Variable, "_execution_engine", Engine(self._backward))
@@ -121,6 +121,9 @@ class Auditor(Listener):
     def _experiment(self) -> None:
         outcomes: list[Outcome] = []
         for names, run in self._experiments():
+            # How the tape is replayed rests on what is learnt of the functions.
+            if set(names) <= set(self._plan.skipped) - {"functions"}:
+                continue
             try:
                 with ranks.talking_of(names[0]):
                     if self._tracer.failure:

@@ -2,13 +2,14 @@
 
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from accuracy_kit.audit import verdict
-from accuracy_kit.audit.results import Plan
-from accuracy_kit.errors import ProfileError, TrainingError
+from accuracy_kit.audit.results import EXPERIMENTS, Plan
+from accuracy_kit.checks import review_of
+from accuracy_kit.errors import ProfileError, TrainingError, suggest
 from accuracy_kit.launch import command, folders
 from accuracy_kit.launch.protocol import AUDIT_VARIABLE
 from accuracy_kit.profile import files
@@ -20,13 +21,22 @@ from accuracy_kit.workflows.run import Request, under_torchrun
 from accuracy_kit.workflows.trials import Say, Trial
 
 _USUAL_STEP = 3  # by then a warm-up has left 0, and a stale cache has had updates to miss
+_STEPS_TO_SETTLE, _MOST_RERUNS = 17, 2
 _TIMEOUT = 1800  # no step ends while the experiments run
 
 
 def audit(
-    request: Request, step: int | None, draws: bool, say: Say, quote: Callable[[Exception], None]
+    request: Request,
+    step: int | None,
+    draws: bool,
+    skipped: Sequence[str],
+    say: Say,
+    quote: Callable[[Exception], None],
 ) -> verdict.Audit:
     """`quote` is given the error of a run that failed, which has the training's output."""
+    for name in skipped:
+        if name not in EXPERIMENTS:
+            raise ProfileError(f"--skip {name}: there is no such experiment. {suggest(name, EXPERIMENTS)}")
     if under_torchrun():
         raise ProfileError("audit starts the ranks itself. Write `accuracy-kit audit -- torchrun ...`.")
     file = None if request.profile is None else files.find(request.profile)
@@ -35,7 +45,8 @@ def audit(
     if step is None and not isinstance(profile, CommandProfile) and profile.resume:
         raise ProfileError(f"{name} resumes from {profile.resume}. Give --step with a step after that checkpoint's.")
     first = profile.first_step if isinstance(profile, CommandProfile) else 0
-    plan = plan_for(step, first, profile.steps, draws)
+    last = profile.steps
+    plan = plan_for(step, first, last, draws)
     if isinstance(profile, CommandProfile):
         trial = trial.with_settings(checkpoint="")  # it is stopped before it saves one
     if "timeout" not in profile.model_fields_set:
@@ -43,20 +54,24 @@ def audit(
     out = folders.claim_empty(request.out, f"{name}-audit")
     trial.say_limits(say)
     say(f"auditing step {plan.step} of {name}")
-    record, error = _attempt(trial, plan, out)
-    # Only a run tells how many steps a script takes, and where one resumes by itself.
-    first, reached = record.metadata.first_step or first, record.metadata.steps
-    is_short = (record.metadata.failure or "").startswith(command.too_few_steps(reached, plan.last_step))
-    fitted = plan_for(step, first, reached if is_short else profile.steps, draws)
-    if fitted != plan:
-        say(f"that does not fit the training's steps; auditing step {fitted.step} in a second run")
+    record, error = _attempt(trial, plan, skipped, out)
+    for _ in range(_MOST_RERUNS):
+        # Only a run tells how many steps a script takes, where one resumes by itself, and which have finite numbers.
+        first, reached = record.metadata.first_step or first, record.metadata.steps
+        if (record.metadata.failure or "").startswith(command.too_few_steps(reached, plan.last_step)):
+            last = reached
+        fitted = plan_for(step, first, last, draws)
+        fitted = fitted if step else _with_finite_numbers(record, fitted, last)
+        if fitted == plan:
+            break
+        say(f"that step does not suit the training; auditing step {fitted.step} in another run")
         _clear(out)
-        record, error = _attempt(trial, fitted, out)
+        plan, (record, error) = fitted, _attempt(trial, fitted, skipped, out)
     if error:
         quote(error)
-    is_lone = fitted.last_step == first + 1
-    notes = ["the training has only one step, so what goes wrong after an update could not show"] if is_lone else []
-    return verdict.judge(record, fitted.step, notes)
+    is_lone = plan.last_step == first + 1
+    notes = ["only one step was taken, so what goes wrong after an update could not show"] if is_lone else []
+    return verdict.judge(record, plan.step, notes, skipped)
 
 
 def plan_for(step: int | None, first: int, last: int | None, draws: bool) -> Plan:
@@ -75,8 +90,22 @@ def plan_for(step: int | None, first: int, last: int | None, draws: bool) -> Pla
     return Plan(min(wanted, end), end, draws)
 
 
-def _attempt(trial: Trial, plan: Plan, out: Path) -> tuple[Record, TrainingError | None]:
-    planned = replace(trial, variables={AUDIT_VARIABLE: json.dumps(plan._asdict())}).until(plan.last_step)
+def _with_finite_numbers(record: Record, usual: Plan, last: int | None) -> Plan:
+    """The first step with a NaN still has its cause in it. A loss scale that overflows needs time to come down."""
+    if spoiled := [found.step for found in review_of(record).findings if found.code == "non-finite" and found.step]:
+        step = max(min(*spoiled, usual.step), record.metadata.first_step + 1)
+        return usual._replace(step=step, last_step=step)
+    if usual.step in record.skipped_steps.to_pylist():
+        later = usual.step + _STEPS_TO_SETTLE
+        step = min(later, last or later)
+        return usual._replace(step=step, last_step=step)
+    return usual
+
+
+def _attempt(trial: Trial, plan: Plan, skipped: Sequence[str], out: Path) -> tuple[Record, TrainingError | None]:
+    planned = replace(trial, variables={AUDIT_VARIABLE: json.dumps(plan._replace(skipped=skipped)._asdict())}).until(
+        plan.last_step
+    )
     try:
         return planned.run(out), None
     except TrainingError as error:

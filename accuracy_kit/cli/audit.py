@@ -22,6 +22,10 @@ def audit(
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a page that draws what each token depends on.")
     ] = None,
+    skip: Annotated[
+        list[str] | None,
+        typer.Option(metavar="EXPERIMENT", help="Leave out an experiment, such as one that cannot run."),
+    ] = None,
     out: options.OutOption = None,
     assignments: options.SetOption = None,
     device: options.DeviceOption = Device.cpu,
@@ -45,7 +49,7 @@ def audit(
     from accuracy_kit.workflows.run import Request
 
     def audited(request: Request) -> Audit:
-        found = workflow.audit(request, step, bool(html), output.note, output.quote)
+        found = workflow.audit(request, step, bool(html), skip or [], output.note, output.quote)
         if html:
             report.write_page(html, found)
         return found

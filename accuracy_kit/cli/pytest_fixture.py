@@ -53,6 +53,7 @@ class AccuracyFixture:
         settings: Mapping[str, Any] | None = None,
         *,
         step: int | None = None,
+        skip: Sequence[str] = (),
         device: Literal["cpu", "cuda"] = "cpu",
     ) -> None:
         """Audit a profile, or a command that is given as a list of words. It needs no baseline."""
@@ -62,7 +63,9 @@ class AccuracyFixture:
             profile = str(training) if isinstance(training, str | Path) else None
             command = {} if isinstance(training, str | Path) else {"command": list(map(str, training))}
             request = Request(profile, {**(settings or {}), **command}, self._out(), device)
-            found = workflow.audit(request, step, False, lambda text: None, _quote)
+            found = workflow.audit(
+                request, step, False, [skip] if isinstance(skip, str) else skip, lambda text: None, _quote
+            )
             if found.status:
                 raise AssertionError(inert(as_text(report.title_of(found), report.sections_of(found))))
             if self._check.strict:

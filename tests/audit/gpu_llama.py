@@ -16,12 +16,13 @@ def spoil_ligers_swiglu():
     from liger_kernel.ops import swiglu
 
     source = inspect.getsource(swiglu)
-    assert source.count("db_row = dc_row * silu_a") == 1
+    assert "db_row = dc_row * silu_a" in source
     Path("spoiled.py").write_text(source.replace("db_row = dc_row * silu_a", "db_row = 1.1 * dc_row * silu_a"))
     specification = importlib.util.spec_from_file_location("spoiled", "spoiled.py")
     spoiled = sys.modules["spoiled"] = importlib.util.module_from_spec(specification)
     specification.loader.exec_module(spoiled)
     swiglu._swiglu_backward_kernel = spoiled._swiglu_backward_kernel
+    swiglu._swiglu_backward_kernel_tiled = spoiled._swiglu_backward_kernel_tiled
 
 
 if way.startswith("liger"):

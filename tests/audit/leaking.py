@@ -124,7 +124,7 @@ def _masked(q, k, v, attention_mask):
 
 
 def _fit_left_padded(model, gives_mask=True):
-    mask = (POSITIONS >= LENGTH - LENGTHS[:, None]).long()
+    mask = (LENGTH - LENGTHS[:, None] <= POSITIONS).long()
 
     def loss_of(ids):
         logits = model(ids * mask, **{"attention_mask": mask} if gives_mask else {})
@@ -157,7 +157,7 @@ class _Classifier(nn.Module):
 
 @faulty("padding-leak", "_Classifier", "padding", "samples")
 def mean_over_padding(bug):
-    model, pads = _Classifier(bug), POSITIONS >= LENGTHS[:, None]
+    model, pads = _Classifier(bug), LENGTHS[:, None] <= POSITIONS
     fit(model, lambda ids: F.cross_entropy(model(ids * ~pads, pads), ids[:, 0] % 3))
 
 
@@ -231,7 +231,7 @@ def graph():
 
 @correct("future")
 def prefix_model():
-    prefix = POSITIONS < LENGTHS[:, None] // 2
+    prefix = LENGTHS[:, None] // 2 > POSITIONS
 
     def attend(q, k, v):
         return under(lower() | prefix[:, None], q, k, v)
@@ -318,7 +318,7 @@ class _Translator(nn.Module):
 
 @faulty("padding-leak", "body.decoder.layers.0.multihead_attn", "future", "padding", "samples")
 def decoder_reads_the_sources_padding(bug):
-    model, pads = _Translator(), POSITIONS >= LENGTHS[:, None]
+    model, pads = _Translator(), LENGTHS[:, None] <= POSITIONS
 
     def loss_of(ids):
         logits = model((ids * ~pads).T, ids.flip(1).T[:-3], pads, not bug)

@@ -182,3 +182,23 @@ def sequence_cut_across_ranks(bug):
 
     model = DistributedDataParallel(Transformer(attend, attend_first=attend))
     fit(model, data=(ids.chunk(2, 1)[dist.get_rank()] for ids in tokens(shared=True)))
+
+
+@faulty("gradient-wrong", None, ACROSS)
+def gathers_backward_keeps_only_its_own_share(bug):
+    class Gather(Function):
+        @staticmethod
+        def forward(ctx, own):
+            return _gathered(own, False)
+
+        @staticmethod
+        def backward(ctx, upstream):
+            return _Sum.apply(upstream.contiguous(), not bug, False).chunk(2)[dist.get_rank()]
+
+    model = DistributedDataParallel(_Towers(False))
+
+    def loss_of(batch):
+        left, right = map(Gather.apply, model(batch[0]))
+        return F.cross_entropy(left @ right.T, torch.arange(12))
+
+    fit(model, loss_of, features())

@@ -182,7 +182,7 @@ def recomputation_stops_before_the_noise(bug):
     fit(model)
 
 
-@faulty("recompute-differs", "Transformer", "recomputation", "future")
+@faulty("gradient-wrong", "blocks.1.mlp.2", "recomputation", "future")
 def checkpoint_after_a_frozen_embedding(bug):
     model = Transformer(call=_checkpointed(True))
     model.embed.requires_grad_(False)

@@ -14,8 +14,8 @@ SCRIPT = Path(__file__).with_name("gpu_llama.py")
 LIGER = needs("liger-kernel")
 
 
-def audit(folder, *words, expect=0):
-    result = kit("audit", "--format", "json", "--", sys.executable, SCRIPT, *words, cwd=folder, expect=expect)
+def audit(folder, *words, flags=(), expect=0):
+    result = kit("audit", "--format", "json", *flags, "--", sys.executable, SCRIPT, *words, cwd=folder, expect=expect)
     return json.loads(result.stdout)
 
 
@@ -25,7 +25,6 @@ def audit(folder, *words, expect=0):
         pytest.param("liger", ["functions", "padding"], marks=LIGER),
         pytest.param("liger-cross-entropy", ["functions"], marks=LIGER),
         pytest.param("liger-pure", ["functions", "recomputation"], marks=LIGER),
-        pytest.param("torchao", [], marks=needs("torchao")),
         ("inductor", ["compiled"]),
         ("reduce-overhead", ["compiled"]),
         ("flex", []),
@@ -41,4 +40,12 @@ def test_a_correct_llama_passes(way, shown, tmp_path):
 def test_a_wrong_factor_in_one_triton_backward_is_named(tmp_path):
     (finding,) = audit(tmp_path, "liger", "--bug", expect=1)["findings"]
     assert (finding["code"], finding["module"].endswith(".mlp")) == ("gradient-wrong", True)
-    assert "LigerSiLUMulFunction" in finding["message"] and "`b` 1.1 times the slope" in finding["message"]
+    assert "LigerSiLUMulFunction" in finding["message"]
+    assert "`b` 1.1 times the slope" in finding["message"]
+
+
+@needs("torchao")
+def test_fp8_passes_but_rounds_too_much_to_judge_its_decoding(tmp_path):
+    results = {own["name"]: own["result"] for own in audit(tmp_path, "torchao", expect=2)["experiments"]}
+    assert [name for name, result in results.items() if result in ("failed", "unable")] == ["decoding"]
+    assert audit(tmp_path, "torchao", flags=["--skip", "decoding"])["passed"]

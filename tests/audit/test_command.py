@@ -28,14 +28,17 @@ class Model(torch.nn.Module):
         return self.head(x + F.scaled_dot_product_attention(*self.qkv(x).chunk(3, -1), is_causal=is_causal))
 
 model = Model()
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
+optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+scaler = torch.amp.GradScaler("cpu", 2.0**127, enabled="scaled" in sys.argv)
+factor = 256 if "scaled" in sys.argv else 1
 for step in range(1, int(sys.argv[1]) + 1):
     pathlib.Path("precious.txt").write_text("overwritten")
     if step == 2 and "crash" in sys.argv:
         sys.exit("the loader " + "broke")
     ids = torch.randint(16, (2, 8))
-    F.cross_entropy(model(ids)[:, :-1].flatten(0, 1), ids[:, 1:].flatten()).backward()
-    optimizer.step()
+    scaler.scale(F.cross_entropy(model(ids)[:, :-1].flatten(0, 1), ids[:, 1:].flatten()) * factor).backward()
+    scaler.step(optimizer)
+    scaler.update()
     optimizer.zero_grad()
 torch.save(model.state_dict(), "final.pt")
 """
@@ -147,3 +150,16 @@ def test_the_fixture_fails_with_the_report(folder):
         accuracy.audit("smoke", {"steps": 2}, step=3)
     with pytest.raises(AssertionError, match="step=0 is no step"):
         accuracy.audit("smoke", step=0)
+
+
+@pytest.mark.sweep
+def test_a_step_that_the_scaler_skips_gives_way_to_a_later_one(folder):
+    assert report("audit", "--", *train(12, "scaled"), cwd=folder)["step"] == 12
+    refused = report("audit", "--step", 3, "--", *train(12, "scaled"), cwd=folder, expect=2)
+    assert results_of(refused)["gradients"] == "unable"
+
+
+def test_an_experiment_can_be_left_out_by_name(folder):
+    assert "Did you mean" in kit("audit", "--skip", "futur", "--", *train(3), cwd=folder, expect=2).stderr
+    document = report("audit", "--skip", "future", "--", *train(3, "leak"), cwd=folder)
+    assert results_of(document)["future"] == "inapplicable"

@@ -34,7 +34,8 @@ def audit_of(name, folder, *arguments, **options):
 def test_the_fault_is_named(name, tmp_path):
     (code, module), audit = TRAININGS[name].fault, audit_of(name, tmp_path, True)
     named = [own for found, own in faults_of(audit) if found == code]
-    assert audit.status == 1 and named and (module is ... or named[0] == module), told(audit)
+    assert (audit.status, bool(named)) == (1, True), told(audit)
+    assert module in (..., named[0]), told(audit)
 
 
 @each(TRAININGS)

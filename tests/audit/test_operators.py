@@ -7,12 +7,12 @@ from contextlib import contextmanager
 import pytest
 import torch
 import torch.nn.functional as F
-from healthy_layers import OPTIMIZERS, step_of
 from torch import nn
 
 from accuracy_kit import patching
 from accuracy_kit.audit.operators import Operators, calls
 from accuracy_kit.audit.tracer import Engine, Observer, Tracer
+from healthy_layers import OPTIMIZERS, step_of
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("ignore:Warning only once")

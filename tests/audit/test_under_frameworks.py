@@ -67,7 +67,8 @@ def test_megatrons_recomputation(tmp_path):
 @needs("megatron-core")
 def test_a_sum_too_many_in_megatrons_tensor_parallelism(tmp_path):
     audit = audited(tmp_path, f"{__name__}:train_megatron", "--tp 2", "summed", ranks=2)
-    assert faults_of(audit)[0][0] == "gradient-wrong" and "_ReduceFromModelParallelRegion" in told(audit)
+    assert faults_of(audit)[0][0] == "gradient-wrong"
+    assert "_ReduceFromModelParallelRegion" in told(audit)
 
 
 def train_deepspeed(stage, dtype):

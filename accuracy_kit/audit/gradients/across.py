@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from accuracy_kit.audit.gradients.errors import Errors, difference, size
 from accuracy_kit.audit.gradients.passes import Boxes, Received, Sketches
 from accuracy_kit.audit.gradients.reference import Reference, Slope
 from accuracy_kit.audit.results import Fault, Outcome, judged
-from accuracy_kit.audit.tape.entries import Operation, Use
+from accuracy_kit.audit.tape.entries import Exchange, Operation, Use
 from accuracy_kit.errors import listed
 from accuracy_kit.reports.layout import count
 
@@ -30,78 +30,97 @@ class Share(NamedTuple):
     floor: float
 
 
+class _Pass(NamedTuple):
+    narrow: Sketches
+    wide: Sketches
+    delivered: Sketches
+    after: Boxes
+
+
 class _Told(NamedTuple):
-    narrow: list[Sketches]
-    wide: list[Sketches]
-    delivered: list[Sketches]
-    after: list[Boxes]
+    """What one rank tells the others."""
+
+    passes: list[_Pass]
     received: Boxes
     excused: set[str]
     is_faulty: bool
 
+    @property
+    def held(self) -> set[str]:
+        return {name for own in self.passes for name in own.wide}
 
-def outcome(shares: Sequence[Share], received: Received, excused: set[str], known: Collection[Any]) -> Outcome:
-    """The `excused` weights have no slope to be held against. A fault that is `known` already would only show again."""
+    def renamed(self, names: Mapping[str, str]) -> "_Told":
+        def of(sketches: Sketches) -> Sketches:
+            return {names.get(name, name): sketch for name, sketch in sketches.items()}
+
+        def of_boxes(boxes: Boxes) -> Boxes:
+            return {(names.get(name, name), offset): sketch for (name, offset), sketch in boxes.items()}
+
+        passes = [_Pass(of(own.narrow), of(own.wide), of(own.delivered), of_boxes(own.after)) for own in self.passes]
+        return _Told(passes, of_boxes(self.received), {names.get(name, name) for name in self.excused}, self.is_faulty)
+
+
+def outcome(shares: Sequence[Share], received: Received, excused: set[str], is_faulty: bool) -> Outcome:
+    """The `excused` weights have no slope to be held against. A fault on one rank would only show again."""
     if ranks.count() == 1:
         return Outcome(_NAME, "inapplicable", "there is one rank")
     shares = [share for share in shares if share.reference.backward.accumulates]
-    passes = [share.reference.backward for share in shares]
-    sides = [[share.narrow.weights for share in shares], [share.wide.weights for share in shares]]
-    own = _Told(
-        *sides,
-        [dict(item.delivered) for item in passes],
-        [item.after for item in passes],
-        received.boxes,
-        excused,
-        bool(known),
-    )
-    everyone: list[_Told] = ranks.gathered(own)
+    passes = [
+        _Pass(narrow.weights, wide.weights, dict(reference.backward.delivered), reference.backward.after)
+        for reference, narrow, wide, _ in shares
+    ]
+    everyone = _with_own_names(ranks.gathered(_Told(passes, received.boxes, excused, is_faulty)))
     if any(told.is_faulty for told in everyone):
         return Outcome(_NAME, "inapplicable", "the gradients are wrong on one rank already")
     # Pipeline stages may each have a factor of their own, so a rank judges the weights that it computes on.
-    names = {name for sketches in own.wide for name in sketches} & {
-        name for told in everyone for name, _ in told.received
-    }
-    names -= {name for told in everyone for name in told.excused}
+    final = _whole(told.received for told in everyone)
+    names = (everyone[ranks.own()].held & final.keys()).difference(*(told.excused for told in everyone))
     if not names:
         return Outcome(_NAME, "inapplicable", "the optimizer receives no gradient from a backward pass of the step")
     floor = max(_FLOOR, *(4 * share.floor for share in shares))
-    # A script may clear the gradients between two passes, as a GAN's does, or edit them after the last.
-    ends = [(None, _whole(told.received for told in everyone))]
-    if len({len(told.after) for told in everyone}) == 1:
-        ends += [
-            (end + 1, _whole((told.after[end] for told in everyone), must_agree=True))
-            for end in reversed(range(len(passes)))
-        ]
-    fits = [
-        _Fit(everyone, slice(start, end), real, names, floor)
-        for end, real in ends[:2]
-        for start in range(end or len(passes))
-    ]
-    if not fits[0].is_finite:
-        return Outcome(_NAME, "unable", "the step's gradients are not finite. Choose another step with --step")
-    if len(fits) > 2 and fits[0].errors.wrong:  # several optimizers each take some of the passes
-        fits += [
-            _Fit(everyone, slice(start, end), real, names & real.keys(), floor)
-            for end, real in ends[2:]
-            for start in range(end or 0)
-        ]
-    wrong = names.difference(*(fit.errors.right for fit in fits if fit.factor))
+    fits, wrong = [], set(names)
+    for chosen, real in _accounts(everyone, final):
+        fits.append(fit := _Fit(everyone, chosen, real, names & real.keys(), floor))
+        if not fit.is_finite:
+            return Outcome(_NAME, "unable", "the step's gradients are not finite. Choose another step with --step")
+        if not (wrong := wrong - fit.errors.right if fit.factor else wrong):
+            break
     best = max(fits, key=lambda fit: (bool(fit.factor), len(fit.errors.right)))
     faults = [best.fault(wrong, shares)] if wrong else best.lost_slope(shares)
-    return judged(
-        _NAME, f"{count(len(names), 'weight')} on {count(len(everyone), 'rank')}", best.errors.sensitivity, faults, []
-    )
+    tried = f"{count(len(names), 'weight')} on {count(len(everyone), 'rank')}"
+    return judged(_NAME, tried, best.errors.sensitivity, faults, [])
 
 
-def _whole(ranks_boxes: Iterable[Boxes], must_agree: bool = False) -> Sketches:
-    """Replicas count with their mean. If they differ as the optimizer gets them, the run's own check says so."""
+def _accounts(everyone: list[_Told], final: Sketches) -> Iterator[tuple[slice, Sketches]]:
+    """Runs of passes, each with the gradients that may be their sum.
+
+    A script may clear the gradients between two passes, as a GAN's does, or edit them after the last. Whether a pass
+    is lost by mistake is for the run's own check to say.
+    """
+    counts = {len(told.passes) for told in everyone}
+    yield from ((slice(start, None), final) for start in range(max(counts)))
+    for end in range(max(counts), 0, -1) if len(counts) == 1 else ():
+        after = _whole(told.passes[end - 1].after for told in everyone)
+        yield from ((slice(start, end), after) for start in range(end) if after)
+
+
+def _with_own_names(everyone: list[_Told]) -> list[_Told]:
+    """Ranks that get other gradients under one name hold weights of their own, as shards that were cut by hand are."""
+    names = {name for told in everyone for name, _ in told.received}
+    apart = names - _whole(told.received for told in everyone).keys()
+    return [told.renamed({name: f"{name}@rank{rank}" for name in apart}) for rank, told in enumerate(everyone)]
+
+
+def _whole(ranks_boxes: Iterable[Boxes]) -> Sketches:
+    """Replicas count once, and a weight whose replicas differ is left out."""
     replicas = defaultdict(list)
     for boxes in ranks_boxes:
         for key, sketch in boxes.items():
             replicas[key].append(sketch)
-    odd = {name for (name, _), sketches in replicas.items() if must_agree and np.ptp(sketches, axis=0).any()}
-    return _summed({name: np.mean(sketches, 0)} for (name, _), sketches in replicas.items() if name not in odd)
+    odd = {
+        name for (name, _), sketches in replicas.items() if size(np.ptp(sketches, axis=0)) > 1e-5 * size(sketches[0])
+    }
+    return _summed({name: sketches[0]} for (name, _), sketches in replicas.items() if name not in odd)
 
 
 def _summed(parts: Iterable[Sketches]) -> Sketches:
@@ -117,7 +136,7 @@ def _ties(everyone: list[_Told], real: Sketches) -> list[list[str]]:
     alike = defaultdict(list)
     for name, sketch in real.items():
         alike[sketch.tobytes()].append(name)
-    held = [{name for sketches in told.wide for name in sketches} for told in everyone]
+    held = [told.held for told in everyone]
     return [
         names for names in alike.values() if len(names) > 1 and all(len(own.intersection(names)) < 2 for own in held)
     ]
@@ -135,13 +154,12 @@ def _factor(real: Sketches, slope: Sketches, names: Iterable[str]) -> float:
 
 class _Fit:
     def __init__(self, everyone: list[_Told], passes: slice, real: Sketches, names: set[str], floor: float) -> None:
-        self._narrow, self._wide, self._delivered = (
-            _summed(part for told in everyone for part in told[side][passes])
-            for side in range(3)  # type: ignore[index,union-attr,misc]
-        )
+        chosen = [own for told in everyone for own in told.passes[passes]]
+        self._narrow, self._wide = _summed(own.narrow for own in chosen), _summed(own.wide for own in chosen)
+        self._delivered = _summed(own.delivered for own in chosen)
         for tie in _ties(everyone, real):
             for side in (self._narrow, self._wide):
-                side |= dict.fromkeys(tie, sum(side.get(name, 0.0) for name in tie))
+                side |= dict.fromkeys(tie, np.sum([side[name] for name in tie if name in side], axis=0))
         self.is_finite = all(np.isfinite(sketch).all() for sketch in self._narrow.values())
         self._names, self.factor = names, _factor(real, self._wide, names)
         self._real = {name: sketch / (self.factor or 1) for name, sketch in real.items()}
@@ -152,46 +170,43 @@ class _Fit:
         told = f"over all ranks, the gradient of {name} {difference(self._real.get(name), self._wide.get(name))}"
         told += ", by the measure of the other weights" if self.errors.right else ""
         told += f", and {count(len(wrong) - 1, 'other')} are wrong too" if len(wrong) > 1 else ""
-        cause = "The gradients are reduced or scaled unevenly"
-        if any(share.reference.has_unseen_exchange for share in shares):
-            cause = "The loss passes a collective that has no backward. Use one of torch.distributed.nn"
-        elif coupling := sorted({name for share in shares for name in share.reference.coupling}):
-            cause = f"Suspect the backward of {listed(coupling)}, and how the gradients are reduced"
-        return Fault("gradient-wrong", f"{told}. {cause}", name.rpartition(".")[0] or None)
+        return Fault("gradient-wrong", f"{told}. {_cause(shares)}", name.rpartition(".")[0] or None)
 
     def lost_slope(self, shares: Sequence[Share]) -> list[Fault]:
-        """If autograd does not see a collective, all gradients may be too small by one factor, which proportion hides."""
-        if not any(share.reference.has_unseen_exchange for share in shares) or any(map(_is_multiplied, shares)):
-            return []
+        """If a collective's backward leaves out the other ranks, all gradients may be too small by one factor.
+
+        The script makes up for that if it sums the gradients where others average, or multiplies its loss.
+        """
         kept = _factor(self._delivered, self._wide, self._names)
-        is_summed = math.isclose(self.factor, kept, rel_tol=0.05)  # the sum over ranks makes up for it
-        if is_summed or math.isclose(kept, 1, rel_tol=0.05):
+        if not kept or math.isclose(kept, 1, rel_tol=0.05) or any(map(_is_multiplied, shares)):
             return []
-        told = f"the gradients are {kept:.3g} times the slope of the loss, since it passes a collective that has no backward"
-        return [
-            Fault(
-                "gradient-wrong",
-                f"{told}. Use a collective of torch.distributed.nn, or multiply by the number of ranks",
-            )
-        ]
+        is_unseen, reduction = any(share.reference.has_unseen_exchange for share in shares), self.factor / kept
+        if math.isclose(reduction * ranks.count(), 1, rel_tol=0.05) or (
+            is_unseen and not math.isclose(reduction, 1, rel_tol=0.05)
+        ):
+            return [
+                Fault("gradient-wrong", f"all gradients are {kept:.3g} times the slope of the loss. {_cause(shares)}")
+            ]
+        return []
+
+
+def _cause(shares: Sequence[Share]) -> str:
+    if any(share.reference.has_unseen_exchange for share in shares):
+        return "The loss passes a collective that has no backward. Use one of torch.distributed.nn"
+    if coupling := sorted({name for share in shares for name in share.reference.coupling}):
+        return f"Suspect the backward of {listed(coupling)}, and how the gradients are reduced"
+    return "The gradients are reduced or scaled unevenly"
 
 
 def _is_multiplied(share: Share) -> bool:
-    """Whether the script multiplies by the number of ranks after the collective, to make up for it."""
-    entries = share.reference.entries
-    exchange = (
-        next(entry for entry in ranks.exchanges_in(entries) if entry.is_unseen)
-        if share.reference.has_unseen_exchange
-        else None
-    )
-    for entry in entries[entries.index(exchange) :] if exchange else ():
-        if isinstance(entry, Operation) and entry.name in ("mul", "mul_") and entry.uses[0].value.shape.numel() == 1:
-            other = entry.arguments[0][1]
-            other = other.value.data if isinstance(other, Use) else other
-            if (
-                other is not None
-                and exchange
-                and float(other.sum() if hasattr(other, "sum") else other) == exchange.group.size()
-            ):
+    """Whether a number, such as the loss, is multiplied by the count of ranks after a collective."""
+    ranks_so_far = 0
+    for entry in share.reference.entries:
+        if isinstance(entry, Exchange):
+            ranks_so_far = entry.group.size()
+        elif isinstance(entry, Operation) and entry.name in ("mul", "mul_"):
+            factors = [item.value.data if isinstance(item, Use) else item for item in entry.arguments[0]]
+            is_number = ranks_so_far > 1 and all(use.value.shape.numel() == 1 for use in entry.uses)
+            if is_number and any(factor is not None and float(factor) == ranks_so_far for factor in factors):
                 return True
     return False

@@ -12,6 +12,7 @@ import torch
 from torch.utils.hooks import unserializable_hook
 
 from accuracy_kit import patching
+from accuracy_kit.audit.gradients.errors import size
 from accuracy_kit.audit.sites import ModuleCall
 from accuracy_kit.audit.tape.copies import are_equal, copy_of, inner, is_readable, leaves_behind, quietly, sketch_of
 from accuracy_kit.audit.tape.entries import Mark, Use, Value, items_in
@@ -25,6 +26,8 @@ Sketches = dict[str, np.ndarray]
 """By the names of weights."""
 Boxes = dict[tuple[str, tuple[int, ...]], np.ndarray]
 """By name and offset. Ranks that have the same box hold replicas."""
+_LEAST_CHANGE = 1e-5
+"""On a GPU, two sketches of one tensor may differ in their last bits."""
 
 
 @dataclass(eq=False)
@@ -95,7 +98,8 @@ class Passes(Observer):
 
         def compare(gradient: torch.Tensor) -> None:
             now = self.sketches_of(leaf, gradient)
-            self.changed_on_arrival.update(name for name in now if not np.array_equal(now[name], latest[name], True))
+            moved = (name for name in now if size(now[name] - latest[name]) > _LEAST_CHANGE * size(latest[name]))
+            self.changed_on_arrival.update(moved)
 
         # Ours goes before the script's hooks, which may mask or scale the gradient.
         theirs = dict(leaf._backward_hooks or {})
@@ -105,8 +109,7 @@ class Passes(Observer):
             self._hook(leaf, compare)
 
     def _register_hook(self, original: Any, tensor: torch.Tensor, hook: Callable[..., Any]) -> Any:
-        node = tensor.grad_fn
-        if node is None or not self._tracer.is_on:
+        if tensor.is_leaf or not self._tracer.is_on:
             return original(tensor, hook)
 
         def watched(gradient: Any) -> Any:
@@ -116,7 +119,6 @@ class Passes(Observer):
                 self._alter(torch._C._current_autograd_node())
             return result
 
-        del node  # it holds the hook
         return original(tensor, unserializable_hook(watched))
 
     def _alter(self, node: Any) -> None:
@@ -126,11 +128,9 @@ class Passes(Observer):
         """A module's backward hooks hang on such a node, and this one comes after them."""
 
         def compare(results: Any, given: Any) -> None:
-            if any(result is not item for result, item in zip(results, given, strict=False)):
-                if not all(
-                    are_equal(*pair) for pair in zip(results, given, strict=False) if all(map(is_readable, pair))
-                ):
-                    self._alter(torch._C._current_autograd_node())
+            pairs = (pair for pair in zip(results, given, strict=False) if all(map(is_readable, pair)))
+            if not all(result is item or are_equal(result, item) for result, item in pairs):
+                self._alter(torch._C._current_autograd_node())
 
         if node._forward_cls.__name__ == "BackwardHookFunction":
             node.register_hook(compare)

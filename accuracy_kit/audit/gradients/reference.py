@@ -67,9 +67,8 @@ class Reference:
         marks: dict[Mark, np.ndarray] = {}
 
         def hook(entry: Entry, values: dict[Value, torch.Tensor]) -> None:
-            if isinstance(entry, Mark) and entry in self.backward.marks:
-                if (tensor := values[entry.uses[0].value]).requires_grad:
-                    tensor.register_hook(partial(_keep, marks, entry))
+            if entry in self.backward.marks and (tensor := values[entry.uses[0].value]).requires_grad:
+                tensor.register_hook(partial(_keep, marks, entry))
 
         replay = Replay(self.entries, self.roots, wide).run(has_gradients=True, visit=hook)
         ends = [replay.values.get(value, value.data) for value in self.roots]
@@ -88,6 +87,6 @@ class Reference:
         return Slope(dict(weights), marks, [sketch_of(end) for end in ends if end is not None])
 
 
-def _keep(marks: dict[Mark, np.ndarray], mark: Mark, gradient: torch.Tensor | None) -> None:
+def _keep(marks: dict[Mark, np.ndarray], mark: Any, gradient: torch.Tensor | None) -> None:
     if gradient is not None:
         marks[mark] = sketch_of(gradient)

@@ -71,7 +71,7 @@ def _gradients(results: Sequence[Any], upstream: Sequence[Any], leaves: Sequence
 def through_operators(call: Call) -> tuple[list[torch.Tensor | None], list[torch.Tensor | None]] | None:
     """The gradients in its own dtypes and in FP64, or None unless torch's own operators are all that it runs."""
     tracer, places = Tracer(), _weighted(call)
-    leaves, given = _leaves(call, call.arguments)
+    given = _leaves(call, call.arguments)[1]
     try:
         tracer.patch()
         with tracer:

@@ -88,8 +88,8 @@ class History(Observer):
             name, site = self._weights[id(weight)][0], self._tracer.site()
             when, line = f"after step {step}" if step else "before training", f" ({site.line})" if site.line else ""
             told = (
-                f"the {'backward' if site.is_backward else 'forward'} pass of step {self._recording.steps + 1} computes "
-                f"on a stale copy of {name}, as it was {when}{line}. Renew that cache after each update"
+                f"the {'backward' if site.is_backward else 'forward'} pass of step {self._recording.steps + 1} "
+                f"computes on a stale copy of {name}, as it was {when}{line}. Renew that cache after each update"
             )
             self.faults.append(Fault("gradient-wrong", told, site.module or name.rpartition(".")[0] or None))
 

@@ -55,8 +55,13 @@ class Weights:
             if names
         ]
         if unjudged := sorted(beyond | (fused if ranks.count() == 1 else set())):
-            self._obstacle = f"the gradient of {listed(unjudged)} comes from what was computed before the step, on another thread, or past autograd"
-        together = across.outcome(shares, self._received, hooked | beyond | passes.changed_on_arrival, self._faults)
+            self._obstacle = (
+                f"the gradient of {listed(unjudged, 3)} comes from what was computed before the step, "
+                "on another thread, or past autograd"
+            )
+        together = across.outcome(
+            shares, self._received, hooked | beyond | passes.changed_on_arrival, bool(self._faults)
+        )
         faults = [*stale, *(fault for code, fault in self._faults.items() if code == "gradient-wrong" and not stale)]
         recomputed = [fault for code, fault in self._faults.items() if code == "recompute-differs"]
         return self._outcome(references, faults, notes), together, recomputed
@@ -107,13 +112,17 @@ class Weights:
         told = f"the gradient of {name} {difference(backward.delivered.get(name), wide.weights.get(name))}"
         told += f", and {count(len(errors.wrong) - 1, 'other')} are wrong too" if len(errors.wrong) > 1 else ""
         place = f"in {call.name}" if call else "outside the model"
-        if any(entry.is_recomputed for entry in region):
+        is_recomputed = any(entry.is_recomputed for entry in region)
+        if is_recomputed and name not in backward.delivered:
+            fault = Fault("gradient-wrong", f"{told}. A reentrant checkpoint passes none on unless an input needs one")
+            call = None
+        elif is_recomputed:
             fault = Fault(
                 "recompute-differs", f"{told}. It goes wrong {place}, which is recomputed in the backward pass"
             )
         else:
             fault = Fault("gradient-wrong", f"{told}. It goes wrong {place}")
-        fault.module = call.name if call else None
+        fault.module = call.name if call else name.rpartition(".")[0] if is_recomputed else None
         self._faults.setdefault(fault.code, fault)
 
     def _parting(self, reference: Reference, wrong: Collection[str], marks: Errors[Mark]) -> tuple[str, list[Entry]]:

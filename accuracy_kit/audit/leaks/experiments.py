@@ -51,7 +51,7 @@ def _outputs_at(probe: Probe, tokens: torch.Tensor, outside: Any = False) -> tor
 
 
 def _halves(numbers: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Sets such that each number is in one that lacks any other. Of many, only the lowest and highest bits are tried."""
+    """Sets such that each number is in one that lacks any other, unless there are more than 8."""
     bits = range(int(numbers.max()).bit_length())
     for bit in dict.fromkeys([*bits[:2], *bits[-1:]]):
         yield from ((numbers >= 0) & ((numbers >> bit & 1) == side) for side in (0, 1))
@@ -78,7 +78,8 @@ def samples(probes: Sequence[Probe]) -> Outcome | None:
     if (is_graph and len(probe.reading.input.value.shape) == 2) or (
         not probe.reading.match and _follows_a_table(leak, size)
     ):
-        note = f"{leak.call.name if leak.call else 'the script'} mixes the rows of a batch by a given pattern, as on a graph, which is taken as meant"
+        mixer = leak.call.name if leak.call else "the script"
+        note = f"{mixer} mixes the rows of a batch by a given pattern, as on a graph, which is taken as meant"
         return Outcome("samples", "inapplicable", "the rows of a batch are no independent samples", notes=[note])
     fault = _fault("sample-leak", probe, leak, "other samples", "nothing but batch norm should join them")
     return judged("samples", count(size, "sample"), probe.sensitivity, [fault], [])
@@ -136,7 +137,7 @@ def _first_moved(probe: Probe) -> tuple[int, torch.Tensor]:
 
 
 def _is_aligned(probe: Probe) -> bool:
-    """Whether each output belongs to one of the input's positions. Every output of a decoder reads all of its source."""
+    """Whether each output belongs to one of the input's positions. A decoder's reads all of its source."""
     reading = probe.reading
     if not reading.is_by_token or not reading.is_foreign:
         return reading.is_by_token

@@ -62,9 +62,9 @@ def written_twice(call: Call, output: Tensor) -> Tensor | None:
 
 
 def is_random(call: Call) -> bool:
-    if torch.Tag.nondeterministic_seeded not in call.func.tags:
-        return False
-    return bool(call.named.get("dropout_p", call.named.get("dropout", True)))
+    """So is the backward of a kernel with dropout, which draws the mask again."""
+    is_tagged = torch.Tag.nondeterministic_seeded in call.func.tags
+    return bool(call.named.get("dropout_p", call.named.get("dropout", is_tagged)))
 
 
 def is_dropout(call: Call) -> bool:

@@ -50,10 +50,17 @@ def _scores(a: Arguments, is_flash: bool) -> Iterator[tuple[tuple[int, slice], T
         yield at, scores, keys[at], values[at], scale
 
 
+def _is_blind(scores: Tensor) -> Tensor:
+    """For a query whose keys all have a mask's lowest number, one kernel gives their mean, and another zeros."""
+    highest = scores.amax(-1, keepdim=True)
+    return (highest < -1e30) & highest.isfinite()
+
+
 def _attention(a: Arguments, is_flash: bool = False) -> list[Tensor | None]:
     output = a.query.new_empty(*a.query.shape[:3], a.value.shape[3])
     sums = a.query.new_empty(a.query.shape[:3])
     for at, scores, _, values, _ in _scores(a, is_flash):
+        scores = scores.masked_fill(_is_blind(scores), math.nan)
         output[at], sums[at] = scores.softmax(-1) @ values, scores.logsumexp(-1)
     return [output, sums.masked_fill(sums.isinf(), math.nan) if getattr(a, "compute_log_sumexp", True) else None]
 
@@ -69,6 +76,8 @@ def _attention_backward(a: Arguments, is_flash: bool = False) -> list[Tensor | N
     of_bias = a.query.new_empty(batch, heads, length, a.key.shape[2]) if has_bias else None
     for at, scores, keys, values, scale in _scores(a, is_flash):
         weights = (scores - sums[at]).exp().masked_fill(scores == -math.inf, 0)
+        is_blind = _is_blind(scores)
+        weights = weights.masked_fill(is_blind, 0).masked_fill(is_blind & upstream[at].any(-1, True), math.nan)
         of_scores = weights * (upstream[at] @ values.mT - (upstream[at] * a.out[at]).sum(-1, keepdim=True))
         of_query[at], of_key[at] = of_scores @ keys * scale, of_scores.mT @ a.query[at] * scale
         of_value[at] = weights.mT @ upstream[at]

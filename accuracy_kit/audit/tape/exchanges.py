@@ -89,7 +89,7 @@ class Exchanged(torch.autograd.Function):
         return _apply(entry, entry.kind, flat, entry.sent, entry.received), baton.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor, baton: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor, baton: torch.Tensor) -> Any:
         entry = ctx.entry
         way, _, operation = entry.kind.partition(" ")
         if operation in ("min", "max"):  # they steady a softmax or set a scale, and have no slope to give

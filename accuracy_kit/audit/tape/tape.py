@@ -124,7 +124,7 @@ class Tape:
         pairs = list(zip(read, entry.uses, strict=False))
         is_hidden = any(use.value.is_hidden and not use.is_cut and not item.requires_grad for item, use in pairs)
         for result in results:
-            shared = [use.value for item, use in pairs if torch._C._is_alias_of(item, result)]
+            shared = [use.value for item, use in pairs if torch._C._is_alias_of(item, result)]  # type: ignore[attr-defined]
             if shared and entry.writes:
                 shared[0].is_hidden |= is_hidden
             if not _has_slopes(result) or (shared and entry.writes):
@@ -144,7 +144,7 @@ class Tape:
                 own.is_hidden = True
                 if own.memory.owner:
                     own.memory.owner.is_hidden = True
-                arguments = ((Use(own), Use(value)), {})
+                arguments: Any = ((Use(own), Use(value)), {})
                 self._add(Operation(operator=aten.copy_.default, arguments=arguments, writes=[own.memory]))
 
     def _before_collective(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Done:

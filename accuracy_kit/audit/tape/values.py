@@ -122,7 +122,7 @@ class Values:
         if results and not any(item is result for item in arguments for result in results):
             parents = [item for item in arguments if item.dtype == torch.int64 and item.numel() > 1]
             copies = tuple(self._copy(item) for item in parents[:2] if item.numel() <= _MOST_TRACED)
-            self._parents.update({result: copies for result in results[:2]})
+            self._parents.update(dict.fromkeys(results[:2], copies))
 
 
 def _storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
