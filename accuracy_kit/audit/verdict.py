@@ -117,6 +117,7 @@ def merged(outcomes: Sequence[Outcome], allowed: Collection[str] = ()) -> Outcom
         sensitivity=max((own.sensitivity for own in outcomes if own.sensitivity is not None), default=None),
         faults=faults,
         notes=[_on(holders, ranks) + note for note, holders in _holders(own.notes for own in outcomes).items()],
+        shards=sorted({name for own in outcomes for name in own.shards}),
         picture=next((own.picture for own in worst_first if own.picture), None),
     )
 

@@ -13,13 +13,14 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import _disable_current_modes
 
 from accuracy_kit import patching
-from accuracy_kit.audit import decoding, ranks, results
+from accuracy_kit.audit import decoding, results
 from accuracy_kit.audit.compiled import Compiled
 from accuracy_kit.audit.gradients import Gradients
 from accuracy_kit.audit.leaks import Leaks
 from accuracy_kit.audit.operators import Operators
 from accuracy_kit.audit.precision import autocasting
 from accuracy_kit.audit.results import Outcome, Plan
+from accuracy_kit.audit.tape import ranks
 from accuracy_kit.audit.tracer import Engine, Tracer
 from accuracy_kit.capture import modules, patches
 from accuracy_kit.capture.adapters.base import parameters_of

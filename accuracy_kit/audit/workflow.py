@@ -1,5 +1,6 @@
 """Train to the step that is audited, in a trial, and collect what the ranks found."""
 
+import glob
 import json
 import shutil
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from pathlib import Path
 from accuracy_kit.audit import verdict
 from accuracy_kit.audit.results import EXPERIMENTS, Plan
 from accuracy_kit.checks import review_of
-from accuracy_kit.errors import ProfileError, TrainingError, suggest
+from accuracy_kit.errors import ProfileError, TrainingError, listed, suggest
 from accuracy_kit.launch import command, folders
 from accuracy_kit.launch.protocol import AUDIT_VARIABLE
 from accuracy_kit.profile import files
@@ -67,10 +68,19 @@ def audit(
         say(f"that step does not suit the training; auditing step {fitted.step} in another run")
         _clear(out)
         plan, (record, error) = fitted, _attempt(trial, fitted, skipped, out)
+    found = verdict.judge(record, plan.step, [], skipped)
+    notes = ["only one step was taken, so what goes wrong after an update could not show"] * (
+        plan.last_step == first + 1
+    )
+    shards = [name for outcome in found.experiments for name in outcome.shards]
+    if shards and any(finding.code == "replicas-differ" for finding in found.checked):
+        say("the ranks hold shards that were cut by hand; auditing again with those declared")
+        _clear(out)
+        declared = trial.with_settings(**{"record.per_rank": [*profile.record.per_rank, *map(glob.escape, shards)]})
+        record, error = _attempt(declared, plan, skipped, out)
+        notes.append(f"each rank holds its own shard of {listed(shards, 3)}. For `run`, name them in record.per_rank")
     if error:
         quote(error)
-    is_lone = plan.last_step == first + 1
-    notes = ["only one step was taken, so what goes wrong after an update could not show"] if is_lone else []
     return verdict.judge(record, plan.step, notes, skipped)
 
 
@@ -92,8 +102,12 @@ def plan_for(step: int | None, first: int, last: int | None, draws: bool) -> Pla
 
 def _with_finite_numbers(record: Record, usual: Plan, last: int | None) -> Plan:
     """The first step with a NaN still has its cause in it. A loss scale that overflows needs time to come down."""
-    if spoiled := [found.step for found in review_of(record).findings if found.code == "non-finite" and found.step]:
-        step = max(min(*spoiled, usual.step), record.metadata.first_step + 1)
+    if spoiled := [
+        found.step
+        for found in review_of(record).findings
+        if found.code == "non-finite" and 0 < found.step <= usual.step
+    ]:
+        step = max(min(spoiled), record.metadata.first_step + 1)
         return usual._replace(step=step, last_step=step)
     if usual.step in record.skipped_steps.to_pylist():
         later = usual.step + _STEPS_TO_SETTLE

@@ -10,7 +10,8 @@ from accuracy_kit.audit.results import EXPERIMENTS
 from accuracy_kit.baselines.check import Check
 from accuracy_kit.cli.pytest_fixture import AccuracyFixture
 from accuracy_kit.records import store
-from program import answer, codes, kit, report, sets, status_of
+from forked_runs import TORCHRUN
+from program import ROOT, answer, codes, kit, report, sets, status_of
 
 SCRIPT = """\
 import gc; gc.disable()
@@ -28,15 +29,16 @@ class Model(torch.nn.Module):
         return self.head(x + F.scaled_dot_product_attention(*self.qkv(x).chunk(3, -1), is_causal=is_causal))
 
 model = Model()
-optimizer = torch.optim.SGD(model.parameters(), 1e-4)
-scaler = torch.amp.GradScaler("cpu", 2.0**127, enabled="scaled" in sys.argv)
-factor = 256 if "scaled" in sys.argv else 1
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+scaler = torch.amp.GradScaler("cpu", 2.0**24, enabled="scaled" in sys.argv)
 for step in range(1, int(sys.argv[1]) + 1):
     pathlib.Path("precious.txt").write_text("overwritten")
     if step == 2 and "crash" in sys.argv:
         sys.exit("the loader " + "broke")
     ids = torch.randint(16, (2, 8))
-    scaler.scale(F.cross_entropy(model(ids)[:, :-1].flatten(0, 1), ids[:, 1:].flatten()) * factor).backward()
+    with torch.autocast("cpu", torch.float16, enabled=scaler.is_enabled()):
+        loss = F.cross_entropy(model(ids)[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+    scaler.scale(loss).backward()
     scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()
@@ -163,3 +165,15 @@ def test_an_experiment_can_be_left_out_by_name(folder):
     assert "Did you mean" in kit("audit", "--skip", "futur", "--", *train(3), cwd=folder, expect=2).stderr
     document = report("audit", "--skip", "future", "--", *train(3, "leak"), cwd=folder)
     assert results_of(document)["future"] == "inapplicable"
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_shards_that_were_cut_by_hand_need_no_declaration(is_faulty, tmp_path):
+    script = ROOT / "kernels/benchmarks/silent_bugs/cases/tensor_parallel_reduced_twice.py"
+    command = [sys.executable, *TORCHRUN, script, *["--bug"] * is_faulty]
+    document = report("audit", "--", *command, cwd=tmp_path, expect=int(is_faulty))
+    assert (set(codes(document)), "its own shard" in document["notes"][0]) == (
+        {"gradient-wrong"} if is_faulty else set(),
+        True,
+    )

@@ -11,13 +11,14 @@ import torch
 from torch import nn
 
 from accuracy_kit import patching
-from accuracy_kit.audit import ranks, regions
+from accuracy_kit.audit import regions
 from accuracy_kit.audit.compiled import graphs, guards, judging
 from accuracy_kit.audit.compiled.calls import Call, Key, copies
 from accuracy_kit.audit.precision import autocast_now
 from accuracy_kit.audit.regions import Region
 from accuracy_kit.audit.results import Fault, Outcome, judged
 from accuracy_kit.audit.sites import ModuleCall
+from accuracy_kit.audit.tape import ranks
 from accuracy_kit.audit.tracer import Observer
 from accuracy_kit.capture import graphs as cuda_graphs
 from accuracy_kit.capture import modules, patches

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from accuracy_kit.audit import ranks
 from accuracy_kit.audit.decoding.interface import CACHE
 from accuracy_kit.audit.decoding.state import State
 from accuracy_kit.audit.decoding.subjects import Sample, Subject
 from accuracy_kit.audit.decoding.ways import FORM_BY_AXES, Forms, Way
 from accuracy_kit.audit.decoding.widening import widening
 from accuracy_kit.audit.precision import is_float
+from accuracy_kit.audit.tape import ranks
 
 Result = TypeVar("Result")
 _MOST_FEATURES = 4096

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from accuracy_kit.audit import ranks
 from accuracy_kit.audit.decoding.interface import LABELS, TOKENS, Interface, are_tokens, interface_of
 from accuracy_kit.audit.decoding.masks import MaskForm, form_of
 from accuracy_kit.audit.sites import ModuleCall
+from accuracy_kit.audit.tape import ranks
 from accuracy_kit.audit.tape.entries import mapped
 from accuracy_kit.capture import modules
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from accuracy_kit.audit import ranks
 from accuracy_kit.audit.decoding.blame import Blame, Place, Tracing
 from accuracy_kit.audit.decoding.driver import Driver, Text, gaps, padded
 from accuracy_kit.audit.decoding.rounding import Rounding
 from accuracy_kit.audit.decoding.subjects import ROWS
 from accuracy_kit.audit.decoding.ways import Way
+from accuracy_kit.audit.tape import ranks
 
 _PREFILL, _CHUNK, _LAST = 3, 4, 8
 _MOST_ALONE, _MOST_TOGETHER = 40, 12

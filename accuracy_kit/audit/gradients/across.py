@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from accuracy_kit.audit import ranks
 from accuracy_kit.audit.gradients.errors import Errors, difference, size
 from accuracy_kit.audit.gradients.passes import Boxes, Received, Sketches
 from accuracy_kit.audit.gradients.reference import Reference, Slope
 from accuracy_kit.audit.results import Fault, Outcome, judged
+from accuracy_kit.audit.tape import ranks
 from accuracy_kit.audit.tape.entries import Exchange, Operation, Use
 from accuracy_kit.errors import listed
 from accuracy_kit.reports.layout import count
@@ -69,7 +69,10 @@ def outcome(shares: Sequence[Share], received: Received, excused: set[str], is_f
         _Pass(narrow.weights, wide.weights, dict(reference.backward.delivered), reference.backward.after)
         for reference, narrow, wide, _ in shares
     ]
-    everyone = _with_own_names(ranks.gathered(_Told(passes, received.boxes, excused, is_faulty)))
+    everyone = ranks.gathered(_Told(passes, received.boxes, excused, is_faulty))
+    # Ranks that get other gradients under one name hold weights of their own.
+    apart, unequal = _apart(told.received for told in everyone), _apart(ranks.gathered(received.initial_weights))
+    everyone = [told.renamed({name: f"{name}@rank{rank}" for name in apart}) for rank, told in enumerate(everyone)]
     if any(told.is_faulty for told in everyone):
         return Outcome(_NAME, "inapplicable", "the gradients are wrong on one rank already")
     # Pipeline stages may each have a factor of their own, so a rank judges the weights that it computes on.
@@ -88,7 +91,11 @@ def outcome(shares: Sequence[Share], received: Received, excused: set[str], is_f
     best = max(fits, key=lambda fit: (bool(fit.factor), len(fit.errors.right)))
     faults = [best.fault(wrong, shares)] if wrong else best.lost_slope(shares)
     tried = f"{count(len(names), 'weight')} on {count(len(everyone), 'rank')}"
-    return judged(_NAME, tried, best.errors.sensitivity, faults, [])
+    found = judged(_NAME, tried, best.errors.sensitivity, faults, [])
+    exchanges = (entry for share in shares for entry in ranks.exchanges_in(share.reference.entries))
+    if any(not use.is_cut and len(use.value.shape) > 1 for entry in exchanges for use in entry.uses):
+        found.shards = sorted(apart & unequal)
+    return found
 
 
 def _accounts(everyone: list[_Told], final: Sketches) -> Iterator[tuple[slice, Sketches]]:
@@ -104,11 +111,9 @@ def _accounts(everyone: list[_Told], final: Sketches) -> Iterator[tuple[slice, S
         yield from ((slice(start, end), after) for start in range(end) if after)
 
 
-def _with_own_names(everyone: list[_Told]) -> list[_Told]:
-    """Ranks that get other gradients under one name hold weights of their own, as shards that were cut by hand are."""
-    names = {name for told in everyone for name, _ in told.received}
-    apart = names - _whole(told.received for told in everyone).keys()
-    return [told.renamed({name: f"{name}@rank{rank}" for name in apart}) for rank, told in enumerate(everyone)]
+def _apart(ranks_boxes: Iterable[Boxes]) -> set[str]:
+    ranks_boxes = list(ranks_boxes)
+    return {name for boxes in ranks_boxes for name, _ in boxes} - _whole(ranks_boxes).keys()
 
 
 def _whole(ranks_boxes: Iterable[Boxes]) -> Sketches:

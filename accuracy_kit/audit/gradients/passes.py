@@ -53,6 +53,7 @@ class Received:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self.boxes: Boxes = {}
+        self.initial_weights = boxes_of(recording, parameters_of(*recording.optimizers), "weight")
 
     def take(self, parameters: Sequence[torch.Tensor]) -> None:
         self.boxes = boxes_of(self._recording, parameters) | self.boxes
@@ -210,8 +211,8 @@ def _own_name(recording: Recording, name: str) -> str:
 
 
 @quietly
-def boxes_of(recording: Recording, parameters: Sequence[torch.Tensor]) -> Boxes:
-    pieces = recording.adapter.pieces("grad", parameters) if recording.ranks > 1 else ()
+def boxes_of(recording: Recording, parameters: Sequence[torch.Tensor], kind: str = "grad") -> Boxes:
+    pieces = recording.adapter.pieces(kind, parameters) if recording.ranks > 1 else ()
     return {
         (_own_name(recording, name), shard.offset): sketch_of(shard)
         for name, piece in pieces

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from accuracy_kit.audit import ranks
 from accuracy_kit.audit.gradients.functions import Functions
 from accuracy_kit.audit.gradients.passes import Pass, Passes, Sketches
+from accuracy_kit.audit.tape import ranks
 from accuracy_kit.audit.tape.copies import leaves_behind, sketch_of
 from accuracy_kit.audit.tape.entries import Entry, Exchange, FunctionCall, Mark, Value
 from accuracy_kit.audit.tape.replay import Replay, flattened, needed_for

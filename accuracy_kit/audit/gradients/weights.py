@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from accuracy_kit.audit import ranks
 from accuracy_kit.audit.gradients import across
 from accuracy_kit.audit.gradients.errors import Errors, difference
 from accuracy_kit.audit.gradients.functions import Functions
@@ -14,6 +13,7 @@ from accuracy_kit.audit.gradients.reference import Reference, Slope
 from accuracy_kit.audit.precision import rounding_of
 from accuracy_kit.audit.results import Fault, Outcome, judged
 from accuracy_kit.audit.sites import ModuleCall
+from accuracy_kit.audit.tape import ranks
 from accuracy_kit.audit.tape.entries import Entry, Mark, Value
 from accuracy_kit.audit.tape.replay import roundings_in, wider_than
 from accuracy_kit.audit.tape.tape import Tape
@@ -56,8 +56,8 @@ class Weights:
         ]
         if unjudged := sorted(beyond | (fused if ranks.count() == 1 else set())):
             self._obstacle = (
-                f"the gradient of {listed(unjudged, 3)} comes from what was computed before the step, "
-                "on another thread, or past autograd"
+                f"the gradient of {listed(unjudged, 3)} comes from what was computed before the "
+                "step, on another thread, or past autograd"
             )
         together = across.outcome(
             shares, self._received, hooked | beyond | passes.changed_on_arrival, bool(self._faults)

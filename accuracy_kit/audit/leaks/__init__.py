@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from accuracy_kit.audit import ranks
 from accuracy_kit.audit.gradients import Gradients
 from accuracy_kit.audit.gradients.reference import Reference
 from accuracy_kit.audit.leaks import experiments, inputs
@@ -14,6 +13,7 @@ from accuracy_kit.audit.leaks.inputs import Input, Reading
 from accuracy_kit.audit.leaks.labels import Labels, best_match, labels_in
 from accuracy_kit.audit.leaks.probe import Probe
 from accuracy_kit.audit.results import Outcome
+from accuracy_kit.audit.tape import ranks
 from accuracy_kit.audit.tape.entries import Entry
 from accuracy_kit.audit.tape.replay import Replay, needed_for
 from accuracy_kit.audit.tape.tape import Tape

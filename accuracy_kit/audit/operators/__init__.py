@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from accuracy_kit.audit import ranks
 from accuracy_kit.audit.operators import choices, judging, reference, script, slopes
 from accuracy_kit.audit.operators.calls import Call, kind_of, places_to_judge, with_strides
 from accuracy_kit.audit.operators.judging import Miss
 from accuracy_kit.audit.results import Fault, Outcome, judged
 from accuracy_kit.audit.sites import Site
-from accuracy_kit.audit.tape import exchanges
+from accuracy_kit.audit.tape import exchanges, ranks
 from accuracy_kit.audit.tape.copies import is_readable
 from accuracy_kit.audit.tape.entries import items_in
 from accuracy_kit.audit.tracer import Done, Observer, Tracer

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from accuracy_kit.audit import ranks
 from accuracy_kit.audit.precision import autocasting, widened
+from accuracy_kit.audit.tape import ranks
 from accuracy_kit.audit.tape.entries import (
     Entry,
     Exchange,

@@ -19,7 +19,7 @@ from accuracy_kit.checks.token_weights import TokenWeights
 from accuracy_kit.records.steps import Merged, Step
 
 _CODE = "ranks-share-data"
-_ALIKE, _ALIKE_UNDER_DROPOUT = 0.99, 0.3
+_EQUAL, _ALIKE, _ALIKE_UNDER_DROPOUT = 0.9999, 0.9, 0.3
 """Cosines between two ranks' gradients."""
 _RANKS = "the data-parallel ranks {readers[0]} and {readers[1]} "
 _WORKERS = "the workers {readers[0]} and {readers[1]} of a DataLoader on rank {rank} "
@@ -137,7 +137,12 @@ class SharedData(Check):
         ours, theirs = self._gradients[rank].sums, self._gradients[other].sums
         pairs = [(ours[name], theirs[name]) for name in ours.keys() & theirs.keys()]
         cosines = [a @ b / scale for a, b in pairs if (scale := np.linalg.norm(a) * np.linalg.norm(b))]
-        return bool(cosines) and bool(np.median(cosines) > (_ALIKE_UNDER_DROPOUT if self._is_random else _ALIKE))
+        if self._is_random and cosines and np.median(cosines) < _EQUAL:  # each rank drops other elements
+            return bool(np.median(cosines) > _ALIKE_UNDER_DROPOUT)
+        # Tensor parallelism by hand gives equal gradients to its replicas, and others to its shards.
+        sizes = [np.linalg.norm(a) for a, b in pairs if np.linalg.norm(a) * np.linalg.norm(b)]
+        telling = [cosine for cosine, size in zip(cosines, sizes, strict=True) if size > 1e-3 * np.median(sizes)]
+        return bool(telling) and min(telling) > _ALIKE
 
     def _among_workers(self) -> Iterator[Finding]:
         for (rank, loader), workers in self._loaders.items():
