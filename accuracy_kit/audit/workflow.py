@@ -22,8 +22,9 @@ from accuracy_kit.workflows.run import Request, under_torchrun
 from accuracy_kit.workflows.trials import Say, Trial
 
 _USUAL_STEP = 3  # by then a warm-up has left 0, and a stale cache has had updates to miss
-_STEPS_TO_SETTLE, _MOST_RERUNS = 17, 2
+_STEPS_TO_SETTLE = 17  # a loss scale halves with each overflow
 _TIMEOUT = 1800  # no step ends while the experiments run
+_ONE_STEP = "only one step was taken, so what goes wrong after an update could not show"
 
 
 def audit(
@@ -46,8 +47,7 @@ def audit(
     if step is None and not isinstance(profile, CommandProfile) and profile.resume:
         raise ProfileError(f"{name} resumes from {profile.resume}. Give --step with a step after that checkpoint's.")
     first = profile.first_step if isinstance(profile, CommandProfile) else 0
-    last = profile.steps
-    plan = plan_for(step, first, last, draws)
+    plan = plan_for(step, first, profile.steps, draws)
     if isinstance(profile, CommandProfile):
         trial = trial.with_settings(checkpoint="")  # it is stopped before it saves one
     if "timeout" not in profile.model_fields_set:
@@ -55,33 +55,69 @@ def audit(
     out = folders.claim_empty(request.out, f"{name}-audit")
     trial.say_limits(say)
     say(f"auditing step {plan.step} of {name}")
-    record, error = _attempt(trial, plan, skipped, out)
-    for _ in range(_MOST_RERUNS):
-        # Only a run tells how many steps a script takes, where one resumes by itself, and which have finite numbers.
-        first, reached = record.metadata.first_step or first, record.metadata.steps
-        if (record.metadata.failure or "").startswith(command.too_few_steps(reached, plan.last_step)):
-            last = reached
-        fitted = plan_for(step, first, last, draws)
-        fitted = fitted if step else _with_finite_numbers(record, fitted, last)
-        if fitted == plan:
-            break
-        say(f"that step does not suit the training; auditing step {fitted.step} in another run")
-        _clear(out)
-        plan, (record, error) = fitted, _attempt(trial, fitted, skipped, out)
-    found = verdict.judge(record, plan.step, [], skipped)
-    notes = ["only one step was taken, so what goes wrong after an update could not show"] * (
-        plan.last_step == first + 1
-    )
+    runs = _Runs(trial, plan._replace(skipped=skipped), out, say)
+    # Only a run tells how many steps a script takes, where one resumes by itself, and which have finite numbers.
+    first, last = runs.record.metadata.first_step or first, runs.steps_if_too_few or profile.steps
+    fitted = plan_for(step, first, last, draws)
+    runs.again(fitted.step, fitted.last_step, "that step does not fit the training's")
+    spoiled = [found for found in review_of(runs.record).findings if found.code == "non-finite"]
+    if step is None and spoiled and first < spoiled[0].step < fitted.step:
+        runs.again(spoiled[0].step, spoiled[0].step, "an earlier step has the first NaN, and its cause")
+    elif step is None and fitted.step in runs.record.skipped_steps.to_pylist():
+        later = min(fitted.step + _STEPS_TO_SETTLE, last or fitted.step + _STEPS_TO_SETTLE)
+        runs.again(later, later, "the loss scale has overflowed")
+        later = runs.steps_if_too_few or later
+        runs.again(later, later, "the training is shorter")
+    notes = [_ONE_STEP] if runs.plan.last_step == first + 1 else []
+    found = verdict.judge(runs.record, runs.plan.step, notes, skipped)
     shards = [name for outcome in found.experiments for name in outcome.shards]
     if shards and any(finding.code == "replicas-differ" for finding in found.checked):
-        say("the ranks hold shards that were cut by hand; auditing again with those declared")
-        _clear(out)
-        declared = trial.with_settings(**{"record.per_rank": [*profile.record.per_rank, *map(glob.escape, shards)]})
-        record, error = _attempt(declared, plan, skipped, out)
+        runs.declare([*profile.record.per_rank, *map(glob.escape, shards)])
         notes.append(f"each rank holds its own shard of {listed(shards, 3)}. For `run`, name them in record.per_rank")
-    if error:
-        quote(error)
-    return verdict.judge(record, plan.step, notes, skipped)
+        found = verdict.judge(runs.record, runs.plan.step, notes, skipped)
+    if runs.error:
+        quote(runs.error)
+    # A NaN that comes of uninitialised memory need not come again.
+    is_lost = not any(finding.code == "non-finite" for finding in found.checked)
+    return replace(found, checked=[*spoiled, *found.checked]) if is_lost else found
+
+
+class _Runs:
+    """The latest takes the place of those before it."""
+
+    def __init__(self, trial: Trial, plan: Plan, out: Path, say: Say) -> None:
+        self._trial, self.plan, self._out, self._say = trial, plan, out, say
+        self._run()
+
+    def _run(self) -> None:
+        # The folder was new or empty, so all that it holds is an earlier run's.
+        for path in self._out.iterdir() if self._out.exists() else ():
+            (shutil.rmtree if path.is_dir() and not path.is_symlink() else Path.unlink)(path)
+        planned = replace(self._trial, variables={AUDIT_VARIABLE: json.dumps(self.plan._asdict())})
+        self.error: TrainingError | None = None
+        try:
+            self.record: Record = planned.until(self.plan.last_step).run(self._out)
+        except TrainingError as error:
+            if not (self._out / store.FILE_NAME).exists():
+                raise
+            self.record, self.error = stored(self._out / store.FILE_NAME), error
+
+    @property
+    def steps_if_too_few(self) -> int | None:
+        metadata = self.record.metadata
+        is_short = (metadata.failure or "").startswith(command.too_few_steps(metadata.steps, self.plan.last_step))
+        return metadata.steps if is_short else None
+
+    def again(self, step: int, last_step: int, reason: str) -> None:
+        if (step, last_step) != self.plan[:2]:
+            self._say(f"{reason}; auditing step {step} in another run")
+            self.plan = self.plan._replace(step=step, last_step=last_step)
+            self._run()
+
+    def declare(self, per_rank: list[str]) -> None:
+        self._say("the ranks hold shards that were cut by hand; auditing again with those declared")
+        self._trial = self._trial.with_settings(**{"record.per_rank": per_rank})
+        self._run()
 
 
 def plan_for(step: int | None, first: int, last: int | None, draws: bool) -> Plan:
@@ -98,37 +134,3 @@ def plan_for(step: int | None, first: int, last: int | None, draws: bool) -> Pla
     end = max(wanted, first + 2)
     end = min(end, last or end)
     return Plan(min(wanted, end), end, draws)
-
-
-def _with_finite_numbers(record: Record, usual: Plan, last: int | None) -> Plan:
-    """The first step with a NaN still has its cause in it. A loss scale that overflows needs time to come down."""
-    if spoiled := [
-        found.step
-        for found in review_of(record).findings
-        if found.code == "non-finite" and 0 < found.step <= usual.step
-    ]:
-        step = max(min(spoiled), record.metadata.first_step + 1)
-        return usual._replace(step=step, last_step=step)
-    if usual.step in record.skipped_steps.to_pylist():
-        later = usual.step + _STEPS_TO_SETTLE
-        step = min(later, last or later)
-        return usual._replace(step=step, last_step=step)
-    return usual
-
-
-def _attempt(trial: Trial, plan: Plan, skipped: Sequence[str], out: Path) -> tuple[Record, TrainingError | None]:
-    planned = replace(trial, variables={AUDIT_VARIABLE: json.dumps(plan._replace(skipped=skipped)._asdict())}).until(
-        plan.last_step
-    )
-    try:
-        return planned.run(out), None
-    except TrainingError as error:
-        if not (out / store.FILE_NAME).exists():
-            raise
-        return stored(out / store.FILE_NAME), error
-
-
-def _clear(out: Path) -> None:
-    """The folder was new or empty, so all that it holds is the first run's."""
-    for path in out.iterdir():
-        (shutil.rmtree if path.is_dir() and not path.is_symlink() else Path.unlink)(path)

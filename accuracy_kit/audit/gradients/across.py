@@ -108,7 +108,16 @@ def _accounts(everyone: list[_Told], final: Sketches) -> Iterator[tuple[slice, S
     yield from ((slice(start, None), final) for start in range(max(counts)))
     for end in range(max(counts), 0, -1) if len(counts) == 1 else ():
         after = _whole(told.passes[end - 1].after for told in everyone)
+        # An edit that multiplies or divides by a count of ranks is a reduction, and must be right.
+        usual = _factor(final, after, after)
+        after = {name: own for name, own in after.items() if not _is_reduced(final.get(name), usual * own)}
         yield from ((slice(start, end), after) for start in range(end) if after)
+
+
+def _is_reduced(later: Any, earlier: np.ndarray) -> bool:
+    counts = [some for some in range(2, ranks.count() + 1) if ranks.count() % some == 0]
+    factors = [*counts, *(1 / some for some in counts)] if later is not None else []
+    return any(size(later - factor * earlier) < _FLOOR * size(later) for factor in factors)
 
 
 def _apart(ranks_boxes: Iterable[Boxes]) -> set[str]:
