@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from accuracy_kit.checks import findings_of, notes_on
-from accuracy_kit.checks.registry import BUILT_IN, CAUSES
+from accuracy_kit.checks.registry import AUDITS, BUILT_IN, CAUSES
 from accuracy_kit.compare.scope import Scope
 from accuracy_kit.verdicts import compare
 from catalogue import BUGS, CASES, CORRECT, TRAININGS
@@ -64,7 +64,7 @@ def test_the_table_is_complete():
     assert told.format(len(reported), *counts) in " ".join(PAGE.split())
     assert f"{len(CORRECT)} other correct trainings" in PAGE
     listed = {code for row in ROWS for code in re.findall(r"`([\w-]+)`", row[1])}
-    assert listed >= {*CAUSES, *(code for check in BUILT_IN.values() for code in check.codes)}
+    assert listed >= {*AUDITS, *CAUSES, *(code for check in BUILT_IN.values() for code in check.codes)}
 
 
 @caught_by("One run")
