@@ -14,7 +14,7 @@ from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.utils._python_dispatch import TorchDispatchMode, _push_mode
 
 from accuracy_kit import patching
-from accuracy_kit.audit.sites import ModuleCall, Site, current_line, named_arguments
+from accuracy_kit.audit.sites import ModuleCall, Site, current_line, fields_of, named_arguments
 from accuracy_kit.audit.tape.copies import copy_if_readable, is_readable
 from accuracy_kit.audit.tape.entries import Mark, items_in, mapped
 from accuracy_kit.audit.tape.tape import Context, Tape
@@ -71,7 +71,7 @@ class Tracer(TorchDispatchMode):
         self.call: ModuleCall | None = None
         self.backward_depth = 0
         self.failure: Exception | None = None
-        self.has_ended = False
+        self.has_ended = self._is_waiting = False
         self.is_paused = False
         """An observer is computing, which is no part of the step."""
         self._find_names, self._names = names, dict[int, str]()
@@ -82,8 +82,16 @@ class Tracer(TorchDispatchMode):
         self._undo = ExitStack()
 
     def begin(self) -> None:
+        """A block of portable numerics that is open now would take this mode off the stack in place of its own."""
         self.patch()
-        _push_mode(self)
+        self._is_waiting = bool(torch._C._len_torch_dispatch_stack())
+        if not self._is_waiting:
+            _push_mode(self)
+
+    def _join(self) -> None:
+        if self._is_waiting:
+            self._is_waiting = False
+            _push_mode(self)
 
     def patch(self) -> None:
         # Scripts keep `Function.apply` from before, and that looks this one up at each call.
@@ -188,6 +196,7 @@ class Tracer(TorchDispatchMode):
         apply = super(_SingleLevelFunction, function).apply  # type: ignore[misc]
         if not self.is_on:
             return apply(*args, **kwargs)
+        self._join()
         frame = _Function(self.context().cuts_all, self._blocks)
         if torch.is_grad_enabled():
             self._note_origin(torch._C._autograd._get_sequence_nr())
@@ -225,6 +234,7 @@ class Tracer(TorchDispatchMode):
     def _module_call(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_on:
             return original(module, *args, **kwargs)
+        self._join()
         outer, function = self.call, self._functions[-1] if self._functions else None
         is_first_within = function is not None and function.blocks_at_module is None
         if function and is_first_within:
@@ -252,15 +262,19 @@ class Tracer(TorchDispatchMode):
         is_training = not self.context().cuts_all
         # The names are those of the model's `forward`, and not of a wrapper's.
         named = named_arguments(modules.unwrapped(call.module), args, kwargs) if is_training else {}
-        if call.outer is None and is_training:
+        fields, is_outermost = fields_of(named), call.outer is None
+        kept = fields if is_outermost else {name: item for name, item in fields.items() if _describes_tokens(item)}
+        copies = {id(item): copy_if_readable(item) for item in kept.values()}
+        call.fields = {name: copies[id(item)] for name, item in kept.items()}
+        if is_outermost and is_training:
             self.outermost.append(call)
-            call.arguments = mapped(copy_if_readable, named, torch.Tensor)
-            for _, tensor in tensors_in("", named):
-                if tensor.is_floating_point() and is_readable(tensor):
+            call.arguments = mapped(lambda item: copies.get(id(item), item), named, torch.Tensor)
+            for tensor in fields.values():
+                if is_readable(tensor) and tensor.is_floating_point():
                     self.tape.values.add_source(tensor)
         else:
-            call.arguments = {name: copy_if_readable(item) for name, item in named.items() if _describes_tokens(item)}
-        self._pass(call, named, False)
+            call.arguments = {name: item for name, item in call.fields.items() if name in named}
+        self._pass(call, fields, False)
 
     def _pass(self, call: ModuleCall, values: Any, is_exit: bool) -> None:
         self.tape.context = self.context()

@@ -47,6 +47,8 @@ class Auditor(Listener):
         self._undo.enter_context(
             patching.replaced(torch.autograd.Variable, "_execution_engine", Engine(self._backward))
         )
+        # Once TorchScript has optimized a function, that has a backward of its own.
+        self._undo.enter_context(torch.jit.optimized_execution(False))
         self._reached, self._backward_depth = -1, 0
         self._is_traced = False
 

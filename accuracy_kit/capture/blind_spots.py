@@ -112,7 +112,7 @@ class BlindSpots(Listener):
 
 def _derived_weights(module: nn.Module) -> list[torch.Tensor]:
     """Pruning and the norms of weights compute them anew for each pass, from recorded parameters."""
-    sources = (key.rpartition("_") for key in module._parameters)
+    sources = (key.rpartition("_") for key, _ in module._parameters.items())
     derived = (vars(module).get(name) for name, _, ending in sources if ending in ("orig", "v"))
     return [item for item in derived if isinstance(item, torch.Tensor)]
 

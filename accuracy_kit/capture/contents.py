@@ -120,6 +120,8 @@ def _dense(name: str, value: torch.Tensor | np.ndarray) -> list[tuple[str, torch
 
 @unintercepted
 def _unpacked(name: str, tensor: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
+    if tensor.layout == torch.jagged:  # a wrapper, which cannot run operators here
+        return [(f"{name}.{key.lstrip('_')}", getattr(tensor, key)) for key in tensor.__tensor_flatten__()[0][:2]]  # type: ignore[attr-defined]
     if tensor.is_nested:
         return [(f"{name}.{place}", part) for place, part in enumerate(tensor.unbind())]
     if tensor.is_quantized:

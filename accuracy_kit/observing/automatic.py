@@ -63,7 +63,9 @@ class _Starter:
             self._optimizers.append(weakref.ref(optimizer))
 
     def on_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        is_trained = self._is_waiting and any(parameter.requires_grad for parameter in module.parameters())
+        # Within `torch.func.grad`, the model holds stand-ins for its weights.
+        is_ready = self._is_waiting and not torch._C._are_functorch_transforms_active()
+        is_trained = is_ready and any(parameter.requires_grad for parameter in module.parameters())
         if is_trained and (hooks := self._start(module)):
             hooks.on_forward(module, args, kwargs)
 

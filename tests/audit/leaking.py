@@ -325,3 +325,61 @@ def decoder_reads_the_sources_padding(bug):
         return F.cross_entropy(logits.flatten(0, 1), ids.flip(1).T[1:-2].flatten())
 
     fit(model, loss_of, tokens())
+
+
+class _Batched(Transformer):
+    def forward(self, batch):
+        return super().forward(batch["input_ids"], attention_mask=batch["attention_mask"])
+
+
+@faulty("padding-leak", ATTENTION, "padding")
+def batch_in_a_dictionary(bug):
+    model, mask = (
+        _Batched(causal if bug else _masked, attend_first=_masked),
+        (LENGTH - LENGTHS[:, None] <= POSITIONS).long(),
+    )
+    fit(model, lambda ids: model({"input_ids": ids, "attention_mask": mask})[:, -1].square().mean())
+
+
+@faulty("future-leak", ATTENTION, "future")
+def one_hot_labels(bug):
+    model = Transformer(_everything if bug else causal)
+    fit(model, lambda ids: -(model(ids[:, :-1]).log_softmax(-1) * F.one_hot(ids[:, 1:], VOCABULARY).float()).mean())
+
+
+@faulty("document-leak", ATTENTION, "documents")
+def documents_by_a_mask_in_blocks(bug):
+    numbers = (PACKED == 0).cumsum(1)
+    model = Transformer(causal if bug else _within(numbers), attend_first=_within(numbers))
+    mask = lower() & (numbers[:, :, None] == numbers[:, None])
+    fit(model, lambda ids: next_token_loss(model(ids, mask=mask[:, None]), ids))
+
+
+class _Denoiser(nn.Module):
+    def __init__(self, spread):
+        super().__init__()
+        self.time, self.out, self.spread = nn.Linear(1, WIDTH), nn.Linear(WIDTH, WIDTH), spread
+
+    def forward(self, x, t):
+        return self.out((x.flatten(0, 1) + self.spread(self.time(t[:, None]))).tanh()).view(x.shape)
+
+
+@faulty("sample-leak", "_Denoiser", "samples")
+def timestep_of_another_sample(bug):
+    model = _Denoiser(lambda rows: rows.repeat(3, 1) if bug else rows.repeat_interleave(3, 0))
+    fit(model, lambda _: model(torch.randn(BATCH, 3, WIDTH), torch.rand(BATCH)).square().mean())
+
+
+@correct("future")
+def source_resembles_its_target():
+    model = _Translator()
+    fit(model, lambda ids: F.cross_entropy(model(ids.T, ids.T[:-1], None, False).flatten(0, 1), ids.T[1:].flatten()))
+
+
+@correct("samples", "future")
+def experts_choose_their_tokens():
+    def chosen(x):
+        scores, rows = x.flatten(0, 1)[:, 0].sigmoid().topk(20)
+        return torch.zeros_like(x).flatten(0, 1).index_add(0, rows, x.flatten(0, 1)[rows] * scores[:, None]).view_as(x)
+
+    fit(Transformer(mlp=Applied(chosen)))

@@ -310,3 +310,27 @@ def loss_that_keeps_its_gradient_in_the_logits(bug):
         lambda ids: Loss.apply(model(ids).flatten(0, 1), F.pad(ids[:, 1:], (0, 1), value=-100).flatten()),
         dtype=BF16,
     )
+
+
+@faulty("gradient-wrong", MLP, "functions")
+def rounds_only_a_constant(bug):
+    scale = torch.tensor(2.4)
+    _fit_with(_function(lambda x: x * scale.round(), lambda x, upstream: upstream * (-2 if bug else 2)))
+
+
+@faulty("gradient-wrong", MLP, "gradients")
+def estimator_forgets_the_scale(bug):
+    _fit_with(_function(lambda x: (x * 20).round() / 20, lambda x, upstream: upstream * (20 if bug else 1)))
+
+
+@correct("gradients", "samples", note="on average")
+def implicit_reparameterisation():
+    _fit_with(lambda x: torch.distributions.Beta(x.exp(), 2.0).rsample())
+
+
+@correct("gradients", "future")
+def scripted():
+    def gelu(x: torch.Tensor) -> torch.Tensor:
+        return x * 0.5 * (1.0 + torch.tanh(0.79788456 * x * (1 + 0.044715 * x * x)))
+
+    fit(Transformer(mlp=torch.jit.trace(Applied(torch.jit.script(gelu)), torch.ones(1, WIDTH))))

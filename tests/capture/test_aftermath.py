@@ -297,3 +297,18 @@ def test_a_trainer_with_evaluation_and_a_moving_average(tmp_path):
     assert answer("compare", tmp_path / "b", tmp_path / "a", "--strict")["unseen"] == []
     assert answer("compare", tmp_path / "c", tmp_path / "a", expect=1)["first"]["kind"] == "saved"
     assert {step for step, *_ in rows(tmp_path / "a", "evaluation")} == {1, 2}
+
+
+def test_a_jagged_result_and_a_scripted_part_are_recorded(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4), torch.jit.script(nn.Linear(4, 4)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    jagged = torch.nested.nested_tensor([torch.ones(2, 4), torch.ones(3, 4)], layout=torch.jagged)
+    with Recorder(model, optimizer, tmp_path / "run") as recorder:
+        for _ in range(3):
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            with torch.no_grad():
+                model[0](jagged)
+    names = set(open_record(tmp_path / "run").of_kind("evaluation")["name"].to_pylist())
+    assert (recorder.failure, names) == (None, {"0.output.values", "0.output.offsets"})

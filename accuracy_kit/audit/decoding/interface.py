@@ -88,6 +88,8 @@ def are_tokens(item: Any) -> TypeGuard[torch.Tensor]:
 
 def interface_of(module: nn.Module) -> Interface | None:
     # A library may have put a `forward(*args, **kwargs)` of its own on the instance.
+    if isinstance(module, torch.jit.ScriptModule):
+        return None
     declared = parameters_of(module.forward) or parameters_of(type(module).forward)
     if not declared:
         return None

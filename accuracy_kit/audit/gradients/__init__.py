@@ -10,6 +10,7 @@ from accuracy_kit.audit.gradients.recomputation import Recomputation
 from accuracy_kit.audit.gradients.stale import History
 from accuracy_kit.audit.gradients.weights import Weights
 from accuracy_kit.audit.results import Outcome
+from accuracy_kit.audit.sites import ModuleCall
 from accuracy_kit.audit.tracer import Tracer
 from accuracy_kit.capture.recording import Recording
 
@@ -32,6 +33,13 @@ class Gradients:
 
         def of_weights() -> list[Outcome]:
             own, across, recomputed = weights.outcomes(self.history.faults)
+            if across.faults and any(map(_compresses, self._tracer.outermost)):
+                across = Outcome(across.name, "inapplicable", "a hook of torch's compresses the gradients")
             return [own, across, self._recomputation.outcome(recomputed, own)]
 
         yield ["gradients", "gradients across ranks", "recomputation"], of_weights
+
+
+def _compresses(call: ModuleCall) -> bool:
+    hooks = getattr(call.module, "_comm_hooks", ())
+    return any(hook.__module__.endswith(("powerSGD_hook", "quantization_hooks")) for hook, _ in hooks)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from accuracy_kit.audit.gradients.errors import Errors, difference, size
+from accuracy_kit.audit.gradients.errors import Errors, and_others, difference, size
 from accuracy_kit.audit.gradients.passes import Boxes, Received, Sketches
 from accuracy_kit.audit.gradients.reference import Reference, Slope
 from accuracy_kit.audit.results import Fault, Outcome, judged
@@ -73,8 +73,11 @@ def outcome(shares: Sequence[Share], received: Received, excused: set[str], is_f
     # Ranks that get other gradients under one name hold weights of their own.
     apart, unequal = _apart(told.received for told in everyone), _apart(ranks.gathered(received.initial_weights))
     everyone = [told.renamed({name: f"{name}@rank{rank}" for name in apart}) for rank, told in enumerate(everyone)]
+    is_coupled = any(ranks.gathered(any(share.reference.is_coupled for share in shares)))
     if any(told.is_faulty for told in everyone):
         return Outcome(_NAME, "inapplicable", "the gradients are wrong on one rank already")
+    if not is_coupled and apart and apart >= {name for name, _ in received.boxes}:
+        return Outcome(_NAME, "inapplicable", "the ranks' gradients are not reduced in this step")
     # Pipeline stages may each have a factor of their own, so a rank judges the weights that it computes on.
     final = _whole(told.received for told in everyone)
     names = (everyone[ranks.own()].held & final.keys()).difference(*(told.excused for told in everyone))
@@ -183,7 +186,7 @@ class _Fit:
         name = max(wrong, key=lambda name: (size(self._wide.get(name, 0.0)), name))
         told = f"over all ranks, the gradient of {name} {difference(self._real.get(name), self._wide.get(name))}"
         told += ", by the measure of the other weights" if self.errors.right else ""
-        told += f", and {count(len(wrong) - 1, 'other')} are wrong too" if len(wrong) > 1 else ""
+        told += and_others(len(wrong) - 1)
         return Fault("gradient-wrong", f"{told}. {_cause(shares)}", name.rpartition(".")[0] or None)
 
     def lost_slope(self, shares: Sequence[Share]) -> list[Fault]:

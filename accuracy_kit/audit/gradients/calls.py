@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from accuracy_kit.audit.precision import Randomness, autocast_now
 from accuracy_kit.audit.sites import Site
-from accuracy_kit.audit.tape import exchanges
+from accuracy_kit.audit.tape import exchanges, ranks
 from accuracy_kit.audit.tape.copies import are_equal, copy_if_readable, is_readable
 from accuracy_kit.audit.tape.entries import items_in, mapped
 from accuracy_kit.audit.tracer import Done, Observer, Tracer
@@ -17,7 +18,16 @@ from accuracy_kit_kernels.dispatch import is_wrapper
 _MOST_BYTES, _MOST_ALIKE = 1 << 30, 16
 """Beyond either, only the first call with each set of shapes is kept."""
 _COPYING = ("clone", "detach", "empty", "_to_copy", "lift_fresh")
-_STEPPING = ("round", "floor", "ceil", "trunc", "sign", "sgn", "bucketize", "heaviside", "bernoulli", "fake_quantize")
+STEPPING = ("round", "floor", "ceil", "trunc", "sign", "sgn", "bucketize", "heaviside", "fake_quantize")
+SAMPLING = ("bernoulli", "multinomial", "poisson", "binomial", "_standard_gamma", "_sample_dirichlet")
+"""What these draw, and how much, depends on their input."""
+
+
+def is_stepping(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    name, first = func.overloadpacket.__name__, next(items_in(args, torch.Tensor), None)
+    if first is None or not first.is_floating_point():
+        return False
+    return name.startswith(STEPPING) or (name == "_to_copy" and not kwargs.get("dtype", first.dtype).is_floating_point)
 
 
 @dataclass
@@ -29,7 +39,8 @@ class Traits:
     communicates: bool = False
     computes: bool = False
     has_steps: bool = False
-    """It rounds, so that its true slope is zero."""
+    """It rounds something, which then has no slope."""
+    samples: bool = False
     dtypes: set[torch.dtype] = field(default_factory=set)
 
 
@@ -86,8 +97,8 @@ class Calls(Observer):
             weights = (item for item in tensors if isinstance(item, torch.nn.Parameter) and item.requires_grad)
             traits.is_structural |= any(id(weight) not in given for weight in weights)
             traits.computes |= not (func.is_view or name.startswith(_COPYING))
-            is_truncating = name == "_to_copy" and not kwargs.get("dtype", tensors[0].dtype).is_floating_point
-            traits.has_steps |= tensors[0].is_floating_point() and (name.startswith(_STEPPING) or is_truncating)
+            traits.has_steps |= is_stepping(func, args, kwargs)
+            traits.samples |= name in SAMPLING and not isinstance(args[-1], float)  # unlike dropout's mask
         return None
 
     def before_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Done:
@@ -97,9 +108,12 @@ class Calls(Observer):
         is_kept = needs and torch.is_grad_enabled() and self._has_room(function, tensors)
         call = self._copied(function, args, kwargs, needs) if is_kept else None
         self._running.append((traits, self._tracer.call, set(map(id, tensors))))
+        collectives = _count_of_collectives()
 
         def done(result: Any) -> None:
             self._running.pop()
+            if collectives != _count_of_collectives() and not traits.is_structural:  # past the dispatcher
+                traits.is_structural = traits.communicates = True
             results = list(result) if isinstance(result, tuple) else [result]
             traits.is_structural |= any(is_wrapper(type(item)) for item in items_in(results, torch.Tensor))
             nodes = (item.grad_fn for item in items_in(results, torch.Tensor))
@@ -146,6 +160,11 @@ class Calls(Observer):
                 self.kept.append(call)
 
         return done
+
+
+def _count_of_collectives() -> int:
+    groups: Any = dist.distributed_c10d._world.pg_map if ranks.count() > 1 else ()
+    return sum(group._get_sequence_number_for_group() for group in groups if group.size() > 1)
 
 
 def _needs_gradient(item: Any) -> bool:

@@ -51,3 +51,9 @@ def difference(real: Any, slope: Any) -> str:
     if np.count_nonzero(slope) > 1 and size(real - factor * slope) < 0.1 * size(real - slope):
         return f"is {factor:.3g} times the slope of the loss"
     return f"is about {share(size(real - slope) / size(slope))} off the slope of the loss"
+
+
+def and_others(count: int) -> str:
+    return (
+        "" if not count else ", and one other is wrong too" if count == 1 else f", and {count:,} others are wrong too"
+    )

@@ -17,6 +17,7 @@ from accuracy_kit.reports.layout import count, share
 
 _BLURRED = 0.5
 """A test that would admit an error of this size has shown nothing."""
+_MOST_SURROGATE = 5
 
 
 class Verdict(NamedTuple):
@@ -49,6 +50,9 @@ class Functions:
     def quantizes(self, entry: FunctionCall) -> bool:
         traits = self._calls.traits[entry.function]
         return traits.has_steps or any(dtype.is_floating_point and dtype.itemsize == 1 for dtype in traits.dtypes)
+
+    def samples(self, entry: FunctionCall) -> bool:
+        return self._calls.traits[entry.function].samples
 
     def outcome(self) -> Outcome:
         found: dict[tuple[Any, str], tuple[Call, Verdict]] = {}
@@ -104,6 +108,8 @@ def _judge(call: Call, traits: Traits) -> Verdict:
             return Verdict("plain")
         if not traits.is_structural:
             return Verdict("deliberate", "passes its input on and sets the gradient itself, which is taken as meant")
+    if traits.samples and not traits.is_structural:
+        return Verdict("deliberate", "draws samples, so its gradient can only be right on average")
     gradients = [call.gradients[place] if place < len(call.gradients) else None for place in call.needs]
     upstream = [item for item in call.upstream if is_readable(item)]
     if traits.is_structural or not any(map(size_of, upstream)) or not all(item.isfinite().all() for item in upstream):
@@ -166,7 +172,15 @@ def _against_differences(
             break
     if best and best[1] <= 1 and best[0] < _BLURRED:
         return Verdict("right", sensitivity=best[0])
-    if is_flat or traits.has_steps:
+    if traits.has_steps and slopes.is_rounded(call, place):
+        # A learnt step size has a gradient that is scaled on purpose.
+        is_large = is_readable(gradient) and gradient.ndim > 1 and min(gradient.shape[-2:]) > 1
+        ratio = slopes.coarse_ratio(call, place, gradient) if is_large else 1.0
+        if not 1 / _MOST_SURROGATE < ratio < _MOST_SURROGATE:
+            told = f"gives {_argument(call, place)} {ratio:.2g} times its forward's slope, rounding apart"
+            return Verdict("wrong", told, _BLURRED)
+        return _straight_through(call, place)
+    if is_flat:
         return _straight_through(call, place)
     if best is None:
         return Verdict("unable", f"gives no finite results when {_argument(call, place)} is moved a little")

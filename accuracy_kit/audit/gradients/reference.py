@@ -14,7 +14,7 @@ from accuracy_kit.audit.gradients.functions import Functions
 from accuracy_kit.audit.gradients.passes import Pass, Passes, Sketches
 from accuracy_kit.audit.tape import ranks
 from accuracy_kit.audit.tape.copies import leaves_behind, sketch_of
-from accuracy_kit.audit.tape.entries import Entry, Exchange, FunctionCall, Mark, Value
+from accuracy_kit.audit.tape.entries import Entry, Exchange, FunctionCall, Mark, Operation, Value
 from accuracy_kit.audit.tape.replay import Replay, flattened, needed_for
 from accuracy_kit.audit.tape.tape import Tape
 
@@ -43,11 +43,8 @@ class Reference:
         needed = needed_for(self.roots, earlier + own)
         values = {value for entry in needed for value in entry.outputs}
         leaves = [use.value for entry in needed for use in entry.uses if use.value.leaf is not None and not use.is_cut]
-        earlier_results = [
-            value.leaf for value in (*leaves, *self.roots) if value.leaf is not None and not value.leaf.is_leaf
-        ]
-        self.beyond = [weight for tensor in earlier_results for weight in leaves_behind(tensor.grad_fn)]
-        """They get gradients through something that was computed before the step, or on another thread."""
+        self.beyond = [weight for value in _lost(needed, self.roots) for weight in leaves_behind(value.node)]
+        """They get gradients by a way that the tape lacks, as through what was computed before the step."""
         self.coupling = {
             entry.function.__qualname__
             for entry in opened
@@ -85,6 +82,26 @@ class Reference:
                 for name, sketch in self._passes.sketches_of(value.leaf, tensor.grad).items():
                     weights[name] += sketch
         return Slope(dict(weights), marks, [sketch_of(end) for end in ends if end is not None])
+
+
+def _lost(entries: list[Entry], roots: list[Value]) -> set[Value]:
+    """The values that have a history in the training, and none on the tape."""
+    sloped: set[Value] = set()
+    lost: set[Value] = set()
+
+    def has_slope(value: Value) -> bool:
+        if value in sloped or value.memory.is_written or (value.leaf is not None and value.leaf.is_leaf):
+            return True
+        lost.update([] if value.node is None else [value])
+        return value.node is not None
+
+    for entry in entries:
+        slopes = [has_slope(use.value) for use in entry.uses if not use.is_cut]
+        if any(slopes) or (isinstance(entry, Operation) and entry.name == "_restarted"):
+            sloped.update(filter(None, entry.outputs))
+    for root in roots:
+        has_slope(root)
+    return lost
 
 
 def _keep(marks: dict[Mark, np.ndarray], mark: Any, gradient: torch.Tensor | None) -> None:

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
 
-from accuracy_kit.audit.gradients.calls import Call
+from accuracy_kit.audit.gradients.calls import Call, is_stepping
 from accuracy_kit.audit.precision import Widening, autocasting, gap, is_float, rounding_of, size_of, widened
 from accuracy_kit.audit.tape.copies import is_readable
-from accuracy_kit.audit.tape.entries import FunctionCall, Operation, mapped
+from accuracy_kit.audit.tape.entries import FunctionCall, Operation, items_in, mapped
 from accuracy_kit.audit.tape.replay import Replay, flattened, needed_for
 from accuracy_kit.audit.tracer import Tracer
 
@@ -117,6 +119,34 @@ def own_gradients(call: Call, is_jittered: bool) -> list[torch.Tensor | None]:
     return _gradients(
         [results[place] for place in places], [jittered(call.upstream[place]) for place in places], leaves
     )
+
+
+class _Rounding(TorchDispatchMode):
+    """Follows what is computed from one tensor, to see whether any of that is rounded."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__()
+        self._reached, self.is_seen = WeakIdKeyDictionary({tensor: True}), False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if any(item in self._reached for item in items_in((args, kwargs), torch.Tensor)):
+            self.is_seen |= is_stepping(func, args, kwargs or {})
+            self._reached.update(dict.fromkeys(items_in(result, torch.Tensor), True))
+        return result
+
+
+def is_rounded(call: Call, place: int) -> bool:
+    with _Rounding(tensor := call.arguments[place].clone()) as rounding:
+        called(call, {place: tensor})
+    return rounding.is_seen
+
+
+def coarse_ratio(call: Call, place: int, gradient: torch.Tensor) -> float:
+    """The gradient's own change of the result, over the real one for a move that takes in many steps of rounding."""
+    start = call.arguments[place]
+    slope, claimed = _difference(call, place, None, start, start.abs() * gradient.sign(), 0.3, [gradient])
+    return claimed / slope if slope else 1.0
 
 
 class Differences(NamedTuple):

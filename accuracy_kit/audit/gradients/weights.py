@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from accuracy_kit.audit.gradients import across
-from accuracy_kit.audit.gradients.errors import Errors, difference
+from accuracy_kit.audit.gradients.errors import Errors, and_others, difference
 from accuracy_kit.audit.gradients.functions import Functions
 from accuracy_kit.audit.gradients.passes import Passes, Received
 from accuracy_kit.audit.gradients.reference import Reference, Slope
@@ -56,8 +56,8 @@ class Weights:
         ]
         if unjudged := sorted(beyond | (fused if ranks.count() == 1 else set())):
             self._obstacle = (
-                f"the gradient of {listed(unjudged, 3)} comes from what was computed before the "
-                "step, on another thread, or past autograd"
+                f"the gradient of {listed(unjudged, 3)} takes a way that cannot be replayed, such as "
+                "a result of an earlier step, another thread or a transform of torch.func"
             )
         together = across.outcome(
             shares, self._received, hooked | beyond | passes.changed_on_arrival, bool(self._faults)
@@ -110,7 +110,7 @@ class Weights:
         name, region = self._parting(reference, errors.wrong, marks)
         call = _around(region)
         told = f"the gradient of {name} {difference(backward.delivered.get(name), wide.weights.get(name))}"
-        told += f", and {count(len(errors.wrong) - 1, 'other')} are wrong too" if len(errors.wrong) > 1 else ""
+        told += and_others(len(errors.wrong) - 1)
         place = f"in {call.name}" if call else "outside the model"
         is_recomputed = any(entry.is_recomputed for entry in region)
         if is_recomputed and name not in backward.delivered:

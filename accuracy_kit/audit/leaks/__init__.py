@@ -11,7 +11,7 @@ from accuracy_kit.audit.gradients.reference import Reference
 from accuracy_kit.audit.leaks import experiments, inputs
 from accuracy_kit.audit.leaks.inputs import Input, Reading
 from accuracy_kit.audit.leaks.labels import Labels, best_match, labels_in
-from accuracy_kit.audit.leaks.probe import Probe
+from accuracy_kit.audit.leaks.probe import BlindError, Probe
 from accuracy_kit.audit.results import Outcome
 from accuracy_kit.audit.tape import ranks
 from accuracy_kit.audit.tape.entries import Entry
@@ -25,6 +25,8 @@ _NOT_CLAIMED = {
     "documents": "no positions, lengths or mask show packed documents",
     "padding": "no mask or length shows a padded position",
 }
+_TELLING = ("inapplicable", "unable", "passed", "failed")
+"""Of the outcomes for several inputs, the last of these stands."""
 _MOST_PASSES, _MOST_INPUTS, _MOST_LEADERS = 16, 4, 4
 
 
@@ -98,23 +100,31 @@ class Leaks:
     def _examine(self, entries: list[Entry], elsewhere: Any, announce: Callable[[Any], None] | None) -> None:
         models = frozenset(id(entry.call.lineage()[0].module) for entry in entries if entry.call)
         wanted = {name for name in self.names if (name, models) not in self._tried}
+        sizes: set[int] = set()
         for readings in _readings(entries, *elsewhere)[:_MOST_INPUTS] if wanted else ():
-            probes = [Probe(reading, entries, self._gradients.functions.quantizes, announce) for reading in readings]
-            for name in (name for name in self.names if name in wanted):
+            is_secondary = readings[0].input.is_secondary
+            if is_secondary:
+                readings = [item for item in readings[:1] if item.layout.samples in sizes]
+            probes = [Probe(reading, entries, self._gradients.functions, announce) for reading in readings]
+            for name in self.names[: 1 if is_secondary else None] if probes else ():
                 known = self._found.get(name)
-                outcome = None if known and known.faults else self._outcome(name, probes)
-                self._tried.update([(name, models)] if outcome else [])
-                if outcome and (not known or outcome.faults or known.result == "inapplicable"):
-                    self._found[name] = outcome
+                if name in wanted and not (known and known.faults) and (outcome := self._outcome(name, probes)):
+                    self._tried.add((name, models))
+                    if name == "samples" and not outcome.notes and readings[0].layout.order == "samples first":
+                        sizes.add(readings[0].layout.samples)
+                    self._found[name] = max(known or outcome, outcome, key=lambda own: _TELLING.index(own.result))
 
     def _outcome(self, name: str, probes: list[Probe]) -> Outcome | None:
-        if name == "samples":
-            return experiments.samples(probes)
-        for probe in probes:
-            if outcome := getattr(experiments, name)(probe):
-                if self._draws and probe.reading.is_by_token and not probe.reading.is_foreign:
-                    outcome.picture = experiments.picture(probe, name)
-                return outcome
+        try:
+            if name == "samples":
+                return experiments.samples(probes)
+            for probe in probes:
+                if outcome := getattr(experiments, name)(probe):
+                    if self._draws and probe.reading.is_by_token and not probe.reading.is_foreign:
+                        outcome.picture = experiments.picture(probe, name)
+                    return outcome
+        except BlindError as error:
+            return None if probes[0].reading.input.is_secondary else Outcome(name, "unable", str(error))
         return None
 
 
@@ -124,7 +134,9 @@ def _readings(entries: list[Entry], tokens: list[torch.Tensor], labels: list[Lab
     from_data = inputs.downstream([item.value for item in given], entries)
     labels = [*labels_in(entries, from_data), *labels]
     found = {item: inputs.readings_of(item, entries, labels, from_data) for item in given}
-    matched = [own for own in found.values() if own and own[0].match and own[0].match.offset]
+    # A source may resemble its target. The decoder's tokens are those that are looked up last.
+    shifted = [own for own in found.values() if own and own[0].match and own[0].match.offset]
+    matched = list({own[0].match and (own[0].match.labels.entry or own[0].input): own for own in shifted}.values())
     others = [
         next(filter(None, (inputs.beside(item, first[0], entries) for first in matched)), own)
         for item, own in found.items()

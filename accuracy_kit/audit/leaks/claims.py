@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from itertools import chain
 
 import torch
 from torch.nn import functional
@@ -16,35 +16,32 @@ _POSITIONS = re.compile(r"(^|_)pos(itions?)?(_ids?)?$")
 _DOCUMENTS = re.compile(r"(^|_)(doc(ument)?s?|seq(uence)?)_(ids?|idx|index)$|^doc(ument)?s?$")
 _ENDS = re.compile(r"cu_?seq|offsets")
 _LENGTHS = re.compile(r"(^|_)(seq_?)?len(gth)?s$")
-_PREFIX = re.compile(r"^(decoder|encoder|src|source|tgt|target|memory|query|doc|text)(?=_|$)")
+_DESCRIBING = re.compile(r"mask|len|pos|label|type")
+_PREFIX = re.compile(r"^(decoder|encoder|src|source|tgt|target|memory|query|doc|text|chosen|rejected)(?=_|$)")
 
 
 def _arguments(reading: Reading) -> Iterator[tuple[str, torch.Tensor]]:
     """Those that were given beside its tokens. An encoder's mask is not the decoder's."""
     own = reading.input
-    side = _side(own.name)
     calls = own.call.lineage() if own.call else []
     for call in calls[calls.index(own.named_in) :] if own.named_in in calls else ():
-        for name, item in call.arguments.items():
-            is_beside = _side(name) == side or (not _side(name) and side in ("src", "source", "text"))
-            for field, tensor in _tensors(name, item) if is_beside or call is not own.named_in else ():
-                yield field, tensor.cpu()
+        tensors = {name: item for name, item in call.fields.items() if isinstance(item, torch.Tensor)}
+        others = {_side(name) for name in tensors if name != own.name and not _DESCRIBING.search(name)}
+        for name, tensor in tensors.items():
+            is_anothers = _side(name) != _side(own.name) and _side(name) in {*others, "decoder", "tgt", "target"}
+            if name != own.name and not (is_anothers and call is own.named_in):
+                yield name, tensor.cpu()
 
 
-def _tensors(name: str, item: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """Megatron keeps a packed batch's lengths in an object."""
-    if isinstance(item, torch.Tensor):
-        yield name, item
-    elif isinstance(item, list | tuple) and item and all(type(number) is int for number in item):
-        yield name, torch.tensor(item)
-    elif isinstance(item, dict) or "packed" in name:
-        fields = item if isinstance(item, dict) else getattr(item, "__dict__", {})
-        yield from ((str(key), value) for key, value in fields.items() if isinstance(value, torch.Tensor))
+def _made_within(reading: Reading) -> Iterator[tuple[str, torch.Tensor]]:
+    """The masks that a model makes for its layers."""
+    found = {name: item for call in reading.input.calls for name, item in call.fields.items() if _MASK.search(name)}
+    return ((name, item.cpu()) for name, item in found.items() if isinstance(item, torch.Tensor))
 
 
 def _side(name: str) -> str:
     found = _PREFIX.match(name)
-    return found[0] if found and not _DOCUMENTS.search(name) else ""
+    return found[0] if found and not _DOCUMENTS.search(name) else name.rpartition(".")[0].removeprefix("args")
 
 
 def _by_token(reading: Reading, tensor: torch.Tensor) -> torch.Tensor | None:
@@ -64,9 +61,10 @@ def is_causal(reading: Reading) -> str | None:
     """Why no output may depend on a later token, or None."""
     if reading.match and reading.match.offset:
         return "the labels are the next tokens"
-    if reading.match and not reading.match.labels.is_exact and reading.input.is_of_a_causal_model:
-        return "the model is a causal language model"  # whose fused loss shifts the labels itself
-    arguments = reading.input.named_in.arguments if reading.input.named_in else {}
+    is_unlabelled = not reading.has_labels or (reading.match and not reading.match.labels.is_exact)
+    if is_unlabelled and reading.input.ids is not None and reading.input.is_of_a_causal_model:
+        return "the model is a causal language model"  # it is distilled, or its fused loss shifts the labels itself
+    arguments = reading.input.named_in.fields if reading.input.named_in else {}
     if arguments.get("is_causal") is True or arguments.get("causal") is True:
         return "the model is told to be causal"
     square = (reading.layout.positions,) * 2
@@ -94,7 +92,7 @@ def labelled(reading: Reading) -> torch.Tensor:
 def padding(reading: Reading) -> tuple[torch.Tensor, str] | None:
     """The padded positions, and what tells so. Where a name leaves doubt, they must all hold one token."""
     ids = reading.ids
-    for name, tensor in _arguments(reading):
+    for name, tensor in chain(_arguments(reading), _made_within(reading)):
         for pads, is_sure in sorted(_paddings(reading, name, tensor), key=lambda found: found[1]):
             is_uniform = ids is not None and len(ids[pads].unique()) == 1 < int(pads.sum())
             if _lies_at_the_ends(pads) and (is_uniform or is_sure):
@@ -107,10 +105,19 @@ def _paddings(reading: Reading, name: str, tensor: torch.Tensor) -> Iterator[tup
     samples, positions, _ = reading.layout
     if _LENGTHS.search(name) and tensor.shape == (samples,) and tensor.max() <= positions:
         yield torch.arange(positions) >= tensor[:, None], False
-    elif _MASK.search(name) and not _OTHER_MASK.search(name) and (mask := _by_token(reading, tensor)) is not None:
+    elif (
+        (_MASK.search(name) or _is_nameless(name, tensor))
+        and not _OTHER_MASK.search(name)
+        and (mask := _by_token(reading, tensor)) is not None
+    ):
         is_additive = bool((mask < 0).any())
         yield mask != 0, is_additive or name.endswith("key_padding_mask")
         yield mask == 0, not is_additive and bool(_SURE_MASK.search(name))
+
+
+def _is_nameless(name: str, tensor: torch.Tensor) -> bool:
+    """A mask within a tuple."""
+    return name[-1].isdigit() and bool(((tensor == 0) | (tensor == 1)).all())
 
 
 def _lies_at_the_ends(pads: torch.Tensor) -> bool:
@@ -150,6 +157,8 @@ def documents(reading: Reading, pads: torch.Tensor | None) -> tuple[torch.Tensor
 
 def _starts(reading: Reading, name: str, tensor: torch.Tensor) -> torch.Tensor | None:
     shape = reading.layout.samples, reading.layout.positions
+    if _MASK.search(name) and tensor.ndim > 2 and tensor.shape[-2:] == (shape[1],) * 2 and len(tensor) in (1, shape[0]):
+        return _blocks(tensor.flatten(1, -3)[:, 0] if tensor.ndim > 3 else tensor).expand(shape)
     if tensor.is_floating_point() or not tensor.numel():
         return None
     if (own := _by_token(reading, tensor)) is not None and not _ENDS.search(name) and not _LENGTHS.search(name):
@@ -158,7 +167,8 @@ def _starts(reading: Reading, name: str, tensor: torch.Tensor) -> torch.Tensor |
             # A position that only repeats is padding's, or that of an image's patches.
             return changes & (own == own.min(1, keepdim=True).values) & (own < own.roll(1, 1))
         is_numbered = name.endswith("attention_mask") and tensor.max() > 1
-        return changes if is_numbered or _DOCUMENTS.search(name) else None
+        is_segment = name.startswith("segment") and (tensor.max() > 2 or bool(is_causal(reading)))  # unlike BERT's two
+        return changes if is_numbered or is_segment or _DOCUMENTS.search(name) else None
     if not _ENDS.search(name) and not _LENGTHS.search(name):
         return None
     ends = tensor if _ENDS.search(name) else tensor.cumsum(-1)
@@ -168,3 +178,13 @@ def _starts(reading: Reading, name: str, tensor: torch.Tensor) -> torch.Tensor |
     elif ends.ndim <= 2 and (ends[..., -1] == shape[1]).all() and ends.shape[:-1] in ((), shape[:1]):
         starts[(ends + shape[1] * torch.arange(shape[0])[:, None]).long()] = True
     return starts[:-1].view(shape)
+
+
+def _blocks(mask: torch.Tensor) -> torch.Tensor:
+    """A document starts where no later token may see an earlier one. A token that sees nothing else is padding."""
+    own = mask.diagonal(dim1=1, dim2=2).flatten().mode().values
+    is_seen = mask > -1e3 if mask.is_floating_point() and mask.min() < 0 else mask == own
+    positions = torch.arange(mask.shape[1])
+    earliest = torch.where(is_seen, positions, positions[:, None]).amin(2)
+    is_cut = earliest.flip(1).cummin(1).values.flip(1) == positions
+    return is_cut & ~functional.pad(is_cut[:, 1:], (0, 1), value=True)

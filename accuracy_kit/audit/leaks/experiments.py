@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from accuracy_kit.audit.leaks import claims
+from accuracy_kit.audit.leaks.inputs import Reading
 from accuracy_kit.audit.leaks.probe import Leak, Probe
 from accuracy_kit.audit.results import Fault, Outcome, judged
-from accuracy_kit.audit.tape.entries import Operation, items_in
+from accuracy_kit.audit.tape.entries import Operation
 from accuracy_kit.reports.layout import count, share
 
 _MOST_ROUNDS, _ALL_CUTS_UP_TO, _MOST_BINS = 12, 64, 32
@@ -61,23 +62,18 @@ def samples(probes: Sequence[Probe]) -> Outcome | None:
     """It takes a leak under every reading of the axes."""
     if any(probe.reading.layout.samples == 1 for probe in probes):
         return None
-    leaks = []
+    leaks: list[Leak] = []
     for probe in probes:
         own, outputs = probe.reading.layout, probe.reading.output_layout
         sets = _halves(torch.arange(own.samples)[:, None])
         trials = ((chosen.expand(own[:2]), ~chosen.expand(outputs[:2])) for chosen in sets)
         if not (leak := _first_leak(probe, trials)):
-            return judged("samples", count(own.samples, "sample"), probe.sensitivity, [], [])
+            told = "the model mixes its input's rows, which is right only if the samples are its columns"
+            return judged("samples", count(own.samples, "sample"), probe.sensitivity, [], [told] * len(leaks))
         leaks.append(leak)
     probe, leak = probes[0], leaks[0]
-    size, call = probe.reading.layout.samples, probe.reading.input.call
-    others = [item.shape for item in items_in(call.lineage()[0].arguments if call else (), torch.Tensor)][1:]
-    is_graph = probe.reading.input.ids is None and any(
-        shape[:1] not in ((), (size,)) or shape[1:2] == (size,) for shape in others
-    )
-    if (is_graph and len(probe.reading.input.value.shape) == 2) or (
-        not probe.reading.match and _follows_a_table(leak, size)
-    ):
+    size = probe.reading.layout.samples
+    if not probe.reading.match and _follows_a_table(probe.reading, leak):
         mixer = leak.call.name if leak.call else "the script"
         note = f"{mixer} mixes the rows of a batch by a given pattern, as on a graph, which is taken as meant"
         return Outcome("samples", "inapplicable", "the rows of a batch are no independent samples", notes=[note])
@@ -85,12 +81,16 @@ def samples(probes: Sequence[Probe]) -> Outcome | None:
     return judged("samples", count(size, "sample"), probe.sensitivity, [fault], [])
 
 
-def _follows_a_table(leak: Leak, size: int) -> bool:
+def _follows_a_table(reading: Reading, leak: Leak) -> bool:
+    """Rows that are nodes go by any indices or adjacency. Other samples may only be shuffled, as for mixup."""
+    size, are_nodes = reading.layout.samples, len(reading.input.value.shape) == 2
     for entry in leak.region:
-        tables = [use.value for use in entry.uses if use.value.data is not None and use.value.leaf is None]
-        if isinstance(entry, Operation) and entry.name in ("mm", "addmm", *_REARRANGING):
-            is_indexed = entry.name in _REARRANGING and any(not table.dtype.is_floating_point for table in tables)
-            if is_indexed or any(table.shape == (size, size) for table in tables):
+        name = entry.name if isinstance(entry, Operation) else ""
+        for table in (use.value.data for use in entry.uses if use.value.data is not None and use.value.leaf is None):
+            if table.shape[-2:] == (size, size) and are_nodes:
+                return True
+            is_order = table.shape == (size,) and len(table.unique()) == size and table.max() == size - 1
+            if name in _REARRANGING and not table.is_floating_point() and (are_nodes or is_order):
                 return True
     return False
 
@@ -115,7 +115,8 @@ def future(probe: Probe) -> Outcome | None:
         told = "each output is scored against the very token that it has just read. Shift the labels by one"
         return judged("future", tried, probe.sensitivity, [Fault("future-leak", told)], [])
     faults = [_fault("future-leak", probe, leak, "later tokens", ground or "")] if leak else _skipping(probe)
-    return judged("future", tried, probe.sensitivity, faults, [])
+    notes = ["the statistics of batch norm take in later tokens, which is taken as meant"] * probe.has_batch_norm
+    return judged("future", tried, probe.sensitivity, faults, notes)
 
 
 def _cuts(eligible: torch.Tensor, nexts: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -164,13 +165,13 @@ def padding(probe: Probe) -> Outcome | None:
     if claim is None:
         return None
     pads, ground = claim
-    if reading.input.ids is None and probe.has("convolution"):  # a signal is padded with silence, which may be read
-        return None
     if not probe.has("_softmax", "attention", "rnn", "lstm", "gru", "sigmoid") and _are_zero(probe, pads):
         return None
     guarded = torch.ones(reading.output_layout[:2], dtype=torch.bool)
     guarded = ~_outputs_at(probe, pads, True) if _is_aligned(probe) else guarded
     leak = _first_leak(probe, iter([(pads, guarded)]))
+    if leak and reading.input.ids is None and any(getattr(entry, "name", "") == "convolution" for entry in leak.region):
+        return Outcome("padding", "inapplicable", "a convolution reads the silence that pads the signal, as it may")
     faults = [_fault("padding-leak", probe, leak, "the padding", f"it is padding by {ground}")] if leak else []
     return judged("padding", f"{count(int(pads.sum()), 'padded position')}, by {ground}", probe.sensitivity, faults, [])
 

@@ -1,5 +1,6 @@
 """Where data enter a tape, and where the model's outputs for them can be read."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from accuracy_kit.audit.tape.entries import Entry, FunctionCall, Mark, Operation
 from accuracy_kit.audit.tape.tape import LOOKUPS
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "_cdist_forward", "_euclidean_dist")
+_NO_DATA = re.compile(r"mask|bias|adj|freq|pos|cos|sin|rope|label|target|weight")
 _NOT_TOKENS = ("pos", "type", "segment")
 
 
@@ -30,6 +32,10 @@ class Input:
     name: str = ""
     """That of the model's argument, if it is one."""
     named_in: ModuleCall | None = None
+    is_secondary: bool = False
+    """It may be anything, such as angles or a graph's adjacency, unless it has a row for each sample of the first."""
+    calls: tuple[ModuleCall, ...] = ()
+    """All of the pass, if it is the only input."""
 
     @property
     def axes(self) -> tuple[int, int]:
@@ -59,6 +65,8 @@ class Reading(NamedTuple):
     match: Match | None = None
     is_foreign: bool = False
     """The outputs are those of another input, as a decoder's are for its encoder's tokens."""
+    has_labels: bool = True
+    """Whether the loss takes any class numbers at all."""
 
     @property
     def is_by_token(self) -> bool:
@@ -73,24 +81,26 @@ class Reading(NamedTuple):
 
 def inputs_of(entries: list[Entry]) -> list[Input]:
     found: dict[Value, Input] = {}
-    floats: set[ModuleCall] = set()
     for entry in entries:
         first = entry.uses[0].value if entry.uses else None
         if first and (lookup := _lookup(entry, first)):
             found[lookup.value] = lookup
         elif first and first.data is not None and isinstance(entry, Mark) and not entry.is_exit and entry.call:
-            is_first = entry.call not in floats and (entry.call.outer is None or first.leaf is not None)
-            if is_first and len(first.shape) > 1 and not isinstance(first.leaf, nn.Parameter):
-                floats.add(entry.call)
+            is_given = entry.call.outer is None or (first.leaf is not None and first.leaf.is_leaf)
+            if is_given and first.shape and not isinstance(first.leaf, nn.Parameter):
                 given = Input(first, None, entry.call, None, *_name_of(first.data, entry.call))
-                if first.leaf is not None or _is_data(given):
-                    found.setdefault(first, given)
-    return list(found.values())
+                is_first = len(first.shape) > 1 and (first.leaf is not None or _is_data(given))
+                if is_first or not _NO_DATA.search(given.name):
+                    found.setdefault(first, replace(given, is_secondary=not is_first))
+    inputs = sorted(found.values(), key=lambda given: given.is_secondary)
+    if sum(given.ids is not None and bool(given.name) for given in inputs) == 1:
+        calls = tuple(dict.fromkeys(entry.call for entry in entries if entry.call))
+        return [replace(given, calls=calls) if given.name else given for given in inputs]
+    return inputs
 
 
 def _is_data(given: Input) -> bool:
-    """A model's later floats may be anything, such as angles or a graph's adjacency."""
-    first = next(items_in(given.call.arguments if given.call else (), torch.Tensor), None)
+    first = next(items_in(given.call.fields if given.call else (), torch.Tensor), None)
     is_named = given.name.startswith(("pixel_values", "image", "input"))
     return first is not None and (
         first.shape == given.value.shape or (is_named and first.shape[:1] == given.value.shape[:1])
@@ -117,6 +127,9 @@ def _lookup(entry: Entry, first: Value) -> Input | None:
     name, named_in = _name_of(ids, entry.call)
     if ids.ndim == 1:
         given = _integers(named_in).get(name)
+        batch = next(items_in(named_in.fields if named_in else (), torch.Tensor), ids)
+        if given is not None and given.ndim == 1 and batch.ndim > 1 and len(batch) == len(ids):  # a class or a timestep
+            return Input(rows, entry, entry.call, ids[:, None], name, named_in, is_secondary=True)
         ids = ids.view(given.shape if given is not None and given.ndim == 2 else (1, -1))
     is_counting = bool((ids.diff(dim=1) == 1).all()) or len(ids.unique()) == 1
     if any(word in name.lower() for word in _NOT_TOKENS) or (is_counting and not name):
@@ -125,7 +138,7 @@ def _lookup(entry: Entry, first: Value) -> Input | None:
 
 
 def _integers(call: ModuleCall | None) -> dict[str, torch.Tensor]:
-    given = call.arguments.items() if call else ()
+    given = call.fields.items() if call else ()
     return {name: item for name, item in given if isinstance(item, torch.Tensor) and not item.is_floating_point()}
 
 
@@ -136,7 +149,7 @@ def _name_of(data: torch.Tensor, call: ModuleCall | None) -> tuple[str, ModuleCa
         (name, outer)
         for outer in (call.lineage() if call else ())
         if outer.module._modules or outer.outer is None
-        for name, item in outer.arguments.items()
+        for name, item in outer.fields.items()
         if isinstance(item, torch.Tensor) and (item.numel(), item.dtype) == (data.numel(), data.dtype)
         if "label" not in name and any(torch.equal(item.flatten().cpu(), form) for form in forms)
     ]
@@ -168,8 +181,26 @@ def readings_of(given: Input, entries: list[Entry], labels: list[Labels], from_d
         marks = [mark for mark in marks if mark.call and mark.call.lineage()[0] is given.call.lineage()[0]]
     for mark in reversed(marks):
         if readings := list(_at(mark, given, match)):
-            return readings
+            readings = [reading._replace(has_labels=any(item.is_direct for item in own)) for reading in readings]
+            return [reading for reading in readings if _has_its_positions(reading, entries, from_data)] or readings
     return []
+
+
+def _has_its_positions(reading: Reading, entries: list[Entry], from_data: set[Value]) -> bool:
+    """Whether padding, or a table of positions that is added to the input, bears this reading of the axes out."""
+    ids, (samples, positions, order) = reading.ids, reading.layout
+    if ids is not None and positions > 2:
+        runs = (ids == ids[:, -1].mode().values).flip(1).cumprod(1).sum(1)
+        if runs.max() > 2 and runs.min() != runs.max():
+            return True
+    for entry in entries:
+        if isinstance(entry, Operation) and entry.name in ("add", "add_") and len(entry.uses) == 2:
+            rows, table = sorted((use.value for use in entry.uses), key=lambda value: value not in from_data)
+            if rows.shape == reading.input.value.shape and len(rows.shape) == 3 and table not in from_data:
+                shape = (1, 1, 1, *table.shape)[-3:-1]
+                if shape == ((positions, 1) if order == "positions first" else (1, positions)) and samples > 1:
+                    return True
+    return False
 
 
 def _contrasted(entries: list[Entry], from_data: set[Value]) -> set[Value]:
@@ -224,7 +255,7 @@ def _orders_of(given: Input) -> list[bool]:
     if given.axes[1] == 1 or len(given.value.shape) > 3:
         return [False]
     if given.named_in and given.name.endswith(("input_ids", "inputs_embeds", "input_features", "input_values")):
-        named = given.named_in.arguments[given.name].cpu()
+        named = given.named_in.fields[given.name].cpu()
         return [given.ids is not None and torch.equal(named, given.ids.T) and not torch.equal(named, given.ids)]
     return [False, True]
 

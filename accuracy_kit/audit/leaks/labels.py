@@ -9,6 +9,8 @@ from accuracy_kit.audit.tape.entries import Entry, FunctionCall, Operation, Valu
 
 _EXACT = ("nll_loss_forward", "nll_loss2d_forward", "gather")
 """Each row of their first argument is the prediction of one label."""
+_WEIGHING = ("index", "mul", "binary_cross_entropy_with_logits")
+"""They may take labels as indices, or as one-hot rows."""
 _LEAST_AGREEMENT, _BY_CHANCE, _MOST_ANCESTORS = 0.9, 1e-4, 12
 
 
@@ -44,15 +46,17 @@ class Match(NamedTuple):
 
 def labels_in(entries: list[Entry], from_data: set[Value]) -> Iterator[Labels]:
     for entry in entries:
-        is_loss = isinstance(entry, Operation) and entry.name in (*_EXACT, "index")
+        if isinstance(entry, Operation) and entry.name == "mul" and entry.call and entry.call.outer:
+            continue  # within a layer it applies a mask
+        is_loss = isinstance(entry, Operation) and entry.name in (*_EXACT, *_WEIGHING)
         if (is_loss or isinstance(entry, FunctionCall)) and any(use.value in from_data for use in entry.uses):
             is_ignoring = isinstance(entry, Operation) and entry.name.startswith("nll_loss")
             ignored = entry.arguments[0][4] if is_ignoring else -1
-            direct = [use.value for use in entry.uses if use.value.dtype == torch.int64]
+            direct = [use.value for use in entry.uses if use.value.dtype == torch.int64 or use.value.parents]
             found = list(direct)
             for value in found:
                 found += [parent for parent in value.parents if parent not in found][: _MOST_ANCESTORS - len(found)]
-                if value.data is not None:
+                if value.data is not None and value.dtype == torch.int64:
                     yield Labels(value.data.cpu().masked_fill(value.data.cpu() == ignored, -1), entry, value in direct)
 
 

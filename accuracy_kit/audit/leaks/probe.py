@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
+from accuracy_kit.audit.gradients.calls import SAMPLING
+from accuracy_kit.audit.gradients.functions import Functions
 from accuracy_kit.audit.leaks import layouts
 from accuracy_kit.audit.leaks.inputs import Reading
 from accuracy_kit.audit.precision import rounding_of, widened
@@ -27,10 +29,14 @@ _BATCH_NORMS = (
     "miopen_batch_norm",
 )
 _EXTREMES = ("amax", "amin", "aminmax", "max", "min")
-_MOMENTS = {"mean": 1, "sum": 1, "var": 1, "std": 1, "var_mean": 2, "std_mean": 2}
+_MOMENTS = {"mean": 1, "sum": 1, "var": 2, "std": 2, "var_mean": 2, "std_mean": 2}
 _LEAST = {torch.float32: 3e-5, torch.float64: 1e-9}
 _QUANTIZED = 0.1
 """A tensor's scale follows its largest element, and with it the rounding of all others."""
+
+
+class BlindError(UnableError):
+    """The input does not reach the outputs."""
 
 
 class Leak(NamedTuple):
@@ -47,7 +53,7 @@ class Probe:
         self,
         reading: Reading,
         entries: list[Entry],
-        quantizes: Callable[[FunctionCall], bool],
+        functions: Functions,
         announce: Callable[[Any], None] | None,
     ) -> None:
         """With `announce` the other ranks replay along, so nothing may be left out."""
@@ -57,7 +63,9 @@ class Probe:
         self._held: dict[Any, dict[Entry, Callable[..., Any]]] = {}
         self._bases: dict[Any, tuple[torch.Tensor, float]] = {}
         closed = [entry for entry in self._own if isinstance(entry, FunctionCall)]
-        narrow = 2 * rounding_of(roundings_in(closed)) + _QUANTIZED * any(map(quantizes, closed))
+        narrow = 2 * rounding_of(roundings_in(closed)) + _QUANTIZED * any(map(functions.quantizes, closed))
+        self._drawn = {entry for entry in closed if functions.samples(entry)}
+        self._draws: dict[Any, torch.Tensor] = {}
         self.sensitivity = max(_LEAST[self._wide], narrow)
 
     def has(self, *names: str) -> bool:
@@ -81,6 +89,8 @@ class Probe:
         def visit(entry: Entry, values: dict[Value, torch.Tensor]) -> None:
             if entry is reading.input.entry:
                 change(values)
+            for value in filter(None, entry.outputs if entry in self._drawn else ()):
+                values[value] = self._draws.setdefault((value, wide), values[value]).clone()
             if marks is not None and isinstance(entry, Mark) and len(entry.uses[0].value.shape) <= 4:
                 marks[entry] = values[entry.uses[0].value].detach().clone()
             if entry is reading.after:
@@ -124,7 +134,11 @@ class Probe:
     def require_effect(self) -> None:
         everything = torch.ones(self.reading.layout[:2], dtype=torch.bool)
         if not self.moves(everything).any():
-            raise UnableError("changing every token moves no output, so the model's path from its input was not seen")
+            raise BlindError("no input moves an output, as while a last layer is zero. Try a later --step")
+
+    @property
+    def has_batch_norm(self) -> bool:
+        return any(isinstance(held, _HeldNorm) for held in _holding(self._own).values())
 
     def _first_to_leak(self, changed: torch.Tensor, guarded: torch.Tensor) -> ModuleCall | None:
         """What has leaked as it enters a module is the doing of the module around that one."""
@@ -191,8 +205,13 @@ def _holding(entries: list[Entry]) -> dict[Entry, Callable[..., Any]]:
         )
         if entry.name in _BATCH_NORMS and (is_named or entry.uses[0].value.shape[0] > 1):
             held[entry] = _HeldNorm()
+        elif "fake_quant" in entry.name or "_fq_" in entry.name:
+            held[entry] = lambda tensor, *_, **__: tensor.clone()
+        elif entry.name in ("topk", "sort"):
+            held[entry] = _HeldOrder(entry)
         elif (
             is_scale
+            or entry.name in SAMPLING
             or entry.name == "batch_norm_stats"
             or (_is_moment_of_batch(entry) and (is_named or moments[entry.call] > 1))
         ):
@@ -219,6 +238,20 @@ class _Held:
             self._result = self._operator(*args, **kwargs)
         results = self._result if isinstance(self._result, tuple) else (self._result,)
         return [item.detach().clone() for item in results]
+
+
+class _HeldOrder:
+    """The tape keeps which elements were chosen, and so must their values."""
+
+    def __init__(self, entry: Operation) -> None:
+        self._entry, self._indices = entry, None
+
+    def __call__(self, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self._indices is None:
+            self._indices = self._entry.operator(tensor, *args, **kwargs)[1]
+        later = args[1:] if self._entry.name == "topk" else args
+        assert self._indices is not None
+        return tensor.gather(kwargs.get("dim", later[0] if later else -1), self._indices)
 
 
 class _HeldNorm:

@@ -32,6 +32,8 @@ class Value:
     """The training's own tensor, if gradients end here."""
     is_hidden: bool = False
     """It has a slope although torch says that it needs no gradient, as within a DTensor or after a collective."""
+    node: Any = None
+    """Autograd's, in the training itself."""
     parents: tuple["Value", ...] = ()
     """For integers, those that they were computed from."""
 

@@ -29,7 +29,6 @@ from accuracy_kit_kernels.dispatch import is_wrapper
 aten = torch.ops.aten
 _UNFILLED = ("empty", "new_empty")
 _WAITING = ("wait_tensor", "_wrap_tensor_autograd")
-_ASIDE = ("record_stream", "bernoulli", "binomial", "poisson")
 LOOKUPS = ("embedding", "index", "index_select")
 Done = Callable[[Any], None]
 """To be called with the result."""
@@ -70,6 +69,7 @@ class Tape:
         if self._functions and tensor.layout == torch.strided and tensor.untyped_storage() in self._unfilled:
             self._functions[-1].is_opaque = True
         value = self.values.of(tensor, bool(self._functions))
+        value.node = own.grad_fn or value.node
         has_slope = may_gain or own.requires_grad or value.is_hidden or bool(self._functions)
         return Use(value, is_cut or self.context.cuts_all or not has_slope)
 
@@ -87,7 +87,7 @@ class Tape:
         for tensor in written:
             self._unfilled.pop(tensor.untyped_storage(), None) if is_readable(tensor) else None
         looks_up = name in LOOKUPS and isinstance(args[0], nn.Parameter) and not self.context.cuts_all
-        is_aside = name.endswith("_like") or name.startswith("new_") or name in _ASIDE
+        is_aside = name.endswith("_like") or name.startswith("new_") or name == "record_stream"
         is_aside |= any(isinstance(tensor, nn.Parameter) for tensor in written) or not all(map(is_readable, tensors))
         if is_aside or not (looks_up or self._is_live(tensors, is_cut)):
             return lambda result: self.values.trace_integers(list(items_in(result, torch.Tensor)), tensors)

@@ -32,7 +32,7 @@ class Values:
         local = inner(tensor)
         if local is not tensor and tensor.requires_grad:
             if local in self._live:
-                self._live[local][0].is_hidden = True
+                self._live[local][0].is_hidden, self._live[local][0].node = True, tensor.grad_fn
             elif tensor.is_leaf:
                 self._wrappers[local] = tensor
         return local
@@ -117,12 +117,17 @@ class Values:
             memory.is_void = True
 
     def trace_integers(self, results: list[torch.Tensor], arguments: list[torch.Tensor]) -> None:
-        """Labels are often gathered or padded on their way to the loss, and are known by what they came from."""
-        results = [item for item in results if item.dtype == torch.int64 and item.numel() > 1]
-        if results and not any(item is result for item in arguments for result in results):
-            parents = [item for item in arguments if item.dtype == torch.int64 and item.numel() > 1]
-            copies = tuple(self._copy(item) for item in parents[:2] if item.numel() <= _MOST_TRACED)
-            self._parents.update(dict.fromkeys(results[:2], copies))
+        """Labels may be gathered, padded or made one-hot before the loss, and are known by what they were."""
+        parents: list[Value] = []
+        for item in arguments[:4] if results else ():
+            is_own = _may_be_labels(item) and item is not results[0]
+            parents += [self._copy(item)] if is_own else self._parents.get(item, ())
+        if parents:
+            self._parents.update(dict.fromkeys(results[:2], tuple(dict.fromkeys(parents))[:3]))
+
+
+def _may_be_labels(tensor: torch.Tensor) -> bool:
+    return tensor.dtype == torch.int64 and 1 < tensor.numel() <= _MOST_TRACED and is_readable(tensor)
 
 
 def _storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
