@@ -20,6 +20,7 @@ pytestmark = pytest.mark.sweep
 WITHOUT_CACHE = {"bert", "roberta", "deberta", "modernbert", "electra", "clip", "wav2vec2"}
 WITHOUT_CACHE |= {"vit", "swin", "resnet", "convnext"}
 IN_BF16 = ("llama", "mixtral", "t5", "resnet")
+IN_CI = ("llama", "mixtral", "t5", "bert", "clip", "whisper")
 SERVER = f"""\
 import gc, runpy
 gc.disable()
@@ -48,10 +49,10 @@ def variables():
 
 def cases():
     for name in architectures.ARCHITECTURES:
-        yield pytest.param(name, "float32", "cpu", id=name)
+        yield pytest.param(name, "float32", "cpu", id=name, marks=() if name in IN_CI else pytest.mark.long)
         yield pytest.param(name, "bfloat16", "cuda", id=f"{name}-cuda", marks=pytest.mark.gpu)
     for name in IN_BF16:
-        yield pytest.param(name, "bfloat16", "cpu", id=f"{name}-bf16")
+        yield pytest.param(name, "bfloat16", "cpu", id=f"{name}-bf16", marks=pytest.mark.long)
 
 
 @pytest.mark.parametrize(("name", "dtype", "device"), list(cases()))

@@ -13,10 +13,7 @@ from small_transformer import trainings_in
 TRAININGS = {
     name: training for module in (leaking, sloping, on_two_ranks) for name, training in trainings_in(module).items()
 }
-QUICK = (
-    *("mask_off_by_one_in_bf16", "boundary_off_by_one", "left_padding_is_read", "batch_first_forgotten"),
-    *("unseen_kernel_in_bf16", "recomputed_with_other_dropout", "gather_without_a_backward", "experts_with_a_capacity"),
-)
+QUICK = ("mask_off_by_one_in_bf16", "boundary_off_by_one", "unseen_kernel_in_bf16", "recomputed_with_other_dropout")
 
 
 def each(names):
@@ -47,6 +44,7 @@ def test_a_correct_training_is_silent(name, tmp_path):
 
 
 @pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("name", [name for name in CORRECT if not name.startswith("saves_")])
 def test_so_are_the_correct_trainings_of_the_checks(name, tmp_path):
     assert_silent(audited(tmp_path, "forked_runs:_train", name, False, ranks=ranks_of(name)))
