@@ -3,6 +3,7 @@ depth.
 
 Source: https://github.com/huggingface/transformers/pull/44397
 Set: blind
+Ranks: 1
 """
 
 import sys

@@ -3,6 +3,7 @@ gradient.
 
 Source: https://github.com/NVIDIA-NeMo/Automodel/issues/1408
 Set: blind
+Ranks: 1
 """
 
 import sys

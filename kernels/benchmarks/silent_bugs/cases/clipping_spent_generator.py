@@ -2,6 +2,7 @@
 
 Source: https://github.com/pytorch/torchtitan/pull/1258
 Set: blind
+Ranks: 1
 """
 
 import sys

@@ -2,6 +2,7 @@
 
 Source: https://github.com/NVIDIA/Megatron-LM/pull/411
 Set: blind
+Ranks: 1
 """
 
 import sys

@@ -3,6 +3,7 @@ gradient.
 
 Source: https://github.com/verl-project/verl/pull/7835
 Set: blind
+Ranks: 1
 """
 
 import sys

@@ -3,6 +3,7 @@ gradients are too small.
 
 Source: https://github.com/huggingface/transformers/pull/35808
 Set: blind
+Ranks: 1
 """
 
 import sys

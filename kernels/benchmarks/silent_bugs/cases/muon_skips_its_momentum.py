@@ -2,6 +2,7 @@
 
 Source: https://github.com/google-deepmind/optax/pull/1170
 Set: blind
+Ranks: 1
 """
 
 import sys

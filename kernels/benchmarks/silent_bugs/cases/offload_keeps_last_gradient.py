@@ -2,6 +2,7 @@
 
 Source: https://github.com/deepspeedai/DeepSpeed/pull/7981
 Set: blind
+Ranks: 1
 """
 
 import sys

@@ -2,6 +2,7 @@
 
 Source: https://github.com/huggingface/trl/pull/3029
 Set: blind
+Ranks: 1
 """
 
 import sys

@@ -2,6 +2,7 @@
 
 Source: https://github.com/huggingface/transformers/pull/3532
 Set: blind
+Ranks: 1
 """
 
 import sys

@@ -3,6 +3,7 @@ moments.
 
 Source: https://github.com/KempnerInstitute/KempnerForge/pull/115
 Set: blind
+Ranks: 1
 """
 
 import io

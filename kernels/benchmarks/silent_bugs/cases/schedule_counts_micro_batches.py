@@ -3,6 +3,7 @@ updates.
 
 Source: https://github.com/starVLA/starVLA/pull/210
 Set: blind
+Ranks: 1
 """
 
 import sys

@@ -3,6 +3,7 @@ the model's.
 
 Source: https://github.com/unslothai/unsloth-zoo/pull/593
 Set: blind
+Ranks: 1
 """
 
 import sys
