@@ -51,11 +51,11 @@ class Outcome:
     """The smallest relative error that it could have seen, where it sees least."""
     faults: list[Fault] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    shards: list[str] = field(default_factory=list)
-    """The weights of which each rank has proved to hold a part of its own, under one name."""
     picture: dict[str, Any] | None = None
     """`moves[i][j]` is how far the outputs at `starts[i]` move, relatively, when the tokens at `starts[j]` change.
     Each stands for the positions up to the next start, or `length`. `forbidden[i][j]` says that they must not."""
+    shards: list[str] = field(default_factory=list)
+    """The weights of which each rank has proved to hold a part of its own, under one name."""
 
 
 def judged(name: str, tried: str, sensitivity: float | None, faults: list[Fault], notes: list[str]) -> Outcome:

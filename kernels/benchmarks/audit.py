@@ -35,7 +35,7 @@ def main() -> None:
     alone, first, second = (
         seconds_of(*before, *script) for before in ([], *[[sys.executable, "-m", "accuracy_kit", "audit", "--"]] * 2)
     )
-    print(f"alone {alone:.0f} s; audited {first:.0f} s, and {second:.0f} s once the kit's kernels are compiled")
+    print(f"alone {alone:.0f} s; audited twice, in {first:.0f} s and {second:.0f} s")
 
 
 if __name__ == "__main__":

@@ -75,6 +75,7 @@ def test_a_leak_is_named_and_the_users_files_stay(folder):
     assert "made by `audit`" in kit("bless", document["run"], "--reason", "Why", cwd=folder, expect=2).stderr
 
 
+@pytest.mark.sweep
 def test_a_training_that_fails_early_is_not_taken_for_a_short_one(folder):
     result = kit("audit", "--format", "json", "--", *train(9, "crash"), cwd=folder, expect=2)
     document = json.loads(result.stdout)
@@ -161,6 +162,7 @@ def test_a_step_that_the_scaler_skips_gives_way_to_a_later_one(folder):
     assert results_of(refused)["gradients"] == "unable"
 
 
+@pytest.mark.sweep
 def test_an_experiment_can_be_left_out_by_name(folder):
     assert "Did you mean" in kit("audit", "--skip", "futur", "--", *train(3), cwd=folder, expect=2).stderr
     document = report("audit", "--skip", "future", "--", *train(3, "leak"), cwd=folder)

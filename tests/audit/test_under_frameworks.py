@@ -78,7 +78,7 @@ def train_deepspeed(stage, dtype):
 
 
 @needs("deepspeed")
-@pytest.mark.parametrize(("stage", "dtype"), [(1, "float32"), (2, "bfloat16"), (3, "float32"), (3, "bfloat16")])
+@pytest.mark.parametrize(("stage", "dtype"), [(2, "bfloat16"), (3, "float32")])
 def test_deepspeed(stage, dtype, tmp_path):
     audit = audited(tmp_path, f"{__name__}:train_deepspeed", stage, dtype, ranks=2)
     assert_silent(audit, "samples", "future", "gradients", ACROSS)

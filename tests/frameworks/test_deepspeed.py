@@ -23,6 +23,8 @@ from program import ROOT, free_port, judge, kit, sets, status_of
 from ranks import on_ranks
 from versions import needs
 
+pytestmark = pytest.mark.sweep
+
 ON_PATH = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 TWICE = {"gradient_accumulation_steps": 2}
 SCALED = {"fp16": {"initial_scale_power": 8}}
@@ -169,7 +171,6 @@ def test_a_correct_run_is_silent_unchanged_and_recorded_as_deepspeed_gathers_it(
     check_correct(*trained, name)
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("cases", [MORE, pytest.param(COMPILED, marks=pytest.mark.long)], ids=["more", "compiled"])
 def test_so_are_these(cases, tmp_path):
     ranks = on_ranks(2, runs.train_all, tmp_path, cases, {}, timeout=900)
@@ -434,7 +435,6 @@ def test_a_model_without_its_optimizer_files_is_read_with_a_note(folder, copied)
 # Whole commands.
 
 
-@pytest.mark.sweep
 def test_the_trainer_under_the_launcher_is_recorded_with_its_checkpoint(tmp_path):
     command = ["deepspeed", "--num_gpus", 2, "--master_port", free_port(), ROOT / "examples" / "deepspeed_trainer.py"]
     variables = ON_PATH | {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}

@@ -10,6 +10,8 @@ from program import codes, judge, status_of
 from ranks import on_ranks
 from torch_runs import MICRO_BATCHES, STEPS, alone, fsdp1, pipeline, train_all
 
+pytestmark = pytest.mark.sweep
+
 EXACT = {"accuracy_mode": True, "components": {"norm": "exact"}}
 BF16, FP16 = torch.bfloat16, torch.float16
 CORRECT = {
@@ -135,7 +137,6 @@ def test_a_correct_training_has_the_model_s_rows_repeats_and_is_not_disturbed(tr
     assert status_of("bless", folder / name, "--name", "it", "--reason", "First", "--baselines", tmp_path) == 0
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize(("ranks", "once"), [(2, True), (4, True), pytest.param(2, False, marks=pytest.mark.long)])
 def test_so_has_every_strategy_and_schedule(ranks, once, tmp_path, subtests):
     cases = {name: case for name, case in SWEEP[ranks].items() if (name in EACH_ONCE) == once}

@@ -18,9 +18,10 @@ from program import COMMAND, kit, report, sets
 from project import Project
 
 SCRIPT = Path(__file__).with_name("saving_script.py").read_text()
-MOUNTS = pytest.param("mounts", marks=pytest.mark.sweep)
+
 pytestmark = [
-    pytest.mark.parametrize("guard_kind", ["python", MOUNTS], indirect=True),
+    pytest.mark.sweep,
+    pytest.mark.parametrize("guard_kind", ["python", "mounts"], indirect=True),
     pytest.mark.usefixtures("guard_kind"),
 ]
 
@@ -92,13 +93,11 @@ def test_verify(saving, check):
     assert saving.report("verify", "train.toml", *sets(stop, "checkpoint=model.pt"), check)["verdict"] == "identical"
 
 
-@pytest.mark.sweep
 def test_two_ranks_share_their_files(saving):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2]
     assert saving.report("verify", "--", *launcher, *saving.words)["passed"]
 
 
-@pytest.mark.sweep
 def test_a_checkpoint_that_the_rerun_did_not_save_is_stale(saving):
     (saving.root / "runs" / "old.pt").write_bytes((saving.root / "model.pt").read_bytes())
     result = saving.report("verify", "train.toml", "--set", "checkpoint=runs/old.pt", expect=2)

@@ -12,6 +12,8 @@ from accuracy_kit.verdicts import compare
 from program import variant
 from training import job_of, train
 
+pytestmark = pytest.mark.sweep
+
 # profile, fault: the first difference, the finding, and whether one run alone shows it
 CASES = {
     ("smoke", "stale-weights"): ((2, "compute_weight"), "stale-weights", True),

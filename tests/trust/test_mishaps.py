@@ -60,7 +60,7 @@ def test_a_full_disk_names_the_rank_and_keeps_the_finished_steps(tmp_path):
         [*COMMAND, "run", "invariant", "--out", "run", *small],
         cwd=tmp_path,
         env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},
-        preexec_fn=limited(150_000),
+        preexec_fn=limited(600_000),
         capture_output=True,
         text=True,
         timeout=120,

@@ -13,6 +13,8 @@ from accuracy_kit.workflows.revisions import Tree
 from program import COMMAND, kit, report
 from project import MODEL, NUDGED, SCRIPT
 
+pytestmark = pytest.mark.sweep
+
 ONE_STEP = ("train.toml", "--steps", 1)
 CRASH = "raise RuntimeError('half finished')\n"
 

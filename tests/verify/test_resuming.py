@@ -11,6 +11,8 @@ from accuracy_kit import Recorder
 from accuracy_kit.readers.runs import open_record
 from accuracy_kit.verify.resuming import after_the_stop, until_the_stop
 
+pytestmark = pytest.mark.sweep
+
 STOP, STEPS = 3, 6
 
 

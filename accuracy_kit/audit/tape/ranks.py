@@ -11,6 +11,9 @@ import torch.distributed as dist
 from accuracy_kit.audit.tape.entries import Entry, Exchange
 from accuracy_kit.errors import UnableError
 
+_MOST_BYTES = 1 << 22
+"""torchrun's store refuses a value of 8 MB."""
+
 
 def count() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
@@ -60,13 +63,17 @@ def _heard(rank: int) -> Any:
         if store.check([f"{_Talk.topic}/left/{rank}"]) and not store.check([key]):
             raise UnableError(f"rank {rank} could not take part")
         time.sleep(0.005)
-    return pickle.loads(store.get(key))
+    return pickle.loads(b"".join(store.get(f"{key}/{place}") for place in range(int(store.get(key)))))
 
 
 def _exchange(item: Any, speakers: Sequence[int]) -> list[Any]:
     _Talk.turn += 1
     if own() in speakers:
-        _store().set(f"{_Talk.topic}/{_Talk.turn}/{own()}", pickle.dumps(item))
+        key, data = f"{_Talk.topic}/{_Talk.turn}/{own()}", pickle.dumps(item)
+        starts = range(0, len(data), _MOST_BYTES)
+        for place, start in enumerate(starts):
+            _store().set(f"{key}/{place}", data[start : start + _MOST_BYTES])
+        _store().set(key, str(len(starts)))
     return [item if rank == own() else _heard(rank) for rank in speakers]
 
 
