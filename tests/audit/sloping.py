@@ -334,3 +334,14 @@ def scripted():
         return x * 0.5 * (1.0 + torch.tanh(0.79788456 * x * (1 + 0.044715 * x * x)))
 
     fit(Transformer(mlp=torch.jit.trace(Applied(torch.jit.script(gelu)), torch.ones(1, WIDTH))))
+
+
+def by_torch_func():
+    model = Transformer()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for ids in tokens():
+        weights = {name: weight.detach() for name, weight in model.named_parameters()}
+        loss_of = torch.func.grad(lambda own, ids: next_token_loss(torch.func.functional_call(model, own, ids), ids))
+        for name, gradient in loss_of(weights, ids).items():
+            model.get_parameter(name).grad = gradient
+        optimizer.step()

@@ -6,7 +6,7 @@ import leaking
 import on_two_ranks
 import sloping
 from accuracy_kit.audit.results import Plan
-from audited import assert_silent, audited, faults_of, told
+from audited import assert_silent, audited, faults_of, results_of, told
 from catalogue import CORRECT, ranks_of
 from small_transformer import trainings_in
 
@@ -58,3 +58,9 @@ def test_the_first_step_can_be_audited_and_drawn(tmp_path):
         (row, column) for row, column in cells if picture["forbidden"][row][column] and picture["moves"][row][column]
     ] == [(7, 8)]
     assert all(picture["moves"][row][column] for row, column in cells if column <= row < 11)
+
+
+@pytest.mark.sweep
+def test_a_step_without_a_backward_pass_gives_no_verdict(tmp_path):
+    audit = audited(tmp_path, "sloping:by_torch_func")
+    assert (audit.status, results_of(audit)["gradients"], results_of(audit)["future"]) == (2, "unable", "unable")

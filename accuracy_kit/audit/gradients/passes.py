@@ -20,6 +20,7 @@ from accuracy_kit.audit.tracer import Done, Observer, Tracer
 from accuracy_kit.capture import dtensors, modules
 from accuracy_kit.capture.adapters.base import Piece, parameters_of
 from accuracy_kit.capture.recording import Recording
+from accuracy_kit.errors import UnableError
 from accuracy_kit_kernels.digest import Shard
 
 Sketches = dict[str, np.ndarray]
@@ -184,6 +185,12 @@ class Passes(Observer):
         for name, piece in pieces:
             found[self.own_name(name)] += sketch_of(piece)
         return dict(found)
+
+    def require_any(self) -> None:
+        if self.has_unknown_roots:
+            raise UnableError("the backward pass is split at gradient edges, as in a zero-bubble schedule")
+        if not self.all:
+            raise UnableError("the step has no backward pass of autograd's, as when torch.func gives the gradients")
 
     def own_name(self, name: str) -> str:
         return _own_name(self.recording, name)

@@ -70,11 +70,10 @@ class Weights:
         """If ranks replay collectives, none may begin unless all do."""
         references, obstacle = [], None
         try:
+            self._passes.require_any()
             references = [Reference(self._tape, self._passes, self._functions, item) for item in self._passes.all]
         except UnableError as error:
             obstacle = error
-        if self._passes.has_unknown_roots:
-            obstacle = UnableError("the backward pass is split at gradient edges, as in a zero-bubble schedule")
         agreed = ranks.agree_on(None if obstacle else [entry for item in references for entry in item.entries])
         if obstacle or not agreed:
             raise obstacle or UnableError("the ranks cannot all replay the same collectives")

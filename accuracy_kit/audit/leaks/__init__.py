@@ -61,6 +61,7 @@ class Leaks:
     def _passes(self) -> Iterator[list[Entry]]:
         """A later micro-batch may be the first to have padding."""
         gradients = self._gradients
+        gradients.passes.require_any()
         for backward in gradients.passes.all[:_MOST_PASSES]:
             reference = Reference(self._tape, gradients.passes, gradients.functions, backward)
             if any(value.leaf is not None and not value.leaf.is_leaf for value in reference.roots):
