@@ -19,7 +19,6 @@ from accuracy_kit.cli.app import dispatch
 pytestmark = pytest.mark.sweep
 WITHOUT_CACHE = {"bert", "roberta", "deberta", "modernbert", "electra", "clip", "wav2vec2"}
 WITHOUT_CACHE |= {"vit", "swin", "resnet", "convnext"}
-IN_BF16 = ("llama", "mixtral", "t5", "resnet")
 IN_CI = ("llama", "mixtral", "t5", "bert", "clip", "whisper")
 SERVER = f"""\
 import gc, runpy
@@ -51,7 +50,6 @@ def cases():
     for name in architectures.ARCHITECTURES:
         yield pytest.param(name, "float32", "cpu", id=name, marks=() if name in IN_CI else pytest.mark.long)
         yield pytest.param(name, "bfloat16", "cuda", id=f"{name}-cuda", marks=pytest.mark.gpu)
-    for name in IN_BF16:
         yield pytest.param(name, "bfloat16", "cpu", id=f"{name}-bf16", marks=pytest.mark.long)
 
 
