@@ -119,10 +119,6 @@ class Tracer(TorchDispatchMode):
         is_ours = os.getpid() == process and (self.backward_depth > 0 or threading.get_ident() == thread)
         return is_ours and not self.has_ended and not self.failure and not is_faking() and not graphs.is_capturing()
 
-    @property
-    def is_in_function(self) -> bool:
-        return bool(self._functions)
-
     def safely(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """The step goes on after a failure, so that the checks of one run still have it."""
         try:

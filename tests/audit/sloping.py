@@ -65,6 +65,11 @@ def gradient_of_zero(bug):
     _fit_with(_function(F.silu, lambda *given: _silu_slope(*given) * (not bug)))
 
 
+def behind_a_closed_gate():
+    silu = _function(F.silu, _silu_slope)
+    _fit_with(lambda x: x + 0 * silu(x))
+
+
 @faulty("gradient-wrong", MLP, "functions")
 def custom_operator(bug):
     @torch.library.custom_op("trial::cube", mutates_args=())

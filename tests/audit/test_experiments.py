@@ -61,6 +61,13 @@ def test_the_first_step_can_be_audited_and_drawn(tmp_path):
 
 
 @pytest.mark.sweep
+def test_a_function_that_no_gradient_reaches_does_not_count_as_tested(tmp_path):
+    audit = audited(tmp_path, "sloping:behind_a_closed_gate")
+    assert (audit.status, results_of(audit)["functions"]) == (0, "inapplicable"), told(audit)
+    assert "was not tested there" in " ".join(audit.notes)
+
+
+@pytest.mark.sweep
 def test_a_step_without_a_backward_pass_gives_no_verdict(tmp_path):
     audit = audited(tmp_path, "sloping:by_torch_func")
     assert (audit.status, results_of(audit)["gradients"], results_of(audit)["future"]) == (2, "unable", "unable")

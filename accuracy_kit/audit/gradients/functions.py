@@ -21,7 +21,7 @@ _MOST_SURROGATE = 5
 
 
 class Verdict(NamedTuple):
-    word: Literal["plain", "opened", "right", "deliberate", "wrong", "unable"]
+    word: Literal["plain", "opened", "idle", "right", "deliberate", "wrong", "unable"]
     """A `plain` one only passes values and gradients on. One that is `opened` is left to the test of the whole step."""
     told: str = ""
     sensitivity: float = 0.0
@@ -69,7 +69,7 @@ class Functions:
             )
 
         faults = [Fault("gradient-wrong", told, call.site.module) for call, told in those("wrong")]
-        notes = [told for _, told in those("deliberate")]
+        notes = [told for word in ("deliberate", "idle") for _, told in those(word)]
         tested = [
             verdict
             for verdicts in self._verdicts.values()
@@ -112,8 +112,10 @@ def _judge(call: Call, traits: Traits) -> Verdict:
         return Verdict("deliberate", "draws samples, so its gradient can only be right on average")
     gradients = [call.gradients[place] if place < len(call.gradients) else None for place in call.needs]
     upstream = [item for item in call.upstream if is_readable(item)]
-    if traits.is_structural or not any(map(size_of, upstream)) or not all(item.isfinite().all() for item in upstream):
-        return Verdict("opened" if traits.is_structural else "right", is_transparent=False, sensitivity=0.0)
+    if traits.is_structural:
+        return Verdict("opened")
+    if not any(map(size_of, upstream)) or not all(item.isfinite().all() for item in upstream):
+        return Verdict("idle", "was not tested there, since the gradient that reached it is zero or not finite")
     if not slopes.repeats(call, None):
         return Verdict("opened")
     dtypes = [*traits.dtypes, *(item.dtype for item in [*upstream, *call.arguments] if is_readable(item))]
