@@ -57,6 +57,8 @@ def share(fraction: float) -> str:
     """As a percentage, unless that would be mostly zeros."""
     if fraction < 1e-3 or not math.isfinite(fraction):
         return f"{fraction:.1e}" if fraction else "0"
+    if fraction >= 1e4:
+        return f"{fraction * 100:.1e}%"
     return f"{fraction:,.0%}" if fraction >= 0.095 else f"{fraction * 100:.2g}%"
 
 

@@ -45,7 +45,7 @@ def test_a_correct_training_is_silent(name, tmp_path):
 
 @pytest.mark.sweep
 @pytest.mark.long
-@pytest.mark.parametrize("name", [name for name in CORRECT if not name.startswith("saves_")])
+@pytest.mark.parametrize("name", CORRECT)
 def test_so_are_the_correct_trainings_of_the_checks(name, tmp_path):
     assert_silent(audited(tmp_path, "forked_runs:_train", name, False, ranks=ranks_of(name)))
 
