@@ -5,6 +5,7 @@ accuracy-kit run -- deepspeed --num_gpus 2 examples/deepspeed_trainer.py
 
 from pathlib import Path
 
+import torch.distributed as dist
 from deepspeed_zero import ON_GPUS, connect, settings_for
 from transformers import AutoModelForCausalLM, GPT2Config, Trainer, TrainingArguments, set_seed
 
@@ -31,4 +32,6 @@ small = GPT2Config(vocab_size=256, n_positions=32, n_embd=32, n_layer=1, n_head=
 model = AutoModelForCausalLM.from_config(small)
 text = list(Path(__file__).read_bytes())
 samples = [{"input_ids": text[start : start + 32], "labels": text[start : start + 32]} for start in range(0, 800, 25)]
+if arguments.world_size == 1:  # without GPUs, Accelerate does not see the other ranks and gives each all samples
+    samples = samples[dist.get_rank() :: dist.get_world_size()]
 Trainer(model, arguments, train_dataset=samples).train()

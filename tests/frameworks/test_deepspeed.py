@@ -133,7 +133,9 @@ def check_correct(folder, ranks, name):
     kinds = "input rng compute_weight token_loss loss grad grad_norm clip_coef clipped_grad lr weight optimizer buffer"
     assert record.kinds >= set(kinds.split())
     assert (record.metadata.adapter, record.metadata.steps, record.metadata.unseen) == ("deepspeed", STEPS, [])
-    assert (findings_of(record), notes_on(record.metadata)) == ([], [])
+    # DeepSpeed may fill in zeros for a layer that is not used, which is rightly noted.
+    notes = [note for note in notes_on(record.metadata) if not re.match(r"the gradient of spare\..* is all zero", note)]
+    assert (findings_of(record), notes) == ([], [])
     assert (record.metadata.checked["updates"]["weights"] > 0, record.metadata.checked["updates"]["unjudged"]) == (
         True,
         [],

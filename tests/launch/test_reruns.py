@@ -124,4 +124,5 @@ def test_a_run_that_left_its_own_checkpoint_cannot_be_repeated_and_is_told_why(s
             reason = saving.report(*arguments, expect=2)["reason"]
             assert f"{saving.outside}/step.txt, which the run itself wrote" in reason
     finally:
+        shutil.rmtree(saving.root / "runs" / "finished")
         saving.put_back()
