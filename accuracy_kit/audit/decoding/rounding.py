@@ -38,9 +38,10 @@ def measure(driver: Driver, text: Text) -> Rounding:
     margin = _MARGINS[widest or torch.float32] if spacing < 1e-6 else _HALF_MARGIN
     # A router may tip for a few tokens.
     tolerance = margin * max(largest(gaps(_nudged(driver, text, spacing), outputs[widest]).median()), spacing)
-    generator = torch.get_rng_state() if text.tokens.is_cpu else torch.cuda.get_rng_state()
+    generator_state = torch.get_rng_state if text.tokens.is_cpu else torch.cuda.get_rng_state
+    before = generator_state()
     again = largest(gaps(driver.whole(text), outputs[widest]).max())
-    drew = not torch.equal(generator, torch.get_rng_state() if text.tokens.is_cpu else torch.cuda.get_rng_state())
+    drew = not torch.equal(before, generator_state())
     trouble = None
     if largest(outputs[widest].isnan().any()):
         trouble = f"the full pass of {driver.subject.name} gives NaN in evaluation mode"

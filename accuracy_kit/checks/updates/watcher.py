@@ -19,6 +19,7 @@ from accuracy_kit.capture.adapters.base import Piece, parameters_of
 from accuracy_kit.capture.bus import Listener
 from accuracy_kit.capture.recording import Recording
 from accuracy_kit.capture.tensors import dtype_name, held_in, local_floats
+from accuracy_kit.checks.base import is_sampled
 from accuracy_kit.checks.updates import claims, introspection
 from accuracy_kit.checks.updates.samples import STATE, TOPIC, UNJUDGED, WIDTH
 from accuracy_kit_kernels.dispatch import is_faking, unintercepted
@@ -58,7 +59,7 @@ class Steps(Listener):
     def _is_on(self) -> bool:
         done = self.recording.steps - self.recording.first_step
         is_aside = self._is_closed or graphs.is_capturing() or is_faking()
-        return (done < 3 or not done & (done + 1)) and not is_aside
+        return is_sampled(done) and not is_aside
 
     def _attach(self) -> None:
         for outer in self.recording.optimizers:
