@@ -1,5 +1,6 @@
 """accuracy-kit show"""
 
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,9 +16,10 @@ from accuracy_kit.errors import RecordError
 from accuracy_kit.profile import files
 from accuracy_kit.readers.registry import open_one
 from accuracy_kit.records.schema import Record
+from accuracy_kit.reports import page
 from accuracy_kit.reports.comparison import place_of
 from accuracy_kit.reports.layout import as_text
-from accuracy_kit.reports.record import as_json, details, outcome
+from accuracy_kit.reports.record import as_json, heading_of, sections_of
 
 
 def show(
@@ -25,6 +27,7 @@ def show(
         str | None, typer.Argument(metavar="[THING]", help="A run, a checkpoint, a log, or a baseline or its name.")
     ] = None,
     step: Annotated[int | None, options.number("List the rows of step N.", 0)] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write it as one HTML page.")] = None,
     micro_batches: options.MicroBatchesOption = None,
     baselines: BaselinesOption = None,
     format: PlainFormatOption = PlainFormat.text,
@@ -38,19 +41,25 @@ def show(
     """Print a run, a baseline, a checkpoint or a log. With no argument, list the profiles and baselines.
 
     Example: accuracy-kit show runs/smoke-1 --step 2
+
+    Example: accuracy-kit show runs/smoke-1 --html run.html
     """
     folder = baselines_folder(baselines)
+    if thing is None and html:
+        raise RecordError(f"--html {html} draws one run, and none was named. Write accuracy-kit show RUN --html FILE.")
     if thing is None:
         return _list(folder, format)
     told = logs.Options(pattern, shift, log_every, averaged, next_rate, step_loss, micro_batches)
     (record,) = logs.as_told([open_one(_find(thing, folder), pattern=pattern)], told)
+    review = cache(lambda: review_of(record))  # a pass over all rows, which --step alone does not need
+    if html:
+        page.write_record(html, record, review())
     if step is not None:
         _rows(record, step, format)
     elif format == PlainFormat.json:
-        output.result_json(as_json(record, review_of(record)))
+        output.result_json(as_json(record, review()))
     else:
-        word = record.metadata.source.upper() if record.metadata.finished else "UNFINISHED"
-        output.result(as_text(f"{word}  {place_of(record)}", [*outcome(record, review_of(record)), *details(record)]))
+        output.result(as_text(heading_of(record), sections_of(record, review())))
         if not record.has_steps:
             output.result("")
             _rows(record, 0, format)

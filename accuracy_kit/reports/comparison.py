@@ -19,7 +19,7 @@ from accuracy_kit.compare.unseen import Unseen
 from accuracy_kit.records import store, token_steps
 from accuracy_kit.records.kinds import OUTCOMES
 from accuracy_kit.records.schema import Record
-from accuracy_kit.reports import distances
+from accuracy_kit.reports import distances, rollouts
 from accuracy_kit.reports.layout import Section, count
 
 _MOST_CHANGES, _MOST_ASIDE, _LONGEST_VALUE = 8, 3, 200
@@ -80,6 +80,7 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
         "unnamed_token": comparison.unnamed_token,
         "tensors": [],
         "findings": [dataclasses.asdict(finding) for finding in comparison.findings],
+        "rollouts": rollouts.as_json(comparison.run.metadata),
         "settings": [change._asdict() for change in comparison.settings],
         "values": [],
         "environment": [change._asdict() for change in comparison.environment],
@@ -107,6 +108,7 @@ def described(comparison: Comparison, commands: Sequence[str] = ()) -> Sections:
         "Cause" if sections else "Finding": finding_lines(comparison.findings),
         "Unstable": unstable_lines(comparison.nondeterministic if len(comparison.differences) else []),
         "Compared": [compared_line(comparison)],
+        "Rollouts": rollouts.lines(comparison.run.metadata),
         "Not bitwise": comparison.approximations,
         "Unseen": unseen_lines(comparison.unseen),
         "Note": comparison.notes,

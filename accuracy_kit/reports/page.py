@@ -1,4 +1,4 @@
-"""A comparison or an audit as one HTML page that needs no other file."""
+"""A comparison, a run or an audit as one HTML page that needs no other file."""
 
 import json
 from pathlib import Path
@@ -7,11 +7,14 @@ from typing import Any
 from accuracy_kit.compare.result import Comparison
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records.atomic import replacing
-from accuracy_kit.reports import pictures
+from accuracy_kit.records.schema import Record
+from accuracy_kit.reports import pictures, rollouts
+from accuracy_kit.reports import record as records
 from accuracy_kit.reports.comparison import itemised, sections_of, title_of
 from accuracy_kit.reports.layout import Section, strict
 
 _TEMPLATE = Path(__file__).with_name("page.html")
+_ROLLOUTS = Path(__file__).with_name("rollouts.js")
 
 
 def write(path: Path, comparison: Comparison) -> None:
@@ -22,9 +25,20 @@ def write(path: Path, comparison: Comparison) -> None:
         "curves": pictures.curves(comparison.differences, comparison.are_runs),
         "spread": pictures.spread(comparison.differences),
         "tokens": None if comparison.looser_verdict else pictures.token_distances(comparison.differences),
+        **rollouts.pictures(comparison.run.metadata),
         **{key: picture for detail in comparison.details for key, picture in detail.pictures().items()},
     }
     write_document(path, title_of(comparison), comparison.passed, sections, **shown)
+
+
+def write_record(path: Path, record: Record, review: records.Review) -> None:
+    """It is red for a faulty or unfinished record, and never green, since nothing was compared."""
+    is_finished = record.metadata.finished
+    is_faulty = is_finished and not all(finding.allowed for finding in review.findings)
+    title = records.title_of(record, is_faulty) if is_faulty else records.heading_of(record)
+    shown = rollouts.pictures(record.metadata)
+    passed = False if is_faulty or not is_finished else None
+    write_document(path, title, passed, records.sections_of(record, review), **shown)
 
 
 def write_no_verdict(path: Path, reason: str) -> None:
@@ -32,13 +46,15 @@ def write_no_verdict(path: Path, reason: str) -> None:
     write_document(path, "NO-VERDICT  nothing was judged", False, [("Reason", reason.splitlines())])
 
 
-def write_document(path: Path, title: str, passed: bool, sections: list[Section], **shown: Any) -> None:
+def write_document(path: Path, title: str, passed: bool | None, sections: list[Section], **shown: Any) -> None:
+    """`passed` is None on a page that gives no verdict and shows no fault."""
     # A slip such as `--html model.pt` must not cost a file.
     if path.is_dir() or (path.exists() and path.suffix not in (".html", ".htm")):
         raise RecordError(f"--html {path} exists, and is no HTML file. Give a name that ends in .html.")
     document = {"title": title, "passed": passed, "sections": [section for section in sections if section[1]], **shown}
     # With no "<" left in it, no name can end the script element.
     data = json.dumps(strict(document, lambda _: None), separators=(",", ":")).replace("<", "\\u003c")
+    template = _TEMPLATE.read_text("utf-8").replace("/*ROLLOUTS*/", _ROLLOUTS.read_text("utf-8"))
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
-        file.write(_TEMPLATE.read_text("utf-8").replace("/*DATA*/", data).encode())
+        file.write(template.replace("/*DATA*/", data).encode())

@@ -12,6 +12,7 @@ from accuracy_kit.compare.unseen import unseen_in
 from accuracy_kit.records import token_steps
 from accuracy_kit.records.kinds import KINDS
 from accuracy_kit.records.schema import Metadata, Record
+from accuracy_kit.reports import rollouts
 from accuracy_kit.reports.comparison import finding_lines, place_of, unseen_lines, unstable_lines
 from accuracy_kit.reports.layout import Section, count
 
@@ -36,11 +37,21 @@ def as_json(record: Record, review: Review) -> dict[str, Any]:
         "observations": review.observations,
         "records": _kinds(record),
         "findings": [dataclasses.asdict(finding) for finding in review.findings],
+        "rollouts": rollouts.as_json(record.metadata),
     }
 
 
 def title_of(record: Record, is_faulty: bool) -> str:
     return f"{'FAULTY' if is_faulty else 'RECORDED'}  {place_of(record)}"
+
+
+def heading_of(record: Record) -> str:
+    """What the record is, whatever was found in it."""
+    return f"{record.metadata.source.upper() if record.metadata.finished else 'UNFINISHED'}  {place_of(record)}"
+
+
+def sections_of(record: Record, review: Review) -> list[Section]:
+    return [*outcome(record, review), *details(record)]
 
 
 def outcome(record: Record, review: Review) -> list[Section]:
@@ -64,6 +75,7 @@ def outcome(record: Record, review: Review) -> list[Section]:
         ("Loss", [f"{losses[0].as_py():.6g} -> {losses[-1].as_py():.6g}"] if len(losses) else []),
         ("Injected", [metadata.injected] if metadata.injected else []),
         ("Findings", finding_lines(review.findings) or ["none"]),
+        ("Rollouts", rollouts.lines(metadata)),
         ("Unstable", unstable_lines(metadata.nondeterministic)),
         ("Note", review.notes),
         ("Unseen", unseen_lines(unseen_in(record))),
