@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from accuracy_kit.observing.recorder import Recorder
     from accuracy_kit.parallel.clipping import clip_grad_norm_
     from accuracy_kit.parity.watcher import tap
+    from accuracy_kit.rollouts.handing import rollout
 
 __version__ = "0.2.0"
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "flat_shards",
     "portable",
     "reproducible_norm",
+    "rollout",
     "tap",
 ]
 
@@ -46,6 +48,7 @@ _HOMES = {
     "clip_grad_norm_": "parallel.clipping",
     "digest": "capture.tensors",
     "reproducible_norm": "capture.exact_norm",
+    "rollout": "rollouts.handing",
     "tap": "parity.watcher",
 }
 

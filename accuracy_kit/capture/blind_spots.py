@@ -103,6 +103,7 @@ class BlindSpots(Listener):
         known = [*parameters, *(buffer for _, buffer in modules.buffers_of(adapter.models))]
         known += [item for _, module in modules.modules_of(adapter.models) for item in _derived_weights(module)]
         known += [held_in(piece) for model in adapter.models.values() for _, piece in adapter.compute_weights(model)]
+        known += [item for engine in self.recording.engines.values() for item in engine.parameters()]
         for optimizer in self.recording.optimizers:
             known += parameters_of(optimizer)
             known += [tensor for _, tensor in tensors_in("", [state for _, state in optimizer.state.items()])]

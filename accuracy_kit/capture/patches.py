@@ -36,6 +36,7 @@ class State:
 class _Thread(threading.local):
     in_module = in_cross_entropy = in_clipping = False
     norm_type = 2.0
+    output_hooks: tuple[Callable[[nn.Module, Any], None], ...] = ()
 
 
 thread = _Thread()
@@ -83,6 +84,16 @@ def hearing_every_module(hook: Callable[[nn.Module], None]) -> Iterator[None]:
         State.module_hooks = tuple(other for other in State.module_hooks if other != hook)
 
 
+@contextmanager
+def hearing_outputs(hook: Callable[[nn.Module, Any], None]) -> Iterator[None]:
+    """Of every module in this thread, once it has run."""
+    thread.output_hooks += (hook,)
+    try:
+        yield
+    finally:
+        thread.output_hooks = tuple(other for other in thread.output_hooks if other != hook)
+
+
 def is_recomputing() -> bool:
     """Activation checkpointing runs the forward again within the backward, however autograd's engine was called."""
     return State.in_backward or torch._C._current_graph_task_id() != -1
@@ -108,6 +119,12 @@ def tell(event: str, *arguments: Any) -> None:
 def _tell_module_hooks(module: nn.Module) -> None:
     for hook in () if is_rehearsing() or graphs.is_capturing() else State.module_hooks:
         hook(module)
+
+
+@uncompiled
+def _tell_output_hooks(module: nn.Module, output: Any) -> None:
+    for hook in () if is_rehearsing() or graphs.is_capturing() else thread.output_hooks:
+        hook(module, output)
 
 
 class Inside:
@@ -136,9 +153,15 @@ def _module_call(original: Original, module: nn.Module, /, *args: Any, **kwargs:
     if State.module_hooks:
         _tell_module_hooks(module)
     if thread.in_module:
-        return original(module, *args, **kwargs)
+        result = original(module, *args, **kwargs)
+        if thread.output_hooks:
+            _tell_output_hooks(module, result)
+        return result
     with Inside(thread, "in_module"), _without_function_mode():
         result = original(module, *args, **kwargs)
+    if thread.output_hooks:
+        _tell_output_hooks(module, result)
+    tell("after_call", module, args, kwargs, result)
     tell("after_forward", module, result)
     return result
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from accuracy_kit import portable
@@ -56,6 +58,7 @@ class Recording:
                 f"the job has {self.ranks:,} ranks, and the limit is {limits.RANKS:,}. Record a smaller one."
             )
         self.capabilities: dict[str, Any] = dict(facts.get("capabilities", {}))
+        self.settings: Mapping[str, Any] = launcher.profile() | facts.get("settings", {})
         self._expected, self._stepped = list(optimizers), list[Optimizer]()
         self._wanted: dict[str, bool] = {}
         self._per_rank: set[str] = set()
@@ -71,6 +74,8 @@ class Recording:
         self.was_stopped = self.is_muted = self.is_in_own_backward = False
         self.suspected: Sequence[Mapping[str, str]] = ()
         """What may be unseen. The merge excuses an entry if the record has one of its `unless_recorded` digests."""
+        self.engines = weakref.WeakValueDictionary[int, nn.Module]()
+        """The modules that were sampled from, whose weights show in the rollouts."""
         self.final_facts: dict[str, Any] = {}
         self.tapes = graphs.Tapes()
         header = {

@@ -13,6 +13,7 @@ from accuracy_kit.checks.forward_passes import EvaluationMode, UnmovedCopies
 from accuracy_kit.checks.non_finite import NonFinite
 from accuracy_kit.checks.norms import Norms
 from accuracy_kit.checks.replicas import Replicas
+from accuracy_kit.checks.rollouts import Rollouts
 from accuracy_kit.checks.shared_data import SharedData
 from accuracy_kit.checks.stale_weights import Roundings, StaleWeights
 from accuracy_kit.checks.stuck_weights import IdleWeights, StuckWeights
@@ -47,6 +48,7 @@ BUILT_IN: dict[str, type[Check]] = {
     "shared-data": SharedData,
     "updates": Updates,
     "zero-gradients": ZeroGradients,
+    "rollouts": Rollouts,
 }
 CAUSES = ("router-gradient", "gradient-scaled", "lr-differs", "input-differs", "weight-changed")
 """The codes that only a comparison gives, and that a profile may allow too."""

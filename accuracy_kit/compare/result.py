@@ -209,6 +209,7 @@ def _settings(profile: Mapping[str, Any]) -> dict[str, Any]:
         settings.pop(key, None)
     if "command" in settings:
         settings.setdefault("dropout", True)
+        settings.setdefault("rollout_lag", 0)
     return settings
 
 

@@ -30,6 +30,7 @@ from accuracy_kit.noise import no_dropout, watcher
 from accuracy_kit.observing import session
 from accuracy_kit.profile.imports import require
 from accuracy_kit.records import parts
+from accuracy_kit.rollouts import sampler
 from accuracy_kit_kernels.dispatch import is_faking
 
 
@@ -154,6 +155,8 @@ def start() -> None:
             lasting.enter_context(patching.wrapped(owner, name, exact_norm.substitute.total_norm))
     atexit.register(lasting.close)
     _starter = _Starter()
+    if out := launcher.out():
+        lasting.enter_context(sampler.following(out, Shield()))
     if launcher.demands_reproducible_norm():
         _float_clipping.start()
         atexit.register(_float_clipping.finish)

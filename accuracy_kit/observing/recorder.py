@@ -49,6 +49,7 @@ class Recorder:
         allow_findings: Sequence[str] = (),
         sketches: bool = True,
         token_steps: Choice = "all",
+        rollout_lag: int = 0,
     ) -> None:
         """Tensors are recorded `every` so many steps, and losses at all of them.
 
@@ -57,6 +58,7 @@ class Recorder:
         before. `facts` may give the `environment` and `capabilities`. `allow_findings` adds to a profile's.
         Without `sketches` the record is smaller, and cannot tell noise from a bug. With a list of
         `token_steps`, which adds to a profile's, the other steps keep only hashes of their tokens' losses.
+        `rollout_lag` is how many steps a rollout engine may be behind by design.
         """
         self._options = Options(every, include, exclude, per_rank, activations, sketches, token_steps)
         self._model = model
@@ -66,6 +68,10 @@ class Recorder:
         self._facts = dict(facts or {})
         if allow_findings:
             self._facts["settings"] = {"allow_findings": _allowed(allow_findings)}
+        if not isinstance(rollout_lag, int) or rollout_lag < 0:
+            raise RecordError(f"rollout_lag = {rollout_lag!r:.40} is no count of steps. Give a whole number, from 0.")
+        if rollout_lag:
+            self._facts["settings"] = {**self._facts.get("settings", {}), "rollout_lag": rollout_lag}
         self._hooks: Hooks | None = None
         self._shield, self._undo = Shield(), ExitStack()
 

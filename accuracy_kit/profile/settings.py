@@ -141,6 +141,7 @@ class CommandProfile(Common):
     numerics: Literal["portable", "native"] = "native"
     deterministic: bool = True
     dropout: bool = True
+    rollout_lag: Annotated[int, Field(ge=0, le=1024)] = 0
     checkpoint: str | None = None
     first_step: Annotated[int, Field(ge=0, le=limits.STEPS)] = 0
     resume: Resume = Resume()

@@ -42,6 +42,7 @@ class Is(Flag):
 
 
 _TABLE = {
+    "rollout": Is.of_data | Is.unbounded,
     "input": Is.given | Is.drawn | Is.of_data | Is.by_sample | Is.unbounded,
     "rng": Is.drawn,
     "compute_weight": Is.weight | Is.derived | Is.at_a_cadence,

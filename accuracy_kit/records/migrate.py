@@ -6,6 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from accuracy_kit.records.kinds import KINDS
+
 _OF_RECORDING = {"every": 1, "include": ["*"], "exclude": [], "per_rank": [], "activations": []}
 _KINDS_OF_FORMAT_3 = ["evaluation", "saved", "exit_weight"]
 _SCALARS = ["loss", "grad", "grad_norm", "lr", "buffer", "param_norm"]
@@ -52,6 +54,12 @@ def metadata(stored: Mapping[str, Any]) -> Mapping[str, Any]:
     details = _logbook(traits, stored.get("form")) if holds == "curves" else traits
     stored = {**stored, "unread": [*stored.get("unread", ()), *[Unread.saves] * (holds == "run")]}
     return {**stored, "holds": holds, "description": traits.get("description", "a run"), "details": details}
+
+
+def with_later_kinds(stored: Mapping[str, Any]) -> Mapping[str, Any]:
+    known = stored.get("known_kinds") or [kind for kind in KINDS if kind != "rollout"]
+    later = [kind for kind in KINDS if kind not in known and stored["holds"] == "run"]
+    return {**stored, "later_kinds": [*stored.get("later_kinds", ()), *later], "known_kinds": list(KINDS)}
 
 
 def _logbook(traits: Mapping[str, Any], form: str | None) -> dict[str, Any]:

@@ -92,6 +92,8 @@ class Metadata:
     """That of the release that made its rows, whichever wrote the file."""
     later_kinds: list[str] = field(default_factory=list)
     """The kinds of row that this release could not yet record."""
+    known_kinds: list[str] = field(default_factory=lambda: list(KINDS))
+    """Those of the release that wrote the file, from which a later one tells its own `later_kinds`."""
     unread: list[str] = field(default_factory=list)
     """What this release did not yet read of a checkpoint or a log, as values of `migrate.Unread`."""
     was_stopped: bool = False
@@ -154,7 +156,7 @@ class Metadata:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Metadata":
         """Keys that a later release added are passed over."""
-        return typed(cls, migrate.metadata(stored))
+        return typed(cls, migrate.with_later_kinds(migrate.metadata(stored)))
 
     def as_foreign(self, holds: Holds, description: str, details: Any) -> "Metadata":
         """Another tool's file says nothing of its environment, so its form names its baseline."""
