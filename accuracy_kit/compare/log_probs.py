@@ -13,12 +13,12 @@ from numpy.ma import MaskedArray
 from accuracy_kit.errors import listed
 
 _LEAST_TOKENS, _LEAST_IN_ROW = 16, 4
-_CERTAIN, _EXCLUDED = -1e-4, -1e4
+_CERTAIN, EXCLUDED = -1e-4, -1e4
 """Above the first, rounding has left nothing of 1 - p. Below the second, a token was masked out."""
 _BEYOND_CHANCE = 6.0
 """In standard errors."""
-_APART = 4.0
-"""The factor between differences that count as being of two sorts."""
+_APART, _ROWS_APART = 4.0, 8.0
+"""The factors between differences that count as being of two sorts. Rows differ in how sensitive they are."""
 _LARGEST_ENTROPY = math.log(1e6)
 
 
@@ -36,7 +36,7 @@ def causes_of(
     `rounding` is the mean absolute gap that rounding can explain. `padding` is each row's count of padding tokens on
     the left, where the arrays' own masks do not show it.
     """
-    one, other = (np.ma.masked_invalid(np.ma.masked_less(side.astype(np.float64), _EXCLUDED)) for side in (one, other))
+    one, other = (np.ma.masked_invalid(np.ma.masked_less(side.astype(np.float64), EXCLUDED)) for side in (one, other))
     if cause := shift_of(one, other, names):
         return [cause]
     if (rows := _rows_apart(one, other, rounding)) is None:
@@ -117,7 +117,7 @@ def _truncation(cut: np.ndarray, whole: np.ndarray, names: tuple[str, str], roun
     is_one_sided = losses.mean() <= min(rounding / 2, gains.mean() / 10) and losses.max() <= 10 * rounding
     is_large = dropped.mean() > max(rounding, _BEYOND_CHANCE * dropped.std() / math.sqrt(len(gains)))
     # An unrelated model likes the other's samples less too, but by amounts that vary as much as the values do.
-    is_of_the_position = gains.std() <= min(1, 0.8 * whole.std()) + rounding
+    is_of_the_position = gains.std() <= min(1, max(0.8 * whole.std(), gains.mean() / 10)) + rounding
     rises = _standard_errors(_correlation(gains, cut), len(gains)) > 3 and _correlation(gains, whole) > 0.3
     if not (is_one_sided and is_large and is_of_the_position) or rises:
         return None
@@ -149,9 +149,12 @@ def _temperature(cold: np.ndarray, hot: np.ndarray, names: tuple[str, str], roun
     correlation = _correlation(gains, odds)
     # Values on a coarse grid can have a slope of their own.
     least = 0.4 if np.abs(cold - hot).mean() > rounding else 0.7
-    if correlation < math.sqrt(least):
+    slope = correlation * gains.std() / odds.std() if correlation else 0.0
+    # A very low temperature draws only likely tokens, so H varies as much as their log-odds. It spares none of them.
+    is_likely = odds > 1
+    is_steep = slope > 0.5 and is_likely.sum() >= _LEAST_IN_ROW and bool((gains > slope)[is_likely].all())
+    if correlation < math.sqrt(0.15 if is_steep else least):
         return None
-    slope = correlation * gains.std() / odds.std()
     entropy = gains.mean() / slope - odds.mean()
     is_sure = _standard_errors(_correlation(_ranks(gains), _ranks(odds)), len(odds)) > _BEYOND_CHANCE
     likely_losses = np.maximum(hot - cold, 0)[hot > math.log(0.5)]
@@ -176,9 +179,11 @@ def _rows_apart(one: MaskedArray, other: MaskedArray, rounding: float) -> tuple[
     levels = np.ma.median(moves[rows], axis=1).filled(0)
     rows, levels = rows[np.argsort(levels)], np.sort(levels)
     means_below = np.cumsum(gaps[rows].sum(1).filled(0)) / np.cumsum(gaps[rows].count(1))
-    is_possible = (means_below[:-1] <= rounding) & (levels[1:] > rounding / 2)
-    steps = np.where(is_possible, levels[1:] / np.maximum(levels[:-1], 1e-300), 0)
-    if steps.max() < _APART:
+    steps = levels[1:] / np.maximum(levels[:-1], 1e-300)
+    # Where rounding is about as large as its limit, the other rows must be off by that much more.
+    is_rounding = means_below[:-1] <= rounding * np.clip(steps / _ROWS_APART, 1, 2)
+    steps = np.where(is_rounding & (levels[1:] > rounding / 2), steps, 0)
+    if steps.max() < _ROWS_APART:
         return None
     agreeing, off = np.split(rows, [steps.argmax() + 1])
     low, high = moves[agreeing].compressed(), moves[off].compressed()

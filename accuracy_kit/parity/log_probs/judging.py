@@ -2,15 +2,18 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.ma import MaskedArray
 
 from accuracy_kit.compare.coverage import Coverage, Ground
+from accuracy_kit.compare.log_probs import EXCLUDED, Cause, causes_of, shift_of
 from accuracy_kit.compare.result import Finding
 from accuracy_kit.errors import IncomparableError
+from accuracy_kit.parity.log_probs import distributions
 from accuracy_kit.parity.log_probs.reading import LogProbs
+from accuracy_kit.parity.log_probs.tokens import at_the_end, other_tokens
 from accuracy_kit.parity.taps import PRECISIONS, Precision, coarsest
 
 
@@ -26,7 +29,7 @@ LIMITS: dict[Precision, Limit] = {
     "float16": Limit(0.01, 0.2),
     "bfloat16": Limit(0.06, 1.0),
 }
-_WORST, _LEAST_TOKENS = 5, 16
+_WORST, _NAMES = 5, ("the run", "the reference")
 
 
 class Token(NamedTuple):
@@ -69,6 +72,9 @@ class Agreement:
 @np.errstate(all="ignore")
 def agreement(run: LogProbs, reference: LogProbs, precision: Precision) -> Agreement:
     """Raises IncomparableError when there can be no verdict."""
+    precision = coarsest(precision, run.precision, reference.precision)
+    if differing := other_tokens(run, reference, _NAMES):
+        reference = differing.reference
     ours, theirs = _of_one_shape(run, reference)
     is_whole = run.is_distribution and reference.is_distribution
     # `gather` leaves a last axis of one element.
@@ -87,12 +93,17 @@ def agreement(run: LogProbs, reference: LogProbs, precision: Precision) -> Agree
     one, other = ours.data[has_both], theirs.data[has_both]
     gaps = np.where(one == other, 0, one - other)
     sizes = np.where(np.isnan(gaps), np.inf, np.abs(gaps))
-    findings = _shift(ours, theirs, axis)
-    if not findings:
+    by_position = [np.ma.masked_less(side.swapaxes(axis, -1), EXCLUDED) for side in (ours, theirs)]
+    if shift := shift_of(by_position[0], by_position[1], _NAMES):
+        causes = [shift]
+    else:
         if run.values.size != reference.values.size:
             raise _other_shapes(run, reference)
         _require_same_tokens(run, reference)
-        findings = _temperature(ours, theirs, is_whole)
+        causes = _causes(ours, theirs, axis, (run, reference), LIMITS[precision]) if sizes.any() else []
+    if differing:
+        causes, unmatched = [differing.cause, *causes], differing.unmatched
+    findings = [Finding(cause.code, cause.message, 0) for cause in causes]
     weights = np.exp(other) if is_whole else np.ones_like(other)
     kl = np.nansum(np.where(weights > 0, weights * (np.expm1(gaps) - gaps), 0)) / weights.sum()
     known = (side.tokens for side in (run, reference) if side.tokens is not None and side.tokens.size == ours.size)
@@ -102,9 +113,8 @@ def agreement(run: LogProbs, reference: LogProbs, precision: Precision) -> Agree
         for at in np.argsort(-sizes, kind="stable")[:_WORST]
         if sizes[at]
     ]
-    precision = coarsest(precision, run.precision, reference.precision)
     facts = float(sizes.max()), float(sizes.mean()), float(kl) if np.isfinite(sizes).all() else math.inf
-    for side, in_other in ((run, in_reference), (reference, in_run)):
+    for side, in_other in () if differing else ((run, in_reference), (reference, in_run)):
         if len(lacking := np.argwhere(in_other & ~has_both)):
             coverage.doubt(
                 f"{side.path} lacks {len(lacking):,} values that the other has, the first at {lacking[0].tolist()}",
@@ -157,37 +167,24 @@ def _require_same_tokens(run: LogProbs, reference: LogProbs) -> None:
         )
 
 
-def _mean_gap(ours: MaskedArray, theirs: MaskedArray) -> float:
-    gaps = np.ma.masked_invalid(ours - theirs).compressed()
-    return float(np.abs(gaps).mean()) if len(gaps) >= 3 else math.nan
+def _by_row(values: Any, axis: int) -> Any:
+    return values.swapaxes(axis, -1).reshape(-1, values.shape[axis])
 
 
-def _shift(ours: MaskedArray, theirs: MaskedArray, axis: int) -> list[Finding]:
-    ours, theirs, as_given = ours.swapaxes(axis, -1), theirs.swapaxes(axis, -1), _mean_gap(ours, theirs)
-    for word, one, other in (("later", ours[..., 1:], theirs[..., :-1]), ("earlier", ours[..., :-1], theirs[..., 1:])):
-        if (gap := _mean_gap(one, other)) < as_given / 4:
-            message = (
-                f"each value comes one token {word} than in the reference. Moved back, the mean difference falls from "
-                f"{as_given:.2g} to {gap:.2g}. Position t's logits score token t + 1"
-            )
-            return [Finding("shifted", message, 0)]
-    return []
-
-
-def _temperature(ours: MaskedArray, theirs: MaskedArray, is_whole: bool) -> list[Finding]:
-    """A temperature divides the logits, and then moves each position by a constant of its own."""
-    is_unknown = np.ma.getmaskarray(np.ma.masked_invalid(ours - theirs))
-    sides = [np.ma.array(side.data, mask=is_unknown) for side in (ours, theirs)]
-    one, other = ((side - side.mean(-1 if is_whole else None, keepdims=True)).compressed() for side in sides)
-    if len(one) < _LEAST_TOKENS or np.array_equal(one, other):
-        return []
-    # Against the mean of both, noise on either side gives no slope.
-    factor, explained = one.std() / other.std(), np.corrcoef(one - other, one + other)[0, 1] ** 2
-    if not (abs(factor - 1) > 0.02 and explained > (0.9 if is_whole else 0.5) and np.corrcoef(one, other)[0, 1] > 0.9):
-        return []
-    side, temperature = ("the reference", factor) if factor < 1 else ("the run", 1 / factor)
-    message = (
-        f"{side} looks as if its logits were divided by a temperature of {'' if is_whole else 'about '}"
-        f"{temperature:.2g}, or the other's by {1 / temperature:.2g}. That explains {explained:.0%} of the differences"
-    )
-    return [Finding("temperature", message, 0)]
+def _causes(
+    ours: MaskedArray, theirs: MaskedArray, axis: int, sides: tuple[LogProbs, LogProbs], limit: Limit
+) -> list[Cause]:
+    padding = next((it.padding for it in sides if it.padding is not None), None)
+    # A side that was cut and not renormalised is no distribution, but the other is.
+    is_whole = any(it.is_distribution for it in sides) and ours.ndim > 1
+    if is_whole:
+        one, other = (side.reshape(-1, *side.shape[-2:]) for side in (ours, theirs))
+    else:
+        one, other = _by_row(ours, axis), _by_row(theirs, axis)
+    padding = padding if padding is not None and len(padding) == len(one) else None
+    if is_whole:
+        return distributions.causes_in(one, other, _NAMES, limit.mean, padding)
+    ids = next((it.tokens for it in sides if it.tokens is not None and it.tokens.size == ours.size), None)
+    if ids is not None and (cause := at_the_end(one, other, _by_row(ids.reshape(ours.shape), axis), limit.largest)):
+        return [cause]
+    return causes_of(one, other, _NAMES, limit.mean, padding=padding)

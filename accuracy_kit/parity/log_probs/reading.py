@@ -5,6 +5,7 @@ import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from accuracy_kit.parity.taps import PRECISIONS, Precision
 from accuracy_kit.records import limits
 
 _VALUES, _MASK, _TOKENS = (re.compile(text, re.I) for text in (r"log_?p", r"mask$", r"(^|[._])(tokens|ids|labels)$"))
+_OF_PROMPTS = re.compile(r"(attention|prompts?)_mask$", re.I)
 _NOT_FINITE = re.compile(r"-?(nan|inf|infinity)", re.I)
 """JSON has no such numbers, so some writers quote them."""
 _UNNAMED, _MOST_AXES = "tensor", 32
@@ -29,8 +31,10 @@ class LogProbs:
     """In FP64. Padding is masked."""
     precision: Precision
     tokens: np.ndarray | None
+    padding: np.ndarray | None = None
+    """Each row's count of padding tokens on the left, by a mask of the prompts or of the whole rows."""
 
-    @property
+    @cached_property
     def is_distribution(self) -> bool:
         """Whether the last axis runs over a whole vocabulary."""
         with np.errstate(over="ignore"):
@@ -57,7 +61,13 @@ def read(path: Path, key: str | None) -> LogProbs:
     for other in filter(_MASK.search, fitting):
         values = np.ma.masked_where(_hidden(path, other, fitting[other].filled(0)), values)
     known = (np.ma.masked_invalid(array).filled(-1) for other, array in fitting.items() if _TOKENS.search(other))
-    return LogProbs(path, values, _precision(values, precisions.get(name, "float32")), next(known, None))
+    precision = _precision(values, precisions.get(name, "float32"))
+    return LogProbs(path, values, precision, next(known, None), _padding(arrays, len(values)))
+
+
+def _padding(arrays: dict[str, np.ma.MaskedArray], rows: int) -> np.ndarray | None:
+    masks = (it for name, it in arrays.items() if _OF_PROMPTS.search(name) and it.ndim == 2 and len(it) == rows)
+    return next((counts for it in masks if it.size and (counts := (it.filled(0) != 0).argmax(1)).any()), None)
 
 
 def _hidden(path: Path, name: str, mask: np.ndarray) -> np.ndarray:
