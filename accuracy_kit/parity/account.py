@@ -74,6 +74,15 @@ def settle(
     return [book.lone for book in books]
 
 
+def excuse_places(coverage: Coverage, walk: Walk) -> None:
+    """Padding turns rotary angles and moves attention's columns. What weights take or give must still agree."""
+    firm = [it for it in walk.healed if any(end.leaves_weights or end.enters_weights for end in it.pair.ends)]
+    excused = [it.pair for it in walk.healed if it not in firm]
+    walk.healed, walk.excused = firm, excused
+    what = "inner values that depend on where the padding put a sample, judged by what follows from them"
+    coverage.omit(Ground.incidental, what, len(excused), len(excused))
+
+
 class _Book:
     """One tap's tensors, over all the walks that it is in."""
 

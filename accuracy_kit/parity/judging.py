@@ -61,6 +61,8 @@ class Walk:
         """Those that differ, although what follows them agrees."""
         self.spared: list[Pair] = []
         """Those of which the user left one out."""
+        self.excused: list[Pair] = []
+        """Those that differ for a known reason."""
         self.first: Judged | None = None
         self._before, self._tipped, self._reached = 0.0, 0.0, (-1, -1)
         self._distances: dict[int, views.Distance] = {}
@@ -71,7 +73,7 @@ class Walk:
 
     @property
     def pairs(self) -> list[Pair]:
-        return [item.pair for item in self.judged] + self.spared
+        return [item.pair for item in self.judged] + self.spared + self.excused
 
     @cached_property
     def unmatched(self) -> list[list[Tensor]]:

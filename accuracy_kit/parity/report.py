@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from accuracy_kit.compare.coverage import Coverage
 from accuracy_kit.errors import listed
+from accuracy_kit.parity.excerpts.rows import Match
 from accuracy_kit.parity.judging import Judged, Walk
 from accuracy_kit.parity.log_probs.judging import LIMITS, Agreement
-from accuracy_kit.parity.log_probs.reading import LogProbs
 from accuracy_kit.parity.pairing import Ground
-from accuracy_kit.parity.sides import Side, roles
+from accuracy_kit.parity.sides import roles
 from accuracy_kit.parity.taps import Tap
 from accuracy_kit.parity.verdict import Parity
 from accuracy_kit.reports import page
@@ -44,6 +44,7 @@ def of_tap(made: Tap) -> Report:
     kinds = Counter(entry.kind for rank in ranks for entry in rank.entries)
     outputs, inputs, gradients = kinds["output"], kinds["input"], kinds["grad"]
     kept = f"{count(outputs, 'output')}, {count(inputs, 'input')} and {count(gradients, 'gradient')}"
+    kept += f", and {count(len(made.later_calls), 'decode call')}," * bool(made.later_calls)
     where = f", on {len(ranks)} of {contents.ranks} ranks" * (contents.ranks > 1)
     sections: list[Section] = [
         ("Kept", [f"{kept} of a {contents.model}{where}"]),
@@ -51,14 +52,15 @@ def of_tap(made: Tap) -> Report:
         ("Next", [f"accuracy-kit parity {shlex.quote(str(made.path))} OTHER_TAP"]),
     ]
     counts = {"ranks": len(ranks), "outputs": outputs, "inputs": inputs, "gradients": gradients}
+    counts["calls"] = contents.calls
     return Report(f"TAPPED  {made.path}", sections, {"tap": str(made.path), "model": contents.model, **counts})
 
 
 def _of_verdict(
-    result: Parity | Agreement, sides: Sequence[Side | LogProbs], sections: list[Section], facts: dict[str, Any]
+    result: Parity | Agreement, paths: Sequence[Path], sections: list[Section], facts: dict[str, Any]
 ) -> Report:
     common = {"verdict": result.verdict, "passed": result.verdict != "diverged", "coverage": result.coverage.as_json()}
-    return Report(f"{result.verdict.upper()}  {sides[0].path} against {sides[1].path}", sections, common | facts)
+    return Report(f"{result.verdict.upper()}  {paths[0]} against {paths[1]}", sections, common | facts)
 
 
 def of_taps(result: Parity) -> Report:
@@ -68,42 +70,56 @@ def of_taps(result: Parity) -> Report:
     lone = [[it.label for it in found] for found in result.unmatched]
     unmatched = (f"{len(found):,} in {found[0].side.path}: {roles(found)}" for found in result.unmatched if found)
     sights, doubts = sorted(item.sight for item in every), list(_doubts(shown))
+    if first and any(match.is_unseen_before for match in result.plan.matches):
+        doubts.append(
+            "the tap of the decode lacks the tokens that filled its cache, and other ones would look like this"
+        )
+    calls = [f"call {at} of {side}" for at, side in zip(result.passes[shown].calls, "AB", strict=True) if at]
+    in_call = [f"in decode {' and '.join(calls)}"] * bool(calls)
     typical, widest = share(sights[len(sights) // 2]), share(max(sights))
     sections: list[Section] = [
-        ("First", list(_first_lines(shown, first)) if first else []),
+        ("First", [*_first_lines(shown, first), *in_call] if first else []),
         ("By layer", _by_layer(shown)),
         ("Could see", [] if first else [f"an error of {widest} in any pair, and of {typical} in a typical one"]),
-        ("Compared", [compared]),
+        ("Compared", [compared, *result.plan.places]),
         ("Left out", _left_out(result.coverage)),
         ("Unmatched", [] if first else list(unmatched)),
         ("Doubt", doubts),
     ]
     facts = {
-        "first": first and _pair_facts(first),
+        "first": first and _pair_facts(first, result.passes[shown].calls),
         "smallest_error_seen": None if first else max(sights),
         "matched": len(every),
         "unmatched": sum(map(len, lone)),
         "unmatched_names": dict(zip(("run", "reference"), lone, strict=True)),
-        "pairs": [_pair_facts(item) for item in every],
+        "pairs": [_pair_facts(item, passes.calls) for walk, passes in result.passes.items() for item in walk.judged],
+        "rows": [_match_facts(match) for match in result.plan.matches],
         "findings": [],
         "notes": doubts,
     }
     sound = len(shown.up_to_first)
     labels = [f"{_pair_label(it)}: {share(it.distance.error)}" for it in shown.judged]
     errors = [[it.distance.error, it.limit if at < sound else None, labels[at]] for at, it in enumerate(shown.judged)]
-    return _of_verdict(result, shown.sides, sections, facts)._replace(errors=errors)
+    return _of_verdict(result, result.paths, sections, facts)._replace(errors=errors)
 
 
 def _left_out(coverage: Coverage) -> list[str]:
     return [f"{what}: {ours:,} of A, {theirs:,} of B" for (_, what), (ours, theirs) in coverage.omitted.items()]
 
 
-def _pair_facts(item: Judged) -> dict[str, Any]:
+def _match_facts(match: Match) -> dict[str, Any]:
+    ours, theirs = ([int(columns[0]), int(columns[-1])] for columns in match.columns)
+    return {"row": match.rows[0], "positions": ours, "reference_row": match.rows[1], "reference_positions": theirs}
+
+
+def _pair_facts(item: Judged, calls: tuple[int, int]) -> dict[str, Any]:
     return {
         "name": item.pair.ours.shown_name,
         "reference_name": item.pair.theirs.shown_name,
         "rank": item.pair.ours.rank,
         "reference_rank": item.pair.theirs.rank,
+        "call": calls[0],
+        "reference_call": calls[1],
         "kind": "grad" if item.is_gradient else "output",
         "error": item.distance.error,
         "limit": item.limit,
@@ -208,4 +224,4 @@ def of_log_probs(result: Agreement) -> Report:
         "precision": result.precision,
         "findings": [{"code": finding.code, "message": finding.message} for finding in result.findings],
     }
-    return _of_verdict(result, (result.run, result.reference), sections, facts)
+    return _of_verdict(result, (result.run.path, result.reference.path), sections, facts)

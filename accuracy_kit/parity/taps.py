@@ -1,6 +1,6 @@
 """A tap is a folder with one .npy file for each tensor of a pass, and a list that says what each one is.
 
-Each rank after the first has such a folder within it.
+Each rank after the first has such a folder within it, and so has each call that decodes on from the first.
 """
 
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records.atomic import replacing
 
-LIST, TENSORS, WEIGHTS, RANK = "tap.json", "tensors", "weights", "rank-"
+LIST, TENSORS, WEIGHTS, RANK, CALL = "tap.json", "tensors", "weights", "rank-", "call-"
 _LEAST_MAPPED = 1 << 16
 
 Precision = Literal["float64", "float32", "tf32", "float16", "bfloat16"]
@@ -54,6 +54,26 @@ class Entry:
 
 
 @dataclass
+class Given:
+    """What a model was called with, by row and position."""
+
+    ids: list[list[int]]
+    """The tokens, or a digest of each vector or sample."""
+    has_positions: bool = True
+    mask: list[list[bool]] | None = None
+    """False for padding."""
+    cached: list[int] | None = None
+    """How many tokens of each row came before, where that is known."""
+
+    def __post_init__(self) -> None:
+        lengths = {len(row) for row in (*self.ids, *(self.mask or ()))}
+        if len(lengths) != 1 or 0 in lengths or any(len(it) != len(self.ids) for it in (self.mask, self.cached) if it):
+            raise ValueError("the rows do not fit together")
+        if any(abs(token) >= 2**63 for row in self.ids for token in row):
+            raise ValueError("a token is out of range")
+
+
+@dataclass
 class Contents:
     model: str
     """The name of its class."""
@@ -63,6 +83,8 @@ class Contents:
     is_random: bool = False
     unread: list[str] = field(default_factory=list)
     """The model, if its result could not be kept, and the parameters whose gradients could not."""
+    given: Given | None = None
+    calls: int = 1
     count: int | None = None
     format: Literal[1, 2] = 2
 
@@ -76,6 +98,7 @@ class Tap:
     contents: Contents
     later_ranks: dict[int, "Tap"] = field(default_factory=dict)
     """Those that are there."""
+    later_calls: list["Tap"] = field(default_factory=list)
 
     @property
     def entries(self) -> list[Entry]:
@@ -107,6 +130,10 @@ def weight_path(folder: Path, index: int) -> Path:
 
 def rank_path(folder: Path, rank: int) -> Path:
     return folder / f"{RANK}{rank}" if rank else folder
+
+
+def call_path(folder: Path, call: int) -> Path:
+    return folder / f"{CALL}{call}"
 
 
 def digest_of(values: np.ndarray) -> str:
@@ -153,4 +180,8 @@ def read_rank(folder: Path) -> Tap:
     count = len(contents.entries)
     if not count or contents.count not in (None, count) or tensor_path(folder, count).exists():
         raise RecordError(f"{folder / LIST} is damaged: it does not list every tensor. Make the tap again.")
-    return Tap(folder, contents)
+    later = [read_rank(call_path(folder, call)) for call in range(1, contents.calls)]
+    rows = {len(it.given.ids) if it.given else None for it in (contents, *(call.contents for call in later))}
+    if call_path(folder, contents.calls).exists() or len(rows) > 1:
+        raise RecordError(f"{folder / LIST} is damaged: it does not list these calls. Make the tap again.")
+    return Tap(folder, contents, later_calls=later)

@@ -4,12 +4,14 @@ import difflib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from accuracy_kit.compare.coverage import Coverage
 from accuracy_kit.errors import IncomparableError
 from accuracy_kit.parity import account, pairing
+from accuracy_kit.parity.excerpts.passes import Passes, Plan, call_names, plan_of
 from accuracy_kit.parity.judging import Walk
 from accuracy_kit.parity.pairing import Ground
 from accuracy_kit.parity.sides import Side, Tensor, is_named, sides_of
@@ -23,12 +25,15 @@ class Parity:
     """The one in which a difference comes earliest."""
     unmatched: list[list[Tensor]]
     coverage: Coverage
+    paths: tuple[Path, Path]
+    plan: Plan
+    passes: dict[Walk, Passes]
 
     @property
     def verdict(self) -> str:
         if self.shown.first:
             return "diverged"
-        is_exact = not any(walk.healed for walk in self.walks) and all(
+        is_exact = not any(walk.healed or walk.excused for walk in self.walks) and all(
             item.distance.is_exact and not (item.pair.is_partial or item.pair.is_transposed)
             for walk in self.walks
             for item in walk.judged
@@ -40,11 +45,10 @@ def parity(
     run: Tap, reference: Tap, mapping: Sequence[tuple[str, str]], ignore: Sequence[str], precision: Precision
 ) -> Parity:
     """Raises IncomparableError when there can be no verdict."""
-    ours, theirs = sides_of(run, ignore), sides_of(reference, ignore)
-    _require_matches(ignore, (run, reference), (*ours, *theirs))
-    count = max(len(ours), len(theirs))
-    lanes = [(ours[at * len(ours) // count], theirs[at * len(theirs) // count]) for at in range(count)]
-    lanes = [both for both in lanes if all(side.wanted for side in both)] or lanes[:1]
+    _require_matches(ignore, (run, reference))
+    plan = plan_of(run, reference, ignore, precision)
+    sources = {both: passes for passes in plan.passes for both in _lanes(passes, ignore)}
+    lanes = list(sources)
     demanded = [[list(pairing.mapped(*both, *rule)) for rule in mapping] for both in lanes]
     for (pattern, replacement), *found in zip(mapping, *demanded, strict=True):
         if not any(found):
@@ -60,16 +64,34 @@ def parity(
     red = [walk for walk, problem in zip(walks, problems, strict=True) if walk.first and not problem]
     if not red and any(problems):
         raise IncomparableError(next(filter(None, problems)))
-    coverage = Coverage()
+    if red and any(match.may_be_chance for match in plan.matches):
+        raise IncomparableError(
+            f"{run.path} and {reference.path} share one token, in the middle of a row, and it may be there by "
+            "chance. Tap the prefill together with the decode, or end the full pass with that token."
+        )
+    coverage, passes = plan.coverage, {walk: sources[walk.sides] for walk in walks}
+    for walk in walks:
+        if passes[walk].is_moved:
+            account.excuse_places(coverage, walk)
     unmatched = account.settle(coverage, walks, (run, reference), ignore, is_red=bool(red))
     if not red:
         coverage.require_proof()
-    return Parity(walks, min(red, key=lambda walk: len(walk.up_to_first), default=walks[0]), unmatched, coverage)
+    shown = min(red, key=lambda walk: len(walk.up_to_first), default=walks[-1] if plan.matches else walks[0])
+    return Parity(walks, shown, unmatched, coverage, (run.path, reference.path), plan, passes)
 
 
-def _require_matches(ignore: Sequence[str], taps: Sequence[Tap], sides: Sequence[Side]) -> None:
+def _lanes(passes: Passes, ignore: Sequence[str]) -> list[tuple[Side, Side]]:
+    ours, theirs = sides_of(passes.run, ignore), sides_of(passes.reference, ignore)
+    count = max(len(ours), len(theirs))
+    lanes = [(ours[at * len(ours) // count], theirs[at * len(theirs) // count]) for at in range(count)]
+    return [both for both in lanes if all(side.wanted for side in both)] or lanes[:1]
+
+
+def _require_matches(ignore: Sequence[str], taps: Sequence[Tap]) -> None:
+    sides = [side for tap in taps for side in sides_of(tap, ignore)] if ignore else []
     names = {name for side in sides for tensor in side.kept for name in tensor.selectors}
     names |= {name for tap in taps for selectors, *_ in account.absent_from(tap) for name in selectors}
+    names |= {name for tap in taps for name in call_names(tap)}
     for glob in ignore:
         if not is_named(names, [glob]):
             close = difflib.get_close_matches(glob, sorted(names), n=1)
@@ -84,7 +106,10 @@ def _incomparable(walk: Walk) -> str | None:
     if first and len(sound) == 1 and not first.pair.is_near and first.pair.ground != Ground.CONTENT:
         sound = []
     if (first or not sound) and _have_other_tokens(*sides):
-        return f"{sides[0].path} and {sides[1].path} were given other tokens. Feed both models the same batch."
+        return (
+            f"{sides[0].path} and {sides[1].path} were given other tokens. Feed both models the same batch, or one of "
+            "them whole samples of it, or decode the same tokens with a cache."
+        )
     paired = pairing.ends_of(item.pair for item in sound)
     ends = {it.side: it.place for it in (first.pair.ends if first else ())}
     landmarks = pairing.without(walk.spared, *(side.landmarks for side in sides))

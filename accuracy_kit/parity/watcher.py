@@ -1,4 +1,4 @@
-"""Keep the tensors of a model's first pass, for `parity`."""
+"""Keep the tensors of a model's first pass, and of the calls that decode on from it, for `parity`."""
 
 import atexit
 import contextlib
@@ -24,18 +24,20 @@ from accuracy_kit.capture.modules import has_weights, modules_of, owners_of, par
 from accuracy_kit.capture.tensors import are_dense, dtype_name, is_freed, tensors_in
 from accuracy_kit.errors import RecordError
 from accuracy_kit.launch.protocol import stopped_path
-from accuracy_kit.parity import taps
+from accuracy_kit.parity import given, taps
 from accuracy_kit_kernels.dispatch import is_faking, unintercepted
 
 _NUMPY_LACKS = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 _INFERENCES = ("_prepare_forward_infra", "_prepare_backward_infra")
 _WEIGHT_SAMPLE, _STRIDE = 16, 1_000_003
+_MOST_CALLS = 256
 
 
 @contextlib.contextmanager
 def tap(model: nn.Module, out: str | os.PathLike[str]) -> Iterator[None]:
     """Keep each module's output of the first forward pass in the block, and the gradients if a backward follows.
 
+    Calls that decode on from that pass, as `generate` makes them, are kept too.
     `out` is a new folder. Of several ranks, each enters the block with the same one.
     """
     folder = Path(out).absolute()
@@ -44,7 +46,7 @@ def tap(model: nn.Module, out: str | os.PathLike[str]) -> Iterator[None]:
     rank, ranks = launcher.place_in_launch()
     if not _is_free(folder, rank, ranks):
         raise RecordError(f"{out} already exists and is not an empty folder. Give a new one, or remove it.")
-    first = _Pass(model, taps.rank_path(folder, rank))
+    first = _Calls(model, taps.rank_path(folder, rank))
     with (
         nn.modules.module.register_module_forward_pre_hook(first.before),
         nn.modules.module.register_module_forward_hook(first.after),
@@ -66,7 +68,8 @@ def _is_free(folder: Path, rank: int, ranks: int) -> bool:
         return not folder.exists()
     others = {f"{taps.RANK}{other}" for other in range(1, ranks) if other != rank}
     others |= {taps.LIST, taps.TENSORS, taps.WEIGHTS} if rank else set()
-    return all(path.name in others or (rank and path.name.startswith(f".{taps.LIST}")) for path in folder.iterdir())
+    of_the_first = (f".{taps.LIST}", taps.CALL) if rank else ()
+    return all(path.name in others or path.name.startswith(of_the_first) for path in folder.iterdir())
 
 
 class _Pass:
@@ -97,18 +100,19 @@ class _Pass:
         if not self._calls and module is self._begun_by:
             self._is_over = True
             return
-        name, given = self._names[id(module)], [tensor for _, tensor in tensors_in("", args)]
+        name, tensors = self._names[id(module)], [tensor for _, tensor in tensors_in("", args)]
         if self._begun_by is None:
             if _is_inferring_shapes():
                 return
             self._begun_by, self._generator = module, torch.get_rng_state()
             self._is_result_hidden = module is not self._model and _is_in_forward_of(self._model)
-            self._watch(parameters_of({"": self._model}) | {f"input.{at}": item for at, item in enumerate(given)})
+            self.contents.given = self.contents.given or given.given_to(module, args, _on_host, None)
+            self._watch(parameters_of({"": self._model}) | {f"input.{at}": item for at, item in enumerate(tensors)})
         maker, dtypes = self._calls[-1] if self._calls else (self._model, [])
-        for tensor in given:
+        for tensor in tensors:
             if entry := self._keep("input", self._names[id(maker)], tensor, dtypes, name):
                 entry.enters_weights |= has_weights(module)
-        self._calls.append((module, [item.dtype for item in (*given, *module.parameters(recurse=False))]))
+        self._calls.append((module, [item.dtype for item in (*tensors, *module.parameters(recurse=False))]))
         self.contents.is_random |= (
             isinstance(module, nn.modules.dropout._DropoutNd) and module.training and module.p > 0
         )
@@ -175,6 +179,45 @@ class _Pass:
         if self._is_result_hidden or not self._last or not all(entry for _, entry in self._last):
             self.contents.unread.append(self.contents.model)
         taps.write(self._folder, self.contents)
+
+
+class _Decode(_Pass):
+    def _watch(self, tensors: dict[str, torch.Tensor]) -> None:
+        """The first pass has the gradients."""
+
+
+class _Calls(_Pass):
+    """The first pass, and the calls that follow it for as long as they decode on."""
+
+    _decode: _Decode | None = None
+    _may_go_on = True
+
+    def before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        _Pass.before(current := self._decode or self, module, args)
+        if torch.compiler.is_compiling() or not (self._may_go_on and current._is_over and module is self._begun_by):
+            return
+        first, self._may_go_on = self.contents.given, False
+        self._end_decode()
+        if first and not self._arrived and self.contents.calls < _MOST_CALLS and not is_faking():
+            later = given.given_to(module, args, _on_host, len(first.ids))
+            if later and given.continues(first, later):
+                self._decode = _Decode(self._model, taps.call_path(self._folder, self.contents.calls))
+                self._decode._names, self._decode._classes = self._names, self._classes
+                self._decode.contents.given, self._may_go_on = later, True
+                self._decode.before(module, args)
+
+    def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        _Pass.after(self._decode or self, module, args, output)
+
+    def _end_decode(self) -> None:
+        decode, self._decode = self._decode, None
+        if decode and decode.contents.entries:
+            decode.finish()
+            self.contents.calls += 1
+
+    def finish(self) -> None:
+        self._end_decode()
+        super().finish()
 
 
 def _save(file: Path, values: np.ndarray) -> None:
@@ -251,7 +294,7 @@ class _OfCommand:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._pass: _Pass | None = None
+        self._pass: _Calls | None = None
         self._rank = 0
         self._hooks = contextlib.ExitStack()
         self._hooks.enter_context(nn.modules.module.register_module_forward_pre_hook(self._before))
@@ -275,7 +318,7 @@ class _OfCommand:
         folder = taps.rank_path(self._folder, self._rank)
         with contextlib.suppress(FileExistsError):  # of a rank's several processes, the first one has the tap
             (folder / taps.TENSORS).mkdir(parents=True)
-            self._pass = _Pass(model, folder)
+            self._pass = _Calls(model, folder)
             atexit.register(self._finish)
             util.Finalize(None, self._finish, exitpriority=0)  # a forked multiprocessing child skips atexit
             return
