@@ -60,8 +60,8 @@ _OF_THE_REST = {
     "position {position} of sample {sample} it has {trained} for {sampled}. Pass on the ids, and not the text",
     "prompt": "in {rows:,} of {all:,} rows the trainer's prompt has other tokens than the sampler's, such as "
     "{trained} for {sampled}, as after a second tokenisation. " + _BEYOND,
-    "longer prompt": "in {rows:,} of {all:,} rows the {side} reads more tokens before the completion, {tokens:,} in one "
-    "of them. " + _BEYOND,
+    "longer prompt": "in {rows:,} of {all:,} rows the {side} reads more tokens before the completion, {tokens:,} in "
+    "one of them. " + _BEYOND,
     "padded prompt": "in {rows:,} of {all:,} rows the {side} reads the token {token} before the prompt, and the other "
     "side does not, as with unmasked padding or a doubled start token. " + _BEYOND,
     "positions": "the positions differ in {rows:,} of {all:,} rows: a token that the sampler has at {sampler} is at "

@@ -59,11 +59,10 @@ class Account:
 
     def _limit(self) -> float:
         tokens, measured = self._tokens, self._rounding.sensitivity
-        sizes = np.where(tokens.sampler["size"] > 0, tokens.sampler["size"], _USUAL_LOGIT)
-        # A fused head's logits are no module's output, so the measurement lacks them.
-        of_logits = (
-            math.sqrt(np.mean(sizes**2)) * (measured is None or not tokens.has_logits.all()) if len(sizes) else 0
-        )
+        sizes = np.fmax(tokens.sampler["size"], tokens.trainer["size"])
+        sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+        # The measurement lacks the rounding of the logits themselves.
+        of_logits = math.sqrt(np.mean(sizes**2)) if len(sizes) else _USUAL_LOGIT
         return _MARGIN * self._spacing * math.hypot(_UNMEASURED if measured is None else measured, of_logits / 2)
 
     def evidence(self, has_experts: bool) -> dict[str, Any]:
@@ -95,7 +94,8 @@ class Account:
             return "not judged"
         rounding.is_doubted = gaps.mean() > self.limit and not has_dropout
         routing = None if has_dropout else gaps.of_routing(self._spacing)
-        if not gaps.are_beyond() and not routing:
+        confined = None if has_dropout else gaps.of_inputs(needs_others=True)
+        if not (gaps.are_beyond() or routing or confined):
             parts[:], parts[gaps.is_rerouted] = "rounding", "routing"
             is_telling = gaps.is_judged.sum() >= 16 and rounding.agreed_at is None
             rounding.engine_is_as_fine |= bool(
@@ -110,7 +110,7 @@ class Account:
         is_unknown = any(own.step is None and own.is_fresh for own in standings)
         drift = Cause("drift", {"since": rounding.agreed_at}) if is_unknown and rounding.agreed_at is not None else None
         for part, cause in (
-            ("tokens", gaps.of_inputs(needs_others=True)),
+            ("tokens", confined),
             ("weights", engines.suspects(standings)),
             ("weights", drift),
             ("tokens", gaps.of_inputs(needs_others=False)),

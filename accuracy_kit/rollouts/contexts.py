@@ -34,13 +34,24 @@ class Gaps:
             return bool(np.quantile(sizes, 0.7) > self._limit * (1 + 4 / len(sizes) ** 0.5))
         counts = np.bincount(rows)
         by_row = np.bincount(rows, sizes) > self._limit * (_IN_A_ROW * counts + _IN_A_TOKEN)
-        return bool(sizes.sum() > self._limit * (len(sizes) + _IN_A_ROW) or by_row.any())
+        # A fault may move few tokens, and those far. One alone counts for no more than ten limits.
+        squares = np.square(np.minimum(sizes / self._limit, 10)).sum()
+        is_wide = sizes.sum() > self._limit * (len(sizes) + _IN_A_ROW) or squares > 2 * len(sizes) + 150
+        return bool(is_wide or by_row.any())
+
+    def _stand_out(self, group: np.ndarray) -> bool:
+        """The other rows show what rounding really does here, which is a finer measure than its limit."""
+        counts = [len(np.unique(self._tokens.row[self.is_judged & side])) for side in (group, ~group)]
+        is_enough = min(counts) > 1 and min((self.is_judged & side).sum() for side in (group, ~group)) >= 24
+        is_far = self.mean(group) > max(self._limit / 2, 5 * self.mean(~group))
+        return bool(is_enough and is_far and not self._has_experts)
 
     def are_confined_to(self, rows: list[bool], needs_others: bool) -> bool:
         group = self._tokens.by_row(rows)
         if not (self.is_judged & ~group).any():
             return not needs_others and self.are_beyond(group)
-        return self.are_beyond(group) and not self.are_beyond(~group) and self.mean(~group) < self.mean(group) / 3
+        is_apart = self.are_beyond(group) and self.mean(~group) < self.mean(group) / 3
+        return (is_apart or self._stand_out(group)) and not self.are_beyond(~group)
 
     def of_inputs(self, needs_others: bool) -> Cause | None:
         """With `needs_others`, only a cause that some rows lack, which then agree."""

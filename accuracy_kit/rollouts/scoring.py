@@ -28,6 +28,7 @@ SCORE = np.dtype(
         ("raw_before", "<f8"),  # that of the position's own token
         ("raw_after", "<f8"),  # and of the token after the next
         ("route", "<f8"),
+        ("size", "<f8"),  # of the next token's logit over the temperature
     ]
 )
 _AT_ONCE = 1 << 24
@@ -60,6 +61,7 @@ class Pass:
     """A forward pass on sampled tokens, which awaits its gradient."""
 
     _pulls: torch.Tensor
+    vocabulary: int | None = None
 
     def __init__(
         self, feed: Feed, text: Text, routes: tuple[torch.Tensor | None, int], modules: list[nn.Module]
@@ -115,6 +117,7 @@ class LogitsPass(Pass):
         whole = by_position(logits.detach())
         self._shape, self._slope, self._is_against_values = whole.shape, slope, wants_curves
         rows, length, vocabulary = whole.shape
+        self.vocabulary = vocabulary
         ids = self.feed.ids.to(whole.device, torch.int64)
         near = torch.stack([ids.roll(-shift, 1)[:, -length:] for shift in (1, 0, 2)], 2).clamp(0, vocabulary - 1)
         self._near, self._last = whole.gather(2, near), whole[:, -1].clone()
@@ -164,6 +167,7 @@ class LogitsPass(Pass):
         slope, is_plain_here = self._slope_in(leaders, shares, torch.finfo(dtype).eps)
 
         raws = near * self._slope.value - totals[..., None]
+        part["size"] = np.abs(near[..., 0] * self._slope.value)
         part["raw"], part["raw_before"], part["raw_after"] = np.moveaxis(raws, 2, 0)
         part["target"], part["is_plain"] = np.where(pull != 0, target, -1)[..., 0], is_plain_here
         # One other token's share of the rest gives the rest's size against the scored token.

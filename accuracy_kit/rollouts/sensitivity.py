@@ -37,7 +37,7 @@ class Sensitivity:
 
     def __init__(self, guarded: Callable[..., Any]) -> None:
         self._guarded = guarded
-        self._squares: list[torch.Tensor] = []
+        self._squares: list[tuple[int, torch.Tensor]] = []
         self._outputs = 0
         self.spacing = 0.0
 
@@ -58,11 +58,16 @@ class Sensitivity:
     def _on_gradient(self, samples: list[torch.Tensor], stride: int, gradient: Any) -> None:
         if samples and is_plain(gradient):
             products = samples.pop().double() * gradient.detach().reshape(-1)[::stride]
-            self._squares.append(products.nan_to_num(0, 0, 0).square().sum() * stride)
+            width = gradient.shape[-1] if gradient.ndim else 1
+            self._squares.append((width if stride > 1 else 0, products.nan_to_num(0, 0, 0).square().sum() * stride))
 
-    def squares(self) -> float | None:
-        """The layers that no gradient reached count like the others. None if those are nearly all."""
-        if len(self._squares) < max(self._outputs / 50, 2):
+    def squares(self, vocabulary: int | None) -> float | None:
+        """The layers that no gradient reached count like the others. None if those are nearly all.
+
+        A sample of logits is left out, since nearly all of their gradient lies in a few.
+        """
+        kept = [square for width, square in self._squares if width != vocabulary]
+        if len(kept) < max(self._outputs / 50, 1):
             return None
-        total = torch.stack([square.to(self._squares[0].device) for square in self._squares]).sum()
+        total = torch.stack([square.to(kept[0].device) for square in kept]).sum()
         return float(total) * self._outputs / len(self._squares)

@@ -237,7 +237,7 @@ class Rollouts(Listener):
         rounding.is_current = False
         for own in passes:
             rounding.spacing = max(rounding.spacing, own.spacing, own.sensitivity.spacing if own.sensitivity else 0)
-            if own.sensitivity and own.squares and (squares := own.sensitivity.squares()):
+            if own.sensitivity and own.squares and (squares := own.sensitivity.squares(own.vocabulary)):
                 rounding.sensitivity, rounding.is_current = math.sqrt(squares / own.squares), True
         account = Account(pairs, standings, rounding, self._step + 1)
         evidence = account.evidence(bool(self._has_experts))
