@@ -146,7 +146,10 @@ _is_between_graphs = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
 def _module_call(original: Original, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or is_recomputing() or _is_between_graphs():
+    # Decoding makes hundreds of inner calls for each token, so those come first.
+    if torch.compiler.is_compiling() or (thread.in_module and not State.module_hooks and not thread.output_hooks):
+        return original(module, *args, **kwargs)
+    if is_recomputing() or _is_between_graphs():
         return original(module, *args, **kwargs)
     if not thread.in_module and torch.is_grad_enabled():
         tell("on_forward", module, args, kwargs)

@@ -39,7 +39,8 @@ def parity(
         ),
     ] = None,
     ignore: Annotated[
-        list[str] | None, typer.Option(metavar="GLOB", help="Leave out these modules, or `grad:NAME`, or `rank:N`.")
+        list[str] | None,
+        typer.Option(metavar="GLOB", help="Leave out these modules, `grad:NAME`, `rank:N` or `call:N`."),
     ] = None,
     precision: Annotated[
         Precision | None, typer.Option(help="What a side computed in, if that is coarser than what it gave out.")

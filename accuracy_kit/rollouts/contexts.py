@@ -93,11 +93,11 @@ def _context(pair: Pair) -> Cause | None:
 
 def _positions(pair: Pair) -> Cause | None:
     """A model that is given none counts its columns."""
-    told, theirs = pair.sequence.scores.text.positions, pair.rollout.draws["position"][: pair.count]
-    if not pair.count or (told is None and np.isnan(theirs).all()):
+    told, theirs = pair.sequence.scores.text.positions, pair.rollout.draws["position"][: pair.length]
+    if not pair.length or (told is None and np.isnan(theirs).all()):
         return None
     ours = pair.columns if told is None else told[pair.sequence.row, pair.columns]
-    counted = np.arange(pair.count) + pair.start - 1 + pair.rollout.pads
+    counted = np.arange(pair.length) + pair.start - 1 + pair.rollout.pads
     theirs = np.where(np.isnan(theirs), counted, theirs)
     if (ours == theirs).all():
         return None

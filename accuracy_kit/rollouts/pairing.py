@@ -42,7 +42,7 @@ class Pair(NamedTuple):
     rollout: Rollout
     start: int
     """The place of the rollout's first token in the sequence."""
-    count: int
+    length: int
     """How many tokens agree from there."""
     is_altered: bool = False
     """Whether the trainer goes on with other tokens, for what seems to be the same text."""
@@ -50,18 +50,19 @@ class Pair(NamedTuple):
     @property
     def table(self) -> np.ndarray:
         """The scores of the positions that predict its tokens."""
-        return self.sequence.table[self.start - 1 : self.start - 1 + self.count]
+        return self.sequence.table[self.start - 1 : self.start - 1 + self.length]
 
     @property
     def columns(self) -> np.ndarray:
-        return self.sequence.columns[self.start - 1 : self.start - 1 + self.count]
+        return self.sequence.columns[self.start - 1 : self.start - 1 + self.length]
 
 
 def texts_in(text: Text) -> Iterator[tuple[int, np.ndarray]]:
     """Each with its row and its columns. In a packed row, the positions begin anew."""
     for row, kept in enumerate(text.kept):
         columns = np.flatnonzero(kept)
-        breaks = [] if text.positions is None else np.flatnonzero(np.diff(text.positions[row, columns]) < 0) + 1
+        positions = columns if text.positions is None else text.positions[row, columns]
+        breaks = np.flatnonzero(np.diff(positions) < 0) + 1
         yield from ((row, part) for part in np.split(columns, breaks) if len(part))
 
 
@@ -71,13 +72,13 @@ def pairs_in(sequence: Sequence, pool: Pool) -> list[Pair]:
     sequence.is_paired[:] = False
 
     def keep(pair: Pair | None) -> None:
-        if pair and not sequence.is_paired[pair.start : pair.start + pair.count].any():
+        if pair and not sequence.is_paired[pair.start : pair.start + pair.length].any():
             pairs.append(pair)
-            sequence.is_paired[pair.start : pair.start + pair.count] = True
+            sequence.is_paired[pair.start : pair.start + pair.length] = True
 
     prompted = pool.with_prompts_in(sequence.fed)
     found = filter(None, (_best(sequence, start, rollouts) for start, rollouts in prompted.items()))
-    for pair in sorted(found, key=lambda pair: (-pair.count, -pair.rollout.session.sampled_at)):
+    for pair in sorted(found, key=lambda pair: (-pair.length, -pair.rollout.session.sampled_at)):
         keep(pair)
     # Where the contexts differ or are unknown, a completion is sought where the trainer's loss sets in.
     onsets = np.flatnonzero(sequence.is_trained[1:] & ~sequence.is_trained[:-1]) + 1
@@ -85,8 +86,8 @@ def pairs_in(sequence: Sequence, pool: Pool) -> list[Pair]:
         for start in (onset, onset - 1, onset + 1):
             if 0 < start < len(sequence.tokens) and not sequence.is_paired[onset : onset + 2].any():
                 rollouts = [own for own in pool.opening_with(sequence.tokens[start:]) if _fits(own, sequence, start)]
-                pair = _best(sequence, start, rollouts)
-                keep(pair if pair and _is_no_accident(pair, start == onsets[0]) else None)
+                best = _best(sequence, start, rollouts)
+                keep(best if best and _is_no_accident(best, start == onsets[0]) else None)
     if not pairs and sequence.is_trained.any():
         keep(next(filter(None, (_altered(sequence, *item) for item in sorted(prompted.items())[::-1])), None))
     return sorted(pairs, key=lambda pair: pair.start)
@@ -104,9 +105,9 @@ def _fits(rollout: Rollout, sequence: Sequence, start: int) -> bool:
 
 
 def _is_no_accident(pair: Pair, is_at_first_onset: bool) -> bool:
-    draws = pair.rollout.draws[: pair.count]
+    draws = pair.rollout.draws[: pair.length]
     surprise = -np.nansum(np.where(np.isfinite(draws["drawn"]), draws["drawn"], draws["raw"]))
-    covers_the_loss = not pair.sequence.is_trained[pair.start + pair.count :][:1].any()
+    covers_the_loss = not pair.sequence.is_trained[pair.start + pair.length :][:1].any()
     return bool(surprise > 14 or (is_at_first_onset and covers_the_loss and pair.rollout.session.is_handed))
 
 
@@ -122,8 +123,8 @@ def _best(sequence: Sequence, start: int, rollouts: list[Rollout]) -> Pair | Non
             pairs.append(Pair(sequence, rollout, start, min(count, needed) if len(trained) else count))
     if not pairs:
         return None
-    longest = max(pair.count for pair in pairs)
-    best = min((pair for pair in pairs if pair.count == longest), key=_preference)
+    longest = max(pair.length for pair in pairs)
+    best = min((pair for pair in pairs if pair.length == longest), key=_preference)
     best.rollout.was_used_whole = True
     return best
 
@@ -132,7 +133,7 @@ def _preference(pair: Pair) -> tuple[float, ...]:
     """The same tokens may have been sampled more than once."""
     session = pair.rollout.session
     context = common_length(pair.rollout.prompt[::-1], pair.sequence.tokens[: pair.start][::-1])
-    gap = np.nansum(np.abs(pair.table["actual"] - pair.rollout.draws["drawn"][: pair.count]))
+    gap = np.nansum(np.abs(pair.table["actual"] - pair.rollout.draws["drawn"][: pair.length]))
     is_observed_here = session.process == own_name() and not session.is_handed
     return -session.sampled_at, not session.is_handed, -context, not is_observed_here, float(gap)
 
@@ -147,4 +148,4 @@ def _altered(sequence: Sequence, start: int, rollouts: list[Rollout]) -> Pair | 
         alike = sum(block.size for block in matcher.get_matching_blocks())
         if alike >= _LEAST_ALIKE and matcher.ratio() > likeness:
             best, likeness = rollout, matcher.ratio()
-    return best and Pair(sequence, best, start, common_length(sequence.tokens[start:], best.tokens), True)
+    return Pair(sequence, best, start, common_length(sequence.tokens[start:], best.tokens), True) if best else None

@@ -140,7 +140,8 @@ class Pool:
 
     def _indexed(self) -> tuple[dict[int, list[Rollout]], dict[bytes, list[Rollout]]]:
         if self._index is None:
-            self._index = by_prompt, by_opening = defaultdict(list), defaultdict(list)
+            self._index = defaultdict(list), defaultdict(list)
+            by_prompt, by_opening = self._index
             for session in self.sessions.values():
                 for rollout in (rollout for rollout in session.rollouts if len(rollout.tokens)):
                     if rollout.prompt_hash is not None and not session.facts.get("lacks_context"):

@@ -62,7 +62,7 @@ def _with_the_samplers_logits(tokens: Tokens, chosen: np.ndarray, limit: float) 
     chosen = chosen & tokens.is_fresh & np.isfinite(mirrored)
     if not chosen.any():
         return None, mirrored
-    places = np.flatnonzero(chosen)
+    places: list[int] = np.flatnonzero(chosen).tolist()
     owners = [(place, tokens.pairs[tokens.row[place]].rollout, tokens.position[place]) for place in places]
     curved = [(place, rollout.curve[at]) for place, rollout, at in owners if at < len(rollout.curve)]
     slope = owners[0][1].session.slope

@@ -21,7 +21,7 @@ class Cause(NamedTuple):
 def _is_scored(pair: Pair, shift: int) -> tuple[bool, int]:
     """Whether its positions are scored on the tokens `shift` past the next, and how many of them are telling."""
     sequence = pair.sequence
-    places = np.arange(pair.start - 1, min(pair.start + pair.count, len(sequence.fed)))
+    places = np.arange(pair.start - 1, min(pair.start + pair.length, len(sequence.fed)))
     places = places[sequence.is_trained[places + 1] & (places + 1 + shift < len(sequence.fed) + (not shift))]
     table = sequence.table[places]
     agree = table["target"] == sequence.tokens[places + 1 + shift]
@@ -52,7 +52,7 @@ def has_advantages(pairs: Sequence[Pair]) -> bool:
     if len(typical) < 2 or typical.min() < 0 < typical.max():
         return len(typical) > 1
     # A batch whose loss is one number for each sequence can be divided by its length, or not.
-    sizes, counts = np.abs(typical), np.array([pair.count for pair in pairs])
+    sizes, counts = np.abs(typical), np.array([pair.length for pair in pairs])
     by_pass: dict[int, list[int]] = {}
     for place, pair in enumerate(pairs):
         by_pass.setdefault(id(pair.sequence.scores), []).append(place)
@@ -66,13 +66,13 @@ def faults_in(pairs: Sequence[Pair], fresh: Sequence[Pair]) -> Iterator[Cause]:
     """`fresh` are those drawn with the trainer's own weights, where no clipping takes tokens out of the loss."""
     if altered := [pair for pair in pairs if pair.is_altered]:
         pair = altered[0]
-        theirs, ours = pair.rollout.tokens[pair.count :], pair.sequence.tokens[pair.start + pair.count :]
-        facts = {"rows": len(altered), "position": pair.count, "sample": pair.sequence.sample}
+        theirs, ours = pair.rollout.tokens[pair.length :], pair.sequence.tokens[pair.start + pair.length :]
+        facts = {"rows": len(altered), "position": pair.length, "sample": pair.sequence.sample}
         yield Cause("tokenised", facts | {"sampled": theirs[:3].tolist(), "trained": ours[:3].tolist()})
     extras = np.concatenate([np.zeros(0, np.int64), *map(_trained_after, pairs)])
     if len(extras) > 1 and len(np.unique(extras)) == 1:
         yield Cause("unsampled", {"tokens": len(extras), "token": int(extras[0])})
-    dense = [pair for pair in fresh if pair.count > 1 and (pair.table["weight"][1:] != 0).mean() >= _NEARLY_ALL]
+    dense = [pair for pair in fresh if pair.length > 1 and (pair.table["weight"][1:] != 0).mean() >= _NEARLY_ALL]
     offsets = [offset for pair in dense if not pair.is_altered and (offset := _onset(pair)) is not None]
     if len(offsets) >= _LEAST_ROWS and len(set(offsets)) == 1 and offsets[0]:
         yield Cause("early" if offsets[0] < 0 else "late", {"rows": len(offsets)})
@@ -82,12 +82,12 @@ def faults_in(pairs: Sequence[Pair], fresh: Sequence[Pair]) -> Iterator[Cause]:
 
 def _trained_after(pair: Pair) -> np.ndarray:
     """The tokens in the loss that follow a whole rollout at once. An inferred one lacks its last token anyway."""
-    sequence, rollout, end = pair.sequence, pair.rollout, pair.start + pair.count
+    sequence, rollout, end = pair.sequence, pair.rollout, pair.start + pair.length
     is_extra = (sequence.is_trained & ~sequence.is_paired)[end:]
     extras = sequence.tokens[end:][: int(np.append(~is_extra, True).argmax())]
     if end + len(extras) > len(sequence.fed) and not sequence.table["is_plain"][-1]:
         extras = extras[:-1]
-    is_whole = pair.count >= len(rollout.tokens) - rollout.is_open and np.isfinite(rollout.draws["drawn"][-1])
+    is_whole = pair.length >= len(rollout.tokens) - rollout.is_open and np.isfinite(rollout.draws["drawn"][-1])
     is_spare = len(extras) == 1 and rollout.spare in (-1, extras[0])
     return extras if is_whole and not is_spare else extras[:0]
 
@@ -104,11 +104,11 @@ def _onset(pair: Pair) -> int | None:
 
 def _end_token(pairs: Sequence[Pair]) -> Cause | None:
     """A loss that covers the end token stops after one and the same token. Otherwise it stops before it."""
-    short = [pair for pair in pairs if pair.count < len(pair.rollout.tokens)]
-    short = [pair for pair in short if pair.rollout.draws["drawn"][pair.count] < _CERTAIN]
-    last, left_out = ({int(pair.rollout.tokens[pair.count + shift]) for pair in short} for shift in (-1, 0))
+    short = [pair for pair in pairs if pair.length < len(pair.rollout.tokens)]
+    short = [pair for pair in short if pair.rollout.draws["drawn"][pair.length] < _CERTAIN]
+    last, left_out = ({int(pair.rollout.tokens[pair.length + shift]) for pair in short} for shift in (-1, 0))
     if len(short) < _LEAST_ROWS or len(left_out) > 1 or len(last) < 2:
         return None
     (token,) = left_out
-    is_trained = any(token in pair.rollout.tokens[: pair.count] for pair in pairs)
+    is_trained = any(token in pair.rollout.tokens[: pair.length] for pair in pairs)
     return None if is_trained else Cause("end token", {"rows": len(short), "token": token})

@@ -12,9 +12,9 @@ from accuracy_kit.rollouts.pool import Session
 class Tokens:
     def __init__(self, pairs: Sequence[Pair], is_fresh: Mapping[Session, bool], shift: int) -> None:
         self.pairs = pairs
-        self.row = np.repeat(np.arange(len(pairs)), [pair.count for pair in pairs])
-        self.position = np.concatenate([np.arange(pair.count) for pair in pairs])
-        self.sampler = np.concatenate([pair.rollout.draws[: pair.count] for pair in pairs])
+        self.row = np.repeat(np.arange(len(pairs)), [pair.length for pair in pairs])
+        self.position = np.concatenate([np.arange(pair.length) for pair in pairs])
+        self.sampler = np.concatenate([pair.rollout.draws[: pair.length] for pair in pairs])
         self.trainer = np.concatenate([pair.table for pair in pairs])
         self.is_fresh = self.by_row([is_fresh[pair.rollout.session] for pair in pairs])
         """Whether the token was drawn with the weights that the trainer has now."""
@@ -47,6 +47,6 @@ def _raw_slope(pair: Pair) -> float:
 
 def _shifted(pair: Pair, shift: int) -> np.ndarray:
     """What the trainer takes for each token's log-probability."""
-    table, places = pair.sequence.table, np.arange(pair.count) + pair.start - 1 - shift
+    table, places = pair.sequence.table, np.arange(pair.length) + pair.start - 1 - shift
     column = table["actual" if pair.sequence.scores.raw_slope is None else "raw_before" if shift < 0 else "raw_after"]
     return np.where((places >= 0) & (places < len(table)), column[places.clip(0, len(table) - 1)], np.nan)

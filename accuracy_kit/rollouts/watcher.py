@@ -170,7 +170,7 @@ class Rollouts(Listener):
             sessions = dict.fromkeys(pair.rollout.session for pair in pairs)
             standings = {session: self._engines.standing(session, self._step) for session in sessions}
             self._record(pairs, standings)
-            if any(pair.count for pair in pairs):
+            if any(pair.length for pair in pairs):
                 self._judge(passes, pairs, standings, unpaired)
         if self._is_declared and not self._paired_updates:
             self.recording.adapter.unseen["rollout"] = _UNPAIRED
@@ -211,7 +211,7 @@ class Rollouts(Listener):
         batches = [[rollout.draws for rollout in session.rollouts] for session in heard]
         for session in heard:
             session.is_recorded = True
-        batches.append([pair.rollout.draws[: pair.count] for pair in pairs if not pair.rollout.session.is_recorded])
+        batches.append([pair.rollout.draws[: pair.length] for pair in pairs if not pair.rollout.session.is_recorded])
         for batch in (batch for batch in batches if any(map(len, batch))):
             draws = np.concatenate(batch)
             add("tokens", draws["token"])
