@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from accuracy_kit.capture import graphs, modules
+from accuracy_kit.capture import graphs, modules, patches
 from accuracy_kit.capture.bus import Listener
 from accuracy_kit.capture.contents import tensors_returned
 from accuracy_kit.capture.journal import Entry
@@ -54,7 +54,9 @@ class Evaluations(Listener):
     def after_forward(self, module: nn.Module, output: Any, is_held: bool) -> None:
         # Reentrant checkpointing also runs without gradients, within a function of autograd's.
         is_checkpointed = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-        if is_checkpointed or (name := self._name_of(module, is_held)) is None:
+        if is_checkpointed or (patches.thread.is_decoding and not torch.is_grad_enabled()):
+            return
+        if (name := self._name_of(module, is_held)) is None:
             return
         outputs = list(tensors_returned(name, output))
         nodes = [node for _, tensor in outputs if (node := tensor.grad_fn)] if torch.is_grad_enabled() else []

@@ -35,6 +35,8 @@ class State:
 
 class _Thread(threading.local):
     in_module = in_cross_entropy = in_clipping = False
+    is_decoding = False
+    """Whether the outermost call that has just ended is one more token of a rollout."""
     norm_type = 2.0
     output_hooks: tuple[Callable[[nn.Module, Any], None], ...] = ()
 

@@ -20,6 +20,8 @@ def in_common(run: Record, reference: Record, coverage: Coverage) -> Sides:
     require_same_recording(sides, _otherwise)
     for role, old, new in (("run", *sides), ("reference", *sides[::-1])):
         if later := [kind for kind in old.metadata.later_kinds if kind not in new.metadata.later_kinds]:
+            # That release had an evaluation for each token of a rollout.
+            later += ["evaluation"] * ("rollout" in later and _has_sampled(new))
             what = f"kinds that the {role}'s release could not record; bless a new run to cover them"
             sides = without_rows(sides, [side.is_of(*later) for side in sides], Ground.not_held, what, coverage)
         if Unread.saves in unread_by(old, new):
@@ -29,6 +31,10 @@ def in_common(run: Record, reference: Record, coverage: Coverage) -> Sides:
     seeded = [seeding.are_seeded_otherwise(side, run.metadata, reference.metadata) for side in sides]
     what = "generators that the two releases seed each in its way"
     return without_rows(sides, seeded, Ground.not_held, what, coverage)
+
+
+def _has_sampled(record: Record) -> bool:
+    return "rollout" in record.kinds or _has(record, "evaluation", "sampled.")
 
 
 def _read_otherwise(side: Record, other: Record) -> np.ndarray:

@@ -15,8 +15,6 @@ from accuracy_kit.rollouts.pool import Session
 from accuracy_kit.rollouts.spans import Cause
 from accuracy_kit.rollouts.tokens import Tokens
 
-_MARGIN = 1.5
-"""One rounding moves a value by a fifth of its format's spacing on average, so this is about five times the usual."""
 _FINEST = 2.0**-15
 """FP32 counts as this coarse, since long sums and the angles of far positions lose more than one rounding."""
 _OF_BF16 = 2.0**-7
@@ -63,7 +61,8 @@ class Account:
         sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
         # The measurement lacks the rounding of the logits themselves.
         of_logits = math.sqrt(np.mean(sizes**2)) if len(sizes) else _USUAL_LOGIT
-        return _MARGIN * self._spacing * math.hypot(_UNMEASURED if measured is None else measured, of_logits / 2)
+        # One rounding moves a value by a fifth of its format's spacing on average, so this is five times the usual.
+        return self._spacing * math.hypot(_UNMEASURED if measured is None else measured, of_logits * 0.7)
 
     def evidence(self, has_experts: bool) -> dict[str, Any]:
         tokens = self._tokens

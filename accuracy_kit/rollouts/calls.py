@@ -1,6 +1,7 @@
 """Find the tokens that a model is fed and the logits that it returns, whatever its signature."""
 
 import re
+import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from accuracy_kit.capture.tensors import are_dense, has_elements, tensors_in
+from accuracy_kit.capture.tensors import has_elements, tensors_in
 
 _BESIDE_TOKENS = re.compile(r"mask|pos|label|target|len|type|keep|cache", re.IGNORECASE)
 _INTEGERS = (torch.int64, torch.int32)
@@ -32,6 +33,7 @@ class Feed(NamedTuple):
     """The other inputs that could be masks, positions or labels."""
     has_state: bool
     """Whether something came along that may stand for earlier tokens, such as a cache."""
+    state: weakref.ref[Any] | None
 
     @property
     def width(self) -> int:
@@ -66,7 +68,8 @@ def _counts_up(values: np.ndarray) -> bool:
 
 
 def is_plain(item: Any) -> bool:
-    return are_dense([item]) and has_elements(item) and item.numel() > 0
+    is_dense = type(item) is torch.Tensor and item.layout == torch.strided and not (item.is_nested or item.is_quantized)
+    return is_dense and has_elements(item) and item.numel() > 0
 
 
 def feed_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Feed | None:
@@ -80,8 +83,11 @@ def feed_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Feed | None:
     has_state = any(item.is_floating_point() and "mask" not in key for key, item in found.items()) or any(
         not isinstance(item, (*_SETTINGS, torch.Tensor)) for item in (*args, *kwargs.values())
     )
+    cache = [
+        item for item in (*args, *kwargs.values()) if "Cache" in type(item).__name__ and type(item).__weakrefoffset__
+    ]
     others = {key: item for key, item in flat.items() if not item.requires_grad and not item.is_complex()}
-    return Feed(ids if ids.ndim == 2 else ids[:, None], others, has_state)
+    return Feed(ids if ids.ndim == 2 else ids[:, None], others, has_state, weakref.ref(cache[0]) if cache else None)
 
 
 def field_of(output: Any, name: str) -> Any:

@@ -6,8 +6,8 @@ from accuracy_kit.rollouts.pairing import Pair, common_length
 from accuracy_kit.rollouts.spans import Cause
 from accuracy_kit.rollouts.tokens import Tokens
 
-_IN_A_ROW, _IN_A_TOKEN = 4, 40
-"""Multiples of the limit for the mean, which rounding stays below in any one row and token."""
+_IN_A_ROW, _SELDOM, _IN_A_TOKEN = 4, 8, 40
+"""Multiples of the limit for the mean, which rounding stays below in any row, in nearly all tokens, and in each."""
 
 
 class Gaps:
@@ -34,10 +34,8 @@ class Gaps:
             return bool(np.quantile(sizes, 0.7) > self._limit * (1 + 4 / len(sizes) ** 0.5))
         counts = np.bincount(rows)
         by_row = np.bincount(rows, sizes) > self._limit * (_IN_A_ROW * counts + _IN_A_TOKEN)
-        # A fault may move few tokens, and those far. One alone counts for no more than ten limits.
-        squares = np.square(np.minimum(sizes / self._limit, 10)).sum()
-        is_wide = sizes.sum() > self._limit * (len(sizes) + _IN_A_ROW) or squares > 2 * len(sizes) + 150
-        return bool(is_wide or by_row.any())
+        has_outliers = (sizes > _SELDOM * self._limit).sum() > 2 + len(sizes) / 1000
+        return bool(sizes.sum() > self._limit * (len(sizes) + _IN_A_ROW) or by_row.any() or has_outliers)
 
     def _stand_out(self, group: np.ndarray) -> bool:
         """The other rows show what rounding really does here, which is a finer measure than its limit."""

@@ -39,12 +39,13 @@ class Outbox:
         self._weights: deque[Path] = deque()
         self._lock = threading.RLock()
 
-    def post(self, event: dict[str, Any]) -> None:
-        line = json.dumps(event | {"thread": threading.get_ident()}, default=lambda array: array.tobytes().hex())
+    def post(self, *events: dict[str, Any]) -> None:
+        own = {"thread": threading.get_ident()}
+        lines = [json.dumps(event | own, default=lambda array: array.tobytes().hex()) + "\n" for event in events]
         with self._lock:
-            if self._is_open():
+            if lines and self._is_open():
                 with (self._folder / f"{own_name()}.jsonl").open("ab") as file:
-                    file.write(f"{line}\n".encode())
+                    file.write("".join(lines).encode())
 
     def _is_open(self) -> bool:
         """A process may outlive its run."""

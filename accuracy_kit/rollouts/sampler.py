@@ -4,7 +4,6 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,48 +14,21 @@ from torch import nn
 from accuracy_kit import patching
 from accuracy_kit.capture import graphs, modules, patches
 from accuracy_kit.capture.shield import Shield
-from accuracy_kit.rollouts import draws, lines, routing, temperatures, trl
+from accuracy_kit.rollouts import draws, lines, routing, trl
 from accuracy_kit.rollouts.calls import Chain, Feed, by_position, is_plain, logits_in
 from accuracy_kit.rollouts.draws import Manner
+from accuracy_kit.rollouts.generations import Call, Generation
 from accuracy_kit.rollouts.mailbox import Outbox, new_session
 from accuracy_kit_kernels.dispatch import unintercepted
 
 _MOST_LOGITS = 1 << 26
-_CURVED_ROWS, _CURVED_DRAWS = 4, 16
-
-
-@dataclass
-class _Call:
-    """One that may yet be drawn from. Only its last position is kept, since an evaluation's logits are large."""
-
-    feed: Feed
-    fed: torch.Tensor
-    modules: list[nn.Module]
-    last: torch.Tensor
-    whole: weakref.ref[torch.Tensor]
-    routes: tuple[torch.Tensor | None, int]
-
-
-@dataclass
-class _Generation:
-    number: int
-    model: int
-    manner: Manner
-    positions_key: str | None
-    length: int
-    width: int
-    fed: np.ndarray
-    drawn: np.ndarray = field(default_factory=lambda: np.zeros(0))
-    is_live: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
-    positions: np.ndarray = field(default_factory=lambda: np.zeros(0))
-    count: int = 0
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.chain = Chain()
-        self.call: _Call | None = None
-        self.generation: _Generation | None = None
+        self.call: Call | None = None
+        self.generation: Generation | None = None
         self.spacing = 0.0
         self.probe = ExitStack()
 
@@ -66,6 +38,9 @@ class Trainer(Protocol):
 
     def on_engine(self, called: Sequence[nn.Module]) -> int | None:
         """These modules are sampled from. Return the policy's step, if they are its own."""
+
+    def is_here(self) -> bool:
+        """Whether it is this thread's."""
 
     def on_call(self, chain: Chain, output: Any) -> None: ...
 
@@ -102,13 +77,17 @@ class Sampler:
     def close(self) -> None:
         self._thread.probe.close()
         self._undo.close()
+        patches.thread.is_decoding = False
 
     def on_backward(self, _: Any) -> None:
+        if self._thread.generation and not graphs.is_capturing():
+            self.shield.run(self.flush)
         self._thread.call = self._thread.generation = None
         self._thread.chain = Chain()
 
     def after_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         routing.end_call()
+        patches.thread.is_decoding = False
         if not graphs.is_capturing():
             self.shield.run(self._after_call, module, args, kwargs, output)
 
@@ -131,9 +110,10 @@ class Sampler:
         if len(logits) * logits.shape[-1] <= _MOST_LOGITS:
             last, fed = by_position(logits.detach())[:, -1].clone(), feed.ids[:, -2:].clone()
             routes = routing.routes(*feed.ids.shape)
-            thread.call = _Call(feed, fed, thread.chain.modules, last, weakref.ref(logits), routes)
+            thread.call = Call(feed, fed, thread.chain.modules, last, weakref.ref(logits), routes)
+            patches.thread.is_decoding = bool(thread.generation and thread.generation.surely_goes_on(thread.call))
 
-    def _infer_draw(self, before: _Call, feed: Feed, module: nn.Module) -> None:
+    def _infer_draw(self, before: Call, feed: Feed, module: nn.Module) -> None:
         """An argmax, with noise or without, is not heard. What the model is fed next shows what was chosen."""
         (rows, length), earlier = feed.ids.shape, before.feed.ids.shape
         if module is not before.modules[0] or rows != earlier[0] or length not in (1, earlier[1] + 1):
@@ -158,38 +138,24 @@ class Sampler:
             if self._trainer:
                 self._trainer.on_draw(call.feed)
 
-    def _post_draw(self, call: _Call, chances: torch.Tensor | None, picks: torch.Tensor) -> bool:
+    def _post_draw(self, call: Call, chances: torch.Tensor | None, picks: torch.Tensor) -> bool:
         """Return False if the chances have nothing to do with the call."""
-        fed, generation = call.fed.cpu().numpy(), self._thread.generation
-        rows = None if generation is None else _rows_that_go_on(generation, call, fed)
-        if generation is None or rows is None:
-            generation = self._thread.generation = self._open(call, chances)
-            if generation is None:
-                return False
-            rows, is_live = np.arange(len(fed)), np.ones(len(fed), bool)
-        else:
-            is_live = generation.is_live[rows] & _follows(generation.drawn[rows], fed[:, -1])
-            if chances is not None and generation.manner.slope is None:
-                generation.manner = draws.manner_of(call.last, chances) or generation.manner
-        draw, tokens = draws.described(call.last, chances, picks, generation.manner)
-        draw["fed"] = fed[:, -1]
-        if (positions := call.feed.others.get(generation.positions_key or "")) is not None:
-            draw["position"] = positions[..., -1].cpu().numpy()
-        if call.routes[0] is not None:
-            draw["route"] = call.routes[0][:, -1].cpu().numpy()
-        event = {"session": generation.number, "draw": draw, "slope": generation.manner.slope}
-        event |= {"spacing": self._thread.spacing, "choices": call.routes[1]}
-        if len(rows) < len(generation.fed):
-            event["rows"] = rows.tolist()
-        if generation.count < _CURVED_DRAWS:
-            event["curve"] = temperatures.curves(call.last[:_CURVED_ROWS], tokens[:_CURVED_ROWS]).cpu().numpy()
-        self.outbox.post(event)
-        generation.fed, generation.drawn, generation.is_live = fed[:, -1], draw["token"], is_live
-        generation.length, generation.width = call.feed.ids.shape[1], call.feed.width
-        generation.positions, generation.count = draw["position"], generation.count + 1
-        return True
+        generation = self._thread.generation
+        if chances is None or not (generation and generation.surely_goes_on(call)):
+            self.flush()
+            if not (generation and generation.goes_on(call)):
+                generation = self._thread.generation = self._open(call, chances)
+        if generation and not (generation.add(call, chances, picks) and self._trainer and self._trainer.is_here()):
+            self.flush()
+        return generation is not None
 
-    def _open(self, call: _Call, chances: torch.Tensor | None) -> _Generation | None:
+    @unintercepted
+    def flush(self) -> None:
+        """Post this thread's draws. Only a trainer's may wait, since it is heard before it uses them."""
+        if generation := self._thread.generation:
+            self.outbox.post(*(event | {"spacing": self._thread.spacing} for event in generation.events()))
+
+    def _open(self, call: Call, chances: torch.Tensor | None) -> Generation | None:
         text, (rows, length) = call.feed.text(), call.feed.ids.shape
         ends = np.full(rows, length - 1)
         if (whole := call.whole()) is not None and whole.ndim == 3 and whole.shape[1] == length > 1:
@@ -224,7 +190,7 @@ class Sampler:
             self._get_to_know(call.modules)
         is_at_the_end = bool((ends == length - 1).all())
         key = text.positions_key if is_at_the_end else None
-        return _Generation(number, model if is_at_the_end else 0, manner, key, length, length, text.ids[:, -1])
+        return Generation(number, model if is_at_the_end else 0, manner, key, rows)
 
     def _get_to_know(self, model: Sequence[nn.Module]) -> None:
         """Autocast may be switched on within its forward pass, so the next one is watched for its formats."""
@@ -239,37 +205,6 @@ class Sampler:
         if not self._follows_routing and routing.has_experts(model):
             self._follows_routing = True
             routing.follow(self._undo)
-
-
-def _follows(drawn: np.ndarray, fed: np.ndarray) -> np.ndarray:
-    return (drawn == fed) | (drawn < 0)
-
-
-def _rows_that_go_on(generation: _Generation, call: _Call, fed: np.ndarray) -> np.ndarray | None:
-    """For each of the call's rows, the row of the last draw that it continues. None if it begins a new generation."""
-    length, before = call.feed.ids.shape[1], generation.length
-    is_cached = length == 1 and (before == 1 or generation.count == 1)
-    if id(call.modules[0]) != generation.model or not (is_cached or (length > 1 and length - before in (0, 1))):
-        return None
-    if len(fed) < len(generation.fed):  # those that met their end token have left the batch
-        for tokens in (generation.drawn, generation.fed):
-            for end in np.unique(tokens):
-                if np.array_equal(generation.drawn[tokens != end], fed[:, -1]):
-                    return np.flatnonzero(tokens != end)
-    if len(fed) != len(generation.fed) or (length > 1 and (fed[:, -2] != generation.fed).any()):
-        return None
-    follows = _follows(generation.drawn, fed[:, -1])
-    # A row that has ended is fed padding, just after its end token was drawn or fed.
-    has_ended = generation.is_live & ~follows
-    is_new_end = has_ended & (generation.fed != fed[:, -1])
-    kinds_of_end = min(len(np.unique(tokens[is_new_end])) for tokens in (generation.drawn, generation.fed))
-    ends_alike = length > 1 or kinds_of_end < 2 + 2 * call.feed.has_state
-    is_padded = ends_alike and len(np.unique(fed[has_ended, -1])) < 2 and (generation.is_live & follows).any()
-    has_grown = call.feed.width == generation.width + 1
-    if is_cached and (positions := call.feed.others.get(generation.positions_key or "")) is not None:
-        has_grown = bool((positions[..., -1].cpu().numpy() > generation.positions).any())
-        is_padded &= bool(positions.any())
-    return np.arange(len(fed)) if has_grown or is_padded else None
 
 
 def _multinomial(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -3,7 +3,7 @@
 import math
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -52,9 +52,10 @@ class Rollouts(Listener):
         self._sensitivity: Sensitivity | None = None
         self._generators: list[Any] | None = None
         self._undo, self._probe = ExitStack(), ExitStack()
+        self._sampler: sampler.Sampler | None = None
         if set(recording.adapter.torch_calls) - {"step"}:
-            own = self._undo.enter_context(sampler.following(recording.out, recording.shield))
-            self._undo.enter_context(own.heard_by(self))
+            self._sampler = self._undo.enter_context(sampler.following(recording.out, recording.shield))
+            self._undo.enter_context(self._sampler.heard_by(self))
 
     def close(self) -> None:
         self._probe.close()
@@ -65,7 +66,12 @@ class Rollouts(Listener):
         is_own = os.getpid() == self._process and self._engines.is_policy(map(id, map(modules.unwrapped, called)))
         return self._step if is_own else None
 
+    def is_here(self) -> bool:
+        return (os.getpid(), threading.get_ident()) == (self._process, self._thread)
+
     def _read(self, of_others: bool) -> None:
+        if self._sampler:
+            self._sampler.flush()
         for process, step, event in self._inbox.events(self._step, of_others):
             session = self._pool.add(process, step, event) if "session" in event else None
             is_in_order = process == own_name() and event["thread"] == self._thread
@@ -179,6 +185,13 @@ class Rollouts(Listener):
     def after_update(self) -> None:
         self._step = self._updated_to
 
+    def at_the_end(self, recording: Recording, is_final: bool) -> None:
+        """No step follows what was sampled after the last, so that counts as an evaluation."""
+        self._read(of_others=False)
+        for session in (own for own in self._unrecorded if own.has_chances):
+            for name, values in _columns_of([rollout.draws for rollout in session.rollouts]):
+                recording.add_values("evaluation", f"sampled.{name}", values, per_rank=True)
+
     def _pair(self, passes: Sequence[Pass]) -> tuple[list[Pair], int]:
         """Also how many tokens in the loss belong to no rollout."""
         sequences, owners = list[pairing.Sequence](), {}
@@ -212,12 +225,7 @@ class Rollouts(Listener):
         for session in heard:
             session.is_recorded = True
         batches.append([pair.rollout.draws[: pair.length] for pair in pairs if not pair.rollout.session.is_recorded])
-        for batch in (batch for batch in batches if any(map(len, batch))):
-            draws = np.concatenate(batch)
-            add("tokens", draws["token"])
-            add("lengths", np.array(list(map(len, batch)), np.int32))
-            add("logprobs", np.nan_to_num(draws["drawn"], nan=0.0, neginf=-math.inf))
-        for name, values in self._scores:
+        for name, values in (*(column for batch in batches for column in _columns_of(batch)), *self._scores):
             add(name, values)
         if steps := sorted({standing.step for standing in standings.values() if standing.step is not None}):
             add("weights_step", np.array(steps, np.int32))
@@ -253,6 +261,15 @@ class Rollouts(Listener):
             "unjudged": next((own.found.unjudged[:1] for own in standings.values() if own.found), []),
         }
         self.recording.add_evidence("rollouts", evidence)
+
+
+def _columns_of(batch: Sequence[np.ndarray]) -> Iterator[tuple[str, Any]]:
+    """The completions end to end. A log-probability that is unknown is 0."""
+    if any(map(len, batch)):
+        draws = np.concatenate(batch)
+        yield "tokens", draws["token"]
+        yield "lengths", list(map(len, batch))
+        yield "logprobs", np.where(np.isnan(draws["drawn"]), 0, draws["drawn"])
 
 
 def _generators() -> list[Any]:

@@ -56,7 +56,7 @@ def trainer_in(folder: Path, asked: argparse.Namespace, turns: Turns) -> GRPOTra
     words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(VOCABULARY)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
-    config = LlamaConfig(VOCABULARY, num_hidden_layers=asked.layers, tie_word_embeddings=True, **sizes)
+    config = LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=asked.layers, tie_word_embeddings=True, **sizes)
     prompts = [" ".join(f"w{3 + row + at}" for at in range(40 + row % 24)) for row in range(4096)]
     settings = GRPOConfig(
         str(folder / "output"),

@@ -74,7 +74,7 @@ def test_other_sampling_is_first_a_difference_in_the_rollouts_and_an_older_recor
         policy, optimizer = new_policy(loop)
         with Recorder(policy, optimizer, tmp_path / name):
             train(policy, optimizer, loop)
-    assert judge(tmp_path / "hot", tmp_path / "one", only=["rollout", "input"])["first"]["kind"] == "rollout"
+    assert judge(tmp_path / "hot", tmp_path / "one")["first"]["kind"] == "rollout"
 
     record = open_one(tmp_path / "one")
     stored = json.loads(json.dumps(vars(record.metadata)))

@@ -74,4 +74,4 @@ def test_rounding_is_told_from_a_fault(case, name, device, tmp_path):
     assert signs(record) == expected
     if not expected:
         assert (account["gap"], account["rounding_is_measured"]) == ("rounding", True)
-        assert account["rounding"] / 40 < account["mean"] < account["rounding"] / 2
+        assert account["rounding"] / 20 < account["mean"] < account["rounding"] / 2
