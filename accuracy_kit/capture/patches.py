@@ -29,6 +29,8 @@ class State:
     is_rehearsing = False
     hears_compiled_clipping = False
     module_hooks: tuple[Callable[[nn.Module], None], ...] = ()
+    sampled_within: frozenset[int] = frozenset()
+    """The models that another module's `forward` samples from. Their calls without gradients are told too."""
     function_mode: Any = None
     """It is taken off while a module runs, since some modules choose other kernels under any mode."""
 
@@ -149,7 +151,9 @@ _is_between_graphs = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 def _module_call(original: Original, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     # Decoding makes hundreds of inner calls for each token, so those come first.
-    if torch.compiler.is_compiling() or (thread.in_module and not State.module_hooks and not thread.output_hooks):
+    if torch.compiler.is_compiling():
+        return original(module, *args, **kwargs)
+    if thread.in_module and not (State.module_hooks or thread.output_hooks or id(module) in State.sampled_within):
         return original(module, *args, **kwargs)
     if is_recomputing() or _is_between_graphs():
         return original(module, *args, **kwargs)
@@ -161,6 +165,8 @@ def _module_call(original: Original, module: nn.Module, /, *args: Any, **kwargs:
         result = original(module, *args, **kwargs)
         if thread.output_hooks:
             _tell_output_hooks(module, result)
+        if id(module) in State.sampled_within and not torch.is_grad_enabled():
+            tell("after_call", module, args, kwargs, result)
         return result
     with Inside(thread, "in_module"), _without_function_mode():
         result = original(module, *args, **kwargs)

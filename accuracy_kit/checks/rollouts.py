@@ -5,10 +5,14 @@ Only a policy gradient needs the two to agree, so a training that imitates its s
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from accuracy_kit.checks.base import Check, Finding
+from accuracy_kit.checks.token_weights import TokenWeights
 from accuracy_kit.errors import listed
+from accuracy_kit.records.schema import Metadata
 from accuracy_kit.records.steps import Merged, Step
 
 PARTS = ("weights", "tokens", "sampling", "routing", "dropout", "rounding", "unexplained")
@@ -32,6 +36,7 @@ _OF_WEIGHTS = {
     "stated": "the engine is {lag} behind, and rollout_lag allows {allowed}: it says that it sampled for step {step} "
     "with the weights of step {since}",
     "misplaced": "the engine has the policy's weights in other places: {names}. " + _BEYOND,
+    "contradicted": "the engine has the policy's weights in other places than their names say: {names}",
     "missing": "the engine lacks {names}, or has values there that the policy had at no recorded step. " + _BEYOND,
     "drift": "the engine agreed with the trainer to rounding at step {since}, and no longer does, so its weights have "
     "probably fallen behind. " + _BEYOND + ". Give accuracy_kit.rollout the engine's `weights` to learn which",
@@ -39,6 +44,8 @@ _OF_WEIGHTS = {
 _OF_THE_REST = {
     "temperature": "the sampler's log-probabilities are at temperature {sampler:g}, and the trainer's at {trainer:g}. "
     "Divide the logits by the same number on both sides",
+    "likelihood": "the sampled tokens are far likelier at a temperature of about {sampler:.2g} than at the trainer's "
+    "{trainer:g}. The sampler has another temperature, or truncates, or is greedy",
     "top-k": "the sampler draws with top-k, from the {kept:,} likeliest tokens" + _RENORMALISE,
     "top-p": "the sampler draws with top-p or the like, from as little as {kept:g} of the probability" + _RENORMALISE,
     "penalty": "the sampler changes some logits, as by a repetition penalty, a bias or a barred token, and the trainer "
@@ -74,11 +81,21 @@ _OF_THE_REST = {
     "seen explain it. " + _BEYOND + ". `accuracy-kit parity` on taps of the two names the layer",
 }
 
+_NO_SCORES = (
+    "the trainer computes its logits outside any module, so its log-probabilities were not held against the sampler's, "
+    'and only the weights were. Call the head as a module, or accept that with allow_unseen = ["rollout"]'
+)
+
 
 class Rollouts(Check):
     codes = ("rollout-weights-stale", "rollout-differs")
     watcher = "accuracy_kit.rollouts.watcher:Rollouts"
-    sentences = _OF_WEIGHTS | _OF_THE_REST
+    sentences = {
+        **_OF_WEIGHTS,
+        **_OF_THE_REST,
+        "imitates": "step {step} trains on samples that were drawn with weights of step {since}. That is right if the "
+        "engine is a teacher, and a failed sync if the training is meant to be on-policy",
+    }
 
     def __init__(self) -> None:
         self._reinforced = self._trained = 0
@@ -91,18 +108,20 @@ class Rollouts(Check):
         self._worst: list[dict[str, Any]] = []
         self._verdicts: set[str] = set()
         self._unjudged: dict[str, None] = {}
-        self._is_measured = False
+        self._is_measured = self._has_rows = self._has_scores = self._was_reinforced = False
 
-    @property
-    def _is_reinforced(self) -> bool:
-        """A single batch of another training may look so by chance."""
-        return 4 * self._reinforced >= max(self._trained, 1)
+    def _is_reinforced(self, least: int = 1) -> bool:
+        """A single batch of another training may look so by chance, and a policy that has collapsed no longer does."""
+        self._was_reinforced |= self._reinforced >= least and 4 * self._reinforced >= self._trained
+        return self._was_reinforced
 
     def add(self, step: Step) -> None:
+        self._has_rows |= "rollout" in step.columns
         entries, own = list(step.on("rollouts")), _nothing()
         for rank, entry in entries:
             self._last, self._age = step.number, max(self._age, entry["age"])
             self._reinforced += entry["is_reinforced"]
+            self._has_scores |= entry["has_scores"]
             self._trained += entry["is_trained"]
             self._is_measured, self._unpaired = entry["is_measured"], self._unpaired + entry["unpaired"]
             self._verdicts.add(entry["gap"])
@@ -119,6 +138,7 @@ class Rollouts(Check):
             self._worst = sorted(self._worst, key=lambda token: -abs(token["trainer"] - token["sampler"]))[:_MOST_WORST]
             self._steps.append({"step": step.number, "order": self._seen, **_means(own)})
             self._seen += 1
+            self._is_reinforced(least=2 * len(entries))
             spacing = 1 << ((self._seen - 1) // _MOST_STEPS).bit_length()
             self._steps = [kept for kept in self._steps if not kept["order"] % spacing]
 
@@ -133,7 +153,14 @@ class Rollouts(Check):
             first.facts["most"] = max(first.facts.get("most", 0), facts["lag"])
 
     def findings(self, run: Merged, earlier: Mapping[str, Check]) -> Iterator[Finding]:
-        found = list(self._causes.values()) if self._is_reinforced else []
+        found = list(self._causes.values())
+        weights = earlier.get("token-weights")
+        if self._seen and not self._has_scores:  # the trainer's logits were not seen, but its loss was
+            self._was_reinforced |= isinstance(weights, TokenWeights) and weights.has_advantages
+        if not self._is_reinforced():
+            stale = (finding for finding in found if finding.sign in ("behind", "left out", "unmerged"))
+            yield from (Finding(None, own.step, "imitates", since=own.facts["since"]) for own in islice(stale, 1))
+            return
         if self._lasts.get("behind", 0) > self._lasts.get("unmerged", 0):  # a LoRA starts as no change
             found = [finding for finding in found if finding.sign != "unmerged"]
         # A gap that nothing explained at first may have got its name later.
@@ -145,14 +172,21 @@ class Rollouts(Check):
             if "names" in facts:
                 facts |= {
                     "tensors": facts["names"][:1000],
-                    "names": listed(facts["names"], 1 if sign == "misplaced" else 3),
+                    "names": listed(facts["names"], 1 if sign in ("misplaced", "contradicted") else 3),
                 }
             if "lag" in facts:
                 facts["lag"] = "one step" if facts["lag"] == 1 else f"{facts['lag']:,} steps"
             yield Finding(finding.code, finding.step, sign, **facts)
 
+    def amended(self, metadata: Metadata) -> Metadata:
+        if self._has_rows:  # a comparison sees a large record only in parts
+            metadata = replace(metadata, capabilities=metadata.capabilities | {"samples": True})
+        if self._is_reinforced() and not self._has_scores:
+            metadata = replace(metadata, unseen=[*metadata.unseen, {"kind": "rollout", "reason": _NO_SCORES}])
+        return metadata
+
     def account(self) -> dict[str, Any] | None:
-        if not self._is_reinforced:
+        if not self._is_reinforced():
             return None
         verdict = max(self._verdicts, key=_VERDICTS.index)
         unpaired = [f"{self._unpaired:,} tokens in the loss belong to no known rollout"] * bool(self._unpaired)
@@ -177,6 +211,8 @@ def _unjudged(entry: Mapping[str, Any]) -> Iterator[str]:
         yield "dropout is on, and hides any smaller cause of a gap. Switch it off to have the gap judged"
     if entry["is_guessed"] and entry["tokens"] and entry["age"] == 0 and entry["gap"] == "rounding":
         yield "the engine's format is unknown, and was taken to be BF16. Give accuracy_kit.rollout its `dtype`"
+    if entry["is_inferred"]:
+        yield "the draws were not heard, so the gap leaves out the sampling, and only a far-off temperature would show"
     if entry["lag"] is None:
         yield "the engine's weights were not seen, so only the gap can show that they are stale"
     yield from (f"the engine's {name} could not be held against a LoRA that is sharded" for name in entry["unjudged"])

@@ -34,7 +34,7 @@ def in_common(run: Record, reference: Record, coverage: Coverage) -> Sides:
 
 
 def _has_sampled(record: Record) -> bool:
-    return "rollout" in record.kinds or _has(record, "evaluation", "sampled.")
+    return "samples" in record.metadata.capabilities or _has(record, "evaluation", "sampled.")
 
 
 def _read_otherwise(side: Record, other: Record) -> np.ndarray:

@@ -79,6 +79,9 @@ class Account:
         has_dropout = tokens.by_row(list(map(bool, dropping)))
         gaps = Gaps(tokens, np.where(tokens.is_fresh, rest, np.nan), self._aged_limit(), has_experts)
         verdict = self._judge(gaps, bool(has_dropout.any()))
+        found = (standing.found for standing in self._standings.values() if standing.found)
+        if verdict in ("dropout", "not judged") and (names := next((own.contradicted for own in found), None)):
+            self.causes.append(Cause("contradicted", {"names": names}))
         self._parts[~tokens.is_fresh] = "weights"
         other = "tokens" if self.shift or (cause and cause.sign == "shifted") else "sampling" if cause else None
         return {"gap": verdict, "rounding": self.limit, "is_guessed": self._is_guessed, **self._figures(rest, other)}

@@ -18,6 +18,7 @@ DRAW = np.dtype(
         ("drawn", "<f4"),  # the log-probability that it was drawn with
         ("raw", "<f4"),  # the same from the temperature alone
         ("size", "<f4"),  # of its logit over the temperature
+        ("slope", "<f4"),  # its own, if it is bent only by having another temperature than its batch
         ("lost", "<f4"),  # the probability of the tokens that were ruled out
         ("kept", "<f4"),  # how many were not
         ("is_bent", "?"),  # whether logits were changed, or a greater one ruled out before a smaller
@@ -35,7 +36,7 @@ class Manner(NamedTuple):
 
 def blank(rows: int) -> np.ndarray:
     draw = np.zeros(rows, DRAW)
-    for name in ("position", "route", "drawn", "raw", "kept"):
+    for name in ("position", "route", "drawn", "raw", "kept", "slope"):
         draw[name] = math.nan
     return draw
 
@@ -105,6 +106,9 @@ def described(
     least_in = np.where(theirs > 0, leaders, np.inf).min(1)
     doubt = 4 * manner.slope.error * np.ptp(np.nan_to_num(leaders, neginf=0), axis=1) if manner.slope else np.inf
     draw["is_bent"] = (spread > 2 * temperatures.leeway(leaders, slope, spacing) + doubt) | (greatest_out > least_in)
+    if draw["is_bent"].any():
+        slopes = temperatures.own_slopes(leaders, np.ma.masked_invalid(_logs(theirs, dtype)), spacing)
+        draw["slope"] = np.where(draw["is_bent"] & (greatest_out <= least_in), slopes, np.nan)
     draw["size"] = np.abs(leaders[:, -1] * slope)
     draw["token"], draw["raw"], draw["lost"], draw["kept"] = token, raws[:, -1], lost, wide.shape[1] - out
     return draw, picks[:, 0]

@@ -127,7 +127,8 @@ class Generation:
         table = table.reshape(len(waiting), rows)
         curves: Any = ()
         if (curved := min(_CURVED_DRAWS - self._described, len(waiting))) > 0:
-            some = (item.unflatten(0, (-1, rows))[:curved, :_CURVED_ROWS].flatten(0, 1) for item in (logits, tokens))
+            most = _CURVED_ROWS if chances else 4 * _CURVED_ROWS  # they are all that tells of an unheard temperature
+            some = (item.unflatten(0, (-1, rows))[:curved, :most].flatten(0, 1) for item in (logits, tokens))
             curves = temperatures.curves(*some).cpu().numpy().reshape(curved, -1)
         events = []
         for place, draw in enumerate(table):

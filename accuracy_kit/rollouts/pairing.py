@@ -1,18 +1,21 @@
 """Find each rollout in the trainer's batch by its tokens, however the batch is ordered, padded or packed."""
 
 import difflib
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from accuracy_kit.rollouts.calls import Text
 from accuracy_kit.rollouts.mailbox import own_name
-from accuracy_kit.rollouts.pool import Pool, Rollout
+from accuracy_kit.rollouts.pool import Pool, Rollout, Session
 from accuracy_kit.rollouts.scoring import Scores
 
 _LEAST_LIKENESS, _LEAST_ALIKE, _MOST_COMPARED = 0.6, 4, 512
+_SOME_ROWS = 16
 
 
 @dataclass
@@ -64,6 +67,18 @@ def texts_in(text: Text) -> Iterator[tuple[int, np.ndarray]]:
         positions = columns if text.positions is None else text.positions[row, columns]
         breaks = np.flatnonzero(np.diff(positions) < 0) + 1
         yield from ((row, part) for part in np.split(columns, breaks) if len(part))
+
+
+def matches_in(text: Text, pool: Pool) -> Counter[Session]:
+    """How many of some of the batch's tokens each session has sampled. It needs no gradient."""
+    matches = Counter[Session]()
+    for row, columns in islice(texts_in(text), _SOME_ROWS):
+        tokens, longest = text.ids[row, columns], Counter[Session]()
+        for start, rollouts in pool.with_prompts_in(tokens).items():
+            for own in rollouts:
+                longest[own.session] = max(longest[own.session], 1 + common_length(tokens[start:], own.tokens))
+        matches.update(longest)
+    return matches
 
 
 def pairs_in(sequence: Sequence, pool: Pool) -> list[Pair]:
@@ -135,7 +150,9 @@ def _preference(pair: Pair) -> tuple[float, ...]:
     context = common_length(pair.rollout.prompt[::-1], pair.sequence.tokens[: pair.start][::-1])
     gap = np.nansum(np.abs(pair.table["actual"] - pair.rollout.draws["drawn"][: pair.length]))
     is_observed_here = session.process == own_name() and not session.is_handed
-    return -session.sampled_at, not session.is_handed, -context, not is_observed_here, float(gap)
+    slopes = pair.sequence.scores.slope or pair.sequence.scores.raw_slope, session.slope
+    misfit = round(abs(slopes[0] - slopes[1].value), 1) if slopes[0] and slopes[1] else 0
+    return -session.sampled_at, not session.is_handed, -context, misfit, not is_observed_here, float(gap)
 
 
 def _altered(sequence: Sequence, start: int, rollouts: list[Rollout]) -> Pair | None:

@@ -1,6 +1,8 @@
 """Hear a model being sampled from, in any process: a call on tokens, and a draw from what it returned."""
 
+import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -77,7 +79,7 @@ class Sampler:
     def close(self) -> None:
         self._thread.probe.close()
         self._undo.close()
-        patches.thread.is_decoding = False
+        patches.thread.is_decoding, patches.State.sampled_within = False, frozenset()
 
     def on_backward(self, _: Any) -> None:
         if self._thread.generation and not graphs.is_capturing():
@@ -92,8 +94,26 @@ class Sampler:
             self.shield.run(self._after_call, module, args, kwargs, output)
 
     def after_draw(self, chances: Any, picks: Any) -> None:
-        if self._thread.call and not graphs.is_capturing():
+        if patches.thread.in_module and not (torch.is_grad_enabled() or self._hears_the_drawer()):
+            return
+        if (
+            self._thread.call
+            and not graphs.is_capturing()
+            and not (patches.thread.in_module and torch.is_grad_enabled())
+        ):
             self.shield.run(self._after_draw, chances, picks)
+
+    def _hears_the_drawer(self) -> bool:
+        """The loop is within some module's `forward`. From now on, the calls of the model that it runs are heard."""
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            code = frame.f_code
+            is_candidate = code.co_varnames[:1] == ("self",) and code.co_argcount
+            if is_candidate and isinstance(owner := frame.f_locals.get("self"), nn.Module):
+                models = set(map(id, owner.children() if code.co_name == "forward" else [owner, *owner.children()]))
+                is_known = models <= patches.State.sampled_within
+                patches.State.sampled_within |= models
+                return is_known
+        return False
 
     @unintercepted
     def _after_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
@@ -209,7 +229,7 @@ class Sampler:
 
 def _multinomial(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     picks = original(*args, **kwargs)
-    if not torch.compiler.is_compiling() and not patches.thread.in_module:
+    if not torch.compiler.is_compiling():
         patches.tell("after_draw", args[0] if args else kwargs.get("input"), picks)
     return picks
 

@@ -6,12 +6,14 @@ from collections.abc import Iterable
 import numpy as np
 
 from accuracy_kit.compare import log_probs
+from accuracy_kit.rollouts.pairing import Pair
 from accuracy_kit.rollouts.spans import Cause
-from accuracy_kit.rollouts.temperatures import closest_temperature
+from accuracy_kit.rollouts.temperatures import closest_temperature, likeliest_temperature
 from accuracy_kit.rollouts.tokens import Tokens
 
 _NEGLIGIBLE = 1e-3
 _LEAST_CURVES = 8
+_BEYOND_CHANCE = 16
 _OF_A_CURVE = 0.01
 """How far a log-probability may be off when it is read between a curve's points."""
 
@@ -36,6 +38,8 @@ def _temperatures(sampler: float, trainer: float) -> Cause:
 
 
 def _with_both_logits(tokens: Tokens, chosen: np.ndarray, limit: float) -> tuple[Cause | None, np.ndarray]:
+    if np.isfinite(tokens.sampler["slope"][chosen]).mean() > 0.1:
+        return _with_many_temperatures(tokens, chosen), tokens.between_raws
     for pair in (tokens.pairs[row] for row in np.unique(tokens.row[chosen])):
         theirs, scores = pair.rollout.session.slope, pair.sequence.scores
         if theirs and scores.slope and pair.table["weight"].any():
@@ -43,7 +47,7 @@ def _with_both_logits(tokens: Tokens, chosen: np.ndarray, limit: float) -> tuple
             if abs(scores.slope - theirs.value) > leeway:
                 return _temperatures(1 / theirs.value, 1 / scores.slope), tokens.between_raws
     own = tokens.trainer["actual"] - tokens.trainer["raw"]
-    chosen = chosen & (tokens.trainer["weight"] != 0) & np.isfinite(own + tokens.processing)
+    chosen = chosen & (tokens.trainer["weight"] != 0) & np.isfinite(own + tokens.processing + tokens.between_raws)
     if chosen.any() and not own[chosen].any():
         is_off = np.abs(tokens.processing[chosen]).mean() > _NEGLIGIBLE
         return _processing(tokens, chosen, False) if is_off else None, tokens.between_raws
@@ -53,7 +57,34 @@ def _with_both_logits(tokens: Tokens, chosen: np.ndarray, limit: float) -> tuple
     ours, theirs = own[chosen], tokens.processing[chosen]
     doubt = 5 * np.std(ours - theirs) / math.sqrt(len(ours)) + _NEGLIGIBLE + limit / 4
     is_off = abs(ours.mean() - theirs.mean()) > max(abs(ours.mean()), abs(theirs.mean())) / 4 + doubt
-    return _processing(tokens, chosen, ours.mean() > doubt) if is_off else None, tokens.between_raws
+    return _processing(tokens, chosen, abs(ours.mean()) > doubt) if is_off else None, tokens.between_raws
+
+
+def _with_many_temperatures(tokens: Tokens, chosen: np.ndarray) -> Cause | None:
+    """Each row or position may have its own."""
+    theirs, ours = tokens.sampler["slope"][chosen], tokens.trainer["slope"][chosen]
+    apart = np.abs(np.log(theirs / ours))
+    if np.isfinite(apart).sum() < _LEAST_CURVES or np.nanmedian(apart) < 0.1:
+        return None
+    return _temperatures(1 / theirs[np.nanargmax(apart)], 1 / ours[np.nanargmax(apart)])
+
+
+class Likelihood:
+    """Where no draw is heard, the tokens themselves tell their temperature, given enough of them."""
+
+    def __init__(self) -> None:
+        self._sums: dict[float, np.ndarray] = {}
+
+    def add(self, pairs: Iterable[Pair]) -> Cause | None:
+        for pair in pairs:
+            slope, curve = pair.sequence.scores.slope, pair.rollout.curve[: pair.length]
+            if slope and pair.table["weight"].any() and np.isnan(pair.rollout.draws["drawn"]).all():
+                self._sums[slope] = self._sums.get(slope, 0) + np.nansum(curve, 0)
+        for slope, curve in self._sums.items():
+            found, odds = likeliest_temperature(curve, 1 / slope)
+            if odds > _BEYOND_CHANCE and abs(math.log(found * slope)) > 0.15:
+                return Cause("likelihood", _temperatures(found, 1 / slope).facts)
+        return None
 
 
 def _with_the_samplers_logits(tokens: Tokens, chosen: np.ndarray, limit: float) -> tuple[Cause | None, np.ndarray]:
@@ -120,7 +151,9 @@ def _processing(tokens: Tokens, chosen: np.ndarray, by_trainer_too: bool) -> Cau
         return Cause(
             "truncated otherwise", {"size": size, "own": float((tokens.actual - tokens.trainer["raw"])[chosen].mean())}
         )
-    if np.abs(tokens.processing[chosen])[draws["is_bent"]].sum() > size * len(draws) / 2:
+    vocabulary = tokens.pairs[tokens.row[chosen][0]].rollout.session.facts["vocabulary"]
+    bars_a_few = draws["kept"].min() >= max(vocabulary - 4, 0.85 * vocabulary) and len(np.unique(draws["kept"])) < 3
+    if bars_a_few or np.abs(tokens.processing[chosen])[draws["is_bent"]].sum() > size * len(draws) / 2:
         return Cause("penalty", {"size": size})
     counts, times = np.unique(draws["kept"], return_counts=True)
     if counts[0] == counts[times.argmax()] and times.max() > len(draws) / 2:  # ties keep more than k

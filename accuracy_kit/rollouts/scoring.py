@@ -28,6 +28,7 @@ SCORE = np.dtype(
         ("raw_before", "<f8"),  # that of the position's own token
         ("raw_after", "<f8"),  # and of the token after the next
         ("route", "<f8"),
+        ("slope", "<f8"),  # its own, where the gradient is plain at that
         ("size", "<f8"),  # of the next token's logit over the temperature
     ]
 )
@@ -80,7 +81,7 @@ class Pass:
 
     def _blank(self) -> np.ndarray:
         table = np.zeros(self.text.ids.shape, SCORE)
-        for name in ("actual", "raw", "raw_before", "raw_after", "route"):
+        for name in ("actual", "raw", "raw_before", "raw_after", "route", "slope"):
             table[name] = np.nan
         table["target"] = -1
         if self.routes[0] is not None:
@@ -107,6 +108,24 @@ class FusedPass(Pass):
         part["target"] = following if self._labels is None else self._labels.cpu().numpy()
         part["weight"] = np.nan_to_num(self._pulls.cpu().numpy().reshape(values.shape), posinf=0, neginf=0)
         part["actual"], part["is_plain"] = np.where(part["target"] >= 0, values, np.nan), True
+        return Scores(self.text, table, {}, None, None, self.routes[1], self.has_dropout)
+
+
+class TrunkPass(Pass):
+    """The logits are computed out of sight. The hidden states' gradient still shows which positions are scored."""
+
+    def follow(self, hidden: torch.Tensor, guarded: Callable[..., Any]) -> None:
+        self._shape = by_position(hidden).shape
+        hook_on(hidden, guarded(self._on_gradient))
+
+    @unintercepted
+    def _on_gradient(self, gradient: Any) -> None:
+        if is_plain(gradient):
+            self._pulls, self.has_gradient = gradient.detach().reshape(self._shape).any(2), True
+
+    def scores(self) -> Scores:
+        table = self._blank()
+        table["weight"][:, -self._shape[1] :] = self._pulls.cpu().numpy()
         return Scores(self.text, table, {}, None, None, self.routes[1], self.has_dropout)
 
 
@@ -164,7 +183,9 @@ class LogitsPass(Pass):
         following = np.concatenate([self.text.ids[:, 1:], target[:, -1]], 1)[:, -length:]
         is_other = (self._ids.cpu().numpy() != target) & (np.abs(pulls) >= torch.finfo(dtype).tiny) & (pull != 0)
         shares = np.ma.array(-pulls / pull, mask=~is_other)
-        slope, is_plain_here = self._slope_in(leaders, shares, torch.finfo(dtype).eps)
+        spacing = torch.finfo(dtype).eps
+        slope, is_plain_here = self._slope_in(leaders, shares, pull[..., 0], spacing)
+        part["slope"] = temperatures.own_slopes(leaders, np.ma.log(shares), spacing)
 
         raws = near * self._slope.value - totals[..., None]
         part["size"] = np.abs(near[..., 0] * self._slope.value)
@@ -189,7 +210,9 @@ class LogitsPass(Pass):
         by_place = {(int(row), int(at) + start): curve for (row, at), curve in zip(self._curved, curves, strict=True)}
         return Scores(self.text, table, by_place, self._slope.value, slope, self.routes[1], self.has_dropout)
 
-    def _slope_in(self, leaders: np.ndarray, shares: np.ma.MaskedArray, spacing: float) -> tuple[float | None, Any]:
+    def _slope_in(
+        self, leaders: np.ndarray, shares: np.ma.MaskedArray, pulls: np.ndarray, spacing: float
+    ) -> tuple[float | None, Any]:
         """It is the sampler's very number unless the gradient shows another. Also where the gradient is plain."""
         expected, agrees = self._slope.value, (shares > 0).filled(True).all(2)
         up = centred(np.ma.log(shares))
@@ -205,10 +228,13 @@ class LogitsPass(Pass):
             return (expected if len(usable) and is_near else None), is_plain_here
         scatter = float(np.median(np.abs(usable - found)))
         doubt = 5 * (2 * scatter / np.sqrt(len(usable)) + self._slope.error)
+        # Another term of the loss bends the slope one way where a token is raised, and the other where it is lowered.
+        sides = [np.median(own) for sign in (1, -1) if len(own := usable[np.sign(pulls[is_usable]) == sign]) > 3]
+        bend = abs(sides[0] - sides[1]) if len(sides) == 2 else 0.1 * expected
         if is_plain_here[is_usable].mean() > 0.5:
-            # In a narrow format, an entropy bonus can pass for a slightly different temperature.
-            least = 0.002 if spacing < 1e-6 or self._is_against_values else 0.03
-            is_alike = abs(found - expected) <= doubt + least * expected
+            # In a narrow format, such a term can hide in the rounding.
+            least = 0.002 * expected if spacing < 1e-6 else bend + 0.02 * expected * (not self._is_against_values)
+            is_alike = abs(found - expected) <= doubt + least
             return (expected if is_alike else temperatures.as_chosen(found, doubt)), is_plain_here
         # The loss has another term. An entropy bonus leaves a form that tells the temperature too.
         nearby = (100 / np.arange(max(int(90 / found), 1), min(110 / found + 1, 500))).tolist()
@@ -218,12 +244,12 @@ class LogitsPass(Pass):
         }
         best = min(misfits, key=misfits.__getitem__)
         is_plain_here[:] = False
-        if misfits[expected] <= 4 or (is_near and not self._is_against_values):
-            return expected, is_plain_here
-        if misfits[best] <= 4:
-            return best, is_plain_here
-        is_clear = scatter < abs(found - expected) / 4 and not self._is_against_values
-        return (found if is_clear else None), is_plain_here
+        if misfits[expected] <= 4 or misfits[best] <= 4:
+            return (expected if misfits[expected] <= 4 else best), is_plain_here
+        if self._is_against_values:  # which would need it exactly
+            return None, is_plain_here
+        is_far = abs(found - expected) > max(bend + doubt, 4 * scatter, 0.1 * expected)
+        return (found if is_far else expected), is_plain_here
 
 
 def _misfit_with_entropy(leaders: np.ndarray, shares: np.ma.MaskedArray, slope: float, spacing: float) -> float:

@@ -99,7 +99,8 @@ def _onset(pair: Pair) -> int | None:
         return 1 if pair.rollout.draws["drawn"][0] < _CERTAIN else None
     if pair.start < 3 or pair.sequence.is_paired[pair.start - 1]:
         return None
-    return -1 if before[:2] == [False, True] else 0
+    # The sampler may also have drawn a first token unheard, but then the loss does not end early.
+    return -1 if before[:2] == [False, True] and pair.length < len(pair.rollout.tokens) else 0
 
 
 def _end_token(pairs: Sequence[Pair]) -> Cause | None:

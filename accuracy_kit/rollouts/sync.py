@@ -1,5 +1,6 @@
 """Hold an engine's weights against the policy's, by content: which are there, from which step, and in which place."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -30,6 +31,8 @@ class Sync:
     # An engine may rightly transform its weights, so these count only if the log-probabilities differ too.
     missing: list[str] = field(default_factory=list)
     misplaced: list[str] = field(default_factory=list)
+    contradicted: list[str] = field(default_factory=list)
+    """Those of the misplaced that the names rule out too, which is enough where the gap cannot be judged."""
 
 
 class Engine:
@@ -183,9 +186,14 @@ class Comparison:
             axis = int((places[weight.axes == 1] >= 0).sum() > 2 * (places[weight.axes == 0] >= 0).sum())
             found = places[(weight.axes == axis) & (places >= 0)]
             side = int(np.bincount(engine.side_at(found)).argmax())
+            owners = list(dict.fromkeys(engine.side_at(found).tolist()))
+            if name not in self._namesakes and len(owners) < 8 and owners != sorted(owners):
+                parts = [engine.names[owner // 2] for owner in owners]
+                self._misplace(f"the parts of {name} lie in the engine's {_briefly(parts)} in this order", name, parts)
             found, where = found[engine.side_at(found) == side], engine.names[side // 2]
             if self._namesakes.get(name, side // 2) != side // 2:
                 self._sync.misplaced.append(f"{name} lies in the engine's {where}")
+                self._sync.contradicted += self._sync.misplaced[-1:]
             elif name in self._namesakes and side % 2 != axis:
                 self._sync.misplaced.append(f"{name} is transposed")
             elif (np.diff(found) < 0).any():
@@ -193,10 +201,17 @@ class Comparison:
             members[side].append((int(found.min()), int(found.max()), name))
         for side, held in members.items():
             laid, where = sorted(held), engine.names[side // 2]
+            parts = [name for _, _, name in laid]
             if laid != held:
-                self._sync.misplaced.append(f"the engine's {where} holds {_briefly(laid)} in this order")
+                self._misplace(f"the engine's {where} holds {_briefly(parts)} in this order", where, parts)
             elif any(one[1] > other[0] for one, other in pairwise(laid)):
-                self._sync.misplaced.append(f"the engine's {where} interleaves {_briefly(laid)}")
+                self._sync.misplaced.append(f"the engine's {where} interleaves {_briefly(parts)}")
+
+    def _misplace(self, told: str, fused: str, parts: list[str]) -> None:
+        letters = [re.search(r"(?:^|[._]w?)([qkv])(?:uery|ey|alue)?(?:_proj)?\.\w+$", name) for name in parts]
+        order = "".join(letter[1] for letter in letters if letter)
+        self._sync.misplaced.append(told)
+        self._sync.contradicted += [told] * ("qkv" in fused.lower() and list(order) != sorted(order, key="qkv".index))
 
 
 def _left_of(added: np.ndarray, updates: np.ndarray, scale: float | None) -> float:
@@ -205,5 +220,5 @@ def _left_of(added: np.ndarray, updates: np.ndarray, scale: float | None) -> flo
     return float(np.square(added - updates * np.reshape(scales, (-1, 1))).sum(1).min())
 
 
-def _briefly(laid: list[tuple[int, int, str]]) -> str:
-    return ", ".join(".".join(name.split(".")[-2:]) for _, _, name in laid[:4])
+def _briefly(names: list[str]) -> str:
+    return ", ".join(".".join(name.split(".")[-2:]) for name in names[:4])

@@ -59,13 +59,33 @@ def as_chosen(slope: float, doubt: float) -> float:
     return chosen if abs(chosen - slope) <= doubt + 1e-6 else slope
 
 
-def closest_temperature(curve: np.ndarray, logprobs: np.ndarray) -> tuple[float, float]:
-    """The one at which the curves come nearest to the log-probabilities, and the mean distance that is left."""
+def own_slopes(logits: np.ndarray, logs: np.ma.MaskedArray, spacing: float) -> np.ndarray:
+    """For each row that is a straight line by itself. Otherwise NaN."""
+    up = centred(logs)
+    across = centred(np.ma.array(logits, mask=np.ma.getmaskarray(up)))
+    slopes = ((across * up).sum(-1) / (across * across).sum(-1)).filled(np.nan)
+    left = np.ma.abs(up - slopes[..., None] * across).max(-1).filled(np.inf)
+    return np.where((left <= leeway(logits, 1, spacing) * np.fmax(slopes, 1)) & (up.count(-1) > 3), slopes, np.nan)
+
+
+def _between_points(curve: np.ndarray) -> np.ndarray:
+    """At every temperature with two decimals."""
     places = np.log2(_FINE) * 3 + 7
     starts = np.clip(np.floor(places).astype(int) - 1, 0, len(GRID) - 4)
     mixing = np.zeros((len(GRID), len(_FINE)))
     for node in range(4):  # a cubic through the nearest four
         factors = [(places - starts - other) / (node - other) for other in range(4) if other != node]
         mixing[starts + node, np.arange(len(_FINE))] = np.prod(factors, 0)
-    left = np.abs(curve @ mixing - logprobs[:, None]).mean(0)
+    return curve @ mixing
+
+
+def likeliest_temperature(curve: np.ndarray, other: float) -> tuple[float, float]:
+    """Given the sum of the drawn tokens' curves. Also the logarithm of its odds against another."""
+    likelihoods = _between_points(curve)
+    return float(_FINE[likelihoods.argmax()]), float(likelihoods.max() - likelihoods[np.abs(_FINE - other).argmin()])
+
+
+def closest_temperature(curve: np.ndarray, logprobs: np.ndarray) -> tuple[float, float]:
+    """The one at which the curves come nearest to the log-probabilities, and the mean distance that is left."""
+    left = np.abs(_between_points(curve) - logprobs[:, None]).mean(0)
     return float(_FINE[left.argmin()]), float(left.min())

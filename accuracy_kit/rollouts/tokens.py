@@ -20,6 +20,7 @@ class Tokens:
         """Whether the token was drawn with the weights that the trainer has now."""
         self.drawn = self.sampler["drawn"].astype(np.float64)
         self.actual = np.concatenate([_shifted(pair, shift) for pair in pairs]) if shift else self.trainer["actual"]
+        self.actual = np.where(np.isnan(self.sampler["slope"]) | ~np.isfinite(self.trainer["raw"]), self.actual, np.nan)
         self.is_handed = self.by_row([pair.rollout.session.is_handed for pair in pairs])
         self.has_logits = self.by_row([pair.sequence.scores.raw_slope is not None for pair in pairs])
         is_alike = self.by_row([pair.sequence.scores.raw_slope == _raw_slope(pair) for pair in pairs])

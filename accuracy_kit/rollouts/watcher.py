@@ -23,7 +23,8 @@ from accuracy_kit.rollouts.engines import Engines, Standing
 from accuracy_kit.rollouts.mailbox import Inbox, own_name
 from accuracy_kit.rollouts.pairing import Pair
 from accuracy_kit.rollouts.pool import Pool, Session
-from accuracy_kit.rollouts.scoring import FusedPass, LogitsPass, Pass, log_probs_in
+from accuracy_kit.rollouts.sampling import Likelihood
+from accuracy_kit.rollouts.scoring import FusedPass, LogitsPass, Pass, TrunkPass, log_probs_in
 from accuracy_kit.rollouts.sensitivity import Sensitivity
 from accuracy_kit.rollouts.temperatures import Slope
 from accuracy_kit_kernels.dispatch import unintercepted
@@ -46,7 +47,8 @@ class Rollouts(Listener):
         self._passes: list[Pass] = []
         self._unrecorded: list[Session] = []
         self._scores: list[tuple[str, list[float]]] = []
-        self._paired_updates, self._is_declared = 0, False
+        self._paired_updates, self._is_declared, self._has_scores = 0, False, False
+        self._likelihood = Likelihood()
         self._has_experts: bool | None = None
         self._trainers_slope = 1.0
         self._sensitivity: Sensitivity | None = None
@@ -129,21 +131,26 @@ class Rollouts(Listener):
         if scores is None or not scores.requires_grad or (self._generators is None and not self._expects_rollouts()):
             return
         text = feed.text()
+        facts = feed, text, routing.routes(*feed.ids.shape), chain.modules
+        own: Pass
         session = self._source_of(text, None if fused is not None else scores.shape[-1])
-        if session is None:
-            return
-        own = (LogitsPass if fused is None else FusedPass)(feed, text, routing.routes(*feed.ids.shape), chain.modules)
-        if isinstance(own, LogitsPass):
+        if session and fused is not None:
+            (own := FusedPass(*facts)).follow(scores, self.guarded)
+        elif session:
             slope = session.slope or Slope(self._trainers_slope if session.is_handed else 1.0, 0.0)
-            own.follow(scores, slope, session.is_handed, self.guarded)
-        elif isinstance(own, FusedPass):
-            own.follow(scores, self.guarded)
+            (own := LogitsPass(*facts)).follow(scores, slope, session.is_handed, self.guarded)
+        elif not self._has_scores and self._source_of(text, None):
+            (own := TrunkPass(*facts)).follow(scores, self.guarded)
+        else:
+            return
         own.sensitivity, own.spacing = self._sensitivity, lines.spacing_of([scores])
         own.has_dropout = self._generators is not None and not all(map(np.array_equal, self._generators, _generators()))
         waiting = [other for other in self._passes if not other.has_gradient][:-_MOST_WAITING]
         self._passes = [other for other in (*self._passes, own) if other.feed is not feed or other is own]
         self._passes = [other for other in self._passes if other not in waiting]
-        if not session.is_handed or fused is not None:  # a head may yet follow what only looked like logits
+        if session and (
+            not session.is_handed or fused is not None
+        ):  # a head may yet follow what only looked like logits
             self._end_pass()
 
     def _source_of(self, text: Text, vocabulary: int | None) -> Session | None:
@@ -153,12 +160,15 @@ class Rollouts(Listener):
             known = session.facts.get("vocabulary")
             return vocabulary is None or (vocabulary == known if known else text.ids.max() < vocabulary)
 
+        def merit(session: Session) -> tuple[float, ...]:
+            is_as_before = session.slope is not None and session.slope.value == self._trainers_slope
+            return matches[session], session.sampled_at, not session.is_handed, is_as_before
+
         for of_others in (False, True):
             self._read(of_others)
-            for row, columns in pairing.texts_in(text):
-                found = self._pool.with_prompts_in(text.ids[row, columns]).values()
-                if sessions := [own.session for rollouts in found for own in rollouts if fits(own.session)]:
-                    return max(sessions[::-1], key=lambda session: (session.sampled_at, not session.is_handed))
+            matches = pairing.matches_in(text, self._pool)
+            if sessions := list(filter(fits, matches)):
+                return max(sessions, key=merit)
         return next(filter(fits, reversed(self._pool.sessions.values())), None)
 
     @unintercepted
@@ -168,6 +178,10 @@ class Rollouts(Listener):
         self._inbox.mark(self._step)
         self._read(of_others=False)
         passes, self._passes = [own for own in self._passes if own.has_gradient], []
+        scored = [own for own in passes if not isinstance(own, TrunkPass)]
+        if scored and not self._has_scores:  # the trunks so far may have been a critic's
+            self._engines = Engines(self.recording, self._inbox)
+        passes, self._has_scores = scored or passes, self._has_scores or bool(scored)
         if not (self._pool.sessions or self._scores):
             return
         with torch.no_grad(), np.errstate(all="ignore"):
@@ -254,7 +268,9 @@ class Rollouts(Listener):
             "is_reinforced": self._is_declared or (account.shift is not None and spans.has_advantages(pairs)),
             "is_trained": any(pair.table["weight"].any() for pair in pairs),
             "is_measured": rounding.sensitivity is not None,
-            "causes": account.causes,
+            "has_scores": self._has_scores,
+            "is_inferred": any(not session.is_handed and not session.has_chances for session in standings),
+            "causes": [*account.causes, *filter(None, [self._likelihood.add(pairs)])],
             "lag": max(lags, default=None),
             "age": max(self._step - session.sampled_at for session in standings),
             "unpaired": unpaired,

@@ -2,7 +2,8 @@
 
 import contextlib
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -38,6 +39,7 @@ class Loop:
     top_p: float = 1.0
     penalty: float = 0.0
     draw: str = "multinomial"  # or "sorted", "categorical" or "gumbel", or "hidden" from the kit
+    in_module: bool = False
     cached: bool = True
     pads_the_finished: bool = True
     sampler_skips_padding: bool = True
@@ -52,6 +54,8 @@ class Loop:
     tokens_fault: str = ""
     objective: str = "advantages"  # or "imitation", "distillation" or "binary"
     entropy: float = 0.0
+    kl: float = 0.0
+    bare_head: bool = False
     updates: int = 1
     micro_batches: int = 1
 
@@ -102,6 +106,15 @@ def generate(engine, prompts, loop, generator):
     return [torch.stack(column, 1) for column in zip(*columns, strict=True)]
 
 
+class Sampling(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, prompts, loop, generator):
+        return generate(self.model, prompts, loop, generator)
+
+
 @contextlib.contextmanager
 def unseen():
     """As an engine on another machine would be."""
@@ -129,7 +142,9 @@ def logits_of(policy, prompts, completions, kept, loop):
     if loop.layout == "unfed":
         ids, mask = ids[:, :-1], mask[:, :-1]
     told = {"position_ids": positions_of(mask, True)} if loop.trainer_skips_padding else {}
-    logits = policy(ids, attention_mask=mask, **told)
+    logits = policy(ids, attention_mask=mask, **told, **{"hidden": True} if loop.bare_head else {})
+    if loop.bare_head:
+        logits = F.linear(logits, policy.head.weight, policy.head.bias)
     if loop.in_place:
         logits.div_(loop.trainer_temperature or loop.temperature)
     return logits[:, start : start + length]
@@ -147,6 +162,9 @@ def loss_of(policy, batch, loop):
     if loop.tokens_fault == "first token":
         weights[:, 0] = False
     logits = logits_of(policy, prompts, completions, kept, loop).float()
+    if loop.tokens_fault == "mask early":
+        logits = logits_of(policy, prompts, completions, kept, replace(loop, shift=-1))
+        completions = torch.cat([prompts[:, -1:], completions[:, :-1]], 1)
     logits = logits if loop.in_place else logits / (loop.trainer_temperature or loop.temperature)
     if loop.renormalises:
         logits = logits.masked_fill(~support & kept[..., None], -torch.inf)
@@ -162,6 +180,9 @@ def loss_of(policy, batch, loop):
         terms = torch.minimum(ratio * advantages[:, None], ratio.clamp(0.8, 1.2) * advantages[:, None])
     if loop.entropy:
         terms = terms - loop.entropy * (logits.softmax(-1) * logits.log_softmax(-1)).sum(-1)
+    if loop.kl:
+        prior = torch.linspace(0, 3, VOCABULARY, device=logits.device).sin().log_softmax(0)
+        terms = terms - loop.kl * (logits.softmax(-1) * (logits.log_softmax(-1) - prior)).sum(-1)
     return -(terms * weights).sum() / weights.sum()
 
 
@@ -224,7 +245,8 @@ def train(policy, optimizer, loop, remote=None, rank=0):
         prompts = prompts_of(loop, generator)
         with torch.autocast(loop.device, torch.bfloat16, enabled=loop.autocast):
             policy.eval()
-            sampled = remote.generate(prompts) if remote else generate(engine, prompts, loop, generator)
+            own = Sampling(engine) if loop.in_module else partial(generate, engine)
+            sampled = remote.generate(prompts) if remote else own(prompts, loop, generator)
             policy.train()
         if loop.hands_in:
             hand_in(prompts, sampled, engine, held, loop)

@@ -64,7 +64,7 @@ class Policy(nn.Module):
         self.head = nn.Linear(WIDTH, VOCABULARY)
         self.head.bias.data[END] = 2.0
 
-    def forward(self, input_ids, attention_mask=None, position_ids=None, cache=None):
+    def forward(self, input_ids, attention_mask=None, position_ids=None, cache=None, hidden=False):
         length = input_ids.shape[1]
         total = length if attention_mask is None else attention_mask.shape[1]
         columns = torch.arange(total, device=input_ids.device)
@@ -77,7 +77,7 @@ class Policy(nn.Module):
         x = self.embed(input_ids) + self.place(columns[-length:] if position_ids is None else position_ids)
         for block in self.blocks:
             x = block(x, mask, cache)
-        return self.head(x)
+        return x if hidden else self.head(x)
 
 
 class Server(nn.Module):

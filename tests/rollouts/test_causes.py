@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from accuracy_kit import Recorder, digest
-from accuracy_kit.checks import findings_of
+from accuracy_kit.checks import findings_of, notes_on
 from accuracy_kit.readers.registry import open_one
 from loops import Loop, logits_of, new_policy, train
 from sweeps import cases
@@ -27,6 +27,7 @@ HEALTHY = {
     "in place": Loop(in_place=True, micro_batches=3),
     "entropy": Loop(entropy=0.05, layout="unfed"),
     "entropy in bf16": Loop(entropy=0.02, dtype=BF16, objective="binary"),
+    "entropy and a full KL": Loop(entropy=0.05, kl=0.1, lr=1e-2),
     "several updates": replace(COPY, updates=3, steps=6, lr=1e-2),
     "bf16": replace(COPY, dtype=BF16),
     "autocast": Loop(autocast=True),
@@ -68,6 +69,7 @@ FAULTS = {
     "penalty": (Loop(penalty=0.5), "penalty", "repetition penalty"),
     "shift": (Loop(shift=1), "own token", "a shift by one"),
     "shift back": (Loop(shift=-1, dtype=BF16), "token after next", "a shift by one"),
+    "mask one early": (Loop(tokens_fault="mask early"), "early", "begins with the prompt's last token"),
     "first token": (Loop(tokens_fault="first token"), "late", "leaves out the first sampled token"),
     "end token": (Loop(tokens_fault="end token"), "end token", "the end token 1 "),
     "trained padding": (Loop(tokens_fault="padding"), "unsampled", "are all 0"),
@@ -77,6 +79,11 @@ FAULTS = {
     "sampler's positions": (replace(SERVER, sampler_skips_padding=False, dtype=BF16), "positions", "left padding"),
     "routing": (replace(COPY, experts=True, engine_fault="balance"), "routing", "go to other experts"),
     "another epsilon": (replace(COPY, engine_fault="epsilon"), "unexplained", "parity"),
+    "wrong order under dropout": (replace(SERVER, order="kqv", dropout=0.1), "contradicted", "k.weight, q.weight"),
+    "unheard temperature": (Loop(draw="gumbel", trainer_temperature=1.6, rows=24), "likelihood", "trainer's 1.6"),
+    "temperature, then a collapse": (Loop(trainer_temperature=1.0, lr=0.1, steps=30), "temperature", "0.8"),
+    "never synced, within a module": (replace(COPY, sync="never", in_module=True), "never synced", "step 0"),
+    "never synced, with a bare head": (replace(COPY, sync="never", bare_head=True), "never synced", "step 0"),
     "handed, never synced": (replace(HIDDEN, sync="never"), "drift", "fallen behind"),
     "handed, one behind": (replace(HIDDEN, sync="late", hands_in="weights"), "behind", "is one step behind"),
     "handed, stated": (replace(HIDDEN, sync="late", hands_in="step"), "stated", "is one step behind"),
@@ -85,7 +92,7 @@ FAULTS = {
     "handed, top-p": (replace(HIDDEN, top_p=0.8), "processed", "top-p"),
     "handed, positions": (replace(HIDDEN, sampler_skips_padding=False), "left padding", "positions"),
 }
-OF_WEIGHTS = ("never synced", "behind", "left out", "misplaced", "unmerged", "drift", "stated")
+OF_WEIGHTS = ("never synced", "behind", "left out", "misplaced", "contradicted", "unmerged", "drift", "stated")
 
 
 def recorded(loop, folder, **options):
@@ -97,7 +104,7 @@ def recorded(loop, folder, **options):
 
 
 def signs(record):
-    return [seen["sign"] for seen in record.metadata.observations if seen.get("check") == "rollouts"]
+    return [seen["sign"] for seen in record.metadata.observations if seen.get("check") == "rollouts" and seen["code"]]
 
 
 def codes(record):
@@ -114,6 +121,7 @@ def test_a_right_loop_is_silent(name, tmp_path):
     account = record.metadata.checked.get("rollouts")
     if name in ("imitation", "distillation"):
         assert account is None
+        assert any("is a teacher" in note for note in notes_on(record.metadata)) == (name == "imitation")
     else:
         assert account["tokens"] > 100
         assert account["gap"] == ("not judged" if name == "dropout" else "rounding")
