@@ -5,7 +5,6 @@ import copy
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from policies import END, PAD, VOCABULARY, Policy, Server, for_server, plain_weights, with_lora
@@ -228,7 +227,7 @@ def hand_in(prompts, sampled, engine, step, loop):
         accuracy_kit.rollout(*ragged)
     else:
         logprobs = logprobs.roll(1, 1) if loop.hands_in == "shifted" else logprobs
-        accuracy_kit.rollout(completions, logprobs, mask=kept, prompts=np.array(prompts.cpu()), **told)
+        accuracy_kit.rollout(completions, logprobs, mask=kept, prompts=prompts.cpu().numpy(), **told)
 
 
 def train(policy, optimizer, loop, remote=None, rank=0):

@@ -19,7 +19,7 @@ CASES = {
     "temperature": ({"trainer_temperature": 1.0}, ["temperature"]),
     "top-p": ({"top_p": 0.9}, ["top-p"]),
     "never synced": ({"syncs": False}, ["behind"]),
-    "positions": ({"decodes_from_padding": True}, ["positions"]),
+    "positions": ({"decodes_from_padding": True}, ["left padding"]),
 }
 
 
