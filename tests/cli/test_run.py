@@ -64,7 +64,7 @@ def test_rows_are_logical_and_in_the_order_of_a_step(table):
     assert table["rank"].isna().all()
     assert table[table.step == 0].kind.unique().tolist() == ["weight", "cast_weight"]
     assert table[table.step == 10].kind.unique().tolist() == [
-        kind for kind in KINDS if kind not in ("activation", "buffer", *AFTER_A_STEP)
+        kind for kind in KINDS if kind not in ("rollout", "activation", "buffer", *AFTER_A_STEP)
     ]
     step = table[table.step == 1]
     forward, backward = (step[step.kind == kind].name.tolist() for kind in ("compute_weight", "grad"))

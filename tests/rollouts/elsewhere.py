@@ -7,8 +7,7 @@ from dataclasses import replace
 
 import torch
 import torch.distributed as dist
-
-from loops import Loop, generate, new_engine, new_policy, train
+from reinforcing import Loop, generate, new_engine, new_policy, train
 
 
 class Engine:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from reinforcing import Loop, logits_of, new_policy, train
 
 from accuracy_kit import Recorder, digest
 from accuracy_kit.checks import findings_of, notes_on
 from accuracy_kit.readers.registry import open_one
-from loops import Loop, logits_of, new_policy, train
 from sweeps import cases
 
 BF16 = torch.bfloat16

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from reinforcing import Loop, new_policy, train
 
 import accuracy_kit
 from accuracy_kit import Recorder
@@ -12,7 +13,6 @@ from accuracy_kit.errors import UsageError
 from accuracy_kit.readers.registry import open_one
 from accuracy_kit.records.schema import Metadata
 from accuracy_kit.rollouts import handed
-from loops import Loop, new_policy, train
 from program import judge, variant
 
 TOKENS, LOGPROBS = [[5, 6, 7], [8, 9]], [[-1.0, -2.0, -3.0], [-4.0, -5.0]]
