@@ -20,14 +20,14 @@ _LIBRARIES = """
 """
 
 
-def describe(device: torch.device, portable: bool) -> dict[str, Any]:
-    """`key` names the environment's baseline."""
+def describe(device: torch.device, portable: str | None) -> dict[str, Any]:
+    """`key` names the environment's baseline. It is that of the `portable` numerics, if there are any."""
     facts = {
         "torch": str(torch.__version__),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "threads": torch.get_num_threads(),
     }
-    key = "portable"
+    key = portable
     if not portable:
         facts["probe"] = _probe(device)
         label = re.sub(r"[^\w.]+", "-", f"torch-{facts['torch']}-{device.type}")

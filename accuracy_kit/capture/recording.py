@@ -66,8 +66,8 @@ class Recording:
         self._has_compute_weight: set[str] = set()
         self._generators = Generators() if adapter.uses_global_generators else None
         self._device = next((item.device for item in parameters_of(*self.optimizers)), torch.device("cpu"))
-        self._is_portable = True
-        self._is_described_as_portable = portable.is_active()
+        self._numerics: set[str | None] = set()
+        self._described_numerics = portable.in_force()
         self._has_environment = "environment" in facts
         self._news: dict[str, Any] = {}
         self._seeded_by_kit = seeds.relied_on()
@@ -83,7 +83,7 @@ class Recording:
             "first_step": first_step,
             "adapter": adapter.name,
             "stages": adapter.stages(),
-            "environment": facts.get("environment") or environment.describe(self._device, portable.is_active()),
+            "environment": facts.get("environment") or environment.describe(self._device, portable.in_force()),
             "provenance": facts.get("provenance", {}),
             "profile": {"record": asdict(options), **facts.get("settings", {})},
         }
@@ -216,10 +216,11 @@ class Recording:
 
     def note_numerics(self) -> None:
         """The record claims portable numerics only if every forward, backward, clipping and update had them."""
-        self._is_portable = self._is_portable and portable.is_active()
-        if self._is_portable != self._is_described_as_portable and not self._has_environment:
-            self._is_described_as_portable = self._is_portable
-            self._news["environment"] = environment.describe(self._device, self._is_portable)
+        self._numerics.add(now := portable.in_force())
+        throughout = now if len(self._numerics) == 1 else None
+        if throughout != self._described_numerics and not self._has_environment:
+            self._described_numerics = throughout
+            self._news["environment"] = environment.describe(self._device, throughout)
 
     def add_compute_weights(self, pieces: Iterable[Piece]) -> None:
         if self.wants_compute_weights:

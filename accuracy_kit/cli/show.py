@@ -15,7 +15,7 @@ from accuracy_kit.cli.options import BaselinesOption, PlainFormat, PlainFormatOp
 from accuracy_kit.errors import RecordError
 from accuracy_kit.profile import files
 from accuracy_kit.readers.registry import open_one
-from accuracy_kit.records.schema import Record
+from accuracy_kit.records.schema import PORTABLE_NUMERICS, Record
 from accuracy_kit.reports import page
 from accuracy_kit.reports.comparison import place_of
 from accuracy_kit.reports.layout import as_text
@@ -71,7 +71,7 @@ def _find(thing: str, folder: Path) -> Path:
         return path
     name = path.stem if path.is_file() else thing
     if blessed := of_name(name, folder):
-        return min(blessed, key=lambda baseline: baseline.stem != "portable")
+        return min(blessed, key=lambda baseline: baseline.stem not in PORTABLE_NUMERICS)
     if path.is_file() or name in files.available():
         raise RecordError(f"the profile {name} has no baseline to show. Run it, and bless the run.")
     return path

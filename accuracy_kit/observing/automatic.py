@@ -138,8 +138,8 @@ def start() -> None:
     global _starter
     if launcher.profile()["deterministic"]:
         determinism.switch_on()
-    if launcher.profile()["numerics"] == "portable":
-        _make_portable()
+    if launcher.profile()["numerics"] != "native":
+        _make_portable(launcher.profile()["numerics"])
     lasting = ExitStack()
     lasting.enter_context(tracing())
     lasting.enter_context(watcher.if_asked())
@@ -174,14 +174,14 @@ def give_way() -> None:
             launcher.refuse(error)
 
 
-def _make_portable() -> None:
+def _make_portable(numerics: str) -> None:
     """For the rest of the process. A dispatch mode holds for one thread, so each new one enters it too."""
     from accuracy_kit.portable.context import Portable  # a native recording must not load the rules
 
-    atexit.register(Portable(launcher.refuse).__enter__().__exit__)
+    atexit.register(Portable(launcher.refuse, numerics).__enter__().__exit__)
 
     def run_portably(original: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
-        with Portable(launcher.refuse):
+        with Portable(launcher.refuse, numerics):
             original(thread)
 
     patching.wrapped(threading.Thread, "_bootstrap_inner", run_portably)

@@ -24,6 +24,11 @@ def is_active() -> bool:
     return current is not None and current() is not None
 
 
+def in_force() -> str | None:
+    """The name of this thread's numerics, unless they are torch's own."""
+    return sys.modules[f"{__name__}.numerics"].Chosen.name if is_active() else None
+
+
 def __getattr__(name: str) -> Any:
     if name != "rule":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -33,8 +38,8 @@ def __getattr__(name: str) -> Any:
 class _Callable(ModuleType):
     """`accuracy_kit.portable` names both this package and the context manager."""
 
-    def __call__(self) -> "Portable":
-        return importlib.import_module(f"{__name__}.context").Portable()
+    def __call__(self, numerics: str = "portable") -> "Portable":
+        return importlib.import_module(f"{__name__}.context").Portable(numerics=numerics)
 
 
 sys.modules[__name__].__class__ = _Callable

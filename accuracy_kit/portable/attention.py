@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from accuracy_kit.portable import generators
+from accuracy_kit.portable import flash, generators
 from accuracy_kit.portable.exact import product, rounded_product
+from accuracy_kit.portable.numerics import uses_tensor_cores
 from accuracy_kit.portable.rules.registry import Optional, aten, result_dtype, unsupported
 from accuracy_kit_kernels import activations, pointwise
 from accuracy_kit_kernels.dispatch import is_wrapper, unintercepted
@@ -48,6 +49,10 @@ def attention(
         raise RuntimeError(f"an attention mask must be bool, float32 or {query.dtype}, but is {attn_mask.dtype}")
     if not 0 <= dropout_p <= 1:
         raise RuntimeError(f"a dropout probability must be between 0 and 1, but got {dropout_p}")
+    scale = 1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale
+    is_mask_trained = attn_mask is not None and attn_mask.requires_grad
+    if uses_tensor_cores(query) and query.numel() and value.numel() and not is_mask_trained:
+        return flash.attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if enable_gqa:
         key, value = (item.repeat_interleave(query.shape[-3] // item.shape[-3], -3) for item in (key, value))
     batch = torch._C._infer_size(query.shape[:-2], torch._C._infer_size(key.shape[:-2], value.shape[:-2]))
@@ -63,7 +68,7 @@ def attention(
             mask_of_head = torch.arange(masks, device=mask.device).view(mask.shape[:-2]).expand(batch).flatten()
         mask = mask.reshape(masks, *mask.shape[-2:])
     settings = _Settings(
-        1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale,
+        scale,
         dropout_p,
         generators.next_key() if dropout_p else 0,
         mask_of_head,

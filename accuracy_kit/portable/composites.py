@@ -1,6 +1,5 @@
 """Operators that torch takes apart before any rule sees them, differently by device or version."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,21 +7,13 @@ import torch
 from torch.nn import functional
 
 from accuracy_kit.portable.dtensors import any_attention
+from accuracy_kit.portable.linear import linear
 from accuracy_kit.portable.recurrent import RECURRENT
 from accuracy_kit.portable.rules.norms import require_normalized_shape
 from accuracy_kit.portable.rules.reductions import running_product
 from accuracy_kit.portable.rules.registry import Optional, aten, require
 
 _SUM, _MEAN, _MAX = range(3)
-
-
-def linear(x: torch.Tensor, weight: torch.Tensor, bias: Optional = None) -> torch.Tensor:
-    """Always one product over all rows, with the bias added before the rounding."""
-    if weight.ndim != 2 or not x.ndim or (bias is not None and bias.ndim > 1):
-        return x @ weight.t() if bias is None else x @ weight.t() + bias
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    result = torch.mm(rows, weight.t()) if bias is None else torch.addmm(bias, rows, weight.t())
-    return aten._unsafe_view(result, (*x.shape[:-1], len(weight)))
 
 
 def dropout(x: torch.Tensor, p: float, train: bool) -> torch.Tensor:

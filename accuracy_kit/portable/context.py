@@ -13,8 +13,10 @@ import torch
 
 from accuracy_kit import patching
 from accuracy_kit.errors import PortabilityError
-from accuracy_kit.portable import autocast, dtensors, megatron, mode, optimizers, process_groups
+from accuracy_kit.portable import autocast, dtensors, megatron, mode, optimizers, process_groups, trl
 from accuracy_kit.portable.composites import COMPOSITES, linear_interpolation, replication_padding
+from accuracy_kit.portable.numerics import Chosen
+from accuracy_kit.records.schema import PORTABLE_NUMERICS
 
 
 class _Overrides:
@@ -26,14 +28,16 @@ class _Overrides:
 
 
 class Portable(mode.PortableMode):
-    def __init__(self, on_refusal: Callable[[PortabilityError], Any] | None = None) -> None:
+    def __init__(self, on_refusal: Callable[[PortabilityError], Any] | None = None, numerics: str = "portable") -> None:
+        if numerics not in PORTABLE_NUMERICS:
+            raise PortabilityError(f'there are no numerics {numerics!r:.40}. Choose "portable" or "tensor-core".')
         super().__init__()
-        self._on_refusal = on_refusal
+        self._on_refusal, self._numerics = on_refusal, numerics
         self._entries: list[ExitStack] = []
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            _acquire()
+            _acquire(self._numerics)
             stack.callback(_release)
             if mode.current() is None:  # a second mode would put the first one's own FP64 work through the rules
                 super().__enter__()
@@ -53,8 +57,14 @@ class Portable(mode.PortableMode):
             raise
 
 
-def _acquire() -> None:
+def _acquire(numerics: str) -> None:
     with _Overrides.lock:
+        if _Overrides.users and Chosen.name != numerics:
+            raise PortabilityError(
+                f"{numerics} numerics were asked for while {Chosen.name} numerics hold, and a process has only "
+                "one at a time. Name the same in the profile and in every block."
+            )
+        Chosen.name = numerics
         if not _Overrides.users:
             with ExitStack() as on_failure:
                 _install(on_failure.enter_context(_Overrides.undo))
@@ -67,6 +77,7 @@ def _release() -> None:
         _Overrides.users -= 1
         if not _Overrides.users:
             _Overrides.undo.close()
+            Chosen.name = "portable"
 
 
 def _install(undo: ExitStack) -> None:
@@ -87,6 +98,8 @@ def _install(undo: ExitStack) -> None:
     apply(process_groups.changes())
     undo.enter_context(patching.once_imported(dtensors.MODULE, lambda _: apply(dtensors.changes())))
     undo.enter_context(patching.once_imported(megatron.MODULE, lambda module: apply(megatron.changes(module))))
+    for name, changes in trl.CHANGES.items() if Chosen.name == "tensor-core" else ():
+        undo.enter_context(patching.once_imported(name, lambda module, own=changes: apply(own(module))))  # type: ignore[misc]
 
 
 def _changes() -> Iterator[ExitStack]:

@@ -3,13 +3,16 @@
 Each row and column is first rounded to a grid below its largest magnitude. Every partial sum is
 then a whole number of grid steps below 2^53, so FP64 adds it without error: any BLAS, thread count
 or split over ranks gives the same result.
+
+Under tensor-core numerics, a product of half floats has Hopper's order and roundings in place of all that.
 """
 
 from typing import Protocol
 
 import torch
 
-from accuracy_kit_kernels import grid, pointwise
+from accuracy_kit.portable.numerics import uses_tensor_cores
+from accuracy_kit_kernels import grid, pointwise, tensor_core
 from accuracy_kit_kernels.pointwise import Value
 from accuracy_kit_kernels.product import BITS, Affine, fused, is_fused
 
@@ -30,6 +33,8 @@ def product(left: torch.Tensor, right: torch.Tensor, split: Split | None = None,
     The sign of a zero is up to the BLAS. `grid.narrow` with a bias settles it.
     """
     ranks = split.size if split else 1
+    if ranks == 1 and uses_tensor_cores(left, right):
+        return tensor_core.accumulate(left, right).double()
     if ranks == 1 and is_fused(left, right):
         return fused(left, right, torch.float64, Affine())
     is_deep = left.shape[-1] * ranks > grid.PIECE
@@ -57,6 +62,8 @@ def rounded_product(
     beta: float = 1.0,
 ) -> torch.Tensor:
     """Compute `left @ right * alpha + bias * beta` in FP64, and round it once. A zero is positive."""
+    if uses_tensor_cores(left, right):
+        return tensor_core.product(left, right, dtype, Affine(alpha, bias, beta))
     if is_fused(left, right) and (bias is None or bias.device == left.device):
         return fused(left, right, dtype, Affine(alpha, bias, beta))
     if alpha == 1 and bias is None:

@@ -13,7 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 import accuracy_kit_kernels
 from accuracy_kit.errors import PortabilityError
+from accuracy_kit.portable import shortcuts
 from accuracy_kit.portable.composites import COMPOSITES
+from accuracy_kit.portable.numerics import Chosen
 from accuracy_kit.portable.rules import variants
 from accuracy_kit.portable.rules.registry import RULES, Rule
 from accuracy_kit.profile import files
@@ -34,6 +36,9 @@ _thread = _Thread()
 class PortableMode(TorchDispatchMode):
     """Applies the rules alone. `portable()` also settles what torch chooses above the dispatcher."""
 
+    has_own_products = True
+    """Until a user's rule replaces one."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         # Otherwise the first operator imports the compiler, which takes longer than a small run.
@@ -43,12 +48,16 @@ class PortableMode(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if any(map(is_wrapper, types)):
+        if types and any(map(is_wrapper, types)):
             # A subclass such as DTensor unwraps itself, and its local operators come back here.
             return func(*args, **kwargs) if is_faking() else NotImplemented
         found = RULES.get(func) or variants.derive(func, PortableMode)
         if found is func or func in _thread.vouched or _has_no_values(args, kwargs):
-            return func(*args, **kwargs)
+            return func._op(*args, **kwargs)
+        if Chosen.name == "tensor-core" and (known := shortcuts.OF_RULES.get(id(func))):
+            result = known[1](*args, **kwargs) if known[0] is found else None
+            if result is not None:
+                return result
         if found is None and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
             # Autograd takes these apart before they get here, except in inference mode.
             with self:
@@ -120,6 +129,7 @@ def rule(*operators: Any) -> Callable[[Rule], Rule]:
                 _thread.vouched = before
 
         RULES.update(dict.fromkeys(overloads, run))
+        PortableMode.has_own_products &= {torch.ops.aten.mm.default, torch.ops.aten.addmm.default}.isdisjoint(overloads)
         variants.derive.cache_clear()
         return function
 

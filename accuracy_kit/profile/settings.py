@@ -138,7 +138,7 @@ class CommandProfile(Common):
     command: Annotated[list[str], Field(min_length=1)]
     steps: Steps | None = None
     accuracy_mode: bool = False
-    numerics: Literal["portable", "native"] = "native"
+    numerics: Literal["portable", "tensor-core", "native"] = "native"
     deterministic: bool = True
     dropout: bool = True
     rollout_lag: Annotated[int, Field(ge=0, le=1024)] = 0

@@ -15,7 +15,7 @@ from accuracy_kit.errors import RecordError, listed
 from accuracy_kit.records import gc_pause, large, limits, parts, stage_names, store, token_steps
 from accuracy_kit.records.kinds import AFTER_A_STEP
 from accuracy_kit.records.rows import Columns, Reader
-from accuracy_kit.records.schema import SCHEMA, Metadata, Record, Scan
+from accuracy_kit.records.schema import PORTABLE_NUMERICS, SCHEMA, Metadata, Record, Scan
 from accuracy_kit.records.steps import Judge, Merged, Step
 
 Ending = Callable[[Record], Record]
@@ -156,7 +156,7 @@ class _Merger:
             failure = failure or _mixed(environments)
         # One rank on torch's own kernels ties the whole run to its environment.
         environment = min(
-            environments.values(), key=lambda own: own.get("key") == "portable", default=metadata.environment
+            environments.values(), key=lambda own: own.get("key") in PORTABLE_NUMERICS, default=metadata.environment
         )
         self.metadata = replace(
             metadata, steps=step, finished=failure is None, failure=failure, environment=environment
@@ -171,7 +171,7 @@ def _missing(present: list[int], ranks: int) -> str:
 
 def _mixed(environments: dict[int, dict[str, Any]]) -> str | None:
     """A record names one environment, and its baseline is kept under that. Portable ranks may run anywhere."""
-    native = [(rank, own) for rank, own in environments.items() if own.get("key", "portable") != "portable"]
+    native = [(rank, own) for rank, own in environments.items() if own.get("key", "portable") not in PORTABLE_NUMERICS]
     for (rank, own), (next_rank, other) in itertools.pairwise(native):
         if own["key"] != other["key"]:
             keys = [key for key in own if key != "key" and own[key] != other.get(key)] or ["key"]

@@ -33,6 +33,9 @@ AMP_SCALE = "amp.scale"
 COMPILED_OUTPUT = "compiled.output"
 """It begins the names of the `evaluation` rows that a compiled function gives."""
 
+PORTABLE_NUMERICS = ("portable", "tensor-core")
+"""Those whose bits are the same on every machine. Each is its environment's key."""
+
 LOGGED_RATE = "logged"
 """An `lr` row for the rate that a framework's log shows, which may be the next step's."""
 

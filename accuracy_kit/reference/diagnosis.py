@@ -25,7 +25,7 @@ def diagnose() -> dict[str, Any]:
 
 def _describe(device: torch.device) -> dict[str, Any]:
     failures = {name: norm_probe.failure_of(provider, device) for name, provider in norm.BUILT_IN.items()}
-    return environment.describe(device, portable=False) | {"norm_failures": failures}
+    return environment.describe(device, portable=None) | {"norm_failures": failures}
 
 
 if __name__ == "__main__":

@@ -130,7 +130,7 @@ def train(job: Job, world: World, device: torch.device, on_step: Callable[[int, 
                 "so nothing is left to train. Raise --steps."
             )
     facts = {
-        "environment": environment.describe(device, portable=profile.numerics == "portable"),
+        "environment": environment.describe(device, "portable" if profile.numerics == "portable" else None),
         "capabilities": {"reproducible_norm": reproducible},
     }
     with trainer.recording(job.out, facts) as recorder:

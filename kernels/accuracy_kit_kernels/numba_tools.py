@@ -92,6 +92,16 @@ def select(context: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
     return chosen(numba.boolean, chosen, chosen), generate
 
 
+@intrinsic
+def truncated(context: Any, value: Any) -> Any:
+    """FP32 to a 32-bit integer, towards zero. One that does not fit gives some integer, and nothing worse."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.fptosi(arguments[0], ir.IntType(32))
+
+    return numba.int32(numba.float32), generate
+
+
 def _bit_cast(source: Any, target: Any) -> Any:
     def cast(context: Any, value: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

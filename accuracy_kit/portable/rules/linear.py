@@ -5,7 +5,15 @@ from itertools import pairwise
 import torch
 
 from accuracy_kit.portable import exact
-from accuracy_kit.portable.rules.registry import Optional, aten, is_integral, result_dtype, rule, unsupported
+from accuracy_kit.portable.rules.registry import (
+    NARROW_FLOATS,
+    Optional,
+    aten,
+    is_integral,
+    result_dtype,
+    rule,
+    unsupported,
+)
 
 
 def _dtype(left: torch.Tensor, right: torch.Tensor) -> torch.dtype:
@@ -43,6 +51,28 @@ def matrix_times_vector(matrix: torch.Tensor, vector: torch.Tensor) -> torch.Ten
 @rule(aten.dot.default)
 def dot(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     return matmul(left[None], right[:, None])[0, 0]
+
+
+@rule(aten._scaled_mm.default)
+def scaled_matmul(
+    left: torch.Tensor,
+    right: torch.Tensor,
+    left_scale: torch.Tensor,
+    right_scale: torch.Tensor,
+    bias: Optional = None,
+    scale_result: Optional = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> torch.Tensor:
+    """BF16 holds every FP8 number, and its tensor cores add with more bits than FP8's do."""
+    scales = [(left_scale, (len(left), 1)), (right_scale, (1, right.shape[1]))]
+    is_by_line = all(
+        scale.dtype == torch.float32 and (scale.numel() == 1 or scale.shape == line) for scale, line in scales
+    )
+    if not is_by_line or not left.is_floating_point() or left.dtype.itemsize != 1 or out_dtype not in NARROW_FLOATS:
+        raise unsupported("a scaled product with scales by block, or with a result in FP8")
+    total = exact.rounded_product(left.bfloat16(), right.bfloat16(), torch.float32).mul_(left_scale).mul_(right_scale)
+    return (total if bias is None else total.add_(bias)).to(out_dtype)
 
 
 @rule(aten._grouped_mm.default)

@@ -1,0 +1,155 @@
+"""Whole trainings under tensor-core numerics give the records that an H200's tensor cores gave."""
+
+import os
+import runpy
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import tensor_core_runs
+from accuracy_kit import digest, portable
+from accuracy_kit.readers.runs import open_record
+from accuracy_kit.reports.comparison import describe
+from accuracy_kit.verdicts import compare
+from accuracy_kit_kernels.tensor_core import VARIABLE
+from program import ROOT, kit
+from tensor_core_runs import ALONE, ON_RANKS
+from test_everywhere import EXPECTED, MACHINES
+from versions import needs
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+PLACES = MACHINES | {"emulated": ("cuda", {VARIABLE: "emulated"})}
+SWEPT, LONG = pytest.mark.sweep, [pytest.mark.sweep, pytest.mark.long]
+
+
+def differences(made, name):
+    result = compare(open_record(made), open_record(EXPECTED / name / "tensor-core.parquet"))
+    assert open_record(made).metadata.environment["key"] == "tensor-core"
+    return [] if result.verdict == "identical" and not result.findings else [(name, describe(result))]
+
+
+@pytest.mark.parametrize(
+    ("place", "runs"),
+    [
+        ("this cpu", ["llama-autocast"]),
+        pytest.param("this cpu", [name for name in ALONE + ON_RANKS if name != "llama-autocast"], marks=SWEPT),
+        pytest.param("sse", ALONE + ON_RANKS, marks=LONG),
+        *(
+            pytest.param(place, runs, marks=[pytest.mark.gpu, needs("transformers", pinned=True)])
+            for place in ("gpu", "emulated")
+            for runs in (ALONE[:3], ALONE[3:], ON_RANKS)
+        ),
+    ],
+)
+def test_the_bits_are_the_gpus(place, runs, tmp_path):
+    device, variables = PLACES[place]
+    if variables:
+        paths = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+        variables = (
+            os.environ | variables | {"PYTHONPATH": paths} | ({"NUMBA_CPU_NAME": "generic"} if place == "sse" else {})
+        )
+        subprocess.run([sys.executable, tensor_core_runs.__file__, device, tmp_path, *runs], env=variables, check=True)
+    else:
+        tensor_core_runs.main(device, tmp_path, runs)
+    assert [found for name in runs for found in differences(tmp_path / name, name)] == []
+
+
+@pytest.mark.sweep
+@pytest.mark.long
+def test_a_step_of_the_pretrained_gpt2_is_replayed(tmp_path):
+    script = ROOT / "examples" / "tensor_core_gpt2.py"
+    kit("run", "--set", "numerics=tensor-core", "--out", "run", "--", sys.executable, script, cwd=tmp_path)
+    assert differences(tmp_path / "run", "gpt2-pretrained") == []
+
+
+@pytest.mark.parametrize("numerics", ["portable", "tensor-core"])
+def test_fp8_products_are_within_rounding_of_float64(numerics):
+    generator = torch.Generator().manual_seed(0)
+    left, right = (
+        torch.randn(32, 64, generator=generator).to(dtype) for dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
+    )
+    scales, bias = (torch.rand(32, 1) + 1, torch.rand(1, 32) + 1), torch.randn(32)
+    with portable(numerics):
+        found = torch._scaled_mm(left, right.T, *scales, bias=bias, out_dtype=torch.float32)
+    expected = left.double() @ right.T.double() * scales[0] * scales[1] + bias
+    assert (found - expected).abs().max() < 2**-21 * expected.abs().max()
+
+
+@pytest.mark.parametrize("numerics", ["portable", "tensor-core"])
+def test_a_linear_layer_has_the_bits_of_its_spelled_out_form_also_in_a_second_derivative(numerics):
+    given = [torch.randn(shape).bfloat16() for shape in ((3, 7, 40), (24, 40), (24,))]
+
+    def results(linear, twice):
+        x, weight, bias = inputs = [item.clone().requires_grad_() for item in given]
+        result = linear(x, weight, bias).relu_()
+        first = torch.autograd.grad(result.square().sum(), inputs, create_graph=twice)
+        return list(map(digest, [result, *first, *(torch.autograd.grad(first[0].sum(), weight) if twice else ())]))
+
+    with portable(numerics):
+        for twice in (False, True):
+            spelled = results(
+                lambda x, weight, bias: torch.addmm(bias, x.view(21, 40), weight.T).view(3, 7, 24).clone(), twice
+            )
+            assert results(torch.nn.functional.linear, twice) == spelled
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_cudas_shortcuts_have_the_rules_bits(dtype):
+    wide = torch.randn(2, 100_000) * torch.randint(-140, 60, (2, 100_000)).float().exp2()
+
+    def results(device):
+        x, other = wide[0].to(dtype).to(device), wide[1].to(device)
+        with portable("tensor-core"):
+            found = [
+                x * 0.1,
+                x + 0.1,
+                x - 3,
+                0.7 - x,
+                x * other,
+                x + other,
+                x - other,
+                x * other[0],
+                x[0] * other,
+                x**2,
+            ]
+            found += [x.abs().rsqrt(), other.to(dtype), x.bfloat16(), x.half(), other.to(torch.float8_e4m3fn).float()]
+        return [digest(item.nan_to_num(7)) for item in found]
+
+    assert results("cuda") == results("cpu")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("device", DEVICES)
+def test_trls_trainer_scores_each_token_with_the_samplers_very_bits(device, tmp_path):
+    make = runpy.run_path(str(ROOT / "examples" / "trl_grpo.py"))["trainer"]
+    sampled, scored = [], []
+
+    def keep(_, args, kwargs, output):
+        if kwargs.get("fused_lm_head"):
+            is_scored = kwargs["labels"][:, 1:] >= 0
+            scored.append((kwargs["input_ids"], kwargs["attention_mask"], output.log_probs.detach(), is_scored))
+
+    def generate(**options):
+        output = original(**options, output_scores=True, return_dict_in_generate=True)
+        logs = torch.stack(output.scores, 1).log_softmax(-1)
+        sampled.append((output.sequences, logs.gather(2, output.sequences[:, -logs.shape[1] :, None])[..., 0]))
+        return output.sequences
+
+    with portable("tensor-core"):
+        options = {"per_device_train_batch_size": 48, "max_completion_length": 12, "gradient_checkpointing": False}
+        trainer = make(str(tmp_path), bf16=True, max_steps=2, use_cpu=device == "cpu", **options)
+        original, trainer.model.generate = trainer.model.generate, generate
+        trainer.model.register_forward_hook(keep, with_kwargs=True)
+        trainer.train()
+    tokens = 0
+    for (sequences, drawn), (ids, mask, logprobs, is_scored) in zip(sampled, scored, strict=True):
+        assert not mask[:, 0].all()
+        for row in range(len(ids)):  # the trainer shuffles them
+            twin = (sequences[:, : ids.shape[1]] == ids[row]).all(1).nonzero()[0, 0]
+            theirs = logprobs[row, is_scored[row]]
+            assert torch.equal(drawn[twin, : len(theirs)], theirs)
+            tokens += len(theirs)
+    assert tokens > 200
