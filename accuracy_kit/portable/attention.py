@@ -50,8 +50,7 @@ def attention(
     if not 0 <= dropout_p <= 1:
         raise RuntimeError(f"a dropout probability must be between 0 and 1, but got {dropout_p}")
     scale = 1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale
-    is_mask_trained = attn_mask is not None and attn_mask.requires_grad
-    if uses_tensor_cores(query) and query.numel() and value.numel() and not is_mask_trained:
+    if uses_tensor_cores(query) and query.numel() and value.numel():
         return flash.attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if enable_gqa:
         key, value = (item.repeat_interleave(query.shape[-3] // item.shape[-3], -3) for item in (key, value))

@@ -25,10 +25,14 @@ def attention(
     require(fits, f"the shapes {[list(item.shape) for item in (query, key, value)]} do not fit an attention")
     dims = max(query.ndim, key.ndim, value.ndim)
     query, key, value = (_with_dims(item, 4) for item in (query, key, value))
-    if shares_keys:
-        require(not query.shape[-3] % key.shape[-3], "the keys' heads must divide the queries'")
-    heads = query.shape[-3] if shares_keys else torch._C._infer_size(query.shape[-3:-2], key.shape[-3:-2])[0]
-    groups = torch._C._infer_size(key.shape[-3:-2], value.shape[-3:-2])[0]
+    counts = [item.shape[-3] for item in (query, key, value)]
+    heads, groups = counts[0] if shares_keys else max(counts), math.lcm(*counts[1:])
+    divide = all(count in (1, heads) or (shares_keys and not heads % count) for count in counts)
+    require(divide, f"the queries, keys and values have {counts} heads, which do not fit")
+    key, value = (
+        item if item.shape[-3] in (1, groups) else item.repeat_interleave(groups // item.shape[-3], -3)
+        for item in (key, value)
+    )
     batch = torch._C._infer_size(query.shape[:-3], torch._C._infer_size(key.shape[:-3], value.shape[:-3]))
 
     def by_batch(item: torch.Tensor, count: int) -> torch.Tensor:
@@ -36,10 +40,11 @@ def attention(
         item = item if item.shape == shape else item.expand(shape)
         return item if item.ndim == 4 else item.flatten(0, -4)
 
-    if mask is not None:
-        mask = _mask_for(mask.detach(), torch.Size((*batch, heads, query.shape[-2], key.shape[-2])), is_causal)
+    shape = torch.Size((*batch, heads, query.shape[-2], key.shape[-2]))
+    trained = by_batch(mask.expand(shape), heads) if mask is not None and mask.requires_grad else None
+    mask = None if mask is None else _mask_for(mask.detach(), shape, is_causal)
     settings = flash.Settings(scale, mask, is_causal and mask is None, dropout, generators.next_key() if dropout else 0)
-    result = _Flash.apply(by_batch(query, heads), by_batch(key, groups), by_batch(value, groups), settings)
+    result = _Flash.apply(by_batch(query, heads), by_batch(key, groups), by_batch(value, groups), trained, settings)
     return result if dims == 4 else result.reshape((*batch, *result.shape[1:])[-dims:])
 
 
@@ -64,7 +69,7 @@ class _Flash(torch.autograd.Function):
     @staticmethod
     @unintercepted
     def forward(context: Any, *inputs: Any) -> torch.Tensor:
-        query, key, value, settings = inputs
+        query, key, value, _, settings = inputs
         saved = flash.forward(query, key, value, settings)
         context.settings = settings._replace(mask=None)
         context.save_for_backward(query, key, value, settings.mask, *saved)
@@ -77,4 +82,7 @@ class _Flash(torch.autograd.Function):
         # Reading the saved tensors may recompute them, which must happen under the rules.
         query, key, value, mask, *saved = context.saved_tensors
         settings = context.settings._replace(mask=mask)
-        return *unintercepted(flash.backward)(gradient, query, key, value, flash.Saved(*saved), settings), None
+        shape = (*query.shape[:3], key.shape[2])
+        of_mask = query.new_zeros(shape, dtype=torch.float32) if context.needs_input_grad[3] else None
+        gradients = unintercepted(flash.backward)(gradient, query, key, value, flash.Saved(*saved), settings, of_mask)
+        return *gradients, of_mask, None

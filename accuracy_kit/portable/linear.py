@@ -1,7 +1,6 @@
-"""A linear layer as one product. Its views and transposes would cost the host ten more trips through the mode."""
+"""A linear layer as one product. Without gradients it is spared four trips through the mode, which decoding feels."""
 
 import math
-from typing import Any
 
 import torch
 from torch import nn
@@ -17,9 +16,9 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: Optional = None) -> torc
     """Always one product over all rows, with the bias added before the rounding."""
     if weight.ndim != 2 or not x.ndim or (bias is not None and bias.ndim > 1):
         return x @ weight.t() if bias is None else x @ weight.t() + bias
-    if _is_unwatched() and _are_usual(x, weight, bias):
-        is_needed = x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
-        return Linear.apply(x, weight, bias) if is_needed and torch.is_grad_enabled() else _forward(x, weight, bias)
+    is_needed = x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    if not (is_needed and torch.is_grad_enabled()) and _is_unwatched() and _are_usual(x, weight, bias):
+        return _directly(x, weight, bias)
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     result = torch.mm(rows, weight.t()) if bias is None else torch.addmm(bias, rows, weight.t())
     return aten._unsafe_view(result, (*x.shape[:-1], len(weight)))
@@ -42,35 +41,7 @@ def _are_usual(x: torch.Tensor, weight: torch.Tensor, bias: Optional) -> bool:
     return fits and dtype in NARROW_FLOATS and not x.is_meta
 
 
-def _forward(x: torch.Tensor, weight: torch.Tensor, bias: Optional) -> torch.Tensor:
+def _directly(x: torch.Tensor, weight: torch.Tensor, bias: Optional) -> torch.Tensor:
     with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowAutograd(), torch._C._DisableAutocast():
         result = exact.rounded_product(x.reshape(-1, x.shape[-1]), weight.t(), x.dtype, bias=bias)
         return aten._unsafe_view.default._op(result, (*x.shape[:-1], weight.shape[0]))
-
-
-class Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: torch.Tensor, weight: torch.Tensor, bias: Optional) -> torch.Tensor:
-        of_x, of_weight, _ = context.needs_input_grad
-        context.save_for_backward(x if of_weight else None, weight if of_x else None)
-        return _forward(x, weight, bias)
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[Optional, ...]:
-        x, weight = context.saved_tensors
-        if _is_unwatched() and not torch.is_grad_enabled() and type(gradient) is torch.Tensor:
-            with torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
-                products = _gradients(gradient, x, weight, _product)
-        else:
-            products = _gradients(gradient, x, weight, torch.mm)
-        return *products, gradient.reshape(-1, gradient.shape[-1]).sum(0) if context.needs_input_grad[2] else None
-
-
-def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    return exact.rounded_product(left, right, left.dtype)
-
-
-def _gradients(gradient: torch.Tensor, x: Optional, weight: Optional, product: Any) -> tuple[Optional, Optional]:
-    rows = gradient.reshape(-1, gradient.shape[-1])
-    of_x = None if weight is None else product(rows, weight).view(*gradient.shape[:-1], weight.shape[1])
-    return of_x, None if x is None else product(rows.t(), x.reshape(-1, x.shape[-1]))

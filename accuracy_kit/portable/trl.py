@@ -27,7 +27,19 @@ def of_the_head(module: Any) -> Iterator[ExitStack]:
 
 
 def of_a_trainer(name: str, module: Any) -> Iterator[ExitStack]:
-    yield patching.wrapped(getattr(module, name), "_get_per_token_logps_and_entropies", _with_positions)
+    trainer = getattr(module, name)
+    for method, wrapper in (
+        ("_get_per_token_logps_and_entropies", _with_positions),
+        ("_generate_single_turn", _autocast),
+    ):
+        if hasattr(trainer, method):
+            yield patching.wrapped(trainer, method, wrapper)
+
+
+def _autocast(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Accelerate gives autocast to the outermost `forward` alone, which a PEFT model's `generate` goes past."""
+    with trainer.accelerator.autocast():
+        return original(trainer, *args, **kwargs)
 
 
 CHANGES: dict[str, Callable[[Any], Iterator[ExitStack]]] = {

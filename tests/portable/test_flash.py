@@ -22,6 +22,7 @@ SHAPES = {
     "packed": (2, 2, 139, 139, 24, "packed", 0.0, BF16),
     "crossing": (2, 1, 5, 200, 128, None, 0.0, torch.float16),
     "biased": (4, 2, 70, 90, 16, "bias", 0.0, BF16),
+    "by head": (4, 2, 20, 70, 16, "by head", 0.0, BF16),
     "dropout": (4, 2, 130, 130, 64, "causal", 0.2, BF16),
     "wide": (1, 1, 20, 70, 160, "causal", 0.0, BF16),
 }
@@ -38,6 +39,8 @@ def problem(name):
     if sort == "packed":
         texts = torch.randint(40, (2, keys), generator=generator).eq(0).cumsum(1)
         mask = ((texts[:, None] == texts[..., None]).tril() & (torch.arange(keys) > 2))[:, None]
+    if sort == "by head":
+        mask = torch.rand(2, heads, queries, keys, generator=generator) < 0.7
     if sort == "bias":
         mask = torch.randn(heads, queries, keys, generator=generator).to(dtype)
         mask[mask < -1] = torch.finfo(dtype).min
@@ -72,6 +75,23 @@ def test_its_errors_are_within_twice_torchs_own(name):
     ratios = (errors(found, expected) / errors(native, expected)).tolist()
     print(name, ratios, errors(found, expected))
     assert max(ratios) < 2
+
+
+@pytest.mark.parametrize(("heads", "shares"), [((1, 1, 3), False), ((4, 2, 4), True), ((3, 1, 1), False)])
+def test_heads_broadcast_and_a_learned_bias_gets_its_gradient_and_changes_no_bit(heads, shares):
+    given = [*(torch.randn(2, count, 70, 16).bfloat16() for count in heads), torch.randn(70, 70).bfloat16()]
+
+    def outcome(dtype):
+        inputs = [item.to(dtype).detach().requires_grad_() for item in given]
+        result = F.scaled_dot_product_attention(*inputs, enable_gqa=shares)
+        return [result.detach(), *torch.autograd.grad(result, inputs, result.detach())]
+
+    with portable("tensor-core"):
+        found = outcome(BF16)
+        assert torch.equal(found[0], F.scaled_dot_product_attention(*given, enable_gqa=shares))
+    expected = outcome(torch.float64)
+    assert found[0].shape == expected[0].shape
+    assert errors(found, expected).max() < 2**-7
 
 
 def test_dropout_keeps_its_share_and_the_gradients_follow_it():

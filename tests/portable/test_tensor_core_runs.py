@@ -78,21 +78,12 @@ def test_fp8_products_are_within_rounding_of_float64(numerics):
 
 
 @pytest.mark.parametrize("numerics", ["portable", "tensor-core"])
-def test_a_linear_layer_has_the_bits_of_its_spelled_out_form_also_in_a_second_derivative(numerics):
-    given = [torch.randn(shape).bfloat16() for shape in ((3, 7, 40), (24, 40), (24,))]
-
-    def results(linear, twice):
-        x, weight, bias = inputs = [item.clone().requires_grad_() for item in given]
-        result = linear(x, weight, bias).relu_()
-        first = torch.autograd.grad(result.square().sum(), inputs, create_graph=twice)
-        return list(map(digest, [result, *first, *(torch.autograd.grad(first[0].sum(), weight) if twice else ())]))
-
+def test_a_linear_layer_has_the_same_bits_with_gradients_and_without(numerics):
+    layer, x = torch.nn.Linear(40, 24).bfloat16(), torch.randn(7, 3, 40).bfloat16().transpose(0, 1)
     with portable(numerics):
-        for twice in (False, True):
-            spelled = results(
-                lambda x, weight, bias: torch.addmm(bias, x.view(21, 40), weight.T).view(3, 7, 24).clone(), twice
-            )
-            assert results(torch.nn.functional.linear, twice) == spelled
+        trained = layer(x)
+        with torch.no_grad():
+            assert digest(layer(x).relu_()) == digest(trained.relu())
 
 
 @pytest.mark.gpu
@@ -123,7 +114,8 @@ def test_cudas_shortcuts_have_the_rules_bits(dtype):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("device", DEVICES)
-def test_trls_trainer_scores_each_token_with_the_samplers_very_bits(device, tmp_path):
+@pytest.mark.parametrize("lora", [False, True])
+def test_trls_trainer_scores_each_token_with_the_samplers_very_bits(lora, device, tmp_path):
     make = runpy.run_path(str(ROOT / "examples" / "trl_grpo.py"))["trainer"]
     sampled, scored = [], []
 
@@ -140,7 +132,7 @@ def test_trls_trainer_scores_each_token_with_the_samplers_very_bits(device, tmp_
 
     with portable("tensor-core"):
         options = {"per_device_train_batch_size": 48, "max_completion_length": 12, "gradient_checkpointing": False}
-        trainer = make(str(tmp_path), bf16=True, max_steps=2, use_cpu=device == "cpu", **options)
+        trainer = make(str(tmp_path), lora=lora, bf16=True, max_steps=2, use_cpu=device == "cpu", **options)
         original, trainer.model.generate = trainer.model.generate, generate
         trainer.model.register_forward_hook(keep, with_kwargs=True)
         trainer.train()

@@ -39,5 +39,9 @@ def backward(
     value: torch.Tensor,
     saved: Saved,
     settings: Settings,
+    of_mask: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """`of_mask` has zeros in the scores' shape, and gets their gradient."""
+    if of_mask is not None:
+        return blocks.backward(gradient, query, key, value, saved, settings, of_mask)
     return _back_end(query, value).backward(gradient, query, key, value, saved, settings)

@@ -126,6 +126,7 @@ def backward(
     value: torch.Tensor,
     saved: Saved,
     settings: Settings,
+    of_mask: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Every sum runs over its whole length from the start, and over the heads that share a key in their order."""
     sharing, scale = query.shape[1] // key.shape[1], _single(settings.scale)
@@ -139,13 +140,13 @@ def backward(
             heads = heads._replace(numbers=heads.numbers * sharing + member)
             by_query = (gradient, query, saved.top[..., None], saved.share[..., None], own, of_query)
             tensors = [heads.of(item) for item in (*(item[:, part] for item in by_query), key, value, of_key, of_value)]
-            _add_gradients(heads, tensors)
+            _add_gradients(heads, tensors, None if of_mask is None else of_mask[:, part][heads.chosen])
             for target, source in zip((of_query[:, part], of_key, of_value), (tensors[5], *tensors[8:]), strict=True):
-                heads.put(target, source.contiguous())
+                heads.put(target, source.clone(memory_format=torch.contiguous_format))  # it may be a view of it
     return (of_query * scale).to(query.dtype), (of_key * scale).to(key.dtype), of_value.to(value.dtype)
 
 
-def _add_gradients(heads: _Heads, tensors: list[torch.Tensor]) -> None:
+def _add_gradients(heads: _Heads, tensors: list[torch.Tensor], of_mask: torch.Tensor | None) -> None:
     gradient, query, top, share, own, of_query, key, value, of_key, of_value = tensors
     gain, (firsts, ends) = _single(heads.settings.gain), heads.spans.unbind(1)
     for start in range(0, heads.keys, KEYS):
@@ -158,7 +159,10 @@ def _add_gradients(heads: _Heads, tensors: list[torch.Tensor]) -> None:
         chances = exp2(heads.scores(query[:, strip], key[:, block], rows, columns) - top[:, strip]) * share[:, strip]
         of_chances = heads.kept(accumulate(gradient[:, strip], value[:, block].mT) * gain, rows, columns)
         weights = heads.kept(chances * gain, rows, columns).to(key.dtype)
-        of_scores = (chances * (of_chances - own[:, strip])).to(key.dtype)
+        of_scores = chances * (of_chances - own[:, strip])
+        if of_mask is not None:
+            of_mask[..., strip, block] = of_scores.unflatten(0, of_mask.shape[:2])
+        of_scores = of_scores.to(key.dtype)
         of_value[:, block] = accumulate(weights.mT, gradient[:, strip], of_value[:, block])
         of_key[:, block] = accumulate(of_scores.mT, query[:, strip], of_key[:, block])
         of_query[:, strip] = accumulate(of_scores, key[:, block], of_query[:, strip])
