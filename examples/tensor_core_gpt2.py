@@ -10,7 +10,11 @@ from transformers import AutoModelForCausalLM
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 source = sys.argv[1] if len(sys.argv) > 1 else "openai-community/gpt2"
-model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16).to(device, torch.float32).train()
+model = (
+    AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16, use_kernels=False)
+    .to(device, torch.float32)
+    .train()
+)
 optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
 torch.manual_seed(0)
 tokens = torch.randint(model.config.vocab_size, (1, 1024), device=device)

@@ -13,7 +13,7 @@ import torch
 
 from accuracy_kit import patching
 from accuracy_kit.errors import PortabilityError
-from accuracy_kit.portable import autocast, dtensors, megatron, mode, optimizers, process_groups, trl
+from accuracy_kit.portable import autocast, dtensors, megatron, mode, optimizers, process_groups, torchao, trl
 from accuracy_kit.portable.composites import COMPOSITES, linear_interpolation, replication_padding
 from accuracy_kit.portable.numerics import Chosen
 from accuracy_kit.records.schema import PORTABLE_NUMERICS
@@ -97,9 +97,14 @@ def _install(undo: ExitStack) -> None:
     apply(_changes())
     apply(process_groups.changes())
     undo.enter_context(patching.once_imported(dtensors.MODULE, lambda _: apply(dtensors.changes())))
-    undo.enter_context(patching.once_imported(megatron.MODULE, lambda module: apply(megatron.changes(module))))
-    for name, changes in trl.CHANGES.items() if Chosen.name == "tensor-core" else ():
-        undo.enter_context(patching.once_imported(name, lambda module, own=changes: apply(own(module))))  # type: ignore[misc]
+
+    def follow(name: str, changes: Callable[[Any], Iterable[ExitStack]]) -> None:
+        undo.enter_context(patching.once_imported(name, lambda module: apply(changes(module))))
+
+    follow(megatron.MODULE, megatron.changes)
+    if Chosen.name == "tensor-core":
+        for name, changes in {**trl.CHANGES, torchao.MODULE: torchao.changes}.items():
+            follow(name, changes)
 
 
 def _changes() -> Iterator[ExitStack]:

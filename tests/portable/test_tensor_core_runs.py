@@ -56,12 +56,15 @@ def test_the_bits_are_the_gpus(place, runs, tmp_path):
     assert [found for name in runs for found in differences(tmp_path / name, name)] == []
 
 
+@pytest.mark.gpu
 @pytest.mark.sweep
 @pytest.mark.long
-def test_a_step_of_the_pretrained_gpt2_is_replayed(tmp_path):
-    script = ROOT / "examples" / "tensor_core_gpt2.py"
-    kit("run", "--set", "numerics=tensor-core", "--out", "run", "--", sys.executable, script, cwd=tmp_path)
-    assert differences(tmp_path / "run", "gpt2-pretrained") == []
+def test_a_step_of_the_pretrained_gpt2_is_replayed_on_the_cpu(tmp_path):
+    source = os.environ.get("PRETRAINED_GPT2", "openai-community/gpt2")  # a folder, without a network
+    command = [sys.executable, ROOT / "examples" / "tensor_core_gpt2.py", source]
+    for out, variables in (("gpu", {}), ("cpu", {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(os.cpu_count())})):
+        kit("run", "--set", "numerics=tensor-core", "--out", out, "--", *command, cwd=tmp_path, env=variables)
+    kit("compare", "cpu", "gpu", cwd=tmp_path)
 
 
 @pytest.mark.parametrize("numerics", ["portable", "tensor-core"])
@@ -132,6 +135,7 @@ def test_trls_trainer_scores_each_token_with_the_samplers_very_bits(lora, device
 
     with portable("tensor-core"):
         options = {"per_device_train_batch_size": 48, "max_completion_length": 12, "gradient_checkpointing": False}
+        options["pad_to_multiple_of"] = 16
         trainer = make(str(tmp_path), lora=lora, bf16=True, max_steps=2, use_cpu=device == "cpu", **options)
         original, trainer.model.generate = trainer.model.generate, generate
         trainer.model.register_forward_hook(keep, with_kwargs=True)
@@ -140,7 +144,8 @@ def test_trls_trainer_scores_each_token_with_the_samplers_very_bits(lora, device
     for (sequences, drawn), (ids, mask, logprobs, is_scored) in zip(sampled, scored, strict=True):
         assert not mask[:, 0].all()
         for row in range(len(ids)):  # the trainer shuffles them
-            twin = (sequences[:, : ids.shape[1]] == ids[row]).all(1).nonzero()[0, 0]
+            width = min(ids.shape[1], sequences.shape[1])  # TRL may pad the completions further
+            twin = (sequences[:, :width] == ids[row, :width]).all(1).nonzero()[0, 0]
             theirs = logprobs[row, is_scored[row]]
             assert torch.equal(drawn[twin, : len(theirs)], theirs)
             tokens += len(theirs)
