@@ -57,6 +57,14 @@ bench-determinism:
 bench-megatron:
     {{venv}} python kernels/benchmarks/megatron_recording.py
 
+# Time tensor-core numerics against native BF16, on a GPU
+bench-tensor-core *arguments:
+    {{venv}} python kernels/benchmarks/tensor_core.py {{arguments}}
+
+# Time what recording adds to a step of TRL's GRPO
+bench-rollouts *arguments:
+    {{venv}} python kernels/benchmarks/rollouts.py {{arguments}}
+
 # Time a portable step of GPT-2 or Llama against a native one
 bench-portable *arguments:
     {{venv}} python kernels/benchmarks/portable_step.py {{arguments}}

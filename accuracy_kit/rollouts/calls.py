@@ -2,7 +2,7 @@
 
 import re
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,12 +110,21 @@ def by_position(logits: torch.Tensor) -> torch.Tensor:
     return logits if logits.ndim == 3 else logits[:, None]
 
 
+def alive(modules: Sequence[weakref.ref[nn.Module]]) -> list[nn.Module]:
+    return [module for reference in modules if (module := reference()) is not None]
+
+
 class Chain:
     """The outermost calls that work on one feed. A script may call a model's trunk, and then its head."""
 
     def __init__(self) -> None:
         self.feed: Feed | None = None
-        self.modules: list[nn.Module] = []
+        self.called: list[weakref.ref[nn.Module]] = []
+        """A script that deletes a model counts on getting its memory back."""
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return alive(self.called)
 
     def add(self, module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
         """Return whether the call begins anew."""
@@ -125,8 +134,8 @@ class Chain:
         goes_on = isinstance(first, torch.Tensor) and first.is_floating_point()
         if not goes_on and not embeds_positions:
             self.feed = feed_of(args, kwargs)
-            self.modules = [module] if self.feed else []
+            self.called = [weakref.ref(module)] if self.feed else []
             return True
         if self.feed and all(module is not other for other in self.modules):
-            self.modules = [*self.modules, module]
+            self.called = [*self.called, weakref.ref(module)]
         return False

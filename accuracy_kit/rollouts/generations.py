@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from accuracy_kit.rollouts import draws, temperatures
-from accuracy_kit.rollouts.calls import Feed
+from accuracy_kit.rollouts.calls import Feed, alive
 from accuracy_kit.rollouts.draws import Manner
 
 _CURVED_ROWS, _CURVED_DRAWS = 4, 16
@@ -22,10 +22,14 @@ class Call:
 
     feed: Feed
     fed: torch.Tensor
-    modules: list[nn.Module]
+    called: list[weakref.ref[nn.Module]]
     last: torch.Tensor
     whole: weakref.ref[torch.Tensor]
     routes: tuple[torch.Tensor | None, int]
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return alive(self.called)
 
 
 class _Draw(NamedTuple):

@@ -130,13 +130,13 @@ class Sampler:
         if len(logits) * logits.shape[-1] <= _MOST_LOGITS:
             last, fed = by_position(logits.detach())[:, -1].clone(), feed.ids[:, -2:].clone()
             routes = routing.routes(*feed.ids.shape)
-            thread.call = Call(feed, fed, thread.chain.modules, last, weakref.ref(logits), routes)
+            thread.call = Call(feed, fed, thread.chain.called, last, weakref.ref(logits), routes)
             patches.thread.is_decoding = bool(thread.generation and thread.generation.surely_goes_on(thread.call))
 
     def _infer_draw(self, before: Call, feed: Feed, module: nn.Module) -> None:
         """An argmax, with noise or without, is not heard. What the model is fed next shows what was chosen."""
         (rows, length), earlier = feed.ids.shape, before.feed.ids.shape
-        if module is not before.modules[0] or rows != earlier[0] or length not in (1, earlier[1] + 1):
+        if module is not before.called[0]() or rows != earlier[0] or length not in (1, earlier[1] + 1):
             return
         if length == 1 and earlier[1] == 1 and self._thread.generation is None and not feed.has_state:
             return
@@ -148,7 +148,7 @@ class Sampler:
     @unintercepted
     def _after_draw(self, chances: Any, picks: Any) -> None:
         call = self._thread.call
-        if not (call and is_plain(chances) and is_plain(picks)):
+        if not (call and call.modules and is_plain(chances) and is_plain(picks)):
             return
         (rows, vocabulary), device = call.last.shape, call.last.device
         if picks.numel() != rows or chances.shape[:-1].numel() != rows or chances.shape[-1] > vocabulary:

@@ -63,6 +63,7 @@ def results_of(document):
     return {experiment["name"]: experiment["result"] for experiment in document["experiments"]}
 
 
+@pytest.mark.sweep
 def test_a_leak_is_named_and_the_users_files_stay(folder):
     document = report("audit", "--html", "page.html", "--", *train(9, "leak"), cwd=folder, expect=1)
     assert (set(document), codes(document), document["step"], document["ranks"]) == (KEYS, ["future-leak"], 3, 1)

@@ -48,6 +48,7 @@ def test_a_change_of_code_is_named_by_module_operator_and_line(blessed):
     torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="needs a processor with vector kernels"
 )
 @pytest.mark.sweep
+@pytest.mark.long
 def test_another_instruction_set_is_the_environment(blessed):
     env = blessed.env | {"ATEN_CPU_CAPABILITY": "default"}
     kit("run", "train.toml", "--out", "runs/bad", cwd=blessed.root, env=env)
@@ -114,6 +115,7 @@ def line_of(words):
     return next(number for number, line in enumerate(FLAGGED.splitlines(), 1) if words in line)
 
 
+@pytest.mark.sweep
 def test_a_flag_needs_no_git_and_the_view_and_its_samples_are_named(tmp_path):
     recorded(tmp_path, "good")
     recorded(tmp_path, "bad", "--first")
@@ -292,6 +294,7 @@ with tracing.tracing():
 """
 
 
+@pytest.mark.sweep
 def test_the_backward_is_placed_at_its_forward_or_in_the_python_that_runs_in_it(tmp_path):
     (tmp_path / "traced.py").write_text(TRACED)
     env = os.environ | {TRACE_VARIABLE: '{"step": 1, "keep": null}'}

@@ -96,6 +96,7 @@ def test_torchao_is_recorded_by_its_inner_tensors(launcher, tmp_path):
 
 
 @pytest.mark.sweep
+@pytest.mark.long
 def test_zero_3_keeps_its_record_when_the_script_destroys_its_groups(tmp_path):
     record = harmless(tmp_path, "zero_3_with_teardown", *TWO_RANKS, flags=sets("record.every=3"))
     assert (record.metadata.adapter, record.metadata.ranks, findings_of(record)) == ("deepspeed", 2, [])

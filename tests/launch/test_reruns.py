@@ -76,6 +76,7 @@ def test_calibrate(saving):
     assert saving.report("calibrate", "runs/bad", "--reruns", 2)["reruns"] == 2
 
 
+@pytest.mark.long
 def test_explain(saving):
     result = saving.report("explain", "runs/bad", "runs/good")
     assert (result["cause"], "gelu" in result["culprit"]["run"]["operator"]) == ("code", True)
@@ -85,7 +86,7 @@ def test_bisect(saving):
     assert saving.report("bisect", "train.toml", "--good", saving.good)["first_bad_commit"] == saving.bad
 
 
-@pytest.mark.parametrize("check", sweeps.cases(["--resume=1"], ["--repeat", "--vary=UNREAD=1", "--against=HEAD"]))
+@pytest.mark.parametrize("check", sweeps.cases(["--resume=1"], ["--against=HEAD"], ["--repeat", "--vary=UNREAD=1"]))
 def test_verify(saving, check):
     """The checkpoint is fresh only in the layer."""
     # The stopped run saves in its last step only if it ends by itself.
@@ -93,6 +94,7 @@ def test_verify(saving, check):
     assert saving.report("verify", "train.toml", *sets(stop, "checkpoint=model.pt"), check)["verdict"] == "identical"
 
 
+@pytest.mark.long
 def test_two_ranks_share_their_files(saving):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2]
     assert saving.report("verify", "--", *launcher, *saving.words)["passed"]
@@ -117,6 +119,7 @@ def test_a_kill_leaves_the_files_and_its_layer_goes_with_the_next_rerun(saving, 
     assert ("what shell commands and other programs write" in said) == ("ACCURACY_KIT_GUARD" in os.environ)
 
 
+@pytest.mark.long
 def test_a_run_that_left_its_own_checkpoint_cannot_be_repeated_and_is_told_why(saving):
     kit("run", "train.toml", "--out", "runs/finished", cwd=saving.root)
     try:

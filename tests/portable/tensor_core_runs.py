@@ -1,6 +1,6 @@
 """Train under tensor-core numerics: `python tensor_core_runs.py DEVICE FOLDER [RUN...]`.
 
-The records expected/RUN/tensor-core.parquet are these runs on an H200's own tensor cores, blessed with `--baselines`.
+The records expected/RUN/tensor-core.parquet are these runs on an H100's own tensor cores, blessed with `--baselines`.
 """
 
 import sys

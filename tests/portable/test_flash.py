@@ -73,7 +73,6 @@ def test_its_errors_are_within_twice_torchs_own(name):
             options,
         )
     ratios = (errors(found, expected) / errors(native, expected)).tolist()
-    print(name, ratios, errors(found, expected))
     assert max(ratios) < 2
 
 

@@ -1,4 +1,4 @@
-"""Whole trainings under tensor-core numerics give the records that an H200's tensor cores gave."""
+"""Whole trainings under tensor-core numerics give the records that an H100's tensor cores gave."""
 
 import os
 import runpy

@@ -29,6 +29,7 @@ def truncating_refresh(groups):
 
 
 @pytest.mark.cold  # a warm server would end the worker that outlives its rank
+@pytest.mark.sweep
 def test_own_norm_and_refresh(tmp_path):
     (tmp_path / "mine.py").write_text(MINE)
     kit("run", "hfsdp", "--check", *sets("components.norm=mine:norm", "components.refresh=mine:refresh"), cwd=tmp_path)
@@ -77,6 +78,7 @@ def on_loopback(warm_subprocesses, monkeypatch):
 
 
 @pytest.mark.usefixtures("on_loopback")
+@pytest.mark.sweep
 def test_two_torchrun_agents_make_one_run(baseline, tmp_path):
     (first, first_status), (second, second_status) = two_agents(tmp_path, ["smoke", "--check"], ["smoke", "--check"])
     assert (first_status, second_status) == (0, 0), first + second

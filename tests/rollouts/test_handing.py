@@ -1,6 +1,8 @@
 """`accuracy_kit.rollout`, and what older records make of the kind."""
 
+import gc
 import json
+import weakref
 
 import numpy as np
 import pytest
@@ -84,3 +86,15 @@ def test_other_sampling_is_first_a_difference_in_the_rollouts_and_an_older_recor
     variant(record, tmp_path / "older", without, later_kinds=["rollout"])
     variant(record, tmp_path / "lacking", without)
     assert [judge(tmp_path / "one", tmp_path / name)["passed"] for name in ("older", "lacking")] == [True, False]
+
+
+def test_a_model_that_was_evaluated_or_sampled_from_can_be_freed(tmp_path):
+    with Recorder(*new_policy(Loop()), tmp_path), torch.no_grad():
+        for draws in (False, True):
+            other = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 9))
+            logits, reference = other(torch.ones(2, 3, dtype=torch.int64)), weakref.ref(other)
+            if draws:
+                logits[:, -1].softmax(-1).multinomial(1)
+            del other
+            gc.collect()
+            assert reference() is None
