@@ -82,8 +82,8 @@ _OF_THE_REST = {
 }
 
 _NO_SCORES = (
-    "the trainer computes its logits outside any module, so its log-probabilities were not held against the sampler's, "
-    'and only the weights were. Call the head as a module, or accept that with allow_unseen = ["rollout"]'
+    "the trainer's log-probabilities could not be read, as when its logits are computed outside any module, so only "
+    'the engine\'s weights were judged. Call the head as a module, or accept that with allow_unseen = ["rollout"]'
 )
 
 
@@ -181,7 +181,7 @@ class Rollouts(Check):
     def amended(self, metadata: Metadata) -> Metadata:
         if self._has_rows:  # a comparison sees a large record only in parts
             metadata = replace(metadata, capabilities=metadata.capabilities | {"samples": True})
-        if self._is_reinforced() and not self._has_scores:
+        if self._is_reinforced() and not self._total["tokens"]:
             metadata = replace(metadata, unseen=[*metadata.unseen, {"kind": "rollout", "reason": _NO_SCORES}])
         return metadata
 

@@ -145,7 +145,7 @@ class Comparison:
         # An engine that rounds in its own way matches some lines of any step by chance.
         is_old = has.any(0) & ~has[-1]
         best = len(steps) - 1 - int(has[::-1, is_old].sum(1).argmax())
-        is_sure = any((has[best] | has[-1])[side].mean() >= _NEARLY_ALL and is_old[side].any() for side in sides)
+        is_sure = any(_is_a_stretch((has[best] | has[-1])[side]) and is_old[side].any() for side in sides)
         self._sync.steps[name] = int(steps[best if is_sure else -1])
         if name in self._namesakes and max(has.any(0)[side].mean() for side in sides) < _NEARLY_ALL:
             self._sync.missing.append(name)
@@ -212,6 +212,12 @@ class Comparison:
         order = "".join(letter[1] for letter in letters if letter)
         self._sync.misplaced.append(told)
         self._sync.contradicted += [told] * ("qkv" in fused.lower() and list(order) != sorted(order, key="qkv".index))
+
+
+def _is_a_stretch(is_found: np.ndarray) -> bool:
+    """Whether nearly all lines were found, of the whole weight or of a shard of it."""
+    places = np.flatnonzero(is_found)
+    return len(places) >= min(_LEAST_MOVED, len(is_found)) and len(places) >= _NEARLY_ALL * (np.ptp(places) + 1)
 
 
 def _left_of(added: np.ndarray, updates: np.ndarray, scale: float | None) -> float:

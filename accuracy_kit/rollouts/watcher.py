@@ -148,9 +148,8 @@ class Rollouts(Listener):
         waiting = [other for other in self._passes if not other.has_gradient][:-_MOST_WAITING]
         self._passes = [other for other in (*self._passes, own) if other.feed is not feed or other is own]
         self._passes = [other for other in self._passes if other not in waiting]
-        if session and (
-            not session.is_handed or fused is not None
-        ):  # a head may yet follow what only looked like logits
+        # Without a known vocabulary, a head may yet follow what only looked like logits.
+        if session and (not session.is_handed or fused is not None):
             self._end_pass()
 
     def _source_of(self, text: Text, vocabulary: int | None) -> Session | None:

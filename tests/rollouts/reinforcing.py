@@ -218,6 +218,8 @@ def weights_to_send(policy, loop, is_first):
 def hand_in(prompts, sampled, engine, step, loop):
     completions, kept, logprobs, _ = sampled
     told = {"weights": {"weights": engine}, "step": {"step": step}}.get(loop.hands_in, {})
+    if loop.hands_in == "shard":  # as the last of two tensor-parallel ranks has them
+        told = {"weights": {name: item.chunk(2)[1] for name, item in engine.state_dict().items()}}
     if loop.hands_in == "lists":
         lengths = kept.sum(1).tolist()
         ragged = (

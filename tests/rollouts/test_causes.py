@@ -44,6 +44,7 @@ HEALTHY = {
     "handed": HIDDEN,
     "handed as lists": replace(HIDDEN, hands_in="lists", engine_dtype=BF16),
     "handed with weights": replace(HIDDEN, hands_in="weights", entropy=0.01),
+    "handed with a shard": replace(HIDDEN, hands_in="shard"),
     "handed and seen": replace(SERVER, hands_in="logprobs", top_p=0.8, renormalises=True),
 }
 FAULTS = {
@@ -86,6 +87,7 @@ FAULTS = {
     "never synced, with a bare head": (replace(COPY, sync="never", bare_head=True), "never synced", "step 0"),
     "handed, never synced": (replace(HIDDEN, sync="never"), "drift", "fallen behind"),
     "handed, one behind": (replace(HIDDEN, sync="late", hands_in="weights"), "behind", "is one step behind"),
+    "handed, a shard": (replace(HIDDEN, sync="late", hands_in="shard"), "behind", "is one step behind"),
     "handed, stated": (replace(HIDDEN, sync="late", hands_in="step"), "stated", "is one step behind"),
     "handed, raw": (replace(HIDDEN, hands_in="raw"), "temperature", "temperature 1, and the trainer's at 0.8"),
     "handed, shifted": (replace(HIDDEN, hands_in="shifted"), "shifted", "a shift by one"),
@@ -140,6 +142,11 @@ def test_a_fault_is_named_as_what_it_is(name, tmp_path):
         "rollout-weights-stale" if sign in OF_WEIGHTS else "rollout-differs",
     )
     assert words in finding.message
+
+
+def test_a_trainer_whose_logits_are_out_of_sight_is_no_proof(tmp_path):
+    record = recorded(Loop(bare_head=True, trainer_temperature=1.0, steps=2), tmp_path)
+    assert (codes(record), [gap["kind"] for gap in record.metadata.unseen]) == ([], ["rollout"])
 
 
 def test_a_lag_by_design_is_a_number_and_a_longer_one_a_finding(tmp_path):
