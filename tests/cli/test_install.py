@@ -63,7 +63,7 @@ def test_a_native_recording_does_not_import_the_portable_rules(tmp_path):
     assert open_record(tmp_path / "run").metadata.steps == 2
     native, portable = json.loads((tmp_path / "modules.json").read_text())
     # These hold the random streams and the exact product, and name no operator.
-    assert set(native) <= {f"accuracy_kit.portable.{name}" for name in ("generators", "random", "exact")}
+    assert set(native) <= {f"accuracy_kit.portable.{name}" for name in ("generators", "random", "exact", "numerics")}
     assert "accuracy_kit.portable.rules" in portable
 
 

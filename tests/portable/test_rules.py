@@ -68,6 +68,7 @@ def test_no_rule_goes_untested():
 
     untested = {operator for operator in RULES if operator.namespace == "aten"}
     untested -= {*unchanged.OPERATORS, *unchanged.INTEGER_OPERATORS}
+    untested.remove(torch.ops.aten._scaled_mm.default)  # it takes FP8, and test_tensor_core_runs.py has its oracle
     with portable(), Spy():
         for case in (CASES | RANDOM).values():
             case(*inputs(0, torch.float32, False))
