@@ -217,7 +217,7 @@ class Comparison:
 def _is_a_stretch(is_found: np.ndarray) -> bool:
     """Whether nearly all lines were found, of the whole weight or of a shard of it."""
     places = np.flatnonzero(is_found)
-    return len(places) >= min(_LEAST_MOVED, len(is_found)) and len(places) >= _NEARLY_ALL * (np.ptp(places) + 1)
+    return len(places) >= min(_LEAST_MOVED, len(is_found)) and len(places) >= _NEARLY_ALL * int(np.ptp(places) + 1)
 
 
 def _left_of(added: np.ndarray, updates: np.ndarray, scale: float | None) -> float:
