@@ -23,13 +23,6 @@ _RELAXED_CAPTURE = 2
 _compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
 
 
-def _sort_of(number: Any) -> int:
-    return 1 + (number == 1) + 2 * (number % 16 == 0) + 4 * (-(2**31) <= number < 2**31)
-
-
-_SORTS: dict[int | None, int] = {None: -1} | {number: _sort_of(number) for number in range(1 << 14)}
-
-
 def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **options: Any) -> None:
     """Run on `device`, whichever is current. Fused multiply-adds stay off: the other back ends have none.
 
@@ -42,19 +35,23 @@ def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **
     if index != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
             return launch(kernel, programs, device, *arguments, **options)
-    values: list[Any] = [item if type(item) is int or item is None else item.data_ptr() for item in arguments]
-    # The key has all that Triton specialises a kernel on.
-    sorts = [
-        (_SORTS.get(item) or _sort_of(item)) if item is value else (item.dtype, item.get_device(), value & 15 == 0)
-        for item, value in zip(arguments, values, strict=True)
-    ]
-    if known := _compiled.get(key := (id(kernel), index, *options.values(), *sorts)):
+    key, values = [id(kernel), index, *options.values()], []
+    for item in arguments:  # the key has all that Triton specialises a kernel on
+        if type(item) is int:
+            key.append((item == 1, item % 16 == 0, -(2**31) <= item < 2**31))
+        elif item is None:
+            key.append(None)
+        else:
+            dtype, place, item = item.dtype, item.get_device(), item.data_ptr()
+            key.append((dtype, place, item % 16 == 0))
+        values.append(item)
+    if known := _compiled.get(tuple(key)):
         compiled, constants = known
         stream, hooks = torch._C._cuda_getCurrentRawStream(index), (None, None, None)
         compiled.run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, *hooks, *values, *constants)
     else:
         compiled = kernel[(programs,)](*arguments, enable_fp_fusion=False, **options)
-        _compiled[key] = compiled, [options[name] for name in kernel.arg_names[len(arguments) :]]
+        _compiled[tuple(key)] = compiled, [options[name] for name in kernel.arg_names[len(arguments) :]]
 
 
 def upload(columns: Iterable[Iterable[int]], device: torch.device) -> torch.Tensor:
