@@ -72,7 +72,8 @@ class Account:
             fresh = [pair for pair in self._pairs if self._standings[pair.rollout.session].is_fresh]
             self.causes += spans.faults_in(self._pairs, fresh)
         cause, rest = sampling.split(tokens, self.limit) if not self.shift else (None, tokens.between_raws)
-        self.causes += [cause] * bool(cause)  # type: ignore[list-item]
+        if cause:
+            self.causes.append(cause)
         dropping = [
             pair.sequence.scores.has_dropout or pair.rollout.session.facts.get("has_dropout") for pair in self._pairs
         ]

@@ -111,7 +111,7 @@ class Engines:
         since = min(old.values())
         # Weights that have not moved since are from any step.
         moved = [name for name in found.steps if self._history.has_moved(name, since, then - self.allowed_lag)]
-        facts = {"since": max(since, 0), "lag": then - since, "allowed": self.allowed_lag, "then": then}
+        facts = {"since": max(since, 0), "lag": then - since, "allowed": self.allowed_lag}
         if unmerged := [name for name in old if name in found.unmerged]:
             return Cause("unmerged", facts | {"names": unmerged})
         if any(name not in old for name in moved):

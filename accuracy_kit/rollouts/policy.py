@@ -30,7 +30,6 @@ class Weight(NamedTuple):
     sums: np.ndarray
     """By cast and line."""
     has_corner: bool
-    is_whole: bool
 
 
 class Lora(NamedTuple):
@@ -107,7 +106,7 @@ def state_of(
         places = np.concatenate([np.arange(0, count, _stride(count)) for count in counts])
         is_whole = tuple(shard.local.shape) == tuple(shard.shape)
         has_corner = not any(shard.offset) and (is_whole or max(shard.local.shape) >= lines.WIDTH)
-        weights[name] = Weight(counts, axes, places, sums[:, start : start + len(axes)], has_corner, is_whole)
+        weights[name] = Weight(counts, axes, places, sums[:, start : start + len(axes)], has_corner)
         start += len(axes)
     for names in ties:
         if tied := next((weights[name] for name in names if name in weights), None):

@@ -94,13 +94,9 @@ class Sampler:
             self.shield.run(self._after_call, module, args, kwargs, output)
 
     def after_draw(self, chances: Any, picks: Any) -> None:
-        if patches.thread.in_module and not (torch.is_grad_enabled() or self._hears_the_drawer()):
+        if patches.thread.in_module and (torch.is_grad_enabled() or not self._hears_the_drawer()):
             return
-        if (
-            self._thread.call
-            and not graphs.is_capturing()
-            and not (patches.thread.in_module and torch.is_grad_enabled())
-        ):
+        if self._thread.call and not graphs.is_capturing():
             self.shield.run(self._after_draw, chances, picks)
 
     def _hears_the_drawer(self) -> bool:

@@ -1,5 +1,6 @@
 """Read a temperature off two sets of numbers: logits, and what became of them."""
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -68,24 +69,25 @@ def own_slopes(logits: np.ndarray, logs: np.ma.MaskedArray, spacing: float) -> n
     return np.where((left <= leeway(logits, 1, spacing) * np.fmax(slopes, 1)) & (up.count(-1) > 3), slopes, np.nan)
 
 
-def _between_points(curve: np.ndarray) -> np.ndarray:
-    """At every temperature with two decimals."""
+@cache
+def _mixing() -> np.ndarray:
+    """It takes a curve to every temperature with two decimals."""
     places = np.log2(_FINE) * 3 + 7
     starts = np.clip(np.floor(places).astype(int) - 1, 0, len(GRID) - 4)
     mixing = np.zeros((len(GRID), len(_FINE)))
     for node in range(4):  # a cubic through the nearest four
         factors = [(places - starts - other) / (node - other) for other in range(4) if other != node]
         mixing[starts + node, np.arange(len(_FINE))] = np.prod(factors, 0)
-    return curve @ mixing
+    return mixing
 
 
 def likeliest_temperature(curve: np.ndarray, other: float) -> tuple[float, float]:
     """Given the sum of the drawn tokens' curves. Also the logarithm of its odds against another."""
-    likelihoods = _between_points(curve)
+    likelihoods = curve @ _mixing()
     return float(_FINE[likelihoods.argmax()]), float(likelihoods.max() - likelihoods[np.abs(_FINE - other).argmin()])
 
 
 def closest_temperature(curve: np.ndarray, logprobs: np.ndarray) -> tuple[float, float]:
     """The one at which the curves come nearest to the log-probabilities, and the mean distance that is left."""
-    left = np.abs(_between_points(curve) - logprobs[:, None]).mean(0)
+    left = np.abs(curve @ _mixing() - logprobs[:, None]).mean(0)
     return float(_FINE[left.argmin()]), float(left.min())
