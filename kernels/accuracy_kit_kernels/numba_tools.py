@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -182,7 +183,8 @@ def in_parallel(work: Callable[..., Any], tasks: int, elements: int, *arguments:
 
     Python threads, because Numba's own pools do not survive the fork that starts the ranks.
     """
-    if elements < 2 * _ELEMENTS_PER_THREAD:
+    # Once the main thread has ended, as in an exit handler, Python's pools take no more work.
+    if elements < 2 * _ELEMENTS_PER_THREAD or not threading.main_thread().is_alive():
         return [subnormals.kept(work, 0, tasks, *arguments)]
     threads = max(1, min(torch.get_num_threads(), tasks, elements // _ELEMENTS_PER_THREAD))
     bounds = [tasks * index // threads for index in range(threads + 1)]

@@ -312,3 +312,21 @@ def test_a_jagged_result_and_a_scripted_part_are_recorded(tmp_path):
                 model[0](jagged)
     names = set(open_record(tmp_path / "run").of_kind("evaluation")["name"].to_pylist())
     assert (recorder.failure, names) == (None, {"0.output.values", "0.output.offsets"})
+
+
+LARGE = """
+import torch
+torch.set_num_threads(2)
+model = torch.nn.Linear(1024, 1024)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+model(torch.ones(1024)).sum().backward()
+optimizer.step()
+"""
+
+
+@pytest.mark.cold
+@pytest.mark.sweep
+def test_weights_that_would_take_several_threads_are_read_at_exit(tmp_path):
+    (tmp_path / "train.py").write_text(LARGE)
+    kit("run", "--strict", "--out", "run", "--", sys.executable, "train.py", cwd=tmp_path)
+    assert [name for _, name, _ in rows(tmp_path / "run", "exit_weight")] == ["weight", "bias"]

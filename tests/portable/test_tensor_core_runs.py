@@ -56,15 +56,14 @@ def test_the_bits_are_the_gpus(place, runs, tmp_path):
     assert [found for name in runs for found in differences(tmp_path / name, name)] == []
 
 
-@pytest.mark.gpu
 @pytest.mark.sweep
 @pytest.mark.long
-def test_a_step_of_the_pretrained_gpt2_is_replayed_on_the_cpu(tmp_path):
+def test_a_step_of_the_pretrained_gpt2_has_the_gpus_bits(tmp_path):
     source = os.environ.get("PRETRAINED_GPT2", "openai-community/gpt2")  # a folder, without a network
     command = [sys.executable, ROOT / "examples" / "tensor_core_gpt2.py", source]
-    for out, variables in (("gpu", {}), ("cpu", {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(os.cpu_count())})):
-        kit("run", "--set", "numerics=tensor-core", "--out", out, "--", *command, cwd=tmp_path, env=variables)
-    kit("compare", "cpu", "gpu", cwd=tmp_path)
+    variables = {"OMP_NUM_THREADS": str(os.cpu_count())}
+    kit("run", "--set", "numerics=tensor-core", "--out", "run", "--", *command, cwd=tmp_path, env=variables)
+    assert differences(tmp_path / "run", "tensor_core_gpt2") == []
 
 
 @pytest.mark.parametrize("numerics", ["portable", "tensor-core"])
