@@ -27,6 +27,9 @@ class Listener:
         """Return a hook for torch in a form whose errors end the recording, and not the training."""
         return self.recording.shield.guarded(hook, type(self))
 
+    def before_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """An outermost module is about to run, with gradients on. It need not be the model's."""
+
     def on_inputs(self, inputs: Mapping[str, Any]) -> None:
         """A forward pass of the training begins, on this data."""
 
@@ -43,6 +46,15 @@ class Listener:
         """One begins from these tensors, which are the training's losses."""
 
     def after_backward(self) -> None: ...
+
+    def on_loss_scale(self, scale: torch.Tensor) -> None:
+        """The open step's losses are multiplied by this, so its gradients may overflow."""
+
+    def on_gradients(self) -> None:
+        """A framework has summed them, and has not yet clipped them."""
+
+    def on_norm(self, norm: torch.Tensor) -> None:
+        """The training has taken its gradients' norm. A framework tells of that after the update."""
 
     def on_clip(self, parameters: Sequence[torch.Tensor], threshold: float, norm: Any, scaler: Any) -> None:
         """Gradients are about to be clipped, by value if there is no norm. The scaler is AMP's, if there is one."""

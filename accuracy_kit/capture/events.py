@@ -98,6 +98,8 @@ class Events:
         self._work_begins()
         self.recording.note_numerics()
         self._tell("on_inputs", inputs)
+        if self.recording.is_asleep:
+            return
         # What has a history is another module's output, not data.
         data = [named for named in tensors_in("", inputs) if named[1].grad_fn is None or not named[1].requires_grad]
         self.recording.add_inputs([named for named in data if has_elements(named[1])])
@@ -132,6 +134,7 @@ class Events:
     def loss_scale(self, scale: torch.Tensor | float) -> None:
         """The losses that `backward` is called on in this step are multiplied by this."""
         self._set_loss_scale(as_tensor(scale).reshape(()).to(torch.float32, copy=True))
+        self._tell("on_loss_scale", self._loss_scale)
 
     def _set_loss_scale(self, scale: torch.Tensor | None) -> None:
         self._loss_scale = scale
@@ -166,6 +169,7 @@ class Events:
     def gradients_ready(self) -> None:
         """The gradients are summed and not yet clipped."""
         self.recording.add_gradients()
+        self._tell("on_gradients")
 
     @shielded
     def norm(
@@ -177,8 +181,9 @@ class Events:
         """
         recording = self.recording
         recording.add_values("grad_norm", "grad_norm", norm)
+        self._tell("on_norm", norm)
         # Some trainers clip to infinity only to learn the norm.
-        if threshold == math.inf:
+        if threshold == math.inf or recording.is_asleep:
             return
         if not is_reproducible:
             launcher.refuse_float_norm(f"the script clips to {threshold:g} with a float norm")
@@ -201,7 +206,7 @@ class Events:
         self._note_compute_weights(None)
         tensors = [tensor for _, tensor in tensors_in("", roots)]
         self._tell("on_backward", tensors)
-        for loss in tensors:
+        for loss in () if self.recording.is_asleep else tensors:
             if loss.numel() == 1:
                 value = losses.unscaled(loss.detach().reshape(()), self._loss_scale)
                 self.recording.add_values("loss", "loss", value, per_rank=True, is_fallback=True)
@@ -257,8 +262,9 @@ class Events:
     @shielded
     def after_update(self, optimizer: Optimizer) -> None:
         """The main weights are updated. The step ends when all optimizers have come here."""
-        if self._scaler:
-            (scaler, stepped), self._scaler = self._scaler, None
+        scaled, self._scaler = self._scaler, None
+        if scaled and not self.recording.is_asleep:
+            scaler, stepped = scaled
             found = list(scaler._per_optimizer_states[id(stepped)]["found_inf_per_device"].values())
             overflowed = torch.stack([flag.to(found[0].device) for flag in found]).sum()
             self.recording.add_values("optimizer", AMP_SKIPPED, overflowed)

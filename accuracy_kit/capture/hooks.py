@@ -21,7 +21,6 @@ from accuracy_kit.capture.options import matches
 from accuracy_kit.capture.recording import Recording
 from accuracy_kit.capture.tensors import has_elements, tensors_in
 from accuracy_kit.capture.use_order import UseOrder
-from accuracy_kit.errors import RecordError
 from accuracy_kit.records.schema import FUSED_HEAD
 
 _EARLIER_GRAPH = (
@@ -35,25 +34,21 @@ class Hooks(Events):
         """`watchers` listen beside those that every recording has."""
         super().__init__(recording)
         self._opener, self._thread = os.getpid(), threading.current_thread()
-        optional: list[type[Listener]] = [BlindSpots] if "forward" in self._calls else []
-        if self._calls >= {"forward", "backward"} and self._adapter.positions() is None:
-            optional.append(UseOrder)
         with self._undo as undo:
-            for kind in (*watchers, Evaluations, Aftermath, *optional):
-                self._shield.blaming(self._add_listener, kind)(kind)
+            undo.enter_context(recording.heard_by([*watchers, *self._own_listeners()]))
+            self._evaluations = next((item for item in recording.bus.listeners if isinstance(item, Evaluations)), None)
             recording.append_to_last_step(may_wait=True)
             self._start_hearing()
             self._undo = undo.pop_all()
         launcher.mark_training()
 
-    def _add_listener(self, kind: type[Listener]) -> None:
-        if not issubclass(kind, Listener):
-            raise RecordError(f"{kind.__name__} is no subclass of accuracy_kit.Listener")
-        listener = kind(self.recording)
-        self._undo.callback(self._shield.clean_up, self._shield.blaming(listener.close, kind))
-        self.recording.bus.add(listener)
-        if isinstance(listener, Evaluations):
-            self._evaluations = listener
+    def _own_listeners(self) -> list[type[Listener]]:
+        """They are for a record of the whole training."""
+        if self.recording.is_asleep:
+            return []
+        kinds: list[type[Listener]] = [Evaluations, Aftermath, *[BlindSpots] * ("forward" in self._calls)]
+        knows_order = self._adapter.positions() is not None
+        return [*kinds, UseOrder] if self._calls >= {"forward", "backward"} and not knows_order else kinds
 
     def _start_hearing(self) -> None:
         if "clip" in self._calls:
@@ -61,7 +56,8 @@ class Hooks(Events):
         if self._calls - {"step"}:
             patches.listen(self)
             self._undo.callback(patches.stop_listening, self)
-            self._undo.enter_context(saves.heard_by(self._on_save))
+            if not self.recording.is_asleep:
+                self._undo.enter_context(saves.heard_by(self._on_save))
         for optimizer in self.recording.optimizers:
             self._watch_steps(optimizer)
         for prefix, module in modules.modules_of(self._adapter.models):
@@ -103,26 +99,28 @@ class Hooks(Events):
     @shielded
     def on_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """An outermost module is about to run, with gradients on."""
-        if not self._hears("forward") or not self._adapter.holds(module):
+        if not self._hears("forward"):
             return
         # An evaluation after the last step does not begin the next, even with gradients on.
         is_done = self.recording.steps >= self._last_step
-        if not (is_done and self._evaluations.is_switched_to_evaluation(module)):
+        is_last_evaluation = is_done and self._evaluations and self._evaluations.is_switched_to_evaluation(module)
+        if self._adapter.holds(module) and not is_last_evaluation:
             self.inputs(self._adapter.data_among(module, {"args": args, **kwargs}))
+        self._tell("before_forward", module, args, kwargs)
 
     @shielded
     def after_forward(self, module: nn.Module, output: Any) -> None:
         if self._hears("forward"):
             is_held = self._adapter.holds(module)
             self._tell("after_forward", module, output, is_held)
-            if is_held and torch.is_grad_enabled():
+            if is_held and torch.is_grad_enabled() and not self.recording.is_asleep:
                 self._note_compute_weights(module)
                 if (values := self._adapter.token_losses_in(output)) is not None:
                     self._add_token_losses(FUSED_HEAD, values)
 
     @shielded
     def after_graph(self, graph: int, outputs: Any) -> None:
-        if self._hears("forward"):
+        if self._hears("forward") and self._evaluations:
             self._evaluations.after_graph(graph, outputs)
 
     @shielded
@@ -142,7 +140,8 @@ class Hooks(Events):
     @shielded
     def on_cross_entropy(self, result: torch.Tensor, arguments: dict[str, Any]) -> None:
         # On a DTensor this would add a collective, and under vmap there are no plain values.
-        if self._hears("cross_entropy") and type(result) is torch.Tensor and has_elements(result):
+        is_wanted = self._hears("cross_entropy") and not self.recording.is_asleep
+        if is_wanted and type(result) is torch.Tensor and has_elements(result):
             if has_elements(target := arguments["target"]) and target.grad_fn is None:
                 self.recording.add_inputs([("target", target)])
             self._add_token_losses("cross_entropy", losses.of_tokens(result, arguments))

@@ -33,6 +33,7 @@ _BY_SAMPLE = kinds_that(Is.by_sample)
 # A step's tokens, masks and generator states are cheaper to copy than to digest one by one, up to this many bytes.
 _MOST_COPIED = 1 << 18
 
+Writer = Callable[[Path, int, dict[str, Any]], PartWriter]
 _Layout = tuple[tuple[Any, ...], ...]
 """Names, dtypes and local shapes, and for shards their logical shapes and offsets."""
 _Held = Sequence[Shard | torch.Tensor]
@@ -59,8 +60,10 @@ class Journal:
     The GPU is busy then, which hides the work; a thread would hold Python's lock just when the loop needs it.
     """
 
-    def __init__(self, run: Path, rank: int, header: dict[str, Any], sketches: bool = False) -> None:
-        self._writer, self._sketches = PartWriter(run, rank, header), sketches
+    def __init__(
+        self, run: Path, rank: int, header: dict[str, Any], sketches: bool = False, writer: Writer = PartWriter
+    ) -> None:
+        self._writer, self._sketches = writer(run, rank, header), sketches
         self.order: Sequence[str] | Mapping[str, int] = []
         """Rows with these names are listed in this order, before the others of their kind."""
         self.use_order: Sequence[str] = []

@@ -4,6 +4,7 @@ import copy
 import json
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,7 @@ from accuracy_kit.capture import determinism, dtensors, environment, graphs, lau
 from accuracy_kit.capture.adapters.base import Adapter, Piece, parameters_of
 from accuracy_kit.capture.bus import Bus, Listener
 from accuracy_kit.capture.generators import Generators
-from accuracy_kit.capture.journal import Entry, Journal, with_tensors
+from accuracy_kit.capture.journal import Entry, Journal, Writer, with_tensors
 from accuracy_kit.capture.memory import Memory
 from accuracy_kit.capture.options import Options, matches
 from accuracy_kit.capture.shield import Shield
@@ -27,6 +28,7 @@ from accuracy_kit.errors import RecordError
 from accuracy_kit.launch import seeds
 from accuracy_kit.records import limits
 from accuracy_kit.records.kinds import Is, kinds_that
+from accuracy_kit.records.parts import HeldPart, PartWriter
 from accuracy_kit.records.small_inputs import SMALL_INPUTS
 from accuracy_kit_kernels import backends
 from accuracy_kit_kernels.digest import Shard
@@ -48,6 +50,7 @@ class Recording:
         first_step: int,
         facts: Mapping[str, Any],
         shield: Shield,
+        is_asleep: bool = False,
     ) -> None:
         self.shield, self.bus = shield, Bus(Listener, shield.blaming)
         self.out, self.adapter, self.options, self.optimizers = out, adapter, options, list(optimizers)
@@ -78,27 +81,57 @@ class Recording:
         """The modules that were sampled from, whose weights show in the rollouts."""
         self.final_facts: dict[str, Any] = {}
         self.tapes = graphs.Tapes()
-        header = {
+        self._header = {
             "ranks": self.ranks,
-            "first_step": first_step,
             "adapter": adapter.name,
             "stages": adapter.stages(),
             "environment": facts.get("environment") or environment.describe(self._device, portable.in_force()),
             "provenance": facts.get("provenance", {}),
             "profile": {"record": asdict(options), **facts.get("settings", {})},
         }
-        self.journal = Journal(out, self.rank, header, options.sketches)
-        self._add_state(optimizers, with_optimizer_state=bool(first_step) or adapter.records_initial_optimizer_state)
+        self.is_asleep = is_asleep
+        """It then counts the steps and passes their events on, and reads nothing."""
+        if is_asleep:
+            self.journal = Journal(out, self.rank, {}, writer=partial(HeldPart, lambda _: None))
+        else:
+            self.wake(PartWriter)
+
+    def wake(self, writer: Writer) -> None:
+        """Begin a record between two steps, with the state that the training has now."""
+        self.is_asleep, self.first_step = False, self.steps
+        header = self._header | {"first_step": self.steps}
+        self.journal = Journal(self.out, self.rank, header, self.options.sketches, writer)
+        has_state = bool(self.steps) or self.adapter.records_initial_optimizer_state
+        self._add_state(self.optimizers, with_optimizer_state=has_state)
+
+    def sleep(self) -> None:
+        self.finish()
+        self.journal.close()
+        self.is_asleep = True
+
+    def heard_by(self, kinds: Iterable[type[Listener]]) -> ExitStack:
+        """One of each listens until the result is closed."""
+        with ExitStack() as undo:
+            for kind in kinds:
+                listener = self.shield.blaming(self._new_listener, kind)(kind)
+                undo.callback(self.shield.clean_up, self.shield.blaming(listener.close, kind))
+                self.bus.add(listener)
+            return undo.pop_all()
+
+    def _new_listener(self, kind: type[Listener]) -> Listener:
+        if not issubclass(kind, Listener):
+            raise RecordError(f"{kind.__name__} is no subclass of accuracy_kit.Listener")
+        return kind(self)
 
     @property
     def is_due(self) -> bool:
         """Whether the open step is one that the cadence records tensors at."""
-        return (self.steps + 1) % self.options.every == 0 or graphs.is_capturing()
+        return not self.is_asleep and ((self.steps + 1) % self.options.every == 0 or graphs.is_capturing())
 
     @property
     def wants_compute_weights(self) -> bool:
         """They are held against the main weights of the step before, so they follow a step that was due."""
-        return self.steps % self.options.every == 0 or graphs.is_capturing()
+        return not self.is_asleep and (self.steps % self.options.every == 0 or graphs.is_capturing())
 
     @property
     def is_delivering(self) -> bool:
@@ -122,7 +155,7 @@ class Recording:
 
     def add_evidence(self, topic: str, entry: Any) -> None:
         """For the checks, with the open step: plain values, and dense tensors in lists and dictionaries."""
-        if not graphs.is_capturing():
+        if not graphs.is_capturing() and not self.is_asleep:
             # Whoever gave what cannot be written gets the error.
             json.dumps(with_tensors(entry, lambda tensor: None if are_dense([tensor]) else tensor))
             self.journal.add_evidence(topic, with_tensors(entry, _copied))
@@ -138,7 +171,7 @@ class Recording:
         self, kinds: Sequence[str], pieces: Iterable[Piece], per_rank: bool = False, is_fallback: bool = False
     ) -> None:
         """A fallback is dropped if its step has other rows of the kind."""
-        named: list[Any] = list(pieces)
+        named: list[Any] = [] if self.is_asleep else list(pieces)
         if not named:
             return
         names, tensors = zip(*named, strict=True)
@@ -197,7 +230,7 @@ class Recording:
         """Nothing may wait for the GPU meanwhile, not even the journal's thread."""
         self.journal.flush()
         self.tapes[graph] = graphs.Tape()
-        if self._device.type == "cuda" and backends.resolve(self._device) != "triton":
+        if self._device.type == "cuda" and not self.is_asleep and backends.resolve(self._device) != "triton":
             raise RecordError("only the Triton kernels can read tensors within a CUDA graph. Install Triton.")
 
     def _own_among(self, names: Sequence[str], per_rank: bool) -> set[str]:
@@ -208,6 +241,8 @@ class Recording:
 
     def add_values(self, kind: str, name: str, values: Any, per_rank: bool = False, **options: Any) -> None:
         """Keep a scalar or a small tensor with all of its bits."""
+        if self.is_asleep:
+            return
         if dtensors.is_dtensor(values):
             per_rank = per_rank or not all(placement.is_replicate() for placement in values.placements)
             values = dtensors.local_of(values)
@@ -239,6 +274,8 @@ class Recording:
 
     def before_update(self, optimizer: Optimizer) -> None:
         """The gradients are final."""
+        if self.is_asleep:
+            return
         prefix = f"optimizer{index}." if (index := self.optimizers.index(optimizer)) else ""
         for number, group in enumerate(optimizer.param_groups):
             if isinstance(rate := group.get("lr"), torch.Tensor | int | float):
@@ -261,7 +298,7 @@ class Recording:
         self.tapes.when_run(partial(self._count_update, optimizer, nested))
 
     def _count_update(self, optimizer: Optimizer, nested: Sequence[Optimizer]) -> None:
-        if self._generators:
+        if self._generators and not self.is_asleep:
             self.add_tensors(["rng"], self._generators.drawn(), per_rank=True)
         if not self.adapter.updates_together:
             self._has_gradient.clear()
@@ -312,7 +349,8 @@ class Recording:
         if self.adapter.unseen:  # for a record that never gets its end
             facts["unseen"] = self._gaps()
         self._news = {}
-        self.journal.write(self.steps, facts, may_wait)
+        if not self.is_asleep:
+            self.journal.write(self.steps, facts, may_wait)
         self.bus.tell("after_write", self.steps)
 
     def append_to_last_step(self, may_wait: bool = False) -> None:
@@ -331,6 +369,8 @@ class Recording:
         twin.journal.close()
 
     def finish(self, is_final: bool = True) -> None:
+        if self.is_asleep:
+            return
         self.journal.discard_unsettled()
         if self._stepped:
             self._complete_step(may_wait=False)

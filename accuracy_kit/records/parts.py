@@ -6,9 +6,10 @@ A line is written whole when its step ends, so a crash loses only the step that 
 import contextlib
 import copy
 import dataclasses
+import io
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -74,6 +75,19 @@ class PartWriter:
             raise RecordError(
                 f"cannot write {self._file.name}: {error.strerror}. Free some space on its disk."
             ) from None
+
+
+class HeldPart(PartWriter):
+    """It stays in memory, where no disk can hold the training up, and is handed over once it is whole."""
+
+    def __init__(self, deliver: Callable[[bytes], None], run: Path, rank: int, header: dict[str, Any]) -> None:
+        self._held = self._file = io.BytesIO()
+        self._deliver, self._has_ending, self._end_mark = deliver, False, None
+        self.write(header)
+
+    def finish(self, facts: Mapping[str, Any]) -> None:
+        super().finish(facts)
+        self._deliver(self._held.getvalue())
 
 
 def _as_hex(array: np.ndarray) -> str:
