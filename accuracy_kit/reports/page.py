@@ -8,13 +8,14 @@ from accuracy_kit.compare.result import Comparison
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records.atomic import replacing
 from accuracy_kit.records.schema import Record
-from accuracy_kit.reports import pictures, rollouts
+from accuracy_kit.reports import course, course_rows, pictures, rollouts
 from accuracy_kit.reports import record as records
 from accuracy_kit.reports.comparison import itemised, sections_of, title_of
 from accuracy_kit.reports.layout import Section, strict
 
 _TEMPLATE = Path(__file__).with_name("page.html")
 _ROLLOUTS = Path(__file__).with_name("rollouts.js")
+_COURSE = Path(__file__).with_name("course.js")
 
 
 def write(path: Path, comparison: Comparison) -> None:
@@ -36,9 +37,16 @@ def write_record(path: Path, record: Record, review: records.Review) -> None:
     is_finished = record.metadata.finished
     is_faulty = is_finished and not all(finding.allowed for finding in review.findings)
     title = records.title_of(record, is_faulty) if is_faulty else records.heading_of(record)
-    shown = rollouts.pictures(record.metadata)
+    drawn, details = course.of_record(record, review), records.details(record)
+    updates = "Updates", course_rows.update_lines(record, bool(drawn.layers))
+    sections = [*records.outcome(record, review), updates, *details]
+    shown = {
+        "appendix": [label for label, _ in details],
+        **course.pictures(drawn),
+        **rollouts.pictures(record.metadata),
+    }
     passed = False if is_faulty or not is_finished else None
-    write_document(path, title, passed, records.sections_of(record, review), **shown)
+    write_document(path, title, passed, sections, **shown)
 
 
 def write_no_verdict(path: Path, reason: str) -> None:
@@ -55,6 +63,7 @@ def write_document(path: Path, title: str, passed: bool | None, sections: list[S
     # With no "<" left in it, no name can end the script element.
     data = json.dumps(strict(document, lambda _: None), separators=(",", ":")).replace("<", "\\u003c")
     template = _TEMPLATE.read_text("utf-8").replace("/*ROLLOUTS*/", _ROLLOUTS.read_text("utf-8"))
+    template = template.replace("/*COURSE*/", _COURSE.read_text("utf-8") if "course" in shown else "")
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         file.write(template.replace("/*DATA*/", data).encode())
