@@ -11,6 +11,7 @@ import numpy as np
 
 from accuracy_kit.checks.base import Check, Finding
 from accuracy_kit.checks.base import is_sampled as is_sampled
+from accuracy_kit.checks.lookout import Lookout as Lookout
 from accuracy_kit.checks.registry import BUILT_IN, WATCHING, all_checks, blaming
 from accuracy_kit.checks.registry import require_known as require_known
 from accuracy_kit.checks.registry import watchers_for as watchers_for

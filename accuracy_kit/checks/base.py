@@ -21,7 +21,7 @@ class Finding:
 
 
 class Check:
-    """A new one is made for each look at a run: as the ranks' parts are merged, and whenever the record is reported."""
+    """A new one is made for each look at a run: as it goes on, as its parts are merged, and whenever it is reported."""
 
     codes: ClassVar[Collection[str]] = ()
     """Those of its findings, which `allow_findings` may then name."""
@@ -43,6 +43,10 @@ class Check:
     def amended(self, metadata: Metadata) -> Metadata:
         """With what it has learnt, for a later reading of the rows."""
         return metadata
+
+    def unsettled(self) -> Collection[str]:
+        """The codes that it may yet excuse by `amended`. They are not announced while the run goes on."""
+        return ()
 
     def account(self) -> Mapping[str, Any] | None:
         """Its entry in the record's `checked`."""

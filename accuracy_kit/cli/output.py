@@ -8,7 +8,7 @@ from typing import Any
 
 import typer
 
-from accuracy_kit.compare.result import Comparison
+from accuracy_kit.compare.result import Comparison, Finding
 from accuracy_kit.errors import output_of
 from accuracy_kit.reports.comparison import as_json, sections_of, title_of
 from accuracy_kit.reports.layout import Section, as_markdown, as_text, inert, strict
@@ -32,6 +32,15 @@ def report(title: str, sections: Iterable[Section], form: str, colour: str | Non
 
 def note(text: str) -> None:
     typer.echo(inert(text), err=True)
+
+
+def finding(found: Finding) -> None:
+    note(f"finding at step {found.step}: {found.code}: {found.message}")
+
+
+def echo(printed: str) -> None:
+    """Show what the user's program prints. Its progress bars keep their carriage returns."""
+    typer.echo("\r".join(map(inert, printed.split("\r"))), err=True, nl=False)
 
 
 def quote(error: BaseException) -> None:

@@ -27,6 +27,7 @@ from accuracy_kit.workflows import own_commands
 
 if TYPE_CHECKING:
     from accuracy_kit.launch.hosts import Place
+    from accuracy_kit.workflows.audience import Audience
     from accuracy_kit.workflows.run import CommandLaunch, HostLaunch, Launch
 
 _NODE_TIMEOUT = 30.0
@@ -42,6 +43,9 @@ def run(
     inject: options.InjectOption = None,
     alignment_log: Annotated[
         bool, typer.Option("--alignment-log", help="Also write alignment.log, with an MD5 line for each loss.")
+    ] = False,
+    show_output: Annotated[
+        bool, typer.Option("--show-output", help="Pass the training's own output to stderr, in place of the progress.")
     ] = False,
     check: Annotated[bool, typer.Option("--check", help="Then compare with the baseline.")] = False,
     baselines: BaselinesOption = None,
@@ -76,6 +80,7 @@ def run(
 
     Example: git bisect run accuracy-kit run train.toml --check --baselines ../good --git-bisect
     """
+    from accuracy_kit.workflows.audience import Audience
     from accuracy_kit.workflows.run import HostLaunch, Request, prepare
 
     profile, overrides = options.first_of_suite(context, profiles, runs_all, steps, assignments)
@@ -86,7 +91,8 @@ def run(
     place = _place(nodes, node_rank, node_timeout, out, {"--check": check, "--strict": strict, "--noise": noise})
     request = Request(profile, overrides, out, device.value, inject, place)
     gate = Check(folder, scope=Scope(noise=noise), strict=strict) if check else None
-    record = partial(_recorded, alignment_log=alignment_log, refuses_unseen=strict and not check)
+    audience = Audience(output.finding, output.echo if show_output else None)
+    record = partial(_recorded, audience=audience, alignment_log=alignment_log, refuses_unseen=strict and not check)
 
     def entry_of(name: str, request: Request) -> suites.Entry:
         made = record(prepare(request))
@@ -99,7 +105,7 @@ def run(
         raise typer.Exit(run_suite(request, chosen, entry_of, ReportFiles(junit, summary), format, folder))
     launch = prepare(request)
     if isinstance(launch, HostLaunch):
-        raise typer.Exit(_among_hosts(launch, lambda: _report(record(launch), gate, format)))
+        raise typer.Exit(_among_hosts(launch, audience, lambda: _report(record(launch), gate, format)))
     if launch.is_main:
         raise typer.Exit(_report(record(launch), gate, format))
     launch.run(lambda step, loss: None)
@@ -121,12 +127,12 @@ def _place(
     return Place(nodes, rank, out, _NODE_TIMEOUT if patience is None else patience, flags)
 
 
-def _among_hosts(launch: "HostLaunch", record_and_report: Callable[[], int]) -> int:
+def _among_hosts(launch: "HostLaunch", audience: "Audience", record_and_report: Callable[[], int]) -> int:
     """Every launcher exits as node 0 does, so that a scheduler sees a red check whichever task it looks at."""
     launch.join()
     if not launch.is_main:
         output.note(launch.label)
-        status = launch.follow()
+        status = launch.follow(audience)
         output.note(f"recorded {launch.hosts.place.out}; node 0 has the report{', which is no pass' if status else ''}")
         return status
     try:
@@ -138,9 +144,16 @@ def _among_hosts(launch: "HostLaunch", record_and_report: Callable[[], int]) -> 
     return status
 
 
-def _recorded(launch: "Launch | CommandLaunch", alignment_log: bool, refuses_unseen: bool) -> Record:
-    with output.progress(launch.label, launch.profile.steps) as on_step:
-        record = launch.run(on_step)
+def _recorded(
+    launch: "Launch | CommandLaunch", audience: "Audience", alignment_log: bool, refuses_unseen: bool
+) -> Record:
+    if audience.on_output:
+        # The output may fill a pipe that nobody reads, and a line of progress would then hold up the launcher.
+        output.note(launch.label)
+        record = launch.run(lambda step, loss: None, audience)
+    else:
+        with output.progress(launch.label, launch.profile.steps) as on_step:
+            record = launch.run(on_step, audience)
     assert record is not None
     own_commands.remember(record)
     if alignment_log:

@@ -82,8 +82,8 @@ class _Merger:
                     size += sum(len(values) for values in columns["values"] if values is not None)
                 if len(batch["step"]) >= _BATCH_ROWS or size >= _BATCH_VALUES:
                     size = 0
-                    yield self._noted(_taken(batch))
-            rest = Record(_taken(batch), self.metadata, self._run)
+                    yield self._noted(taken(batch))
+            rest = Record(taken(batch), self.metadata, self._run)
             rest = ending(rest) if ending else rest
             self.metadata = rest.metadata
             yield self._noted(rest.rows)
@@ -98,15 +98,7 @@ class _Merger:
         files = {rank: parts.entries(self._run, rank) for rank in parts.ranks_present(self._run)}
         headers = [header for file in files.values() if (header := next(file, None))]
         if headers:
-            first = headers[0]
-            metadata = replace(
-                metadata,
-                ranks=first["ranks"],
-                first_step=first["first_step"],
-                adapter=first.get("adapter"),
-                provenance=first["provenance"] | metadata.provenance,
-                profile=metadata.profile | first["profile"],
-            )
+            metadata = begun(metadata, headers[0])
         complete = len(headers) == metadata.ranks and list(files) == list(range(metadata.ranks))
         environments = {rank: header["environment"] for rank, header in enumerate(headers)}
         new_names = stage_names.by_rank(headers)
@@ -136,14 +128,11 @@ class _Merger:
                 failure = failure or str(error)
                 break
             if (step := entries[0]["step"]) != judged:  # or it only adds what followed that step
-                judged, by_kind = step, {columns["kind"][0]: columns for columns in groups if columns["kind"]}
-                self._judge.add(Step(step, by_kind, entries, self._reader.latest))
-            yield groups if token_steps.keeps(metadata, step) else list(map(_with_tokens_hashed, groups))
+                judged = step
+                self._judge.add(Step(step, by_kind(groups), entries, self._reader.latest))
+            yield as_kept(groups, metadata, step)
             self._gaps = [gap for entry in entries for gap in entry.get("unseen", ())]
-            ties = dict.fromkeys(tuple(names) for entry in entries for names in entry["ties"])
-            first, *others = (entry["capabilities"] for entry in entries)
-            agreed = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
-            metadata = replace(metadata, capabilities=agreed, ties=list(map(list, ties)))
+            metadata = continued(metadata, entries)
             environments |= {rank: entry["environment"] for rank, entry in enumerate(entries) if "environment" in entry}
         if unmatched := [key for key in metadata.capabilities if key.startswith(parts.UNMATCHED)]:
             failure = failure or f"{unmatched[0].removeprefix(parts.UNMATCHED)} matches nothing on any rank. Correct it"
@@ -161,6 +150,33 @@ class _Merger:
         self.metadata = replace(
             metadata, steps=step, finished=failure is None, failure=failure, environment=environment
         )
+
+
+def begun(plan: Metadata, header: dict[str, Any]) -> Metadata:
+    return replace(
+        plan,
+        ranks=header["ranks"],
+        first_step=header["first_step"],
+        adapter=header.get("adapter"),
+        provenance=header["provenance"] | plan.provenance,
+        profile=plan.profile | header["profile"],
+    )
+
+
+def continued(metadata: Metadata, entries: Sequence[dict[str, Any]]) -> Metadata:
+    """With what the ranks' lines for one step say."""
+    ties = dict.fromkeys(tuple(names) for entry in entries for names in entry["ties"])
+    first, *others = (entry["capabilities"] for entry in entries)
+    agreed = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
+    return replace(metadata, capabilities=agreed, ties=list(map(list, ties)))
+
+
+def by_kind(groups: list[Columns]) -> dict[str, Columns]:
+    return {columns["kind"][0]: columns for columns in groups if columns["kind"]}
+
+
+def as_kept(groups: list[Columns], metadata: Metadata, step: int) -> list[Columns]:
+    return groups if token_steps.keeps(metadata, step) else list(map(_with_tokens_hashed, groups))
 
 
 def _missing(present: list[int], ranks: int) -> str:
@@ -211,7 +227,7 @@ def _unseen(gaps: Sequence[dict[str, Any]], scan: Scan) -> list[dict[str, str]]:
     return [{"kind": kind, "reason": reason} for kind, reason in reasons.items()]
 
 
-def _taken(batch: Columns) -> pa.Table:
+def taken(batch: Columns) -> pa.Table:
     rows = pa.Table.from_batches([pa.RecordBatch.from_pydict(batch, SCHEMA)])
     batch.update({name: [] for name in batch})
     return rows

@@ -114,11 +114,11 @@ def ranks_present(run: Path) -> list[int]:
 
 def entries(run: Path, rank: int) -> Iterator[dict[str, Any]]:
     """The header and then the other whole lines."""
-    yield from _Lines(path_of(run, rank))
-    yield from _Lines(_ending_of(run, rank))
+    yield from Lines(path_of(run, rank))
+    yield from Lines(_ending_of(run, rank))
 
 
-class _Lines:
+class Lines:
     """Each pass gives the lines that are new. The file is reopened for each, since there may be thousands of files."""
 
     def __init__(self, path: Path) -> None:
@@ -142,7 +142,7 @@ class Progress:
     """Follows a rank's part as it grows."""
 
     def __init__(self, run: Path, rank: int = 0) -> None:
-        self._lines = _Lines(path_of(run, rank))
+        self._lines = Lines(path_of(run, rank))
         self.ranks, self._last = 0, -1
 
     def new_steps(self) -> Iterator[int]:

@@ -102,6 +102,8 @@ def _without_its_secret(found: re.Match[str]) -> str:
 def _known_secrets(command: Sequence[str]) -> Iterator[str]:
     values = [value for name, value in os.environ.items() if is_secret(name, value) and not name.endswith("PWD")]
     values += [word for word, is_marked in zip(command, _marked(command), strict=True) if is_marked]
+    # Output is quoted and shown line by line.
+    values += [line.strip() for value in values for line in value.splitlines() if line != value]
     return (value for value in values if len(value) >= _SHORTEST_SOUGHT and value != SECRET)
 
 

@@ -14,7 +14,7 @@ import xxhash
 
 from accuracy_kit import checkpoints, checks
 from accuracy_kit.errors import AccuracyKitError, ProfileError, TrainingError, suggest
-from accuracy_kit.launch import command, folders, provenance
+from accuracy_kit.launch import command, folders, logs, provenance
 from accuracy_kit.launch.hosts import Hosts, Place
 from accuracy_kit.launch.protocol import FAULTS, determinism_variables
 from accuracy_kit.launch.reference import Failure, Job, Join, OnStep, supervise
@@ -23,6 +23,7 @@ from accuracy_kit.profile.settings import CommandProfile, Profile
 from accuracy_kit.records import local_commands, merge, parts, secrets
 from accuracy_kit.records.redaction import SECRET
 from accuracy_kit.records.schema import Metadata, Record
+from accuracy_kit.workflows.audience import NOBODY, Audience
 
 _GENERAL = re.compile(r"python[\d.]*|\w{0,3}sh|env")
 
@@ -80,9 +81,9 @@ def _merged(out: Path, failure: Failure | None, checkpoint: str | None) -> Recor
             failure = Failure(str(error), refused=True)
     record = merge.finish(out, failure.message if failure else None, ending, judge=checks.Panel)
     if not record.metadata.finished:
-        logs = "" if failure and failure.refused else f" All output is in {out / 'logs'}."
+        where = "" if failure and failure.refused else f" All output is in {out / 'logs'}."
         raise TrainingError(
-            f"{record.metadata.failure}\n{out} is unfinished, with {record.metadata.steps} whole steps.{logs}",
+            f"{record.metadata.failure}\n{out} is unfinished, with {record.metadata.steps} whole steps.{where}",
             output=failure.output if failure else "",
         )
     return record
@@ -116,11 +117,14 @@ class CommandLaunch:
         self._out, self._place, self._file, self.profile = request.out, request.place, file, profile
         self.label = self.name = file.stem if file else _name_of(profile.command)
 
-    def run(self, on_step: OnStep) -> Record:
+    def run(self, on_step: OnStep, audience: Audience = NOBODY) -> Record:
         existed = self._out is not None and self._out.exists()
         out = folders.claim(self._out, self.name)
         self._write_plan(out, self._plan())
-        return _record(out, existed, command.supervise_command(self.profile, out, on_step), self.profile.checkpoint)
+        with audience.shown(logs.path_of(out, 0), self.profile.command):
+            with audience.told_of_findings(out):
+                failure = command.supervise_command(self.profile, out, on_step)
+            return _record(out, existed, failure, self.profile.checkpoint)
 
     def _plan(self) -> Metadata:
         facts = _provenance(self._file) | determinism_variables(self.profile.deterministic)
@@ -150,14 +154,18 @@ class HostLaunch(CommandLaunch):
         if self.is_main:
             parts.write_plan(place.out, replace(plan, provenance=plan.provenance | {"hosts": self.hosts.names}))
 
-    def run(self, on_step: OnStep) -> Record:
+    def run(self, on_step: OnStep, audience: Audience = NOBODY) -> Record:
         out = self.hosts.place.out
-        failure = self.hosts.run(on_step) or command.complaint(out) or command.shortfall(self.profile, out)
-        # Even a refused run keeps its folder, since the other nodes read the reason there.
-        return _merged(out, failure, self.profile.checkpoint)
+        with audience.shown(logs.path_of(out, 0), self.profile.command):
+            with audience.told_of_findings(out):
+                failure = self.hosts.run(on_step) or command.complaint(out) or command.shortfall(self.profile, out)
+            # Even a refused run keeps its folder, since the other nodes read the reason there.
+            return _merged(out, failure, self.profile.checkpoint)
 
-    def follow(self) -> int:
-        if failure := self.hosts.run(lambda step, loss: None):
+    def follow(self, audience: Audience = NOBODY) -> int:
+        with audience.shown(logs.path_of(self.hosts.place.out, self.hosts.node), self.profile.command):
+            failure = self.hosts.run(lambda step, loss: None)
+        if failure:
             raise TrainingError(failure.message, output=failure.output)
         return self.hosts.verdict()
 
@@ -177,7 +185,7 @@ class Launch:
         self.is_main = self._join is None or self._join.rank == 0
         """Under torchrun, rank 0's launcher alone keeps the record."""
 
-    def run(self, on_step: OnStep) -> Record | None:
+    def run(self, on_step: OnStep, audience: Audience = NOBODY) -> Record | None:
         request = self._request
         if not self.is_main:
             if failure := supervise(self._job(Path()), on_step):
@@ -193,7 +201,10 @@ class Launch:
             provenance=_provenance(self._file) | {"data": self._data_digest},
         )
         parts.write_plan(out, plan)
-        return _record(out, existed, supervise(self._job(out), on_step))
+        with audience.shown(out / "logs" / "rank-0.log"):
+            with audience.told_of_findings(out):
+                failure = supervise(self._job(out), on_step)
+            return _record(out, existed, failure)
 
     def _job(self, out: Path) -> Job:
         resume = self._path("resume", self.profile.resume)

@@ -93,6 +93,7 @@ def test_the_course_is_that_of_plain_torch_however_the_record_is_read(tmp_path, 
         assert values == [max(whole[:7]), max(whole[7:])] == [whole[step - 1] for step in steps]
 
 
+@pytest.mark.sweep
 def test_the_page_says_what_its_updates_are(tmp_path):
     for name, options, words in (("sparse", {"every": 4}, "over 4 steps"), ("bare", {"sketches": False}, "sketches=")):
         train(tmp_path / name, **options)
@@ -128,6 +129,7 @@ def test_a_run_under_way_shows_its_nan(tmp_path):
     assert (shown.count('class="mark"'), shown.count('class="broken"')) == (5, 4)
 
 
+@pytest.mark.sweep
 def test_one_step_stands_out_among_many_steps_and_layers(tmp_path):
     steps, sparse = np.arange(1, 200_001), np.array([*range(1, 200_000, 9_000), 199_999])
     losses, norms = 2 + np.sin(steps) / 10, np.ones(len(steps))

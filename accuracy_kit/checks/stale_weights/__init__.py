@@ -168,6 +168,10 @@ class Roundings(Check):
         rounding = {"rounds_stochastically": True} if self._are_stochastic else {}
         return dataclasses.replace(metadata, capabilities=metadata.capabilities | rounding)
 
+    def unsettled(self) -> tuple[str, ...]:
+        """It takes many draws to tell stochastic rounding. A weight that no rounding gives is a fault either way."""
+        return self.codes if self._before and not self._far else ()
+
 
 def _places_between(weight: np.ndarray, main: np.ndarray, dtype: str) -> np.ndarray:
     bits, least = _GRIDS[dtype]
