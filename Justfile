@@ -45,6 +45,10 @@ bench-summary:
 bench-recording *arguments:
     {{venv}} python kernels/benchmarks/recording.py {{arguments}}
 
+# Time `watch` on GPT-2, or with --long measure what it holds after 100,000 steps
+bench-watch *arguments:
+    {{venv}} python kernels/benchmarks/watch.py {{arguments}}
+
 # Time an audit of GPT-2 on a GPU
 bench-audit:
     {{venv}} python kernels/benchmarks/audit.py

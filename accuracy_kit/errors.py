@@ -38,7 +38,7 @@ class MissingBaselineError(IncomparableError):
 
     def __init__(self, problem: str, advice: str) -> None:
         super().__init__(f"{problem} {advice}")
-        self.problem = problem
+        self.problem, self.advice = problem, advice
 
 
 class CapabilityError(AccuracyKitError):
@@ -62,7 +62,7 @@ class RevisionError(AccuracyKitError):
 
 
 class UnableError(AccuracyKitError):
-    """An experiment of `audit` applies, and cannot run."""
+    """An experiment on a step applies, and cannot run."""
 
 
 def output_of(error: BaseException | None) -> str:

@@ -1,15 +1,12 @@
 """Compute again, wider or with the same random numbers, and measure how far two results are apart."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
-
-_DEVICES = ("cpu", "cuda")
 
 
 def is_float(item: Any) -> bool:
@@ -67,40 +64,3 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
     tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     return tensor if tensor.dtype == torch.float64 else tensor.float()
-
-
-def autocast_now() -> dict[str, torch.dtype]:
-    return {kind: torch.get_autocast_dtype(kind) for kind in _DEVICES if torch.is_autocast_enabled(kind)}
-
-
-@contextmanager
-def autocasting(dtypes: Mapping[str, torch.dtype]) -> Iterator[None]:
-    """On for those kinds of device, and off for the others."""
-    with ExitStack() as undo:
-        for kind in dtypes.keys() | autocast_now().keys():
-            undo.enter_context(torch.autocast(kind, dtypes.get(kind), kind in dtypes, cache_enabled=False))
-        yield
-
-
-class Randomness:
-    """The state of torch's generators, and of any that were given, as it is now."""
-
-    def __init__(self, *given: torch.Generator) -> None:
-        self._generators = [torch.default_generator, *given]
-        if torch.cuda.is_initialized():
-            self._generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
-        self._states = [generator.get_state() for generator in self._generators]
-
-    @contextmanager
-    def again(self) -> Iterator[None]:
-        """The block draws what was drawn then, and leaves the generators as it found them."""
-        now = [generator.get_state() for generator in self._generators]
-        try:
-            self._set(self._states)
-            yield
-        finally:
-            self._set(now)
-
-    def _set(self, states: list[torch.Tensor]) -> None:
-        for generator, state in zip(self._generators, states, strict=True):
-            generator.set_state(state)

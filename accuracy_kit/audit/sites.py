@@ -2,8 +2,6 @@
 
 import dataclasses
 import inspect
-import sys
-import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -11,11 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-
-import accuracy_kit_kernels
-from accuracy_kit.profile import files
-
-_LIBRARIES = tuple(map(str, (*torch.__path__, *accuracy_kit_kernels.__path__, files.PACKAGE, "<")))
 
 
 class Site(NamedTuple):
@@ -76,11 +69,3 @@ def _parts_of(name: str, item: Any) -> dict[str, Any]:
         return {declared.name: getattr(item, declared.name, None) for declared in dataclasses.fields(item)}
     is_batch = isinstance(item, SimpleNamespace) or "batch" in type(item).__name__.lower()
     return dict(getattr(item, "__dict__", {})) if is_batch and not isinstance(item, nn.Module) else {}
-
-
-def current_line() -> str:
-    """The innermost line that is neither torch's nor ours."""
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        if not frame.f_code.co_filename.startswith(_LIBRARIES):
-            return f"{frame.f_code.co_filename}:{line}"
-    return ""

@@ -14,11 +14,12 @@ from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.utils._python_dispatch import TorchDispatchMode, _push_mode
 
 from accuracy_kit import patching
-from accuracy_kit.audit.sites import ModuleCall, Site, current_line, fields_of, named_arguments
+from accuracy_kit.audit.sites import ModuleCall, Site, fields_of, named_arguments
 from accuracy_kit.audit.tape.copies import copy_if_readable, is_readable
 from accuracy_kit.audit.tape.entries import Mark, items_in, mapped
 from accuracy_kit.audit.tape.tape import Context, Tape
 from accuracy_kit.capture import graphs, modules
+from accuracy_kit.capture.places import current_line
 from accuracy_kit.capture.tensors import tensors_in
 from accuracy_kit_kernels.dispatch import is_faking, is_wrapper
 
@@ -283,19 +284,3 @@ class Tracer(TorchDispatchMode):
 
 def _describes_tokens(item: Any) -> bool:
     return isinstance(item, bool) or (is_readable(item) and not item.is_floating_point() and item.ndim <= 2)
-
-
-class Engine:
-    """Stands in for autograd's engine, which Megatron calls directly."""
-
-    _ARGUMENTS = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs")
-
-    def __init__(self, around: Callable[[dict[str, Any], Callable[[], Any]], Any]) -> None:
-        self._engine, self._around = torch.autograd.Variable._execution_engine, around
-
-    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-        request = dict(zip(self._ARGUMENTS, args, strict=False)) | kwargs
-        return self._around(request, lambda: self._engine.run_backward(*args, **kwargs))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)

@@ -18,13 +18,14 @@ from accuracy_kit.audit.compiled import Compiled
 from accuracy_kit.audit.gradients import Gradients
 from accuracy_kit.audit.leaks import Leaks
 from accuracy_kit.audit.operators import Operators
-from accuracy_kit.audit.precision import autocasting
 from accuracy_kit.audit.results import Outcome, Plan
 from accuracy_kit.audit.tape import ranks
-from accuracy_kit.audit.tracer import Engine, Tracer
+from accuracy_kit.audit.tracer import Tracer
 from accuracy_kit.capture import modules, patches
 from accuracy_kit.capture.adapters.base import parameters_of
+from accuracy_kit.capture.again import autocasting
 from accuracy_kit.capture.bus import Listener
+from accuracy_kit.capture.engine import Engine
 from accuracy_kit.capture.recording import Recording
 from accuracy_kit.errors import UnableError
 from accuracy_kit.launch import protocol

@@ -56,8 +56,7 @@ class Hooks(Events):
         if self._calls - {"step"}:
             patches.listen(self)
             self._undo.callback(patches.stop_listening, self)
-            if not self.recording.is_asleep:
-                self._undo.enter_context(saves.heard_by(self._on_save))
+            self._undo.enter_context(saves.heard_by(self._on_save))
         for optimizer in self.recording.optimizers:
             self._watch_steps(optimizer)
         for prefix, module in modules.modules_of(self._adapter.models):

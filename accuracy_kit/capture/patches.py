@@ -31,6 +31,8 @@ class State:
     module_hooks: tuple[Callable[[nn.Module], None], ...] = ()
     sampled_within: frozenset[int] = frozenset()
     """The models that another module's `forward` samples from. Their calls without gradients are told too."""
+    escort: Original | None = None
+    """A wrapper for every call of a module, in a rehearsal too."""
     function_mode: Any = None
     """It is taken off while a module runs, since some modules choose other kernels under any mode."""
 
@@ -153,6 +155,8 @@ def _module_call(original: Original, module: nn.Module, /, *args: Any, **kwargs:
     # Decoding makes hundreds of inner calls for each token, so those come first.
     if torch.compiler.is_compiling():
         return original(module, *args, **kwargs)
+    if State.escort and not _is_between_graphs():
+        original = functools.partial(State.escort, original)
     if thread.in_module and not (State.module_hooks or thread.output_hooks or id(module) in State.sampled_within):
         return original(module, *args, **kwargs)
     if is_recomputing() or _is_between_graphs():

@@ -68,7 +68,7 @@ class Recording:
         self._has_gradient: set[str] = set()
         self._has_compute_weight: set[str] = set()
         self._generators = Generators() if adapter.uses_global_generators else None
-        self._device = next((item.device for item in parameters_of(*self.optimizers)), torch.device("cpu"))
+        self.device = next((item.device for item in parameters_of(*self.optimizers)), torch.device("cpu"))
         self._numerics: set[str | None] = set()
         self._described_numerics = portable.in_force()
         self._has_environment = "environment" in facts
@@ -85,7 +85,7 @@ class Recording:
             "ranks": self.ranks,
             "adapter": adapter.name,
             "stages": adapter.stages(),
-            "environment": facts.get("environment") or environment.describe(self._device, portable.in_force()),
+            "environment": facts.get("environment") or environment.describe(self.device, portable.in_force()),
             "provenance": facts.get("provenance", {}),
             "profile": {"record": asdict(options), **facts.get("settings", {})},
         }
@@ -230,7 +230,7 @@ class Recording:
         """Nothing may wait for the GPU meanwhile, not even the journal's thread."""
         self.journal.flush()
         self.tapes[graph] = graphs.Tape()
-        if self._device.type == "cuda" and not self.is_asleep and backends.resolve(self._device) != "triton":
+        if self.device.type == "cuda" and not self.is_asleep and backends.resolve(self.device) != "triton":
             raise RecordError("only the Triton kernels can read tensors within a CUDA graph. Install Triton.")
 
     def _own_among(self, names: Sequence[str], per_rank: bool) -> set[str]:
@@ -255,7 +255,7 @@ class Recording:
         throughout = now if len(self._numerics) == 1 else None
         if throughout != self._described_numerics and not self._has_environment:
             self._described_numerics = throughout
-            self._news["environment"] = environment.describe(self._device, throughout)
+            self._news["environment"] = environment.describe(self.device, throughout)
 
     def add_compute_weights(self, pieces: Iterable[Piece]) -> None:
         if self.wants_compute_weights:

@@ -5,7 +5,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -14,12 +14,12 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode, 
 from accuracy_kit.capture import graphs, launcher, patches
 from accuracy_kit.errors import AccuracyKitError, CapabilityError, PortabilityError, UsageError, failure_of
 
-_DEMANDED = (CapabilityError, PortabilityError, UsageError)
-"""The user has asked for something that cannot be, so stopping at once is the service."""
-
 
 class Shield:
     """After the first error, the training goes on unrecorded, and the record gives no verdict."""
+
+    demanded: tuple[type[Exception], ...] = (CapabilityError, PortabilityError, UsageError)
+    """The user has asked for something that cannot be, so stopping at once is the service."""
 
     def __init__(self) -> None:
         self.failure: str | None = None
@@ -83,16 +83,17 @@ class Shield:
         return call.result if call.is_done else original(*args, **kwargs)
 
     def _absorb(self, error: Exception) -> None:
-        if isinstance(error, _DEMANDED):
+        if isinstance(error, self.demanded):
             raise error
         is_scripts = _is_from_a_signal(error)
         if not self.failure:
             cause = self._culprit or _cause_of(error, is_scripts)
             self.failure = f"the recorder failed, and the training went on without it: {cause}"
             launcher.mark_broken(self.failure)
-            print(f"accuracy-kit: {self.failure}", file=sys.stderr)
-            if not isinstance(error, AccuracyKitError) and not is_scripts:
-                traceback.print_exception(error)
+            with suppress(OSError):  # its disk may be full
+                print(f"accuracy-kit: {self.failure}", file=sys.stderr)
+                if not isinstance(error, AccuracyKitError) and not is_scripts:
+                    traceback.print_exception(error)
             self.on_failure()
         if is_scripts:
             raise error

@@ -13,8 +13,14 @@ from accuracy_kit.checks.base import Check, Finding
 from accuracy_kit.checks.base import is_sampled as is_sampled
 from accuracy_kit.checks.lookout import Lookout as Lookout
 from accuracy_kit.checks.registry import BUILT_IN, WATCHING, all_checks, blaming
+from accuracy_kit.checks.registry import codes_of_one_run as codes_of_one_run
 from accuracy_kit.checks.registry import require_known as require_known
 from accuracy_kit.checks.registry import watchers_for as watchers_for
+from accuracy_kit.checks.spikes import GRADIENT_NORM as GRADIENT_NORM
+from accuracy_kit.checks.spikes import LOSS as LOSS
+from accuracy_kit.checks.spikes import Rise as Rise
+from accuracy_kit.checks.spikes import Trend as Trend
+from accuracy_kit.checks.spikes import first_trouble as first_trouble
 from accuracy_kit.compare import result
 from accuracy_kit.errors import RecordError
 from accuracy_kit.records.schema import Metadata, Record

@@ -15,6 +15,7 @@ from accuracy_kit.checks.norms import Norms
 from accuracy_kit.checks.replicas import Replicas
 from accuracy_kit.checks.rollouts import Rollouts
 from accuracy_kit.checks.shared_data import SharedData
+from accuracy_kit.checks.spikes import Spikes
 from accuracy_kit.checks.stale_weights import Roundings, StaleWeights
 from accuracy_kit.checks.stuck_weights import IdleWeights, StuckWeights
 from accuracy_kit.checks.token_weights import TokenWeights
@@ -49,6 +50,7 @@ BUILT_IN: dict[str, type[Check]] = {
     "updates": Updates,
     "zero-gradients": ZeroGradients,
     "rollouts": Rollouts,
+    "spikes": Spikes,
 }
 CAUSES = ("router-gradient", "gradient-scaled", "lr-differs", "input-differs", "weight-changed")
 """The codes that only a comparison gives, and that a profile may allow too."""
@@ -71,8 +73,12 @@ def all_checks() -> dict[str, type[Check]]:
     return BUILT_IN | guests
 
 
+def codes_of_one_run() -> list[str]:
+    return list(dict.fromkeys(code for kind in all_checks().values() for code in kind.codes))
+
+
 def require_known(codes: Iterable[str]) -> None:
-    known = dict.fromkeys([*(code for kind in all_checks().values() for code in kind.codes), *CAUSES, *AUDITS])
+    known = dict.fromkeys([*codes_of_one_run(), *CAUSES, *AUDITS])
     for code in codes:
         if code not in known:
             raise ProfileError(f"allow_findings: there is no finding {code!r} to allow. {suggest(str(code), known)}")

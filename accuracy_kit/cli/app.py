@@ -12,7 +12,7 @@ import typer
 
 from accuracy_kit import __version__
 from accuracy_kit.audit.report import NOTHING
-from accuracy_kit.cli import audit, bless, compare, doctor, output, parity, replays, run, show, verify
+from accuracy_kit.cli import audit, bless, compare, doctor, output, parity, replays, run, show, verify, watch
 from accuracy_kit.cli.exits import NO_VERDICT, reason_for
 from accuracy_kit.cli.suite import ReportFiles
 from accuracy_kit.errors import AccuracyKitError
@@ -86,6 +86,7 @@ def _failing_closed(command: Callable[..., None]) -> Callable[..., None]:
 for _command in (
     audit.audit,
     run.run,
+    watch.watch,
     compare.compare,
     bless.bless,
     replays.calibrate,

@@ -8,11 +8,12 @@ from accuracy_kit.cli.exits import NO_VERDICT, stop_signals, unexpected
 _GIT_BISECT = "--git-bisect"
 # `git bisect run` skips a commit at the first status, and gives up at the second.
 _SKIP, _ABORT = 125, 130
-_TAKING_A_COMMAND = ("run", "audit", "verify", "bisect", "tap")
+_TAKING_A_COMMAND = ("run", "audit", "verify", "bisect", "tap", "watch")
 
 
 def main() -> None:
-    _stop_on_signals()
+    if sys.argv[1:2] != ["watch"]:  # its job is to inherit what is ignored
+        _stop_on_signals()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

@@ -11,10 +11,11 @@ import typer
 from accuracy_kit.baselines.find import nearest_baseline
 from accuracy_kit.cli import options, output
 from accuracy_kit.cli.options import BaselinesOption, Format, FormatOption
-from accuracy_kit.errors import ProfileError
+from accuracy_kit.errors import MissingBaselineError, ProfileError
 from accuracy_kit.noise.report import sight_lines
 from accuracy_kit.readers.registry import open_one
 from accuracy_kit.records import redaction
+from accuracy_kit.records.schema import Record
 from accuracy_kit.reports.comparison import place_of
 from accuracy_kit.reports.layout import count
 
@@ -56,7 +57,7 @@ def calibrate(
 
 
 def explain(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run that diverged.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run that diverged, or has a NaN or a spike.")],
     reference: Annotated[
         Path | None, typer.Argument(metavar="[REFERENCE]", help="Another run. The default is RUN's baseline.")
     ] = None,
@@ -68,13 +69,18 @@ def explain(
 ) -> None:
     """Was it the code, the environment or nondeterminism, and which operator? Call it where the run was made.
 
+    With no baseline, it explains the run's first NaN or spike.
+
     Example: accuracy-kit explain runs/train-2
     """
     from accuracy_kit.explain import explain as workflow
     from accuracy_kit.explain import report
 
     record = open_one(run)
-    other = open_one(reference) if reference else nearest_baseline(record, options.baselines_folder(baselines))
+    try:
+        other = open_one(reference) if reference else nearest_baseline(record, options.baselines_folder(baselines))
+    except MissingBaselineError as error:
+        return _explain_alone(record, profile, yes, format, error)
     found = workflow.explain(record, other, profile, build, lambda code: _ask_to_run(code, yes), output.note)
     if format == Format.json:
         output.result_json(report.as_json(found))
@@ -84,6 +90,19 @@ def explain(
         title = f"{found.cause.upper()}  {place_of(record)} against {place_of(other)}"
         output.report(title, report.sections_of(found), format, "yellow")
     raise typer.Exit({"unknown": 2, "none": 0 if found.comparison.passed else 1}.get(found.cause, 0))
+
+
+def _explain_alone(record: Record, profile: str | None, yes: bool, form: Format, missing: MissingBaselineError) -> None:
+    from accuracy_kit.watch import recorded
+
+    if not (found := recorded.explain(record, profile, lambda code: _ask_to_run(code, yes), output.note)):
+        raise MissingBaselineError(
+            f"{place_of(record)} has no NaN and no spike to explain. {missing.problem}", missing.advice
+        )
+    incident, place = found
+    title, kept = f"{incident.code.upper()}  {place_of(record)} at step {incident.step}", place and str(place)
+    facts = {"run": place_of(record), "incident": incident.as_json(), "folder": kept}
+    output.report(title, [*incident.sections(), ("Kept", [kept] if kept else [])], form, "yellow", facts)
 
 
 def _ask_to_run(settings: dict[str, Any], yes: bool) -> None:

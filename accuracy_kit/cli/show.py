@@ -20,11 +20,12 @@ from accuracy_kit.reports import page
 from accuracy_kit.reports.comparison import place_of
 from accuracy_kit.reports.layout import as_text
 from accuracy_kit.reports.record import as_json, heading_of, sections_of
+from accuracy_kit.watch import report as watched
 
 
 def show(
     thing: Annotated[
-        str | None, typer.Argument(metavar="[THING]", help="A run, a checkpoint, a log, or a baseline or its name.")
+        str | None, typer.Argument(metavar="[THING]", help="A run, a watched job, a checkpoint, a log or a baseline.")
     ] = None,
     step: Annotated[int | None, options.number("List the rows of step N.", 0)] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write it as one HTML page.")] = None,
@@ -49,6 +50,8 @@ def show(
         raise RecordError(f"--html {html} draws one run, and none was named. Write accuracy-kit show RUN --html FILE.")
     if thing is None:
         return _list(folder, format)
+    if watched.is_folder(Path(thing)):
+        return _job(watched.Job(Path(thing)), step, html, format)
     told = logs.Options(pattern, shift, log_every, averaged, next_rate, step_loss, micro_batches)
     (record,) = logs.as_told([open_one(_find(thing, folder), pattern=pattern)], told)
     review = cache(lambda: review_of(record))  # a pass over all rows, which --step alone does not need
@@ -63,6 +66,20 @@ def show(
         if not record.has_steps:
             output.result("")
             _rows(record, 0, format)
+
+
+def _job(job: watched.Job, step: int | None, html: Path | None, form: PlainFormat) -> None:
+    if html:
+        job.write_page(html)
+    if step is None:
+        return output.report(job.title, job.sections(), form, facts=job.as_json())
+    if not (found := [pair for pair in job.incidents if pair[1].step == step]):
+        raise RecordError(
+            f"a watched job keeps only its incidents, and step {step} has none. Drop --step to list them."
+        )
+    if form == PlainFormat.json:
+        return output.result_json([incident.as_json() for _, incident in found])
+    output.result("\n\n".join(incident.as_text(place) for place, incident in found), "red")
 
 
 def _find(thing: str, folder: Path) -> Path:

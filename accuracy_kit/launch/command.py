@@ -1,8 +1,6 @@
 """Run the user's own command, with the recorder started in each of its Python processes."""
 
 import contextlib
-import importlib.util
-import json
 import os
 import re
 import subprocess
@@ -14,10 +12,9 @@ from typing import NamedTuple
 import psutil
 
 from accuracy_kit.errors import TrainingError, listed
-from accuracy_kit.launch import logs, protocol, signals
+from accuracy_kit.launch import injection, logs, protocol, signals
 from accuracy_kit.launch.processes import Child, started
 from accuracy_kit.launch.reference import INTERRUPTED, Failure, OnStep
-from accuracy_kit.profile import files
 from accuracy_kit.profile.settings import CommandProfile
 from accuracy_kit.records import parts, redaction, secrets
 
@@ -152,14 +149,11 @@ def quoting(problem: str, profile: CommandProfile, out: Path, node: int) -> Fail
 
 
 def _environment(profile: CommandProfile, out: Path, node: int) -> dict[str, str]:
-    specs = {name: importlib.util.find_spec(name) for name in ("accuracy_kit", "accuracy_kit_kernels", "wrapt")}
-    homes = {name: str(Path(spec.origin).parent.parent) for name, spec in specs.items() if spec and spec.origin}
     return {
         **os.environ,
         **protocol.determinism_variables(profile.deterministic),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(files.STARTUP), os.environ.get("PYTHONPATH")])),
+        **injection.variables(),
         "PYTHONUNBUFFERED": "1",
-        protocol.PACKAGES_VARIABLE: json.dumps(homes),
         protocol.OUT_VARIABLE: str(out.resolve()),
         protocol.NODE_VARIABLE: str(node),
         protocol.PROFILE_VARIABLE: profile.model_dump_json(),

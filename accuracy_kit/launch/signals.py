@@ -69,15 +69,18 @@ class Guardian:
     of the job, as Slurm and systemd do, and the child has it already.
     """
 
-    def __init__(self, last_duty: Sequence[str]) -> None:
-        """It runs `last_duty` if this process dies, and so closes the pipe to it."""
+    def __init__(self, last_duty: Sequence[str], is_apart: bool = True) -> None:
+        """It runs `last_duty` if this process dies, and so closes the pipe to it.
+
+        Unless it `is_apart`, it shares this process's group, and so also witnesses a signal to that.
+        """
         self._process = subprocess.Popen(
             ["/bin/sh", "-c", _GUARDIAN],
             env=os.environ | {"LAST_DUTY": shlex.join(last_duty)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
-            start_new_session=True,
+            start_new_session=is_apart,
         )
         assert self._process.stdin
         assert self._process.stdout

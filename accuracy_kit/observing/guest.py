@@ -7,16 +7,27 @@ import sys
 from types import ModuleType
 
 from accuracy_kit import patching
-from accuracy_kit.launch import departures, protocol, ray_jobs, seeds
+from accuracy_kit.launch import departures, protocol, ray_jobs, seeds, signals
 
 
 def arrive() -> None:
+    if protocol.PROFILE_VARIABLE not in os.environ:
+        departures.follow_workers()
+        patching.once_imported("torch", _start_watching)
+        return
     profile = json.loads(os.environ[protocol.PROFILE_VARIABLE])
     if profile["deterministic"]:
         seeds.seed_generators(profile["seed"])
     departures.follow_workers()
     ray_jobs.follow_drivers()
     patching.once_imported("torch", _start_observing)
+
+
+def _start_watching(torch: ModuleType) -> None:
+    try:
+        importlib.import_module("accuracy_kit.observing.watching").start()
+    except Exception as error:
+        signals.tell(f"accuracy-kit cannot watch in {sys.executable}: {error!r}. The job goes on without it.")
 
 
 def _start_observing(torch: ModuleType) -> None:

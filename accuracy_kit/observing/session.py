@@ -28,6 +28,7 @@ from accuracy_kit.explain import watcher as tracer
 from accuracy_kit.launch import protocol
 from accuracy_kit.profile import plugins
 from accuracy_kit.records import parts
+from accuracy_kit.watch.plan import Plan
 
 _BUILT_IN: list[type[Adapter]] = [DeepSpeed, Megatron, Torchtitan, Pipeline, FSDP1, MainCopies]
 
@@ -52,7 +53,27 @@ def begin(
     doubts = {parts.UNMATCHED + pattern: True for pattern in mistyped}
     facts = {**facts, "capabilities": {**facts.get("capabilities", {}), **doubts}}
     recording = Recording(out, adapter, optimizers, options, first_step, facts, shield)
-    return Hooks(recording, [*checks.watchers_for(recording), *tracer.listeners(), *_auditors()])
+    return Hooks(recording, [*checks.watchers_for(recording), *tracer.listeners(), *_auditors(), *_explainers()])
+
+
+def begin_watching(training: Training, shield: Shield) -> Hooks:
+    from accuracy_kit.watch.diary import steps_done
+    from accuracy_kit.watch.watcher import Sentinel
+
+    adapter, plan = _adapter_for(training), Plan.given()
+    first_step, options = steps_done(training.optimizers, plan), Options(sketches=False)
+    recording = Recording(
+        plan.folder.path, adapter, adapter.optimizers(training), options, first_step, {}, shield, True
+    )
+    return Hooks(recording, [Sentinel])
+
+
+def _explainers() -> list[type[Listener]]:
+    if protocol.WATCH_VARIABLE not in os.environ or not Plan.given().explained_step:
+        return []
+    from accuracy_kit.watch.watcher import Sentinel
+
+    return [Sentinel]
 
 
 def _auditors() -> list[type[Listener]]:

@@ -89,7 +89,7 @@ def _merged(out: Path, failure: Failure | None, checkpoint: str | None) -> Recor
     return record
 
 
-def _name_of(words: Sequence[str]) -> str:
+def name_of(words: Sequence[str]) -> str:
     """After the script, module or program. A word may be a URL or a shell's whole line, and the name is shared."""
     for word, shared in zip(words, secrets.without_secrets(words), strict=True):
         pieces = Path(word).name.split()
@@ -115,7 +115,7 @@ class CommandLaunch:
             flag = "--inject" if request.inject else "--device"
             raise ProfileError(f"{flag} applies to the reference training, and a command decides for itself. Drop it.")
         self._out, self._place, self._file, self.profile = request.out, request.place, file, profile
-        self.label = self.name = file.stem if file else _name_of(profile.command)
+        self.label = self.name = file.stem if file else name_of(profile.command)
 
     def run(self, on_step: OnStep, audience: Audience = NOBODY) -> Record:
         existed = self._out is not None and self._out.exists()

@@ -11,7 +11,8 @@ from torch import nn
 
 from accuracy_kit import patching
 from accuracy_kit.audit.operators import Operators, calls
-from accuracy_kit.audit.tracer import Engine, Observer, Tracer
+from accuracy_kit.audit.tracer import Observer, Tracer
+from accuracy_kit.capture.engine import Engine
 from healthy_layers import OPTIMIZERS, step_of
 
 aten = torch.ops.aten

@@ -14,7 +14,6 @@ from accuracy_kit import patching
 from accuracy_kit.audit import regions
 from accuracy_kit.audit.compiled import graphs, guards, judging
 from accuracy_kit.audit.compiled.calls import Call, Key, copies
-from accuracy_kit.audit.precision import autocast_now
 from accuracy_kit.audit.regions import Region
 from accuracy_kit.audit.results import Fault, Outcome, judged
 from accuracy_kit.audit.sites import ModuleCall
@@ -22,6 +21,7 @@ from accuracy_kit.audit.tape import ranks
 from accuracy_kit.audit.tracer import Observer
 from accuracy_kit.capture import graphs as cuda_graphs
 from accuracy_kit.capture import modules, patches
+from accuracy_kit.capture.again import autocast_now
 from accuracy_kit.errors import UnableError, listed
 from accuracy_kit.reports.layout import share
 from accuracy_kit_kernels.dispatch import is_faking

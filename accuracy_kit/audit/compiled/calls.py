@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from accuracy_kit.audit.operators.calls import with_strides
-from accuracy_kit.audit.precision import Randomness, autocast_now, autocasting
 from accuracy_kit.audit.regions import Region
 from accuracy_kit.audit.tape.copies import inner, is_readable
 from accuracy_kit.audit.tape.entries import items_in
+from accuracy_kit.capture.again import Randomness, autocast_now, autocasting
 from accuracy_kit.capture.tensors import is_freed
 
 Key = tuple[str, int]

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from accuracy_kit.audit.precision import Randomness, autocasting, gap, size_of
+from accuracy_kit.audit.precision import gap, size_of
 from accuracy_kit.audit.sites import ModuleCall
 from accuracy_kit.audit.tape.copies import copy_if_readable, is_readable
 from accuracy_kit.audit.tape.entries import mapped
+from accuracy_kit.capture.again import Randomness, autocasting
 from accuracy_kit.capture.tensors import tensors_in
 
 

@@ -8,11 +8,11 @@ from torch import nn
 from accuracy_kit.audit.decoding.examination import NAME, InapplicableError, examine
 from accuracy_kit.audit.decoding.interface import parameters_of
 from accuracy_kit.audit.decoding.subjects import Subject, subjects_in
-from accuracy_kit.audit.precision import Randomness
 from accuracy_kit.audit.results import Outcome, judged
 from accuracy_kit.audit.tape import ranks
 from accuracy_kit.audit.tracer import Tracer
 from accuracy_kit.capture import modules
+from accuracy_kit.capture.again import Randomness
 from accuracy_kit.errors import UnableError
 
 

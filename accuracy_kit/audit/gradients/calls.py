@@ -7,12 +7,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from accuracy_kit.audit.precision import Randomness, autocast_now
 from accuracy_kit.audit.sites import Site
 from accuracy_kit.audit.tape import exchanges, ranks
 from accuracy_kit.audit.tape.copies import are_equal, copy_if_readable, is_readable
 from accuracy_kit.audit.tape.entries import items_in, mapped
 from accuracy_kit.audit.tracer import Done, Observer, Tracer
+from accuracy_kit.capture.again import Randomness, autocast_now
 from accuracy_kit_kernels.dispatch import is_wrapper
 
 _MOST_BYTES, _MOST_ALIKE = 1 << 30, 16

@@ -11,11 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from accuracy_kit.audit.gradients.calls import Call, is_stepping
-from accuracy_kit.audit.precision import Widening, autocasting, gap, is_float, rounding_of, size_of, widened
+from accuracy_kit.audit.precision import Widening, gap, is_float, rounding_of, size_of, widened
 from accuracy_kit.audit.tape.copies import is_readable
 from accuracy_kit.audit.tape.entries import FunctionCall, Operation, items_in, mapped
 from accuracy_kit.audit.tape.replay import Replay, flattened, needed_for
 from accuracy_kit.audit.tracer import Tracer
+from accuracy_kit.capture.again import autocasting
 
 _RANDOM_DIRECTIONS = 4
 _STEPS = {torch.float64: 1e-6, torch.float32: 4e-3, torch.float16: 2.0**-6, torch.bfloat16: 2.0**-4}

@@ -12,8 +12,9 @@ from accuracy_kit.audit.operators import choices, reference
 from accuracy_kit.audit.operators.calls import Call, pieces
 from accuracy_kit.audit.operators.formulas import FORMULAS
 from accuracy_kit.audit.operators.rounding import Rounding, least_of
-from accuracy_kit.audit.precision import Randomness, gap, size_of
+from accuracy_kit.audit.precision import gap, size_of
 from accuracy_kit.audit.tape.entries import items_in
+from accuracy_kit.capture.again import Randomness
 
 _MARGIN = 4
 _PATIENCE, _MOST_DRAWS = 10, 40

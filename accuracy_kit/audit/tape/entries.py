@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from accuracy_kit.audit.precision import Randomness
 from accuracy_kit.audit.sites import ModuleCall
+from accuracy_kit.capture.again import Randomness
 
 
 @dataclass(eq=False)

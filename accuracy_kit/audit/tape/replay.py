@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from accuracy_kit.audit.precision import autocasting, widened
+from accuracy_kit.audit.precision import widened
 from accuracy_kit.audit.tape import ranks
 from accuracy_kit.audit.tape.entries import (
     Entry,
@@ -21,6 +21,7 @@ from accuracy_kit.audit.tape.entries import (
     mapped,
 )
 from accuracy_kit.audit.tape.exchanges import Exchanged
+from accuracy_kit.capture.again import autocasting
 from accuracy_kit.errors import UnableError
 
 Visit = Callable[[Entry, dict[Value, torch.Tensor]], None]

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from accuracy_kit.audit.precision import Randomness, autocast_now
 from accuracy_kit.audit.sites import ModuleCall
 from accuracy_kit.audit.tape import exchanges
 from accuracy_kit.audit.tape.copies import copy_of, inner, is_readable
@@ -24,6 +23,7 @@ from accuracy_kit.audit.tape.entries import (
     mapped,
 )
 from accuracy_kit.audit.tape.values import Values
+from accuracy_kit.capture.again import Randomness, autocast_now
 from accuracy_kit_kernels.dispatch import is_wrapper
 
 aten = torch.ops.aten

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -62,6 +62,8 @@ class Adapter:
     """Whether the framework adds up the backward passes itself, so that a script cannot discard one on purpose."""
     has_own_rates = False
     """Whether ranks optimize different parts of the model, so that their learning rates may rightly differ."""
+    is_sequence_first = False
+    """Whether the samples lie along the second dimension of its activations."""
     updates_together = False
     """Whether all optimizers step on the gradients of the same backward passes, so that each has one `grad` row."""
 
@@ -198,6 +200,33 @@ class Adapter:
 
     def watch(self, events: Events) -> None:
         """Arrange to report what `torch_calls` leaves out."""
+
+    # How is a step watched, and computed again?
+
+    def gradients_now(self, optimizers: Sequence[Optimizer]) -> tuple[Sequence[Any], Any]:
+        """This rank's unclipped gradients as they lie, and the loss scale that they still carry."""
+        scale = next((vars(item)["grad_scale"] for item in optimizers if "grad_scale" in vars(item)), None)
+        return [piece for _, piece in self.pieces("grad", parameters_of(*optimizers))], scale
+
+    def loss_scale(self) -> torch.Tensor | None:
+        """One that the adapter does not report as an event."""
+        return None
+
+    def why_no_rehearsal(self) -> str | None:
+        """A rehearsal is a further forward and backward pass before the update, which delivers no gradient."""
+        return f"the adapter {self.name} cannot compute a step again"
+
+    def rehearsing(self) -> AbstractContextManager[Any]:
+        """Around a rehearsal. Whatever becomes of that, the framework then goes on as if there had been none."""
+        return nullcontext()
+
+    def gathers_weights(self) -> bool:
+        """Whether a forward pass fetches them from other ranks."""
+        return False
+
+    def situation(self) -> Callable[[], None]:
+        """Return what puts back all that a forward pass now reads from the framework, beside its arguments."""
+        return lambda: None
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import sys
 import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import chain
 from operator import methodcaller
@@ -13,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from accuracy_kit.capture import dtensors, modules
+from accuracy_kit.capture.adapters import rehearsals
 from accuracy_kit.capture.adapters.base import Adapter, GradientSource, Piece, Training, parameters_of
 from accuracy_kit.capture.tensors import tensors_in
 from accuracy_kit.errors import listed
@@ -135,6 +137,17 @@ class PlainTorch(Adapter):
 
     def holds(self, module: nn.Module) -> bool:
         return any(id(part) in self._modules for _, part in modules.modules_of({"": module}))
+
+    def why_no_rehearsal(self) -> str | None:
+        if self.framework or "framework" in self.unseen:
+            return f"a step cannot be computed again under {self.framework or 'a framework that no adapter knows'}"
+        return None
+
+    def rehearsing(self) -> AbstractContextManager[Any]:
+        return rehearsals.in_torchs_wrappers(self.models)
+
+    def gathers_weights(self) -> bool:
+        return bool(self._gatherers)
 
     def _named(self, parameters: Iterable[torch.Tensor]) -> list[Named]:
         found = {self._names.get(id(parameter)): parameter for parameter in parameters}

@@ -24,7 +24,10 @@ class _Finder:
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name == "torch" and _IS_TOO_OLD:
-            sys.exit(f"accuracy-kit cannot record in {sys.executable}, as it needs Python 3.11 or newer. Use that.")
+            problem = f"accuracy-kit cannot record in {sys.executable}, as it needs Python 3.11 or newer. Use that."
+            if "ACCURACY_KIT_PROFILE" in os.environ:
+                sys.exit(problem)
+            print(problem, file=sys.stderr)  # a job that is only watched goes on
         return importlib.machinery.PathFinder.find_spec(name, [self._homes[name]]) if name in self._homes else None
 
 

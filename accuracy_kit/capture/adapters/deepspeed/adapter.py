@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -25,7 +26,7 @@ from accuracy_kit.capture.adapters.base import (
     reading_insides,
     state_in,
 )
-from accuracy_kit.capture.adapters.deepspeed import engines
+from accuracy_kit.capture.adapters.deepspeed import engines, rehearsal
 from accuracy_kit.capture.adapters.deepspeed.fallback import EnginesByRank
 from accuracy_kit.capture.adapters.deepspeed.storage import Main, Span, partition_of, shape_of, storage_of
 from accuracy_kit.capture.tensors import held_in
@@ -194,6 +195,20 @@ class DeepSpeed(Adapter):
     def elements_of(self, parameter: torch.Tensor) -> torch.Tensor:
         partition = vars(parameter).get("ds_tensor")
         return parameter if partition is None else partition
+
+    # How is a step watched, and computed again?
+
+    def gradients_now(self, optimizers: Sequence[Any]) -> tuple[Sequence[Any], Any]:
+        return self._storage.gradients() if self._is_stepping or not self._storage.is_sharded else [], self._scale
+
+    def why_no_rehearsal(self) -> str | None:
+        return None
+
+    def rehearsing(self) -> AbstractContextManager[Any]:
+        return rehearsal.beside(self._engine)
+
+    def gathers_weights(self) -> bool:
+        return self._engine.zero_optimization_partition_weights()
 
     # When do things happen?
 

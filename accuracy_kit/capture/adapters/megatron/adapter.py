@@ -5,6 +5,7 @@ import math
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any, Self
 
@@ -22,7 +23,7 @@ from accuracy_kit.capture.adapters.base import (
     parameters_of,
     reading_insides,
 )
-from accuracy_kit.capture.adapters.megatron import norms
+from accuracy_kit.capture.adapters.megatron import norms, rehearsal
 from accuracy_kit.capture.adapters.megatron.placement import Cutter, Placement
 from accuracy_kit.capture.adapters.megatron.storage import Holding, fsdp_holdings_of, holdings_of, is_a, leaves_of
 from accuracy_kit.capture.adapters.megatron.views import Views, cast
@@ -42,12 +43,12 @@ class Megatron(Adapter):
     name = "megatron"
     torch_calls = ("forward",)
     records_initial_optimizer_state = False
-    accumulates_gradients = True
+    accumulates_gradients = is_sequence_first = True
 
     def __init__(self, optimizer: Any, wrappers: Sequence[nn.Module]) -> None:
         chunks = sorted(map(_unwrapped, wrappers), key=lambda chunk: getattr(chunk, "vp_stage", None) or 0)
         super().__init__({f"chunk{index}." if len(chunks) > 1 else "": chunk for index, chunk in enumerate(chunks)})
-        self._optimizer, self._leaves = optimizer, leaves_of(optimizer)
+        self._optimizer, self._leaves, self._wrappers = optimizer, leaves_of(optimizer), wrappers
         holdings = _holdings(optimizer, wrappers)
         originals = {id(holding.main): holding.parameter for holding in holdings}
         self._placement = Placement(chunks, lambda parameter: originals.get(id(parameter), parameter))
@@ -166,6 +167,24 @@ class Megatron(Adapter):
     def positions(self) -> Mapping[str, int]:
         return self._placement.positions
 
+    # How is a step watched, and computed again?
+
+    def gradients_now(self, optimizers: Sequence[Any]) -> tuple[Sequence[Any], Any]:
+        return list(map(_gradient_of, parameters_of(self._optimizer))), None
+
+    def loss_scale(self) -> torch.Tensor | None:
+        return self._optimizer.get_loss_scale() if self._optimizer.config.fp16 else None
+
+    def why_no_rehearsal(self) -> str | None:
+        feature = rehearsal.obstacle(self.models.values(), self._wrappers)
+        return feature and f"a step cannot be computed again under Megatron with {feature}"
+
+    def rehearsing(self) -> AbstractContextManager[Any]:
+        return rehearsal.beside(self._wrappers)
+
+    def situation(self) -> Callable[[], None]:
+        return rehearsal.situation(self.models.values())
+
     # When do things happen?
 
     def watch(self, events: Events) -> None:
@@ -281,7 +300,7 @@ class Megatron(Adapter):
         return original(*args, **kwargs)
 
     def _end_step(self) -> None:
-        tracker = getattr(sys.modules.get("megatron.core.tensor_parallel.random"), "_CUDA_RNG_STATE_TRACKER", None)
+        tracker = rehearsal.generators()
         states = tracker.get_states() if tracker else {}
         read = [state.get_state() if isinstance(state, torch.Generator) else state for state in states.values()]
         self._events.tensors("rng", list(zip(states, read, strict=True)), per_rank=True)

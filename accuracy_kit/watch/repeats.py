@@ -1,0 +1,163 @@
+"""Learn which results of a step repeat, and find the first that no longer does."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from accuracy_kit.watch.accounts import Origin
+from accuracy_kit.watch.replay.flow import Operation, suspects
+from accuracy_kit.watch.replay.passes import Replay
+from accuracy_kit.watch.replay.probes import GRADIENT, LOSS, OUTPUT, SAVED, Key, is_confined
+from accuracy_kit.watch.replay.tape import Pass
+
+_Place = tuple[int, Key]
+"""The number of a module's call within its pass, and a result of it."""
+_Sums = dict[_Place, np.ndarray]
+_LOSS, _WITNESS = "loss", "witness"
+_CLOSE, _FAR = {_LOSS: 1e-3, _WITNESS: 0.05}, {_LOSS: 0.05, _WITNESS: 0.5}
+_WITH_ATOMICS = (
+    *("attention_backward", "convolution_backward", "index_add", "index_put", "index_copy", "index_reduce", "scatter"),
+    *("put_", "pool2d_backward", "pool3d_backward", "pool2d_with_indices_backward", "pool3d_with_indices_backward"),
+    *("upsample", "embedding_bag", "cumsum", "ctc_loss", "grid_sampler", "nll_loss2d", "bincount", "histc", "pad1d"),
+    *("pad2d", "pad3d", "rnn", "Compiled"),
+)
+_MOST_NAMED, _MOST_KNOWN = 3, 1 << 17
+
+
+def _flat(sums: Sequence[dict[Key, np.ndarray]]) -> _Sums:
+    return {(number, key): value for number, own in enumerate(sums) for key, value in own.items()}
+
+
+class Comparison:
+    """Of a real pass with its first replay."""
+
+    def __init__(self, taped: Pass, replay: Replay) -> None:
+        self.taped, self.replay = taped, replay
+        probes = [*(call.probes for call in taped.calls if call.is_module), taped.probes]
+        self.real, again = _flat([item.on_host() if item else {} for item in probes]), _flat(replay.sums)
+        # Where one side has further nodes of some name, the numbers of those do not correspond.
+        ours, theirs = (Counter((at, key.kind, key.name) for at, key in side) for side in (self.real, again))
+        self.odd = {name[1:] for name in ours.keys() | theirs.keys() if ours[name] != theirs[name]}
+        self.shared = [place for place in self.real if place in again and place[1][:2] not in self.odd]
+        self.differing = [place for place in self.shared if not np.array_equal(self.real[place], again[place])]
+        self.gaps = {_LOSS: _gap(taped.loss, replay.loss), _WITNESS: _gap(taped.witness, replay.witness)}
+        self.is_far = (self.gaps[_LOSS] or 0) > _FAR[_LOSS]
+
+
+def _gap(one: torch.Tensor | float | None, other: torch.Tensor | float | None) -> float | None:
+    if one is None or other is None:
+        return None
+    one, other = float(one), float(other)
+    if not (math.isfinite(one) and math.isfinite(other)):
+        return float(math.isfinite(one) != math.isfinite(other))
+    return abs(one - other) / (max(abs(one), abs(other)) or 1)
+
+
+class Repeats:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._steady: set[Key | str] = set()
+        self._loose: set[Key] = set()
+        """Those that differ between replays, as after a sum by atomics. They may agree by chance."""
+        self._forms: set[tuple[int, frozenset[tuple[str, str]]]] = set()
+        self.share = 0.0
+        """Of the latest recheck's results, those that repeated."""
+
+    def is_suspicious(self, comparisons: Sequence[Comparison]) -> bool:
+        return any(key in self._steady for item in comparisons for _, key in item.differing)
+
+    def learn(self, comparisons: Sequence[Comparison]) -> None:
+        """From a recheck that found no fault."""
+        agreed: set[Key | str] = set()
+        differed: set[Key | str] = set()
+        for item in comparisons:
+            agreed.update(key for _, key in item.shared)
+            differed.update(key for _, key in item.differing)
+            for name, gap in item.gaps.items():
+                if gap is not None:
+                    (agreed if gap <= _CLOSE[name] else differed).add(name)
+            if len(self._forms) < _MOST_NAMED**3:
+                self._forms.add((len(comparisons), frozenset(item.odd)))
+        known = self._steady if len(self._steady) < _MOST_KNOWN else set()
+        self._steady = (known | agreed) - differed - self._loose
+        self.share = len(agreed & self._steady) / max(len(agreed), 1)
+
+    def fault_in(
+        self, number: int, count: int, first: Comparison, others: Sequence[Replay], traced: Replay, is_alarmed: bool
+    ) -> Origin | None:
+        """In one of `count` micro-batches, given further replays of it."""
+        runs = [first.real, *(_flat(replay.sums) for replay in (first.replay, *others))]
+        is_gone = is_alarmed and any(
+            name in self._steady and all(self._is_far(name, first.taped, item) for item in (first.replay, *others))
+            for name in first.gaps
+        )
+        loners = {place: _loner([run.get(place) for run in runs]) for place in first.differing}
+        self._loose.update(key for (_, key), loner in loners.items() if loner is None)
+        order = {place: at for at, place in enumerate(first.shared)}
+        is_timed = all(place in traced.writers for place in loners)
+        place = min(loners, key=lambda at: (traced.writers[at][0] * is_timed, order[at]), default=None)
+        if place and loners[place] is not None and place[1] in self._steady:
+            key, operations = place[1], self._suspects(place, first, traced)
+            is_unchanged = not first.replay.is_stateful and (count, frozenset(first.odd)) in self._forms
+            is_local = is_confined(first.real[place], runs[1][place])
+            # Memory that is never filled differs too, and goes nowhere.
+            is_real = len(loners) > 1 or key.kind != SAVED or _is_filled(traced.writers.get(place, (0, None))[1])
+            if not is_gone and self._may_vary(key, operations):
+                self._loose.add(key)
+            elif is_gone or (is_real and (is_local or is_unchanged)):
+                return _origin(number, key, operations)
+        return _origin(number, None, []) if is_gone else None
+
+    @staticmethod
+    def _is_far(name: str, taped: Pass, replay: Replay) -> bool:
+        return (_gap(getattr(taped, name), getattr(replay, name)) or 0) > _FAR[name]
+
+    @staticmethod
+    def _suspects(place: _Place, first: Comparison, traced: Replay) -> list[Operation]:
+        last = traced.writers.get(place, (0, None))[1]
+        differing = set(first.differing)
+        writers = (traced.writers.get(other, (0, None))[1] for other in first.shared if other not in differing)
+        return suspects(last, set(filter(None, writers))) if last else []
+
+    def _may_vary(self, key: Key, operations: Sequence[Operation]) -> bool:
+        names = [operation.site.operator for operation in operations] or [key.name, "Compiled"]
+        if torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled():
+            return False
+        known = (
+            _WITH_ATOMICS if self._device.type != "cpu" else ("index_put", "Compiled") * (torch.get_num_threads() > 1)
+        )
+        is_compiled_forward = not operations and key.kind != GRADIENT
+        return not is_compiled_forward and any(part in name for name in names for part in known)
+
+
+def _is_filled(writer: Operation | None) -> bool:
+    return writer is not None and not any(operation.is_unset for operation in (writer, *writer.sources))
+
+
+def _loner(values: Sequence[np.ndarray | None]) -> int | None:
+    """The one run that differs from all others, if there is just one."""
+    forms = [None if value is None else value.tobytes() for value in values]
+    usual, count = Counter(forms).most_common(1)[0]
+    return next(at for at, form in enumerate(forms) if form != usual) if count == len(forms) - 1 else None
+
+
+def _origin(number: int, key: Key | None, operations: Sequence[Operation]) -> Origin:
+    """Several operators are named where nothing between them was kept."""
+    own = [operation for operation in operations if not operation.is_received]
+    names = list(dict.fromkeys(operation.site.operator for operation in own or operations))
+    operator = " or ".join(names[:_MOST_NAMED]) + (f" or {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED))
+    site = (own or operations)[0].site if operations else None
+    return {
+        "how": "computed" if len(own) == len(operations) else "received",
+        "micro_batch": number,
+        "time": operations[-1].time if operations else 0,
+        "module": site.module if site else key.name if key and key.kind == OUTPUT and key.name != LOSS else None,
+        "operator": operator or (key.name if key and key.kind != OUTPUT else None),
+        "line": site and site.line,
+        "forward_line": site and site.forward_line,
+        "in_backward": key and key.kind == GRADIENT,
+        "samples": None,
+    }
