@@ -76,12 +76,16 @@ def launches(spans: Iterable[Span]) -> Iterator[list[Span]]:
 
 def launches_of_whole(tensors: Sequence[torch.Tensor]) -> Iterator[list[Span]]:
     """Each tensor's owner is its index. With hundreds of tensors Python's time for each counts, hence the `map`s."""
-    is_lazy = any(map(torch.Tensor.is_conj, tensors)) or any(map(torch.Tensor.is_neg, tensors))
-    if is_lazy or not all(map(torch.Tensor.is_contiguous, tensors)):
+    if not are_plain(tensors):
         return launches(span for owner, tensor in enumerate(tensors) for span in whole(tensor, owner))
     counts = list(map(torch.Tensor.numel, tensors))
     fields = compress(zip(tensors, range(len(tensors)), repeat(0), counts, counts), counts)
     return iter([list(map(Span._make, fields))] if any(counts) else [])
+
+
+def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
+    is_lazy = any(map(torch.Tensor.is_conj, tensors)) or any(map(torch.Tensor.is_neg, tensors))
+    return not is_lazy and all(map(torch.Tensor.is_contiguous, tensors))
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -62,6 +62,21 @@ def upload(columns: Iterable[Iterable[int]], device: torch.device) -> torch.Tens
     return _upload(table, device, torch._C._cuda_getCurrentRawStream(device.index))
 
 
+class Table:
+    """For one that is needed again and again, which is then not even looked up."""
+
+    def __init__(self, columns: Iterable[Iterable[int]], device: torch.device) -> None:
+        self._columns, self._device = columns, device
+        self._by_stream: dict[int, torch.Tensor] = {}
+
+    def uploaded(self) -> torch.Tensor:
+        if torch._C._cuda_isCurrentStreamCapturing():
+            return upload(self._columns, self._device)
+        if (stream := torch._C._cuda_getCurrentRawStream(self._device.index)) not in self._by_stream:
+            self._by_stream[stream] = upload(self._columns, self._device)
+        return self._by_stream[stream]
+
+
 @cache
 def _upload_for_graphs(table: tuple[int, ...], device: torch.device) -> torch.Tensor:
     """It is never freed, since a graph reads it at each replay."""

@@ -65,7 +65,8 @@ def digests(device: torch.device) -> Iterator[Result]:
         if tensor is not real:
             peers = {label: peer} if device.type == "cuda" else untargeted
             yield from race(f"Lanes and statistics, {name}", ours, tensor.nbytes, peers, device)
-            yield from race(f"With a sketch too, {name}", partial(ours, sketch=True), tensor.nbytes, untargeted, device)
+            peers = {label: peer._replace(target=0.8)} if device.type == "cuda" else untargeted
+            yield from race(f"With a sketch too, {name}", partial(ours, sketch=True), tensor.nbytes, peers, device)
 
 
 def combines(device: torch.device) -> Iterator[Result]:

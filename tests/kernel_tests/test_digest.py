@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import oracles
-from accuracy_kit_kernels.digest import Shard, lane_count, pooled_sketches, summarize
+from accuracy_kit_kernels.digest import Plan, Shard, lane_count, pooled_sketches, summarize
 from samples import BACKENDS, random_bits, seeds, spread_floats, strided, with_specials
 
 pytestmark = [
@@ -147,3 +147,41 @@ def test_a_pooled_sketch_is_the_sum_over_the_samples(backend, device, shape):
     batch = torch.randn(shape, generator=torch.Generator().manual_seed(9))
     expected = pytest.approx(sketch(list(batch), "reference"), abs=1e-9)
     assert pooled_sketches([batch.to(device), strided(batch.flip(0).to(device))], backend).tolist() == [expected] * 2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("sketched", [False, True])
+def test_whole_rows_of_half_precision_keep_their_extremes(backend, device, dtype, sketched):
+    anything = random_bits((17 * 1024 + 5,), dtype, 10)
+    subnormal = (anything.view(torch.int16) & -0x7F81).view(dtype)
+    huge, one_nan = subnormal.clone(), subnormal.clone()
+    huge[1001], one_nan[2000] = torch.finfo(dtype).min, torch.nan
+    for tensor in (anything, anything.nan_to_num(0, 0, 0), subnormal, huge, one_nan):
+        place = ((2**20,), (2**17 + 3 * 1024,))
+        found = summarize([Shard(tensor.to(device), *place)], sketch=sketched, backend=backend)
+        expected = summarize([Shard(tensor, *place)], sketch=sketched, backend="reference")
+        assert found.lanes.tolist() == expected.lanes.tolist()
+        ours, theirs = found.statistics[0].tolist(), expected.statistics[0].tolist()
+        assert ours[:3] == [pytest.approx(theirs[0], rel=1e-12, abs=0), *theirs[1:3]]
+        assert ours[3:] == pytest.approx(theirs[3:], rel=0, abs=1e-12 * theirs[0] ** 0.5)
+
+
+def test_a_plan_reads_its_tensors_where_they_are_now(backend, device):
+    def shards(seed):
+        shapes = {torch.float32: (2, 3, 4), torch.bfloat16: (9000,), torch.int64: (), torch.float16: (0,)}
+        box, *others = (spread_floats(shape, seed, -3, 3).to(device, dtype) for dtype, shape in shapes.items())
+        return [Shard(box, (4, 5, 6), (1, 2, 1)), *map(Shard.whole, others)]
+
+    first, later = shards(11), shards(12)
+    plan = Plan(first, sketch=True, backend=backend)
+    for own in (first, later, first):
+        rows = plan.read([shard.local for shard in own])
+        expected = summarize(own, sketch=True, backend="reference")
+        assert rows[:, :8].equal(expected.lanes)
+        torch.testing.assert_close(rows[:, 8:].view(torch.float64), expected.statistics, rtol=1e-12, atol=1e-9)
+    box, *others = (shard.local for shard in later)
+    for changed in (box[:1], box.view(4, 3, 2), box.int(), strided(box), box._neg_view(), box.to("meta")):
+        assert plan.read([changed, *others]) is None
+    assert plan.read(others) is None
+    with pytest.raises(ValueError, match="a plan is for contiguous tensors"):
+        Plan([strided(box)], sketch=True, backend=backend)

@@ -1,6 +1,7 @@
 """Integer lanes that identify a tensor's bits and add up over its shards, with its statistics and its sketch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 from accuracy_kit_kernels import backends, spans
 from accuracy_kit_kernels.digest.keys import BAND, SKETCH, STATISTICS, lane_count
 
-__all__ = ["Shard", "Summary", "lane_count", "pooled_sketches", "summarize"]
+__all__ = ["Plan", "Shard", "Summary", "lane_count", "pooled_sketches", "summarize"]
 
 
 class Shard(NamedTuple):
@@ -52,6 +53,40 @@ def summarize(
         launches = spans.launches_of_whole(tensors)
     width = STATISTICS + SKETCH if sketch else STATISTICS if statistics else 0
     return Summary(*backends.load(__name__, device, backend).summarize(launches, len(shards), width, device))
+
+
+class Plan:
+    """For tensors that are read at every step. It holds none of them, and asks each for its address at each read."""
+
+    def __init__(self, shards: Sequence[Shard | torch.Tensor], sketch: bool, backend: str | None = None) -> None:
+        boxes = [shard if isinstance(shard, Shard) else Shard.whole(shard) for shard in shards]
+        tensors = [box.local for box in boxes]
+        if len({tensor.device for tensor in tensors}) != 1 or not spans.are_plain(tensors):
+            raise ValueError("a plan is for contiguous tensors on one device; use summarize for others")
+        self._forms = _forms(tensors)
+        device, width = tensors[0].device, STATISTICS + SKETCH * sketch
+        self._read: Callable[[Sequence[torch.Tensor]], torch.Tensor]
+        cut = [span for owner, box in enumerate(boxes) for span in _spans(box, owner)]
+        if cut and (prepare := getattr(backends.load(__name__, device, backend), "prepare", None)):
+            self._read = prepare(cut, tensors, width, device)
+        else:
+            places = [box[1:] for box in boxes] if Shard in set(map(type, shards)) else None
+            self._read = partial(_joined, places, sketch, backend)
+
+    def read(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
+        """For each, a row of int64 with its lanes and the bits of its statistics. None if they are of other forms."""
+        return self._read(tensors) if _forms(tensors) == self._forms and spans.are_plain(tensors) else None
+
+
+def _forms(tensors: Sequence[torch.Tensor]) -> list[list[Any]]:
+    return [list(map(attrgetter(name), tensors)) for name in ("dtype", "shape", "device")]
+
+
+def _joined(places: list[Any] | None, sketch: bool, backend: str | None, tensors: Sequence[Any]) -> torch.Tensor:
+    shards = [Shard(tensor, *place) for tensor, place in zip(tensors, places, strict=True)] if places else tensors
+    lanes, statistics = summarize(shards, sketch=sketch, backend=backend)
+    assert statistics is not None
+    return torch.cat([lanes, statistics.view(torch.int64)], 1)
 
 
 def pooled_sketches(batches: Sequence[torch.Tensor], backend: str | None = None) -> torch.Tensor:

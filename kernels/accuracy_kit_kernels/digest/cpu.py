@@ -1,7 +1,7 @@
 """The digest in Numba. The statistics and the sketch read each row again while it is in the first-level cache."""
 
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -57,6 +57,7 @@ _COLUMN_PLACES = (
     places(torch.arange(COLUMNS, device="cpu"), torch.tensor(0, device="cpu")).T.byte().contiguous().numpy()
 )
 """Without the band's part, which is added later."""
+_OWNER, _ADDRESS = 0, 4  # among a span's fields
 _INCREMENT, _FIRST, _SECOND = np.uint64(INCREMENT), np.uint64(MULTIPLIERS[0]), np.uint64(MULTIPLIERS[1])
 
 # The statistics only size a change, so their sums may be reordered into vectors.
@@ -69,10 +70,35 @@ def summarize(
     lanes, numbers = np.zeros((count, MAX_LANES), np.uint64), np.zeros((count, width))
     for launch in launches:
         if launch:
-            table, task_lanes, task_numbers, elements = _tasks(_columns(launch), width)
-            tools.in_parallel(_run, len(table), elements, table, _KEY_TABLES, task_lanes, task_numbers)
-            _collect(table, task_lanes, task_numbers, lanes, numbers)
+            _add(_columns(launch), lanes, numbers)
     return torch.from_numpy(lanes.view(np.int64)), torch.from_numpy(numbers) if width else None
+
+
+def prepare(
+    spans: list[Span], owners: Sequence[torch.Tensor], width: int, device: torch.device
+) -> Callable[[Sequence[torch.Tensor]], torch.Tensor]:
+    """For spans that are views of their owners. Only their places within those are kept, and no address."""
+    columns = _columns(spans)
+    columns[_ADDRESS] -= _addresses(owners)[columns[_OWNER]]
+    return partial(_read, columns, width)
+
+
+def _read(relative: np.ndarray, width: int, owners: Sequence[torch.Tensor]) -> torch.Tensor:
+    columns = relative.copy()
+    columns[_ADDRESS] += _addresses(owners)[columns[_OWNER]]
+    lanes, numbers = np.zeros((len(owners), MAX_LANES), np.uint64), np.zeros((len(owners), width))
+    _add(columns, lanes, numbers)
+    return torch.from_numpy(np.concatenate([lanes.view(np.int64), numbers.view(np.int64)], 1))
+
+
+def _addresses(tensors: Sequence[torch.Tensor]) -> np.ndarray:
+    return np.fromiter(map(torch.Tensor.data_ptr, tensors), np.int64, len(tensors))
+
+
+def _add(columns: np.ndarray, lanes: np.ndarray, numbers: np.ndarray) -> None:
+    table, task_lanes, task_numbers, elements = _tasks(columns, numbers.shape[1])
+    tools.in_parallel(_run, len(table), elements, table, _KEY_TABLES, task_lanes, task_numbers)
+    _collect(table, task_lanes, task_numbers, lanes, numbers)
 
 
 def _columns(launch: list[Span]) -> np.ndarray:
