@@ -6,13 +6,11 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from accuracy_kit.records.rows import COUNT_BITS
-from accuracy_kit_kernels import splitmix
 from accuracy_kit_kernels.digest import pooled_sketches
+from accuracy_kit_kernels.sample_hashes import sample_hashes
 
 INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _MASK = re.compile(r"(.*?)(attention|attn|padding)_mask")
-_IGNORED = -100
-_MOST_WIDENED = 1 << 20  # elements at a time
 _MOST_WEIGHTED = 1 << 24
 _GOLDEN = 0x9E3779B9
 Masks = Sequence[torch.Tensor | None]
@@ -61,32 +59,12 @@ def _weighted(batch: torch.Tensor) -> Iterator[torch.Tensor]:
         yield (samples * (1 + leaning.nan_to_num(0, 0, 0)[:, None] / 8)).view(part.shape)
 
 
-def hashes(tensors: Sequence[torch.Tensor], masks: Masks, device: torch.device | str = "cpu") -> torch.Tensor:
+def hashes(
+    tensors: Sequence[torch.Tensor], masks: Masks, device: torch.device | str = "cpu", backend: str | None = None
+) -> torch.Tensor:
     """For each tensor of integers, the sum of its samples' hashes, and in the lowest bits how many they are."""
-    totals = torch.zeros(len(tensors), 1, dtype=torch.int64, device=device)
-    for total, tensor, mask in zip(totals, tensors, masks, strict=True):
-        if tensor.dtype in INTEGERS and tensor.numel():
-            batch, count = torch.atleast_1d(tensor), max(_MOST_WIDENED // tensor.shape[1:].numel(), 1)
-            for start in range(0, len(batch), count):
-                part = slice(start, start + count)
-                total += _hash(batch[part].to(device), None if mask is None else mask[part].to(device))
-    return totals
-
-
-def _hash(batch: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
-    sums, is_kept = sums_by_sample(batch, mask)
-    return (((splitmix.outputs(2, sums) << COUNT_BITS) + 1) * is_kept.any(1)).sum()
-
-
-def sums_by_sample(batch: torch.Tensor, mask: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each sample of integers, a sum that its padding does not change, and which of its elements count."""
-    words = batch.long().reshape(len(batch), -1)
-    is_kept = words != _IGNORED if batch.dtype == torch.int64 else torch.ones_like(words, dtype=torch.bool)
-    if mask is not None:
-        is_kept &= _spread(mask, batch).expand(batch.shape).reshape(words.shape)
-    # Places count from the first that is kept, so padding may be on either side. Zeros at the end add nothing.
-    places = is_kept.cummax(1).values.cumsum(1)
-    return (words * is_kept * (splitmix.outputs(1, places) | 1)).sum(1), is_kept
+    batches = [pair if pair[0].dtype in INTEGERS else None for pair in zip(tensors, masks, strict=True)]
+    return sample_hashes(batches, COUNT_BITS, torch.device(device), backend)
 
 
 def _spread(mask: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:

@@ -23,6 +23,7 @@ from accuracy_kit.capture.tensors import are_dense, has_elements, tensors_in
 from accuracy_kit.checks.base import is_sampled
 from accuracy_kit_kernels import splitmix
 from accuracy_kit_kernels.dispatch import unintercepted
+from accuracy_kit_kernels.sample_hashes import sums_by_sample
 
 _STEPS, _RANKS, _LOADERS, _TURNS = 16, 64, 4, 8
 _MOST_SAMPLES = 256
@@ -173,7 +174,7 @@ def _sums(rows: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
     while rows.shape[1:].numel() > limit:
         longest = max(range(1, rows.ndim), key=rows.size)
         rows, mask = rows[(*[slice(None)] * longest, slice(None, None, 2))], None
-    return pooling.sums_by_sample(rows.float().view(torch.int32) if rows.is_floating_point() else rows, mask)[0]
+    return sums_by_sample(rows.float().view(torch.int32) if rows.is_floating_point() else rows, mask)[0]
 
 
 @unintercepted
