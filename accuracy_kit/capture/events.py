@@ -199,8 +199,12 @@ class Events:
     @shielded
     def on_backward(self, roots: Any) -> None:
         self._tell("on_any_backward")
-        if not self._hears("backward"):
-            return
+        if self._hears("backward"):
+            self._backward_begins(roots)
+        if os.getpid() == self._trainer:
+            self.recording.journal.write_meanwhile()
+
+    def _backward_begins(self, roots: Any) -> None:
         self._work_begins()
         self.recording.note_numerics()
         self._note_compute_weights(None)

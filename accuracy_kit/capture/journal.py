@@ -19,17 +19,19 @@ from accuracy_kit.capture.tensors import dtype_name, held_in, is_freed
 from accuracy_kit.errors import RecordError, suggest
 from accuracy_kit.records.kinds import AFTER_A_STEP, KINDS, Is, kinds_that
 from accuracy_kit.records.parts import PartWriter
-from accuracy_kit.records.rows import Box, Reading
-from accuracy_kit_kernels import backends
-from accuracy_kit_kernels.digest import Shard, lane_count, summarize
+from accuracy_kit.records.rows import LANES, Box, Reading
+from accuracy_kit_kernels import backends, spans
+from accuracy_kit_kernels.digest import Plan, Shard, lane_count, summarize
 from accuracy_kit_kernels.dispatch import is_wrapper, unintercepted
 
 # A step is written after this many seconds even if the next never ends.
 _PATIENCE = 1.0
 # Inputs may have a new shape at every step.
 _MOST_LAYOUTS = 1024
+_MOST_PLANS = 64
 _UNSKETCHED = kinds_that(Is.drawn)
 _BY_SAMPLE = kinds_that(Is.by_sample)
+_PLANNED = set(kinds_that(Is.at_a_cadence)) - set(_BY_SAMPLE)
 # A step's tokens, masks and generator states are cheaper to copy than to digest one by one, up to this many bytes.
 _MOST_COPIED = 1 << 18
 
@@ -52,12 +54,14 @@ class Entry(NamedTuple):
     """On the host, though perhaps still on their way."""
     are_copies: bool = False
     """Whether the results are still copies of the tensors, to be digested when the step is written."""
+    is_joined: bool = False
+    """Whether there is one result, as a `Plan` gives it."""
 
 
 class Journal:
-    """A GPU is never waited for. Results are copied behind its work, and written at the end of the next step.
+    """A GPU is never waited for. Results are copied behind its work, and written during the next step.
 
-    The GPU is busy then, which hides the work; a thread would hold Python's lock just when the loop needs it.
+    A thread does so in the backward pass, when the loop has the least need for Python's lock. Else the step's end does.
     """
 
     def __init__(
@@ -70,6 +74,7 @@ class Journal:
         """The order of the forward pass, if it is known to be another."""
         self._written_orders: dict[str, object] = {"order": [], "use_order": []}
         self._layouts: dict[_Layout, int] = {}
+        self._plans: dict[tuple[Any, ...], tuple[_Layout, Plan]] = {}
         self._entries: list[Entry] = []
         self._held_back: dict[int, list[Entry]] = {}
         self.captured: list[Entry] = []
@@ -80,7 +85,7 @@ class Journal:
         self._pending: Callable[[], None] | None = None
         self._deadline: float | None = None
         """When the watching thread will write what is pending. There is no such thread while this is None."""
-        self._closed = threading.Event()
+        self._alarm, self._is_closed = threading.Event(), False
         self._lock = threading.RLock()  # a signal's handler may leave the process from within
 
     @unintercepted
@@ -88,7 +93,7 @@ class Journal:
         self, kinds: Sequence[str], names: Sequence[str], tensors: Sequence[torch.Tensor], is_fallback: bool = False
     ) -> None:
         """The fast way for whole, dense tensors. One read gives a row of each of the kinds."""
-        self._add(kinds, False, is_fallback, _layout(names, tensors), tensors)
+        self._add(kinds, False, is_fallback, (tuple(names),), tensors, tensors)
 
     @unintercepted
     def add_shards(
@@ -97,23 +102,49 @@ class Journal:
         if named:
             names, shards = zip(*named, strict=True)
             tensors, shapes, offsets = zip(*shards, strict=True)
-            self._add(kinds, per_rank, is_fallback, (*_layout(names, tensors), shapes, offsets), shards)
+            self._add(kinds, per_rank, is_fallback, (names, shapes, offsets), tensors, shards)
 
-    def _add(self, kinds: Sequence[str], per_rank: bool, is_fallback: bool, layout: _Layout, held: _Held) -> None:
-        tensors = list(map(held_in, held))
+    def _add(
+        self,
+        kinds: Sequence[str],
+        per_rank: bool,
+        is_fallback: bool,
+        labels: _Layout,
+        tensors: Sequence[torch.Tensor],
+        held: _Held,
+    ) -> None:
+        """`labels` are the names, and for shards their logical shapes and offsets."""
+        _require_memory(labels[0], tensors)
+        if self._add_as_planned(kinds, per_rank, is_fallback, labels, tensors):
+            return
         devices = list(map(attrgetter("device"), tensors))
         if not devices or devices.count(devices[0]) < len(devices):
             for device in dict.fromkeys(devices):
                 places = [place for place, other in enumerate(devices) if other == device]
-                self._add(kinds, per_rank, is_fallback, _part_of(layout, places), [held[place] for place in places])
+                self._add(kinds, per_rank, is_fallback, _part_of(labels, places), *_part_of((tensors, held), places))
             return
-        _require_memory(layout[0], tensors)
+        layout = (*_layout(labels[0], tensors), *labels[1:])
+        if kinds[0] in _PLANNED and spans.are_plain(tensors):
+            if len(self._plans) == _MOST_PLANS:  # other experts may have gradients at every step
+                del self._plans[next(iter(self._plans))]
+            self._plans[kinds[0], labels] = layout, Plan(held, self._sketches)
+            if self._add_as_planned(kinds, per_rank, is_fallback, labels, tensors):
+                return
         are_copies = False
         if kinds[0] in _UNSKETCHED and not graphs.is_capturing() and all(map(_is_whole_and_integer, held)):
             self._copied += sum(tensor.nbytes for tensor in tensors)
             are_copies = self._copied <= _MOST_COPIED
         results = self._fetch(tensors if are_copies else self._summary(kinds[0], layout[0], held), copy=are_copies)
         self._keep(Entry(layout, _checked(kinds), per_rank, is_fallback, None, results, are_copies))
+
+    def _add_as_planned(
+        self, kinds: Sequence[str], per_rank: bool, is_fallback: bool, labels: _Layout, tensors: Sequence[torch.Tensor]
+    ) -> bool:
+        known = self._plans.get((kinds[0], labels))
+        if known is None or (rows := known[1].read(tensors)) is None:
+            return False
+        self._keep(Entry(known[0], _checked(kinds), per_rank, is_fallback, None, self._fetch([rows]), is_joined=True))
+        return True
 
     def _summary(self, kind: str, names: Sequence[str], held: _Held) -> list[torch.Tensor]:
         is_exact = kind in _UNSKETCHED and not any(held_in(item).is_floating_point() for item in held)
@@ -213,7 +244,8 @@ class Journal:
         # An error here would only hide the first one, and a part without its end counts as unfinished anyway.
         with contextlib.suppress(Exception):
             self.flush()
-        self._closed.set()
+        self._is_closed = True
+        self._alarm.set()
         self._writer.close()
 
     def ending(self) -> "Journal":
@@ -221,7 +253,7 @@ class Journal:
         self.flush()
         twin = copy.copy(self)
         twin._writer, twin._entries, twin._evidence = self._writer.ending(), self._entries[:], self._evidence.copy()
-        twin._written_orders, twin._closed = dict(self._written_orders), threading.Event()
+        twin._written_orders, twin._alarm = dict(self._written_orders), threading.Event()
         return twin
 
     def wake(self) -> None:
@@ -235,16 +267,24 @@ class Journal:
                 threading.Thread(target=self._watch, name="accuracy-kit-journal", daemon=True).start()
             self._pending, self._deadline = write, time.monotonic() + _PATIENCE
 
+    def write_meanwhile(self) -> None:
+        """Have the thread write what is pending now."""
+        if self._pending:
+            self._alarm.set()
+
     def _watch(self) -> None:
         left = _PATIENCE
-        while not self._closed.wait(left):
+        while left > 0:
+            is_asked = self._alarm.wait(left)
+            self._alarm.clear()
+            if self._is_closed:
+                return
             with self._lock, contextlib.suppress(Exception):  # the loop's next call tries again, and hears of it
                 left = (self._deadline or 0.0) - time.monotonic()
                 if left <= 0:
                     self._deadline = None
+                if left <= 0 or is_asked:
                     self.flush()
-            if left <= 0:
-                return
 
     def flush(self) -> None:
         with self._lock:
@@ -257,7 +297,7 @@ class Journal:
         device = tensors[0].device
         if device.type == "cuda" and graphs.is_capturing():
             return [tensor.clone() if copy else tensor for tensor in tensors]
-        is_queued = device.type == "cuda" and torch.cuda.current_stream(device) == torch.cuda.default_stream(device)
+        is_queued = device.type == "cuda" and not torch._C._cuda_getCurrentRawStream(device.index)  # the default one
         if is_queued:
             self._devices.add(device)
         elif device.type == "cpu" and not copy:
@@ -284,7 +324,8 @@ class Journal:
     def _arrays(self, entries: list[Entry]) -> Iterator[list[np.ndarray]]:
         """Each entry's results. The copies that they hold are digested here, all together."""
         copies = [result for entry in entries if entry.are_copies for result in entry.results]
-        columns = _digested(copies) if copies else []
+        backend = _backend_of_the_host() if copies else None
+        columns = [item.numpy() for item in summarize(copies, backend=backend) if item is not None] if copies else []
         end = 0
         for entry in entries:
             if entry.are_copies:
@@ -292,8 +333,11 @@ class Journal:
                 arrays = [column[start:end] for column in columns]
                 if self._sketches and entry.kinds[0] == "input":
                     masks = pooling.masks_of(entry.layout[0], entry.results)
-                    arrays.append(pooling.hashes(entry.results, masks).numpy())
+                    arrays.append(pooling.hashes(entry.results, masks, backend=backend).numpy())
                 yield arrays
+            elif entry.is_joined:
+                rows = entry.results[0].numpy()
+                yield [rows[:, :LANES], rows[:, LANES:]]
             else:
                 yield [result.numpy() for result in entry.results]
 
@@ -317,13 +361,11 @@ def _is_whole_and_integer(item: Shard | torch.Tensor) -> bool:
     return is_whole and held_in(item).dtype in pooling.INTEGERS
 
 
-def _digested(copies: list[torch.Tensor]) -> list[np.ndarray]:
-    """The lanes and the statistics."""
+def _backend_of_the_host() -> str:
     try:
-        backend = backends.resolve(torch.device("cpu"))
+        return backends.resolve(torch.device("cpu"))
     except backends.BackendError:  # the one that was chosen is for the GPU
-        backend = "auto"
-    return [column.numpy() for column in summarize(copies, backend=backend) if column is not None]
+        return "auto"
 
 
 def with_tensors(value: Any, convert: Callable[[torch.Tensor], Any]) -> Any:
@@ -339,7 +381,7 @@ def _layout(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> _Layout:
     return tuple(names), tuple(map(attrgetter("dtype"), tensors)), tuple(map(attrgetter("shape"), tensors))
 
 
-def _part_of(layout: _Layout, places: Sequence[int]) -> _Layout:
+def _part_of(layout: Sequence[Sequence[Any]], places: Sequence[int]) -> _Layout:
     return tuple(tuple(column[place] for place in places) for column in layout)
 
 

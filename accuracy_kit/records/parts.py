@@ -3,6 +3,7 @@
 A line is written whole when its step ends, so a crash loses only the step that it interrupts.
 """
 
+import binascii
 import contextlib
 import copy
 import dataclasses
@@ -10,6 +11,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -26,6 +28,7 @@ SAVED_ELSEWHERE = "saved-"
 """Begins the name of the mark that a process leaves if it saves and does not train."""
 SPREAD = "spread"
 """The name of the mark which says that the ranks may be on several hosts."""
+_GAP = "\0array"
 
 
 class PartWriter:
@@ -66,10 +69,10 @@ class PartWriter:
 
     def write(self, entry: dict[str, Any]) -> None:
         """Arrays are written as little-endian bytes in hex."""
-        line = json.dumps(entry, default=_as_hex)
+        line = _line_of(entry)
         try:
             self.withdraw_ending()
-            self._file.write(f"{line}\n".encode())
+            self._file.write(line)
             self._file.flush()
         except OSError as error:
             raise RecordError(
@@ -90,8 +93,22 @@ class HeldPart(PartWriter):
         self._deliver(self._held.getvalue())
 
 
-def _as_hex(array: np.ndarray) -> str:
-    return array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes().hex()
+def _line_of(entry: dict[str, Any]) -> bytes:
+    """Nearly all of it is hex, which is put in afterwards, since `json` would search it for characters to escape."""
+    arrays: list[np.ndarray] = []
+
+    def set_aside(array: np.ndarray) -> str:
+        arrays.append(array)
+        return _GAP
+
+    texts = f"{json.dumps(entry, default=set_aside)}\n".encode().split(json.dumps(_GAP)[1:-1].encode())
+    if len(texts) != len(arrays) + 1:  # a name looks like a gap
+        return f"{json.dumps(entry, default=lambda array: _as_hex(array).decode())}\n".encode()
+    return b"".join([*chain.from_iterable(zip(texts, map(_as_hex, arrays), strict=False)), texts[-1]])
+
+
+def _as_hex(array: np.ndarray) -> bytes:
+    return binascii.hexlify(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes())
 
 
 def _end_mark(run: Path, rank: int) -> Path:

@@ -2,8 +2,10 @@
 
 import json
 import threading
+import weakref
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,6 +14,7 @@ from accuracy_kit import digest
 from accuracy_kit.capture import journal as journal_module
 from accuracy_kit.capture.journal import Journal
 from accuracy_kit.checks import Panel
+from accuracy_kit.errors import RecordError
 from accuracy_kit.records import merge, parts
 from accuracy_kit_kernels import backends
 from accuracy_kit_kernels.digest import Shard
@@ -87,10 +90,42 @@ def test_one_thread_writes_a_gpu_s_step_if_the_next_never_ends(tmp_path, monkeyp
         end_step(journal, step)
         assert parts.last_step(tmp_path) == step - 1
     (thread,) = set(threading.enumerate()) - before
+    written = threading.Event()
+    journal._pending = lambda write=journal._pending: (write(), written.set())
+    journal.write_meanwhile()
+    assert written.wait(60)
+    assert parts.last_step(tmp_path) == 5
     journal.finish({})
     journal.close()
     thread.join()
     assert [line["step"] for line in parts.entries(tmp_path, 0) if "step" in line] == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_weight_is_read_as_it_is_now_whatever_became_of_it(tmp_path, device):
+    journal, weight, expected = Journal(tmp_path, 0, HEADER, sketches=True), torch.ones(4, 6, device=device), []
+    changes = [torch.clone, torch.neg, torch.t, torch.Tensor.contiguous, torch.flatten, torch.Tensor.half]
+    for step, change in enumerate([*changes, lambda old: old.repeat(2), torch.Tensor.cpu, torch.neg], 1):
+        weight = change(weight)
+        weight[0] += 1
+        journal.add_tensors(["weight"], ["w"], [weight])
+        expected.append(oracles.digest(weight.cpu().clone()))
+        end_step(journal, step)
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(RecordError, match="the memory of w is freed"):
+        journal.add_tensors(["weight"], ["w"], [weight])
+    gone, weight = weakref.ref(weight), None
+    assert gone() is None
+    journal.finish({})
+    journal.close()
+    assert merge.merge(tmp_path, judge=Panel).of_kind("weight")["digest"].to_pylist() == expected
+
+
+@pytest.mark.parametrize("name", ["plain", "\0array", "\\u0000array"])
+def test_a_line_keeps_names_and_arrays_apart(tmp_path, name):
+    writer = parts.PartWriter(tmp_path, 0, {name: [np.arange(4, dtype=">i2")[::2], name, np.zeros(0)]})
+    writer.close()
+    assert list(parts.entries(tmp_path, 0)) == [{name: ["00000200", name, ""]}]
 
 
 class OnMps(torch.Tensor):

@@ -190,6 +190,9 @@ class Adapter:
 
     def holds(self, module: nn.Module) -> bool:
         """Whether the module is a part of a model, or contains one."""
+        whole = {id(modules.unwrapped(model)) for model in self.models.values()}
+        if any(id(part) in whole for _, part in modules.modules_of({"": module})):  # usually at once
+            return True
         own = {id(part) for _, part in modules.modules_of(self.models)}
         return any(id(part) in own for _, part in modules.modules_of({"": module}))
 
