@@ -8,13 +8,13 @@ from accuracy_kit.checks import LOSS, Rise
 from accuracy_kit.watch.incidents import Incident
 from accuracy_kit.watch.plan import NON_FINITE, SPIKE, UNREPEATABLE
 
-_STANDS_OUT = {"pulls": 3.0, "sample_losses": 2.0}
-_SHARE_OF_THE_WORST = 0.3
+_STANDS_OUT = {"pulls": 3.0, "sample_losses": 1.5}
+_SHARE_OF_THE_WORST, _DEVIATIONS = 0.3, 10
 _WITHOUT_SAMPLES = 1.5
 """How far beyond its limit a spike must be that no sample accounts for."""
 _CAUSES = {
     "computed": "it repeats, so it is the data's or the model's. This operator first makes it",
-    "given": "it repeats. The values were not finite already when the model got them",
+    "given": "this operator was given it, by the data or by code that no gradient passes through",
     "weight": "the weights were not finite already, so the last update or a load spoiled them",
     "received": "it repeats, and comes from another rank",
     "mask": "it repeats. A mask's infinities, which this operator sets, reach the result",
@@ -42,7 +42,7 @@ class Account(TypedDict):
     message: str
     rise: list[Any] | None
     is_at_a_turn: bool
-    """Whether an epoch has just begun, or other weights are trained."""
+    """Whether an epoch has just begun, weights were loaded, or others are trained."""
     losses: list[float]
     counts: list[int]
     """Of each micro-batch's samples."""
@@ -76,7 +76,7 @@ def incident_of(step: int, accounts: Sequence[Account], is_forced: bool = False)
         incident = _non_finite(Incident(NON_FINITE, step, message), accounts, bool(limits))
     elif symptom == SPIKE:
         incident = Incident(SPIKE, step, message)
-        if not _blame_samples(incident, accounts, Rise(*alarmed[0]["rise"] or ()).what):
+        if not _blame_samples(incident, accounts, Rise(*alarmed[0]["rise"] or ())):
             if not is_forced and not any(map(_is_plain_to_see, alarmed)):
                 return None
             _blame_a_rank(incident, accounts, alarmed, bool(limits))
@@ -147,21 +147,19 @@ def _non_finite(incident: Incident, accounts: Sequence[Account], is_limited: boo
     return incident
 
 
-def _blame_samples(incident: Incident, accounts: Sequence[Account], what: str) -> bool:
-    for key in sorted(_STANDS_OUT, key=lambda key: (key == "sample_losses") != (what == LOSS)):
+def _blame_samples(incident: Incident, accounts: Sequence[Account], rise: Rise) -> bool:
+    own_measure = "sample_losses" if rise.what == LOSS else "pulls"
+    factor = rise.value / rise.usual if rise.usual > 0 else 1
+    for key in sorted(_STANDS_OUT, key=lambda key: key != own_measure):
         values: list[list[float]] = [account.get(key) or [] for account in accounts]  # type: ignore[misc]
         ordered = sorted(value for own in values for value in own if not math.isnan(value))
-        if len(ordered) < 2:
+        if (limit := _limit_among(ordered, key, factor ** (0.5 if key == own_measure else 0.25))) is None:
             continue
-        usual, worst = ordered[(len(ordered) - 1) * 2 // 5], ordered[-1]
-        limit = max(_STANDS_OUT[key] * usual, usual + _SHARE_OF_THE_WORST * (worst - usual))
-        if usual < 0 or not worst > limit:
-            continue
+        usual, worst = _usual_of(ordered), ordered[-1]
         account, own = next(pair for pair in zip(accounts, values, strict=True) if worst in pair[1])
         _on(incident, account)
-        _name_samples(
-            incident, account, sorted((at for at, value in enumerate(own) if value > limit), key=lambda at: -own[at])
-        )
+        beyond = [at for at, value in enumerate(own) if value > limit]
+        _name_samples(incident, account, sorted(beyond, key=own.__getitem__, reverse=True))
         incident.module = account.get("layers", {}).get(str(own.index(worst))) or account.get("module")
         measure = "loss" if key == "sample_losses" else "gradient"
         times = f"{worst / usual:,.0f} times" if usual else "far above"
@@ -169,6 +167,22 @@ def _blame_samples(incident: Incident, accounts: Sequence[Account], what: str) -
         incident.cause = f"the worst sample's {measure} is {times} the usual{repeats}"
         return True
     return False
+
+
+def _usual_of(ordered: Sequence[float]) -> float:
+    """A little below the median, since half of the samples may be bad."""
+    return ordered[(len(ordered) - 1) * 2 // 5]
+
+
+def _limit_among(ordered: Sequence[float], key: str, factor: float) -> float | None:
+    """Samples beyond it lie far outside the others' spread, and together raise the step's value by `factor`."""
+    if len(ordered) < 2 or (usual := _usual_of(ordered)) < 0:
+        return None
+    spread, worst = 1.48 * _usual_of(sorted(abs(value - usual) for value in ordered)), ordered[-1]
+    limit = usual + max((_STANDS_OUT[key] - 1) * usual, _DEVIATIONS * spread, _SHARE_OF_THE_WORST * (worst - usual))
+    total: Any = (lambda values: math.hypot(*values)) if key == "pulls" else sum
+    without = total([value if value <= limit else usual for value in ordered])
+    return limit if worst > limit and total(ordered) >= factor * without else None
 
 
 def _blame_a_rank(

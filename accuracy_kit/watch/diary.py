@@ -1,5 +1,6 @@
 """All that a rank keeps and says: its curves, its incidents, and the end that `--stop-on` asks for."""
 
+import io
 import math
 import os
 import sys
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch.optim import Optimizer
 
+from accuracy_kit.capture import modules
 from accuracy_kit.capture.dtensors import local_or_itself
 from accuracy_kit.capture.recording import Recording
 from accuracy_kit.checks import GRADIENT_NORM, LOSS, is_sampled
@@ -145,7 +147,7 @@ class Diary:
         deadline = time.monotonic() + _TO_SAVE
         while _is_another_thread_saving() and time.monotonic() < deadline:
             time.sleep(0.1)
-        for stream in (sys.stdout, sys.stderr):
+        for stream in [sys.stdout, sys.stderr, *modules.live_instances(io.TextIOWrapper | io.BufferedWriter, False)]:
             with suppress(Exception):
                 stream.flush()
         self.disk.write(self._plan.folder.stop_mark(self._plan.launch), b"", PATIENCE)

@@ -17,6 +17,7 @@ from accuracy_kit.watch.taping import Taping
 from accuracy_kit_kernels.dispatch import unintercepted
 
 _FURTHER_REPLAYS = 2
+_WORTH_A_BACKWARD, _WHOLE_EVERY = 0.25, 10
 _LEADING = 4
 _MOST_SAVED = 1 << 28
 
@@ -54,18 +55,29 @@ class Inquiry:
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + idle < self._taping.memory_needed
 
-    def _replayed(self, passes: Sequence[Pass], is_traced: bool = False) -> list[Replay]:
+    @property
+    def wants_backward(self) -> bool:
+        """Where little of it repeats, most rechecks save its cost. A framework that gathers weights needs it."""
+        is_futile = self.repeats.backward_share < _WORTH_A_BACKWARD and self.rechecks % _WHOLE_EVERY
+        return not is_futile or self.needs_peers or self._has_talked
+
+    def _replayed(self, passes: Sequence[Pass], is_traced: bool = False, has_backward: bool = True) -> list[Replay]:
         taping = self._taping
-        replays = [Replay(taped, self._recording, taping.names, taping.witness, is_traced).run() for taped in passes]
+        replays = [
+            Replay(taped, self._recording, taping.names, taping.witness, is_traced).run(has_backward)
+            for taped in passes
+        ]
         self._has_talked |= any(replay.has_talked for replay in replays)
         return replays
 
     def look_into(self, passes: Sequence[Pass], account: Account, is_alarmed: bool, is_together: bool) -> bool:
         """Add to the account. Return whether any rank has something to tell."""
         self._taping.name_modules()
-        first = self._replayed(passes)
+        first = self._replayed(passes, has_backward=is_alarmed or self._taping.has_backward)
         self.failure = next(filter(None, (replay.failure for replay in first)), None)
-        comparisons = [] if self.failure else list(map(Comparison, passes, first))
+        comparisons = (
+            [] if self.failure else [Comparison(*pair, self.repeats.idle) for pair in zip(passes, first, strict=True)]
+        )
         flags = [self.repeats.is_suspicious(comparisons), bool(self.failure), self._has_talked]
         agreed = self._meeting.any_of(*flags) if is_together else None
         is_suspicious, has_failed, has_talked = agreed or flags
@@ -73,6 +85,7 @@ class Inquiry:
         if self.failure or (self.needs_peers and (has_failed or not agreed)):
             account["limits"].append(self.failure or "another rank could not compute the step again")
             return is_alarmed or is_suspicious
+        account["counts"] = [taped.samples for taped in passes]
         if is_alarmed or is_suspicious:
             self._look_closely(passes, comparisons, account, is_alarmed)
         if not is_alarmed and not account.get("fault"):
@@ -82,9 +95,10 @@ class Inquiry:
     def _learn(self, comparisons: Sequence[Comparison], replays: Sequence[Replay]) -> None:
         self.rechecks += 1
         self.repeats.learn(comparisons)
-        self._usual = {}
+        greatest: dict[str, float] = {}
         for replay in replays:
-            self._usual |= {label: max(size, self._usual.get(label, 0)) for label, size in replay.sizes.items()}
+            greatest |= {label: max(size, greatest.get(label, 0)) for label, size in replay.sizes.items()}
+        self._usual = greatest if self._taping.has_backward else self._usual | greatest
         if replays[0].last_weight is not None:
             self._taping.follow(replays[0].last_weight)
 

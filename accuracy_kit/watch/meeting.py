@@ -88,6 +88,9 @@ class Meeting:
                     return json.loads(outcome)
         return decide([own])
 
+    def go_alone(self) -> None:
+        self._store = None
+
     def leave(self) -> None:
         """So that the others need not wait for this rank even once."""
         store, self._store = self._store, None

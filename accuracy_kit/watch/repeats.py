@@ -2,7 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import takewhile
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +26,7 @@ _WITH_ATOMICS = (
     *("upsample", "embedding_bag", "cumsum", "ctc_loss", "grid_sampler", "nll_loss2d", "bincount", "histc", "pad1d"),
     *("pad2d", "pad3d", "rnn", "Compiled"),
 )
-_MOST_NAMED, _MOST_KNOWN = 3, 1 << 17
+_MOST_NAMED, _MOST_FORMS, _MOST_KNOWN = 3, 32, 1 << 17
 
 
 def _flat(sums: Sequence[dict[Key, np.ndarray]]) -> _Sums:
@@ -34,7 +36,7 @@ def _flat(sums: Sequence[dict[Key, np.ndarray]]) -> _Sums:
 class Comparison:
     """Of a real pass with its first replay."""
 
-    def __init__(self, taped: Pass, replay: Replay) -> None:
+    def __init__(self, taped: Pass, replay: Replay, idle: Collection[Key]) -> None:
         self.taped, self.replay = taped, replay
         probes = [*(call.probes for call in taped.calls if call.is_module), taped.probes]
         self.real, again = _flat([item.on_host() if item else {} for item in probes]), _flat(replay.sums)
@@ -43,8 +45,13 @@ class Comparison:
         self.odd = {name[1:] for name in ours.keys() | theirs.keys() if ours[name] != theirs[name]}
         self.shared = [place for place in self.real if place in again and place[1][:2] not in self.odd]
         self.differing = [place for place in self.shared if not np.array_equal(self.real[place], again[place])]
+        self.leave_out(idle)
         self.gaps = {_LOSS: _gap(taped.loss, replay.loss), _WITNESS: _gap(taped.witness, replay.witness)}
         self.is_far = (self.gaps[_LOSS] or 0) > _FAR[_LOSS]
+
+    def leave_out(self, keys: Collection[Key]) -> None:
+        self.shared = [place for place in self.shared if place[1] not in keys]
+        self.differing = [place for place in self.differing if place[1] not in keys]
 
 
 def _gap(one: torch.Tensor | float | None, other: torch.Tensor | float | None) -> float | None:
@@ -60,30 +67,45 @@ class Repeats:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._steady: set[Key | str] = set()
-        self._loose: set[Key] = set()
-        """Those that differ between replays, as after a sum by atomics. They may agree by chance."""
+        self._loose: set[tuple[Any, ...]] = set()
+        """Those that may differ between replays, as a sum by atomics does. They may also agree by chance."""
+        self.idle: set[Key] = set()
+        """What is saved, differs, and moves no output, as a batch norm's running statistics do."""
         self._forms: set[tuple[int, frozenset[tuple[str, str]]]] = set()
-        self.share = 0.0
-        """Of the latest recheck's results, those that repeated."""
+        self.share, self.backward_share = 0.0, 1.0
+        """Of the results of the latest whole recheck, those that could be judged."""
 
     def is_suspicious(self, comparisons: Sequence[Comparison]) -> bool:
-        return any(key in self._steady for item in comparisons for _, key in item.differing)
+        """Only a pass's first difference counts, since the others may follow from it."""
+        return any(self._is_steady(key) for item in comparisons for _, key in item.differing[:1])
+
+    def _is_steady(self, key: Key) -> bool:
+        return key in self._steady and _sort_of(key) not in self._loose
 
     def learn(self, comparisons: Sequence[Comparison]) -> None:
         """From a recheck that found no fault."""
         agreed: set[Key | str] = set()
         differed: set[Key | str] = set()
+        judged: list[Key] = []
         for item in comparisons:
-            agreed.update(key for _, key in item.shared)
-            differed.update(key for _, key in item.differing)
+            if all(key.kind != OUTPUT for _, key in item.differing):
+                self.idle.update(key for _, key in item.differing if key.kind == SAVED)
+                item.leave_out(self.idle)
+            keys, differing = [key for _, key in item.shared], {key for _, key in item.differing}
+            sound = list(takewhile(lambda key: key not in differing, keys))  # noqa: B023
+            agreed.update(sound)
+            differed.update(differing)
+            judged += takewhile(lambda key: _sort_of(key) not in self._loose, sound)
             for name, gap in item.gaps.items():
                 if gap is not None:
                     (agreed if gap <= _CLOSE[name] else differed).add(name)
-            if len(self._forms) < _MOST_NAMED**3:
+            if len(self._forms) < _MOST_FORMS:
                 self._forms.add((len(comparisons), frozenset(item.odd)))
-        known = self._steady if len(self._steady) < _MOST_KNOWN else set()
-        self._steady = (known | agreed) - differed - self._loose
-        self.share = len(agreed & self._steady) / max(len(agreed), 1)
+        self._steady = ((self._steady if len(self._steady) < _MOST_KNOWN else set()) | agreed) - differed
+        taken = Counter(key.kind for item in comparisons for _, key in item.real if key not in self.idle)
+        if taken[GRADIENT] or not self.share:
+            self.share = len(judged) / max(taken.total(), 1)
+            self.backward_share = sum(key.kind == GRADIENT for key in judged) / max(taken[GRADIENT], 1)
 
     def fault_in(
         self, number: int, count: int, first: Comparison, others: Sequence[Replay], traced: Replay, is_alarmed: bool
@@ -95,18 +117,19 @@ class Repeats:
             for name in first.gaps
         )
         loners = {place: _loner([run.get(place) for run in runs]) for place in first.differing}
-        self._loose.update(key for (_, key), loner in loners.items() if loner is None)
         order = {place: at for at, place in enumerate(first.shared)}
         is_timed = all(place in traced.writers for place in loners)
-        place = min(loners, key=lambda at: (traced.writers[at][0] * is_timed, order[at]), default=None)
-        if place and loners[place] is not None and place[1] in self._steady:
+        place = min(loners, key=lambda at: (traced.writers[at][0] if is_timed else 0, order[at]), default=None)
+        if place and loners[place] is None:
+            self._loose |= {_sort_of(place[1]), _sort_of(first.differing[0][1])}
+        elif place and self._is_steady(place[1]):
             key, operations = place[1], self._suspects(place, first, traced)
             is_unchanged = not first.replay.is_stateful and (count, frozenset(first.odd)) in self._forms
             is_local = is_confined(first.real[place], runs[1][place])
             # Memory that is never filled differs too, and goes nowhere.
             is_real = len(loners) > 1 or key.kind != SAVED or _is_filled(traced.writers.get(place, (0, None))[1])
             if not is_gone and self._may_vary(key, operations):
-                self._loose.add(key)
+                self._loose |= {_sort_of(key), _sort_of(first.differing[0][1])}
             elif is_gone or (is_real and (is_local or is_unchanged)):
                 return _origin(number, key, operations)
         return _origin(number, None, []) if is_gone else None
@@ -131,6 +154,11 @@ class Repeats:
         )
         is_compiled_forward = not operations and key.kind != GRADIENT
         return not is_compiled_forward and any(part in name for name in names for part in known)
+
+
+def _sort_of(key: Key) -> tuple[Any, ...]:
+    """What one backward function does in one layer, it does in all."""
+    return key[:2] if key.kind == GRADIENT else key
 
 
 def _is_filled(writer: Operation | None) -> bool:

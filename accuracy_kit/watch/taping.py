@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from accuracy_kit_kernels.dispatch import unintercepted
 
 _LEAST_BYTES, _SHARE_OF_MEMORY = 1 << 28, 100
 _IN_PLACE = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__")
+_VIEWS = ("T", "mT", "H", "mH", "real", "imag")
 _NO_STEP = ("backward", "register_hook", "retain_grad", "requires_grad_", "detach", "item", "__set__")
 
 
@@ -34,6 +36,8 @@ class Taping(Listener):
         super().__init__(recording)
         self.is_probing = self.wants_oddities = False
         """Whether to take checksums of every pass, and of one whose loss is odd."""
+        self.has_backward = True
+        """Whether the open step's recheck includes its backward passes."""
         self.names: dict[int, str] = {}
         self.passes: list[Pass] = []
         self.losses: list[float] = []
@@ -49,7 +53,7 @@ class Taping(Listener):
         self._call: Call | None = None
         self._pass: Pass | None = None
         self._undo = ExitStack()
-        self._tail = Tail(self._hear)
+        self._tail = Tail(partial(recording.shield.run, self._hear))
         self._undo.callback(self._tail.close)
         self._undo.enter_context(
             patching.replaced(patches.State, "function_mode", patches.State.function_mode or self._tail)
@@ -87,6 +91,13 @@ class Taping(Listener):
         self.passes, self.losses, self.has_overflowed = [], [], False
         return taken
 
+    def add_abandoned_loss(self) -> None:
+        """A script may have seen that a loss is not finite, and given up before its backward pass."""
+        losses = ((tensor, loss_among([tensor])) for tensor in self._tape.latest())
+        if spoiled := [tensor for tensor, loss in losses if loss is not None and not math.isfinite(loss)]:
+            self.wants_oddities = self.is_probing = False
+            self._begin_pass(spoiled[:1], [None])
+
     def begin_step(self, is_probing: bool) -> None:
         self.take()
         self._tape.clear()
@@ -99,6 +110,8 @@ class Taping(Listener):
 
     @unintercepted
     def before_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not self.recording.adapter.holds(module) and not _has_gradient((args, kwargs)):
+            return  # such as a transform of the data
         self._tail.switch_off()
         self._end_call()
         if self.has_graphs or self.has_overflowed or torch._C._are_functorch_transforms_active():
@@ -138,21 +151,27 @@ class Taping(Listener):
         return output
 
     def _hear(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[Any], None] | None:
-        if patches.thread.in_module or self.has_overflowed or getattr(function, "__name__", "") in _NO_STEP:
+        name, run = getattr(function, "__name__", ""), self.recording.shield.run
+        if patches.thread.in_module or self.has_overflowed or name in _NO_STEP:
             return None
-        return self.recording.shield.run(self._begin_function, function, args, kwargs)
+        if name == "__get__" and getattr(function.__self__, "__name__", "") not in _VIEWS:
+            return None
+        if name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")):
+            call = self._begin_function(function, args, kwargs, True)
+            return call and (lambda result: run(self._end, call, args[0] if result is None else result))
+        return partial(run, self._add_function, function, args, kwargs)
+
+    def _add_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        if _has_gradient(result) and (call := self._begin_function(function, args, kwargs, False)):
+            self._end(call, result)
 
     @unintercepted
-    def _begin_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _begin_function(self, function: Any, args: tuple[Any, ...], kwargs: Any, writes: bool) -> Call | None:
         is_aside = patches.is_recomputing() or patches.is_rehearsing() or graphs.is_capturing()
-        if is_aside or not any(tensor.requires_grad for tensor in found_in((args, kwargs))):
+        if is_aside or not _has_gradient((args, kwargs)):
             return None
-        name = getattr(function, "__name__", "")
-        writes = bool(args) and (name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")))
-        call = self._tape.begin(function, args, kwargs, current_line(), writes and isinstance(args[0], torch.Tensor))
-        return lambda result: self.recording.shield.run(
-            self._end, call, args[0] if writes and result is None else result
-        )
+        writes = writes and bool(args) and isinstance(args[0], torch.Tensor)
+        return self._tape.begin(function, args, kwargs, current_line(), writes)
 
     def _backward(self, request: dict[str, Any], run: Callable[[], Any]) -> Any:
         is_aside = patches.is_rehearsing() or graphs.is_capturing() or torch._C._current_graph_task_id() != -1
@@ -189,7 +208,7 @@ class Taping(Listener):
             self.memory_needed = self._memory_for_a_pass()
         if (self.is_probing or (is_odd and self.wants_oddities)) and taped.roots and losses.can_be_hooked():
             taped.probes = Probes(self.guarded)
-            taped.probes.follow(roots)
+            taped.probes.follow(roots, self.has_backward or is_odd)
 
     def _memory_in_use(self) -> int:
         return torch.cuda.memory_allocated(self._device) if self._device.type == "cuda" else 0
@@ -199,6 +218,10 @@ class Taping(Listener):
             return 0
         peak = torch.cuda.max_memory_allocated(self._device) - self._memory_at_start
         return min(peak, 2 * (self._memory_in_use() - self._memory_at_start))
+
+
+def _has_gradient(tree: Any) -> bool:
+    return any(tensor.requires_grad for tensor in found_in(tree))
 
 
 class _Graphs:

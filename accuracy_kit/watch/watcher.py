@@ -4,7 +4,6 @@ import dataclasses
 import math
 import os
 import socket
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -18,7 +17,7 @@ from accuracy_kit import patching
 from accuracy_kit.capture.adapters.base import parameters_of
 from accuracy_kit.capture.bus import Listener
 from accuracy_kit.capture.recording import Recording
-from accuracy_kit.capture.tensors import held_in, local_floats
+from accuracy_kit.capture.tensors import held_in
 from accuracy_kit.checks import GRADIENT_NORM, LOSS, Rise, Trend
 from accuracy_kit.watch import accounts
 from accuracy_kit.watch.accounts import Account
@@ -26,6 +25,7 @@ from accuracy_kit.watch.diary import Diary
 from accuracy_kit.watch.incidents import Incident
 from accuracy_kit.watch.inquiry import Inquiry, batch_of
 from accuracy_kit.watch.meeting import Meeting
+from accuracy_kit.watch.norms import Norm, values_of
 from accuracy_kit.watch.plan import NON_FINITE, SPIKE, UNREPEATABLE, Plan
 from accuracy_kit.watch.replay.tape import Pass
 from accuracy_kit.watch.stretches import Stretches
@@ -38,7 +38,7 @@ _CALM = 10
 """So many healthy updates in a row end an incident."""
 _MOST_SKIPS = 50
 _TURN = 3
-"""For how many updates a new epoch may show, since loaders fetch ahead."""
+"""For how many updates a new epoch or teacher may show, since loaders fetch ahead."""
 
 
 class Sentinel(Listener):
@@ -54,7 +54,8 @@ class Sentinel(Listener):
         self._taping = Taping(recording)
         recording.bus.add(self._taping)
         self._patches.callback(self._taping.close)
-        self._patches.enter_context(patching.wrapped(DataLoader, "__iter__", self._begin_epoch))
+        for owner, name in ((DataLoader, "__iter__"), (torch.nn.Module, "load_state_dict")):
+            self._patches.enter_context(patching.wrapped(owner, name, self._turn))
         self._inquiry = Inquiry(recording, self._taping, self._meeting)
         if not self._plan.explained_step:
             self._endings.callback(Stretches(recording, self._plan, self._diary, self._is_sound).close)
@@ -62,18 +63,28 @@ class Sentinel(Listener):
         for values in self._diary.earlier():
             for what, value in values.items():
                 self._trend(0, what).add(value)
-        self._measured: tuple[list[torch.Tensor], Any] | None = None
+        self._measured: tuple[Norm, Any] | None = None
         self._has_news, self._has_judged = False, False
         self._ongoing: set[str] = set()
-        self._faults: set[tuple[int | None, str | None]] = set()
+        self._fault: tuple[int | None, str | None] | None = None
+        """That of the latest recheck. It is told again only after a clean one."""
         self._counts: dict[int, int] = {}
         self._count = self._calm = self._skips = self._turning = 0
         self._begin_step()
 
     def close(self) -> None:
-        self._patches.close()
-        if self._process == os.getpid():
-            self._endings.close()
+        with self._patches:
+            if self._process == os.getpid():
+                self.recording.shield.run(self._look_last)
+                self._endings.close()
+
+    def _look_last(self) -> None:
+        """Many scripts end at a NaN by themselves, before any update."""
+        self._taping.add_abandoned_loss()
+        if self._taping.passes and not self._plan.explained_step and not self._is_known(NON_FINITE):
+            self._meeting.go_alone()
+            self._is_due, self._trends = False, {}
+            self._judge(0)
 
     def _give_up(self, earlier: Callable[[], None]) -> None:
         """The patches stay, and pass everything on, since the failure may have come in their midst."""
@@ -88,9 +99,10 @@ class Sentinel(Listener):
     def _trend(self, optimizer: int, what: str) -> Trend:
         return self._trends.get((optimizer, what)) or self._trends.setdefault((optimizer, what), Trend(what))
 
-    def _begin_epoch(self, original: Callable[..., Any], loader: Any) -> Any:
+    def _turn(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """An epoch begins, or a model such as a teacher gets other weights."""
         self._turning = _TURN
-        return original(loader)
+        return original(*args, **kwargs)
 
     def _begin_step(self) -> None:
         step, plan = self._step, self._plan
@@ -102,6 +114,7 @@ class Sentinel(Listener):
         can_repeat = not self.recording.adapter.why_no_rehearsal() and not self._inquiry.failure
         self._is_due = is_due and NON_FINITE not in self._ongoing
         self._taping.wants_oddities = can_repeat and not self._ongoing
+        self._taping.has_backward = self._inquiry.wants_backward
         self._taping.begin_step(self._is_due and can_repeat)
         self._has_judged = False
 
@@ -116,7 +129,7 @@ class Sentinel(Listener):
         if self._measured is None and not self._has_judged_all():
             is_of_all = type(norm) is torch.Tensor and len(parameters) >= len(parameters_of(*self.recording.optimizers))
             if is_of_all:
-                self._measured, self._count = ([norm], None), sum(item.grad is not None for item in parameters)
+                self._measured, self._count = (Norm([norm]), None), sum(item.grad is not None for item in parameters)
             else:
                 self._measure()
 
@@ -126,8 +139,8 @@ class Sentinel(Listener):
     @unintercepted
     def _measure(self) -> None:
         gradients, scale = self.recording.adapter.gradients_now(self.recording.optimizers)
-        tensors = [local for item in gradients if item is not None and (local := _values_of(held_in(item))) is not None]
-        self._measured, self._count = (_norms_of(tensors), scale), len(tensors)
+        tensors = [local for item in gradients if item is not None and (local := values_of(held_in(item))) is not None]
+        self._measured, self._count = (Norm.of(tensors), scale), len(tensors)
 
     def on_gradients(self) -> None:
         self._judge(0)
@@ -154,8 +167,8 @@ class Sentinel(Listener):
     def _check_weights(self) -> None:
         """An optimizer can spoil them from sound gradients, and a save would come before the next step."""
         pieces = self.recording.adapter.pieces("weight", parameters_of(*self.recording.optimizers))
-        tensors = [local for _, piece in pieces if (local := _values_of(held_in(piece))) is not None]
-        if math.isnan(_total(_norms_of(tensors))):
+        tensors = [local for _, piece in pieces if (local := values_of(held_in(piece))) is not None]
+        if math.isnan(Norm.of(tensors).total()):
             message = "the update has made NaNs of some weights, although the gradients were finite"
             self._diary.tell(Incident(NON_FINITE, self._step, message, self.recording.rank), is_writer=True)
             self._diary.stop()
@@ -176,7 +189,7 @@ class Sentinel(Listener):
         size = sum(batch.numel() for batch in batches if batch is not None) or 1
         if self._counts.setdefault(optimizer, self._count) != self._count:
             self._counts[optimizer], self._turning = self._count, _TURN
-        values = {GRADIENT_NORM: _total(norms) / float(1 if scale is None else scale)}
+        values = {GRADIENT_NORM: norms.total() / float(1 if scale is None else scale)}
         values |= {LOSS: sum(losses)} if losses else {}
         symptom, rise, is_skipped = self._symptom(optimizer, values, size)
         is_forced = self._step == self._plan.explained_step
@@ -190,7 +203,6 @@ class Sentinel(Listener):
         incident = None
         if is_alarmed or is_due:
             account = self._account(symptom if is_new else None, rise, values, losses)
-            account["counts"] = [0 if batch is None else len(batch) for batch in batches]
             incident = self._inquire(passes, account, obstacle, is_alarmed, agreed is not None)
         self._calm, self._turning = 0 if is_unwell else self._calm + 1, max(self._turning - 1, 0)
         if self._calm >= _CALM:
@@ -257,6 +269,7 @@ class Sentinel(Listener):
             has_news = inquiry.look_into(passes, account, is_alarmed, is_together)
         self._diary.note_obstacle(obstacle or inquiry.failure)
         if not has_news:
+            self._fault = None
             return None
         is_forced = self._step == self._plan.explained_step
 
@@ -271,38 +284,12 @@ class Sentinel(Listener):
     def _report(self, incident: Incident, writer: int, passes: list[Pass]) -> Incident:
         self._ongoing.update(filter(None, [incident.symptom if incident.code == UNREPEATABLE else incident.code]))
         fault = incident.rank, incident.operator
-        if incident.code != UNREPEATABLE or incident.symptom or fault not in self._faults:
+        if incident.code != UNREPEATABLE or incident.symptom or fault != self._fault:
             is_writer = writer == self.recording.rank
             self._diary.tell(incident, is_writer, batch_of(passes, self._taping.names) if is_writer else None)
             if self._diary.stops_for(incident):
                 self._meeting.any_of()  # torchrun would end the writer as soon as another rank is gone
                 self._diary.stop()
         if incident.code == UNREPEATABLE:
-            self._faults.add(fault)
+            self._fault = fault
         return incident
-
-
-def _values_of(gradient: torch.Tensor) -> torch.Tensor | None:
-    if gradient.is_sparse:
-        gradient = gradient._values()
-    elif gradient.is_complex() and type(gradient) is torch.Tensor:
-        gradient = torch.view_as_real(gradient.resolve_conj())
-    local = local_floats(gradient)
-    return local if local is not None and local.numel() and local.element_size() > 1 else None
-
-
-@unintercepted
-@torch.no_grad()
-def _norms_of(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """One for each device and dtype. Nothing waits for them yet."""
-    alike = defaultdict(list)
-    for tensor in tensors:
-        alike[tensor.device, torch.promote_types(tensor.dtype, torch.float32), tensor.dtype].append(tensor)
-    parts = (torch._foreach_norm(own, 2, dtype=wide) for (_, wide, _), own in alike.items())
-    return [torch.linalg.vector_norm(torch.stack(part)) for part in parts]
-
-
-@unintercepted
-def _total(norms: Sequence[torch.Tensor]) -> float:
-    values = [norm.item() for norm in norms]
-    return math.nan if any(map(math.isnan, values)) else math.hypot(*values)

@@ -192,6 +192,10 @@ def megatron():
 
 
 torch.manual_seed(0)
+if options.device == "cuda":  # or two runs would differ by themselves
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True)
+    sys.modules["torch._inductor.config"].triton.autotune_pointwise = False
 trained = {"trainer": trainer, "deepspeed": deepspeed, "megatron": megatron}.get(options.framework, loop)()
 held = [getattr(item, "ds_tensor", getattr(item, "_local_tensor", item)) for item in trained.parameters()]
 bits = b"".join(item.detach().float().cpu().numpy().tobytes() for item in [*held, torch.get_rng_state()])

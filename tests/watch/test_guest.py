@@ -131,7 +131,20 @@ def test_stop_on_ends_the_job_before_it_saves_and_the_hook_gets_the_incident(tmp
     assert json.loads((tmp_path / "told.json").read_text()) == found
     assert (tmp_path / "steps").read_text() == "12\n"
     assert (found["samples"], found["module"]) == ([3], "0")
-    assert "when the model got them" in found["cause"]
+    assert "was given it" in found["cause"]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "guard",
+    [
+        {"each_step": f"{NAN}; assert (loss := model(x).sum()).isfinite()"},
+        {"each_step": NAN, "before_update": "nn.utils.clip_grad_norm_(model.parameters(), 1, error_if_nonfinite=True)"},
+    ],
+)
+def test_a_nan_at_which_the_script_gives_up_is_explained(guard, tmp_path):
+    _, (found,) = watch(tmp_path, loop(tmp_path, 20, **guard), expect=1, quoting=True)
+    assert (found["code"], found["step"], found["samples"]) == ("non-finite", 12, [3])
 
 
 @pytest.mark.sweep

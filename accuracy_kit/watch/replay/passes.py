@@ -55,7 +55,7 @@ class Replay:
         self.taints: list[Taint] = []
         self.writers: dict[tuple[int, Key], tuple[int, Operation | None]] = {}
         self.layer_of: dict[str, str | None] = {}
-        axes = Axes(taped.batch, recording.adapter.is_sequence_first)
+        axes = Axes(taped, recording.adapter.is_sequence_first)
         self.flow = Flow(self._where, axes) if is_traced else None
         self.shares = Shares(axes, self._guarded) if is_traced else None
         self._probes: list[Probes] = []
@@ -63,16 +63,16 @@ class Replay:
         self._leaves: dict[Any, torch.Tensor] = {}
         self._running: list[str] = []
         self._function: str | None = None
-        self._line, self._depth = "", 0
+        self._line, self._depth, self._thread = "", 0, threading.get_ident()
 
-    def run(self) -> "Replay":
+    def run(self, has_backward: bool = True) -> "Replay":
         """A failure is this replay's alone. An observer's does not cut it short, since other ranks may take part."""
         tensors, python = TensorState(), PythonState()
         tensors.around = self._on_operator if self.flow else None
         with _signals_deferred():
             try:
                 with self._apart(tensors, python):
-                    self._compute()
+                    self._compute(has_backward)
             except Exception as error:
                 self._fail(error)
         self.has_talked = tensors.has_talked
@@ -85,15 +85,16 @@ class Replay:
     def _apart(self, tensors: TensorState, python: PythonState) -> Iterator[None]:
         adapter = self._recording.adapter
 
-        def put_back() -> None:
-            self.is_stateful = any([python.put_back(), tensors.put_back()])
+        def put_back(state: TensorState | PythonState) -> None:
+            self.is_stateful |= state.put_back()
 
         with ExitStack() as stack:
             stack.enter_context(patches.Inside(patches.State, "is_rehearsing"))
             stack.enter_context(patches.Inside(self._recording, "is_muted"))
             stack.callback(Generators().put_back)
             stack.callback(adapter.situation())
-            stack.callback(put_back)
+            stack.callback(put_back, tensors)
+            stack.callback(put_back, python)
             for _, module in modules.modules_of(adapter.models):
                 python.note_module(module)
                 tensors.note_module(module, not adapter.gathers_weights())
@@ -136,7 +137,7 @@ class Replay:
         self._probes.append(Probes(self._guarded, functools.partial(self._on_probe, len(self._probes))))
         return self._probes[-1]
 
-    def _compute(self) -> None:
+    def _compute(self, has_backward: bool) -> None:
         taped, values = self._taped, dict[Slot, torch.Tensor]()
         last_uses = {slot: call for call in taped.calls for slot in found_in(call.arguments, Slot)}
         for call in taped.calls:
@@ -158,8 +159,9 @@ class Replay:
             upstream = [torch.zeros_like(root) for root in roots]
         values.clear()
         self._note_taints(roots, Site(LOSS, None, ""))
-        self._guarded(self._new_probes().follow)(roots if taped.roots else [])
-        torch.autograd.backward(roots, upstream)
+        self._guarded(self._new_probes().follow)(roots if taped.roots else [], has_backward)
+        if has_backward:
+            torch.autograd.backward(roots, upstream)
 
     def _call(self, call: Call, values: Mapping[Slot, torch.Tensor]) -> list[torch.Tensor]:
         args, kwargs = rebuilt(
@@ -181,6 +183,8 @@ class Replay:
         return self._running[-1] if self._running else None, line or self._line, self._function
 
     def _module_call(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != self._thread:
+            return original(module, *args, **kwargs)
         self._running.append(name := name_of(module, self._names))
         function, self._function = self._function, None
         try:
@@ -192,12 +196,20 @@ class Replay:
         return output
 
     def _after_module(self, name: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        if vars(module).get("batch_first") is False and args:
+            self._learn_axis(args[0])
         if self.shares:
             self.shares.after_module(name, module, args, output)
         if not self._depth and self._probes:
             self._probes[-1].after_module(name, output)
             if modules.has_weights(module):
                 self._note_size(name, next(found_in(output), None))
+
+    def _learn_axis(self, sequence: Any) -> None:
+        """A layer takes time first. So does the batch, if it has the same two sizes."""
+        batch = self._taped.batch
+        if batch is not None and getattr(sequence, "ndim", 0) == 3 and sequence.shape[:2] == batch.shape[:2]:
+            self._taped.sample_axis = 1 if batch.shape[0] != batch.shape[1] else None
 
     def _apply(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         with patching.replaced(self, "_function", function.__name__):
@@ -230,7 +242,7 @@ class Replay:
 
     def _backward(self, request: dict[str, Any], run: Callable[..., Any]) -> Any:
         """A reentrant checkpoint starts passes of its own, and reads its inputs' gradients off them."""
-        if not request.get("accumulate_grad"):
+        if not request.get("accumulate_grad") or threading.get_ident() != self._thread:
             return run()
         nodes = nodes_of([root.grad_fn for root in request["tensors"]])
         ends = list(filter(is_end, nodes))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,7 +49,7 @@ class Probes:
         for part, tensor in tensors_in("", output):
             self._take(Key(OUTPUT, name, self._counts[name], part), tensor)
 
-    def follow(self, roots: Sequence[torch.Tensor]) -> None:
+    def follow(self, roots: Sequence[torch.Tensor], has_backward: bool = True) -> None:
         """Read what the forward pass has saved for the backward, and then the gradients as they are computed."""
         counts, seen = Counter[str](), set[tuple[int, ...]]()
         self.after_module(LOSS, list(roots))
@@ -60,6 +61,8 @@ class Probes:
                 if (memory := (tensor.data_ptr(), tensor.numel())) not in seen:
                     seen.add(memory)
                     self._take(Key(SAVED, name, counts[name], part), tensor)
+            if not has_backward:
+                continue
             # A fused kernel adds to `main_grad` itself, and returns memory that was never filled.
             is_real = [not (is_end(end) and hasattr(end.variable, "main_grad")) for end, _ in node.next_functions]
             node.register_hook(self._guarded(partial(self._after_node, name, counts[name], is_real)))
@@ -72,7 +75,7 @@ class Probes:
     @unintercepted
     def _take(self, key: Key, tensor: torch.Tensor) -> None:
         local = local_floats(tensor)
-        if local is not None and local.numel() and (sums := _checksums(local.detach())) is not None:
+        if local is not None and local.numel() and (sums := _checksums(local.data)) is not None:
             self._sums[key] = sums
             if self._on_probe:
                 self._on_probe(key, local)
@@ -83,8 +86,13 @@ class Probes:
         if not self._sums:
             return {}
         parts = list(self._sums.values())
-        joined = torch.cat([part.to(parts[0].device) for part in parts]).cpu().numpy()
-        return dict(zip(self._sums, np.split(joined, np.cumsum([len(part) for part in parts])[:-1]), strict=True))
+        if len({part.device for part in parts}) > 1:
+            parts = [part.cpu() for part in parts]
+        joined, ends = (
+            torch._utils._flatten_dense_tensors(parts).cpu().numpy(),
+            accumulate(map(torch.Tensor.numel, parts)),
+        )
+        return {key: joined[start:end] for key, (start, end) in zip(self._sums, pairwise([0, *ends]), strict=True)}
 
 
 def nodes_of(roots: Sequence[Any]) -> list[Any]:
@@ -129,18 +137,20 @@ def _is_of_a_weight(tensor: torch.Tensor) -> bool:
 
 def _checksums(tensor: torch.Tensor) -> torch.Tensor | None:
     """Integer sums over a grid. Any flipped bit changes one, and they show whether a change is confined."""
+    count, size = tensor.numel(), tensor.element_size()
     if not tensor.is_contiguous():
         tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-        if not tensor.is_contiguous() and tensor.numel() > _MOST_COPIED:
+        if not tensor.is_contiguous() and count > _MOST_COPIED:
             return None
-    flat, size = tensor.contiguous().view(-1), tensor.element_size()
-    is_aligned = not (flat.nbytes % 4 or flat.storage_offset() * size % 4) and len(flat) > _WHOLE
-    words = flat.as_strided(flat.shape, (1,)).view(torch.int32 if size >= 4 or is_aligned else _WORDS[size])
-    if len(words) <= _WHOLE:
+        tensor = tensor.contiguous()
+    is_packed = size >= 4 or (count > _WHOLE and not (count * size % 4 or tensor.storage_offset() * size % 4))
+    count = count * size // 4 if is_packed else count
+    words = tensor.as_strided((tensor.numel(),), (1,)).view(torch.int32 if is_packed else _WORDS[size])
+    if count <= _WHOLE:
         return words.to(torch.int32, copy=True)
-    rest = len(words) % _GRID**2
-    sums = (words[:-rest] if rest else words).view(_GRID, -1, _GRID).sum(1, dtype=torch.int32).view(-1)
-    return torch.cat([sums, words[-rest:].to(torch.int32)]) if rest else sums
+    depth, rest = divmod(count, _GRID**2)
+    sums = words.as_strided((_GRID, depth, _GRID), (depth * _GRID, _GRID, 1)).sum(1, dtype=torch.int32)
+    return torch.cat([sums.view(-1), words[-rest:].to(torch.int32)]) if rest else sums
 
 
 def is_confined(one: np.ndarray, other: np.ndarray) -> bool:

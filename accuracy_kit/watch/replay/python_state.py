@@ -5,7 +5,6 @@ change elsewhere meanwhile stays changed.
 """
 
 import builtins
-import copy
 import dis
 import gc
 import io
@@ -14,7 +13,7 @@ import os
 import random
 import sys
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -26,12 +25,12 @@ import torch
 from torch import nn
 
 from accuracy_kit import patching
-from accuracy_kit.errors import UnableError
+from accuracy_kit.watch.replay.stand_ins import StandIn, needs_one
 
 _LIBRARIES = {"torch", "triton", "numpy", "numba", "deepspeed", "accuracy_kit", "accuracy_kit_kernels"}
 _LIBRARIES |= sys.stdlib_module_names
-_PLAIN = (torch.Tensor, str, bytes, int, float, type(None), torch.dtype, torch.device)
-_DEPTH, _MOST_ITEMS, _MOST_FOLLOWED, _MOST_BYTES = 5, 1 << 17, 16, 1 << 24
+_PLAIN = (torch.Tensor, str, bytes, int, float, type(None), torch.dtype, torch.device, StandIn)
+_DEPTH, _MOST_ITEMS, _MOST_FOLLOWED, _MOST_BYTES = 12, 1 << 17, 64, 1 << 24
 _ABSENT = object()
 
 
@@ -61,21 +60,12 @@ def _is_library(home: object) -> bool:
     return str(home).partition(".")[0] in _LIBRARIES or str(home).startswith("megatron.core.distributed")
 
 
-class _Spent:
-    """Stands in for an iterator that cannot be rewound."""
-
-    def __iter__(self) -> "_Spent":
-        return self
-
-    def __next__(self) -> Any:
-        raise UnableError("the forward pass takes from an iterator, which cannot be rewound")
-
-
 class PythonState:
     def __init__(self) -> None:
         self._undo: dict[Any, Callable[[], bool]] = {}
         """Each tells whether it found a change."""
         self._walked: set[tuple[int, int]] = set()
+        self._new: set[int] = set()
         self._is_theirs: dict[CodeType, bool] = {}
         self._thread = threading.get_ident()
 
@@ -83,8 +73,9 @@ class PythonState:
     def following(self) -> Iterator[None]:
         earlier = sys.gettrace()
         with ExitStack() as undo:
-            for owner, name in ((builtins, "print"), (logging.Logger, "handle"), (torch, "save")):
-                undo.enter_context(patching.wrapped(owner, name, self._muted))
+            undo.enter_context(patching.wrapped(logging.Logger, "handle", self._muted))
+            for owner, name in ((builtins, "print"), (torch, "save")):
+                undo.enter_context(patching.replaced(owner, name, partial(self._muted, getattr(owner, name))))
             for opener in (builtins, io):
                 undo.enter_context(patching.wrapped(opener, "open", self._open))
             undo.callback(sys.settrace, earlier)
@@ -93,7 +84,10 @@ class PythonState:
 
     def put_back(self) -> bool:
         """Whether anything had changed."""
-        changes = [undo() for undo in reversed(self._undo.values())]
+        changes: list[bool] = []
+        with ExitStack() as stack:  # one that fails must not keep the others from their work
+            for undo in self._undo.values():
+                stack.callback(lambda undo: changes.append(undo()), undo)
         self._undo.clear()
         return any(changes)
 
@@ -114,17 +108,23 @@ class PythonState:
         code = frame.f_code
         if (is_theirs := self._is_theirs.get(code)) is None:
             is_theirs = self._is_theirs[code] = not _is_library(frame.f_globals.get("__name__"))
-        if not is_theirs or code.co_name in ("__init__", "<module>"):  # what those set is new
+        if not is_theirs or code.co_name == "<module>":
             return
-        names = _names_in(code)
+        names, given = _names_in(code), dict(frame.f_locals)
+        if code.co_name == "__init__" and code.co_argcount:
+            self._new.add(id(given.get(code.co_varnames[0])))
         for name in names.globals_set:
             self._note_entry(frame.f_globals, name)
         self._walk_entries(frame.f_globals, names, _DEPTH)
-        for value in list(frame.f_locals.values()):
-            self._walk(value, names, _DEPTH)
-        if names.sets_a_cell:
-            for function in _functions_of(code):
-                self._note_cells(function)
+        for name, value in given.items():
+            # A plain container that is passed is either new, or was reached by the caller.
+            if name in code.co_freevars or type(value) not in (list, dict, tuple):
+                self._walk(value, names, _DEPTH)
+        enclosed = [name for name in code.co_freevars if needs_one(given.get(name))]
+        for function in _functions_of(code) if names.sets_a_cell or enclosed else ():
+            self._note_cells(function)
+        for name in enclosed:
+            frame.f_locals[name] = StandIn(given[name])  # Python copies that into the cell
 
     def note_module(self, module: nn.Module) -> None:
         """Its attributes may also be set by `setattr` or `register_buffer`."""
@@ -132,7 +132,7 @@ class PythonState:
             self._note_container(table)
 
     def _walk(self, value: Any, names: _Names, depth: int) -> None:
-        if isinstance(value, _PLAIN) or not depth or (id(value), id(names)) in self._walked:
+        if isinstance(value, _PLAIN) or not depth or id(value) in self._new or (id(value), id(names)) in self._walked:
             return
         self._walked.add((id(value), id(names)))
         if isinstance(value, list | dict | set | deque | tuple):
@@ -141,6 +141,9 @@ class PythonState:
             items = list(dict.values(value) if isinstance(value, dict) else value) if len(value) <= 1024 else []
             for item in [item for item in items if not isinstance(item, _PLAIN)][:_MOST_FOLLOWED]:
                 self._walk(item, names, depth - 1)
+            if type(value) is dict:
+                for key in [key for key, item in zip(value, items, strict=False) if needs_one(item)]:
+                    self._stand_in(value, key, value[key])
         elif isinstance(value, np.ndarray | np.random.Generator | np.random.RandomState | random.Random):
             self._note_numbers(value)
         elif isinstance(value, type):
@@ -170,27 +173,20 @@ class PythonState:
             value = table.get(name)
             if isinstance(value, _PLAIN):
                 continue
-            if hasattr(type(value), "__next__") and (id(table), name) not in self._undo:
+            if needs_one(value):
                 self._stand_in(table, name, value)
             else:
                 self._walk(value, names, depth)
 
-    def _stand_in(self, table: dict[str, Any], name: str, value: Any) -> None:
-        """For a file that is written, or an iterator."""
-        if isinstance(value, io.IOBase):
-            is_written = not value.closed and value.writable()
-            twin: Any = (
-                (io.StringIO() if isinstance(value, io.TextIOBase) else io.BytesIO()) if is_written else _Spent()
-            )
-        else:
-            twin = copy.copy(value) if type(value).__module__ == "itertools" and "count" in repr(value) else _Spent()
-        table[name] = twin
+    def _stand_in(self, table: Any, name: str, value: Any) -> None:
+        table[name] = twin = StandIn(value)
 
         def undo() -> bool:
-            table[name] = value
-            return not isinstance(twin, io.IOBase | _Spent)
+            if table.get(name) is twin:
+                table[name] = value
+            return twin.has_counted
 
-        self._undo[id(table), name] = undo
+        self._undo[id(twin)] = undo
 
     def _note_entry(self, table: dict[str, Any], name: str) -> None:
         before = table.get(name, _ABSENT)
@@ -224,6 +220,8 @@ class PythonState:
 
 def _table_of(value: Any) -> Any:
     """Without running a `__getattr__` of the script's."""
+    if isinstance(value, threading.local):
+        return vars(value)
     try:
         return object.__getattribute__(value, "__dict__")
     except AttributeError:
@@ -251,7 +249,7 @@ def _reset(owner: Any, name: str, before: Any) -> bool:
 
 
 def _contents(container: Any) -> list[Any]:
-    return [*container, *dict.values(container)] if isinstance(container, dict) else list(container)
+    return [*dict.keys(container), *dict.values(container)] if isinstance(container, dict) else list(container)
 
 
 def _refill(container: Any, before: list[Any]) -> bool:
@@ -260,11 +258,11 @@ def _refill(container: Any, before: list[Any]) -> bool:
         return False
     if isinstance(container, dict):
         entries = dict(zip(before[: len(before) // 2], before[len(before) // 2 :], strict=True))
+        base: Any = OrderedDict if isinstance(container, OrderedDict) else dict  # a subclass may refuse, or count
         for key in container.keys() - entries.keys():
-            del container[key]
+            base.__delitem__(container, key)
         for key, item in entries.items():
-            if dict.get(container, key, _ABSENT) is not item:
-                container[key] = item
+            base.__setitem__(container, key, item)
     else:
         container.clear()
         container.update(before) if isinstance(container, set) else container.extend(before)

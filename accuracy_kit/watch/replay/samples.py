@@ -10,6 +10,7 @@ from torch import nn
 
 from accuracy_kit.capture import modules
 from accuracy_kit.capture.tensors import local_floats, tensors_in
+from accuracy_kit.watch.replay.tape import Pass
 from accuracy_kit_kernels.dispatch import unintercepted
 
 aten = torch.ops.aten
@@ -28,9 +29,11 @@ _PLACE_OF_REDUCTION = {
 class Axes:
     """Finds the samples in a tensor, from the shape of the batch."""
 
-    def __init__(self, batch: torch.Tensor | None, is_sequence_first: bool) -> None:
-        self.count, self._is_sequence_first = 0 if batch is None else len(batch), is_sequence_first
-        length = 1 if batch is None or batch.ndim < 2 else batch.shape[1]
+    def __init__(self, taped: Pass, is_sequence_first: bool) -> None:
+        """A framework's activations may be `is_sequence_first` although its batches are not."""
+        self.count, batch = taped.samples, taped.batch
+        self._is_time_major, self._is_sequence_first = taped.sample_axis == 1, is_sequence_first
+        length = 1 if batch is None or batch.ndim < 2 else batch.shape[not self._is_time_major]
         self._flattened = (self.count * length, self.count * (length - 1))
 
     def rows(self, tensor: torch.Tensor) -> torch.Tensor | None:
@@ -38,11 +41,16 @@ class Axes:
         if not self.count or not tensor.ndim or not tensor.numel():
             return None
         tensor = tensor.detach()
-        for axis in (1, 0) if self._is_sequence_first and tensor.ndim == 3 else (0, 1):
-            if axis < tensor.ndim and tensor.shape[axis] == self.count and (not axis or tensor.ndim > 2):
+        is_second = self._is_time_major or (self._is_sequence_first and tensor.ndim == 3)
+        for axis in (1, 0) if is_second else (0, 1)[: 1 + (tensor.ndim > 2)]:
+            is_tokens = axis and self._is_time_major and len(tensor) in self._flattened
+            if axis < tensor.ndim and tensor.shape[axis] == self.count and not is_tokens:
                 return tensor.movedim(axis, 0)
-        is_flattened = len(tensor) in self._flattened and (tensor.ndim == 1 or not self._is_sequence_first)
-        return tensor.unflatten(0, (self.count, -1)) if is_flattened else None
+        if len(tensor) not in self._flattened or (self._is_sequence_first and tensor.ndim > 1):
+            return None
+        if self._is_time_major:
+            return tensor.unflatten(0, (-1, self.count)).movedim(1, 0)
+        return tensor.unflatten(0, (self.count, -1))
 
     @unintercepted
     def not_finite(self, tensor: torch.Tensor) -> list[int] | None:

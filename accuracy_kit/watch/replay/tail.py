@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode, handle_torch_function
-from torch.utils._device import DeviceContext
 
 from accuracy_kit import patching
 
@@ -45,7 +44,8 @@ class Tail(TorchFunctionMode):
         """It goes below the script's own modes, since each of those takes off whatever lies on top when it ends."""
         if self._thread is None:
             self._thread, modes = threading.get_ident(), _taken_off()
-            place = int(bool(modes) and isinstance(modes[0], DeviceContext))
+            # Only the default device's mode insists on the bottom.
+            place = int(bool(modes) and modes[0] is getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None))
             _put_on([*modes[:place], self, *modes[place:]])
 
     def switch_off(self) -> None:

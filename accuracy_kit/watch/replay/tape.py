@@ -35,35 +35,31 @@ class Kept:
     """Any other tensor. A small one is also copied, since loops reuse their buffers."""
 
     def __init__(self, tensor: torch.Tensor, is_written: bool = False) -> None:
-        self._is_weight = isinstance(tensor, nn.Parameter)
-        self._identity = (id(tensor), _address_of(tensor)) if tensor.requires_grad else None
-        self.tensor = tensor if self._is_weight else tensor.detach()
         is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
+        self._identity = (id(tensor), tensor.data_ptr() if is_plain else 0) if tensor.requires_grad else None
+        self.tensor = tensor.detach() if is_plain else tensor
         self.size = tensor.nbytes if is_plain else 0
         self._copy = self.tensor.clone() if is_plain and (is_written or self.size <= _MOST_COPIED) else None
-        self._version = 0 if tensor.is_inference() else tensor._version
+        self._version = tensor._version if is_plain and not tensor.is_inference() else None
+
+    def as_it_was(self, leaves: dict[Any, torch.Tensor]) -> torch.Tensor:
+        """One that needs a gradient becomes one of the replay's `leaves`, however often it is used."""
+        if isinstance(self.tensor, nn.Parameter):
+            return self.tensor
+        tensor = self._unchanged()
+        return leaves.setdefault(self._identity, tensor.detach().requires_grad_()) if self._identity else tensor
 
     @unintercepted
-    def as_it_was(self, leaves: dict[Any, torch.Tensor]) -> torch.Tensor:
-        """The tensor itself if it is unchanged, since a kernel's bits may depend on its strides.
-
-        One that needs a gradient becomes one of the replay's `leaves`, however often it is used.
-        """
-        tensor = self.tensor
-        if self._is_weight:
-            return tensor
+    def _unchanged(self) -> torch.Tensor:
+        """The tensor itself if it can be, since a kernel's bits may depend on its strides."""
         if self._copy is not None:
-            tensor = tensor if torch.equal(tensor, self._copy) else self._copy.clone()
-        elif not tensor.is_inference() and tensor._version != self._version:
+            return self.tensor if torch.equal(self.tensor, self._copy) else self._copy.clone()
+        if self._version is not None and self._version != self.tensor._version:
             raise UnableError("the script has overwritten a large input of the step since")
-        return leaves.setdefault(self._identity, tensor.detach().requires_grad_()) if self._identity else tensor
+        return self.tensor
 
     def as_saved(self) -> torch.Tensor:
         return (self.tensor if self._copy is None else self._copy).to("cpu", copy=True)
-
-
-def _address_of(tensor: torch.Tensor) -> int:
-    return tensor.data_ptr() if type(tensor) is torch.Tensor and tensor.layout == torch.strided else 0
 
 
 class Generators:
@@ -118,10 +114,17 @@ class Pass:
     witness: torch.Tensor | None = None
     """The norm of the gradient that the first layer got on this rank, before any sum over ranks."""
     probes: Probes | None = None
+    sample_axis: int | None = 0
+    """Of the batch. A replay may learn better, or that it cannot be told."""
+
+    @property
+    def samples(self) -> int:
+        batch = self.batch
+        return 0 if batch is None or self.sample_axis is None else batch.shape[self.sample_axis]
 
     @property
     def batch(self) -> torch.Tensor | None:
-        """The input whose leading dimension counts the samples."""
+        """The first input of the first module."""
         for call in (call for call in self.calls if call.is_module):
             tensors = [kept.tensor for kept in found_in(call.arguments, Kept) if kept.tensor.ndim]
             if tensors := [tensor for tensor in tensors if not tensor.is_nested and tensor.numel()]:
@@ -150,20 +153,22 @@ class Tape:
         known = self._slots.get(id(tensor))
         return known[1] if known and known[0]() is tensor else None
 
-    def keep(self, tensor: torch.Tensor, is_written: bool = False) -> Kept:
-        kept = Kept(tensor, is_written)
-        self._bytes += kept.size
-        return kept
+    def latest(self) -> list[torch.Tensor]:
+        """What the calls since the last backward pass have returned and the script still holds, the newest first."""
+        results = {slot for call in self._calls[self._since_backward :] for slot in call.results}
+        held = [(slot, tensor) for reference, slot in self._slots.values() if (tensor := reference()) is not None]
+        return [tensor for slot, tensor in sorted(held, key=lambda pair: -pair[0].number) if slot in results]
 
     def begin(self, function: Any, args: Sequence[Any], kwargs: Any, line: str, writes: bool = False) -> Call:
         target = args[0] if writes else None
-        arguments = rebuilt(lambda item: self.slot_of(item) or self.keep(item, item is target), (tuple(args), kwargs))
+        arguments = rebuilt(lambda item: self.slot_of(item) or Kept(item, item is target), (tuple(args), kwargs))
         return Call(function, arguments, line, written=self.slot_of(target) if target is not None else None)
 
     def end(self, call: Call, result: Any) -> None:
         call.results = [self._new_slot(tensor) if tensor.requires_grad else None for tensor in found_in(result)]
         if any(call.results):
             self._calls.append(call)
+            self._bytes += sum(kept.size for kept in found_in(call.arguments, Kept))
 
     def _new_slot(self, tensor: torch.Tensor) -> Slot:
         self._count += 1
@@ -183,7 +188,9 @@ class Tape:
                 calls.append(call)
                 needed.update(sources := list(found_in(call.arguments, Slot)))
                 memories.update(slot.memory for slot in sources)
-        return Pass(calls[::-1], slots, [None if item is None else self.keep(item) for item in upstream])
+        kept = [None if item is None else Kept(item) for item in upstream]
+        self._bytes += sum(item.size for item in kept if item)
+        return Pass(calls[::-1], slots, kept)
 
 
 def _is_first(call: Call) -> bool:

@@ -1,0 +1,112 @@
+"""Models whose state, axes or outputs are not the plainest get the same answers."""
+
+import subprocess
+
+import pytest
+
+import warm
+from watching import endings, job, watch
+
+pytestmark = pytest.mark.sweep
+NORMED = """
+import os, sys, torch
+from torch import nn
+torch.manual_seed(0)
+
+def flip(module, args, output):
+    if os.environ.pop("ARMED", None):
+        output.detach().numpy().view("int32")[0, 0] ^= 1 << 22
+
+model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 16), nn.Linear(16, 1))
+run = torch.compile(model, backend="aot_eager") if sys.argv[1:] else model
+if run is model:
+    model[3].register_forward_hook(flip)
+optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+for step in range(1, 51):
+    x = torch.randn(16, 8)
+    y = x[:, :1].sin()
+    os.environ.update({"ARMED": "1"} if step in (10, 30) else {})
+    y[4] *= 300 if step == 45 else 1
+    nn.functional.mse_loss(run(x), y).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+TIME_FIRST = """
+import torch
+from torch import nn
+torch.manual_seed(0)
+recurrent, head = nn.GRU(4, 16), nn.Linear(16, 1)
+optimizer = torch.optim.AdamW([*recurrent.parameters(), *head.parameters()], 3e-3)
+for step in range(1, 46):
+    x = torch.randn(12, 6, 4)
+    y = x[..., :1].sin()
+    y[:, 4] += 50 * (step == 25)
+    x[9, 2, 0] *= float("nan") if step == 45 else 1
+    nn.functional.mse_loss(head(recurrent(x)[0]), y).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+TARGET_NETWORK = """
+import copy, torch
+from torch import nn
+torch.manual_seed(0)
+values = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 1))
+target, optimizer = copy.deepcopy(values), torch.optim.Adam(values.parameters(), 1e-3)
+for step in range(1, 451):
+    x = torch.randn(64, 4)
+    with torch.no_grad():
+        y = 1 + 0.2 * x[:, :1] + 0.95 * target(x + 0.1 * torch.randn(64, 4))
+    nn.functional.smooth_l1_loss(values(x), y).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    if step % 200 == 0:
+        target.load_state_dict(values.state_dict())
+"""
+RESNET = """
+import hashlib, torch, transformers
+torch.manual_seed(0)
+config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1], num_labels=3)
+model = transformers.ResNetForImageClassification(config).train()
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for step in range(1, 6):
+    model(torch.randn(4, 3, 16, 16), labels=torch.tensor([0, 1, 2, 0])).loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+print("rank 0 ends with", hashlib.sha256(repr([x.tolist() for x in model.state_dict().values()]).encode()).hexdigest())
+"""
+
+
+def script(folder, text, *arguments):
+    (folder / "train.py").write_text(text)
+    return job(*arguments, script=folder / "train.py")
+
+
+def gist(found):
+    return [(incident["code"], incident["step"], incident["samples"]) for incident in found]
+
+
+def test_each_flip_behind_a_batch_norm_is_found(tmp_path):
+    _, found = watch(tmp_path, script(tmp_path, NORMED), "--recheck-every", 10)
+    assert gist(found) == [("unrepeatable", 10, []), ("unrepeatable", 30, []), ("spike", 45, [4])]
+    assert (found[0]["module"], found[0]["operator"]) == ("3", "aten.addmm.default")
+
+
+def test_a_compiled_batch_norm_does_not_hide_a_corrupt_sample(tmp_path):
+    _, found = watch(tmp_path, script(tmp_path, NORMED, "compiled"), "--recheck-every", 10)
+    assert gist(found) == [("spike", 45, [4])]
+
+
+def test_samples_are_counted_along_their_own_axis(tmp_path):
+    assert gist(watch(tmp_path, script(tmp_path, TIME_FIRST))[1]) == [("spike", 25, [4]), ("non-finite", 45, [2])]
+
+
+def test_a_new_target_network_is_no_spike(tmp_path):
+    assert watch(tmp_path, script(tmp_path, TARGET_NETWORK))[1] == []
+
+
+def test_a_hugging_face_model_keeps_its_statistics(tmp_path):
+    command = script(tmp_path, RESNET)
+    alone = subprocess.run(command, env=warm.environment(), capture_output=True, text=True, check=True)
+    result, found = watch(tmp_path, command)
+    assert (endings(result.stdout), found) == (endings(alone.stdout), [])
+    assert "computing it again failed" not in result.stderr
