@@ -30,6 +30,9 @@ class Listener:
     def before_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """An outermost module is about to run, with gradients on. It need not be the model's."""
 
+    def before_pass(self) -> None:
+        """A forward or backward pass is about to begin. A listener that is added now hears all of it."""
+
     def on_inputs(self, inputs: Mapping[str, Any]) -> None:
         """A forward pass of the training begins, on this data."""
 

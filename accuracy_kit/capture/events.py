@@ -97,6 +97,7 @@ class Events:
         """A forward pass of the training begins, on this data."""
         self._work_begins()
         self.recording.note_numerics()
+        self._tell("before_pass")
         self._tell("on_inputs", inputs)
         if self.recording.is_asleep:
             return
@@ -198,6 +199,7 @@ class Events:
 
     @shielded
     def on_backward(self, roots: Any) -> None:
+        self._tell("before_pass")
         self._tell("on_any_backward")
         if self._hears("backward"):
             self._backward_begins(roots)

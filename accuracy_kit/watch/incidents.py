@@ -53,7 +53,7 @@ class Incident:
         machine = f", on {self.host}, device {self.device}" if self.host else ""
         within = f"micro-batch {self.micro_batch}" if self.micro_batch is not None else ""
         if within and self.samples_in_micro_batch != self.samples:
-            within += f", where they are {_numbers(self.samples_in_micro_batch)}"
+            within += f", at {_numbers(self.samples_in_micro_batch)} in it"
         samples = "; ".join(filter(None, [_numbers(self.samples), within]))
         direction = ", in the backward pass" if self.in_backward else ""
         lines = [_quoted(line) for line in (self.line, self.forward_line) if line]

@@ -25,10 +25,11 @@ from accuracy_kit.watch import incidents
 from accuracy_kit.watch.disk import say
 from accuracy_kit.watch.judging import Judge
 from accuracy_kit.watch.plan import OWN_CODES, STOPPED, Folder, Plan
+from accuracy_kit.watch.report import Job
 from accuracy_kit.workflows.run import name_of
 
 INCIDENT_VARIABLE = "ACCURACY_KIT_INCIDENT"
-_POLL, _LOOK = 0.05, 0.5
+_POLL, _LOOK, _DRAWN_EVERY = 0.05, 0.5, 15.0
 _GRACE, _LAST_DUTIES, _FOR_A_HOOK = 10.0, 120.0, 60.0
 _ANNOUNCED = "announced"
 
@@ -116,9 +117,14 @@ class Vigil:
         return status
 
     def _attend(self) -> None:
+        drawn_at = time.monotonic()
         while not self._is_over.wait(_LOOK):
             self._look()
+            if time.monotonic() > drawn_at + _DRAWN_EVERY:
+                drawn_at = time.monotonic()
+                self._patiently(self._draw)
         self._look()
+        self._patiently(self._draw)
         for hook in self._hooks:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 hook.wait(_FOR_A_HOOK)
@@ -126,6 +132,9 @@ class Vigil:
     def _look(self) -> None:
         for duty in (self._announce, self._judge_stretches, self._announce):
             self._patiently(duty)
+
+    def _draw(self) -> None:
+        Job(self._folder.path, has_ended=self._is_over.is_set()).write_page(self._folder.page)
 
     def _patiently(self, duty: Callable[[], None]) -> None:
         try:

@@ -20,7 +20,7 @@ class Folder:
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
         self.incidents, self.history, self.checks = (self.path / name for name in ("incidents", "history", "checks"))
-        self.mark = self.path / "watch.json"
+        self.mark, self.page = self.path / "watch.json", self.path / "index.html"
 
     def stop_mark(self, launch: str) -> Path:
         return self.path / f"stopped-{launch}"

@@ -25,7 +25,7 @@ def is_folder(path: Path) -> bool:
 
 
 class Job:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, has_ended: bool = False) -> None:
         self._folder = folder = Folder(path)
         first = History.read(history.path_of(folder, 0))
         self._facts = first.facts if first else {}
@@ -36,7 +36,7 @@ class Job:
         self._histories = [item for item in (first, *others) if item]
         self.incidents = list(incidents.all_in(folder))
         is_fresh = first is not None and time.time() - history.path_of(folder, 0).stat().st_mtime < _SILENT
-        self.is_live = is_fresh and not self._facts["has_ended"]
+        self.is_live = is_fresh and not (has_ended or self._facts["has_ended"])
 
     @property
     def title(self) -> str:
@@ -105,7 +105,8 @@ class Job:
         drawn = course.pictures(
             Course({name: self._curve(name) for name in history.CURVES}, layers, marks), self.is_live
         )
-        page.write_document(path, self.title, False if marks else None, self.sections(), **drawn)
+        sections = [section for section in self.sections() if not (marks and section[0] == "Incidents")]
+        page.write_document(path, self.title, False if marks else None, sections, **drawn)
 
 
 def _series(points: Points, column: int) -> Series:

@@ -33,25 +33,31 @@ class Stretches(Listener):
         self._awaits_verdicts = bool(set(plan.stop_on) - set(OWN_CODES))
         self._open(_FIRST_LENGTH)
 
+    def before_pass(self) -> None:
+        """The watchers come and go only here, since in an update torch is going through the optimizer's hooks."""
+        if self.recording.is_asleep:
+            self._undo.close()
+            if self._is_due:
+                self._open(_LENGTH)
+
     def after_update(self) -> None:
         if self._step == self.recording.steps:
+            self._is_due = False
             return
         self._step, is_sound = self.recording.steps, self._is_sound()
         done = self._step - self._start
-        if not self.recording.is_asleep and (self.recording.steps >= self._end or not is_sound):
+        self._is_due = is_sound and done >= _SECOND and (done % _EVERY == 0 or not done & (done - 1))
+        if not self.recording.is_asleep and (self._step >= self._end or not is_sound):
             self._close(is_sound)
-        elif is_sound and done >= _SECOND and (done % _EVERY == 0 or not done & (done - 1)):
-            self._open(_LENGTH)
 
     def _open(self, length: int) -> None:
         recording, before = self.recording, self.recording.bus.listeners
-        self._end = recording.steps + length
+        self._end, self._is_due = recording.steps + length, False
         recording.wake(partial(parts.HeldPart, self._hold))
         self._undo.enter_context(recording.heard_by(checks.watchers_for(recording)))
-        for listener in recording.bus.listeners[len(before) :]:
-            self._undo.callback(recording.bus.remove, listener)
+        self._watchers = recording.bus.listeners[len(before) :]
         recording.bus.remove(self)
-        recording.bus.add(self)  # last, so that no watcher hears of an update after it was closed
+        recording.bus.add(self)  # last, so that the watchers have heard of an update before their stretch ends
         recording.append_to_last_step(may_wait=True)
 
     def _hold(self, part: bytes) -> None:
@@ -59,7 +65,8 @@ class Stretches(Listener):
 
     def _close(self, is_wanted: bool, may_wait: bool = True) -> None:
         recording, first = self.recording, self.recording.first_step
-        self._undo.close()
+        for watcher in self._watchers:
+            recording.bus.remove(watcher)
         recording.sleep()
         part, self._part = self._part, None
         if not is_wanted or not part or recording.steps == first:

@@ -158,7 +158,7 @@ class Taping(Listener):
             return None
         if name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")):
             call = self._begin_function(function, args, kwargs, True)
-            return call and (lambda result: run(self._end, call, args[0] if result is None else result))
+            return (lambda result: run(self._end, call, args[0] if result is None else result)) if call else None
         return partial(run, self._add_function, function, args, kwargs)
 
     def _add_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:

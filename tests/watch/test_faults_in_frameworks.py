@@ -13,7 +13,7 @@ SWEPT, LONG = pytest.mark.sweep, [pytest.mark.sweep, pytest.mark.long]
 LAYOUTS = [
     pytest.param(1, ["plain"], id="plain"),
     pytest.param(2, ["fsdp2"], id="fsdp2", marks=SWEPT),
-    pytest.param(2, ["deepspeed", "3"], id="zero3", marks=SWEPT),
+    pytest.param(2, ["deepspeed", "3"], id="zero3", marks=LONG),
     pytest.param(2, ["megatron", "--distributed-optimizer", "--overlap-param-gather"], id="megatron", marks=LONG),
     pytest.param(2, ["trainer"], id="trainer", marks=LONG),
     pytest.param(2, ["plain"], id="ddp", marks=LONG),

@@ -170,7 +170,8 @@ def test_a_restart_carries_on_with_the_steps_and_their_history(tmp_path):
     assert (found["code"], found["step"], found["samples"], found["module"]) == ("spike", 32, [5], "0")
     shown = answer("show", tmp_path / "watched", "--html", tmp_path / "job.html")
     assert (shown["step"], shown["starts"], shown["is_live"]) == (40, 2, False)
-    page = rendered(tmp_path / "job.html")
+    page = rendered(tmp_path / "watched" / "index.html")
+    assert "samples 5" in (tmp_path / "job.html").read_text()
     assert "spike" in page
     assert "gradient norm" in page
 

@@ -74,6 +74,23 @@ for step in range(1, 6):
     optimizer.zero_grad()
 print("rank 0 ends with", hashlib.sha256(repr([x.tolist() for x in model.state_dict().values()]).encode()).hexdigest())
 """
+HOOKED = """
+import sys, torch
+model = torch.nn.Linear(4, 1)
+optimizer, counts = torch.optim.AdamW(model.parameters()), set()
+
+def closure():
+    optimizer.zero_grad()
+    (model(torch.randn(64, 4)) - 1).square().mean().backward()
+
+for step in range(1, 81):
+    optimizer.step(closure) if sys.argv[1] == "closure" else optimizer.step(closure())
+    if step == 20:
+        optimizer.register_step_post_hook(lambda *_: None)
+    if step in (30, 50, 80):
+        counts.add((len(optimizer._optimizer_step_pre_hooks), len(optimizer._optimizer_step_post_hooks)))
+print(len(counts))
+"""
 
 
 def script(folder, text, *arguments):
@@ -102,6 +119,13 @@ def test_samples_are_counted_along_their_own_axis(tmp_path):
 
 def test_a_new_target_network_is_no_spike(tmp_path):
     assert watch(tmp_path, script(tmp_path, TARGET_NETWORK))[1] == []
+
+
+@pytest.mark.parametrize("form", ["loop", "closure"])
+def test_the_checks_come_and_go_beside_a_scripts_own_step_hook(form, tmp_path):
+    result, found = watch(tmp_path, script(tmp_path, HOOKED, form))
+    assert (result.stdout, found) == ("1\n", [])
+    assert "goes on" not in result.stderr
 
 
 def test_a_hugging_face_model_keeps_its_statistics(tmp_path):

@@ -81,7 +81,7 @@ class Steps(Listener):
 
     def on_any_backward(self) -> None:
         """The script may have added optimizers or hooks."""
-        if self._looked_at != self.recording.steps and self._is_on and not _is_within_a_step():
+        if self._looked_at != self.recording.steps and self._is_on and not _is_within_a_hook():
             self._looked_at = self.recording.steps
             self._attach()
 
@@ -93,7 +93,7 @@ class Steps(Listener):
 
     def close(self) -> None:
         self._is_closed = True
-        if not _is_within_a_step():
+        if not _is_within_a_hook():
             self._undo.close()
 
     def _before(self, outer: Any, optimizer: Optimizer, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -188,12 +188,15 @@ class Steps(Listener):
         return found
 
 
-def _is_within_a_step() -> bool:
-    """torch may then be going through the hooks, which must not change meanwhile."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_qualname != "Optimizer.profile_hook_step.<locals>.wrapper":
-        frame = frame.f_back
-    return frame is not None
+def _is_within_a_hook() -> bool:
+    """Whether torch is going through a step's hooks, which must not change meanwhile. In a closure it is not."""
+    frame, callee = inspect.currentframe(), None
+    while frame:
+        is_step = frame.f_code.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper"
+        if is_step and callee is not getattr(frame.f_locals.get("func"), "__code__", None):
+            return True
+        frame, callee = frame.f_back, frame.f_code
+    return False
 
 
 def _gradient_of(weight: torch.Tensor) -> Any:
