@@ -20,6 +20,7 @@ _LEVEL, _NEAR, _MEMORY = 5, 32, 500
 """How many steps give the level, its recent movements, and the greatest rises that the job is known to make."""
 _LEAST_KNOWN = 4
 _DEVIATIONS = 5
+_MATERIAL = 0.25
 _COLUMNS = ("step", "kind", "name", "rank", "value", "norm", "non_finite")
 
 
@@ -59,7 +60,12 @@ class Trend:
         if len(self._factors) >= len(self._moves) - _LEVEL and self._factors and level > 0:
             centre = median(self._factors)
             spread = 1.48 * median(abs(factor - centre) for factor in self._factors)
-            limit = doubt * max(self._least, _DEVIATIONS * spread, 2 * max(self._factors)) + slack
+            *_, second, most = [0.0, *sorted(self._factors)]
+            noise, known = _DEVIATIONS * spread, 2 * most
+            if value > _MATERIAL * self._highest:
+                # Neither the spread of a steep fall nor one earlier leap is to hide a way back to the beginning.
+                noise, known = min(noise, 4 * most), max(2 * second, min(known, most + math.log(3)))
+            limit = doubt * max(self._least, noise, known) + slack
             excess = math.log(value / level) / limit
             is_clear = value - level > 2 * max(list(self._moves)[-_NEAR:])
         else:

@@ -17,6 +17,7 @@ _CAUSES = {
     "given": "this operator was given it, by the data or by code that no gradient passes through",
     "weight": "the weights were not finite already, so the last update or a load spoiled them",
     "received": "it repeats, and comes from another rank",
+    "path": "it is the model's own. These operators ran only in the real step",
     "mask": "it repeats. A mask's infinities, which this operator sets, reach the result",
 }
 

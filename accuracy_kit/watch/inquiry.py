@@ -114,7 +114,11 @@ class Inquiry:
             self.repeats.fault_in(number, len(passes), first, others, own, is_alarmed)
             for number, (first, own, *others) in enumerate(zip(comparisons, traced, *further, strict=True))
         )
-        account["fault"] = next(filter(None, faults), None)
+        account["fault"] = fault = next(filter(None, faults), None)
+        if fault and fault["how"] == "path":
+            account["fault"], account["origin"] = None, fault
+            account["limits"].append("the model keeps state, and takes another path when the step is computed again")
+            return
         if account["fault"] and any(item.replay.is_stateful for item in comparisons):
             account["limits"].append("the model keeps state from call to call, which could also change a result")
         if not all(taped.roots for taped in passes):

@@ -1,6 +1,7 @@
 """Learn which results of a step repeat, and find the first that no longer does."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import takewhile
@@ -43,6 +44,7 @@ class Comparison:
         # Where one side has further nodes of some name, the numbers of those do not correspond.
         ours, theirs = (Counter((at, key.kind, key.name) for at, key in side) for side in (self.real, again))
         self.odd = {name[1:] for name in ours.keys() | theirs.keys() if ours[name] != theirs[name]}
+        self.unrepeated = [name[1:] for name in ours - theirs if name[1] == GRADIENT]
         self.shared = [place for place in self.real if place in again and place[1][:2] not in self.odd]
         self.differing = [place for place in self.shared if not np.array_equal(self.real[place], again[place])]
         self.leave_out(idle)
@@ -69,6 +71,7 @@ class Repeats:
         self._steady: set[Key | str] = set()
         self._loose: set[tuple[Any, ...]] = set()
         """Those that may differ between replays, as a sum by atomics does. They may also agree by chance."""
+        self._stirred: set[Key] = set()
         self.idle: set[Key] = set()
         """What is saved, differs, and moves no output, as a batch norm's running statistics do."""
         self._forms: set[tuple[int, frozenset[tuple[str, str]]]] = set()
@@ -95,13 +98,17 @@ class Repeats:
             sound = list(takewhile(lambda key: key not in differing, keys))  # noqa: B023
             agreed.update(sound)
             differed.update(differing)
+            if item.replay.is_stateful:  # a state that has settled may stir again
+                self._stirred.update(differing)
             judged += takewhile(lambda key: _sort_of(key) not in self._loose, sound)
             for name, gap in item.gaps.items():
                 if gap is not None:
                     (agreed if gap <= _CLOSE[name] else differed).add(name)
             if len(self._forms) < _MOST_FORMS:
                 self._forms.add((len(comparisons), frozenset(item.odd)))
-        self._steady = ((self._steady if len(self._steady) < _MOST_KNOWN else set()) | agreed) - differed
+        self._steady = (
+            ((self._steady if len(self._steady) < _MOST_KNOWN else set()) | agreed) - differed - self._stirred
+        )
         taken = Counter(key.kind for item in comparisons for _, key in item.real if key not in self.idle)
         if taken[GRADIENT] or not self.share:
             self.share = len(judged) / max(taken.total(), 1)
@@ -116,6 +123,10 @@ class Repeats:
             name in self._steady and all(self._is_far(name, first.taped, item) for item in (first.replay, *others))
             for name in first.gaps
         )
+        usual = {name for _, odd in self._forms for name in odd}
+        further = [name for kind, name in first.unrepeated if (kind, name) not in usual and "Copy" not in name]
+        if is_gone and further and first.replay.is_stateful:
+            return _of_another_path(number, first, further)
         loners = {place: _loner([run.get(place) for run in runs]) for place in first.differing}
         order = {place: at for at, place in enumerate(first.shared)}
         is_timed = all(place in traced.writers for place in loners)
@@ -172,9 +183,18 @@ def _loner(values: Sequence[np.ndarray | None]) -> int | None:
     return next(at for at, form in enumerate(forms) if form != usual) if count == len(forms) - 1 else None
 
 
+def _of_another_path(number: int, first: Comparison, nodes: Sequence[str]) -> Origin:
+    """No device adds operators to a step, so the model's own state has led it elsewhere."""
+    origin = _origin(number, next((key for _, key in first.differing if key.kind == OUTPUT), None), [])
+    origin["how"], origin["in_backward"] = "path", None
+    origin["operator"] = " or ".join(re.sub(r"Backward\d*$", "", name).lower() for name in nodes)
+    return origin
+
+
 def _origin(number: int, key: Key | None, operations: Sequence[Operation]) -> Origin:
     """Several operators are named where nothing between them was kept."""
     own = [operation for operation in operations if not operation.is_received]
+    own.sort(key=lambda operation: operation.site.operator.startswith("aten."))  # the script's own kernels first
     names = list(dict.fromkeys(operation.site.operator for operation in own or operations))
     operator = " or ".join(names[:_MOST_NAMED]) + (f" or {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED))
     site = (own or operations)[0].site if operations else None

@@ -18,6 +18,7 @@ from accuracy_kit.capture.bus import Listener
 from accuracy_kit.capture.engine import Engine
 from accuracy_kit.capture.places import current_line
 from accuracy_kit.capture.recording import Recording
+from accuracy_kit.capture.tensors import local_floats
 from accuracy_kit.checks import LOSS, Trend
 from accuracy_kit.watch.replay.passes import loss_among, name_of, norm_of
 from accuracy_kit.watch.replay.probes import Probes
@@ -25,7 +26,7 @@ from accuracy_kit.watch.replay.tail import Tail
 from accuracy_kit.watch.replay.tape import Call, Generators, Pass, Tape, found_in
 from accuracy_kit_kernels.dispatch import unintercepted
 
-_LEAST_BYTES, _SHARE_OF_MEMORY = 1 << 28, 100
+_LEAST_BYTES, _SHARE_OF_MEMORY, _MOST_BUFFERED = 1 << 28, 100, 1 << 26
 _IN_PLACE = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__")
 _VIEWS = ("T", "mT", "H", "mH", "real", "imag")
 _NO_STEP = ("backward", "register_hook", "retain_grad", "requires_grad_", "detach", "item", "__set__")
@@ -44,7 +45,7 @@ class Taping(Listener):
         """Since the last update, without a loss scale."""
         self.scale: torch.Tensor | None = None
         self.has_graphs = self.has_overflowed = False
-        self.memory_needed = 0
+        self.memory_needed = self._buffered = 0
         self.witness: torch.Tensor | None = None
         self._device = recording.device
         total = torch.cuda.get_device_properties(self._device).total_memory if self._device.type == "cuda" else 0
@@ -102,6 +103,7 @@ class Taping(Listener):
         self.take()
         self._tape.clear()
         self.is_probing, self.scale, self._memory_at_start = is_probing, None, 0
+        self._buffered = 0
         if is_probing:
             self.name_modules()
 
@@ -119,9 +121,14 @@ class Taping(Listener):
         self._owner = os.getpid(), threading.get_ident()
         self._call = call = self._tape.begin(module, args, kwargs, current_line())
         call.generators, call.situation = Generators(), self.recording.adapter.situation()
+        call.forward = vars(modules.unwrapped(module)).get("forward")
         if self.is_probing:
             call.probes, patches.State.escort = Probes(self.guarded), self._module_call
             self._memory_at_start = self._memory_at_start or self._memory_in_use()
+            buffers = [item for _, item in modules.buffers_of({"": module}) if local_floats(item) is item]
+            self._buffered += sum(item.nbytes for item in buffers)
+            if self._buffered <= _MOST_BUFFERED:
+                call.buffers = [(item, item.detach().clone()) for item in buffers]
 
     def _end_call(self) -> Call | None:
         call, self._call = self._call, None

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.distributed.algorithms.join import Join
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
@@ -56,6 +57,7 @@ class Sentinel(Listener):
         self._patches.callback(self._taping.close)
         for owner, name in ((DataLoader, "__iter__"), (torch.nn.Module, "load_state_dict")):
             self._patches.enter_context(patching.wrapped(owner, name, self._turn))
+        self._patches.enter_context(patching.wrapped(Join, "__exit__", self._run_out))
         self._inquiry = Inquiry(recording, self._taping, self._meeting)
         if not self._plan.explained_step:
             self._endings.callback(Stretches(recording, self._plan, self._diary, self._is_sound).close)
@@ -103,6 +105,12 @@ class Sentinel(Listener):
         """An epoch begins, or a model such as a teacher gets other weights."""
         self._turning = _TURN
         return original(*args, **kwargs)
+
+    def _run_out(self, original: Callable[..., Any], /, *args: Any) -> Any:
+        """With uneven inputs this rank now takes no step while the others do, so they must not wait for it."""
+        with suppress(RuntimeError):
+            self._meeting.leave()
+        return original(*args)
 
     def _begin_step(self) -> None:
         step, plan = self._step, self._plan

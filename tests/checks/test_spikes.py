@@ -32,6 +32,11 @@ def test_only_the_leaps_are_spikes(shape, noise):
     assert spikes_in(values) == [300, 330]
 
 
+def test_a_leap_out_of_a_steep_fall():
+    values = [4.2, 3.9, 3.3, 2.6, 1.7, 0.9, 0.4, 0.15, 0.07, 0.034, 0.019, 1.96, 0.0096]
+    assert spikes_in(np.pad(values, (0, len(STEPS) - len(values)), "edge"), LOSS) == [12]
+
+
 def test_a_loss_of_either_sign():
     values = np.random.default_rng(0).normal(size=len(STEPS))
     assert spikes_in(values, LOSS) == []

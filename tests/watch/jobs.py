@@ -147,6 +147,31 @@ def trainer():
     return model
 
 
+def lightning():
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = Model()
+
+        def training_step(self, batch, index):
+            now["step"] = self.global_step + 1
+            self.log("loss", loss := self.model(*batch)["loss"], on_epoch=True)
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), 0.01)
+
+    batches = [batch for step in steps() for batch in micro_batches(step)]
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "use_distributed_sampler"), False)
+    settings = {"accumulate_grad_batches": MICRO_BATCHES, "gradient_clip_val": 1.0, "max_epochs": 1}
+    fitter = lightning.Trainer(accelerator="cpu", strategy="ddp", devices=RANKS, **quiet, **settings)
+    fitter.fit(module := Module(), torch.utils.data.DataLoader(batches, None))
+    module.mean_loss = nn.Parameter(fitter.callback_metrics["loss_epoch"])
+    return module
+
+
 def deepspeed():
     sys.path.insert(0, str(EXAMPLES))
     import deepspeed_zero as example
@@ -196,7 +221,7 @@ if options.device == "cuda":  # or two runs would differ by themselves
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     torch.use_deterministic_algorithms(True)
     sys.modules["torch._inductor.config"].triton.autotune_pointwise = False
-trained = {"trainer": trainer, "deepspeed": deepspeed, "megatron": megatron}.get(options.framework, loop)()
+trained = {run.__name__: run for run in (trainer, lightning, deepspeed, megatron)}.get(options.framework, loop)()
 held = [getattr(item, "ds_tensor", getattr(item, "_local_tensor", item)) for item in trained.parameters()]
 bits = b"".join(item.detach().float().cpu().numpy().tobytes() for item in [*held, torch.get_rng_state()])
 os.write(1, f"rank {RANK} ends with {hashlib.sha256(bits).hexdigest()}\n".encode())

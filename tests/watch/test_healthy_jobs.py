@@ -33,3 +33,4 @@ def test_no_incident_and_the_same_bits(kind, steps, tmp_path):
     shown = answer("show", tmp_path / "watched")
     assert (shown["step"], shown["obstacle"]) == (steps, None)
     assert shown["rechecks"] >= steps // 100
+    assert shown["repeating"] > 0.9 or kind == "quantizer"  # which draws from generators of its own

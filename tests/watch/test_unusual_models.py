@@ -91,6 +91,24 @@ for step in range(1, 81):
         counts.add((len(optimizer._optimizer_step_pre_hooks), len(optimizer._optimizer_step_post_hooks)))
 print(len(counts))
 """
+COUNTING = """
+import torch
+model, calls = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)), []
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+@model[0].register_forward_hook
+def spoil(module, args, output):
+    calls.append(None)
+    if len(calls) == 6 and {is_counted}:
+        return output + torch.log(output - 100)
+    if step == 6 and not {is_counted}:
+        output[2, 0] = float("nan")
+
+for step in range(1, 8):
+    model(torch.randn(8, 4)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
 
 
 def script(folder, text, *arguments):
@@ -126,6 +144,15 @@ def test_the_checks_come_and_go_beside_a_scripts_own_step_hook(form, tmp_path):
     result, found = watch(tmp_path, script(tmp_path, HOOKED, form))
     assert (result.stdout, found) == ("1\n", [])
     assert "goes on" not in result.stderr
+
+
+def test_a_nan_on_a_path_that_a_count_of_calls_chooses_is_not_the_devices(tmp_path):
+    _, (found,) = watch(tmp_path, script(tmp_path, COUNTING.format(is_counted=True)))
+    assert (found["code"], found["step"], "log" in found["operator"]) == ("non-finite", 6, True)
+
+
+def test_a_nan_that_is_written_into_one_sample_names_that_one(tmp_path):
+    assert gist(watch(tmp_path, script(tmp_path, COUNTING.format(is_counted=False)))[1]) == [("non-finite", 6, [2])]
 
 
 def test_a_hugging_face_model_keeps_its_statistics(tmp_path):

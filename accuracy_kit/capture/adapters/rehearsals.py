@@ -1,7 +1,7 @@
 """A further forward and backward pass under DDP and FSDP2, of which their books show nothing afterwards."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -15,10 +15,12 @@ from accuracy_kit.capture import modules
 
 @contextmanager
 def in_torchs_wrappers(models: Mapping[str, nn.Module]) -> Iterator[None]:
-    with (
-        patching.wrapped(DistributedDataParallel, "_pre_forward", _only_move_inputs),
-        patching.replaced(DistributedDataParallel, "_post_forward", lambda _, output: output),
-    ):
+    with ExitStack() as undo:
+        undo.enter_context(patching.wrapped(DistributedDataParallel, "_pre_forward", _only_move_inputs))
+        undo.enter_context(patching.replaced(DistributedDataParallel, "_post_forward", lambda _, output: output))
+        for model in map(modules.unwrapped, models.values()):
+            for name in ("log", "log_dict") if hasattr(type(model), "log_dict") else ():  # Lightning's
+                undo.enter_context(patching.replaced(model, name, lambda *_, **__: None))
         try:
             yield
         finally:

@@ -190,7 +190,8 @@ class Steps(Listener):
 
 def _is_within_a_hook() -> bool:
     """Whether torch is going through a step's hooks, which must not change meanwhile. In a closure it is not."""
-    frame, callee = inspect.currentframe(), None
+    frame: Any = inspect.currentframe()
+    callee = None
     while frame:
         is_step = frame.f_code.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper"
         if is_step and callee is not getattr(frame.f_locals.get("func"), "__code__", None):

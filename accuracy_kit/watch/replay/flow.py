@@ -69,7 +69,9 @@ class Flow:
         is_blind = name.startswith(_BLIND) or operation.is_unset or name == "lift_fresh"
         read = list(tensors_among([*args[is_blind:], *(item for key, item in kwargs.items() if key != "out")]))
         operation.sources = [writer for tensor in read if (writer := self.writer_of(tensor))]
-        # A collective's result arrives later, so it is read only when it is used.
+        # A collective's result arrives later, so it is read only when it is used. What this rank put in is its own.
+        if operation.is_received:
+            operation.taint = next(filter(None, (source.taint for source in operation.sources)), None)
         taints = [] if operation.is_received else [self.taint_of(tensor, site) for tensor in read]
 
         def after(result: Any) -> None:
@@ -102,7 +104,7 @@ class Flow:
         if local is None or (has_nan := _has_nan(local)) is None:
             return None
         writers: list[Operation] = self._writers.get(local.untyped_storage(), [])
-        if not (writers and writers[-1].is_received):
+        if not (writers and writers[-1].is_received and not writers[-1].taint):
             for writer in reversed(writers):
                 if writer.taint and (writer.taint.has_nan or not has_nan):
                     return writer.taint
@@ -129,7 +131,9 @@ class Flow:
         inherited = [taint for taint in read if has_nan or not taint.has_nan]
         if causes := [taint for taint in inherited if taint.how != "mask"]:
             cause = min(causes, key=lambda taint: (not taint.has_nan, taint.time))
-            return Taint(cause.how, cause.site, cause.time, has_nan, cause.samples)
+            is_placed = cause.samples is not None or cause.how == "weight"
+            samples = cause.samples if is_placed else self._axes.not_finite(tensor)
+            return Taint(cause.how, cause.site, cause.time, has_nan, samples)
         is_meant = not has_nan and (inherited or any(item == -math.inf for item in arguments if type(item) is float))
         how = "mask" if is_meant else "computed"
         return Taint(how, operation.site, operation.time, has_nan, self._axes.not_finite(tensor))
@@ -144,10 +148,12 @@ def suspects(last: Operation, cleared: Collection[Operation]) -> list[Operation]
             if source not in found and source not in cleared:
                 found[source] = None
                 pending.append(source)
-    computing = [
-        item for item in found if not item.site.operator.startswith(_MOVING) and (item.sources or item is last)
-    ]
-    return sorted(computing or found, key=lambda operation: operation.time)
+    ordered, on_the_way = sorted(found, key=lambda operation: operation.time), dict[Operation, None]()
+    for operation in ordered:  # the others only gather or cast weights, which would change whole columns
+        if any(source in cleared or source in on_the_way for source in operation.sources):
+            on_the_way[operation] = None
+    likely = on_the_way or [item for item in ordered if item.sources or item is last]
+    return [item for item in likely if not item.site.operator.startswith(_MOVING)] or list(likely)
 
 
 @unintercepted

@@ -173,6 +173,11 @@ class Replay:
             call.generators.put_back()
             call.situation()
             self._new_probes()
+        for buffer, before in call.buffers:  # the write is undone like any other
+            if buffer.shape == before.shape and buffer.is_contiguous():
+                buffer.data.copy_(before)
+        if call.forward and isinstance(call.function, nn.Module):
+            vars(modules.unwrapped(call.function))["forward"] = call.forward
         self._line = call.line
         with autocasting(call.autocast, is_cached=True):
             result = call.function(*args, **kwargs)

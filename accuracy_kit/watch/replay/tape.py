@@ -95,6 +95,10 @@ class Call:
     """Its first argument, if it changes that in place."""
     generators: Generators | None = None
     situation: Callable[[], None] | None = None
+    buffers: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
+    """At a recheck, the module's buffers, each with a copy from before the call."""
+    forward: Any = None
+    """What stood in for the wrapped module's own for this call, as Lightning's `training_step` does under DDP."""
     probes: Probes | None = None
 
     @property
@@ -199,7 +203,7 @@ def _is_first(call: Call) -> bool:
 
 def fields_of(item: Any) -> Mapping[Any, Any]:
     """Of a container, or of an object that only carries tensors, such as a batch or a distribution."""
-    if isinstance(item, Mapping):
+    if issubclass(type(item), Mapping):  # `isinstance` fails on some of torch's own objects
         return item
     is_record = dataclasses.is_dataclass(item) or isinstance(item, SimpleNamespace | torch.distributions.Distribution)
     return getattr(item, "__dict__", {}) if is_record and not isinstance(item, type | nn.Module) else {}
