@@ -45,10 +45,12 @@ class Thinned:
     @np.errstate(all="ignore")
     def _retire(self, step: int, values: Sequence[float]) -> None:
         older = self._older
-        if self._used < 2 or older[self._used - 1, _ROWS, 0] >= older[0, _ROWS, 0]:
-            if self._used == self._room:
-                older[: self._room // 2] = _joined(older[0::2], older[1::2])
-                self._used = self._room // 2
+        rows = older[: self._used, _ROWS, 0]
+        if self._used < self._room or rows[-1] >= rows[:-1].min():
+            if self._used == self._room:  # the two shortest neighbours make room
+                at = int((rows[:-1] + rows[1:]).argmin())
+                older[at], older[at + 1 : -1] = _joined(older[at], older[at + 1]), older[at + 2 :].copy()
+                self._used -= 1
             older[self._used] = 0
             older[self._used, _HIGH] = np.nan
             self._used += 1

@@ -194,7 +194,7 @@ def _of_another_path(number: int, first: Comparison, nodes: Sequence[str]) -> Or
 def _origin(number: int, key: Key | None, operations: Sequence[Operation]) -> Origin:
     """Several operators are named where nothing between them was kept."""
     own = [operation for operation in operations if not operation.is_received]
-    own.sort(key=lambda operation: operation.site.operator.startswith("aten."))  # the script's own kernels first
+    own.sort(key=lambda operation: "aten." in operation.site.operator)  # the script's own kernels first
     names = list(dict.fromkeys(operation.site.operator for operation in own or operations))
     operator = " or ".join(names[:_MOST_NAMED]) + (f" or {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED))
     site = (own or operations)[0].site if operations else None

@@ -298,6 +298,6 @@ class Sentinel(Listener):
             if self._diary.stops_for(incident):
                 self._meeting.any_of()  # torchrun would end the writer as soon as another rank is gone
                 self._diary.stop()
-        if incident.code == UNREPEATABLE:
+        if incident.code == UNREPEATABLE and not incident.symptom:
             self._fault = fault
         return incident

@@ -14,7 +14,8 @@ def test_thinned_points_are_the_means_and_peaks_of_their_stretches():
     for step, value in enumerate(values, 1):
         table.add(step, [value])
     steps, means, highs = table.points()
-    assert 24 <= len(steps) <= 32
+    assert len(steps) == 32
+    assert np.diff(steps).max() <= 2 * 5000 / 16
     assert steps[-16:].tolist() == list(range(4985, 5001))
     stretches = np.split(values, steps[:-1])
     np.testing.assert_allclose(means[:, 0], list(map(np.nanmean, stretches)))

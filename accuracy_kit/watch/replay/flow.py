@@ -153,7 +153,7 @@ def suspects(last: Operation, cleared: Collection[Operation]) -> list[Operation]
         if any(source in cleared or source in on_the_way for source in operation.sources):
             on_the_way[operation] = None
     likely = on_the_way or [item for item in ordered if item.sources or item is last]
-    return [item for item in likely if not item.site.operator.startswith(_MOVING)] or list(likely)
+    return [item for item in likely if not any(name in item.site.operator for name in _MOVING)] or list(likely)
 
 
 @unintercepted

@@ -83,20 +83,20 @@ class Replay:
 
     @contextmanager
     def _apart(self, tensors: TensorState, python: PythonState) -> Iterator[None]:
-        adapter = self._recording.adapter
+        adapter, attributes = self._recording.adapter, PythonState()
 
-        def put_back(state: TensorState | PythonState) -> None:
-            self.is_stateful |= state.put_back()
+        def put_back() -> None:
+            self.is_stateful = tensors.put_back() or python.has_changed or attributes.has_changed
 
         with ExitStack() as stack:
             stack.enter_context(patches.Inside(patches.State, "is_rehearsing"))
             stack.enter_context(patches.Inside(self._recording, "is_muted"))
             stack.callback(Generators().put_back)
             stack.callback(adapter.situation())
-            stack.callback(put_back, tensors)
-            stack.callback(put_back, python)
+            stack.callback(put_back)
+            stack.callback(attributes.put_back)
             for _, module in modules.modules_of(adapter.models):
-                python.note_module(module)
+                attributes.note_module(module)
                 tensors.note_module(module, not adapter.gathers_weights())
             stack.enter_context(torch._C._EnableTorchFunction())
             stack.enter_context(adapter.rehearsing())

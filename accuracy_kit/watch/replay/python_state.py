@@ -16,7 +16,7 @@ import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import cache, partial, wraps
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -62,6 +62,7 @@ def _is_library(home: object) -> bool:
 
 class PythonState:
     def __init__(self) -> None:
+        self.has_changed = False
         self._undo: dict[Any, Callable[[], bool]] = {}
         """Each tells whether it found a change."""
         self._walked: set[tuple[int, int]] = set()
@@ -71,28 +72,34 @@ class PythonState:
 
     @contextmanager
     def following(self) -> Iterator[None]:
+        """All is put back as the block ends, while the patches that were then in place still are."""
         earlier = sys.gettrace()
         with ExitStack() as undo:
             undo.enter_context(patching.wrapped(logging.Logger, "handle", self._muted))
             for owner, name in ((builtins, "print"), (torch, "save")):
-                undo.enter_context(patching.replaced(owner, name, partial(self._muted, getattr(owner, name))))
+                undo.enter_context(patching.replaced(owner, name, self._as_muted(getattr(owner, name))))
             for opener in (builtins, io):
                 undo.enter_context(patching.wrapped(opener, "open", self._open))
+            undo.callback(setattr, self, "_thread", 0)  # a module that was imported meanwhile may keep a patch
+            undo.callback(self.put_back)
             undo.callback(sys.settrace, earlier)
             sys.settrace(self._on_call)
             yield
 
-    def put_back(self) -> bool:
-        """Whether anything had changed."""
+    def put_back(self) -> None:
         changes: list[bool] = []
         with ExitStack() as stack:  # one that fails must not keep the others from their work
             for undo in self._undo.values():
                 stack.callback(lambda undo: changes.append(undo()), undo)
         self._undo.clear()
-        return any(changes)
+        self.has_changed |= any(changes)
 
     def _muted(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return None if threading.get_ident() == self._thread else original(*args, **kwargs)
+
+    def _as_muted(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """`patching.wrapped` would register each with TorchScript, for good."""
+        return wraps(original)(partial(self._muted, original))
 
     def _open(self, original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         """A compiler may still fill its cache."""
@@ -135,7 +142,10 @@ class PythonState:
         if isinstance(value, _PLAIN) or not depth or id(value) in self._new or (id(value), id(names)) in self._walked:
             return
         self._walked.add((id(value), id(names)))
-        if isinstance(value, list | dict | set | deque | tuple):
+        if type(value) is dict and "__spec__" in value:  # a module's own, as compiled code refers to them
+            if not _is_library(value.get("__name__")):
+                self._walk_entries(value, names, depth - 1)
+        elif isinstance(value, list | dict | set | deque | tuple):
             if not isinstance(value, tuple) and len(value) <= _MOST_ITEMS:
                 self._note_container(value)
             items = list(dict.values(value) if isinstance(value, dict) else value) if len(value) <= 1024 else []
