@@ -56,12 +56,12 @@ def begin(
     return Hooks(recording, [*checks.watchers_for(recording), *tracer.listeners(), *_auditors(), *_explainers()])
 
 
-def begin_watching(training: Training, shield: Shield) -> Hooks:
+def begin_watching(training: Training, shield: Shield, first_step: int | None = None) -> Hooks:
     from accuracy_kit.watch.diary import steps_done
     from accuracy_kit.watch.watcher import Sentinel
 
     adapter, plan = _adapter_for(training), Plan.given()
-    first_step, options = steps_done(training.optimizers, plan), Options(sketches=False)
+    first_step, options = first_step or steps_done(training.optimizers, plan), Options(sketches=False)
     recording = Recording(
         plan.folder.path, adapter, adapter.optimizers(training), options, first_step, {}, shield, True
     )

@@ -1,5 +1,6 @@
 """The ranks agree on what to do before an update. They use the job's store, where no wait is without an end."""
 
+import itertools
 import json
 import os
 from collections import deque
@@ -15,6 +16,7 @@ _BITS = 15
 """For the count of ranks, and for that of each of up to three flags."""
 _MISSED, _LEFT = b"missed", b"left"
 _FIRST_PAUSE = 100
+_BEGINNINGS = itertools.count()
 
 
 class Meeting:
@@ -24,7 +26,7 @@ class Meeting:
         if ranks > 1 and dist.is_available() and dist.is_initialized():
             # A connection of our own, since a wait blocks it for NCCL's watchdog too.
             self._store = dist.distributed_c10d._get_default_store().clone()  # type: ignore[attr-defined]
-        self._prefix = f"accuracy-kit/watch/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+        self._prefix = f"accuracy-kit/watch/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{next(_BEGINNINGS)}"
         self._update = self._turn = self._paused_until = 0
         self._pause = _FIRST_PAUSE
         self._spent: deque[str] = deque()

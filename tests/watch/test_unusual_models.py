@@ -109,6 +109,23 @@ for step in range(1, 8):
     optimizer.step()
     optimizer.zero_grad()
 """
+FOLDS = """
+import gc, weakref, torch
+torch.manual_seed(0)
+models = []
+for fold in range(3):
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.Adam(model.parameters(), 0.1)
+    models.append(weakref.ref(model))
+    for step in range(1, 61):
+        x = torch.randn(16, 4)
+        x[3] *= float("nan") if (fold, step) == (2, 50) else 1
+        optimizer.zero_grad()
+        (model(x) - x[:, :1] - torch.randn(16, 1)).square().mean().backward()
+        optimizer.step()
+gc.collect()
+print([held() is not None for held in models])
+"""
 
 
 def script(folder, text, *arguments):
@@ -153,6 +170,11 @@ def test_a_nan_on_a_path_that_a_count_of_calls_chooses_is_not_the_devices(tmp_pa
 
 def test_a_nan_that_is_written_into_one_sample_names_that_one(tmp_path):
     assert gist(watch(tmp_path, script(tmp_path, COUNTING.format(is_counted=False)))[1]) == [("non-finite", 6, [2])]
+
+
+def test_models_that_are_trained_one_after_another_are_freed_and_watched(tmp_path):
+    result, found = watch(tmp_path, script(tmp_path, FOLDS))
+    assert (result.stdout, gist(found)) == ("[False, False, True]\n", [("non-finite", 170, [3])])
 
 
 def test_a_hugging_face_model_keeps_its_statistics(tmp_path):
