@@ -1,4 +1,5 @@
 import compileall
+import gc
 import os
 import sys
 import tempfile
@@ -55,6 +56,13 @@ def variables_of_its_own():
     """Libraries set variables as they load, and the warm servers would then refuse every later file's programs."""
     with mock.patch.dict(os.environ):
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def earlier_objects_set_aside():
+    """A recording searches Python's objects several times, which would take seconds among all the frameworks' own."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
