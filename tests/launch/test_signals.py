@@ -1,5 +1,6 @@
 """A signal reaches each process of the training once, and the launcher waits for the save."""
 
+import glob
 import os
 import signal
 import subprocess
@@ -66,7 +67,8 @@ class Job:
 
     def reach(self, stage, ranks=1):
         deadline = time.monotonic() + 120
-        while len(list(self.folder.rglob(f"{stage}-*"))) < ranks:
+        # Unlike `Path.rglob`, this passes over a folder that the launcher removes meanwhile.
+        while len(glob.glob(f"**/{stage}-*", root_dir=self.folder, recursive=True, include_hidden=True)) < ranks:
             assert time.monotonic() < deadline
             time.sleep(0.02)
 
