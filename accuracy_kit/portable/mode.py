@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 import accuracy_kit_kernels
 from accuracy_kit.errors import PortabilityError
-from accuracy_kit.portable import shortcuts
+from accuracy_kit.portable import eager_attention, shortcuts
 from accuracy_kit.portable.composites import COMPOSITES
 from accuracy_kit.portable.numerics import Chosen
 from accuracy_kit.portable.rules import variants
@@ -52,6 +52,11 @@ class PortableMode(TorchDispatchMode):
             # A subclass such as DTensor unwraps itself, and its local operators come back here.
             return func(*args, **kwargs) if is_faking() else NotImplemented
         found = RULES.get(func) or variants.derive(func, PortableMode)
+        if Chosen.name == "tensor-core" and (follow := eager_attention.follower_of(func, found, args)):
+            return follow(lambda *args, **kwargs: self._apply(func, found, args, kwargs), *args, **kwargs)
+        return self._apply(func, found, args, kwargs)
+
+    def _apply(self, func: Any, found: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if found is func or func in _thread.vouched or _has_no_values(args, kwargs):
             return func._op(*args, **kwargs)
         if Chosen.name == "tensor-core" and (known := shortcuts.OF_RULES.get(id(func))):

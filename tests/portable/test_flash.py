@@ -136,23 +136,24 @@ def test_the_gpu_and_its_emulation_give_the_cpus_bits(name, monkeypatch):
         assert unequal == [0] * 4
 
 
-def llama(device, window=None):
+def llama(device, window=None, attention="sdpa"):
     import transformers
 
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.MistralConfig(vocab_size=50, num_hidden_layers=2, sliding_window=window, **sizes)
-    config.initializer_range = 0.2
+    config.initializer_range, config._attn_implementation = 0.2, attention
     torch.manual_seed(0)
     return transformers.MistralForCausalLM(config).to(device, BF16).eval()
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("seed", cases([0], [1], [2, 3, 4, 5]))
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @torch.no_grad()
-def test_a_tokens_logits_depend_on_its_own_context_alone(seed, device):
+def test_a_tokens_logits_depend_on_its_own_context_alone(attention, seed, device):
     draw = random.Random(seed)
     length, before, after = draw.randint(70, 140), draw.randint(1, 70), draw.randint(1, 20)
-    model, total = llama(device, window=67 if seed % 2 else None), length + before + after
+    model, total = llama(device, 67 if seed % 2 else None, attention), length + before + after
     ids, own = torch.randint(50, (3, total)).to(device), slice(before, before + length)
     places, text = torch.arange(total, device=device), ids[1:2, own]
     native = model(text).logits[0]
