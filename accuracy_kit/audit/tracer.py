@@ -83,7 +83,7 @@ class Tracer(TorchDispatchMode):
         self._undo = ExitStack()
 
     def begin(self) -> None:
-        """A block of portable numerics that is open now would take this mode off the stack in place of its own."""
+        """A mode of the script's that is open now would take this mode off the stack in place of its own."""
         self.patch()
         self._is_waiting = bool(torch._C._len_torch_dispatch_stack())
         if not self._is_waiting:

@@ -49,7 +49,8 @@ def audit(
     first = profile.first_step if isinstance(profile, CommandProfile) else 0
     plan = plan_for(step, first, profile.steps, draws)
     if isinstance(profile, CommandProfile):
-        trial = trial.with_settings(checkpoint="")  # it is stopped before it saves one
+        # It is stopped before it saves a checkpoint, and the experiments replay it with torch's own kernels.
+        trial = trial.with_settings(checkpoint="", numerics="native")
     if "timeout" not in profile.model_fields_set:
         trial = trial.with_settings(timeout=_TIMEOUT)
     out = folders.claim_empty(request.out, f"{name}-audit")

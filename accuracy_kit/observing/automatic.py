@@ -82,6 +82,8 @@ def start() -> None:
         from accuracy_kit.audit import regions  # graphs may be compiled before the recording begins
 
         regions.follow()
+        for name in ("__enter__", "__exit__"):  # the experiments replay the step with torch's own kernels
+            patching.wrap_on_import(f"accuracy_kit.portable.context:Portable.{name}", _stay_native)
     if launcher.wants_exact_norm():
         # clip_grad_norm_ looks the first up at each call, so even a reference that was imported earlier gets it.
         for owner, name in ((nn.utils.clip_grad, "_get_total_norm"), (nn.utils, "get_total_norm")):
@@ -105,6 +107,10 @@ def give_way() -> None:
             require(launcher.profile()["requires"])
         except AccuracyKitError as error:
             launcher.refuse(error)
+
+
+def _stay_native(original: Callable[..., object], block: object, /, *exception: object) -> object:
+    return None if exception else block
 
 
 def _make_portable(numerics: str) -> None:

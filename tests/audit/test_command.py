@@ -164,6 +164,17 @@ def test_a_step_that_the_scaler_skips_gives_way_to_a_later_one(folder):
 
 
 @pytest.mark.sweep
+@pytest.mark.parametrize("in_a_block", [False, True])
+def test_portable_numerics_bring_no_false_finding_and_hide_no_true_one(in_a_block, folder):
+    script = SCRIPT.replace("self.embed(input_ids),", "F.dropout(self.embed(input_ids), 0.3),")
+    block = "import accuracy_kit\nwith accuracy_kit.portable():\n    exec(%r)"
+    (folder / "train.py").write_text(block % script if in_a_block else script)
+    flags = [] if in_a_block else sets("numerics=portable")
+    assert report("audit", *flags, "--", *train(3), cwd=folder)["findings"] == []
+    assert codes(report("audit", *flags, "--", *train(3, "leak"), cwd=folder, expect=1)) == ["future-leak"]
+
+
+@pytest.mark.sweep
 def test_an_experiment_can_be_left_out_by_name(folder):
     assert "Did you mean" in kit("audit", "--skip", "futur", "--", *train(3), cwd=folder, expect=2).stderr
     document = report("audit", "--skip", "future", "--", *train(3, "leak"), cwd=folder)
