@@ -10,7 +10,7 @@ import subprocess
 import threading
 import time
 import uuid
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import psutil
@@ -47,18 +47,28 @@ def folder_for(out: Path | None, command: Sequence[str]) -> Folder:
     """By default the same command gets the same folder, so that a restart carries on."""
     tag = xxhash.xxh3_64_hexdigest(json.dumps(secrets.without_secrets(command)).encode())[:4]
     folder = Folder(out or Path("runs", f"{name_of(command)}-watch-{tag}"))
-    own = {path.name for path in (folder.incidents, folder.history, folder.checks, folder.mark)} | {".gitignore"}
-    with contextlib.suppress(PermissionError):
-        is_foreign = folder.path.is_dir() and not folder.mark.exists()
-        if folder.path.is_file() or (is_foreign and any(_is_foreign(item, own) for item in folder.path.iterdir())):
+    with contextlib.suppress(PermissionError, FileNotFoundError):
+        # Another host's launcher may be filling it, and writes the mark first.
+        if folder.path.is_file() or (_holds_files(folder) and not _is_marked(folder)):
             raise RecordError(
                 f"--out {folder.path} exists, and is neither empty nor a folder of `watch`. Give a new one."
             )
     return folder
 
 
-def _is_foreign(item: Path, own: Collection[str]) -> bool:
-    return item.name not in own and not item.name.startswith(".watch.json.")
+def _holds_files(folder: Folder) -> bool:
+    """A full disk may have let a launch make its folders, and nothing else."""
+    own = (folder.incidents, folder.history, folder.checks)
+    return folder.path.is_dir() and any(
+        any(names for _, _, names in os.walk(item))
+        if item in own and item.is_dir()
+        else not item.name.startswith(f".{folder.mark.name}.")
+        for item in folder.path.iterdir()
+    )
+
+
+def _is_marked(folder: Folder) -> bool:
+    return folder.mark.is_file() and folder.mark.read_bytes().startswith(b'{"accuracy_kit": ')
 
 
 class Vigil:
@@ -91,12 +101,16 @@ class Vigil:
             duties.join(_LAST_DUTIES)
         return STOPPED if self._stopped_at else status
 
-    def _prepare(self) -> None:
+    def _mark(self) -> None:
         folder = self._folder
         folder.path.mkdir(parents=True, exist_ok=True)
         with replacing(folder.mark) as file:
             file.write(json.dumps({"accuracy_kit": __version__}).encode())
         (folder.path / ".gitignore").write_text("*\n")  # incidents hold the training's data
+
+    def _prepare(self) -> None:
+        folder = self._folder
+        self._mark()
         for stale in folder.path.glob("stopped-*"):
             stale.unlink(missing_ok=True)
         shutil.rmtree(folder.checks, ignore_errors=True)
@@ -134,6 +148,8 @@ class Vigil:
             self._patiently(duty)
 
     def _draw(self) -> None:
+        if not self._folder.mark.exists():  # the disk was full at first
+            self._mark()
         Job(self._folder.path, has_ended=self._is_over.is_set()).write_page(self._folder.page)
 
     def _patiently(self, duty: Callable[[], None]) -> None:

@@ -188,3 +188,11 @@ def test_a_restart_carries_on_with_the_steps_and_their_history(tmp_path):
 def test_bad_input_is_refused_before_the_job_starts(arguments, words, tmp_path):
     (tmp_path / "mine.txt").touch()
     assert words in kit("watch", *arguments, cwd=tmp_path, expect=2).stderr
+
+
+@pytest.mark.parametrize("name", [".gitignore", "checks/1-2/mine.py", "history/notes", "watch.json"])
+def test_a_folder_with_the_users_own_files_is_refused_whatever_their_names(name, tmp_path):
+    (file := tmp_path / "out" / name).parent.mkdir(parents=True)
+    file.write_text("{}")
+    assert "neither empty nor" in kit("watch", "--out", "out", "--", "true", cwd=tmp_path, expect=2).stderr
+    assert file.read_text() == "{}"

@@ -98,6 +98,54 @@ print(state, calls, seen, recent, len(hooked), Counted.backwards, open("log").re
 print(mail.qsize(), local.calls, deep)
 print(torch.rand(1), random.random(), np.random.rand(), torch._C._len_torch_function_stack())
 """
+HIDDEN = """
+import functools, gc, itertools, torch
+
+class Base(torch.nn.Linear):
+    tickets, history = itertools.count(), []
+
+class Slotted:
+    __slots__ = ("calls", "items")
+
+def noisy(module, args, output, state={"calls": 0}, ticket=itertools.count()):
+    state["calls"] += 1
+    return output + state["calls"] + next(ticket)
+
+def bound(sums, file, module, args, output):
+    sums.append(len(sums)), file.write("hooked")
+
+def enclosing():
+    count, first, second = 0, itertools.count(), itertools.count()
+
+    def hook(module, args, output):
+        nonlocal count
+        count += 1
+        return output + count + next(first) + next(second)
+
+    return hook
+
+class Model(Base):
+    def forward(self, x):
+        self.history.append(1), keep(1), write("written"), slotted.items.append(1)
+        return super().forward(x) + next(self.tickets) + next(listed[0]) + take() + next(slotted.calls)
+
+torch.manual_seed(0)
+model, sums, kept, log, slotted = Model(1, 1), [], [], open("log", "w"), Slotted()
+slotted.calls, slotted.items = itertools.count(), []
+listed, take, keep, write = [itertools.count()], itertools.count().__next__, kept.append, log.write
+model.register_forward_hook(noisy), model.register_forward_hook(functools.partial(bound, sums, log))
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for step in range(6):
+    if step in (0, 3):
+        model.register_forward_hook(enclosing())
+        gc.freeze()
+    (loss := model(torch.ones(2, 1)).sum().log()).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    print(loss.item())
+log.close()
+print(model.history, sums, kept, slotted.items, open("log").read())
+"""
 SPENDING = """
 import torch
 model, feed = torch.nn.Linear(1, 1), (float(number) for number in range(100))
@@ -110,7 +158,11 @@ print(next(feed))
 """
 
 
-@pytest.mark.parametrize(("script", "obstacle"), [(EFFECTS, None), (SPENDING, "iterator")], ids=["effects", "iterator"])
+@pytest.mark.parametrize(
+    ("script", "obstacle"),
+    [(EFFECTS, None), (HIDDEN, None), (SPENDING, "iterator")],
+    ids=["effects", "hidden state", "iterator"],
+)
 def test_the_job_prints_what_it_prints_alone(script, obstacle, tmp_path):
     (tmp_path / "alone").mkdir()
     (tmp_path / "train.py").write_text(script)

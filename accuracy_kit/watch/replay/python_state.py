@@ -6,7 +6,7 @@ change elsewhere meanwhile stays changed.
 
 import builtins
 import dis
-import gc
+import inspect
 import io
 import logging
 import os
@@ -14,10 +14,11 @@ import random
 import sys
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial, wraps
-from types import CodeType, FrameType, FunctionType, ModuleType
+from itertools import islice
+from types import BuiltinMethodType, CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +26,9 @@ import torch
 from torch import nn
 
 from accuracy_kit import patching
-from accuracy_kit.watch.replay.stand_ins import StandIn, needs_one
+from accuracy_kit.errors import UnableError
+from accuracy_kit.watch.replay.closures import Cells
+from accuracy_kit.watch.replay.stand_ins import StandIn, StandIns, needs_one, needs_one_if_passed
 
 _LIBRARIES = {"torch", "triton", "numpy", "numba", "deepspeed", "accuracy_kit", "accuracy_kit_kernels"}
 _LIBRARIES |= sys.stdlib_module_names
@@ -39,6 +42,8 @@ class _Names(NamedTuple):
     attributes_set: tuple[str, ...]
     globals_set: tuple[str, ...]
     sets_a_cell: bool
+    gathering: tuple[str | None, ...]
+    """Its `*args` and `**kwargs`."""
 
 
 @cache
@@ -53,6 +58,7 @@ def _names_in(code: CodeType) -> _Names:
         targets("STORE_ATTR", "DELETE_ATTR"),
         targets("STORE_GLOBAL", "DELETE_GLOBAL"),
         not set(targets("STORE_DEREF")).isdisjoint(code.co_freevars),
+        inspect.getargs(code)[1:],
     )
 
 
@@ -68,7 +74,7 @@ class PythonState:
         self._walked: set[tuple[int, int]] = set()
         self._new: set[int] = set()
         self._is_theirs: dict[CodeType, bool] = {}
-        self._thread = threading.get_ident()
+        self._thread, self._twins, self._cells = threading.get_ident(), StandIns(), Cells()
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -88,11 +94,13 @@ class PythonState:
 
     def put_back(self) -> None:
         changes: list[bool] = []
+        for cell, before in self._cells.as_they_were():
+            self._undo[id(cell)] = partial(_reset, cell, "cell_contents", before)
         with ExitStack() as stack:  # one that fails must not keep the others from their work
             for undo in self._undo.values():
                 stack.callback(lambda undo: changes.append(undo()), undo)
         self._undo.clear()
-        self.has_changed |= any(changes)
+        self.has_changed |= any(changes) or self._twins.have_counted
 
     def _muted(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return None if threading.get_ident() == self._thread else original(*args, **kwargs)
@@ -124,14 +132,15 @@ class PythonState:
             self._note_entry(frame.f_globals, name)
         self._walk_entries(frame.f_globals, names, _DEPTH)
         for name, value in given.items():
-            # A plain container that is passed is either new, or was reached by the caller.
-            if name in code.co_freevars or type(value) not in (list, dict, tuple):
+            if name in code.co_freevars or not _is_in_passing(value, name in names.gathering):
                 self._walk(value, names, _DEPTH)
         enclosed = [name for name in code.co_freevars if needs_one(given.get(name))]
-        for function in _functions_of(code) if names.sets_a_cell or enclosed else ():
-            self._note_cells(function)
-        for name in enclosed:
-            frame.f_locals[name] = StandIn(given[name])  # Python copies that into the cell
+        self._cells.collect()
+        if names.sets_a_cell or enclosed:
+            self._cells.note(frame, given)
+        passed = [name for name, value in given.items() if needs_one_if_passed(value)]
+        if enclosed or passed:  # Python copies these into the variables and cells
+            frame.f_locals.update({name: self._twins.of(given[name]) for name in (*enclosed, *passed)})
 
     def note_module(self, module: nn.Module) -> None:
         """Its attributes may also be set by `setattr` or `register_buffer`."""
@@ -151,15 +160,17 @@ class PythonState:
             items = list(dict.values(value) if isinstance(value, dict) else value) if len(value) <= 1024 else []
             for item in [item for item in items if not isinstance(item, _PLAIN)][:_MOST_FOLLOWED]:
                 self._walk(item, names, depth - 1)
-            if type(value) is dict:
-                for key in [key for key, item in zip(value, items, strict=False) if needs_one(item)]:
-                    self._stand_in(value, key, value[key])
+            self._stand_in_for_items(value, items)
+        elif isinstance(value, BuiltinMethodType | partial):  # such as a list's `append`
+            bound = (*value.args, *value.keywords.values()) if isinstance(value, partial) else (value.__self__,)
+            self._walk(getattr(value, "func", None), names, depth - 1)
+            for item in bound:
+                self._walk(item, names, depth - 1)
         elif isinstance(value, np.ndarray | np.random.Generator | np.random.RandomState | random.Random):
             self._note_numbers(value)
         elif isinstance(value, type):
-            for name in () if _is_library(value.__module__) else names.attributes_set:
-                self._undo.setdefault((id(value), name), partial(_reset, value, name, vars(value).get(name, _ABSENT)))
-            self._walk_entries(dict(vars(value)), names, depth - 1)
+            for kind in (kind for kind in type.mro(value) if not _is_library(kind.__module__)):
+                self._walk_attributes(kind, dict(vars(kind)), names, depth - 1)
         elif not isinstance(value, torch.autograd.function.FunctionCtx):
             self._walk_object(value, names, depth)
 
@@ -171,12 +182,25 @@ class PythonState:
                 self._note_entry(table, name)
             self._walk_entries(table, names, depth - 1)
         else:
-            for name in set(names.attributes_set).intersection(getattr(type(value), "__slots__", ())):
-                self._undo.setdefault((id(value), name), partial(_reset, value, name, getattr(value, name, _ABSENT)))
+            slots = getattr(type(value), "__slots__", ()) if not _is_library(type(value).__module__) else ()
+            held = {name: getattr(value, name, _ABSENT) for name in names.read if name in slots}
+            self._walk_attributes(value, held, names, depth - 1)
         if isinstance(value, nn.Module):
             self._walk_entries(value._modules, names, depth - 1)
         if not _is_library(type(value).__module__):
             self._walk(type(value), names, depth - 1)
+
+    def _walk_attributes(self, owner: Any, held: dict[str, Any], names: _Names, depth: int) -> None:
+        """Of a class, or of an object with slots."""
+        for name in names.read:
+            value = held.get(name, _ABSENT)
+            is_set = name in names.attributes_set and (isinstance(owner, type) or name in held)
+            if is_set or needs_one(value):
+                self._undo.setdefault((id(owner), name), partial(_reset, owner, name, value))
+            if needs_one(value):
+                setattr(owner, name, self._twins.of(value))
+            elif value is not _ABSENT:
+                self._walk(value, names, depth)
 
     def _walk_entries(self, table: dict[str, Any], names: _Names, depth: int) -> None:
         for name in names.read:
@@ -184,19 +208,18 @@ class PythonState:
             if isinstance(value, _PLAIN):
                 continue
             if needs_one(value):
-                self._stand_in(table, name, value)
+                self._note_entry(table, name)
+                table[name] = self._twins.of(value)
             else:
                 self._walk(value, names, depth)
 
-    def _stand_in(self, table: Any, name: str, value: Any) -> None:
-        table[name] = twin = StandIn(value)
-
-        def undo() -> bool:
-            if table.get(name) is twin:
-                table[name] = value
-            return twin.has_counted
-
-        self._undo[id(twin)] = undo
+    def _stand_in_for_items(self, container: Any, items: list[Any]) -> None:
+        """The container was noted, and so gets its own items back."""
+        keys = dict.keys(container) if isinstance(container, dict) else range(len(items))
+        for key, item in [(key, item) for key, item in zip(keys, items, strict=False) if needs_one(item)]:
+            if isinstance(container, tuple | set):
+                raise UnableError("the forward pass reaches an iterator or a file in a tuple, which cannot be rewound")
+            container[key] = self._twins.of(item)
 
     def _note_entry(self, table: dict[str, Any], name: str) -> None:
         before = table.get(name, _ABSENT)
@@ -211,12 +234,6 @@ class PythonState:
     def _note_container(self, container: Any) -> None:
         if id(container) not in self._undo:
             self._undo[id(container)] = partial(_refill, container, _contents(container))
-
-    def _note_cells(self, function: FunctionType) -> None:
-        for cell in function.__closure__ or ():
-            before = getattr(cell, "cell_contents", _ABSENT) if gc.get_referents(cell) else _ABSENT
-            if before is not _ABSENT:
-                self._undo.setdefault(id(cell), partial(_reset, cell, "cell_contents", before))
 
     def _note_numbers(self, value: Any) -> None:
         if id(value) in self._undo or isinstance(value, random.SystemRandom):
@@ -238,15 +255,21 @@ def _table_of(value: Any) -> Any:
         return None
 
 
-@cache
-def _functions_of(code: CodeType) -> list[FunctionType]:
-    """A frame does not give its cells away."""
-    return [item for item in gc.get_referrers(code) if isinstance(item, FunctionType)]
+def _is_in_passing(value: Any, is_gathered: bool) -> bool:
+    """Whether an argument is a container that the step has made. Another may be a default, or bound to a hook."""
+    if type(value) not in (list, dict, tuple):
+        return False
+    items = value.values() if type(value) is dict else value
+    return is_gathered or type(value) is tuple or any(item.grad_fn for item in _tensors_among(items))
+
+
+def _tensors_among(items: Iterable[Any]) -> Iterator[torch.Tensor]:
+    return (item for item in islice(items, _MOST_FOLLOWED) if isinstance(item, torch.Tensor))
 
 
 def _is_change(before: Any, now: Any) -> bool:
     """A tensor that a module keeps, such as its auxiliary loss, is a result and no state."""
-    if before is now or isinstance(now, torch.Tensor):
+    if before is now or isinstance(now, torch.Tensor | StandIn):
         return False
     return not (isinstance(before, int | float | str) and type(before) is type(now) and before == now)
 
