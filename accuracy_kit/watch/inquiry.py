@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from accuracy_kit.capture.recording import Recording
+from accuracy_kit.errors import UnableError
 from accuracy_kit.watch import layers
 from accuracy_kit.watch.accounts import Account, Origin
 from accuracy_kit.watch.meeting import Meeting
@@ -20,6 +21,8 @@ _FURTHER_REPLAYS = 2
 _WORTH_A_BACKWARD, _WHOLE_EVERY = 0.25, 10
 _LEADING = 4
 _MOST_SAVED = 1 << 28
+_OF_TWO_RANKS = ("send", "recv", "p2p")
+_ANOTHER_FAILED = "another rank could not compute the step again"
 
 
 class Inquiry:
@@ -31,6 +34,7 @@ class Inquiry:
         self.failure: str | None = None
         self.rechecks = 0
         self._has_talked = recording.adapter.gathers_weights()
+        self._is_together = False
         self._usual: dict[str, float] = {}
 
     def obstacle(self, passes: Sequence[Pass], has_overflowed: bool) -> str | None:
@@ -48,7 +52,7 @@ class Inquiry:
         return None
 
     def lacks_memory(self) -> bool:
-        """A rank that ran out of it midway would leave the others waiting in a collective."""
+        """To run out of it midway would end the replays of all ranks for good."""
         device = self._recording.device
         if device.type != "cuda" or not self.needs_peers:
             return False
@@ -63,16 +67,22 @@ class Inquiry:
 
     def _replayed(self, passes: Sequence[Pass], is_traced: bool = False, has_backward: bool = True) -> list[Replay]:
         taping = self._taping
-        replays = [
-            Replay(taped, self._recording, taping.names, taping.witness, is_traced).run(has_backward)
-            for taped in passes
-        ]
-        self._has_talked |= any(replay.has_talked for replay in replays)
+        replays = [Replay(taped, self._recording, taping.names, taping.witness, is_traced) for taped in passes]
+        for replay in replays:
+            if replay.run(self._before_collective, has_backward).failure:
+                self._meeting.drop_out()
         return replays
+
+    def _before_collective(self, name: str, group: Any) -> None:
+        self._has_talked = True
+        is_of_all = group is not None and group.size() > 1 and not any(part in name for part in _OF_TWO_RANKS)
+        if is_of_all and not (self._is_together and self._meeting.may_begin(name, group)):
+            raise UnableError(_ANOTHER_FAILED)
 
     def look_into(self, passes: Sequence[Pass], account: Account, is_alarmed: bool, is_together: bool) -> bool:
         """Add to the account. Return whether any rank has something to tell."""
         self._taping.name_modules()
+        self._is_together = is_together
         first = self._replayed(passes, has_backward=is_alarmed or self._taping.has_backward)
         self.failure = next(filter(None, (replay.failure for replay in first)), None)
         comparisons = (
@@ -83,7 +93,7 @@ class Inquiry:
         is_suspicious, has_failed, has_talked = agreed or flags
         self.needs_peers = self._recording.ranks > 1 and (has_talked or has_failed or (self.needs_peers and not agreed))
         if self.failure or (self.needs_peers and (has_failed or not agreed)):
-            account["limits"].append(self.failure or "another rank could not compute the step again")
+            account["limits"].append(self.failure or _ANOTHER_FAILED)
             return is_alarmed or is_suspicious
         account["counts"] = [taped.samples for taped in passes]
         if is_alarmed or is_suspicious:

@@ -3,7 +3,8 @@
 import itertools
 import json
 import os
-from collections import deque
+import zlib
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -14,7 +15,7 @@ import torch.distributed as dist
 _PATIENCE = timedelta(seconds=30)
 _BITS = 15
 """For the count of ranks, and for that of each of up to three flags."""
-_MISSED, _LEFT = b"missed", b"left"
+_ALL_THERE, _MISSED, _LEFT = b"all there", b"missed", b"left"
 _FIRST_PAUSE = 100
 _BEGINNINGS = itertools.count()
 
@@ -30,12 +31,16 @@ class Meeting:
         self._update = self._turn = self._paused_until = 0
         self._pause = _FIRST_PAUSE
         self._spent: deque[str] = deque()
+        self._collectives = Counter[str]()
+        """By group, since the latest meeting."""
+        self._has_dropped_out = False
 
     def next_update(self) -> None:
         self._update, self._turn = self._update + 1, 0
 
     def _next_key(self) -> str:
-        self._turn += 1
+        self._turn, self._has_dropped_out = self._turn + 1, False
+        self._collectives.clear()
         return f"{self._prefix}/{self._update}/{self._turn}"
 
     def any_of(self, *flags: bool) -> list[bool] | None:
@@ -49,20 +54,23 @@ class Meeting:
             total = self._store.add(f"{key}/count", own)
             is_last = total % (1 << _BITS) == self._ranks
             outcome = self._settled(f"{key}/outcome", str(total) if is_last else None)
-            if outcome and self._rank == 0:
-                self._forget(f"{key}/count", f"{key}/outcome")
+            if outcome:
+                self._forget(*[f"{key}/count", f"{key}/outcome"] * (self._rank == 0))
         except RuntimeError:  # the store has gone with its rank
             self._store = outcome = None
         return outcome and [
             bool(int(outcome) >> _BITS * place & (1 << _BITS) - 1) for place in range(1, len(flags) + 1)
         ]  # type: ignore[return-value]
 
-    def _settled(self, key: str, proposal: str | None) -> bytes | None:
-        """The first word counts, so a rank that gives up and one that comes late never go different ways."""
+    def _first_word(self, key: str, proposal: str | bytes | None) -> bytes:
+        """Only that counts, so a rank that gives up and one that comes late never go different ways."""
         if proposal is None:
             with suppress(RuntimeError):
                 self._store.wait([key], _PATIENCE)
-        outcome = self._store.compare_set(key, "", proposal or _MISSED)
+        return self._store.compare_set(key, "", proposal or _MISSED)
+
+    def _settled(self, key: str, proposal: str | None) -> bytes | None:
+        outcome = self._first_word(key, proposal)
         if outcome == _LEFT:
             self._store = None
         elif outcome == _MISSED:
@@ -90,11 +98,35 @@ class Meeting:
                     return json.loads(outcome)
         return decide([own])
 
+    def may_begin(self, collective: str, group: Any) -> bool:
+        """In a replay, whether all of the group have come to it. A collective itself would wait for good."""
+        if self._store is None or self._has_dropped_out:
+            return False
+        key, own = self._key_of(group.group_name), 1 + (zlib.crc32(collective.encode()) << _BITS)
+        self._collectives[group.group_name] += 1
+        self._spent += [f"{key}/count", f"{key}/outcome"] * (group.rank() == 0)
+        total, proposal = self._store.add(f"{key}/count", own), None
+        if total % (1 << _BITS) == group.size():
+            proposal = _ALL_THERE if total == own * group.size() else _MISSED
+        return self._first_word(f"{key}/outcome", proposal) == _ALL_THERE
+
+    def _key_of(self, group_name: str) -> str:
+        return f"{self._prefix}/{self._update}/{self._turn}/{group_name}/{self._collectives[group_name]}"
+
+    def drop_out(self) -> None:
+        """Of all replays until the next meeting."""
+        if self._store is not None and not self._has_dropped_out:
+            self._has_dropped_out = True
+            for name in dist.distributed_c10d._world.pg_names.values():
+                self._spent.append(key := f"{self._key_of(name)}/outcome")
+                self._first_word(key, _LEFT)
+
     def go_alone(self) -> None:
         self._store = None
 
     def leave(self) -> None:
         """So that the others need not wait for this rank even once."""
+        self.drop_out()
         store, self._store = self._store, None
         for update, turn in ((self._update, self._turn + 1), (self._update + 1, 1)) if store else ():
             store.compare_set(f"{self._prefix}/{update}/{turn}/outcome", "", _LEFT)

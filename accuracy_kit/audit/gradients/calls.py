@@ -13,6 +13,7 @@ from accuracy_kit.audit.tape.copies import are_equal, copy_if_readable, is_reada
 from accuracy_kit.audit.tape.entries import items_in, mapped
 from accuracy_kit.audit.tracer import Done, Observer, Tracer
 from accuracy_kit.capture.again import Randomness, autocast_now
+from accuracy_kit.capture.collectives import is_collective
 from accuracy_kit_kernels.dispatch import is_wrapper
 
 _MOST_BYTES, _MOST_ALIKE = 1 << 30, 16
@@ -88,7 +89,7 @@ class Calls(Observer):
             traits.is_structural |= given is not None
             return None
         name, tensors = func.overloadpacket.__name__, list(items_in((args, kwargs), torch.Tensor))
-        if exchanges.is_collective(func):
+        if is_collective(func):
             group = exchanges.described(func, args, kwargs).group
             traits.communicates |= group is not None and group.size() > 1
             traits.is_structural = True

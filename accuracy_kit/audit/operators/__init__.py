@@ -15,10 +15,11 @@ from accuracy_kit.audit.operators.calls import Call, kind_of, places_to_judge, w
 from accuracy_kit.audit.operators.judging import Miss
 from accuracy_kit.audit.results import Fault, Outcome, judged
 from accuracy_kit.audit.sites import Site
-from accuracy_kit.audit.tape import exchanges, ranks
+from accuracy_kit.audit.tape import ranks
 from accuracy_kit.audit.tape.copies import is_readable
 from accuracy_kit.audit.tape.entries import items_in
 from accuracy_kit.audit.tracer import Done, Observer, Tracer
+from accuracy_kit.capture.collectives import is_collective
 from accuracy_kit.capture.patches import Inside
 from accuracy_kit.errors import listed
 from accuracy_kit.reports.layout import share
@@ -164,7 +165,7 @@ _DISPUTED = "torch's kernel and its decomposition meant different things: the ke
 def _computes(func: Any) -> bool:
     if not isinstance(func, torch._ops.OpOverload) or func.is_view or torch.Tag.inplace_view in func.tags:
         return False
-    if exchanges.is_collective(func) or func.namespace in ("profiler", "prim", "fsdp", "symm_mem"):
+    if is_collective(func) or func.namespace in ("profiler", "prim", "fsdp", "symm_mem"):
         return False
     return func.namespace != "aten" or not func.__name__.startswith(_WITHOUT_VALUES)
 

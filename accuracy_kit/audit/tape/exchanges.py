@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from accuracy_kit.audit.tape.entries import Exchange, items_in
+from accuracy_kit.capture.collectives import group_of
 
 _KINDS = {
     "reduce": "allreduce_ all_reduce all_reduce_",
@@ -29,18 +30,10 @@ class Collective(NamedTuple):
     received: list[int] | None = None
 
 
-def is_collective(func: Any) -> bool:
-    return "c10d" in func.namespace or func.namespace == "_dtensor"
-
-
 def described(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Collective:
     name = func.overloadpacket.__name__
     given = dict(zip((item.name for item in func._schema.arguments), args, strict=False)) | kwargs
-    group = given.get("process_group", given.get("group_name"))
-    if isinstance(group, str):
-        group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
-    elif isinstance(group, torch.ScriptObject):
-        group = dist.ProcessGroup.unbox(group)
+    group = group_of(func, args, kwargs)
     first, second = (list(items_in(args[place : place + 1], torch.Tensor)) for place in (0, 1))
     is_in_place = func.namespace == "c10d" or name.endswith("_")
     inputs, outputs = second or first, first if is_in_place else []

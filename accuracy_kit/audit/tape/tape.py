@@ -24,6 +24,7 @@ from accuracy_kit.audit.tape.entries import (
 )
 from accuracy_kit.audit.tape.values import Values
 from accuracy_kit.capture.again import Randomness, autocast_now
+from accuracy_kit.capture.collectives import is_collective
 from accuracy_kit_kernels.dispatch import is_wrapper
 
 aten = torch.ops.aten
@@ -78,7 +79,7 @@ class Tape:
 
     def before_operator(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Done:
         name = getattr(func, "overloadpacket", func).__name__
-        if hasattr(func, "_schema") and exchanges.is_collective(func) and name not in _WAITING:
+        if hasattr(func, "_schema") and is_collective(func) and name not in _WAITING:
             return self._before_collective(func, args, kwargs)
         tensors, written = list(items_in((args, kwargs), torch.Tensor)), _written(func, args, kwargs)
         is_cut = self.context.cuts_all or (name == "detach" and self.context.cuts_detach)

@@ -43,7 +43,7 @@ class Replay:
     ) -> None:
         self._taped, self._recording, self._names, self._witness = taped, recording, names, witness
         self.failure: str | None = None
-        self.is_stateful = self.has_talked = False
+        self.is_stateful = False
         self.loss: float | None = None
         self.witness: torch.Tensor | None = None
         self.last_weight: torch.Tensor | None = None
@@ -65,9 +65,9 @@ class Replay:
         self._function: str | None = None
         self._line, self._depth, self._thread = "", 0, threading.get_ident()
 
-    def run(self, has_backward: bool = True) -> "Replay":
+    def run(self, before_collective: Callable[[str, Any], None], has_backward: bool) -> "Replay":
         """A failure is this replay's alone. An observer's does not cut it short, since other ranks may take part."""
-        tensors, python = TensorState(), PythonState()
+        tensors, python = TensorState(before_collective), PythonState()
         tensors.around = self._on_operator if self.flow else None
         with _signals_deferred():
             try:
@@ -75,7 +75,6 @@ class Replay:
                     self._compute(has_backward)
             except Exception as error:
                 self._fail(error)
-        self.has_talked = tensors.has_talked
         self._leaves.clear()
         self.sums = [probes.on_host() for probes in self._probes]
         self.sizes = dict(zip(self._sizes, _as_floats(list(self._sizes.values())), strict=True))

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from accuracy_kit.capture import dtensors
+from accuracy_kit.capture import collectives, dtensors
 from accuracy_kit.capture.tensors import is_freed
 from accuracy_kit_kernels.dispatch import is_faking, is_in_memory, is_wrapper, unintercepted
 
@@ -32,7 +32,6 @@ def _facts_of(func: Any) -> _Facts:
         return _Facts((), True, False, False)
     declared = list(enumerate(func._schema.arguments))
     # A batch norm does not declare that it writes its statistics, nor does a collective declare its output.
-    is_collective = "c10d" in func.namespace
     written = [
         (place, item.name)
         for place, item in declared
@@ -42,7 +41,8 @@ def _facts_of(func: Any) -> _Facts:
     ]
     makes_memory = not any(item.alias_info for item in func._schema.returns) and func.namespace != "c10d"
     makes_memory &= func is not torch.ops.aten._unsafe_view.default
-    return _Facts(tuple(written), makes_memory, is_collective, any(item.name == "generator" for _, item in declared))
+    draws = any(item.name == "generator" for _, item in declared)
+    return _Facts(tuple(written), makes_memory, collectives.is_collective(func), draws)
 
 
 def tensors_among(items: Iterable[Any]) -> Iterator[torch.Tensor]:
@@ -62,10 +62,10 @@ def written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iter
 class TensorState(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, before_collective: Callable[[str, Any], None]) -> None:
+        """That gets its name and its group."""
         super().__init__()
-        self.has_talked = False
-        """Whether a collective has run."""
+        self._before_collective = before_collective
         self.around: Callable[..., Any] | None = None
         """A tracer, which gets each operator and calls it."""
         self._new: set[int] = set()
@@ -95,7 +95,8 @@ class TensorState(TorchDispatchMode):
             for item in (*args, *kwargs.values()):
                 if isinstance(item, torch.Generator):
                     self._generators.setdefault(item._cdata, (item, item.get_state()))  # type: ignore[attr-defined]
-        self.has_talked |= facts.is_collective
+        if facts.is_collective:
+            self._before_collective(func.__name__, collectives.group_of(func, args, kwargs))
         result = self.around(func, args, kwargs) if self.around else func(*args, **kwargs)
         if facts.makes_memory:
             self._new.update(tensor.untyped_storage()._cdata for tensor in tensors_among([result]))
