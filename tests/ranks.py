@@ -1,5 +1,6 @@
 """Run a function on real gloo ranks from an ordinary test."""
 
+import faulthandler
 import functools
 import multiprocessing
 import os
@@ -7,7 +8,7 @@ import pickle
 import tempfile
 import traceback
 from datetime import timedelta
-from multiprocessing import forkserver
+from multiprocessing import connection, forkserver
 from pathlib import Path
 
 import pytest
@@ -36,8 +37,7 @@ def on_ranks(count, function, *arguments, timeout=240):
         try:
             for process in processes:
                 process.start()
-            for process in processes:
-                process.join(timeout)
+            _await(processes, timeout)
         finally:
             for process in processes:
                 process.kill()
@@ -45,11 +45,21 @@ def on_ranks(count, function, *arguments, timeout=240):
             f"--- {path.stem}\n{path.read_text()}" for path in sorted(folder.glob("*.error"), key=os.path.getmtime)
         ]
         assert not errors, "\n".join(errors)
-        assert [process.exitcode for process in processes] == [0] * count
+        assert (statuses := [process.exitcode for process in processes]) == [0] * count, statuses
         return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(count)]
 
 
+def _await(processes, timeout):
+    """As torchrun does, give up on the others once one has crashed."""
+    running = {process.sentinel: process for process in processes}
+    while running and (ended := connection.wait(list(running), timeout)):
+        for process in map(running.pop, ended):
+            process.join()
+            timeout = 1 if process.exitcode < 0 else timeout
+
+
 def _rank(rank, count, folder, function, arguments):
+    faulthandler.enable()
     try:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -15,6 +15,7 @@ os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
 import torch
 import torch._dynamo
+from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 
 torch._dynamo.trace_rules.get_torch_obj_rule_map()  # cached now, before it can see the stand-ins
@@ -43,6 +44,22 @@ class TorchWithOneDevice:
 
     def __getattr__(self, name: str) -> Any:
         return (lambda *_: torch.device("cpu")) if name == "device" else getattr(torch, name)
+
+
+class OneBatchAtATime(distributed_c10d._CoalescingManager):
+    """Two of gloo's threads that finish coalesced gathers together corrupt the heap, at least in torch 2.13."""
+
+    latest: "OneBatchAtATime | None" = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        if OneBatchAtATime.latest:
+            OneBatchAtATime.latest.wait()
+        OneBatchAtATime.latest = self
+
+    def wait(self) -> None:
+        while self.works:
+            self.works.pop(0).wait()
 
 
 def on_the_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -90,6 +107,7 @@ cuda.is_current_stream_capturing = lambda: False
 cuda.manual_seed = torch.default_generator.manual_seed
 cuda.get_rng_state = cuda.random.get_rng_state = lambda *_, **__: torch.get_rng_state()
 cuda.set_rng_state = set_rng_state
+distributed_c10d._CoalescingManager = OneBatchAtATime
 mesh_of = DeviceMesh.from_group
 DeviceMesh.from_group = staticmethod(lambda group, device_type, *args, **kwargs: mesh_of(group, "cpu", *args, **kwargs))
 
