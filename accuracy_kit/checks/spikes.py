@@ -20,6 +20,8 @@ _LEVEL, _NEAR, _MEMORY = 5, 32, 500
 """How many steps give the level, its recent movements, and the greatest rises that the job is known to make."""
 _LEAST_KNOWN = 4
 _DEVIATIONS = 5
+_UNSEEN_NOISE = 5
+"""The first few values of a noisy loss may lie close together by chance."""
 _MATERIAL = 0.25
 _COLUMNS = ("step", "kind", "name", "rank", "value", "norm", "non_finite")
 
@@ -65,7 +67,7 @@ class Trend:
             if value > _MATERIAL * self._highest:
                 # Neither the spread of a steep fall nor one earlier leap is to hide a way back to the beginning.
                 noise, known = min(noise, 4 * most), max(2 * second, min(known, most + math.log(3)))
-            limit = doubt * max(self._least, noise, known) + slack
+            limit = doubt * max(self._least, noise, known, _UNSEEN_NOISE / len(self._moves)) + slack
             excess = math.log(value / level) / limit
             is_clear = value - level > 2 * max(list(self._moves)[-_NEAR:])
         else:

@@ -48,3 +48,11 @@ def test_a_short_batch_may_be_noisier():
     values, sizes = np.random.default_rng(0).lognormal(0, 0.05, len(STEPS)), np.full(len(STEPS), 64)
     values[499], sizes[499] = 10, 1
     assert (spikes_in(values, sizes=sizes), spikes_in(values)) == ([], [500])
+
+
+def test_first_losses_that_lie_close_by_chance_do_not_make_noise_a_spike():
+    values = np.random.default_rng(0).chisquare(8, len(STEPS)) / 8
+    values[:7] = [0.8, 0.78, 0.81, 0.8, 0.79, 0.8, 1.9]
+    assert spikes_in(values, LOSS) == []
+    values[6] = 20
+    assert spikes_in(values, LOSS) == [7]
