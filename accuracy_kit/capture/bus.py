@@ -70,6 +70,9 @@ class Listener:
     def after_update(self) -> None:
         """An optimizer has stepped. If that ended a step, `recording.steps` counts it."""
 
+    def on_other_update(self) -> None:
+        """An optimizer that is not followed is about to step."""
+
     def on_replay(self) -> None:
         """A part of the open step runs in a CUDA graph, and so gives no events."""
 

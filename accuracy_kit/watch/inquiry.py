@@ -65,11 +65,13 @@ class Inquiry:
         is_futile = self.repeats.backward_share < _WORTH_A_BACKWARD and self.rechecks % _WHOLE_EVERY
         return not is_futile or self.needs_peers or self._has_talked
 
-    def _replayed(self, passes: Sequence[Pass], is_traced: bool = False, has_backward: bool = True) -> list[Replay]:
+    def _replayed(
+        self, passes: Sequence[Pass], is_traced: bool = False, has_backward: bool = True, is_second: bool = False
+    ) -> list[Replay]:
         taping = self._taping
         replays = [Replay(taped, self._recording, taping.names, taping.witness, is_traced) for taped in passes]
         for replay in replays:
-            if replay.run(self._before_collective, has_backward).failure:
+            if replay.run(self._before_collective, has_backward, is_second).failure:
                 self._meeting.drop_out()
         return replays
 
@@ -85,9 +87,9 @@ class Inquiry:
         self._is_together = is_together
         first = self._replayed(passes, has_backward=is_alarmed or self._taping.has_backward)
         self.failure = next(filter(None, (replay.failure for replay in first)), None)
-        comparisons = (
-            [] if self.failure else [Comparison(*pair, self.repeats.idle) for pair in zip(passes, first, strict=True)]
-        )
+        comparisons = [] if self.failure else self._compared(passes, first)
+        if not is_alarmed and self.repeats.is_suspicious(comparisons):
+            comparisons = self._agreeing_from_another_state(passes, first) or comparisons
         flags = [self.repeats.is_suspicious(comparisons), bool(self.failure), self._has_talked]
         agreed = self._meeting.any_of(*flags) if is_together else None
         is_suspicious, has_failed, has_talked = agreed or flags
@@ -99,10 +101,22 @@ class Inquiry:
         if is_alarmed or is_suspicious:
             self._look_closely(passes, comparisons, account, is_alarmed)
         if not is_alarmed and not account.get("fault"):
-            self._learn(comparisons, first)
+            self._learn(comparisons)
         return is_alarmed or is_suspicious
 
-    def _learn(self, comparisons: Sequence[Comparison], replays: Sequence[Replay]) -> None:
+    def _compared(self, passes: Sequence[Pass], replays: Sequence[Replay]) -> list[Comparison]:
+        return [Comparison(*pair, self.repeats.idle) for pair in zip(passes, replays, strict=True)]
+
+    def _agreeing_from_another_state(self, passes: Sequence[Pass], first: Sequence[Replay]) -> list[Comparison] | None:
+        """All replays start from the state that the step left, and so agree on what is meant for the next step."""
+        if self.needs_peers or not any(replay.is_stateful for replay in first):
+            return None
+        second = self._replayed(passes, has_backward=self._taping.has_backward, is_second=True)
+        comparisons = self._compared(passes, second)
+        return None if any(item.replay.failure or item.differing for item in comparisons) else comparisons
+
+    def _learn(self, comparisons: Sequence[Comparison]) -> None:
+        replays = [item.replay for item in comparisons]
         self.rechecks += 1
         self.repeats.learn(comparisons)
         greatest: dict[str, float] = {}

@@ -194,7 +194,14 @@ def _of_another_path(number: int, first: Comparison, nodes: Sequence[str]) -> Or
 def _origin(number: int, key: Key | None, operations: Sequence[Operation]) -> Origin:
     """Several operators are named where nothing between them was kept."""
     own = [operation for operation in operations if not operation.is_received]
-    own.sort(key=lambda operation: "aten." in operation.site.operator)  # the script's own kernels first
+    is_backward = bool(key and key.kind == GRADIENT)
+    # The script's own kernels come first, and what a checkpoint has computed again comes last.
+    own.sort(
+        key=lambda item: (
+            "aten." in item.site.operator and not item.site.is_in_a_function,
+            item.site.is_backward != is_backward,
+        )
+    )
     names = list(dict.fromkeys(operation.site.operator for operation in own or operations))
     operator = " or ".join(names[:_MOST_NAMED]) + (f" or {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED))
     site = (own or operations)[0].site if operations else None
@@ -206,6 +213,6 @@ def _origin(number: int, key: Key | None, operations: Sequence[Operation]) -> Or
         "operator": operator or (key.name if key and key.kind != OUTPUT else None),
         "line": site and site.line,
         "forward_line": site and site.forward_line,
-        "in_backward": key and key.kind == GRADIENT,
+        "in_backward": key and is_backward,
         "samples": None,
     }

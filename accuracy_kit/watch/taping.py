@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -23,13 +23,23 @@ from accuracy_kit.checks import LOSS, Trend
 from accuracy_kit.watch.replay.passes import loss_among, name_of, norm_of
 from accuracy_kit.watch.replay.probes import Probes
 from accuracy_kit.watch.replay.tail import Tail
-from accuracy_kit.watch.replay.tape import Call, Generators, Pass, Tape, found_in
+from accuracy_kit.watch.replay.tape import Call, Generators, Pass, Slot, Tape, found_in
 from accuracy_kit_kernels.dispatch import unintercepted
 
 _LEAST_BYTES, _SHARE_OF_MEMORY, _MOST_BUFFERED = 1 << 28, 100, 1 << 26
 _IN_PLACE = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__")
 _VIEWS = ("T", "mT", "H", "mH", "real", "imag")
 _NO_STEP = ("backward", "register_hook", "retain_grad", "requires_grad_", "detach", "item", "__set__")
+
+
+class _Unused(NamedTuple):
+    """A call of the model that no backward pass has reached yet."""
+
+    passes: int
+    losses: int
+    """How many of each came before it."""
+    scalars: list[tuple[Slot, torch.Tensor]]
+    """What was computed since, and may be its loss."""
 
 
 class Taping(Listener):
@@ -53,6 +63,7 @@ class Taping(Listener):
         self._owner, self._memory_at_start = (os.getpid(), threading.get_ident()), 0
         self._call: Call | None = None
         self._pass: Pass | None = None
+        self._unused: dict[Call, _Unused] = {}
         self._undo = ExitStack()
         self._tail = Tail(partial(recording.shield.run, self._hear))
         self._undo.callback(self._tail.close)
@@ -90,14 +101,25 @@ class Taping(Listener):
         self._tail.switch_off()
         taken = self.passes, self.losses, self.has_overflowed
         self.passes, self.losses, self.has_overflowed = [], [], False
+        self._unused = {}
         return taken
 
-    def add_abandoned_loss(self) -> None:
-        """A script may have seen that a loss is not finite, and given up before its backward pass."""
-        losses = ((tensor, loss_among([tensor])) for tensor in self._tape.latest())
-        if spoiled := [tensor for tensor, loss in losses if loss is not None and not math.isfinite(loss)]:
-            self.wants_oddities = self.is_probing = False
-            self._begin_pass(spoiled[:1], [None])
+    @unintercepted
+    def abandoned_losses(self) -> list[tuple[_Unused, Slot, float]]:
+        """A script may have seen that a loss is not finite, and left out its backward pass."""
+        found = []
+        for unused in self._unused.values():
+            scalars = ((unused, slot, tensor.item()) for slot, tensor in reversed(unused.scalars))
+            found += [item for item in scalars if not math.isfinite(item[2])][:1]
+        return found
+
+    def add_abandoned_loss(self) -> bool:
+        """The first stands for all. Return whether there was one."""
+        found, self._unused = self.abandoned_losses()[:1], {}
+        for unused, slot, loss in found:
+            self.losses.insert(unused.losses, loss)
+            self.passes.insert(unused.passes, Pass(self._tape.calls_for([slot]), [slot], [None], loss))
+        return bool(found)
 
     def begin_step(self, is_probing: bool) -> None:
         self.take()
@@ -144,11 +166,22 @@ class Taping(Listener):
 
     def _end(self, call: Call, result: Any) -> None:
         self._tape.end(call, result)
+        self._note_scalars(call, result)
         if self._tape.is_full:
             self._tape.clear()
             self.has_overflowed = True
             for taped in self.passes:
                 taped.calls.clear()
+
+    @unintercepted
+    def _note_scalars(self, call: Call, result: Any) -> None:
+        if call.is_first and any(call.results):
+            self._unused[call] = _Unused(len(self.passes), len(self.losses), [])
+        latest = next(reversed(self._unused), None)
+        for slot, tensor in zip(call.results, found_in(result), strict=True):
+            local = local_floats(tensor) if tensor.numel() == 1 else None
+            if slot and local is not None and latest and getattr(latest.function, "training", False):
+                self._unused[latest].scalars.append((slot, local.detach()))
 
     def _module_call(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         output = original(module, *args, **kwargs)
@@ -181,14 +214,20 @@ class Taping(Listener):
         return self._tape.begin(function, args, kwargs, current_line(), writes)
 
     def _backward(self, request: dict[str, Any], run: Callable[[], Any]) -> Any:
-        is_aside = patches.is_rehearsing() or graphs.is_capturing() or torch._C._current_graph_task_id() != -1
+        is_aside = patches.is_rehearsing() or graphs.is_capturing()
         if is_aside or not request.get("accumulate_grad") or os.getpid() != self._owner[0]:
+            return run()
+        if torch._C._current_graph_task_id() != -1:
+            if self._pass and self._pass.probes:
+                self.recording.shield.run(unintercepted(self._pass.probes.follow_within), request["tensors"])
             return run()
         self._tail.switch_off()
         self._before_pass(request["tensors"], request["grad_tensors"])
         try:
             return run()
         finally:
+            if self._pass and self._pass.probes:
+                self._pass.probes.stop_following()
             self._pass = None
             if request["keep_graph"] and not self.recording.shield.failure:
                 self._tail.switch_on()
@@ -207,8 +246,11 @@ class Taping(Listener):
         else:
             loss = None
         if self.has_overflowed or self.has_graphs:
+            self._unused.clear()
             return
         self._pass = taped = self._tape.pass_from(roots, upstream)
+        for call in taped.calls if taped.roots else list(self._unused):
+            self._unused.pop(call, None)
         taped.loss = loss
         self.passes.append(taped)
         if self.is_probing:

@@ -29,6 +29,7 @@ from accuracy_kit.watch.meeting import Meeting
 from accuracy_kit.watch.norms import Norm, values_of
 from accuracy_kit.watch.plan import NON_FINITE, SPIKE, UNREPEATABLE, Plan
 from accuracy_kit.watch.replay.tape import Pass
+from accuracy_kit.watch.skips import Skips
 from accuracy_kit.watch.stretches import Stretches
 from accuracy_kit.watch.taping import Taping
 from accuracy_kit_kernels.dispatch import unintercepted
@@ -66,7 +67,8 @@ class Sentinel(Listener):
             for what, value in values.items():
                 self._trend(0, what).add(value)
         self._measured: tuple[Norm, Any] | None = None
-        self._has_news, self._has_judged = False, False
+        self._given_up = Skips()
+        self._has_news = self._has_judged = self._is_late = self._is_closing = False
         self._ongoing: set[str] = set()
         self._fault: tuple[int | None, str | None] | None = None
         """That of the latest recheck. It is told again only after a clean one."""
@@ -82,6 +84,7 @@ class Sentinel(Listener):
 
     def _look_last(self) -> None:
         """Many scripts end at a NaN by themselves, before any update."""
+        self._is_closing = True
         self._taping.add_abandoned_loss()
         if self._taping.passes and not self._plan.explained_step and not self._is_known(NON_FINITE):
             self._meeting.go_alone()
@@ -126,9 +129,31 @@ class Sentinel(Listener):
         self._taping.begin_step(self._is_due and can_repeat)
         self._has_judged = False
 
+    def on_inputs(self, _: Any) -> None:
+        """A script that skips every update from some step on would otherwise never be judged again."""
+        taping, given_up = self._taping, self._given_up
+        if given_up.is_update_overdue() and not self._plan.explained_step and not self._is_known(NON_FINITE):
+            given_up.look_among(taping.passes)
+            if given_up.norm is not None or taping.abandoned_losses() or not math.isfinite(sum(taping.losses)):
+                self._ongoing.add(NON_FINITE)
+                self._tell_alone("losses or gradients are not finite, and the script no longer updates the weights")
+
+    def _tell_alone(self, message: str) -> None:
+        incident = Incident(NON_FINITE, self._step, message, self.recording.rank)
+        self._diary.tell(incident, is_writer=True)
+        if self._diary.stops_for(incident):
+            self._diary.stop()
+
+    def on_other_update(self) -> None:
+        if not any(call.is_module for taped in self._taping.passes for call in taped.calls):
+            self._taping.take()
+            self._has_news, self._measured = False, None
+
     # The gradients, before they are clipped.
 
     def on_any_backward(self) -> None:
+        if self._measured:
+            self._given_up.note(self._measured[0].total())
         self._has_news, self._measured = True, None
 
     on_replay = on_any_backward
@@ -177,9 +202,7 @@ class Sentinel(Listener):
         pieces = self.recording.adapter.pieces("weight", parameters_of(*self.recording.optimizers))
         tensors = [local for _, piece in pieces if (local := values_of(held_in(piece))) is not None]
         if math.isnan(Norm.of(tensors).total()):
-            message = "the update has made NaNs of some weights, although the gradients were finite"
-            self._diary.tell(Incident(NON_FINITE, self._step, message, self.recording.rank), is_writer=True)
-            self._diary.stop()
+            self._tell_alone("the update has made NaNs of some weights, although the gradients were finite")
 
     # The judgement.
 
@@ -189,16 +212,20 @@ class Sentinel(Listener):
         if self._measured is None:
             self._measure()
         assert self._measured
+        has_abandoned = self._taping.add_abandoned_loss()
         (norms, scale), (passes, losses, has_overflowed) = self._measured, self._taping.take()
         self._diary.before_update(self._step)
         self._has_judged, self._has_news, self._measured = True, False, None
         obstacle = self._inquiry.obstacle(passes, has_overflowed)
+        if has_abandoned and self._inquiry.needs_peers:
+            obstacle = obstacle or "the script left the backward pass out, so the ranks cannot compute it together"
         batches = [taped.batch for taped in passes]
         size = sum(batch.numel() for batch in batches if batch is not None) or 1
         if self._counts.setdefault(optimizer, self._count) != self._count:
             self._counts[optimizer], self._turning = self._count, _TURN
         values = {GRADIENT_NORM: norms.total() / float(1 if scale is None else scale)}
         values |= {LOSS: sum(losses)} if losses else {}
+        self._add_skipped(values, passes)
         symptom, rise, is_skipped = self._symptom(optimizer, values, size)
         is_forced = self._step == self._plan.explained_step
         if is_forced and not symptom and self._plan.rise:
@@ -218,6 +245,14 @@ class Sentinel(Listener):
         for what, value in () if is_skipped else values.items():
             self._trend(optimizer, what).add(value, size, is_usual=not incident and not self._ongoing)
         self._diary.note(values, optimizer)
+
+    def _add_skipped(self, values: dict[str, float], passes: list[Pass]) -> None:
+        """These gradients are finite only since the script threw earlier ones away."""
+        skipped, is_sound = self._given_up.take(passes), math.isfinite(values[GRADIENT_NORM])
+        if is_sound and skipped is not None:
+            values[GRADIENT_NORM] = skipped
+        is_spoiled = not all(map(math.isfinite, values.values()))
+        self._is_late = is_sound and is_spoiled and len(passes) > 1 and not self._is_closing
 
     def _is_known(self, symptom: str | None) -> bool:
         return symptom in self._ongoing or NON_FINITE in self._ongoing
@@ -275,6 +310,9 @@ class Sentinel(Listener):
             has_news = is_alarmed
         else:
             has_news = inquiry.look_into(passes, account, is_alarmed, is_together)
+        if self._is_late:  # the script may also have gone back to other weights
+            account["fault"] = None
+            account["message"] += ", in a step that the script skipped" * bool(account["message"])
         self._diary.note_obstacle(obstacle or inquiry.failure)
         if not has_news:
             self._fault = None

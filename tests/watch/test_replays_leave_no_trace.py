@@ -146,6 +146,48 @@ for step in range(6):
 log.close()
 print(model.history, sums, kept, slotted.items, open("log").read())
 """
+OBJECTS = """
+import torch
+
+class Tally:
+    def add(self, name):
+        setattr(self, name, getattr(self, name, 0) + 1)
+
+class Metric(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.values = []
+
+    def forward(self, name):
+        getattr(self, name).append(1), setattr(self, "last", len(getattr(self, name)))
+
+def hook(module, args, output):
+    tally.add("calls"), metric("values")
+    return output + sobol.draw(1)
+
+torch.manual_seed(0)
+model, tally, metric, sobol = torch.nn.Linear(2, 2), Tally(), Metric(), torch.quasirandom.SobolEngine(2)
+model.register_forward_hook(hook)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for step in range(6):
+    model(torch.ones(2, 2)).sum().backward()
+    optimizer.step()
+print(vars(tally), metric.values, metric.last, sobol.draw(1))
+"""
+UNDER_AUTOCAST = """
+import torch
+torch.manual_seed(0)
+model = torch.nn.Linear(2, 16)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step in range(3):
+    with torch.autocast("cpu"):
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(torch.ones(2, 2)).square().sum().backward()
+            torch.clear_autocast_cache() if step == 1 else None
+            optimizer.step()
+            print(model.weight.tolist())
+"""
 SPENDING = """
 import torch
 model, feed = torch.nn.Linear(1, 1), (float(number) for number in range(100))
@@ -160,8 +202,8 @@ print(next(feed))
 
 @pytest.mark.parametrize(
     ("script", "obstacle"),
-    [(EFFECTS, None), (HIDDEN, None), (SPENDING, "iterator")],
-    ids=["effects", "hidden state", "iterator"],
+    [(EFFECTS, None), (HIDDEN, None), (OBJECTS, None), (UNDER_AUTOCAST, None), (SPENDING, "iterator")],
+    ids=["effects", "hidden state", "objects", "update under autocast", "iterator"],
 )
 def test_the_job_prints_what_it_prints_alone(script, obstacle, tmp_path):
     (tmp_path / "alone").mkdir()

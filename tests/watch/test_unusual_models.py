@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 import warm
-from watching import endings, job, watch
+from watching import endings, job, line_with, watch
 
 pytestmark = pytest.mark.sweep
 NORMED = """
@@ -109,6 +109,86 @@ for step in range(1, 8):
     optimizer.step()
     optimizer.zero_grad()
 """
+NTH_CALL = """
+import sys, torch
+calls = 0
+
+class Faulty(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        global calls
+        calls += 1
+        y = x.clone()
+        y.numpy().view("int32")[0, 0] ^= (calls == int(sys.argv[1])) << 20
+        return y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Identity(), torch.nn.Linear(16, 1))
+model[1].register_forward_hook(lambda module, args, output: Faulty.apply(output * 3))
+optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+for step in range(1, 26):
+    model(torch.randn(32, 16)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+REENTRANT = """
+import os, torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+class Flip(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if func is torch.ops.aten.mm.default and result.shape == (24, 16) and os.environ.pop("ARMED", None):
+            result.view(torch.int32)[0, 7] ^= 1 << 22
+        return result
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.block = nn.Linear(16, 16), nn.Sequential(nn.Linear(16, 24), nn.GELU(), nn.Linear(24, 12))
+
+    def forward(self, x):
+        return checkpoint(self.block, self.first(x), use_reentrant=True)
+
+torch.manual_seed(0)
+model = Model()
+optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+for step in range(1, 31):
+    loss = model(torch.randn(8, 16)).square().mean()
+    os.environ.update({"ARMED": "1"} if step == 20 else {})
+    with Flip():
+        loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+PROBING = """
+import torch
+from torch import distributed, nn
+distributed.init_process_group("gloo")
+torch.manual_seed(distributed.get_rank())
+for fold in range(2):
+    model = nn.parallel.DistributedDataParallel(nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(1, 41):
+        x = torch.randn(8, 4)
+        x[3] *= float("nan") if (fold, step, distributed.get_rank()) == (1, 40, 1) else 1
+        (model(x) - torch.randn(8, 1)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if distributed.get_rank() == 0 and step % 10 == 5:
+            probe = nn.Linear(4, 2)
+            own = torch.optim.SGD(probe.parameters(), 0.1)
+            for _ in range(3):
+                (100 * probe(x)).abs().mean().backward()
+                own.step()
+distributed.destroy_process_group()
+"""
 FOLDS = """
 import gc, weakref, torch
 torch.manual_seed(0)
@@ -128,9 +208,9 @@ print([held() is not None for held in models])
 """
 
 
-def script(folder, text, *arguments):
+def script(folder, text, *arguments, ranks=1):
     (folder / "train.py").write_text(text)
-    return job(*arguments, script=folder / "train.py")
+    return job(*arguments, ranks=ranks, script=folder / "train.py")
 
 
 def gist(found):
@@ -170,6 +250,26 @@ def test_a_nan_on_a_path_that_a_count_of_calls_chooses_is_not_the_devices(tmp_pa
 
 def test_a_nan_that_is_written_into_one_sample_names_that_one(tmp_path):
     assert gist(watch(tmp_path, script(tmp_path, COUNTING.format(is_counted=False)))[1]) == [("non-finite", 6, [2])]
+
+
+def test_a_custom_function_that_only_copies_is_named_first(tmp_path):
+    _, (found,) = watch(tmp_path, script(tmp_path, NTH_CALL, 20), "--recheck-every", 10)
+    assert (found["code"], found["step"], found["operator"].split()[0]) == ("unrepeatable", 20, "Faulty")
+
+
+def test_what_a_count_of_calls_means_for_the_next_step_is_not_this_steps_fault(tmp_path):
+    assert watch(tmp_path, script(tmp_path, NTH_CALL, 21), "--recheck-every", 10)[1] == []
+
+
+def test_a_flip_in_a_weights_gradient_within_a_reentrant_checkpoint(tmp_path):
+    _, (found,) = watch(tmp_path, script(tmp_path, REENTRANT), "--recheck-every", 10)
+    assert (found["step"], found["module"], found["operator"]) == (20, "block.0", "AddmmBackward0 (aten.mm.default)")
+    assert found["line"] == line_with("return checkpoint", tmp_path / "train.py")
+
+
+def test_a_probe_that_one_rank_fits_keeps_the_ranks_in_step(tmp_path):
+    _, found = watch(tmp_path, script(tmp_path, PROBING, ranks=2))
+    assert (gist(found), found[0]["rank"]) == ([("non-finite", 80, [3])], 1)
 
 
 def test_models_that_are_trained_one_after_another_are_freed_and_watched(tmp_path):

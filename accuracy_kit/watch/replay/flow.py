@@ -27,6 +27,17 @@ class Site(NamedTuple):
     forward_line: str = ""
     """Where a backward function that was written in Python was applied."""
 
+    @property
+    def is_in_a_function(self) -> bool:
+        """Within a custom one, whose kernel may write where torch does not see it."""
+        within, _, operator = self.operator.partition(" (")
+        return bool(operator) and (not self.is_backward or is_custom(within))
+
+
+def is_custom(node: str) -> bool:
+    """torch's own nodes have a number or a namespace in their names."""
+    return not node[-1].isdigit() and not node.startswith("torch::")
+
 
 @dataclass(eq=False)
 class Taint:
@@ -87,6 +98,7 @@ class Flow:
     def _site(self, operator: str) -> Site:
         (module, line, function), node = self._where(), torch._C._current_autograd_node()
         if node is None or module is not None:  # a checkpoint computes its forward pass again within the backward
+            line = line or (self.origin_of(node)[1] if node else "")
             self._origins.setdefault(torch._C._autograd._get_sequence_nr() - 1, (module, line))
             return Site(f"{function} ({operator})" if function else operator, module, line)
         module, origin = self.origin_of(node)
@@ -153,7 +165,11 @@ def suspects(last: Operation, cleared: Collection[Operation]) -> list[Operation]
         if any(source in cleared or source in on_the_way for source in operation.sources):
             on_the_way[operation] = None
     likely = on_the_way or [item for item in ordered if item.sources or item is last]
-    return [item for item in likely if not any(name in item.site.operator for name in _MOVING)] or list(likely)
+    return [item for item in likely if not _only_moves(item.site)] or list(likely)
+
+
+def _only_moves(site: Site) -> bool:
+    return not site.is_in_a_function and any(name in site.operator for name in _MOVING)
 
 
 @unintercepted

@@ -24,7 +24,7 @@ from accuracy_kit.capture.places import current_line
 from accuracy_kit.capture.recording import Recording
 from accuracy_kit.capture.tensors import local_floats
 from accuracy_kit.errors import UnableError
-from accuracy_kit.watch.replay.flow import Flow, Operation, Site, Taint
+from accuracy_kit.watch.replay.flow import Flow, Operation, Site, Taint, is_custom
 from accuracy_kit.watch.replay.probes import LOSS, Key, Probes, is_end, nodes_of
 from accuracy_kit.watch.replay.python_state import PythonState
 from accuracy_kit.watch.replay.samples import Axes, Shares
@@ -64,18 +64,30 @@ class Replay:
         self._running: list[str] = []
         self._function: str | None = None
         self._line, self._depth, self._thread = "", 0, threading.get_ident()
+        # Within a block of the script's, our casts would stay in the cache, and outlive the update.
+        self._may_cache = torch.autocast_increment_nesting() == 1
+        torch.autocast_decrement_nesting()
 
-    def run(self, before_collective: Callable[[str, Any], None], has_backward: bool) -> "Replay":
-        """A failure is this replay's alone. An observer's does not cut it short, since other ranks may take part."""
+    def run(
+        self, before_collective: Callable[[str, Any], None], has_backward: bool, is_second: bool = False
+    ) -> "Replay":
+        """A failure is this replay's alone. An observer's does not cut it short, since other ranks may take part.
+
+        One that `is_second` starts from the state that a first one leaves.
+        """
         tensors, python = TensorState(before_collective), PythonState()
         tensors.around = self._on_operator if self.flow else None
         with _signals_deferred():
             try:
                 with self._apart(tensors, python):
-                    self._compute(has_backward)
+                    for _ in range(1 + is_second):
+                        self._probes.clear()
+                        self._compute(has_backward)
             except Exception as error:
                 self._fail(error)
         self._leaves.clear()
+        for probes in self._probes:
+            probes.stop_following()
         self.sums = [probes.on_host() for probes in self._probes]
         self.sizes = dict(zip(self._sizes, _as_floats(list(self._sizes.values())), strict=True))
         return self
@@ -86,6 +98,7 @@ class Replay:
 
         def put_back() -> None:
             self.is_stateful = tensors.put_back() or python.has_changed or attributes.has_changed
+            self.is_stateful |= not self._may_cache  # the real step may have used a stale cast
 
         with ExitStack() as stack:
             stack.enter_context(patches.Inside(patches.State, "is_rehearsing"))
@@ -178,7 +191,7 @@ class Replay:
         if call.forward and isinstance(call.function, nn.Module):
             vars(modules.unwrapped(call.function))["forward"] = call.forward
         self._line = call.line
-        with autocasting(call.autocast, is_cached=True):
+        with autocasting(call.autocast, is_cached=self._may_cache):
             result = call.function(*args, **kwargs)
         return list(found_in(args[0] if result is None else result))
 
@@ -248,6 +261,8 @@ class Replay:
         """A reentrant checkpoint starts passes of its own, and reads its inputs' gradients off them."""
         if not request.get("accumulate_grad") or threading.get_ident() != self._thread:
             return run()
+        if self._depth:
+            self._guarded(self._probes[-1].follow_within)(request["tensors"])
         nodes = nodes_of([root.grad_fn for root in request["tensors"]])
         ends = list(filter(is_end, nodes))
         own = [end for end in ends if self._depth and not self._is_trained(end.variable)]
@@ -258,7 +273,7 @@ class Replay:
                 if places:
                     label = f"{node.name()} {number} {self._depth}"
                     self.layer_of[label] = self.flow.origin_of(node)[0] if self.flow else None
-                    node.register_hook(functools.partial(self._take_gradients, label, places, kept))
+                    undo.enter_context(node.register_hook(functools.partial(self._take_gradients, label, places, kept)))
             for hooks in filter(None, (end.variable._backward_hooks for end in ends if end not in own)):
                 undo.callback(hooks.update, dict(hooks))
                 hooks.clear()
@@ -283,16 +298,13 @@ class Replay:
         """Each is dropped as it comes, since a whole model's may not fit where the weights are sharded."""
         for place, end in places.items():
             weight = end.variable
-            if leaving[place] is not None and not (hasattr(weight, "main_grad") and _may_be_unfilled(label)):
+            # A fused kernel adds to `main_grad` itself.
+            may_be_unfilled = hasattr(weight, "main_grad") and is_custom(label.split()[0])
+            if leaving[place] is not None and not may_be_unfilled:
                 self._guarded(self._note_size)(label, leaving[place])
                 self._note_taints([leaving[place]], Site(label.split()[0], self.layer_of[label], "", True))
                 self.last_weight = weight if isinstance(weight, nn.Parameter) else self.last_weight
         return tuple(None if at in places and places[at] not in kept else item for at, item in enumerate(leaving))
-
-
-def _may_be_unfilled(label: str) -> bool:
-    """A fused kernel adds to `main_grad` itself. torch's own nodes have a number in their names."""
-    return not label.split()[0][-1].isdigit()
 
 
 def name_of(module: Any, names: Mapping[int, str]) -> str:

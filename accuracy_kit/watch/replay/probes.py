@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from accuracy_kit.capture.tensors import local_floats, tensors_in
 from accuracy_kit_kernels.dispatch import unintercepted
@@ -42,7 +43,8 @@ class Probes:
     def __init__(self, guarded: Callable[[Any], Any], on_probe: Callable[[Key, torch.Tensor], None] | None = None):
         self._guarded, self._on_probe = guarded, on_probe
         self._sums: dict[Key, torch.Tensor] = {}
-        self._counts: Counter[str] = Counter()
+        self._counts, self._nodes = Counter[str](), Counter[str]()
+        self._hooks: list[RemovableHandle] = []
 
     def after_module(self, name: str, output: Any) -> None:
         self._counts[name] += 1
@@ -51,7 +53,7 @@ class Probes:
 
     def follow(self, roots: Sequence[torch.Tensor], has_backward: bool = True) -> None:
         """Read what the forward pass has saved for the backward, and then the gradients as they are computed."""
-        counts, seen = Counter[str](), set[tuple[int, ...]]()
+        counts, seen = self._nodes, set[tuple[int, ...]]()
         self.after_module(LOSS, list(roots))
         for node in nodes_of([root.grad_fn for root in roots]):
             if (name := node.name()).startswith(_MOVES_NO_BIT):
@@ -65,7 +67,18 @@ class Probes:
                 continue
             # A fused kernel adds to `main_grad` itself, and returns memory that was never filled.
             is_real = [not (is_end(end) and hasattr(end.variable, "main_grad")) for end, _ in node.next_functions]
-            node.register_hook(self._guarded(partial(self._after_node, name, counts[name], is_real)))
+            hook = self._guarded(partial(self._after_node, name, counts[name], is_real))
+            self._hooks.append(node.register_hook(hook))
+
+    def follow_within(self, roots: Sequence[torch.Tensor]) -> None:
+        """A reentrant checkpoint builds its graph only within the backward pass, and runs a pass of its own."""
+        if self._hooks:
+            self.follow(roots)
+
+    def stop_following(self) -> None:
+        """A node may outlive its pass, as a cast that autocast has cached does."""
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def _after_node(self, name: str, occurrence: int, is_real: list[bool], leaving: Sequence[Any], _: Any) -> None:
         for place, (gradient, is_wanted) in enumerate(zip(leaving, is_real, strict=False)):

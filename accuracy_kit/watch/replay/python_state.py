@@ -34,6 +34,8 @@ _LIBRARIES = {"torch", "triton", "numpy", "numba", "deepspeed", "accuracy_kit", 
 _LIBRARIES |= sys.stdlib_module_names
 _PLAIN = (torch.Tensor, str, bytes, int, float, type(None), torch.dtype, torch.device, StandIn)
 _DEPTH, _MOST_ITEMS, _MOST_FOLLOWED, _MOST_BYTES = 12, 1 << 17, 64, 1 << 24
+_BY_NAME = {"setattr", "delattr", "vars", "__dict__", "__setattr__"}
+_WITH_THREADS = ("torch.distributed", "torch._", "torch.cuda", "torch.utils", "torch.multiprocessing", "torch.profiler")
 _ABSENT = object()
 
 
@@ -42,6 +44,8 @@ class _Names(NamedTuple):
     attributes_set: tuple[str, ...]
     globals_set: tuple[str, ...]
     sets_a_cell: bool
+    sets_by_name: bool
+    """Whether it may set attributes that its code does not spell out."""
     gathering: tuple[str | None, ...]
     """Its `*args` and `**kwargs`."""
 
@@ -58,12 +62,19 @@ def _names_in(code: CodeType) -> _Names:
         targets("STORE_ATTR", "DELETE_ATTR"),
         targets("STORE_GLOBAL", "DELETE_GLOBAL"),
         not set(targets("STORE_DEREF")).isdisjoint(code.co_freevars),
+        not _BY_NAME.isdisjoint(code.co_names),
         inspect.getargs(code)[1:],
     )
 
 
 def _is_library(home: object) -> bool:
     return str(home).partition(".")[0] in _LIBRARIES or str(home).startswith("megatron.core.distributed")
+
+
+def _keeps_unseen_state(value: Any) -> bool:
+    """torch's code is not followed, so all of such an object is noted, as of a Sobol engine."""
+    home = str(type(value).__module__)
+    return home.startswith("torch.") and not home.startswith(_WITH_THREADS)
 
 
 class PythonState:
@@ -178,6 +189,10 @@ class PythonState:
         if isinstance(value, ModuleType) and _is_library(value.__name__) and value is not sys:
             return
         if type(table := _table_of(value)) is dict:
+            if isinstance(value, nn.Module):
+                self._note_reached(value, table)
+            elif (names.sets_by_name and depth == _DEPTH) or _keeps_unseen_state(value):
+                self._note_container(table)
             for name in names.attributes_set:
                 self._note_entry(table, name)
             self._walk_entries(table, names, depth - 1)
@@ -189,6 +204,14 @@ class PythonState:
             self._walk_entries(value._modules, names, depth - 1)
         if not _is_library(type(value).__module__):
             self._walk(type(value), names, depth - 1)
+
+    def _note_reached(self, module: nn.Module, table: dict[str, Any]) -> None:
+        """It need not be the model's, and may find its lists by `getattr`, as a metric does."""
+        if id(table) not in self._undo and "_buffers" in table:
+            self.note_module(module)
+            for name, item in table.items():
+                if type(item) in (list, dict, set) and name[:1] != "_" and len(item) <= _MOST_ITEMS:
+                    self._note_container(item)
 
     def _walk_attributes(self, owner: Any, held: dict[str, Any], names: _Names, depth: int) -> None:
         """Of a class, or of an object with slots."""

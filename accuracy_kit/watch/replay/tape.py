@@ -105,6 +105,11 @@ class Call:
     def is_module(self) -> bool:
         return isinstance(self.function, nn.Module)
 
+    @property
+    def is_first(self) -> bool:
+        """Whether it is a module's, and takes nothing from an earlier one."""
+        return self.is_module and next(found_in(self.arguments, Slot), None) is None
+
 
 @dataclass(eq=False)
 class Pass:
@@ -157,12 +162,6 @@ class Tape:
         known = self._slots.get(id(tensor))
         return known[1] if known and known[0]() is tensor else None
 
-    def latest(self) -> list[torch.Tensor]:
-        """What the calls since the last backward pass have returned and the script still holds, the newest first."""
-        results = {slot for call in self._calls[self._since_backward :] for slot in call.results}
-        held = [(slot, tensor) for reference, slot in self._slots.values() if (tensor := reference()) is not None]
-        return [tensor for slot, tensor in sorted(held, key=lambda pair: -pair[0].number) if slot in results]
-
     def begin(self, function: Any, args: Sequence[Any], kwargs: Any, line: str, writes: bool = False) -> Call:
         target = args[0] if writes else None
         arguments = rebuilt(lambda item: self.slot_of(item) or Kept(item, item is target), (tuple(args), kwargs))
@@ -184,7 +183,12 @@ class Tape:
         since, self._since_backward, self._has_passed = self._since_backward, len(self._calls), True
         slots = [slot for root in roots if isinstance(root, torch.Tensor) and (slot := self.slot_of(root))]
         if len(slots) < len(roots):
-            return Pass([call for call in self._calls[since:] if call.is_module and _is_first(call)], [], [])
+            return Pass([call for call in self._calls[since:] if call.is_first], [], [])
+        kept = [None if item is None else Kept(item) for item in upstream]
+        self._bytes += sum(item.size for item in kept if item)
+        return Pass(self.calls_for(slots), slots, kept)
+
+    def calls_for(self, slots: Sequence[Slot]) -> list[Call]:
         needed, calls = set(slots), []
         memories = {slot.memory for slot in needed}
         for call in reversed(self._calls):
@@ -192,13 +196,7 @@ class Tape:
                 calls.append(call)
                 needed.update(sources := list(found_in(call.arguments, Slot)))
                 memories.update(slot.memory for slot in sources)
-        kept = [None if item is None else Kept(item) for item in upstream]
-        self._bytes += sum(item.size for item in kept if item)
-        return Pass(calls[::-1], slots, kept)
-
-
-def _is_first(call: Call) -> bool:
-    return next(found_in(call.arguments, Slot), None) is None
+        return calls[::-1]
 
 
 def fields_of(item: Any) -> Mapping[Any, Any]:
