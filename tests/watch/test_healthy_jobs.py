@@ -20,6 +20,7 @@ KINDS = [
     ("kind", "steps"),
     [
         ("quantizer", 210),
+        pytest.param("transformer", 10, marks=pytest.mark.sweep),
         *(pytest.param(kind, 210, marks=pytest.mark.sweep) for kind in ("scaled", "gan", "curriculum")),
         *(pytest.param(kind, 2000, marks=[pytest.mark.sweep, pytest.mark.long]) for kind in KINDS),
     ],

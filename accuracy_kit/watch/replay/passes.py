@@ -173,7 +173,8 @@ class Replay:
         self._note_taints(roots, Site(LOSS, None, ""))
         self._guarded(self._new_probes().follow)(roots if taped.roots else [], has_backward)
         if has_backward:
-            torch.autograd.backward(roots, upstream)
+            with autocasting(taped.autocast, is_cached=self._may_cache):
+                torch.autograd.backward(roots, upstream)
 
     def _call(self, call: Call, values: Mapping[Slot, torch.Tensor]) -> list[torch.Tensor]:
         args, kwargs = rebuilt(

@@ -123,6 +123,8 @@ class Pass:
     witness: torch.Tensor | None = None
     """The norm of the gradient that the first layer got on this rank, before any sum over ranks."""
     probes: Probes | None = None
+    autocast: dict[str, torch.dtype] = field(default_factory=autocast_now)
+    """Many scripts call `backward` within the block, which changes what that computes."""
     sample_axis: int | None = 0
     """Of the batch. A replay may learn better, or that it cannot be told."""
 
