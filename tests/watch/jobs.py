@@ -13,11 +13,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 parser = argparse.ArgumentParser()
 parser.add_argument("framework")
 for flag in ("--corrupt", "--forward-nan", "--backward-nan", "--flip", "--backward-flip"):
     parser.add_argument(flag, type=int, metavar="STEP")
+parser.add_argument("--reentrant", action="store_true")
 parser.add_argument("--bit", type=int, default=0)
 parser.add_argument("--steps", type=int, default=8)
 parser.add_argument("--device", default="cpu")
@@ -77,7 +79,8 @@ class Model(nn.Module):
         self.blocks = nn.Sequential(Block(False), Block(True))
 
     def forward(self, input_ids, labels=None):
-        logits = self.head(self.blocks(self.embedding(input_ids)))
+        x = self.embedding(input_ids)
+        logits = self.head(checkpoint(self.blocks, x, use_reentrant=True) if options.reentrant else self.blocks(x))
         return logits if labels is None else {"loss": loss_of(logits, labels)}
 
 

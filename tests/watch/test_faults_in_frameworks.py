@@ -20,6 +20,9 @@ LAYOUTS = [
     pytest.param(2, ["plain"], id="ddp", marks=LONG),
     pytest.param(2, ["deepspeed", "2", "bfloat16"], id="zero2", marks=LONG),
     pytest.param(2, ["megatron", "--pp", "2"], id="megatron-pp", marks=LONG),
+    # Within a checkpoint's first forward pass, rounding would absorb the lowest bit before it reaches anything.
+    pytest.param(2, ["fsdp2", "--reentrant", "--bit", "12"], id="fsdp2-reentrant", marks=LONG),
+    pytest.param(2, ["deepspeed", "3", "--reentrant"], id="zero3-reentrant", marks=LONG),
     pytest.param(1, ["plain", "--device", "cuda"], id="cuda", marks=pytest.mark.gpu),
 ]
 TENSOR_PARALLEL = pytest.param(2, ["megatron", "--tp", "2"], id="megatron-tp", marks=LONG)
