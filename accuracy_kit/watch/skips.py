@@ -6,21 +6,23 @@ No update follows them, so the weights stay, and the next update's judgement can
 import math
 from collections.abc import Sequence
 
-from accuracy_kit.watch.replay.tape import Pass
+import torch
+
+from accuracy_kit.watch.replay.tape import Call, Pass
 
 _FIRST_PATIENCE, _LEAST_PATIENCE, _STEPS_OF_PATIENCE = 1024, 16, 4
 
 
 class Skips:
     def __init__(self) -> None:
-        self.norm: float | None = None
+        self._norm: float | None = None
         """The first gradient norm since the last update that was not finite."""
         self._forwards = self._most_forwards = 0
         self._usual_passes = math.inf
 
     def note(self, norm: float) -> None:
-        if self.norm is None and not math.isfinite(norm):
-            self.norm = norm
+        if self._norm is None and not math.isfinite(norm):
+            self._norm = norm
 
     def is_update_overdue(self) -> bool:
         """To be asked at each forward pass. It is true now and then, for as long as no update comes."""
@@ -28,17 +30,25 @@ class Skips:
         usual = self._most_forwards
         return self._forwards % (_LEAST_PATIENCE + _STEPS_OF_PATIENCE * usual if usual else _FIRST_PATIENCE) == 0
 
-    def look_among(self, passes: Sequence[Pass]) -> None:
-        """A script may test its gradients without clipping them. Then there are more passes than before."""
+    def norm_among(self, passes: Sequence[Pass]) -> float | None:
+        """A script may also test its gradients without clipping them. Then there are more passes than before."""
         for taped in passes if len(passes) > self._usual_passes else ():
             if taped.witness is not None:
                 self.note(float(taped.witness))
+        if self._norm is None or any(_is_in_half(call) for taped in passes for call in taped.calls):
+            return None
+        return self._norm
 
     def take(self, passes: Sequence[Pass]) -> float | None:
         """At an update."""
-        self.look_among(passes)
-        norm, self.norm = self.norm, None
-        if norm is None and passes:
+        norm = self.norm_among(passes)
+        if self._norm is None and passes:
             self._most_forwards, self._usual_passes = max(self._most_forwards, self._forwards), len(passes)
-        self._forwards = 0
+        self._forwards, self._norm = 0, None
         return norm
+
+
+def _is_in_half(call: Call) -> bool:
+    """There, to skip gradients that overflow is the normal work of a script's own loss scaler."""
+    weights = call.function.parameters() if isinstance(call.function, torch.nn.Module) else ()
+    return torch.float16 in (*call.autocast.values(), *(weight.dtype for weight in weights))

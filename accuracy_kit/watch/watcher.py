@@ -133,8 +133,8 @@ class Sentinel(Listener):
         """A script that skips every update from some step on would otherwise never be judged again."""
         taping, given_up = self._taping, self._given_up
         if given_up.is_update_overdue() and not self._plan.explained_step and not self._is_known(NON_FINITE):
-            given_up.look_among(taping.passes)
-            if given_up.norm is not None or taping.abandoned_losses() or not math.isfinite(sum(taping.losses)):
+            norm = given_up.norm_among(taping.passes)
+            if norm is not None or taping.abandoned_losses() or not math.isfinite(sum(taping.losses)):
                 self._ongoing.add(NON_FINITE)
                 self._tell_alone("losses or gradients are not finite, and the script no longer updates the weights")
 

@@ -39,6 +39,25 @@ for step in range(1, 81):
     train(step)
 print("finished")
 """
+SCALING = """
+import torch
+torch.manual_seed(0)
+model, scale, skips = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 1)), 2.0**14, 0
+optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+for step in range(60):
+    with torch.autocast("cpu", torch.float16):
+        loss = (model(torch.randn(16, 8)).float() - 1).square().mean()
+    optimizer.zero_grad()
+    loss.backward(torch.tensor(scale))
+    for weight in model.parameters():
+        weight.grad /= scale
+    if torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
+        optimizer.step()
+        scale *= 1.1
+    else:
+        scale, skips = scale / 2, skips + 1
+print(skips)
+"""
 TESTS = ["loss", "norm", "gradient"]
 
 
@@ -62,3 +81,9 @@ def test_a_job_that_skips_every_step_is_stopped(test, tmp_path):
 
 def test_a_term_that_the_script_leaves_out_of_its_loss_is_no_incident(tmp_path):
     assert watch(tmp_path, skipping(tmp_path, "loss", 0))[1] == []
+
+
+def test_the_skips_of_a_scripts_own_loss_scaler_are_no_incident(tmp_path):
+    (tmp_path / "train.py").write_text(SCALING)
+    result, found = watch(tmp_path, job(script=tmp_path / "train.py"))
+    assert (int(result.stdout) > 2, found) == (True, [])
