@@ -70,7 +70,7 @@ class Listener:
     def after_update(self) -> None:
         """An optimizer has stepped. If that ended a step, `recording.steps` counts it."""
 
-    def on_other_update(self) -> None:
+    def on_other_update(self, optimizer: Optimizer) -> None:
         """An optimizer that is not followed is about to step."""
 
     def on_replay(self) -> None:

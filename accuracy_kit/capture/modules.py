@@ -16,6 +16,7 @@ _WRAPPERS = {
     "ActivationWrapper": "_checkpoint_wrapped_module",
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
 }
+_DISTRIBUTED = ("torch.nn.parallel.distributed", "torch.distributed.fsdp")
 _inner_by_type: dict[type, str | None] = {}
 _APART = "\0"
 
@@ -23,14 +24,26 @@ Slot = tuple[int, str]
 """A module's identity, and the key of one of its parameters."""
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
+def _inner_of(module: nn.Module) -> nn.Module | None:
     kind = type(module)
     if kind not in _inner_by_type:
         keys = (_WRAPPERS.get(base.__name__) for base in kind.__mro__)
         _inner_by_type[kind] = next(filter(None, keys), None)
     key = _inner_by_type[kind]
-    inner = module._modules.get(key) if key else None
+    return module._modules.get(key) if key else None
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    inner = _inner_of(module)
     return module if inner is None else unwrapped(inner)
+
+
+def is_distributed(module: nn.Module) -> bool:
+    """Whether torch's DDP or FSDP1 is among its wrappers."""
+    if (inner := _inner_of(module)) is None:
+        return False
+    homes = (base.__module__ for base in type(module).__mro__)
+    return any(home.startswith(_DISTRIBUTED) for home in homes) or is_distributed(inner)
 
 
 def has_weights(module: nn.Module) -> bool:

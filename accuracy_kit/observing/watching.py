@@ -1,13 +1,16 @@
 """Watch a job that knows nothing of accuracy-kit. Little is loaded until one of its processes trains."""
 
 import weakref
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from accuracy_kit.capture import dtensors
+from accuracy_kit.capture import dtensors, modules
+from accuracy_kit.capture.adapters.base import parameters_of
 from accuracy_kit.observing.starter import Starter
 
 if TYPE_CHECKING:
@@ -27,7 +30,7 @@ class _Starter(Starter):
         self._replicated = weakref.WeakSet[nn.Module]()
 
     def on_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._hooks and self._hooks.recording.ranks > 1 and _is_distributed(module):
+        if self._hooks and self._hooks.recording.ranks > 1 and modules.is_distributed(module):
             self._replicated.add(module)
         super().on_forward(module, args, kwargs)
 
@@ -40,10 +43,9 @@ class _Starter(Starter):
         recording = hooks.recording
         if recording.ranks == 1 or optimizer in recording.optimizers or not recording.adapter.adopts_optimizers:
             return True
-        models = (*recording.adapter.models.values(), *self._replicated)
-        shared = {id(weight) for model in models for weight in model.parameters()}
-        weights = (weight for group in optimizer.param_groups for weight in group["params"])
-        return any(id(weight) in shared or dtensors.is_dtensor(weight) for weight in weights)
+        # A probe may look like a copy of the model.
+        models = (model for name, model in recording.adapter.models.items() if name not in recording.adapter.unhanded)
+        return _trains_shared(optimizer, (*models, *self._replicated))
 
     @torch._disable_dynamo
     def _on_eager_step(self, optimizer: Optimizer) -> None:
@@ -53,7 +55,7 @@ class _Starter(Starter):
         super()._on_eager_step(optimizer)
         recording = self._hooks.recording if self._hooks else None
         if recording and recording.adapter.adopts_optimizers and optimizer not in recording.optimizers:
-            self._shield.run(recording.bus.tell, "on_other_update")
+            self._shield.run(recording.bus.tell, "on_other_update", optimizer)
 
     def _let_go(self, hooks: "Hooks") -> None:
         """A script may train one model after another, and each one's memory must be freed. So it begins anew."""
@@ -74,14 +76,27 @@ class _Starter(Starter):
     def _watch(self, optimizers: list[Optimizer], called: nn.Module | None) -> "Hooks":
         from accuracy_kit.observing import session
 
-        hooks = session.begin_watching(session.Training(optimizers, called=called), self._shield, self._steps_done)
+        training = session.Training(_of_all_ranks(optimizers, called), called=called)
+        hooks = session.begin_watching(training, self._shield, self._steps_done)
         self._first_count = len(hooks.recording.optimizers)
         return hooks
 
 
-def _is_distributed(module: nn.Module) -> bool:
-    """Whether it is a wrapper such as DDP or FSDP, compiled or not."""
-    return type(module._modules.get("_orig_mod", module)).__name__.endswith("DataParallel")
+def _trains_shared(optimizer: Optimizer, models: Iterable[nn.Module]) -> bool:
+    shared = {id(weight) for model in models for weight in model.parameters()}
+    return any(id(weight) in shared or dtensors.is_dtensor(weight) for weight in parameters_of(optimizer))
+
+
+def _of_all_ranks(optimizers: list[Optimizer], called: nn.Module | None) -> list[Optimizer]:
+    """Some are left out only if the others train the whole of a distributed model."""
+    if called is None or len(optimizers) < 2 or not dist.is_initialized() or dist.get_world_size() < 2:
+        return optimizers
+    live = (item for item in modules.live_instances(nn.Module) if "_modules" in vars(item))
+    models = list(filter(modules.is_distributed, live))
+    kept = [optimizer for optimizer in optimizers if _trains_shared(optimizer, models)]
+    trained = set(map(id, parameters_of(*kept)))
+    is_whole = all(id(weight) in trained for weight in called.parameters() if weight.requires_grad)
+    return kept if is_whole else optimizers
 
 
 def start() -> None:

@@ -144,8 +144,11 @@ class Sentinel(Listener):
         if self._diary.stops_for(incident):
             self._diary.stop()
 
-    def on_other_update(self) -> None:
-        if not any(call.is_module for taped in self._taping.passes for call in taped.calls):
+    def on_other_update(self, optimizer: Optimizer) -> None:
+        """Passes that ran only its modules are no part of the open step."""
+        its = set(map(id, parameters_of(optimizer)))
+        called = (call.function for taped in self._taping.passes for call in taped.calls)
+        if not any(isinstance(item, torch.nn.Module) and its.isdisjoint(map(id, item.parameters())) for item in called):
             self._taping.take()
             self._has_news, self._measured = False, None
 

@@ -168,12 +168,21 @@ for step in range(1, 31):
     optimizer.zero_grad()
 """
 PROBING = """
-import torch
+import sys, torch
 from torch import distributed, nn
 distributed.init_process_group("gloo")
 torch.manual_seed(distributed.get_rank())
+
+class Wrapper(nn.parallel.DistributedDataParallel):
+    pass
+
+def new_probe():
+    probe = nn.Linear(4, 2)
+    return probe, torch.optim.SGD(probe.parameters(), 0.1)
+
+early = new_probe() if sys.argv[1] == "early" and distributed.get_rank() == 0 else None
 for fold in range(2):
-    model = nn.parallel.DistributedDataParallel(nn.Linear(4, 1))
+    model = Wrapper(nn.Linear(4, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     for step in range(1, 41):
         x = torch.randn(8, 4)
@@ -182,8 +191,7 @@ for fold in range(2):
         optimizer.step()
         optimizer.zero_grad()
         if distributed.get_rank() == 0 and step % 10 == 5:
-            probe = nn.Linear(4, 2)
-            own = torch.optim.SGD(probe.parameters(), 0.1)
+            probe, own = early or new_probe()
             for _ in range(3):
                 (100 * probe(x)).abs().mean().backward()
                 own.step()
@@ -267,8 +275,9 @@ def test_a_flip_in_a_weights_gradient_within_a_reentrant_checkpoint(tmp_path):
     assert found["line"] == line_with("return checkpoint", tmp_path / "train.py")
 
 
-def test_a_probe_that_one_rank_fits_keeps_the_ranks_in_step(tmp_path):
-    _, found = watch(tmp_path, script(tmp_path, PROBING, ranks=2))
+@pytest.mark.parametrize("made", ["early", "late"])
+def test_a_probe_that_one_rank_fits_keeps_the_ranks_in_step(made, tmp_path):
+    _, found = watch(tmp_path, script(tmp_path, PROBING, made, ranks=2))
     assert (gist(found), found[0]["rank"]) == ([("non-finite", 80, [3])], 1)
 
 
