@@ -102,8 +102,9 @@ def _install(undo: ExitStack) -> None:
         undo.enter_context(patching.once_imported(name, lambda module: apply(changes(module))))
 
     follow(megatron.MODULE, megatron.changes)
+    follow(torchao.MODULE, torchao.changes)
     if Chosen.name == "tensor-core":
-        for name, changes in {**trl.CHANGES, torchao.MODULE: torchao.changes}.items():
+        for name, changes in trl.CHANGES.items():
             follow(name, changes)
 
 

@@ -79,6 +79,28 @@ def test_fp8_products_are_within_rounding_of_float64(numerics):
     assert (found - expected).abs().max() < 2**-21 * expected.abs().max()
 
 
+@needs("torchao")
+@pytest.mark.parametrize("numerics", ["portable", "tensor-core"])
+def test_torchaos_fp8_layer_takes_the_cpus_autocast_as_it_takes_cudas(numerics, monkeypatch):
+    from torchao.float8 import convert_to_float8_training
+
+    torch.manual_seed(0)
+    layer, x = convert_to_float8_training(torch.nn.Linear(32, 48)), torch.randn(16, 32, requires_grad=True)
+
+    def results():
+        output = layer(x)
+        return [digest(item) for item in (output, *torch.autograd.grad(output.square().sum(), [x, layer.weight]))]
+
+    with portable(numerics):
+        with torch.autocast("cpu", torch.bfloat16):
+            found = results()
+        unrounded = results()
+        # The two questions that torchao asks, answered as on a GPU.
+        monkeypatch.setattr(torch, "is_autocast_enabled", lambda device="cuda": device == "cuda")
+        monkeypatch.setattr(torch, "get_autocast_gpu_dtype", lambda: torch.bfloat16)
+        assert found == results() != unrounded
+
+
 @pytest.mark.parametrize("numerics", ["portable", "tensor-core"])
 def test_a_linear_layer_has_the_same_bits_with_gradients_and_without(numerics):
     layer, x = torch.nn.Linear(40, 24).bfloat16(), torch.randn(7, 3, 40).bfloat16().transpose(0, 1)
