@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from accuracy_kit import patching
-from accuracy_kit.portable.numerics import Chosen
 
 MODULE = "torchao.float8.float8_linear"
 
@@ -18,7 +17,4 @@ def changes(module: Any) -> Iterator[ExitStack]:
 
 def _under_autocast(original: Callable[..., Any], layer: Any, input: torch.Tensor) -> Any:
     device = input.device.type
-    is_fixed = layer.config.emulate and Chosen.name == "portable"  # stored baselines hold these bits
-    if torch.is_autocast_enabled(device) and not is_fixed:
-        input = input.to(torch.get_autocast_dtype(device))
-    return original(layer, input)
+    return original(layer, input.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else input)

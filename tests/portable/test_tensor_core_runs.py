@@ -81,24 +81,24 @@ def test_fp8_products_are_within_rounding_of_float64(numerics):
 
 @needs("torchao")
 @pytest.mark.parametrize("numerics", ["portable", "tensor-core"])
-def test_torchaos_fp8_layer_takes_the_cpus_autocast_as_it_takes_cudas(numerics, monkeypatch):
-    from torchao.float8 import convert_to_float8_training
+@pytest.mark.parametrize("emulate", [False, True])
+def test_torchaos_fp8_layer_takes_the_cpus_autocast_as_it_takes_cudas(emulate, numerics, monkeypatch):
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     torch.manual_seed(0)
-    layer, x = convert_to_float8_training(torch.nn.Linear(32, 48)), torch.randn(16, 32, requires_grad=True)
+    layer = convert_to_float8_training(torch.nn.Linear(32, 48), config=Float8LinearConfig(emulate=emulate))
+    x = torch.randn(16, 32, requires_grad=True)
 
-    def results():
-        output = layer(x)
+    def results(autocast=True, as_on_a_gpu=False):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast), monkeypatch.context() as patch:
+            if as_on_a_gpu:  # the two questions that torchao asks
+                patch.setattr(torch, "is_autocast_enabled", lambda device="cuda": device == "cuda")
+                patch.setattr(torch, "get_autocast_gpu_dtype", lambda: torch.bfloat16)
+            output = layer(x)
         return [digest(item) for item in (output, *torch.autograd.grad(output.square().sum(), [x, layer.weight]))]
 
     with portable(numerics):
-        with torch.autocast("cpu", torch.bfloat16):
-            found = results()
-        unrounded = results()
-        # The two questions that torchao asks, answered as on a GPU.
-        monkeypatch.setattr(torch, "is_autocast_enabled", lambda device="cuda": device == "cuda")
-        monkeypatch.setattr(torch, "get_autocast_gpu_dtype", lambda: torch.bfloat16)
-        assert found == results() != unrounded
+        assert results() == results(as_on_a_gpu=True) != results(autocast=False)
 
 
 @pytest.mark.parametrize("numerics", ["portable", "tensor-core"])
